@@ -1,0 +1,60 @@
+"""Write the for loop over sub-networks; it runs fused and placed, with the loop's gradients."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from orchestrator.errors import OrchestratorError
+
+if TYPE_CHECKING:
+    from orchestrator.containers.ensemble import Ensemble, Split
+    from orchestrator.containers.routed import Routed
+    from orchestrator.containers.sharded import Sharded
+    from orchestrator.optim.clip import clip_grad_norm_
+    from orchestrator.optim.groups import per_member
+    from orchestrator.optim.optimizer import optimizer
+    from orchestrator.placement.explain import explain
+    from orchestrator.placement.place import place
+    from orchestrator.placement.predict import predict
+    from orchestrator.placement.verify import verify
+
+__version__ = "0.1.0"
+__all__ = [
+    "Ensemble",
+    "OrchestratorError",
+    "Routed",
+    "Sharded",
+    "Split",
+    "clip_grad_norm_",
+    "explain",
+    "optimizer",
+    "per_member",
+    "place",
+    "predict",
+    "verify",
+]
+
+# Names load on first use, so that `--help` and config errors do not wait for torch.
+_HOMES = {
+    "Ensemble": "containers.ensemble",
+    "Split": "containers.ensemble",
+    "Routed": "containers.routed",
+    "Sharded": "containers.sharded",
+    "clip_grad_norm_": "optim.clip",
+    "per_member": "optim.groups",
+    "optimizer": "optim.optimizer",
+    "explain": "placement.explain",
+    "place": "placement.place",
+    "predict": "placement.predict",
+    "verify": "placement.verify",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'orchestrator' has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f"orchestrator.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,1 @@
+"""Ray start-up, the actors, and the remote Execution."""

@@ -1,0 +1,1 @@
+"""The containers, their reference loops and the Execution interface."""

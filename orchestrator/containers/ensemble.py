@@ -1,0 +1,112 @@
+"""`Ensemble` and `Split`: every member is called, and the outputs are merged."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from orchestrator.containers import reference
+from orchestrator.containers.base import MemberList
+from orchestrator.containers.execution import Piece
+from orchestrator.errors import InputError, one_of
+from orchestrator.fusion import trees
+from orchestrator.fusion.general import Call
+
+
+class Merging(MemberList):
+    _options = ("merge", "merge_dim")
+
+    def __init__(
+        self,
+        members: Iterable[nn.Module] = (),
+        *,
+        merge: str = "stack",
+        merge_dim: int = 0,
+        execution: str = "auto",
+        cuda_graphs: bool = False,
+    ) -> None:
+        one_of("merge", merge, reference.MERGES)
+        if not isinstance(merge_dim, int):
+            raise InputError(f"merge_dim must be an axis, as an integer, not {merge_dim!r}.")
+        super().__init__(members, execution, cuda_graphs)
+        self.merge, self.merge_dim = merge, merge_dim
+
+    def _loop(self, call: Call) -> Any:
+        outputs = [reference.call_member(member, i, call, i) for i, member in enumerate(self)]
+        return reference.merged(outputs, self.merge, self.merge_dim)
+
+    def _run(self, call: Call) -> Any:
+        pieces = self.engine().each(self.member_list(), call, self.merge == "list")
+        if len(pieces) == 1 and pieces[0].stacked:
+            return trees.map_tensors(self._merge_axis, pieces[0].output)
+        if _one_shape(pieces):
+            stacked = trees.combine(torch.cat, [piece.output for piece in pieces])
+            order = [i for piece in pieces for i in piece.members]
+            if order != sorted(order):
+                index = torch.tensor(order).argsort()
+                stacked = trees.map_tensors(lambda leaf: leaf[index], stacked)
+            return trees.map_tensors(self._merge_axis, stacked)
+        outputs = {}
+        for piece in pieces:
+            outputs.update(zip(piece.members, _unbound(piece) if piece.stacked else [piece.output]))
+        return reference.merged([outputs[i] for i in range(len(self))], self.merge, self.merge_dim)
+
+    def _merge_axis(self, stacked: Tensor) -> Tensor:
+        if self.merge in ("mean", "sum"):
+            return getattr(stacked, self.merge)(0)
+        axes = stacked.dim() - (self.merge == "cat")
+        if not -axes <= self.merge_dim < axes:
+            raise InputError(
+                f"merge_dim={self.merge_dim} is out of range for merge={self.merge!r} of outputs with shape "
+                f"{tuple(stacked.shape[1:])}."
+            )
+        dim = self.merge_dim % axes
+        moved = stacked.movedim(0, dim).contiguous() if dim else stacked
+        return moved.flatten(dim, dim + 1) if self.merge == "cat" else moved
+
+
+def _one_shape(pieces: list[Piece]) -> bool:
+    shapes = [[leaf.shape[1:] for leaf in trees.tensors(piece.output)] for piece in pieces if piece.stacked]
+    return len(shapes) == len(pieces) and all(shape == shapes[0] for shape in shapes)
+
+
+def _unbound(piece: Piece) -> list[Any]:
+    leaves, spec = trees.flatten(piece.output)
+    columns = [[None] * len(piece.members) if leaf is None else leaf.unbind() for leaf in leaves]
+    return [trees.unflatten([column[n] for column in columns], spec) for n in range(len(piece.members))]
+
+
+class Ensemble(Merging):
+    """`merge([m(*args, **kwargs) for m in members])`.
+
+    `merge` is "stack" or "cat" along `merge_dim`, "mean", "sum" or "list". Tuples and dicts merge leaf by leaf.
+    """
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        self._require_members()
+        return self._dispatch(self._loop, self._run, Call(args, kwargs, False))
+
+
+class Split(Merging):
+    """`merge([m(*(a[i] for a in args), **kwargs) for i, m in enumerate(members)])`.
+
+    Each argument is a tensor M x ... or a list of length M. Keyword arguments go to every member whole.
+    """
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        size = self._require_members()
+        for n, argument in enumerate(args):
+            if isinstance(argument, Tensor) and argument.shape[:1] != (size,):
+                given = f"has shape {tuple(argument.shape)}"
+            elif not isinstance(argument, Tensor | list | tuple):
+                given = f"is a {type(argument).__name__}"
+            elif not isinstance(argument, Tensor) and len(argument) != size:
+                given = f"has {len(argument)} entries"
+            else:
+                continue
+            raise InputError(
+                f"This Split has {size} members, so each argument needs {size} entries on its first axis, but argument "
+                f"{n} {given}. Put the members' axis first, or pass by keyword what every member gets whole."
+            )
+        return self._dispatch(self._loop, self._run, Call(args, kwargs, True))

@@ -1,0 +1,61 @@
+"""How a container has its members run, in this process or elsewhere."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from torch import Tensor, nn
+
+from orchestrator.fusion.general import Call
+
+
+class Piece(NamedTuple):
+    """Outputs of some members: with the members on axis 0 if `stacked`, else one member's own output."""
+
+    members: Sequence[int]
+    output: Any
+    stacked: bool
+
+
+@dataclass(frozen=True)
+class Unit:
+    """Members that run together, how, and why."""
+
+    members: tuple[int, ...]
+    execution: str  # "fused" or "loop"
+    reason: str
+    worker: int | None = None
+
+
+class Execution(Protocol):
+    def each(self, members: Sequence[nn.Module], call: Call, separately: bool) -> list[Piece]:
+        """Call every member. If `separately`, the caller may leave some outputs unused, so no piece is stacked."""
+
+    def routed(self, members: Sequence[nn.Module], rows: Sequence[Tensor], counts: np.ndarray) -> Any:
+        """Give member i its `counts[i]` of `rows`, which are sorted by member. The output is in the same order."""
+
+    def units(self, members: Sequence[nn.Module]) -> list[Unit]:
+        """How the latest call ran, or how the next would if there was none."""
+
+
+class Site(Protocol):
+    """Workers that hold members, as the optimiser sees them. `key` names one optimiser."""
+
+    def holds(self, parameter: Tensor) -> bool: ...
+
+    def start_optimizer(self, key: int, optimizer: Any, recipe: Any, groups: list[dict], states: dict) -> None:
+        """Move `states` out. Before the site closes it calls `optimizer.gather_state()`."""
+
+    def stop_optimizer(self, key: int) -> dict[Tensor, dict]:
+        """Move the state back."""
+
+    def step(self, key: int, options: list[dict] | None) -> None:
+        """Step with each group's `options`; None if they are as before."""
+
+    def zero_grad(self, key: int, set_to_none: bool) -> None: ...
+
+    def squared_norms(self, container: nn.Module) -> Tensor:
+        """Of each member's gradient."""
+
+    def scale_grads(self, container: nn.Module, factors: Tensor) -> None: ...

@@ -1,0 +1,111 @@
+"""The plain loops: what each container means, and what everything else is tested against."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from orchestrator.errors import InputError
+from orchestrator.fusion import trees
+from orchestrator.fusion.anatomy import HOOKS
+from orchestrator.fusion.general import Call
+from orchestrator.fusion.trial import RandomState
+
+MERGES = ("stack", "cat", "mean", "sum", "list")
+OVERLAPS = ("sum", "mean", "last")
+
+
+def call_member(member: nn.Module, i: int, call: Call, number: int) -> Any:
+    try:
+        return member(*((argument[i] for argument in call.args) if call.split else call.args), **call.kwargs)
+    except Exception as error:
+        error.add_note(f"Raised by member {number}.")
+        raise
+
+
+def merged(outputs: list[Any], merge: str, dim: int) -> Any:
+    if merge == "list":
+        return outputs
+
+    def one(leaves: list[Tensor]) -> Tensor:
+        if merge == "cat":
+            return torch.cat(leaves, dim)
+        odd = next((i for i, leaf in enumerate(leaves) if leaf.shape != leaves[0].shape), None)
+        if odd is not None:
+            raise InputError(
+                f"merge={merge!r} needs outputs of one shape, but member 0 gave {tuple(leaves[0].shape)} and member "
+                f'{odd} gave {tuple(leaves[odd].shape)}. Use merge="cat" or merge="list".'
+            )
+        return torch.stack(leaves, dim) if merge == "stack" else getattr(torch.stack(leaves), merge)(0)
+
+    return trees.combine(one, outputs)
+
+
+def call_on_rows(member: nn.Module, label: int, rows: Sequence[Tensor]) -> Any:
+    count = len(rows[0])
+    try:
+        output = member(*rows)
+    except ValueError as error:
+        if "more than 1 value per channel" not in str(error):
+            raise
+        raise InputError(
+            f"Label {label} has {count} row in this batch, and its member's BatchNorm cannot train on one row. "
+            "Use LayerNorm or GroupNorm, or batches in which a label has no row or at least two."
+        ) from error
+    except Exception as error:
+        error.add_note(f"Raised by the member of label {label}, on {count} rows.")
+        raise
+    for leaf in trees.tensors(output):
+        require_rows(leaf, label, count)
+    return output
+
+
+def require_rows(output: Tensor, label: int, count: int) -> None:
+    if output.shape[:1] != (count,):
+        raise InputError(
+            f"The member of label {label} was given {count} rows and returned shape {tuple(output.shape)}. "
+            "A routed member must return one row for each row."
+        )
+
+
+def zeros_for(member: nn.Module, inputs: Sequence[Tensor]) -> Any:
+    """The output when no member has a row. Its shape is learnt from a copy, so that no member is called."""
+    state, spare = RandomState(), copy.deepcopy(member).eval()
+    for module in spare.modules():
+        for hooks in HOOKS:
+            getattr(module, hooks).clear()
+    with torch.no_grad():
+        output = spare(*(x.new_zeros(2, *x.shape[1:]) for x in inputs))
+    state.restore()
+    return trees.map_tensors(lambda leaf: leaf.new_zeros(len(inputs[0]), *leaf.shape[1:]), output)
+
+
+def per_row(values: Tensor, like: Tensor) -> Tensor:
+    return values.to(like).view(-1, *[1] * (like.dim() - 1))
+
+
+def routed(members: Sequence[nn.Module], inputs: Sequence[Tensor], labels: Tensor, overlap: str) -> Any:
+    calls = []
+    for i, member in enumerate(members):
+        rows = (labels == i if labels.dim() == 1 else labels[:, i]).nonzero().squeeze(1)
+        if len(rows):
+            calls.append((i, rows, call_on_rows(member, i, [x[rows] for x in inputs])))
+    if not calls:
+        return zeros_for(members[0], inputs)
+
+    def write_back(leaves: list[Tensor]) -> Tensor:
+        y = leaves[0].new_zeros(len(labels), *leaves[0].shape[1:])
+        for (i, rows, _), leaf in zip(calls, leaves):
+            if labels.dim() == 1:
+                y[rows] = leaf
+            elif overlap == "last":
+                y[rows] = leaf * per_row(labels[rows, i], leaf)
+            else:
+                y[rows] += leaf * per_row(labels[rows, i], leaf)
+        if labels.dim() == 2 and overlap == "mean":
+            return y / per_row((labels != 0).sum(1).clamp(min=1), y)
+        return y
+
+    return trees.combine(write_back, [output for _, _, output in calls])

@@ -1,0 +1,56 @@
+"""Errors raised on purpose, and the wording they share."""
+
+from collections.abc import Collection, Iterable
+from difflib import get_close_matches
+
+
+class OrchestratorError(Exception):
+    """Base of every error that this package raises on purpose."""
+
+
+class InputError(OrchestratorError, ValueError):
+    """An argument, option or file cannot be used as given."""
+
+
+class FusionError(OrchestratorError):
+    """Members cannot run fused, or their fused result is not the loop's."""
+
+
+class PlacementError(OrchestratorError):
+    """A placement cannot be had, or cannot do what was asked of it."""
+
+
+class RemoteError(OrchestratorError):
+    """Code raised on an actor. The message holds its traceback."""
+
+
+class ActorLost(PlacementError):
+    """A worker or the coordinator died, or stopped answering."""
+
+
+class StorageError(OrchestratorError):
+    """A run folder, checkpoint or output file cannot be read or written."""
+
+
+def choices(given: object, valid: Collection[str]) -> str:
+    """The remedy for a name that is not among `valid`."""
+    close = get_close_matches(str(given), list(valid), n=1)
+    shown = list(valid)
+    listing = ", ".join(shown[:40]) + (", ..." if len(shown) > 40 else "")
+    return (f"Did you mean {close[0]!r}? " if close else "") + f"The choices are: {listing}."
+
+
+def one_of(what: str, given: object, valid: Collection[str]) -> None:
+    if not isinstance(given, str) or given not in valid:
+        raise InputError(f"Unknown {what} {given!r}. {choices(given, valid)}")
+
+
+def spans(numbers: Iterable[int]) -> str:
+    """[0, 1, 2, 5] as '0-2, 5'."""
+    runs: list[list[int]] = []
+    for number in sorted(numbers):
+        if runs and number == runs[-1][1] + 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)

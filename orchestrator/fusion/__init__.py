@@ -1,0 +1,1 @@
+"""Members that look alike run as one batched computation."""

@@ -1,0 +1,180 @@
+"""What a member is made of, and a key that is equal only for members that look alike.
+
+One member's Python stands in for its whole group. So the key holds everything that Python can read from the member:
+exact types, attribute values, shapes, dtypes, devices, `training` and `requires_grad`.
+"""
+
+import functools
+import hashlib
+import logging
+import random
+import types
+from collections.abc import Hashable
+from enum import Enum
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+RNN_CACHES = ("_flat_weights", "_flat_weight_refs")
+_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
+_VALUES = (bool, int, float, complex, str, bytes, range, Enum, PurePath, torch.dtype, torch.device, np.generic)
+_BY_IDENTITY = (type, types.ModuleType, types.BuiltinFunctionType, types.MethodDescriptorType, logging.Logger)
+_GENERATORS = (random.Random, torch.Generator, np.random.Generator, np.random.RandomState)
+_MAX_DEPTH = 12
+
+
+class Unfusable(Exception):
+    """Why members must run in the loop, worded to follow 'it'."""
+
+
+class Holder:
+    """Marks the containers, which this layer cannot import."""
+
+
+class Anatomy:
+    """One member's modules and tensors, in an order that is the same for look-alikes."""
+
+    def __init__(self, member: nn.Module) -> None:
+        self.member = member
+        self.paths = dict(member.named_modules())
+        self.modules = list(self.paths.values())
+        self.trainable: list[Tensor] = []
+        self.constant: list[Tensor] = []  # frozen parameters and buffers
+        self.mutable: list[Any] = []  # lists, sets and dicts among the attributes
+        self.plain_tensors: list[Tensor] = []
+        self.arrays: list[np.ndarray] = []
+        self.reason: str | None = None
+        self.key: dict[str, Hashable] = {}
+        self._names: dict[int, str] = {id(module): path for path, module in self.paths.items()}
+        self._tensor_names: dict[int, str] = {}
+
+        homes = [
+            (table, name, tensor, path)
+            for path, module in self.paths.items()
+            for table in (module._parameters, module._buffers)
+            for name, tensor in table.items()
+            if tensor is not None
+        ]
+        for _, name, tensor, path in homes:
+            if id(tensor) not in self._tensor_names:
+                self._tensor_names[id(tensor)] = f"{path}.{name}".lstrip(".")
+                (self.trainable if tensor.requires_grad else self.constant).append(tensor)
+        self.tensors = self.trainable + self.constant
+        self.position = {id(tensor): k for k, tensor in enumerate(self.tensors)}
+        self.homes: list[tuple[Any, str, int]] = [(table, name, self.position[id(t)]) for table, name, t, _ in homes]
+        self._describe_all()
+
+    def name(self, tensor: Tensor) -> str:
+        return self._tensor_names[id(tensor)]
+
+    def _refuse(self, reason: str) -> None:
+        self.reason = self.reason or reason
+
+    def _describe_all(self) -> None:
+        for path, module in self.paths.items():
+            where = f"layer {path!r}" if path else "itself"
+            if isinstance(module, Holder):
+                self._refuse(f"holds a container ({where}), which fuses its own members")
+                return
+            if isinstance(module, torch.jit.ScriptModule) or module._compiled_call_impl is not None:
+                self._refuse(f"is compiled or scripted ({where})")
+                return
+            if any(getattr(module, hooks) for hooks in HOOKS):
+                self._refuse(f"has a hook on {where}, which must see this member's own values")
+            prefix = f"{path}." if path else ""
+            self.key[f"the type of {where}"] = type(module)
+            self.key[f"the layers of {where}"] = tuple((n, self._names.get(id(m))) for n, m in module._modules.items())
+            for name, value in vars(module).items():
+                if name not in _BOOKKEEPING and not (name in RNN_CACHES and isinstance(module, nn.RNNBase)):
+                    self.key[f"`{prefix}{name}`"] = self._describe(value, prefix + name, 0)
+        self.key["which weights are tied or frozen"] = tuple((name, k) for _, name, k in self.homes)
+        for tensor in self.tensors:
+            self._describe_own(tensor)
+        if len({(tensor.dtype, tensor.device) for tensor in self.trainable}) > 1:
+            self._refuse("has trainable parameters of several dtypes or devices")
+
+    def _describe_own(self, tensor: Tensor) -> None:
+        name = self.name(tensor)
+        if nn.parameter.is_lazy(tensor):
+            self._refuse("has a lazy layer that has not run yet")
+            return
+        # Out-of-tree devices implement their tensors as subclasses.
+        ordinary = type(tensor) in (nn.Parameter, Tensor) or tensor.device.type not in ("cpu", "cuda")
+        if not ordinary or tensor.layout != torch.strided or tensor.is_meta or tensor.is_quantized:
+            self._refuse(f"holds `{name}`, which is not an ordinary dense tensor")
+        elif tensor.requires_grad and not isinstance(tensor, nn.Parameter):
+            self._refuse(f"holds `{name}`, which needs a gradient but is not a Parameter")
+        elif tensor.device.type == "cpu" and tensor.is_shared():
+            self._refuse(f"keeps `{name}` in memory that other processes share")
+        elif tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
+            self._refuse(f"has a gradient hook on `{name}`")
+        self.key[f"the shape, dtype, device or requires_grad of `{name}`"] = (
+            tensor.shape,
+            tensor.dtype,
+            tensor.device,
+            tensor.requires_grad,
+        )
+
+    def _describe(self, value: Any, name: str, depth: int) -> Hashable:
+        if value is None or isinstance(value, _VALUES):
+            return type(value), value
+        if isinstance(value, _BY_IDENTITY):
+            return value
+        if isinstance(value, _GENERATORS):
+            self._refuse(f"draws from its own random generator, `{name}`")
+            return None
+        if isinstance(value, nn.Module):
+            if id(value) not in self._names:
+                self._refuse(f"refers, in `{name}`, to a module that is not one of its layers")
+            return self._names.get(id(value))
+        if isinstance(value, Tensor | np.ndarray):
+            return self._describe_array(value, name)
+        if isinstance(value, types.FunctionType):
+            cells = [cell.cell_contents for cell in value.__closure__ or ()]
+            parts: Any = (*cells, *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
+            kind: Hashable = (value.__code__, id(value.__globals__))
+        elif isinstance(value, types.MethodType):
+            kind, parts = value.__func__, (value.__self__,)
+        elif isinstance(value, functools.partial):
+            kind, parts = functools.partial, (value.func, value.args, value.keywords)
+        elif isinstance(value, slice):
+            kind, parts = slice, (value.start, value.stop, value.step)
+        elif isinstance(value, dict):
+            self.mutable.append(value)
+            kind, parts = type(value), tuple(value.items())
+        elif isinstance(value, list | set | tuple | frozenset):
+            if isinstance(value, list | set):
+                self.mutable.append(value)
+            kind, parts = type(value), value
+        elif hasattr(value, "__dict__"):
+            kind, parts = type(value), (vars(value),)
+        else:
+            parts = None
+        if parts is None or depth > _MAX_DEPTH:
+            self._refuse(f"holds `{name}` ({type(value).__name__}), which cannot be compared between members")
+            return None
+        return kind, tuple(self._describe(part, name, depth + 1) for part in parts if self.reason is None)
+
+    def _describe_array(self, value: Tensor | np.ndarray, name: str) -> Hashable:
+        if isinstance(value, np.ndarray):
+            self.arrays.append(value)
+            return value.shape, value.dtype, hashlib.sha256(value.tobytes()).digest()
+        if id(value) in self.position or value.requires_grad or value.layout != torch.strided or value.is_meta:
+            self._refuse(f"keeps a parameter, a buffer or a computed tensor in the plain attribute `{name}`")
+            return None
+        if not value.is_inference():
+            self.plain_tensors.append(value)
+        raw = value.cpu().contiguous().view(-1).view(torch.uint8).numpy()
+        return value.shape, value.dtype, value.device, hashlib.sha256(raw.data).digest()
+
+
+def difference(one: Anatomy, other: Anatomy) -> str:
+    """The first thing in which two members differ."""
+    missing = object()
+    return next(
+        (w for w in {**one.key, **other.key} if one.key.get(w, missing) != other.key.get(w, missing)), "nothing"
+    )

@@ -1,0 +1,156 @@
+"""Recognising a member that is only a chain of Linear layers, activations and dropout.
+
+The member's forward runs on a stand-in that is not a tensor and allows nothing but those operators, each on the result
+of the one before. Whatever else the forward tries (a shape, a branch on a value, a second use) ends the attempt, and
+the member goes to the general kernel. Tracing costs microseconds, so a user's own forward is traced at every call.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from orchestrator.fusion.anatomy import Anatomy
+
+aten = torch.ops.aten
+
+
+class Linear(NamedTuple):
+    weight: int  # positions in Anatomy.tensors
+    bias: int | None
+
+
+class Dropout(NamedTuple):
+    p: float
+
+
+class Activation(NamedTuple):
+    name: str
+    option: Any = None
+
+
+class Chain(NamedTuple):
+    flatten: bool
+    steps: tuple[Linear | Dropout | Activation, ...]
+
+
+class Formula(NamedTuple):
+    """An activation: out of place, in place if its derivative can be had from the result, and that derivative."""
+
+    apply: Callable[..., Tensor]
+    apply_: Callable[..., Tensor] | None
+    derivative: Callable[..., Tensor]
+
+
+FORMULAS = {
+    "relu": Formula(
+        lambda x, _: x.relu(), lambda x, _: x.relu_(), lambda g, y, _: aten.threshold_backward.default(g, y, 0)
+    ),
+    "tanh": Formula(lambda x, _: x.tanh(), lambda x, _: x.tanh_(), lambda g, y, _: aten.tanh_backward.default(g, y)),
+    "sigmoid": Formula(
+        lambda x, _: x.sigmoid(), lambda x, _: x.sigmoid_(), lambda g, y, _: aten.sigmoid_backward.default(g, y)
+    ),
+    "silu": Formula(lambda x, _: F.silu(x), None, lambda g, x, _: aten.silu_backward.default(g, x)),
+    "gelu": Formula(
+        lambda x, how: F.gelu(x, approximate=how),
+        None,
+        lambda g, x, how: aten.gelu_backward.default(g, x, approximate=how),
+    ),
+    "leaky_relu": Formula(F.leaky_relu, None, lambda g, x, slope: aten.leaky_relu_backward.default(g, x, slope, False)),
+    "elu": Formula(F.elu, None, lambda g, x, alpha: aten.elu_backward.default(g, alpha, 1, 1, False, x)),
+}
+_STOCK = {nn.Sequential, nn.Linear, nn.Identity, nn.Flatten, nn.Dropout}
+_STOCK |= {nn.ReLU, nn.Tanh, nn.Sigmoid, nn.SiLU, nn.GELU, nn.LeakyReLU, nn.ELU}
+
+
+class _NotAChain(BaseException):
+    """Not an Exception, so that a forward with its own try block cannot swallow it."""
+
+
+class _Value:
+    """The stand-in for the tensor that flows through a member."""
+
+    def __init__(self, tracer: "_Tracer") -> None:
+        self._tracer = tracer
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> "_Value":
+        if not args or not isinstance(args[0], _Value) or func not in _OPERATORS:
+            raise _NotAChain
+        return args[0]._tracer.call(_OPERATORS[func], *args, **kwargs or {})
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("relu", "tanh", "sigmoid", "flatten"):
+            raise _NotAChain
+        return lambda *args, **kwargs: self._tracer.call(name, self, *args, **kwargs)
+
+    def __bool__(self, *_: Any) -> bool:
+        raise _NotAChain
+
+    __eq__ = __ne__ = __bool__
+
+
+_OPERATORS: dict[Any, str] = {getattr(F, name): name for name in (*FORMULAS, "linear", "dropout")}
+_OPERATORS |= {getattr(torch, name): name for name in ("relu", "tanh", "sigmoid", "flatten")}
+
+
+def _modes() -> tuple[bool, ...]:
+    return torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
+
+
+class _Tracer:
+    def __init__(self, anatomy: Anatomy) -> None:
+        self.position = anatomy.position
+        self.modes = _modes()
+        self.flattened = False
+        self.steps: list[Linear | Dropout | Activation] = []
+        self.latest = _Value(self)
+
+    def call(self, name: str, value: _Value, *args: Any, inplace: bool = False, **kwargs: Any) -> _Value:
+        if value is not self.latest or _modes() != self.modes:
+            raise _NotAChain
+        if name in FORMULAS:
+            options = [*args, *kwargs.values()]
+            if not self.steps or len(options) > 1 or "out" in kwargs:
+                raise _NotAChain
+            self.steps.append(Activation(name, options[0] if options else "none"))
+        else:
+            getattr(self, name)(*args, **kwargs)
+        self.latest = value if inplace else _Value(self)
+        return self.latest
+
+    def linear(self, weight: Tensor, bias: Tensor | None = None) -> None:
+        if weight.dim() != 2 or not weight.is_floating_point() or (bias is not None and bias.shape != weight.shape[:1]):
+            raise _NotAChain
+        self.steps.append(Linear(self.position[id(weight)], None if bias is None else self.position[id(bias)]))
+
+    def dropout(self, p: float = 0.5, training: bool = True) -> None:
+        if not self.steps or not 0 <= p < 1:
+            raise _NotAChain
+        if training and p:
+            self.steps.append(Dropout(p))
+
+    def flatten(self, start_dim: int = 0, end_dim: int = -1) -> None:
+        if self.steps or (start_dim, end_dim) != (1, -1):
+            raise _NotAChain
+        self.flattened = True
+
+
+def is_stock(anatomy: Anatomy) -> bool:
+    """Is the member made only of torch's own chain layers, whose forward cannot surprise?"""
+    return all(type(module) in _STOCK and "forward" not in vars(module) for module in anatomy.modules)
+
+
+def trace(anatomy: Anatomy) -> Chain | None:
+    tracer = _Tracer(anatomy)
+    try:
+        if anatomy.member(tracer.latest) is not tracer.latest:
+            return None
+    except (_NotAChain, Exception):
+        return None
+    used = [k for step in tracer.steps if isinstance(step, Linear) for k in step if k is not None]
+    if not used or len(set(used)) != len(used) or not set(used) >= set(range(len(anatomy.trainable))):
+        return None
+    return Chain(tracer.flattened, tuple(tracer.steps))

@@ -1,0 +1,65 @@
+"""The general kernel: one member's own forward, run under vmap on all the members' weights."""
+
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch._C import _functorch
+
+from orchestrator.fusion import trees
+from orchestrator.fusion.anatomy import RNN_CACHES, Anatomy, Unfusable
+from orchestrator.fusion.rules import Batch
+
+
+class Call(NamedTuple):
+    """Arguments for several members. If `split`, the tensors in `args` have the members on axis 0."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    split: bool
+
+
+@contextmanager
+def standing_in(anatomy: Anatomy, tensors: Sequence[Tensor]) -> Iterator[None]:
+    """Let the member compute with `tensors` in place of its parameters and buffers."""
+    recurrent = [vars(module) for module in anatomy.modules if isinstance(module, nn.RNNBase)]
+    caches = [{name: attributes[name] for name in RNN_CACHES} for attributes in recurrent]
+    for table, name, k in anatomy.homes:
+        table[name] = tensors[k]
+    for attributes in recurrent:
+        weights = [attributes["_parameters"].get(name) for name in attributes["_flat_weights_names"]]
+        attributes.update(zip(RNN_CACHES, (weights, [None if w is None else weakref.ref(w) for w in weights])))
+    try:
+        yield
+        if any(table.get(name) is not tensors[k] for table, name, k in anatomy.homes):
+            raise Unfusable("assigns to one of its parameters or buffers in forward")
+    finally:
+        for table, name, k in anatomy.homes:
+            table[name] = anatomy.tensors[k]
+        for attributes, cache in zip(recurrent, caches):
+            attributes.update(cache)
+
+
+def run(anatomy: Anatomy, columns: Sequence[Tensor], call: Call, size: int) -> Any:
+    """The outputs of `size` members, whose tensors are `columns`, with the members on axis 0."""
+    level = _functorch._vmap_increment_nesting(size, "different")
+    try:
+        batch = Batch(level, size)
+        args = trees.map_tensors(batch.close, call.args) if call.split else call.args
+        with standing_in(anatomy, [batch.close(column) for column in columns]), batch:
+            output = anatomy.member(*args, **call.kwargs)
+        leaves, spec = trees.flatten(output)
+        if not all(leaf is None or isinstance(leaf, Tensor) for leaf in leaves):
+            raise Unfusable("returns something other than tensors, or tuples and dicts of them")
+        leaves = [None if leaf is None else batch.open(leaf) for leaf in leaves]
+    finally:
+        _functorch._vmap_decrement_nesting()
+    # A copy, as torch.stack makes: the result may be edited in place, and may so far be a weight or an input.
+    return trees.unflatten([None if leaf is None else _fresh(leaf) for leaf in leaves], spec)
+
+
+def _fresh(tensor: Tensor) -> Tensor:
+    contiguous = tensor.contiguous()
+    return tensor.clone() if contiguous is tensor else contiguous

@@ -1,0 +1,203 @@
+"""Operator rules for the general kernel, where vmap alone is wrong, slow or raises.
+
+A rule sees one member's view of each tensor. `Batch.open` gives the real tensor, with the members on axis 0.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._C import _functorch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+
+from orchestrator.fusion import recurrent
+from orchestrator.fusion.anatomy import Unfusable
+
+DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout)
+
+
+class Batch(TorchFunctionMode):
+    """Applies the rules inside one vmap level over `size` members."""
+
+    def __init__(self, level: int, size: int) -> None:
+        super().__init__()
+        self.level, self.size = level, size
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        rule = _RULES.get(func)
+        return func(*args, **kwargs or {}) if rule is None else rule(self, func, *args, **kwargs or {})
+
+    def open(self, tensor: Tensor) -> Tensor:
+        return _functorch._remove_batch_dim(tensor, self.level, self.size, 0)
+
+    def close(self, tensor: Tensor, axis: int = 0) -> Tensor:
+        return _functorch._add_batch_dim(tensor, axis, self.level)
+
+    def joined(self, tensor: Tensor | None) -> Any:
+        """Each member's C x ... as (M C) x ..."""
+        return None if tensor is None else self.open(tensor).flatten(0, 1)
+
+    def into_channels(self, x: Tensor) -> Tensor:
+        """Each member's B x C x ... as B x (M C) x ..., channels last for images."""
+        wide = self.open(x).movedim(0, 1)
+        if wide.dim() == 5:
+            return wide.permute(0, 3, 4, 1, 2).flatten(3).contiguous().permute(0, 3, 1, 2)
+        return wide.flatten(1, 2)
+
+    def out_of_channels(self, y: Tensor) -> Tensor:
+        return self.close(y.unflatten(1, (self.size, -1)), 1)
+
+
+def _linear(batch: Batch, func: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    device = input.device.type
+    if torch.is_autocast_enabled(device) and weight.dtype != torch.float64:
+        dtype = torch.get_autocast_dtype(device)
+        return func(input.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
+    if weight.dim() != 2 or bias is None or bias.dim() != 1 or not input.numel():
+        return func(input, weight, bias)
+    x = batch.open(input)
+    y = torch.baddbmm(batch.open(bias).unsqueeze(1), x.reshape(batch.size, -1, x.shape[-1]), batch.open(weight).mT)
+    return batch.close(y.view(*x.shape[:-1], -1))
+
+
+def _convolution(names: tuple[str, ...], batch: Batch, func: Any, *args: Any, **kwargs: Any) -> Tensor:
+    options = dict(zip(names, args), **kwargs)
+    x, weight, bias, groups = (options.pop(name, None) for name in ("input", "weight", "bias", "groups"))
+    groups = groups or 1
+    if x.dim() != weight.dim():
+        return _convolution(names, batch, func, x.unsqueeze(0), weight, bias, groups=groups, **options).squeeze(0)
+    if groups == 1 and names is _CONV and not _functorch.is_batchedtensor(x):
+        wide = x  # one input for all: an ordinary convolution with M times the filters
+    else:
+        wide, groups = batch.into_channels(x), groups * batch.size
+    filters = batch.joined(weight)
+    if wide.dim() == 4:
+        filters = filters.to(memory_format=torch.channels_last)
+    return batch.out_of_channels(func(wide, filters, batch.joined(bias), groups=groups, **options))
+
+
+def _statistics(batch: Batch, running: Tensor | None) -> Tensor | None:
+    if running is not None and not _functorch.is_batchedtensor(running):
+        raise Unfusable("normalises with running statistics that are not its own buffers")
+    return None if running is None else batch.open(running).view(-1)
+
+
+def _normalise(
+    batch: Batch,
+    func: Any,
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor:
+    mean, variance = _statistics(batch, running_mean), _statistics(batch, running_var)
+    y = func(batch.into_channels(input), mean, variance, batch.joined(weight), batch.joined(bias), *args, **kwargs)
+    return batch.out_of_channels(y)
+
+
+def _group_norm(
+    batch: Batch, func: Any, input: Tensor, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> Tensor:
+    wide = batch.into_channels(input).contiguous()
+    return batch.out_of_channels(func(wide, num_groups * batch.size, batch.joined(weight), batch.joined(bias), eps))
+
+
+def _pool(batch: Batch, func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    if input.dim() != 4 or not _functorch.is_batchedtensor(input):
+        return func(input, *args, **kwargs)
+    return batch.out_of_channels(func(batch.into_channels(input), *args, **kwargs))
+
+
+def _table_rows(batch: Batch, indices: Tensor, weight: Tensor, max_norm: float | None, sparse: bool) -> Tensor:
+    """Each member's indices into all the members' tables, laid end to end."""
+    if max_norm is not None or sparse:
+        raise Unfusable("has an embedding with max_norm or sparse gradients")
+    rows = batch.open(indices)
+    if rows.numel() and (rows.min() < 0 or rows.max() >= len(weight)):  # it would read another member's table
+        raise IndexError("index out of range in an embedding")
+    return rows + torch.arange(batch.size, device=rows.device).view(-1, *[1] * indices.dim()) * len(weight)
+
+
+def _embedding(
+    batch: Batch,
+    func: Any,
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Tensor:
+    rows = _table_rows(batch, input, weight, max_norm, sparse)
+    y = batch.close(func(rows, batch.joined(weight), scale_grad_by_freq=scale_grad_by_freq))
+    return y if padding_idx is None else torch.where((input == padding_idx % len(weight)).unsqueeze(-1), y.detach(), y)
+
+
+def _embedding_bag(
+    batch: Batch, func: Any, input: Tensor, weight: Tensor, offsets: Tensor | None = None, **options: Any
+) -> Tensor:
+    rows = _table_rows(batch, input, weight, options.get("max_norm"), options.get("sparse", False))
+    if options.get("scale_grad_by_freq"):
+        raise Unfusable("has an EmbeddingBag with scale_grad_by_freq")
+    if options.get("padding_idx") is not None:  # every member's padding becomes the first member's
+        options["padding_idx"] %= len(weight)
+        rows = rows.masked_fill(batch.open(input) == options["padding_idx"], options["padding_idx"])
+    options["per_sample_weights"] = batch.joined(options.get("per_sample_weights"))
+    if offsets is not None:
+        starts = batch.open(offsets).long()
+        ends = starts[:, -1] != len(input) if options.get("include_last_offset") else starts[:, -1] > len(input)
+        if ends.any() or starts[:, 0].any():
+            raise Unfusable("has an EmbeddingBag whose offsets do not cover its input")
+        if options.pop("include_last_offset", False):
+            starts = starts[:, :-1]
+        offsets = (starts + torch.arange(batch.size, device=starts.device).unsqueeze(1) * len(input)).flatten()
+    y = func(rows.flatten(0, 1), batch.joined(weight), offsets, **options)
+    return batch.close(y.unflatten(0, (batch.size, -1)))
+
+
+def _attention(batch: Batch, func: Any, *args: Any, **kwargs: Any) -> Any:
+    with sdpa_kernel(SDPBackend.MATH):
+        return func(*args, **kwargs)
+
+
+def _dropout(batch: Batch, func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    if not _functorch.is_batchedtensor(input) and not kwargs.get("inplace"):
+        input = batch.close(batch.open(input))  # a shared input still gets one mask per member
+    return func(input, *args, **kwargs)
+
+
+def _view(batch: Batch, func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    try:
+        return func(input, *args, **kwargs)
+    except RuntimeError:  # channels last, where the member's own tensor would have been contiguous
+        return func(input.contiguous(), *args, **kwargs)
+
+
+def _plain(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda batch, func, *args, **kwargs: function(*args, **kwargs)
+
+
+_CONV = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
+_TRANSPOSED = ("input", "weight", "bias", "stride", "padding", "output_padding", "groups", "dilation")
+_RULES: dict[Any, Callable[..., Any]] = {
+    F.linear: _linear,
+    **dict.fromkeys((F.conv1d, F.conv2d, F.conv3d), partial(_convolution, _CONV)),
+    **dict.fromkeys((F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d), partial(_convolution, _TRANSPOSED)),
+    **dict.fromkeys((F.batch_norm, F.instance_norm), _normalise),
+    **dict.fromkeys((F.max_pool2d, F.avg_pool2d, F.adaptive_avg_pool2d, F.adaptive_max_pool2d), _pool),
+    F.group_norm: _group_norm,
+    F.embedding: _embedding,
+    F.embedding_bag: _embedding_bag,
+    **dict.fromkeys((F.scaled_dot_product_attention, F.multi_head_attention_forward), _attention),
+    **dict.fromkeys(DROPOUTS, _dropout),
+    Tensor.view: _view,
+    **{func: _plain(function) for func, function in recurrent.OPERATORS.items()},
+}

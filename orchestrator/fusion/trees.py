@@ -1,0 +1,54 @@
+"""Nested arguments and outputs as lists of leaves, with a short cut for the usual lone tensor."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from orchestrator.errors import InputError
+
+
+def flatten(tree: Any) -> tuple[list[Any], Any]:
+    return ([tree], None) if isinstance(tree, Tensor) else pytree.tree_flatten(tree)
+
+
+def unflatten(leaves: Sequence[Any], spec: Any) -> Any:
+    return leaves[0] if spec is None else pytree.tree_unflatten(leaves, spec)
+
+
+def tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in flatten(tree)[0] if isinstance(leaf, Tensor)]
+
+
+def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    if isinstance(tree, Tensor):
+        return function(tree)
+    if type(tree) is tuple:
+        return tuple([map_tensors(function, item) for item in tree])
+    if type(tree) is list:
+        return [map_tensors(function, item) for item in tree]
+    if type(tree) is dict:
+        return {key: map_tensors(function, item) for key, item in tree.items()}
+    if tree is None or isinstance(tree, int | float | str):
+        return tree
+    return pytree.tree_map_only(Tensor, function, tree)
+
+
+def combine(function: Callable[[list[Tensor]], Any], outputs: Sequence[Any]) -> Any:
+    """Apply `function` leaf by leaf across outputs that have one structure."""
+    first = outputs[0]
+    if all(isinstance(output, Tensor) for output in outputs):
+        return function(list(outputs))
+    if all(output is None for output in outputs):
+        return None
+    if type(first) is dict and all(type(output) is dict and output.keys() == first.keys() for output in outputs):
+        return {key: combine(function, [output[key] for output in outputs]) for key in first}
+    children, specs = zip(*(pytree.tree_flatten(o, is_leaf=lambda node, o=o: node is not o) for o in outputs))  # type: ignore[misc]
+    if any(spec != specs[0] for spec in specs) or specs[0].is_leaf():
+        kinds = ", ".join(sorted({type(output).__name__ for output in outputs}))
+        raise InputError(
+            f"The outputs ({kinds}) cannot be merged. Every member must return a tensor, or the same tuple or dict "
+            'of tensors; merge="list" takes anything.'
+        )
+    return pytree.tree_unflatten([combine(function, column) for column in zip(*children)], specs[0])

@@ -1,0 +1,238 @@
+"""Checking a group against the loop, once for each kind of call, on copies and without a trace."""
+
+import random
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from orchestrator.fusion import recurrent, trees
+from orchestrator.fusion.anatomy import Anatomy, Unfusable
+from orchestrator.fusion.general import Call, standing_in
+from orchestrator.fusion.rules import DROPOUTS
+from orchestrator.fusion.watch import PythonWatch
+
+EDITS_INPUT = "edits its input in place"
+KEEPS_STATE = "changes its own attributes in forward"
+PYTHON_RANDOM = "draws random numbers from Python or NumPy in forward"
+# Relative to the largest value compared. Wide enough for an activation that rounds to the other side of a kink.
+_TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-2, torch.bfloat16: 0.25, torch.float16: 0.1}
+
+
+class LoopRaised(Exception):
+    """The member itself raised, so the trial says nothing about fusing."""
+
+
+class Steady(TorchFunctionMode):
+    """Takes the chance out of dropout and sampling, so that two ways of computing can be compared."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if func in DROPOUTS:
+            kwargs["training"] = False
+        elif func in (torch.randn_like, torch.rand_like):
+            return torch.full_like(args[0], 0.25, **kwargs)
+        elif func in (torch.randn, torch.rand) and "generator" not in kwargs:
+            return torch.ones(*args, **kwargs) / 4
+        elif func is F.scaled_dot_product_attention:
+            args, kwargs = (_zeroed(args, 4), kwargs) if len(args) > 4 else (args, kwargs | {"dropout_p": 0.0})
+        elif func is F.multi_head_attention_forward:
+            args = _zeroed(args, 10)
+        elif func in recurrent.LAYERS:
+            args = _zeroed(args, 5 if isinstance(args[3], bool) else 6)
+        return func(*args, **kwargs)
+
+
+def _zeroed(args: Sequence[Any], position: int) -> tuple[Any, ...]:
+    return *args[:position], 0.0, *args[position + 1 :]
+
+
+class RandomState:
+    """Every global generator, as it is now."""
+
+    def __init__(self) -> None:
+        self._python, self._numpy, self._torch = random.getstate(), np.random.get_state(), self._torch_states()
+
+    @staticmethod
+    def _torch_states() -> list[Tensor]:
+        return [torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else ())]
+
+    def python_moved(self) -> bool:
+        now: Any = np.random.get_state()
+        return random.getstate() != self._python or not all(map(np.array_equal, now, self._numpy))
+
+    def torch_moved(self) -> bool:
+        return not all(map(torch.equal, self._torch_states(), self._torch))
+
+    def restore(self) -> None:
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        torch.set_rng_state(self._torch[0])
+        for device, state in enumerate(self._torch[1:]):
+            torch.cuda.set_rng_state(state, device)
+
+
+@contextmanager
+def leaving_no_trace(anatomies: Sequence[Anatomy]) -> Iterator[RandomState]:
+    watch, state = PythonWatch(anatomies), RandomState()
+    try:
+        yield state
+    finally:
+        if watch.changed():
+            watch.restore()
+        state.restore()
+
+
+def agree(ours: Tensor | None, loops: Tensor | None, dtype: torch.dtype, scale: float | None = None) -> bool:
+    if ours is None or loops is None:
+        return ours is loops
+    if ours.shape != loops.shape or ours.dtype != loops.dtype:
+        return False
+    if not (ours.is_floating_point() or ours.is_complex()):
+        return torch.equal(ours, loops)
+    slack = _TOLERANCES.get(dtype, 1e-2) * (largest([loops]) if scale is None else scale)
+    return torch.allclose(ours, loops, rtol=0, atol=slack + 1e-12, equal_nan=True)
+
+
+def largest(tensors: Sequence[Tensor | None]) -> float:
+    sizes = [t.detach().abs().nan_to_num(0, 0, 0).max().item() for t in tensors if t is not None and t.numel()]
+    return max(sizes, default=0.0)
+
+
+def coarsest(tensors: Sequence[Tensor]) -> torch.dtype:
+    """The least precise dtype in a computation on `tensors`."""
+    floats = [tensor for tensor in tensors if tensor.is_floating_point()]
+    dtypes = [tensor.dtype for tensor in floats]
+    dtypes += [torch.get_autocast_dtype(t.device.type) for t in floats if torch.is_autocast_enabled(t.device.type)]
+    return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
+
+
+def cotangents(outputs: Sequence[Tensor]) -> list[Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(output.shape, generator=generator).to(output) for output in outputs]
+
+
+def gradients(outputs: Sequence[Tensor], seeds: Sequence[Tensor], leaves: Sequence[Tensor]) -> list[Tensor | None]:
+    pairs = [(output, seed) for output, seed in zip(outputs, seeds) if output.requires_grad]
+    wanted = [leaf for leaf in leaves if leaf.requires_grad]
+    if not pairs or not wanted:
+        return [None] * len(leaves)
+    used, used_seeds = zip(*pairs)
+    found = iter(torch.autograd.grad(used, wanted, used_seeds, allow_unused=True))
+    return [next(found) if leaf.requires_grad else None for leaf in leaves]
+
+
+def _copies(tree: Any) -> tuple[Any, list[Tensor]]:
+    """A copy that may be edited in place, and the leaves that its gradients reach."""
+    leaves: list[Tensor] = []
+
+    def copy(tensor: Tensor) -> Tensor:
+        leaves.append(
+            (tensor.clone() if tensor.is_inference() else tensor.detach()).requires_grad_(tensor.requires_grad)
+        )
+        return leaves[-1].clone()
+
+    return trees.map_tensors(copy, tree), leaves
+
+
+def _own(tensors: Sequence[Tensor], trainable: int) -> list[Tensor]:
+    return [t.detach().clone().requires_grad_(k < trainable) for k, t in enumerate(tensors)]
+
+
+def check(anatomies: Sequence[Anatomy], call: Call, fused: Callable[[Sequence[Tensor], Call], Any]) -> None:
+    """Raise Unfusable unless `fused(columns, call)` gives the loop's outputs, gradients and buffers."""
+    differentiate = torch.is_grad_enabled()
+    with (
+        leaving_no_trace(anatomies) as state,
+        torch.inference_mode(False),
+        torch.set_grad_enabled(differentiate),
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, _itself),  # out of an enclosing checkpoint's sight
+        Steady(),
+    ):
+        trainable = len(anatomies[0].trainable)
+        _run_member(anatomies[0], call, 0, state)
+        with torch.no_grad():
+            columns = [torch.stack(column) for column in zip(*(anatomy.tensors for anatomy in anatomies))]
+        for column in columns[:trainable]:
+            column.requires_grad_()
+        copied, inputs = _copies(call)
+        try:
+            output = fused(columns, copied)
+        except Exception:
+            for n, anatomy in enumerate(anatomies):
+                _run_member(anatomy, call, n, state)
+            raise
+        outputs = trees.tensors(output)
+        seeds = cotangents(outputs)
+        ours = gradients(outputs, seeds, [*columns, *inputs])
+        dtype = coarsest([*columns, *inputs, *outputs])
+        totals: list[Any] = [None] * len(inputs)
+        for n, anatomy in enumerate(anatomies):
+            expected, own, own_inputs = _run_member(anatomy, call, n, state)
+            if trees.flatten(expected)[1] != trees.flatten(output)[1]:
+                raise Unfusable("gives an output of another structure when fused")
+            results = trees.tensors(expected)
+            _require("an output", [o[n] for o in outputs], results, dtype)
+            _require("a buffer", [column[n] for column in columns], own, dtype)
+            loops = gradients(results, [seed[n] for seed in seeds], [*own, *own_inputs])
+            mine = [None if grad is None else grad[n] for grad in ours[: len(own)]]
+            _require("a gradient", mine, loops[: len(own)], dtype, largest(loops[: len(own)]))
+            for k, grad in enumerate(loops[len(own) :]):
+                if grad is not None:
+                    totals[k] = torch.zeros_like(inputs[k]) if totals[k] is None else totals[k]
+                    (totals[k][n] if grad.dim() < inputs[k].dim() else totals[k]).add_(grad)
+        _require("an input gradient", ours[len(columns) :], totals, dtype, largest([*totals, *ours]))
+
+
+def _itself(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+def _require(
+    what: str, ours: Sequence[Any], loops: Sequence[Any], dtype: torch.dtype, scale: float | None = None
+) -> None:
+    if not all(agree(one, other, dtype, scale) for one, other in zip(ours, loops)):
+        raise Unfusable(f"gave {what} that differs from the loop's when fused")
+
+
+def _run_member(anatomy: Anatomy, call: Call, n: int, state: RandomState) -> tuple[Any, list[Tensor], list[Tensor]]:
+    args = trees.map_tensors(lambda tensor: tensor[n], call.args) if call.split else call.args
+    (args, kwargs), inputs = _copies((args, call.kwargs))
+    own = _own(anatomy.tensors, len(anatomy.trainable))
+    alone = PythonWatch([anatomy])
+    with standing_in(anatomy, own):
+        try:
+            output = anatomy.member(*args, **kwargs)
+        except Exception as error:
+            raise LoopRaised from error
+    if any(tensor._version for tensor in trees.tensors((args, kwargs))):
+        raise Unfusable(EDITS_INPUT)
+    if alone.changed():
+        raise Unfusable(KEEPS_STATE)
+    if any(not torch.equal(a.nan_to_num(), b.nan_to_num()) for a, b in zip(own, anatomy.trainable)):
+        raise Unfusable("edits its own weights in forward")
+    if state.python_moved():
+        raise Unfusable(PYTHON_RANDOM)
+    if state.torch_moved():
+        raise Unfusable("draws random numbers other than by dropout, rand or randn, so fusing cannot be checked")
+    if _has_custom_function(output):
+        raise Unfusable("uses a custom autograd.Function")
+    return output, own, inputs
+
+
+def _has_custom_function(output: Any) -> bool:
+    waiting: list[Any] = [tensor.grad_fn for tensor in trees.tensors(output)]
+    seen = set()
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            if isinstance(node, torch.autograd.function.BackwardCFunction):
+                return True
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return False

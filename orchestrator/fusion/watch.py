@@ -1,0 +1,90 @@
+"""Noticing cheaply that a member changed.
+
+This runs at every call, so each test is one pass in C over a list made beforehand: no Python runs per member.
+"""
+
+from collections.abc import Sequence
+from itertools import chain
+from operator import attrgetter, is_
+from typing import Any
+
+from torch import Tensor, nn
+
+from orchestrator.fusion.anatomy import HOOKS, Anatomy
+
+DATA_PTR = Tensor.data_ptr
+VERSION = attrgetter("_version")
+_REQUIRES_GRAD = attrgetter("requires_grad")
+_PRE_HOOKS = attrgetter("_backward_hooks")
+_POST_HOOKS = attrgetter("_post_accumulate_grad_hooks")
+
+
+def hooked(parameters: Sequence[Tensor]) -> bool:
+    return any(map(_PRE_HOOKS, parameters)) or any(map(_POST_HOOKS, parameters))
+
+
+class PythonWatch:
+    """The attributes, layers and hooks of some members, as they were when this was made."""
+
+    def __init__(self, anatomies: Sequence[Anatomy]) -> None:
+        modules = [module for anatomy in anatomies for module in anatomy.modules]
+        names = ("_parameters", "_buffers", "_modules", *HOOKS)
+        tables = [table for module in modules for name in names if isinstance(table := getattr(module, name), dict)]
+        tables += [item for anatomy in anatomies for item in anatomy.mutable]
+        self._empty = [table for table in tables if not table]
+        filled = [table for table in tables if table] + [vars(module) for module in modules]
+        self._originals = [(table, table.copy()) for table in filled]
+        # Equal scalars may stand in for each other; a tensor must be the same object, and `==` cannot tell.
+        views = [table.values() if isinstance(table, dict) else table for table in filled]
+        self._exact = [view for view in views if any(isinstance(item, Tensor) for item in view)]
+        self._loose = [view for view in views if not any(isinstance(item, Tensor) for item in view)]
+        self._exact_then = list(chain.from_iterable(self._exact))
+        self._loose_then = list(chain.from_iterable(self._loose))
+        self._tensors = [tensor for anatomy in anatomies for tensor in anatomy.plain_tensors]
+        self._arrays = [array for anatomy in anatomies for array in anatomy.arrays]
+        self._contents_then = self._contents()
+        self._tensor_copies = [tensor.clone() for tensor in self._tensors]
+
+    def _contents(self) -> list[Any]:
+        return [*map(VERSION, self._tensors), *map(DATA_PTR, self._tensors), *(a.tobytes() for a in self._arrays)]
+
+    def changed(self) -> bool:
+        exact = list(chain.from_iterable(self._exact))
+        if len(exact) != len(self._exact_then) or not all(map(is_, exact, self._exact_then)) or any(self._empty):
+            return True
+        try:
+            if list(chain.from_iterable(self._loose)) != self._loose_then:
+                return True
+        except (RuntimeError, ValueError):  # an attribute became a tensor or an array
+            return True
+        return bool(self._contents_then) and self._contents() != self._contents_then
+
+    def restore(self) -> None:
+        """Undo what a trial run did to the members' Python state."""
+        for table in self._empty:
+            table.clear()
+        for table, original in self._originals:
+            table.clear()
+            (table.extend if isinstance(table, list) else table.update)(original)
+        for tensor, copy in zip(self._tensors, self._tensor_copies):
+            tensor.data.copy_(copy)
+        for array, raw in zip(self._arrays, self._contents_then[2 * len(self._tensors) :]):
+            if array.tobytes() != raw:
+                array.flat = memoryview(raw).cast(array.dtype.char)
+
+
+class TensorWatch:
+    """Which parameters are trainable and which have gradient hooks."""
+
+    def __init__(self, anatomies: Sequence[Anatomy]) -> None:
+        self._tensors = [tensor for anatomy in anatomies for tensor in anatomy.tensors]
+        self._trainable_then = list(map(_REQUIRES_GRAD, self._tensors))
+        self._hooked = [tensor for tensor in self._tensors if hooked([tensor])]
+        self._unhooked = [tensor for tensor in self._tensors if tensor.requires_grad and not hooked([tensor])]
+
+    def changed(self) -> bool:
+        return (
+            list(map(_REQUIRES_GRAD, self._tensors)) != self._trainable_then
+            or hooked(self._unhooked)
+            or not all(hooked([tensor]) for tensor in self._hooked)
+        )

@@ -1,0 +1,86 @@
+"""`per_member` values, and their expansion into stock parameter groups."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from orchestrator.containers.base import MemberList, containers
+from orchestrator.errors import InputError
+
+
+@dataclass(frozen=True)
+class PerMember:
+    values: tuple[Any, ...]
+    of: nn.Module | None
+    default: Any
+
+
+def per_member(values: Iterable[Any], *, of: nn.Module | None = None, default: Any = None) -> PerMember:
+    """An option of `orc.optimizer` with one value for each member.
+
+    `of` is the container, if the model has several. `default` is the value for parameters outside it.
+    """
+    if not isinstance(values, Iterable) or isinstance(values, str):
+        raise InputError(f"per_member takes a list with one value for each member, not {values!r}.")
+    return PerMember(tuple(values.tolist() if hasattr(values, "tolist") else values), of, default)
+
+
+def expand(
+    model: nn.Module, params: Iterable[Any] | None, options: dict[str, Any]
+) -> tuple[list[dict], dict[str, Any]]:
+    """Stock groups in which every value is a scalar, and the optimiser's own keyword arguments."""
+    if isinstance(params, Tensor | set):
+        raise InputError("params must be a list of parameters or of groups, as for a stock optimiser.")
+    given = list(model.parameters() if params is None else params)
+    if not given:
+        raise InputError("There are no parameters to optimise.")
+    varying = {name: value for name, value in options.items() if isinstance(value, PerMember)}
+    groups = []
+    for group in given if isinstance(given[0], dict) else [{"params": given}]:
+        groups += _divide(model, varying | group)
+    first = {name: value.values[0] if value.default is None else value.default for name, value in varying.items()}
+    return groups, options | first
+
+
+def _divide(model: nn.Module, group: dict[str, Any]) -> list[dict]:
+    params = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
+    varying = {name: value for name, value in group.items() if isinstance(value, PerMember)}
+    if not varying:
+        return [group | {"params": params}]
+    owners = {name: _owners(model, name, value) for name, value in varying.items()}
+    parts: dict[tuple[int | None, ...], list[Any]] = {}
+    for entry in params:
+        parameter = entry[1] if isinstance(entry, tuple) else entry
+        parts.setdefault(tuple(owners[name].get(parameter) for name in varying), []).append(entry)
+    groups = []
+    for members, part in parts.items():
+        values = {name: v.default if i is None else v.values[i] for (name, v), i in zip(varying.items(), members)}
+        for name in (name for name, i in zip(varying, members) if i is None and varying[name].default is None):
+            raise InputError(
+                f"{name} is given per member, but the model also has parameters outside those members. "
+                "Give their value too: per_member([...], default=...)."
+            )
+        groups.append(group | values | {"params": part})
+    return groups
+
+
+def _owners(model: nn.Module, name: str, value: PerMember) -> dict[Tensor, int]:
+    found = {path: c for path, c in containers(model, outermost=value.of is None).items() if isinstance(c, MemberList)}
+    chosen = [container for container in found.values() if value.of is None or container is value.of]
+    if len(chosen) != 1:
+        raise InputError(
+            f"{name} is given per member, so it needs one container of this model, whose containers are "
+            f"{list(found)}. Name it with per_member([...], of=container)."
+        )
+    if len(value.values) != len(chosen[0]):
+        raise InputError(f"{name} has {len(value.values)} values, but the container has {len(chosen[0])} members.")
+    owners: dict[Tensor, int] = {}
+    for i, member in enumerate(chosen[0]):
+        for parameter in member.parameters():
+            if value.values[owners.setdefault(parameter, i)] != value.values[i]:
+                raise InputError(
+                    f"Members {owners[parameter]} and {i} share a parameter, so they need the same {name}."
+                )
+    return owners

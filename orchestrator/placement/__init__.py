@@ -1,0 +1,1 @@
+"""Deciding where members run, and running them there."""

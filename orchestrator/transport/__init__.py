@@ -1,0 +1,1 @@
+"""Messages with tensors between the coordinator and a worker."""

@@ -1,0 +1,317 @@
+"""Fused members against the loop, layer by layer and trap by trap."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import TIGHT, ZOO, Own, grads, ids, looped, mlp, rand, score, train_both, units, zoo_case
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import orchestrator as orc
+
+
+@pytest.mark.parametrize("split", [False, True])
+@pytest.mark.parametrize("name", ZOO)
+def test_layer_fuses_and_trains_as_the_loop(name, split):
+    model, batch = zoo_case(name, split)
+    twin = looped(model)
+    train_both(model, twin, batch)
+    assert [unit.execution for unit in units(model)] == ["fused"]
+    args, kwargs = batch()
+    with torch.inference_mode():
+        assert_close(model.eval()(*args, **kwargs), twin.eval()(*args, **kwargs), **TIGHT)
+
+
+@pytest.mark.parametrize(
+    ("merge", "dim", "plain"),
+    [
+        ("stack", 0, torch.stack),
+        ("stack", -1, lambda ys: torch.stack(ys, -1)),
+        ("stack", 1, lambda ys: torch.stack(ys, 1)),
+        ("cat", 0, torch.cat),
+        ("cat", -1, lambda ys: torch.cat(ys, -1)),
+        ("mean", 0, lambda ys: sum(ys) / len(ys)),
+        ("sum", 0, sum),
+        ("list", 0, list),
+    ],
+)
+@pytest.mark.parametrize("execution", ["auto", "loop", "streams"])
+@pytest.mark.parametrize("widths", [(6, 6, 6, 6), (6, 7, 6, 7), (6, 7, 6, 8)])
+def test_merges_mean_what_they_say_and_keep_the_order(merge, dim, plain, execution, widths):
+    members, x = [mlp(4, width, 3) for width in widths], rand(5, 4)
+    expected = plain([member(x) for member in members])
+    assert_close(orc.Ensemble(members, merge=merge, merge_dim=dim, execution=execution)(x), expected, **TIGHT)
+
+
+def test_split_takes_lists_whose_entries_differ_in_shape():
+    model = orc.Split([mlp() for _ in range(5)], merge="cat", execution="fused")
+    train_both(model, looped(model), lambda: ([rand(rows, 4, grad=True) for rows in (2, 3, 2, 1, 3)],))
+
+
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+def counts_calls(self, x):
+    self.n += 1
+    return self.a(x) * self.n
+
+
+def counts_late(self, x):
+    if x.shape[0] > 5:
+        self.n += 1
+    return self.a(x) * self.n
+
+
+def assigns_buffer(self, x):
+    self.total = self.total + self.a(x).sum().detach()
+    return self.a(x) + self.total
+
+
+def logs(self, x):
+    self.log.append(1)
+    return self.a(x) * len(self.log)
+
+
+def with_buffer():
+    member = Own(assigns_buffer, a=nn.Linear(4, 3))
+    member.register_buffer("total", rand(()))
+    return member
+
+
+def own(forward, **parts):
+    return lambda: Own(forward, a=nn.Linear(4, 3), **{name: type(v)(v) for name, v in parts.items()})
+
+
+LOOPED = {
+    "branch": (own(lambda s, x: s.a(x) if s.a(x).sum() > 0 else -s.a(x)), "data-dependent control flow"),
+    "item": (own(lambda s, x: s.a(x) * s.a(x).max().item()), "data-dependent control flow"),
+    "function": (own(lambda s, x: Reverse.apply(s.a(x))), "custom autograd.Function"),
+    "counter": (own(counts_calls, n=0), "changes its own attributes"),
+    "late_counter": (own(counts_late, n=1), "changes its own attributes"),
+    "list": (own(logs, log=[]), "changes its own attributes"),
+    "buffer": (with_buffer, "assigns to one of its"),
+    "first_layer_in_place": (own(lambda s, x: s.a(x.mul_(0.9).clone())), "edits its input in place"),
+    "max_norm": (lambda: Own(lambda s, x: s.e((x > 0).long()), e=nn.Embedding(2, 3, max_norm=0.5)), "edits its own"),
+    "checkpointed": (own(lambda s, x: checkpoint(s.a, x.tanh(), use_reentrant=False).tanh()), "it "),
+}
+
+
+@pytest.mark.parametrize("name", LOOPED)
+def test_unsafe_member_runs_in_the_loop_with_a_reason(name):
+    make, reason = LOOPED[name]
+    model = orc.Ensemble([make() for _ in range(3)])
+    rows = iter([5, 5, 6, 6, 5])
+    train_both(model, looped(model), lambda: (rand(next(rows), 4),))
+    assert [(unit.members, unit.execution) for unit in units(model)] == [((0, 1, 2), "loop")]
+    assert reason in units(model)[0].reason
+    with pytest.raises(orc.OrchestratorError, match=f"member 0-2: .*{reason}"):
+        orc.Ensemble([make() for _ in range(3)], execution="fused")(rand(6, 4))
+
+
+@pytest.mark.parametrize("draw", [random.random, np.random.rand])
+def test_python_randomness_is_drawn_per_member_as_in_the_loop(draw):
+    model = orc.Ensemble([Own(lambda s, x: s.a(x) * draw(), a=nn.Linear(4, 3)) for _ in range(3)])
+    twin, x, outputs = looped(model), rand(5, 4), []
+    for net in (model, twin):
+        random.seed(1)
+        np.random.seed(1)
+        outputs.append([net(x), net(x)])
+    assert_close(*outputs, **TIGHT)
+
+
+@pytest.mark.parametrize("values", [(1.0, 2.0), (torch.ones(3), torch.zeros(3)), (np.ones(3), np.zeros(3))])
+def test_attributes_that_differ_divide_the_groups(values):
+    members = [Own(lambda s, x: s.a(x) * torch.as_tensor(s.k), a=nn.Linear(4, 3), k=values[i % 2]) for i in range(5)]
+    model = orc.Ensemble(members, execution="fused")
+    train_both(model, looped(model), lambda: (rand(5, 4),))
+    assert [unit.members for unit in units(model)] == [(0, 2, 4), (1, 3)]
+
+
+def test_closures_that_differ_are_not_look_alikes():
+    model = orc.Ensemble([Own(lambda s, x, k=k: s.a(x) * k, a=nn.Linear(4, 3)) for k in range(3)])
+    train_both(model, looped(model), lambda: (rand(5, 4),))
+    assert "differs from member 1 in `run`" in units(model)[0].reason
+
+
+def scaled():
+    return Own(lambda s, x: s.act(s.norm(s.a(x))) * s.k * s.v * s.options["k"][0], a=nn.Linear(4, 3),
+               norm=nn.BatchNorm1d(3), act=nn.Tanh(), k=1.0, v=torch.ones(3), options={"k": [1]})  # fmt: skip
+
+
+EDITS = {
+    "scalar": lambda m: setattr(m, "k", 3.0),
+    "tensor": lambda m: m.v.mul_(2),
+    "nested": lambda m: m.options["k"].insert(0, 4),
+    "layer": lambda m: setattr(m, "act", nn.Sigmoid()),
+    "eval": lambda m: m.eval(),
+    "freeze": lambda m: m.a.weight.requires_grad_(False),
+    "hook": lambda m: m.a.register_forward_hook(lambda module, args, y: y * y),
+    "pre_hook": lambda m: m.register_forward_pre_hook(lambda module, args: args[0] * args[0]),
+    "backward_hook": lambda m: m.act.register_full_backward_hook(lambda module, into, out: (into[0] * 2,)),
+    "grad_hook": lambda m: m.a.weight.register_hook(lambda grad: grad.clamp(-0.1, 0.1)),
+    "data": lambda m: setattr(m.a.weight, "data", m.a.weight.data.sin()),
+    "parameter": lambda m: setattr(m.a, "weight", nn.Parameter(m.a.weight.detach().cos())),
+    "buffer": lambda m: setattr(m.norm, "running_mean", m.norm.running_mean + 1),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_a_change_to_one_member_is_noticed(edit):
+    model = orc.Ensemble([scaled() for _ in range(4)])
+    twin = looped(model)
+    train_both(model, twin, lambda: (rand(5, 4),))
+    for net in (model, twin):
+        EDITS[edit](net[2])
+    train_both(model, twin, lambda: (rand(5, 4),))
+    assert units(model)[0].execution == "fused"
+
+
+def test_an_attribute_set_at_every_step_ends_in_the_loop():
+    model = orc.Ensemble([scaled() for _ in range(3)])
+    twin = looped(model)
+
+    def batch():
+        k = random.random()
+        for member in (*model, *twin):
+            member.k = k
+        return (rand(5, 4),)
+
+    train_both(model, twin, batch, steps=12)
+    assert "change at every call" in units(model)[0].reason
+
+
+def test_a_member_that_edits_the_shared_input_keeps_the_loops_order():
+    model = orc.Ensemble([mlp(), mlp(), LOOPED["first_layer_in_place"][0](), mlp(), mlp(4, 9, 3)])
+    train_both(model, looped(model), lambda: (rand(5, 4),), loss=lambda y: y.detach().sum())
+
+
+@pytest.mark.parametrize("tie", ["members", "twice", "head", "containers"])
+def test_tied_weights_stay_tied(tie):
+    members = [mlp(4, 4, 4) for _ in range(4)]
+    head, second = nn.Linear(4, 4).double(), [mlp(4, 4, 4), mlp(4, 4, 4)]
+    if tie == "members":
+        members[1][0].weight = members[0][0].weight
+    elif tie == "twice":
+        members[3] = members[0]
+    elif tie == "head":
+        head.weight = members[1][0].weight
+    else:
+        second = members[:2]
+    model = nn.Sequential(orc.Ensemble(members, merge="mean"), head, orc.Ensemble(second))
+    train_both(model, looped(model), lambda: (rand(5, 4),), steps=12)
+
+
+@pytest.mark.parametrize("name", ["mlp", "several"])
+def test_unused_outputs_of_a_list_leave_their_members_without_gradients(name):
+    model, batch = zoo_case(name, False)
+    model.merge = "list"
+    train_both(model, looped(model), batch, loss=lambda ys: score(ys[1]), kind=torch.optim.AdamW, lr=0.1)
+    assert [next(member.parameters()).grad is None for member in model] == [True, False, True]
+
+
+def test_a_head_that_only_one_member_uses():
+    members = [Own(lambda s, x: (s.a(x), s.b(x)), a=nn.Linear(4, 3), b=nn.Linear(4, 2)) for _ in range(3)]
+    model = orc.Ensemble(members, merge="list", execution="fused")
+    train_both(model, looped(model), lambda: (rand(5, 4),), loss=lambda ys: score([ys[0], ys[1][0], ys[2][0]]))
+
+
+@pytest.mark.parametrize("first", [nn.Identity, nn.Dropout])
+def test_dropout_masks_are_independent_and_the_gradient_uses_them(first):
+    members = [nn.Sequential(first(), nn.Linear(1, 400, bias=False), nn.Dropout(0.25)) for _ in range(3)]
+    model = orc.Ensemble(members, execution="fused")
+    y = model(torch.ones(50, 1))
+    y.sum().backward()
+    assert not torch.equal(y[0] == 0, y[1] == 0)
+    alive = y.any(2)
+    assert 0.22 < (y[alive] == 0).float().mean() < 0.28
+    assert torch.equal(alive[0], alive[1]) == (first is nn.Identity)
+    for member, own_y in zip(members, y):
+        assert_close(member[1].weight.grad * member[1].weight, own_y.sum(0).unsqueeze(1))
+
+
+def test_the_check_leaves_the_random_generator_alone():
+    model = orc.Ensemble([nn.TransformerEncoderLayer(4, 2, 8, 0.3) for _ in range(2)], execution="fused")
+    x, outputs = torch.randn(5, 3, 4), []
+    for _ in range(2):
+        torch.manual_seed(3)
+        outputs.append(model(x))
+    assert torch.equal(*outputs)
+
+
+def test_an_index_out_of_range_does_not_read_another_members_table():
+    model = orc.Ensemble([nn.Embedding(7, 3) for _ in range(3)])
+    model(ids(4))
+    with pytest.raises(IndexError):
+        model(torch.tensor([1, 7]))
+
+
+@pytest.mark.parametrize("name", ["mlp", "residual"])
+def test_a_wrong_input_raises_the_loops_error_and_changes_nothing(name):
+    model, _ = zoo_case(name, False)
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        model(rand(5, 9))
+    model(rand(5, 4))
+    assert units(model)[0].execution == "fused"
+
+
+@pytest.mark.parametrize("name", ["mlp", "residual", "convnet"])
+def test_autocast_gives_the_loops_dtype_and_values(name):
+    model, batch = zoo_case(name, False)
+    twin, x = looped(model.float()), batch()[0][0].detach().float()
+    with torch.autocast("cpu", torch.bfloat16):
+        ours, loops = model(x), twin(x)
+    assert_close(ours, loops, rtol=0.03, atol=0.03)
+    ours.float().sum().backward()
+    loops.float().sum().backward()
+    assert_close(grads(model), grads(twin), rtol=0.1, atol=0.15)
+
+
+@pytest.mark.parametrize("name", ["mlp_3d", "mlp_activations", "residual", "convnet"])
+def test_second_derivatives(name):
+    model, batch = zoo_case(name, False)
+    x, found = batch()[0][0], []
+    for net in (model, looped(model)):
+        y = net(x)
+        slopes = torch.autograd.grad(score(y), [x, *net.parameters()], create_graph=True)
+        (score(slopes) + score(y)).backward()
+        found.append((slopes, grads(net)))
+    assert_close(*found, **TIGHT)
+
+
+def random_member(seed):
+    rng, width, layers = random.Random(seed), 4, []
+    for _ in range(rng.randint(1, 4)):
+        out = rng.randint(1, 6)
+        layers.append(nn.Linear(width, out, bias=rng.random() < 0.7).requires_grad_(rng.random() < 0.85))
+        width = out
+        extras = [nn.ReLU(), nn.Tanh(), nn.GELU(), nn.ELU(), nn.Softplus(), nn.PReLU(), nn.BatchNorm1d(out)]
+        extras.append(Own(lambda s, x: x + F.silu(s.a(x)), a=nn.Linear(out, out)))
+        layers += rng.sample(extras, rng.randint(0, 2))
+    return nn.Sequential(*layers, nn.Linear(width, 3)).double().train(rng.random() < 0.8)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_random_members_train_as_the_loop(seed):
+    rng = random.Random(seed)
+    members = [random_member(seed * 3 + rng.randrange(3)) for _ in range(rng.randint(1, 7))]
+    rows, size = rng.randint(3, 9), len(members)
+    model, batch = rng.choice(
+        [
+            (orc.Ensemble(members, merge=rng.choice(["stack", "mean", "list"])), lambda: (rand(rows, 4, grad=True),)),
+            (orc.Split(members, merge="cat", merge_dim=1), lambda: (rand(size, rows, 4, grad=True),)),
+            (orc.Routed(members), lambda: (rand(3 * rows, 4, grad=True), ids(rows, high=size).repeat(3))),
+        ]
+    )
+    kind = rng.choice([torch.optim.Adam, torch.optim.RMSprop, torch.optim.Adagrad])
+    train_both(model, looped(model), batch, kind=kind, stock=rng.random() < 0.3, lr=1e-2, eps=1e-2)

@@ -1,0 +1,186 @@
+"""orc.optimizer and orc.clip_grad_norm_ against the stock ones."""
+
+import copy
+
+import pytest
+import torch
+from helpers import TIGHT, Headed, grads, ids, looped, mlp, rand, same_state, score, train_both
+from torch import nn, optim
+from torch.testing import assert_close
+
+import orchestrator as orc
+
+
+class Normalised(optim.SGD):
+    """Couples all parameters, so it can be neither stacked nor divided among workers."""
+
+    def step(self):
+        nn.utils.clip_grad_norm_([p for group in self.param_groups for p in group["params"]], 1.0)
+        super().step()
+
+
+KINDS = [
+    (optim.SGD, {"lr": 0.01}),
+    (optim.SGD, {"lr": 0.01, "momentum": 0.9, "dampening": 0.3, "weight_decay": 0.1}),
+    (optim.Adam, {"weight_decay": 0.1, "maximize": True}),
+    (optim.Adam, {"amsgrad": True}),
+    (optim.Adam, {"fused": True}),
+    (optim.AdamW, {"lr": 0.01, "betas": (0.8, 0.9)}),
+    (optim.RMSprop, {"momentum": 0.5, "centered": True}),
+    (optim.Adagrad, {"lr_decay": 0.1, "initial_accumulator_value": 0.2}),
+    *((kind, {"lr": 0.01}) for kind in (optim.NAdam, optim.RAdam, optim.Adamax, optim.Adadelta, optim.ASGD)),
+    *((kind, {"lr": 0.01}) for kind in (optim.Rprop, optim.Adafactor, Normalised)),
+]
+
+
+def ensemble():
+    return Headed(orc.Ensemble([mlp() for _ in range(4)], merge="mean")), lambda: (rand(5, 4),)
+
+
+def routed():
+    return Headed(orc.Routed([mlp() for _ in range(4)])), lambda: (rand(3, 4), ids(3, high=4))
+
+
+@pytest.mark.parametrize("case", [ensemble, routed])
+@pytest.mark.parametrize(("kind", "options"), KINDS)
+def test_steps_and_state_are_the_stock_optimisers(case, kind, options):
+    model, batch = case()
+    ours, theirs = train_both(model, looped(model), batch, steps=8, kind=kind, **options)
+    assert_close(ours.state_dict()["state"], theirs.state_dict()["state"], **TIGHT)
+
+
+def test_muon_steps_each_matrix_by_itself():
+    model = orc.Ensemble([nn.Linear(4, 3, bias=False).double() for _ in range(3)])
+    train_both(model, looped(model), lambda: (rand(5, 4),), kind=optim.Muon, lr=0.01)
+
+
+def test_lbfgs_with_a_closure():
+    model, batch = ensemble()
+    twin, (x,) = looped(model), batch()
+    for net, opt in (
+        (model, orc.optimizer(model, optim.LBFGS, max_iter=4)),
+        (twin, optim.LBFGS(twin.parameters(), max_iter=4)),
+    ):
+
+        def closure(net=net, opt=opt):
+            opt.zero_grad()
+            loss = score(net(x))
+            loss.backward()
+            return loss
+
+        opt.step(closure)
+    same_state(model, twin)
+
+
+def drive(pairs, batch, steps=6, between=lambda net, opt: None):
+    for _ in range(steps):
+        args = batch()
+        for net, opt, *schedulers in pairs:
+            opt.zero_grad()
+            score(net(*args)).backward()
+            between(net, opt)
+            opt.step()
+            for scheduler in schedulers:
+                scheduler.step()
+    same_state(pairs[0][0], pairs[1][0])
+
+
+def decay_groups(net):
+    return [
+        {"params": [p for p in net.parameters() if p.dim() > 1], "weight_decay": 0.5},
+        {"params": [p for p in net.parameters() if p.dim() == 1], "lr": 0.05},
+    ]
+
+
+@pytest.mark.parametrize("case", [ensemble, routed])
+def test_stock_groups_and_scheduler(case):
+    model, batch = case()
+    twin = looped(model)
+    both = orc.optimizer(model, optim.AdamW, params=decay_groups(model)), optim.AdamW(decay_groups(twin))
+    drive([(n, o, optim.lr_scheduler.OneCycleLR(o, [0.1, 0.2], 10)) for n, o in zip((model, twin), both)], batch)
+
+
+def test_per_member_values_under_a_scheduler():
+    (model, batch), rates = ensemble(), [0.1, 0.01, 0.0, 0.03]
+    twin = looped(model)
+    ours = orc.optimizer(model, optim.Adam, lr=orc.per_member(rates, default=0.02))
+    groups = [{"params": m.parameters(), "lr": lr} for m, lr in zip([*twin.members, twin.head], [*rates, 0.02])]
+    theirs = optim.Adam(groups)
+    drive([(n, o, optim.lr_scheduler.StepLR(o, 2)) for n, o in ((model, ours), (twin, theirs))], batch)
+
+
+def test_a_subset_of_the_parameters_and_a_group_added_later():
+    model, batch = ensemble()
+    twin = looped(model)
+    pairs = [
+        (model, orc.optimizer(model, optim.Adam, params=model.members[1].parameters())),
+        (twin, optim.Adam(twin.members[1].parameters())),
+    ]
+    drive(pairs, batch)
+    for net, opt in pairs:
+        opt.add_param_group({"params": net.members[2].parameters(), "lr": 0.1})
+    drive(pairs, batch)
+
+
+@pytest.mark.parametrize("case", [ensemble, routed])
+def test_state_moves_to_and_from_the_stock_optimiser(case):
+    model, batch = case()
+    twin = looped(model)
+    ours, theirs = train_both(model, twin, batch)
+    states = copy.deepcopy((ours.state_dict(), theirs.state_dict()))
+    ours, theirs = orc.optimizer(model, optim.Adam), optim.Adam(twin.parameters())
+    ours.load_state_dict(states[1])
+    theirs.load_state_dict(states[0])
+    drive([(model, ours), (twin, theirs)], batch)
+    drive([copy.deepcopy((model, ours)), (twin, theirs)], batch)
+
+
+def test_a_member_frozen_mid_run_stops_and_the_others_keep_their_state():
+    model, batch = ensemble()
+    twin = looped(model)
+    pairs = list(zip((model, twin), train_both(model, twin, batch)))
+    for frozen in (True, False):
+        for net, _ in pairs:
+            net.members[1].requires_grad_(not frozen)
+        drive(pairs, batch)
+
+
+def test_transposed_parameters_and_gradients():
+    model, batch = ensemble()
+    model.head.weight = nn.Parameter(model.head.weight.detach().t().contiguous().t())
+    train_both(model, looped(model), batch)
+
+
+@pytest.mark.parametrize("case", [ensemble, routed])
+@pytest.mark.parametrize("per_member", [False, True])
+def test_clipping(case, per_member):
+    model, batch = case()
+    twin, norms = looped(model), []
+
+    def clip(net, opt):
+        if net is model:
+            norms.append(orc.clip_grad_norm_(net, 0.2, per_member=per_member))
+            return
+        parts = [*net.members, net.head] if per_member else [net]
+        expected = torch.stack([nn.utils.clip_grad_norm_(part.parameters(), 0.2).double() for part in parts])
+        assert_close(norms[-1], expected.squeeze(), **TIGHT)
+        assert_close(grads(model), grads(twin), **TIGHT)
+
+    drive([(model, orc.optimizer(model, optim.SGD)), (twin, optim.SGD(twin.parameters()))], batch, between=clip)
+
+
+def test_clipping_per_member_keeps_a_nan_to_itself():
+    model = orc.Ensemble([mlp() for _ in range(3)])
+    model[1][2].bias.data.fill_(torch.nan)
+    score(model(rand(5, 4))).backward()
+    assert orc.clip_grad_norm_(model, 1.0, per_member=True).isnan().tolist() == [False, True, False, False]
+    assert all(p.grad.isfinite().all() for i in (0, 2) for p in model[i].parameters())
+
+
+@pytest.mark.parametrize(
+    ("lr", "message"),
+    [(orc.per_member([0.1] * 3, default=1), "3 values.*4 members"), (orc.per_member([0.1] * 4), "default=")],
+)
+def test_bad_per_member_values(lr, message):
+    with pytest.raises(orc.OrchestratorError, match=message):
+        orc.optimizer(ensemble()[0], optim.SGD, lr=lr)
