@@ -15,3 +15,37 @@ def child_env():
     """The environment for a child process that imports the package and the test helpers."""
     tests = Path(__file__).parent
     return os.environ | {"PYTHONPATH": os.pathsep.join([str(tests.parent), str(tests)])}
+
+
+@pytest.fixture(scope="session")
+def ray_session():
+    """One private Ray for all the tests that need one."""
+    from orchestrator.cluster import runtime
+
+    with runtime.session(None, cpus=8, dashboard=False) as session:
+        yield session
+
+
+@pytest.fixture(scope="session")
+def _crew(ray_session):
+    import helpers
+
+    import orchestrator as orc
+    from orchestrator.placement import survey
+    from orchestrator.placement.options import Placement
+
+    model = orc.Ensemble([helpers.mlp(), helpers.mlp()])
+    held = survey.loads(model)
+    with survey.staffed(survey.plan_for(model, Placement("cpu_workers", workers=2), held), held, False) as crew:
+        yield crew
+
+
+@pytest.fixture
+def placed(_crew):
+    """`with placed(model)` is `orc.place` on two real workers that the tests share, to save their start-up."""
+    from orchestrator.placement import planner, settings, survey
+
+    def place(model, example=None):
+        return settings.on_workers(model, _crew.workers, planner.assign(_crew.plan, survey.loads(model, example)), 60)
+
+    return place

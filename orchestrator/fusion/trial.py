@@ -62,6 +62,24 @@ class RandomState:
     def _torch_states() -> list[Tensor]:
         return [torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else ())]
 
+    def dump(self) -> dict[str, Any]:
+        """As tensors and JSON values."""
+        version, words, gauss = self._python
+        kind, keys, *rest = self._numpy
+        return {
+            "python": [version, torch.tensor(words), gauss],
+            "numpy": [kind, torch.tensor(np.asarray(keys, np.int64)), *rest],
+            "torch": self._torch,
+        }
+
+    @staticmethod
+    def load(dumped: dict[str, Any]) -> None:
+        (version, words, gauss), (kind, keys, *rest) = dumped["python"], dumped["numpy"]
+        state = RandomState()
+        state._python, state._torch = (version, tuple(words.tolist()), gauss), dumped["torch"][: len(state._torch)]
+        state._numpy = (kind, keys.numpy().astype(np.uint32), *rest)
+        state.restore()
+
     def python_moved(self) -> bool:
         now: Any = np.random.get_state()
         return random.getstate() != self._python or not all(map(np.array_equal, now, self._numpy))
@@ -127,7 +145,7 @@ def gradients(outputs: Sequence[Tensor], seeds: Sequence[Tensor], leaves: Sequen
     return [next(found) if leaf.requires_grad else None for leaf in leaves]
 
 
-def _copies(tree: Any) -> tuple[Any, list[Tensor]]:
+def copies(tree: Any) -> tuple[Any, list[Tensor]]:
     """A copy that may be edited in place, and the leaves that its gradients reach."""
     leaves: list[Tensor] = []
 
@@ -160,7 +178,7 @@ def check(anatomies: Sequence[Anatomy], call: Call, fused: Callable[[Sequence[Te
             columns = [torch.stack(column) for column in zip(*(anatomy.tensors for anatomy in anatomies))]
         for column in columns[:trainable]:
             column.requires_grad_()
-        copied, inputs = _copies(call)
+        copied, inputs = copies(call)
         try:
             output = fused(columns, copied)
         except Exception:
@@ -202,7 +220,7 @@ def _require(
 
 def _run_member(anatomy: Anatomy, call: Call, n: int, state: RandomState) -> tuple[Any, list[Tensor], list[Tensor]]:
     args = trees.map_tensors(lambda tensor: tensor[n], call.args) if call.split else call.args
-    (args, kwargs), inputs = _copies((args, call.kwargs))
+    (args, kwargs), inputs = copies((args, call.kwargs))
     own = _own(anatomy.tensors, len(anatomy.trainable))
     alone = PythonWatch([anatomy])
     with standing_in(anatomy, own):

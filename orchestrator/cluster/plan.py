@@ -1,0 +1,67 @@
+"""A machine and a plan for it, as plain data."""
+
+from dataclasses import dataclass, field
+
+from orchestrator.errors import spans
+
+GB = 1 << 30
+
+
+@dataclass(frozen=True)
+class Gpu:
+    memory: int
+    speed: float = 1.0  # relative to the others
+    name: str = "GPU"
+
+
+@dataclass(frozen=True)
+class Node:
+    """The first node of a machine is the one that the caller runs on."""
+
+    id: str
+    cpus: int
+    memory: int
+    gpus: tuple[Gpu, ...] = ()
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Where one actor runs."""
+
+    node: str
+    gpu: int | None = None
+    fraction: float = 0.0  # of that GPU, and of its memory
+    cpus: float = 0.0
+    threads: int = 1
+    speed: float = 1.0
+    memory: int = 0  # bytes for members
+
+    def __str__(self) -> str:
+        if self.gpu is None:
+            return f"CPU, {self.threads} thread{'s' * (self.threads > 1)}"
+        return f"{self.fraction:.3g} of GPU {self.gpu}"
+
+
+@dataclass(frozen=True)
+class Plan:
+    placement: str
+    device: str  # "cpu" or "cuda"
+    reasons: tuple[str, ...] = ()
+    coordinator: Slot | None = None
+    workers: tuple[Slot, ...] = ()
+    members: dict[str, tuple[tuple[int, ...], ...]] = field(default_factory=dict)  # container, worker: its members
+    predicted_step_seconds: float | None = None
+
+    def hosted(self, worker: int) -> str:
+        shares = [f"{name or 'model'}[{spans(held[worker])}]" for name, held in self.members.items() if held[worker]]
+        return ", ".join(shares)
+
+    def __str__(self) -> str:
+        count = len(self.workers)
+        lines = [f"Plan: {self.placement} on {self.device}, " + (f"{count} worker{'s' * (count > 1)}" if count else "one process")]
+        several = len({slot.node for slot in self.workers}) > 1
+        if self.coordinator is not None:
+            lines.append(f"  coordinator  {self.coordinator}")
+        for n, slot in enumerate(self.workers):
+            lines.append(f"  worker {n:<5} {slot}{f' on node {slot.node[:8]}' if several else ''}: {self.hosted(n)}")
+        return "\n".join([*lines, *(f"  - {reason}" for reason in self.reasons)])

@@ -1,0 +1,160 @@
+"""The Execution of a placed container: a call to all its workers at once, as one node in autograd."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from orchestrator.cluster.lent import quietly
+from orchestrator.cluster.shares import Shares
+from orchestrator.containers.execution import Piece, Unit
+from orchestrator.containers.rows import in_sorted_order, rows_of
+from orchestrator.errors import InputError, PlacementError
+from orchestrator.fusion import trees
+from orchestrator.fusion.general import Call
+from orchestrator.fusion.stack import accumulating
+
+if TYPE_CHECKING:
+    from orchestrator.cluster.site import WorkerSite
+
+_calls = itertools.count()
+
+
+class RemoteExecution:
+    def __init__(self, site: "WorkerSite", name: str) -> None:
+        self.site, self.links, self._name = site, site.links, name
+        self.hosts = site.placed[name].hosts
+        self._picks = {worker: _selector(held) for worker, held in self.hosts.items()}
+        self.shares = Shares({w: site.links.plan.workers[w].speed for w in self.hosts}) if site.placed[name].replica else None
+        self.dropped: list[tuple[int, int]] = []
+        # Without an input that needs a gradient, autograd would never call the backward.
+        self._anchor = torch.zeros((), requires_grad=True)
+
+    def each(self, members: Sequence[nn.Module], call: Call, separately: bool) -> list[Piece]:
+        payloads = {}
+        for worker, held in self.hosts.items():
+            args = call.args
+            if call.split:
+                args = tuple(a[self._picks[worker]] if isinstance(a, Tensor) else [a[i] for i in held] for a in args)
+            payloads[worker] = (args, call.kwargs, call.split, separately)
+        return [
+            Piece([self.hosts[worker][n] for n in own], output, stacked)
+            for worker, pieces in self._exchange("each", payloads).items()
+            for own, output, stacked in pieces
+        ]
+
+    def routed(self, members: Sequence[nn.Module], rows: Sequence[Tensor], counts: np.ndarray) -> Any:
+        called = {w: np.array(held) for w, held in self.hosts.items() if counts[self._picks[w]].any()}
+        payloads = {w: (list(rows_of(rows, counts, held)), counts[held].tolist()) for w, held in called.items()}
+        output = trees.combine(torch.cat, list(self._exchange("routed", payloads).values()))
+        return in_sorted_order(output, np.concatenate(list(called.values())), counts)
+
+    def sharded(self, args: Sequence[Any], kwargs: dict, dims: Sequence[int | None], rows: int, out_dim: int) -> Any:
+        assert self.shares is not None
+        sizes = self.shares.divide(rows)
+        parts = [[a] * len(sizes) if dim is None else a.split(list(sizes.values()), dim) for a, dim in zip(args, dims)]
+        payloads = {worker: (tuple(part[n] for part in parts), kwargs) for n, worker in enumerate(sizes)}
+        outputs = self._exchange("sharded", payloads)
+        for worker, output in outputs.items():
+            for leaf in trees.tensors(output):
+                if not -leaf.dim() <= out_dim < leaf.dim() or leaf.shape[out_dim] != sizes[worker]:
+                    raise InputError(
+                        f"Given {sizes[worker]} rows, the module returned shape {tuple(leaf.shape)}, which does not "
+                        f"have them on axis out_dim={out_dim}. Set out_dim, and reduce over rows outside Sharded."
+                    )
+        return trees.combine(lambda leaves: torch.cat(leaves, out_dim), list(outputs.values()))
+
+    def units(self, members: Sequence[nn.Module]) -> list[Unit]:
+        answers = self.links.ask(dict.fromkeys(self.hosts, ("units", (self._name,))))
+        return [dataclasses.replace(unit, worker=worker) for worker, units in answers.items() for unit in units]
+
+    def _exchange(self, kind: str, payloads: dict[int, Any]) -> dict[int, Any]:
+        inputs = {worker: trees.tensors(payload) for worker, payload in payloads.items()}
+        for tensor in itertools.chain(*inputs.values()):
+            if self.site.holds(tensor):
+                tensor.detach()  # a member's own weight, passed as an input, must be current
+        self.site.before_computing(self._name)
+        while self.dropped:
+            worker, call = self.dropped.pop()
+            self.links.queue(worker, "drop", [call])
+        device = next((own[0].device for own in inputs.values() if own), torch.device("cpu"))
+        autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+        pending = _Pending(self, list(payloads)) if torch.is_grad_enabled() else None
+        recomputing = torch._C._current_graph_task_id() != -1
+        head = self._name, pending and pending.id, kind
+        with quietly():
+            outputs = self.links.ask({w: ("forward", (*head, p, autocast, recomputing)) for w, p in payloads.items()})
+            self.measure(list(outputs))
+            if pending is None:
+                return trees.map_tensors(lambda tensor: tensor.detach().to(device), outputs)
+            replica = [] if self.shares is None else list(self.site.placed[self._name].members[0].parameters())
+            wanted = [[tensor for tensor in (*own, *replica) if tensor.requires_grad] for own in inputs.values()]
+            results = [trees.tensors(output) for output in outputs.values()]
+            pending.devices = [[tensor.device for tensor in own] for own in wanted]
+            pending.sizes = list(map(len, results))
+            flat = list(itertools.chain(*results))
+            attached = iter(_Remote.apply(pending, flat, device, self._anchor, *itertools.chain(*wanted)) if flat else ())
+        return trees.map_tensors(lambda _: next(attached), outputs)
+
+    def measure(self, workers: Sequence[int]) -> None:
+        if self.shares is not None:
+            self.shares.measured({worker: (self.links.spent[worker], self.links.round_trip[worker]) for worker in workers})
+
+
+def _selector(held: Sequence[int]) -> Any:
+    return slice(held[0], held[-1] + 1) if held[-1] - held[0] + 1 == len(held) else list(held)
+
+
+class _Pending:
+    """A call whose graph the workers keep until its backward, or until nothing here can ask for one."""
+
+    def __init__(self, execution: RemoteExecution, workers: list[int]) -> None:
+        self.execution, self.workers, self.id = execution, workers, next(_calls)
+        self.kept = set(workers)
+        self.devices: list[list[torch.device]] = []  # by worker, of the inputs that need a gradient
+        self.sizes: list[int] = []  # by worker, the number of outputs
+
+    def __del__(self) -> None:
+        self.execution.dropped += [(worker, self.id) for worker in self.kept]
+
+    def backward(self, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
+        if torch.is_grad_enabled():
+            raise PlacementError('Second derivatives cannot pass through placed members. Use the "local" placement.')
+        execution, keep = self.execution, torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined]
+        accumulate, remaining = accumulating() and execution.shares is None, iter(grads)
+        requests = {}
+        for worker, size in zip(self.workers, self.sizes):
+            own = list(itertools.islice(remaining, size))
+            if any(grad is not None for grad in own):
+                requests[worker] = "backward", (self.id, own, accumulate, keep)
+        self.kept -= set() if keep else set(requests)
+        if accumulate:
+            execution.site.after_backward()
+        if not any(self.devices):
+            execution.links.tell(requests)
+            return []
+        answers = execution.links.ask(requests)
+        execution.measure(list(answers))
+        return [
+            None if grad is None else grad.to(device)
+            for worker, devices in zip(self.workers, self.devices)
+            for grad, device in zip(answers.get(worker) or itertools.repeat(None), devices)
+        ]
+
+
+class _Remote(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, pending: _Pending, outputs: list[Tensor], device: torch.device, *inputs: Tensor) -> Any:
+        ctx.pending = pending
+        ctx.set_materialize_grads(False)
+        here = [output.detach().to(device) for output in outputs]
+        ctx.mark_non_differentiable(*(mine for mine, output in zip(here, outputs) if not output.requires_grad))
+        return tuple(here)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        return None, None, None, None, *ctx.pending.backward(grads)

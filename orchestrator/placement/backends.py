@@ -1,0 +1,137 @@
+"""Ways to run a frozen model, and the choice among them by measurement."""
+
+import contextlib
+import io
+import statistics
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from orchestrator.errors import InputError, OrchestratorError
+from orchestrator.fusion import trees, trial
+
+BACKENDS = ("auto", "eager", "compile", "onnx")
+Runner = Callable[..., Any]
+_SETUP_SECONDS = {"onnx": 5.0, "compile": 60.0}  # typical
+_HOPED_SAVING = 0.4  # of the time that is left; a backend is tried only if that would repay its set-up
+_MARGIN = 0.95
+
+
+def synchronise() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
+def _onnx(model: nn.Module, example: Sequence[Any]) -> Runner:
+    try:
+        import onnx  # noqa: F401
+        import onnxruntime
+    except ImportError as error:
+        raise InputError('backend="onnx" needs ONNX Runtime. Install this package with its "onnx" extra.') from error
+    if not all(isinstance(argument, Tensor) for argument in example):
+        raise InputError('backend="onnx" takes only tensors as arguments. Use backend="eager".')
+    leaves, spec = trees.flatten(model(*example))
+    names = [f"input{n}" for n in range(len(example))]
+    settings, device = onnxruntime.SessionOptions(), example[0].device
+    settings.intra_op_num_threads, settings.log_severity_level = torch.get_num_threads(), 3
+    providers = [p for p in ["CUDAExecutionProvider"] if device.type == "cuda" and p in onnxruntime.get_available_providers()]
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
+        warnings.simplefilter("ignore")
+        # The tracing exporter is several times faster, but it would bake a branch on a value into the graph.
+        rows = [{0: torch.export.Dim.AUTO} if x.dim() else None for x in example]
+        program = torch.export.export(_Flat(model), tuple(example), dynamic_shapes=(tuple(rows),))
+        torch.onnx.export(program, (), Path(folder) / "model.onnx", input_names=names, verbose=False, optimize=False)
+        session = onnxruntime.InferenceSession(Path(folder) / "model.onnx", settings, [*providers, "CPUExecutionProvider"])
+    expected = {entry.name: entry.shape for entry in session.get_inputs()}
+
+    def run(*args: Tensor) -> Any:
+        feed = {name: x for name, x in zip(names, args) if name in expected}
+        for name, x in feed.items():
+            fixed = [(size, given) for size, given in zip(expected[name], x.shape) if isinstance(size, int)]
+            if x.dim() != len(expected[name]) or any(size != given for size, given in fixed) or not x.numel():
+                return model(*args)  # a shape that the exported graph does not cover
+        outputs = iter(session.run(None, {name: x.cpu().contiguous().numpy() for name, x in feed.items()}))
+        return trees.unflatten([torch.from_numpy(next(outputs)).to(device) if isinstance(leaf, Tensor) else leaf for leaf in leaves], spec)
+
+    return run
+
+
+class _Flat(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model, self.training = model, False
+
+    def forward(self, *args: Tensor) -> list[Tensor]:
+        return trees.tensors(self.model(*args))
+
+
+def _checked(name: str, model: nn.Module, example: Sequence[Any]) -> Runner:
+    try:
+        runner = _onnx(model, example) if name == "onnx" else torch.compile(model)
+        ours, eager = trees.tensors(runner(*example)), trees.tensors(model(*example))
+    except OrchestratorError:
+        raise
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0][:200]
+        raise InputError(f'backend="{name}" cannot run this model ({cause}). Use backend="eager".') from error
+    if len(ours) != len(eager) or not all(trial.agree(a, b, b.dtype) for a, b in zip(ours, eager)):
+        raise InputError(f'backend="{name}" gives other outputs than the model itself. Use backend="eager".')
+    return runner
+
+
+def batch_seconds(runner: Runner, example: Sequence[Any]) -> float:
+    times: list[float] = []
+    while len(times) < 3 or (len(times) < 30 and sum(times) < 0.3):
+        began = time.perf_counter()
+        runner(*example)
+        synchronise()
+        times.append(time.perf_counter() - began)
+    return statistics.median(times)
+
+
+class Backend:
+    """Runs batches. With "auto" it starts eager, and tries another way once the work ahead could repay its set-up.
+
+    If the number of batches is unknown, as much work is taken to lie ahead as has been done.
+    """
+
+    def __init__(self, model: nn.Module, name: str, batches: int | None) -> None:
+        self._model, self._batches, self._asked = model, batches, name
+        self.name, self._runner = "eager", model
+        self._untried = dict(_SETUP_SECONDS) if name == "auto" else {}
+        self._done, self._fastest = 0, float("inf")
+        self.notes: list[str] = []
+
+    @torch.no_grad()
+    def __call__(self, *args: Any) -> Any:
+        if self._asked in _SETUP_SECONDS and not self._done:
+            self.name, self._runner = self._asked, _checked(self._asked, self._model, args)
+        ahead = self._done if self._batches is None else self._batches - self._done
+        while self._done > 1 and self._untried and ahead * self._fastest * _HOPED_SAVING > min(self._untried.values()):
+            self._try(min(self._untried, key=self._untried.__getitem__), args)
+        began = time.perf_counter()
+        output = self._runner(*args)
+        if self._untried:
+            synchronise()
+            self._fastest = min(self._fastest, time.perf_counter() - began)
+        self._done += 1
+        return output
+
+    def _try(self, name: str, example: Sequence[Any]) -> None:
+        del self._untried[name]
+        began = time.perf_counter()
+        try:
+            runner = _checked(name, self._model, example)
+        except InputError as error:
+            self.notes.append(str(error))
+            return
+        setup, current, theirs = time.perf_counter() - began, batch_seconds(self._runner, example), batch_seconds(runner, example)
+        self.notes.append(f"{name}: {theirs * 1000:.1f} ms a batch after {setup:.0f} s; {self.name}: {current * 1000:.1f} ms.")
+        if theirs < _MARGIN * current:
+            self.name, self._runner, self._fastest = name, runner, theirs

@@ -1,0 +1,85 @@
+"""`orc.explain`: how a model's containers run, and why."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from orchestrator.cluster.plan import Plan
+from orchestrator.cluster.shares import WorkerShare
+from orchestrator.containers.base import Container, containers
+from orchestrator.containers.execution import Unit
+from orchestrator.containers.sharded import Sharded
+from orchestrator.errors import spans
+from orchestrator.fusion import trees
+from orchestrator.placement.copies import copy_of
+
+
+@dataclass(frozen=True)
+class ContainerReport:
+    name: str
+    kind: str
+    execution: str
+    groups: tuple[Unit, ...]
+    shares: tuple[WorkerShare, ...] = ()  # of a placed Sharded, in its latest call
+
+
+@dataclass(frozen=True)
+class Report:
+    containers: tuple[ContainerReport, ...]
+    plan: Plan | None
+    advice: tuple[str, ...]
+
+    def __str__(self) -> str:
+        lines = [str(self.plan)] if self.plan else []
+        for entry in self.containers:
+            lines.append(f'{entry.name or "model"}: {entry.kind}, execution="{entry.execution}"')
+            for unit in entry.groups:
+                who = f"member{'s' * (len(unit.members) > 1)} {spans(unit.members)}"
+                where = "" if unit.worker is None else f" on worker {unit.worker}"
+                lines.append(f"  {who}{where}: {unit.execution} ({unit.reason})")
+            for share in entry.shares:
+                lines.append(
+                    f"  worker {share.worker}: share {share.share:.0%} ({share.rows} rows), "
+                    f"compute {share.compute_seconds * 1000:.1f} ms, transfer {share.transfer_seconds * 1000:.1f} ms"
+                )
+        return "\n".join([*lines, *self.advice])
+
+    __repr__ = __str__
+
+
+def explain(model: nn.Module, *example: Any, **kwargs: Any) -> Report:
+    """Which members fuse, which run in the loop and why, and where. Changes nothing.
+
+    With an example, a copy of the model is called on it. Without one, the report is of the latest call.
+    """
+    real = tried = containers(model)
+    if example or kwargs:
+        with copy_of(model) as spare, torch.enable_grad():
+            tried = containers(spare)
+            for container in tried.values():
+                container.execution = "auto" if container.execution == "fused" else container.execution
+            args, named = trees.map_tensors(torch.clone, (example, kwargs))
+            spare(*args, **named)
+    entries = tuple(_entry(name, container, tried[name]) for name, container in real.items())
+    advice = [] if real else ["The model has no container, so nothing is fused or placed."]
+    site: Any = next((container.site for container in real.values() if container.site is not None), None)
+    fused = any(unit.execution == "fused" for entry in entries for unit in entry.groups)
+    if (fused or site) and not any(container.has_optimizer for container in real.values()):
+        cost = "fetches the members from their workers at every step" if site else "steps them one by one"
+        advice.append(f"A stock optimiser is correct here, but it {cost}, which costs most of the speed-up. Use orc.optimizer.")
+    return Report(entries, site.links.plan if site else None, tuple(advice))
+
+
+def _entry(name: str, container: Container, tried: Container) -> ContainerReport:
+    head = name, type(container).__name__, container.execution
+    if isinstance(container, Sharded):
+        if container.remote is None:
+            return ContainerReport(*head, (Unit((0,), "loop", "it is not placed, so it gets all the rows"),))
+        return ContainerReport(*head, (), tuple(container.remote.shares.report()))
+    units = tried.engine().units(tried.member_list())
+    if container.remote is not None and tried is not container:
+        hosts = container.remote.hosts.items()
+        units = [Unit(own, u.execution, u.reason, w) for w, held in hosts for u in units if (own := tuple(i for i in u.members if i in held))]
+    return ContainerReport(*head, tuple(units))

@@ -1,0 +1,41 @@
+"""`orc.verify`: a whole model against the plain loop."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from orchestrator.containers.base import containers
+from orchestrator.errors import FusionError
+from orchestrator.fusion import trees, trial
+from orchestrator.placement.copies import copy_of
+
+
+def verify(model: nn.Module, *example: Any, **kwargs: Any) -> None:
+    """Raise unless outputs, gradients and buffers on `example` are the loop's. Runs on copies, in this process."""
+    ours, loops = (_observe(model, example, kwargs, loop) for loop in (False, True))
+    dtype = trial.coarsest([tensor for tensor in loops.values() if tensor is not None])
+    # A gradient that should be zero is all rounding, so gradients are judged by the largest of them.
+    scale = trial.largest([tensor for name, tensor in loops.items() if "gradient" in name])
+    for name in ours | loops:
+        mine, theirs = ours.get(name), loops.get(name)
+        if not trial.agree(mine, theirs, dtype, scale if "gradient" in name else None):
+            if mine is not None and theirs is not None and mine.shape == theirs.shape:
+                how = f"by up to {trial.largest([mine.double() - theirs.double()]):.3g}"
+            else:
+                how = f"in shape: {getattr(mine, 'shape', None)} against {getattr(theirs, 'shape', None)}"
+            raise FusionError(f'The {name} differs from the loop\'s {how}. Use execution="loop" for that container.')
+
+
+def _observe(model: nn.Module, example: Any, kwargs: dict[str, Any], loop: bool) -> dict[str, Tensor | None]:
+    with copy_of(model) as spare, torch.enable_grad(), trial.Steady():
+        for container in containers(spare).values():
+            container.execution = "loop" if loop else container.execution
+        (args, named), inputs = trial.copies((example, kwargs))
+        outputs = trees.tensors(spare(*args, **named))
+        wanted = [output for output in outputs if output.requires_grad]
+        torch.autograd.backward(wanted, trial.cotangents(wanted))
+    seen: dict[str, Tensor | None] = {f"output {n}": output for n, output in enumerate(outputs)}
+    seen |= {f"gradient of {name}": parameter.grad for name, parameter in spare.named_parameters()}
+    seen |= {f"gradient of input {n}": tensor.grad for n, tensor in enumerate(inputs)}
+    return seen | {f"buffer {name}": buffer for name, buffer in spare.named_buffers()}

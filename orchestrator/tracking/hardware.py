@@ -1,0 +1,93 @@
+"""What this process has been granted, and how much of it is in use."""
+
+import math
+import os
+import platform
+import time
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+MB = 1 << 20
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def _limits(root: Path, *names: str) -> list[list[str]]:
+    """The words of these files, for this process's cgroup and each one above it that has them all."""
+    own = Path()
+    with suppress(OSError, IndexError):
+        own = Path(Path("/proc/self/cgroup").read_text().splitlines()[-1].split(":", 2)[2].lstrip("/"))
+    found = []
+    for folder in (own, *own.parents):
+        with suppress(OSError):
+            found.append([word for name in names for word in (root / folder / name).read_text().split()])
+    return found
+
+
+def granted_cpus(root: Path = _CGROUP) -> int:
+    """The least of the cores present, the affinity mask, the cgroup quota and SLURM's allocation."""
+    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    if os.environ.get("SLURM_CPUS_PER_TASK", "").isdigit():
+        limits.append(int(os.environ["SLURM_CPUS_PER_TASK"]))
+    for quota, period in _limits(root, "cpu.max") + _limits(root / "cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us"):
+        if quota.isdigit():
+            limits.append(math.ceil(int(quota) / int(period)))
+    return max(1, min(limits))
+
+
+def granted_memory(root: Path = _CGROUP) -> int:
+    found = _limits(root, "memory.max") + _limits(root / "memory", "memory.limit_in_bytes")
+    return min([psutil.virtual_memory().total, *(int(limit) for (limit,) in found if limit.isdigit())])
+
+
+def gpus() -> list[tuple[int, float, str]]:
+    """Memory, relative speed and name. Speed is from the data sheet, so that a plan repeats."""
+    found = [torch.cuda.get_device_properties(n) for n in range(torch.cuda.device_count())]
+    return [(p.total_memory, p.multi_processor_count * getattr(p, "clock_rate", 1e6) / 1e8, p.name) for p in found]
+
+
+def flushes_denormals() -> bool:
+    return (torch.tensor(1e-38, dtype=torch.float32, device="cpu") / 100).item() == 0
+
+
+def description() -> dict[str, str]:
+    found = {"python": platform.python_version(), "system": platform.platform(), "cpus": str(granted_cpus())}
+    found |= {"memory_gb": f"{granted_memory() / MB / 1024:.0f}", "gpus": ", ".join(name for *_, name in gpus()) or "none"}
+    for package in ("orchestrator", "torch", "ray", "mlflow"):
+        with suppress(metadata.PackageNotFoundError):
+            found[package] = metadata.version(package)
+    return found
+
+
+def usage(device: torch.device) -> dict[str, Any]:
+    """A sample of this process. `gpu` is there only if it uses one and the driver answers."""
+    sample: dict[str, Any] = {"memory_mb": psutil.Process().memory_info().rss / MB, "cpu_seconds": time.process_time()}
+    if device.type == "cuda":
+        sample["gpu_memory_mb"] = torch.cuda.memory_allocated(device) / MB
+        sample["gpu"] = gpu_usage(str(torch.cuda.get_device_properties(device).uuid))
+    return sample
+
+
+def gpu_usage(uuid: str) -> dict[str, Any] | None:
+    """The whole device's figures from NVML, which numbers devices its own way and so is asked by UUID."""
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return None
+    try:
+        for prefix in ("GPU-", "MIG-"):
+            with suppress(pynvml.NVMLError):
+                handle = pynvml.nvmlDeviceGetHandleByUUID(prefix + uuid)
+                found = {"uuid": uuid, "memory_mb": pynvml.nvmlDeviceGetMemoryInfo(handle).used / MB}
+                with suppress(pynvml.NVMLError):  # a MIG slice has none
+                    found["utilisation"] = float(pynvml.nvmlDeviceGetUtilizationRates(handle).gpu)
+                return found
+        return None
+    finally:
+        pynvml.nvmlShutdown()

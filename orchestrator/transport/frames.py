@@ -1,0 +1,86 @@
+"""A message as one run of bytes: a pickle, with the tensors' memory beside it instead of inside it."""
+
+import io
+import pickle
+import struct
+from typing import Any, Protocol
+
+import cloudpickle
+import numpy as np
+import torch
+from torch import Tensor
+
+_ALIGNMENT = 64
+
+
+class Closed(Exception):
+    """The other end is gone."""
+
+
+class Channel(Protocol):
+    """An ordered, two-way connection. `send` does not wait for the other end."""
+
+    def send(self, message: Any) -> None: ...
+
+    def receive(self, timeout: float | None) -> Any:
+        """Raises Closed, or TimeoutError after `timeout` seconds."""
+
+    def close(self) -> None: ...
+
+
+def _tensor(raw: Any, dtype: str, shape: tuple[int, ...], requires_grad: bool) -> Tensor:
+    # Always a copy: the bytes will be overwritten by a later message, perhaps before this tensor's backward.
+    tensor = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu", pin_memory=torch.cuda.is_initialized())
+    if len(raw):
+        _bytes_of(tensor)[:] = np.frombuffer(raw, np.uint8)
+    return tensor.requires_grad_() if requires_grad else tensor
+
+
+def _bytes_of(tensor: Tensor) -> np.ndarray:
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy()
+
+
+def _array(raw: bytes, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
+    return np.frombuffer(raw, dtype).reshape(shape).copy()
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Tensor) and value.layout == torch.strided:
+            host = value.detach()
+            if host.is_cuda:
+                host = torch.empty(host.shape, dtype=host.dtype, device="cpu", pin_memory=True).copy_(host)
+            raw = pickle.PickleBuffer(_bytes_of(host.cpu().resolve_conj().contiguous()))  # type: ignore[arg-type]
+            return _tensor, (raw, str(value.dtype)[len("torch.") :], tuple(value.shape), value.requires_grad)
+        if type(value) is np.ndarray and not value.dtype.hasobject:  # NumPy's own pickle would point into the frame
+            return _array, (value.tobytes(), value.dtype, value.shape)
+        return NotImplemented if value is _tensor or value is _array else super().reducer_override(value)
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
+class Frame:
+    def __init__(self, message: Any) -> None:
+        buffers: list[pickle.PickleBuffer] = []
+        body = io.BytesIO()
+        _Pickler(body, protocol=5, buffer_callback=buffers.append).dump(message)
+        parts = [body.getbuffer(), *(buffer.raw() for buffer in buffers)]
+        self._parts = [struct.pack(f"<{len(parts) + 1}Q", len(parts), *map(len, parts)), *parts]
+        self.size = sum(_aligned(len(part)) for part in self._parts)
+
+    def write(self, into: memoryview) -> None:
+        at = 0
+        for part in self._parts:
+            into[at : at + len(part)] = part  # type: ignore[assignment]
+            at += _aligned(len(part))
+
+
+def read(frame: memoryview) -> Any:
+    (count,) = struct.unpack_from("<Q", frame)
+    at, parts = _aligned(8 * (count + 1)), []
+    for size in struct.unpack_from(f"<{count}Q", frame, 8):
+        parts.append(frame[at : at + size])
+        at += _aligned(size)
+    return pickle.loads(parts[0], buffers=parts[1:])
