@@ -16,7 +16,7 @@ TIGHT = {"rtol": 1e-8, "atol": 1e-9}
 
 def mlp(*widths, activation=nn.ReLU):
     layers = []
-    for a, b in zip(widths or (4, 6), (widths or (4, 6, 3))[1:]):  # noqa: RUF007
+    for a, b in zip(widths or (4, 6), (widths or (4, 6, 3))[1:]):
         layers += [nn.Linear(a, b), activation()]
     return nn.Sequential(*layers[:-1]).double()
 

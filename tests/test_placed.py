@@ -8,7 +8,22 @@ import time
 import psutil
 import pytest
 import torch
-from helpers import TIGHT, ZOO, Headed, Own, convnet, grads, ids, looped, mlp, rand, same_state, score, train_both, zoo_case
+from helpers import (
+    TIGHT,
+    ZOO,
+    Headed,
+    Own,
+    convnet,
+    grads,
+    ids,
+    looped,
+    mlp,
+    rand,
+    same_state,
+    score,
+    train_both,
+    zoo_case,
+)
 from test_containers import STEPS, ZEROS, run_steps
 from test_fusion import EDITS, LOOPED, scaled
 from test_optimizer import KINDS, drive, ensemble, routed
@@ -31,7 +46,10 @@ def test_layers(placed, name, split):
     twin = looped(model)
     with placed(model):
         train_both(model, twin, batches, steps=3, look=split)
-        assert {(unit.execution, unit.worker) for unit in orc.explain(model).containers[0].groups} == {("fused", 0), ("fused", 1)}
+        assert {(unit.execution, unit.worker) for unit in orc.explain(model).containers[0].groups} == {
+            ("fused", 0),
+            ("fused", 1),
+        }
     same_state(model, twin)
     assert all(type(p) is nn.Parameter for p in model.parameters())
 
@@ -70,7 +88,9 @@ class Sandwich(nn.Module):
     def __init__(self):
         super().__init__()
         self.trunk, self.middle, self.head = mlp(4, 4), nn.BatchNorm1d(12).double(), mlp(3, 2)
-        self.first = orc.Ensemble([nn.Sequential(mlp(4, 4), nn.BatchNorm1d(4).double()) for _ in range(3)], merge="cat", merge_dim=1)
+        self.first = orc.Ensemble(
+            [nn.Sequential(mlp(4, 4), nn.BatchNorm1d(4).double()) for _ in range(3)], merge="cat", merge_dim=1
+        )
         self.second = orc.Split([mlp() for _ in range(3)], merge="mean")
 
     def forward(self, x):
@@ -95,10 +115,16 @@ def test_a_users_loop_under_place(ray_session, capsys):
                 seen.append(net.eval()(data[0, 0]))
         return seen
 
-    before = {child.pid for child in psutil.Process().children(recursive=True) if "ray::Worker" in " ".join(child.cmdline())}
+    before = {
+        child.pid for child in psutil.Process().children(recursive=True) if "ray::Worker" in " ".join(child.cmdline())
+    }
     with orc.place(model, "fractional", fraction=0.25, workers=2) as plan:
         ours = train(model, orc.optimizer(model, optim.Adam, lr=0.01, eps=1e-3))
-        workers = [c for c in psutil.Process().children(recursive=True) if "ray::serve" in " ".join(c.cmdline()) and c.pid not in before]
+        workers = [
+            c
+            for c in psutil.Process().children(recursive=True)
+            if "ray::serve" in " ".join(c.cmdline()) and c.pid not in before
+        ]
     assert_close(ours, train(twin, optim.Adam(twin.parameters(), lr=0.01, eps=1e-3)), **TIGHT)
     same_state(model, twin)
     assert len(plan.workers) == len(workers) == 2
@@ -148,7 +174,10 @@ def test_clipping_and_per_member_rates(placed, per_member):
     model, batches = routed()
     twin = looped(model)
     with placed(model):
-        pairs = [(n, orc.optimizer(n, optim.SGD, lr=orc.per_member([0.1, 0.2, 0.3, 0.4], default=0.5))) for n in (model, twin)]
+        pairs = [
+            (n, orc.optimizer(n, optim.SGD, lr=orc.per_member([0.1, 0.2, 0.3, 0.4], default=0.5)))
+            for n in (model, twin)
+        ]
         drive(pairs, batches, between=lambda net, _: orc.clip_grad_norm_(net, 0.2, per_member=per_member))
 
 
@@ -220,7 +249,11 @@ def second_derivative(model):
 @pytest.mark.parametrize(
     ("member", "use", "message"),
     [
-        (lambda: Own(explode, a=nn.Linear(1, 1)), lambda m: m(*batch()), r"(?s)Worker 0.*in explode.*lost my keys.*member 0"),
+        (
+            lambda: Own(explode, a=nn.Linear(1, 1)),
+            lambda m: m(*batch()),
+            r"(?s)Worker 0.*in explode.*lost my keys.*member 0",
+        ),
         (LOOPED["first_layer_in_place"][0], lambda m: m(*batch()), "edits its input"),
         (mlp, second_derivative, "Second derivatives"),
         (mlp, lambda m: torch.autograd.grad(m(*batch()).sum(), list(m.parameters())), "autograd.grad"),
@@ -256,7 +289,9 @@ def fork_a_sleeper(host):
     return os.getpid(), child
 
 
-@pytest.mark.parametrize(("how", "message"), [(signal.SIGKILL, "died"), (signal.SIGSTOP, r"did not answer within.*\(3 s\)")])
+@pytest.mark.parametrize(
+    ("how", "message"), [(signal.SIGKILL, "died"), (signal.SIGSTOP, r"did not answer within.*\(3 s\)")]
+)
 def test_a_lost_worker_is_named_with_the_state_of_the_model(ray_session, how, message):
     model = orc.Routed([mlp(), mlp()])
     before = copy.deepcopy(model)

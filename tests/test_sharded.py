@@ -32,8 +32,16 @@ class Power(torch.autograd.Function):
 CASES = {
     "mlp": (mlp, {}, lambda: (rand(7, 4, grad=True),)),
     "one_row": (mlp, {}, lambda: (rand(1, 4),)),
-    "time_major": (lambda: Own(lambda s, x: s.a(x)[0], a=nn.GRU(4, 3)), {"in_dims": 1, "out_dim": 1}, lambda: (rand(5, 7, 4),)),
-    "whole": (lambda: Own(lambda s, x, w: s.a(x @ w), a=nn.Linear(4, 3)), {"in_dims": (0, None)}, lambda: (rand(7, 4), rand(4, 4, grad=True))),
+    "time_major": (
+        lambda: Own(lambda s, x: s.a(x)[0], a=nn.GRU(4, 3)),
+        {"in_dims": 1, "out_dim": 1},
+        lambda: (rand(5, 7, 4),),
+    ),
+    "whole": (
+        lambda: Own(lambda s, x, w: s.a(x @ w), a=nn.Linear(4, 3)),
+        {"in_dims": (0, None)},
+        lambda: (rand(7, 4), rand(4, 4, grad=True)),
+    ),
     "eval_batch_norm": (lambda: convnet().eval(), {}, lambda: (rand(5, 2, 6, 6),)),
     "container_inside": (lambda: orc.Ensemble([mlp(), mlp()], merge="mean"), {}, lambda: (rand(7, 4),)),
 }

@@ -62,7 +62,9 @@ class Seat:
                 Path(copy.name).write_bytes(content)
                 torch.ops.load_library(path if os.path.exists(path) else copy.name)
         self._slot, self._surroundings = slot, surroundings
-        self.device = torch.device("cuda", 0) if slot.gpu is not None and torch.cuda.is_available() else torch.device("cpu")
+        self.device = (
+            torch.device("cuda", 0) if slot.gpu is not None and torch.cuda.is_available() else torch.device("cpu")
+        )
         if self.device.type == "cuda":
             torch.cuda.set_per_process_memory_fraction(float(slot.fraction))
         torch.set_default_dtype(surroundings.dtype)

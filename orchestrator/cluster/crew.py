@@ -133,12 +133,21 @@ class Crew:
 
     _coordinator_lost = False
 
-    def run(self, job: Callable[..., Any], name: str, emit: Callable[[Any], None], stopping: Callable[[], bool], timeout: float) -> Any:
+    def run(
+        self,
+        job: Callable[..., Any],
+        name: str,
+        emit: Callable[[Any], None],
+        stopping: Callable[[], bool],
+        timeout: float,
+    ) -> Any:
         """Run `job(device, emit, stopping, workers)` in the coordinator, and pass its events on."""
         try:
             packed = cloudpickle.dumps(job)
         except Exception as error:
-            raise PlacementError(f'The model or data cannot be sent to the coordinator: {error}. Use "local".') from error
+            raise PlacementError(
+                f'The model or data cannot be sent to the coordinator: {error}. Use "local".'
+            ) from error
         coordinator, self._coordinator_lost = self._actors["coordinator"], True
         result = coordinator.train.remote(packed, name, self.workers)
         deadline = time.monotonic() + SETUP_SECONDS
@@ -150,7 +159,9 @@ class Crew:
             if done:
                 break
             if time.monotonic() > deadline:
-                raise ActorLost("The coordinator is alive but has stopped making steps. Raise placement.timeout if steps are that slow.")
+                raise ActorLost(
+                    "The coordinator is alive but has stopped making steps. Raise placement.timeout if steps are that slow."
+                )
         value, error_raised = _get(result, timeout, "The coordinator")
         self._coordinator_lost = False
         if error_raised is not None:

@@ -1,6 +1,5 @@
 """What a worker does: hold some members and their optimiser state, and carry out the coordinator's requests."""
 
-import random
 import time
 import traceback
 from collections import defaultdict
@@ -90,7 +89,9 @@ class Host:
                 failure = None
 
     def _here(self, tree: Any) -> Any:
-        return trees.map_tensors(lambda t: t.detach().to(self.device, non_blocking=True).requires_grad_(t.requires_grad), tree)
+        return trees.map_tensors(
+            lambda t: t.detach().to(self.device, non_blocking=True).requires_grad_(t.requires_grad), tree
+        )
 
     def load(self, name: str, packed: bytes, mode: str, cuda_graphs: bool, replica: bool) -> None:
         members = {i: member.to(self.device) for i, member in cloudpickle.loads(packed).items()}
@@ -101,8 +102,7 @@ class Host:
 
     def seed(self, value: int) -> None:
         torch.manual_seed(value)
-        random.seed(value)
-        np.random.seed(value % 2**32)
+        RandomState.seed(value)
 
     def random_state(self, saved: Any = None) -> Any:
         if saved is not None:
@@ -119,9 +119,14 @@ class Host:
     def forward(self, name: str, call: int | None, kind: str, payload: Any, autocast: Any, recomputing: bool) -> Any:
         share, inputs = self.shares[name], trees.tensors(payload)
         state, versions = RandomState() if recomputing else None, [tensor._version for tensor in inputs]
-        with torch.set_grad_enabled(call is not None), torch.autocast(self.device.type, autocast) if autocast else nullcontext():
+        with (
+            torch.set_grad_enabled(call is not None),
+            torch.autocast(self.device.type, autocast) if autocast else nullcontext(),
+        ):
             if kind == "each":
-                output: Any = [tuple(piece) for piece in share.engine.each(share.members, Call(*payload[:3]), payload[3])]
+                output: Any = [
+                    tuple(piece) for piece in share.engine.each(share.members, Call(*payload[:3]), payload[3])
+                ]
             elif kind == "routed":
                 output = share.engine.routed(share.members, payload[0], np.array(payload[1]))
             else:
@@ -144,12 +149,16 @@ class Host:
     def backward(self, call: int, grads: Sequence[Tensor | None], accumulate: bool, keep: bool) -> list[Tensor | None]:
         """Returns the inputs' gradients. If `accumulate`, the members' gradients stay here."""
         if call not in self._calls:
-            raise PlacementError("This output's graph is gone. For a second backward, pass retain_graph=True to the first.")
+            raise PlacementError(
+                "This output's graph is gone. For a second backward, pass retain_graph=True to the first."
+            )
         inputs, outputs = self._calls[call] if keep else self._calls.pop(call)
         pairs = [(output, grad) for output, grad in zip(outputs, grads) if grad is not None]
         roots, seeds = [output for output, _ in pairs], [grad for _, grad in pairs]
         if not accumulate:
-            return list(torch.autograd.grad(roots, inputs, seeds, retain_graph=keep, allow_unused=True)) if inputs else []
+            return (
+                list(torch.autograd.grad(roots, inputs, seeds, retain_graph=keep, allow_unused=True)) if inputs else []
+            )
         torch.autograd.backward(roots, seeds, retain_graph=keep)
         found = [tensor.grad for tensor in inputs]
         set_grads(inputs)
@@ -159,7 +168,9 @@ class Host:
         for call in calls:
             self._calls.pop(call, None)
 
-    def start_optimizer(self, key: int, recipe: Any, groups: list[list[Key] | None], options: list[dict], states: dict) -> None:
+    def start_optimizer(
+        self, key: int, recipe: Any, groups: list[list[Key] | None], options: list[dict], states: dict
+    ) -> None:
         own = [option | {"params": [self._parameters[k] for k in keys or ()]} for keys, option in zip(groups, options)]
         nested = [c for share in self.shares.values() for member in share.members for c in containers(member).values()]
         self.optimizers[key] = optimizer = Optimizer([*self.shares.values(), *nested], Recipe(*recipe), own)

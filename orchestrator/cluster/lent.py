@@ -16,8 +16,7 @@ from orchestrator.errors import PlacementError
 
 quietly = torch._C.DisableTorchFunctionSubclass  # type: ignore[attr-defined]
 _DESCRIBES = frozenset(
-    "shape dtype device layout ndim requires_grad is_leaf retains_grad is_cuda is_cpu is_meta is_sparse is_quantized "
-    "grad_fn size dim numel nelement element_size __len__ is_floating_point is_complex is_contiguous".split()
+    ["shape", "dtype", "device", "layout", "ndim", "requires_grad", "is_leaf", "retains_grad", "is_cuda", "is_cpu", "is_meta", "is_sparse", "is_quantized", "grad_fn", "size", "dim", "numel", "nelement", "element_size", "__len__", "is_floating_point", "is_complex", "is_contiguous"]
 )
 
 

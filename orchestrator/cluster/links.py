@@ -72,7 +72,9 @@ class Links:
         answered, timeout = None, max(self.timeout, SETUP_SECONDS) if setup else self.timeout
         while answered != ticket:  # an earlier wait may have been interrupted
             try:
-                answered, failure, result, self.spent[worker], self.busy[worker] = self._channels[worker].receive(timeout)
+                answered, failure, result, self.spent[worker], self.busy[worker] = self._channels[worker].receive(
+                    timeout
+                )
             except (Closed, TimeoutError) as error:
                 raise self._lose(worker, error) from None
         if failure is None:

@@ -58,7 +58,10 @@ class Plan:
 
     def __str__(self) -> str:
         count = len(self.workers)
-        lines = [f"Plan: {self.placement} on {self.device}, " + (f"{count} worker{'s' * (count > 1)}" if count else "one process")]
+        lines = [
+            f"Plan: {self.placement} on {self.device}, "
+            + (f"{count} worker{'s' * (count > 1)}" if count else "one process")
+        ]
         several = len({slot.node for slot in self.workers}) > 1
         if self.coordinator is not None:
             lines.append(f"  coordinator  {self.coordinator}")

@@ -29,7 +29,9 @@ class RemoteExecution:
         self.site, self.links, self._name = site, site.links, name
         self.hosts = site.placed[name].hosts
         self._picks = {worker: _selector(held) for worker, held in self.hosts.items()}
-        self.shares = Shares({w: site.links.plan.workers[w].speed for w in self.hosts}) if site.placed[name].replica else None
+        self.shares = (
+            Shares({w: site.links.plan.workers[w].speed for w in self.hosts}) if site.placed[name].replica else None
+        )
         self.dropped: list[tuple[int, int]] = []
         # Without an input that needs a gradient, autograd would never call the backward.
         self._anchor = torch.zeros((), requires_grad=True)
@@ -97,12 +99,16 @@ class RemoteExecution:
             pending.devices = [[tensor.device for tensor in own] for own in wanted]
             pending.sizes = list(map(len, results))
             flat = list(itertools.chain(*results))
-            attached = iter(_Remote.apply(pending, flat, device, self._anchor, *itertools.chain(*wanted)) if flat else ())
+            attached = iter(
+                _Remote.apply(pending, flat, device, self._anchor, *itertools.chain(*wanted)) if flat else ()
+            )
         return trees.map_tensors(lambda _: next(attached), outputs)
 
     def measure(self, workers: Sequence[int]) -> None:
         if self.shares is not None:
-            self.shares.measured({worker: (self.links.spent[worker], self.links.round_trip[worker]) for worker in workers})
+            self.shares.measured(
+                {worker: (self.links.spent[worker], self.links.round_trip[worker]) for worker in workers}
+            )
 
 
 def _selector(held: Sequence[int]) -> Any:

@@ -83,7 +83,10 @@ def _token(folder: Path) -> Path:
     for path in (usual, folder / "auth_token"):
         with suppress(OSError):
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with suppress(FileExistsError), open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
+            with (
+                suppress(FileExistsError),
+                open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file,
+            ):
                 file.write(secrets.token_hex(32))
             return path
     raise PlacementError(f"Could not write a Ray token to {usual} or {folder}. Make one of them writable.")
@@ -93,7 +96,11 @@ def _sweep(parent: Path) -> None:
     """Remove the folders of runs that were killed before they could."""
     for folder in parent.glob("orc-*-*"):
         pid = folder.name.split("-")[1]
-        if pid.isdigit() and not psutil.pid_exists(int(pid)) and (folder / "home" / "ray_bootstrap_config.yaml").exists():
+        if (
+            pid.isdigit()
+            and not psutil.pid_exists(int(pid))
+            and (folder / "home" / "ray_bootstrap_config.yaml").exists()
+        ):
             shutil.rmtree(folder, ignore_errors=True)
 
 

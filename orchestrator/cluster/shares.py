@@ -54,6 +54,12 @@ class Shares:
         """The latest call."""
         total = sum(self._rows.values())
         return [
-            WorkerShare(w, self._rows.get(w, 0) / total if total else share, self._rows.get(w, 0), self._compute.get(w, 0.0), self._transfer.get(w, 0.0))
+            WorkerShare(
+                w,
+                self._rows.get(w, 0) / total if total else share,
+                self._rows.get(w, 0),
+                self._compute.get(w, 0.0),
+                self._transfer.get(w, 0.0),
+            )
             for w, share in self._shares.items()
         ]

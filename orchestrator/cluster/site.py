@@ -36,15 +36,21 @@ def obstacle(model: nn.Module) -> str | None:
     if not found:
         return "The model has no container to place. Put its sub-networks in orc.Ensemble, Split, Routed or Sharded."
     uses = Counter(map(id, _outside(model)))
-    members = [(f"member {i} of {name or 'the model'}", m) for name, c in found.items() for i, m in enumerate(c.member_list())]
+    members = [
+        (f"member {i} of {name or 'the model'}", m) for name, c in found.items() for i, m in enumerate(c.member_list())
+    ]
     uses.update(id(tensor) for _, member in members for tensor in named_tensors(member).values())
     remedy = 'Remove that, or use the "local" placement.'
     for where, member in members:
-        if any(getattr(module, hooks) for module in member.modules() for hooks in HOOKS) or hooked([*member.parameters()]):
+        if any(getattr(module, hooks) for module in member.modules() for hooks in HOOKS) or hooked(
+            [*member.parameters()]
+        ):
             return f"There is a hook on {where}, which would run on a worker, out of your sight. {remedy}"
         for name, tensor in named_tensors(member).items():
             if uses[id(tensor)] > 1:
-                return f"`{name}` of {where} is shared with another part of the model, and would become a copy. {remedy}"
+                return (
+                    f"`{name}` of {where} is shared with another part of the model, and would become a copy. {remedy}"
+                )
             if type(tensor) not in (nn.Parameter, Tensor):
                 return f"`{name}` of {where} is a {type(tensor).__name__}: lazy, already placed, or not a plain tensor. {remedy}"
     return None
@@ -119,7 +125,9 @@ class WorkerSite:
                 try:
                     packed = cloudpickle.dumps({i: placed.members[i] for i in held})
                 except Exception as error:
-                    raise PlacementError(f"The members of {name or 'the model'} cannot be sent to a worker: {error}") from error
+                    raise PlacementError(
+                        f"The members of {name or 'the model'} cannot be sent to a worker: {error}"
+                    ) from error
                 requests[worker] = "load", (name, packed, *options)
             self.links.ask(requests, setup=True)
         self._tensors = {
@@ -226,7 +234,9 @@ class WorkerSite:
             with quietly():
                 for key, tensor in self._tensors.items():
                     for worker in self._hosts(key):
-                        values[worker].setdefault(key[:2], {})[key[2]] = tensor.detach().requires_grad_(tensor.requires_grad)
+                        values[worker].setdefault(key[:2], {})[key[2]] = tensor.detach().requires_grad_(
+                            tensor.requires_grad
+                        )
             self.links.tell({worker: ("set_values", (own,)) for worker, own in enumerate(values)})
         self._touched, self._ahead = False, True
 
@@ -276,7 +286,9 @@ class WorkerSite:
         for own in self.links.ask(dict.fromkeys(workers, ("stop_optimizer", (key,)))).values():
             for k, state in own.items():
                 device = self._tensors[k].device
-                states[self._tensors[k]] = {n: v.to(device) if isinstance(v, Tensor) and v.dim() else v for n, v in state.items()}
+                states[self._tensors[k]] = {
+                    n: v.to(device) if isinstance(v, Tensor) and v.dim() else v for n, v in state.items()
+                }
         return states
 
     def step(self, key: int, options: list[dict] | None) -> None:

@@ -62,6 +62,13 @@ class RandomState:
     def _torch_states() -> list[Tensor]:
         return [torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else ())]
 
+    @staticmethod
+    def seed(value: int) -> None:
+        """Seed the CPU's generators."""
+        torch.default_generator.manual_seed(value)
+        random.seed(value)
+        np.random.seed(value % 2**32)
+
     def dump(self) -> dict[str, Any]:
         """As tensors and JSON values."""
         version, words, gauss = self._python

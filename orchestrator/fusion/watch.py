@@ -8,7 +8,7 @@ from itertools import chain
 from operator import attrgetter, is_
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from orchestrator.fusion.anatomy import HOOKS, Anatomy
 

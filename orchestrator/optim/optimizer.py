@@ -47,7 +47,7 @@ def optimizer(
 class Optimizer(optim.Optimizer):
     def __init__(self, holders: Sequence[Any], recipe: Recipe, groups: list[dict]) -> None:
         self._holders: Sequence[Container] = holders
-        self._recipe, self._key = recipe, next(_keys)
+        self._recipe, self.key = recipe, next(_keys)
         self._stepper: Stepper | None = None
         self._sites: list[Site] | None = None
         stock = recipe.kind(groups, **recipe.options)
@@ -70,7 +70,7 @@ class Optimizer(optim.Optimizer):
         if stepper is not None:
             vars(self)["state"].update(stepper.release())
         for site in sites:
-            vars(self)["state"].update(site.stop_optimizer(self._key))
+            vars(self)["state"].update(site.stop_optimizer(self.key))
 
     def _spread(self) -> list[Site]:
         """Send the workers their share of the state, if they do not have it."""
@@ -83,7 +83,7 @@ class Optimizer(optim.Optimizer):
             self._here = [[p for p in g["params"] if not any(s.holds(p) for s in sites)] for g in self.param_groups]
             self._all_here = [parameter for group in self._here for parameter in group]
             for site in sites:
-                site.start_optimizer(self._key, self, self._recipe, self.param_groups, vars(self)["state"])
+                site.start_optimizer(self.key, self, self._recipe, self.param_groups, vars(self)["state"])
             self._sites = sites
         return sites
 
@@ -103,7 +103,7 @@ class Optimizer(optim.Optimizer):
             options = [options_of(group) for group in self.param_groups]
             changed = options != self._sent
             for site in sites:
-                site.step(self._key, options if changed else None)
+                site.step(self.key, options if changed else None)
             if changed:
                 self._sent = copy.deepcopy(options)
         stacks: list[Stack] = [stack for holder in self._holders for stack in holder.stacks()]
@@ -120,7 +120,7 @@ class Optimizer(optim.Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for site in self._spread():
-            site.zero_grad(self._key, set_to_none)
+            site.zero_grad(self.key, set_to_none)
         zero_grads(self._all_here, set_to_none)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -134,7 +134,7 @@ class Optimizer(optim.Optimizer):
         return super().__getstate__() | {"_holders": self._holders, "_recipe": self._recipe}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._key, self._stepper, self._sites = next(_keys), None, None
+        self.key, self._stepper, self._sites = next(_keys), None, None
         super().__setstate__(state | {"state": defaultdict(dict, state["state"])})
 
 

@@ -40,14 +40,18 @@ def _onnx(model: nn.Module, example: Sequence[Any]) -> Runner:
     names = [f"input{n}" for n in range(len(example))]
     settings, device = onnxruntime.SessionOptions(), example[0].device
     settings.intra_op_num_threads, settings.log_severity_level = torch.get_num_threads(), 3
-    providers = [p for p in ["CUDAExecutionProvider"] if device.type == "cuda" and p in onnxruntime.get_available_providers()]
+    providers = [
+        p for p in ["CUDAExecutionProvider"] if device.type == "cuda" and p in onnxruntime.get_available_providers()
+    ]
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
         warnings.simplefilter("ignore")
         # The tracing exporter is several times faster, but it would bake a branch on a value into the graph.
         rows = [{0: torch.export.Dim.AUTO} if x.dim() else None for x in example]
         program = torch.export.export(_Flat(model), tuple(example), dynamic_shapes=(tuple(rows),))
         torch.onnx.export(program, (), Path(folder) / "model.onnx", input_names=names, verbose=False, optimize=False)
-        session = onnxruntime.InferenceSession(Path(folder) / "model.onnx", settings, [*providers, "CPUExecutionProvider"])
+        session = onnxruntime.InferenceSession(
+            Path(folder) / "model.onnx", settings, [*providers, "CPUExecutionProvider"]
+        )
     expected = {entry.name: entry.shape for entry in session.get_inputs()}
 
     def run(*args: Tensor) -> Any:
@@ -57,7 +61,9 @@ def _onnx(model: nn.Module, example: Sequence[Any]) -> Runner:
             if x.dim() != len(expected[name]) or any(size != given for size, given in fixed) or not x.numel():
                 return model(*args)  # a shape that the exported graph does not cover
         outputs = iter(session.run(None, {name: x.cpu().contiguous().numpy() for name, x in feed.items()}))
-        return trees.unflatten([torch.from_numpy(next(outputs)).to(device) if isinstance(leaf, Tensor) else leaf for leaf in leaves], spec)
+        return trees.unflatten(
+            [torch.from_numpy(next(outputs)).to(device) if isinstance(leaf, Tensor) else leaf for leaf in leaves], spec
+        )
 
     return run
 
@@ -131,7 +137,13 @@ class Backend:
         except InputError as error:
             self.notes.append(str(error))
             return
-        setup, current, theirs = time.perf_counter() - began, batch_seconds(self._runner, example), batch_seconds(runner, example)
-        self.notes.append(f"{name}: {theirs * 1000:.1f} ms a batch after {setup:.0f} s; {self.name}: {current * 1000:.1f} ms.")
+        setup, current, theirs = (
+            time.perf_counter() - began,
+            batch_seconds(self._runner, example),
+            batch_seconds(runner, example),
+        )
+        self.notes.append(
+            f"{name}: {theirs * 1000:.1f} ms a batch after {setup:.0f} s; {self.name}: {current * 1000:.1f} ms."
+        )
         if theirs < _MARGIN * current:
             self.name, self._runner, self._fastest = name, runner, theirs

@@ -68,7 +68,9 @@ def explain(model: nn.Module, *example: Any, **kwargs: Any) -> Report:
     fused = any(unit.execution == "fused" for entry in entries for unit in entry.groups)
     if (fused or site) and not any(container.has_optimizer for container in real.values()):
         cost = "fetches the members from their workers at every step" if site else "steps them one by one"
-        advice.append(f"A stock optimiser is correct here, but it {cost}, which costs most of the speed-up. Use orc.optimizer.")
+        advice.append(
+            f"A stock optimiser is correct here, but it {cost}, which costs most of the speed-up. Use orc.optimizer."
+        )
     return Report(entries, site.links.plan if site else None, tuple(advice))
 
 
@@ -81,5 +83,10 @@ def _entry(name: str, container: Container, tried: Container) -> ContainerReport
     units = tried.engine().units(tried.member_list())
     if container.remote is not None and tried is not container:
         hosts = container.remote.hosts.items()
-        units = [Unit(own, u.execution, u.reason, w) for w, held in hosts for u in units if (own := tuple(i for i in u.members if i in held))]
+        units = [
+            Unit(own, u.execution, u.reason, w)
+            for w, held in hosts
+            for u in units
+            if (own := tuple(i for i in u.members if i in held))
+        ]
     return ContainerReport(*head, tuple(units))

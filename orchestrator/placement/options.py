@@ -28,7 +28,9 @@ class Placement:
         if self.fraction is not None and not (isinstance(self.fraction, int | float) and 0 < self.fraction <= 1):
             raise InputError(f"placement.fraction must be in (0, 1], such as 0.25, but is {self.fraction!r}.")
         if self.workers is not None and not (isinstance(self.workers, int) and 1 <= self.workers <= MAX_WORKERS):
-            raise InputError(f"placement.workers must be a whole number from 1 to {MAX_WORKERS}, but is {self.workers!r}.")
+            raise InputError(
+                f"placement.workers must be a whole number from 1 to {MAX_WORKERS}, but is {self.workers!r}."
+            )
         if not (isinstance(self.timeout, int | float) and 0 < self.timeout < float("inf")):
             raise InputError(f"placement.timeout must be a positive number of seconds, but is {self.timeout!r}.")
         if self.name == "per_gpu" and self.fraction not in (None, 1):

@@ -37,7 +37,9 @@ def plan(nodes: Sequence[Node], loads: Mapping[str, Load], options: Placement, s
     has_gpu = bool(nodes[0].gpus) if options.name in IN_PROCESS else any(node.gpus for node in nodes)
     if options.require_gpu and (not has_gpu or options.name == "cpu_workers"):
         found = "cpu_workers uses none" if has_gpu else "none was found"
-        raise PlacementError(f"require_gpu is set, but {found}. Check the driver and CUDA_VISIBLE_DEVICES, or unset it.")
+        raise PlacementError(
+            f"require_gpu is set, but {found}. Check the driver and CUDA_VISIBLE_DEVICES, or unset it."
+        )
     if options.name in IN_PROCESS:
         how = "the plain loop with the stock optimiser" if options.name == "baseline" else "fused, without Ray"
         return Plan(options.name, "cuda" if has_gpu else "cpu", (f"One process: {how}.",))
@@ -87,7 +89,9 @@ def _gpu_slots(
         coordinator = on_gpu(Slot(nodes[0].id, 0, share), nodes[0].gpus[0])
         if coordinator.memory < shared_memory:
             coordinator = Slot(nodes[0].id)
-            reasons.append(f"The shared layers and a CUDA context do not fit in {share:g} of GPU 0: they run on the CPU.")
+            reasons.append(
+                f"The shared layers and a CUDA context do not fit in {share:g} of GPU 0: they run on the CPU."
+            )
     # Round by round over the GPUs, so that few workers are spread and not packed.
     slots = [
         on_gpu(Slot(node.id, n, fractions[node.id, n][turn]), gpu)
@@ -134,7 +138,9 @@ def _cpu_slots(nodes: Sequence[Node], each: int, asked: int | None, most: float)
     ]
 
 
-def _with_cpus(nodes: Sequence[Node], coordinator: Slot, workers: list[Slot], reasons: list[str]) -> tuple[Slot, list[Slot]]:
+def _with_cpus(
+    nodes: Sequence[Node], coordinator: Slot, workers: list[Slot], reasons: list[str]
+) -> tuple[Slot, list[Slot]]:
     cpus, counts = {node.id: node.cpus for node in nodes}, Counter(slot.node for slot in workers)
     if any(count > cpus[node] for node, count in counts.items()):
         reasons.append("There are more workers than granted CPU cores, so some take turns.")
@@ -162,7 +168,10 @@ def assign(plan: Plan, loads: Mapping[str, Load]) -> Plan:
         for i, member in enumerate(load.members):
             groups[member.group].append(i)
         # Whole groups save calls; single members balance better. Take whichever finishes first.
-        ways = [[[i] for i in range(len(load.members))], *([list(groups.values())] if len(groups) >= len(slots) else [])]
+        ways = [
+            [[i] for i in range(len(load.members))],
+            *([list(groups.values())] if len(groups) >= len(slots) else []),
+        ]
         tried = [found for parts in ways if (found := _spread(parts, load.members, slots, list(used))) is not None]
         if not tried:
             raise _no_room(name, f"{len(load.members)} members", sum(m.memory for m in load.members), slots, used)
@@ -182,7 +191,10 @@ def _spread(
         idle = [w for w in room if not held[w]]
         if not room:
             return None
-        best = min(idle if len(idle) >= len(sized) - n else room, key=lambda w: ((work[w] + cost) / slots[w].speed, len(held[w])))
+        best = min(
+            idle if len(idle) >= len(sized) - n else room,
+            key=lambda w: ((work[w] + cost) / slots[w].speed, len(held[w])),
+        )
         held[best] += part
         work[best] += cost
         used[best] += memory

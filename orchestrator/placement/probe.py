@@ -88,7 +88,9 @@ def choose(
     reasons = []
     alone = min(seconds for _, seconds, _ in timed) * (steps or 0)
     if steps is not None and alone < _WORTH_PROBING * START_SECONDS:
-        reasons.append(f"{steps} steps take about {alone:.1f} s here, too short to repay starting Ray ({START_SECONDS:g} s).")
+        reasons.append(
+            f"{steps} steps take about {alone:.1f} s here, too short to repay starting Ray ({START_SECONDS:g} s)."
+        )
     elif (reason := obstacle(model)) is not None:
         reasons.append(f"Workers were not tried. {reason}")
     else:
@@ -97,7 +99,10 @@ def choose(
             held = survey.loads(model, example)
             gpus = sum(len(node.gpus) for node in survey.machine())
             for name in ["cpu_workers"] if not gpus else ["per_gpu", "fractional"][gpus == 1 :]:
-                candidate, began = replace(options, name=name, fraction=None if name == "per_gpu" else options.fraction), time.perf_counter()
+                candidate, began = (
+                    replace(options, name=name, fraction=None if name == "per_gpu" else options.fraction),
+                    time.perf_counter(),
+                )
                 try:
                     with survey.staffed(survey.plan_for(model, candidate, held), held, False, say) as crew:
                         start = time.perf_counter() - began
@@ -108,7 +113,8 @@ def choose(
                 keep.enter_context(ray.pop_all())
     chosen, seconds, _ = fastest(timed, steps)
     listing = ", ".join(
-        f"{c.name}{' unfused' * (c.execution == 'loop')} {s * 1000:.2f} ms" + (f" after {start:.0f} s of start-up" if start else "")
+        f"{c.name}{' unfused' * (c.execution == 'loop')} {s * 1000:.2f} ms"
+        + (f" after {start:.0f} s of start-up" if start else "")
         for c, s, start in timed
     )
     return Choice(chosen, (f"auto measured a step: {listing}.", *reasons), seconds)

@@ -49,7 +49,10 @@ def machine(without: Sequence[str] = ()) -> list[Node]:
 
 
 def _memory(module: nn.Module) -> int:
-    sizes = (t.numel() * t.element_size() * (_COPIES if t.requires_grad else 1) for t in (*module.parameters(), *module.buffers()))
+    sizes = (
+        t.numel() * t.element_size() * (_COPIES if t.requires_grad else 1)
+        for t in (*module.parameters(), *module.buffers())
+    )
     return sum(sizes)
 
 
@@ -78,7 +81,9 @@ def loads(model: nn.Module, example: Sequence[Any] | None = None) -> dict[str, L
         for i, member in enumerate(container.member_list()):
             rows = _ROWS * shares[name][i] if name in shares else _ROWS
             cost = 3 * sum(p.numel() for p in member.parameters()) * (rows + _UPDATE_ROWS * min(rows, 1))
-            members.append(Member(float(cost), _memory(member), groups.setdefault(tuple(Anatomy(member).key.items()), len(groups))))
+            members.append(
+                Member(float(cost), _memory(member), groups.setdefault(tuple(Anatomy(member).key.items()), len(groups)))
+            )
         if members:
             found[name] = Load(tuple(members), isinstance(container, Sharded))
     if not found:
@@ -86,7 +91,9 @@ def loads(model: nn.Module, example: Sequence[Any] | None = None) -> dict[str, L
     return found
 
 
-def plan_for(model: nn.Module, options: Placement, held: Mapping[str, Load] | None = None, without: Sequence[str] = ()) -> Plan:
+def plan_for(
+    model: nn.Module, options: Placement, held: Mapping[str, Load] | None = None, without: Sequence[str] = ()
+) -> Plan:
     """The plan on the cluster if Ray is running, else on this machine."""
     if options.name not in ON_WORKERS:
         return planner.plan([this_node()], {}, options)
@@ -96,7 +103,9 @@ def plan_for(model: nn.Module, options: Placement, held: Mapping[str, Load] | No
 
 
 @contextmanager
-def staffed(plan: Plan, held: Mapping[str, Load], coordinator: bool, say: Callable[[str], None] | None = None) -> Iterator["Crew"]:
+def staffed(
+    plan: Plan, held: Mapping[str, Load], coordinator: bool, say: Callable[[str], None] | None = None
+) -> Iterator["Crew"]:
     """The plan's actors. Ray chooses which GPU a bundle gets, so members are assigned again by the real ones."""
     from orchestrator.cluster.crew import Crew
 

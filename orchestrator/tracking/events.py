@@ -34,7 +34,10 @@ _EXPORTED = ("train", "test", "throughput", "step_ms", "busy", "memory_mb", "cpu
 def series(event: Event) -> list[tuple[str, str, float]]:
     """The event as (gauge, part, value)."""
     if isinstance(event, Progress):
-        return [("progress", "done", event.step / event.steps), ("throughput", "samples_per_second", event.samples_per_second)]
+        return [
+            ("progress", "done", event.step / event.steps),
+            ("throughput", "samples_per_second", event.samples_per_second),
+        ]
     values = event.values.items() if isinstance(event, Metrics) else ()
     found = [(*name.partition("/")[::2], value) for name, value in values if math.isfinite(value)]
     return [(family, part, value) for family, part, value in found if family in _EXPORTED]

@@ -56,7 +56,10 @@ def flushes_denormals() -> bool:
 
 def description() -> dict[str, str]:
     found = {"python": platform.python_version(), "system": platform.platform(), "cpus": str(granted_cpus())}
-    found |= {"memory_gb": f"{granted_memory() / MB / 1024:.0f}", "gpus": ", ".join(name for *_, name in gpus()) or "none"}
+    found |= {
+        "memory_gb": f"{granted_memory() / MB / 1024:.0f}",
+        "gpus": ", ".join(name for *_, name in gpus()) or "none",
+    }
     for package in ("orchestrator", "torch", "ray", "mlflow"):
         with suppress(metadata.PackageNotFoundError):
             found[package] = metadata.version(package)

@@ -1,0 +1,5 @@
+name: table
+path: null
+target: null
+route_by: null
+test_path: null

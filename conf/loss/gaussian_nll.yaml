@@ -1,0 +1,1 @@
+name: gaussian_nll

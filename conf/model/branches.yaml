@@ -1,0 +1,2 @@
+name: branches
+hidden: [32, 32]

@@ -1,0 +1,2 @@
+name: ensemble
+hidden: [50]

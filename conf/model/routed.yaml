@@ -1,0 +1,2 @@
+name: routed
+hidden: [32]

@@ -1,0 +1,2 @@
+name: fractional
+fraction: 0.25

@@ -1,0 +1,128 @@
+"""What a column's text means: missing values, numbers under either decimal mark, and categories."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from orchestrator.errors import InputError
+
+TEXT = "string[pyarrow]"
+_MISSING = [
+    "",
+    "na",
+    "n/a",
+    "n.a.",
+    "n.a",
+    "#n/a",
+    "#na",
+    "<na>",
+    "nan",
+    "-nan",
+    "null",
+    "(null)",
+    "none",
+    "nil",
+    "missing",
+]
+_MISSING += ["?", "-", "--", "---", "\u2013", "\u2014", ".", "..", "\\n", "(blank)", "#null!"]
+_SPACES = " \xa0\u202f\u2009'\u2019"
+
+
+def _pattern(mark: str, other: str) -> str:
+    whole = rf"[1-9]\d{{0,2}}(?:(?:[{other}]\d\d)*[{other}{_SPACES}]\d{{3}})+|\d+"
+    return rf"[-+]?(?:(?:(?:{whole})(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][-+]?\d+)?|(?i:inf|infinity))"
+
+
+_NUMBER = {".": _pattern(".", ","), ",": _pattern(",", ".")}
+_WITH_UNIT = r"""[('="]*[-+]?(?:[$€£¥]|[A-Z]{3} )?\s*[-+<>~]?\s*\d[\d.,]*\s*(?:[%$€£¥)"-]|[ \xa0][a-zA-Zµ°/]{1,5})?"""
+_SAMPLE = 2000
+
+
+def is_number(text: str) -> bool:
+    return re.fullmatch(r"\s*[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?\s*", text) is not None
+
+
+def present(column: pd.Series) -> pd.Series:
+    """The cells that are not missing, as stripped text."""
+    text = column.dropna().astype(TEXT).str.strip().str.replace("\u2212", "-")
+    return text[~text.str.lower().isin(_MISSING)]
+
+
+def _is_stored_as_numbers(column: pd.Series) -> bool:
+    return pd.api.types.is_numeric_dtype(column) and not pd.api.types.is_bool_dtype(column)
+
+
+def decimal_mark(frame: pd.DataFrame) -> str | None:
+    """The mark that the table's unambiguous numbers use, if they agree."""
+    marks = set()
+    for name in frame.columns:
+        if not _is_stored_as_numbers(frame[name]):
+            text = present(frame[name].head(_SAMPLE))
+            fitting = [mark for mark, pattern in _NUMBER.items() if text.str.fullmatch(pattern).all()]
+            marks |= set(fitting) if len(fitting) == 1 else set()
+    return marks.pop() if len(marks) == 1 else None
+
+
+def looks_numeric(column: pd.Series) -> bool:
+    """True also for numbers with a few stray words or with units, so that they are refused and not encoded."""
+    if _is_stored_as_numbers(column):
+        return True
+    text = present(column.iloc[:: max(1, len(column) // _SAMPLE)])
+    text = present(column) if text.empty else text
+    numeric = text.str.fullmatch(f"{_NUMBER['.']}|{_NUMBER[',']}|{_WITH_UNIT}")
+    return text.empty or numeric.mean() >= 0.5 or text[numeric].nunique() > 2 * text[~numeric].nunique()
+
+
+def numbers(column: pd.Series, mark: str | None, path: Path) -> np.ndarray:
+    """Float64, with NaN for missing."""
+    where = f"column {column.name!r} of {path}"
+    if _is_stored_as_numbers(column):
+        values = column.to_numpy(np.float64, na_value=np.nan)
+    else:
+        values = _parsed(column, mark, where)
+    if (huge := np.abs(values) > np.finfo(np.float32).max).any():
+        row = column.index[huge.argmax()]
+        raise InputError(
+            f"Row {row}, {where}, is {column[row]}: infinity, or too large. Correct it, or leave it empty."
+        )
+    return values
+
+
+def _cast(text: pd.Series) -> np.ndarray:
+    return text.astype("float64[pyarrow]").to_numpy(np.float64, na_value=np.nan)
+
+
+def _parsed(column: pd.Series, mark: str | None, where: str) -> np.ndarray:
+    if mark != ",":
+        try:
+            return _cast(column)
+        except (ValueError, TypeError, NotImplementedError):
+            pass
+    text = present(column)
+    fits = {own: text.str.fullmatch(pattern).astype(bool) for own, pattern in _NUMBER.items()}
+    possible = [own for own in fits if fits[own].all()]
+    if not possible:
+        row = (~max(fits.values(), key=lambda fit: fit.sum())).idxmax()
+        raise InputError(
+            f"Row {row}, {where}, is {text[row]!r}, in a column of plain numbers. Correct it or leave it empty. If the "
+            f"column is not numeric, list it in data.categorical or data.ignore."
+        )
+    if len(possible) == 2 and mark is None and (commas := text.str.contains(",").astype(bool)).any():
+        raise InputError(
+            f"Row {commas.idxmax()}, {where}, is {text[commas.idxmax()]!r}, where the comma may be a decimal mark or "
+            "may separate thousands. Say which with data.decimal=comma or data.decimal=point."
+        )
+    own = (mark or ".") if len(possible) == 2 else possible[0]
+    digits = text.str.replace(f"[{',' if own == '.' else '.'}{_SPACES}]", "", regex=True).str.replace(",", ".")
+    values = np.full(len(column), np.nan)
+    values[column.index.get_indexer(text.index)] = _cast(digits)
+    return values
+
+
+def categories(column: pd.Series) -> tuple[pd.Series, pd.Series]:
+    """For the cells that are not missing: a key that ignores case, padding and a trailing ".0", and the text."""
+    text = present(column).str.replace(r"^([-+]?\d+)[.,]0{1,2}$", r"\1", regex=True)
+    keys = text.str.replace(r"[\s\xa0]+", " ", regex=True).str.lower()
+    return (keys if keys.str.fullmatch(r"[ -~]*").all() else keys.str.normalize("NFKC")), text

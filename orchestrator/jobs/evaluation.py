@@ -1,0 +1,65 @@
+"""Judging a model on rows that it does not train on: as a whole, by member and by label."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from orchestrator.data.rows import Rows
+from orchestrator.jobs.objective import Objective, calibration
+from orchestrator.jobs.step import Step, on
+
+_PLOTTED = 5000
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    objective: Objective
+    output: Tensor
+    target: Tensor
+    labels: Tensor | None
+
+    def _kept(self, aside: Sequence[int]) -> Tensor:
+        if self.output.dim() == 2 or not aside:
+            return self.output
+        return self.output[[n for n in range(len(self.output)) if n not in aside]]
+
+    def losses(self) -> list[float]:
+        """One for each member of an ensemble, else one."""
+        return self.objective.losses(self.output, self.target).view(-1).tolist()
+
+    def of_label(self, label: int) -> "Evaluation | None":
+        assert self.labels is not None
+        rows = self.labels == label
+        return Evaluation(self.objective, self.output[..., rows, :], self.target[rows], None) if rows.any() else None
+
+    def of_member(self, member: int) -> "Evaluation":
+        return Evaluation(self.objective, self.output[member], self.target, self.labels)
+
+    def metrics(self, noise: float, aside: Sequence[int] = ()) -> dict[str, float]:
+        return self.objective.metrics(self._kept(aside), self.target, noise)
+
+    def for_plots(self, noise: float, aside: Sequence[int]) -> dict[str, Any]:
+        prediction, truth = self.objective.predict(self._kept(aside), noise), self.objective.truth(self.target)
+        claimed, observed, _ = calibration(prediction, truth)
+        guess: Any = prediction.mean if prediction.log_probabilities is None else prediction.log_probabilities.argmax(1)
+        pairs = truth.flatten()[:_PLOTTED].tolist(), guess.flatten()[:_PLOTTED].tolist()
+        return {"calibration": (claimed.tolist(), observed.tolist()), "pairs": pairs}
+
+
+@torch.no_grad()
+def evaluate(
+    model: nn.Module, rows: Rows, step: Step, size: int, device: torch.device, labelled: bool, alive: Callable[[], None]
+) -> Evaluation:
+    """The model must be in eval mode."""
+    outputs, targets, labels = [], [], []
+    for *inputs, target in rows.batches(size):
+        with step.precision(device):
+            output = step.objective.checked(model(*on(device, inputs)), len(target))
+        outputs.append(output.cpu().float() if step.bf16 else output.cpu())
+        targets.append(target)
+        labels += inputs[1:2] if labelled and inputs[1].dim() == 1 else []
+        alive()
+    return Evaluation(step.objective, torch.cat(outputs, -2), torch.cat(targets), torch.cat(labels) if labels else None)

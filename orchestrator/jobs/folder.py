@@ -1,0 +1,93 @@
+"""The run folder: one run at a time, never overwritten, and resumed only with the same job."""
+
+import json
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from orchestrator.errors import InputError, StorageError
+from orchestrator.files import PARTIAL
+from orchestrator.jobs.config import Config
+
+FORMAT = 1
+# What may differ between a run and its resumption.
+_FREE = ("placement.", "tracking.", "predict.", "compare.", "output", "resume", "run", "data.path", "data.test_path")
+_FREE += ("train.epochs", "train.checkpoint_every", "train.keep_checkpoints", "train.restarts", "train.independent")  # type: ignore[assignment]
+
+
+def new_path(kind: str = "") -> Path:
+    return Path("runs") / f"{kind}{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    try:
+        record = json.loads((folder / "run.json").read_text(encoding="utf-8"))
+        version = record["format"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise StorageError(
+            f"{folder} holds no readable run.json ({error}). Give the folder that a run printed."
+        ) from error
+    if not isinstance(version, int) or version > FORMAT:
+        raise StorageError(
+            f"{folder} has format {version}, and this release reads up to {FORMAT}. Upgrade orchestrator."
+        )
+    return record
+
+
+def require_unused(folder: Path) -> None:
+    if any(
+        (folder / name).exists()
+        for name in ("run.json", "result.json", "model.safetensors", "checkpoints", "comparison.json")
+    ):
+        raise StorageError(
+            f"{folder} already holds a run. Continue it with resume={folder}, or choose another output_dir."
+        )
+
+
+@contextmanager
+def claimed(folder: Path, resuming: bool) -> Iterator[None]:
+    lock = FileLock(folder / ".lock", timeout=0)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise StorageError(
+            f"Another run is using {folder}. Wait for it to end, or choose another output_dir."
+        ) from None
+    except OSError as error:
+        raise StorageError(f"Cannot write to {folder}: {error.strerror}. Choose another output_dir.") from error
+    try:
+        if not resuming:
+            require_unused(folder)
+        for leftover in (
+            *folder.glob(f"{PARTIAL}*"),
+            *folder.glob(f"checkpoints/{PARTIAL}*"),
+            *folder.glob("checkpoints/.tmp*"),
+        ):
+            leftover.unlink()
+        yield
+    finally:
+        lock.release()
+
+
+def job_of(config: Config) -> dict[str, Any]:
+    """The options that decide the result."""
+    return {key: value for key, value in config.flat().items() if not key.startswith(_FREE)}
+
+
+def require_same(folder: Path, then: dict[str, Any], now: dict[str, Any]) -> None:
+    now = json.loads(json.dumps(now))
+    differences = [
+        f"{key}: was {then.get(key)}, now {now.get(key)}" for key in then | now if then.get(key) != now.get(key)
+    ]
+    if differences:
+        more = f"\n  and {len(differences) - 8} more" if len(differences) > 8 else ""
+        listing = "\n  ".join(differences[:8])
+        raise InputError(
+            f"Cannot resume {folder}, because the job differs:\n  {listing}{more}\nUndo that, or start a new run."
+        )

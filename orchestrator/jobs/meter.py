@@ -1,0 +1,161 @@
+"""Where a step's time goes, and what the hardware is doing."""
+
+import os
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from orchestrator.cluster.links import Links
+from orchestrator.containers.base import containers
+from orchestrator.fusion import trees
+from orchestrator.tracking import hardware
+
+PHASES = ("data", "forward", "backward", "optimiser")
+
+
+class Meter:
+    """Counts steps, and turns the time since its last report into metrics with the same names under every placement."""
+
+    def __init__(self, model: nn.Module, device: torch.device, links: Links | None) -> None:
+        self._containers, self._device, self._links = list(containers(model, outermost=True).values()), device, links
+        self.rows = self.steps = 0
+        self.seconds = 0.0
+        self.peak_memory_mb = 0.0
+        self.utilisation: list[float] = []
+        self.spans: list[tuple[str, float, float]] | None = None
+        self._reported = (0, 0, 0.0)
+        self._phases: dict[str, float] = defaultdict(float)
+        self._busy = [0.0] * len(links or ())
+        self._busy_mark = list(self._busy)
+        self._cpu: dict[str, tuple[float, float]] = {}
+        self._gpus: dict[str, int] = {}
+
+    @property
+    def samples_per_second(self) -> float:
+        return self.rows / self.seconds if self.seconds else 0.0
+
+    def count(self, rows: int, steps: int, seconds: float) -> None:
+        self.rows, self.steps, self.seconds = self.rows + rows, self.steps + steps, self.seconds + seconds
+        if self._links is not None:
+            self._busy = [own + now - then for own, now, then in zip(self._busy, self._links.busy, self._busy_mark)]
+            self.skip()
+
+    def skip(self) -> None:
+        """Leave out what the workers did since the last step, such as evaluation."""
+        self._busy_mark = list(self._links.busy) if self._links is not None else []
+
+    def now(self) -> float:
+        if self._device.type == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    @contextmanager
+    def sample(self) -> Iterator[list[float]]:
+        """Time one step in detail. The caller appends the time at the end of each of PHASES."""
+        forward: list[float] = []
+        backward: list[list[float]] = []  # for each call: when its output's gradient was ready, and its input's
+
+        def mark(tree: Any, times: list[float], slot: int) -> None:
+            for tensor in trees.tensors(tree):
+                if tensor.grad_fn is not None:
+                    tensor.register_hook(lambda _: times.__setitem__(slot, self.now()))
+
+        def before(module: nn.Module, args: Any) -> None:
+            backward.append([0.0, 0.0])
+            mark(args, backward[-1], 1)
+            forward.append(self.now())
+
+        def after(module: nn.Module, args: Any, output: Any) -> None:
+            forward[-1] = self.now() - forward[-1]
+            mark(output, backward[-1], 0)
+
+        hooks = [
+            h for c in self._containers for h in (c.register_forward_pre_hook(before), c.register_forward_hook(after))
+        ]
+        marks = [self.now()]
+        try:
+            yield marks
+        finally:
+            for hook in hooks:
+                hook.remove()
+        spent = {name: end - start for name, start, end in zip(PHASES, marks, marks[1:])}
+        inside = sum(forward) + min(
+            spent["backward"], sum((end or marks[3]) - start for start, end in backward if start)
+        )
+        head = max(spent["forward"] + spent["backward"] - inside, 0.0)
+        for name, seconds in (
+            ("data", spent["data"]),
+            ("members", inside),
+            ("head", head),
+            ("optimiser", spent["optimiser"]),
+        ):
+            self._phases[name] += seconds
+        if self.spans is not None:
+            offset = time.time() - time.perf_counter()
+            self.spans += [(name, offset + start, spent[name]) for name, start in zip(PHASES, marks)]
+
+    def report(self) -> dict[str, float]:
+        rows, steps, seconds = (now - then for now, then in zip((self.rows, self.steps, self.seconds), self._reported))
+        values = self._hardware()
+        if not steps:
+            return values
+        values |= {"throughput/samples_per_second": rows / seconds, "step_ms/total": 1000 * seconds / steps}
+        # The sampled steps give the proportions; hooks and waits make them slower than the others.
+        sampled = sum(self._phases.values())
+        parts = dict.fromkeys(("data", "members", "transfer", "head", "optimiser"), 0.0)
+        parts |= {name: spent / sampled * seconds for name, spent in self._phases.items()} or {"members": seconds}
+        if self._links is not None:
+            parts["transfer"] = max(parts["members"] - max(self._busy), 0.0)
+            parts["members"] -= parts["transfer"]
+        values |= {f"step_ms/{name}": 1000 * spent / steps for name, spent in parts.items()}
+        values |= {f"busy/worker_{n}": min(busy / seconds, 1.0) for n, busy in enumerate(self._busy)}
+        self._reported, self._busy = (self.rows, self.steps, self.seconds), [0.0] * len(self._busy)
+        self._phases = defaultdict(float, {name: spent * 1e-3 for name, spent in self._phases.items()})
+        return values
+
+    def _hardware(self) -> dict[str, float]:
+        samples = {"coordinator": hardware.usage(self._device)}
+        if self._links is not None:
+            samples |= {f"worker_{n}": sample for n, sample in enumerate(self._links.ask_all("usage"))}
+        values, now = {}, time.monotonic()
+        for who, sample in samples.items():
+            values[f"memory_mb/{who}"] = sample["memory_mb"]
+            then, used = self._cpu.get(who, (now, 0.0))
+            if now > then:
+                values[f"cpu/{who}"] = 100 * (sample["cpu_seconds"] - used) / (now - then)
+            self._cpu[who] = now, sample["cpu_seconds"]
+            if "gpu_memory_mb" in sample:
+                values[f"gpu_memory_mb/{who}"] = sample["gpu_memory_mb"]
+            if gpu := sample.get("gpu"):
+                name = f"gpu_{self._gpus.setdefault(gpu['uuid'], len(self._gpus))}"
+                values[f"gpu_memory_mb/{name}"] = gpu["memory_mb"]
+                values |= {f"gpu_utilisation/{name}": gpu["utilisation"]} if "utilisation" in gpu else {}
+        self.peak_memory_mb = max(self.peak_memory_mb, sum(sample["memory_mb"] for sample in samples.values()))
+        self.utilisation += [value for name, value in values.items() if name.startswith("gpu_utilisation/")]
+        return values
+
+    def start_timeline(self) -> None:
+        self.spans = []
+        if self._links is not None:
+            self._links.ask_all("trace", True)
+
+    def end_timeline(self) -> dict[str, Any]:
+        """In the Chrome trace format, which Perfetto opens."""
+        tracks = {"coordinator": self.spans or []}
+        if self._links is not None:
+            tracks |= {f"worker {n}": spans for n, spans in enumerate(self._links.ask_all("trace", False))}
+        self.spans, found = None, []
+        for n, (who, spans) in enumerate(tracks.items()):
+            where = {"pid": os.getpid(), "tid": n}
+            found.append({"ph": "M", "name": "thread_name", "args": {"name": who}} | where)
+            found += [
+                {"ph": "X", "name": name, "ts": at * 1e6, "dur": took * 1e6} | where
+                for name, at, took in spans
+                if name != "trace"
+            ]
+        return {"traceEvents": found}

@@ -1,0 +1,139 @@
+"""Losses, and the predictions and test metrics that go with them.
+
+An output is B x width, or M x B x width for an ensemble. Each member of an ensemble has a loss of its own.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from orchestrator.data.rows import Facts
+from orchestrator.errors import InputError
+
+_LEAST_VARIANCE = 1e-6
+_BINS = 10
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """In the target's own units. Classes have `log_probabilities` and nothing else."""
+
+    log_probabilities: Tensor | None = None
+    mean: Tensor | None = None
+    noise: Tensor | None = None  # variances
+    disagreement: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Objective:
+    name: str
+    facts: Facts
+    own: Callable[[Any, Tensor], Tensor] | None = None  # the user's loss, in place of the named one
+
+    @property
+    def width(self) -> int:
+        return self.facts.outputs * (2 if self.name == "gaussian_nll" else 1)
+
+    def checked(self, output: Any, rows: int) -> Tensor:
+        if isinstance(output, Tensor) and output.shape == (rows,):
+            output = output.unsqueeze(1)
+        if isinstance(output, Tensor) and output.dim() in (2, 3) and output.shape[-2] == rows:
+            if output.shape[-1] == self.width or (self.name == "cross_entropy" and output.shape[-1] > self.width):
+                return output
+        given = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
+        raise InputError(
+            f"For {rows} rows the model returned {given}. With loss={self.name} and this data it must return "
+            f"({rows}, {self.width}), or (members, {rows}, {self.width}) for an ensemble."
+        )
+
+    def losses(self, output: Any, target: Tensor, weights: Tensor | None = None) -> Tensor:
+        """The mean loss: a scalar, or one for each member. `weights` (M x B) say how often each member drew each row."""
+        if self.own is not None and isinstance(output, Tensor) and output.shape == (len(target),):
+            return self.own(output, target)
+        output = self.checked(output, len(target))
+        if self.own is not None:
+            target = target.view(output.shape[-2:]) if self.name == "mse" else target
+            return (
+                self.own(output, target)
+                if output.dim() == 2
+                else torch.stack([self.own(one, target) for one in output])
+            )
+        if output.dtype in (torch.bfloat16, torch.float16):
+            output = output.float()
+        if self.name == "cross_entropy":
+            if output.dim() == 2:
+                return F.cross_entropy(output, target.long())
+            rows = F.cross_entropy(output.flatten(0, 1), target.long().repeat(len(output)), reduction="none").view(
+                len(output), -1
+            )
+        elif self.name == "mse":
+            rows = (output - target.reshape(len(target), -1)).square().mean(-1)
+        else:
+            rows = _gaussian_nll(target.reshape(len(target), -1), *_mean_and_variance(output)).mean(-1)
+        return (rows if weights is None else rows * weights).mean(-1)
+
+    def predict(self, output: Tensor, noise: float) -> Prediction:
+        """The mixture of the members in `output`. `noise` is the training error, for a loss that predicts none."""
+        members = (output if output.dim() == 3 else output.unsqueeze(0)).double()
+        if self.name == "cross_entropy":
+            return Prediction(members.log_softmax(-1).logsumexp(0) - math.log(len(members)))
+        plain = self.name == "mse"
+        means, variances = (
+            (members, torch.full_like(members, max(noise, _LEAST_VARIANCE))) if plain else _mean_and_variance(members)
+        )
+        scale = self.facts.scale
+        mean = means.mean(0) * scale + self.facts.center
+        return Prediction(None, mean, variances.mean(0) * scale**2, means.var(0, correction=0) * scale**2)
+
+    def truth(self, target: Tensor) -> Tensor:
+        if self.name == "cross_entropy":
+            return target.long()
+        return target.double().reshape(len(target), -1) * self.facts.scale + self.facts.center
+
+    def metrics(self, output: Tensor, target: Tensor, noise: float) -> dict[str, float]:
+        prediction, truth = self.predict(output, noise), self.truth(target)
+        if prediction.log_probabilities is not None:
+            claimed, observed, shares = calibration(prediction, truth)
+            return {
+                "accuracy": (prediction.log_probabilities.argmax(1) == truth).double().mean().item(),
+                "nll": F.nll_loss(prediction.log_probabilities, truth).item(),
+                "calibration_error": ((claimed - observed).abs() * shares).sum().item(),
+            }
+        assert prediction.mean is not None
+        return {
+            "rmse": (prediction.mean - truth).square().mean().sqrt().item(),
+            "nll": _gaussian_nll(truth, prediction.mean, variance(prediction)).mean().item(),
+        }
+
+
+def variance(prediction: Prediction) -> Tensor:
+    assert prediction.noise is not None and prediction.disagreement is not None
+    return prediction.noise + prediction.disagreement
+
+
+def _mean_and_variance(output: Tensor) -> tuple[Tensor, Tensor]:
+    mean, spread = output.chunk(2, -1)
+    return mean, F.softplus(spread) + _LEAST_VARIANCE
+
+
+def _gaussian_nll(target: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+    return 0.5 * (math.log(2 * math.pi) + variance.log() + (target - mean).square() / variance)
+
+
+def calibration(prediction: Prediction, truth: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Probabilities claimed, frequencies observed, and the share of the rows behind each pair."""
+    if prediction.log_probabilities is None:
+        assert prediction.mean is not None
+        levels = torch.linspace(0.05, 0.95, _BINS, dtype=torch.float64)
+        covered_from = ((truth - prediction.mean).abs() / (2 * variance(prediction)).sqrt()).erf().view(-1, 1)
+        return levels, (covered_from <= levels).double().mean(0), torch.ones(_BINS)
+    best, chosen = prediction.log_probabilities.nan_to_num(-math.inf).max(1)
+    bins = (best.exp() * _BINS).long().clamp(0, _BINS - 1)
+    counts, claimed, observed = (bins.bincount(w, _BINS) for w in (None, best.exp(), (chosen == truth).double()))
+    used = counts > 0
+    return claimed[used] / counts[used], observed[used] / counts[used], counts[used] / len(truth)
