@@ -49,3 +49,11 @@ def placed(_crew):
         return settings.on_workers(model, _crew.workers, planner.assign(_crew.plan, survey.loads(model, example)), 60)
 
     return place
+
+
+@pytest.fixture
+def work(tmp_path, monkeypatch):
+    """An empty working directory."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+    return tmp_path

@@ -72,7 +72,9 @@ def same_state(model, twin, **tolerance):
     assert_close(model.state_dict(), twin.state_dict(), **tolerance or TIGHT)
 
 
-def train_both(model, twin, batch, steps=5, kind=torch.optim.Adam, loss=score, stock=False, look=True, **options):
+def train_both(
+    model, twin, batch, steps=5, kind=torch.optim.Adam, loss=score, stock=False, look=True, compare=True, **options
+):
     """Train `model` with orc.optimizer and `twin` with the stock one, comparing everything at every step."""
     # Adam's default eps turns rounding noise in a gradient that should be zero into a whole step.
     options = options or {"lr": 1e-2, "eps": 1e-3}
@@ -92,7 +94,8 @@ def train_both(model, twin, batch, steps=5, kind=torch.optim.Adam, loss=score, s
             seen.append((output, [t.grad for t in trees.tensors((own, named))], grads(net) if look else None))
             optimizer.step()
         assert_close(*seen, **TIGHT)
-    same_state(model, twin)
+    if compare:
+        same_state(model, twin)
     return ours, theirs
 
 

@@ -23,12 +23,12 @@ def batch():
 
 @pytest.fixture
 def pair():
-    """A fused model with enough parameters and steps behind it to be on its fastest path, and its twin."""
+    """A fused model with enough plain steps behind it to be parked, and its twin."""
     model = Headed(orc.Ensemble([mlp() for _ in range(20)], merge="mean", execution="fused"))
     twin = looped(model)
-    train_both(model, twin, batch)
-    model.zero_grad()
-    twin.zero_grad()
+    for optimizer in train_both(model, twin, batch, look=False, compare=False):
+        optimizer.zero_grad()
+    assert model.members.stacks()[0].parked
     return model, twin
 
 
@@ -137,13 +137,13 @@ def checkpointed(net, x):
 STEPS = [penalty, accumulate, twice_then_backward, retained, input_gradient_first, edit_gradients, checkpointed]
 
 
-def run_steps(model, twin, step, zero):
+def run_steps(model, twin, step, zero, always=False):
     optimizers = orc.optimizer(model, torch.optim.Adam, lr=0.01), torch.optim.Adam(twin.parameters(), lr=0.01)
-    for _ in range(5):
-        x = rand(5, 4)
+    for n in range(14):  # plain steps in between, so that `step` also finds the stack parked
+        x, unusual = rand(5, 4), always or n in (0, 5, 6, 13)
         for net, optimizer in zip((model, twin), optimizers):
-            zero(net, optimizer)
-            step(net, x)
+            zero(net, optimizer) if unusual else optimizer.zero_grad()
+            step(net, x) if unusual else score(net(x)).backward()
             optimizer.step()
     assert_close(grads(model), grads(twin), **TIGHT)
     same_state(model, twin)
@@ -173,7 +173,7 @@ def test_a_gradient_kept_from_an_earlier_step_is_not_overwritten(pair):
 def test_autograd_grad_is_the_loops_or_refused_once(pair):
     x = rand(5, 4)
     with pytest.raises(orc.OrchestratorError, match="run the forward again"):
-        torch.autograd.grad(score(pair[0](x)), list(pair[0].members[7].parameters()), allow_unused=True)
+        score(pair[0](x)).backward(inputs=[pair[0].members[7][2].bias])
     assert_close(*(torch.autograd.grad(score(net(x)), list(net.parameters())) for net in pair), **TIGHT)
     assert all(p.grad is None for p in pair[0].parameters())
 
@@ -184,7 +184,7 @@ def test_a_loop_that_always_uses_autograd_grad_is_never_refused():
             p.grad = grad
 
     model = orc.Ensemble([mlp() for _ in range(20)])
-    run_steps(model, looped(model), step, ZEROS[0])
+    run_steps(model, looped(model), step, ZEROS[0], always=True)
 
 
 def test_a_step_between_forward_and_backward_raises_as_in_the_loop(pair):

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import orchestrator as orc
+from orchestrator.fusion import stamps
 
 
 @pytest.mark.parametrize("split", [False, True])
@@ -167,10 +168,13 @@ EDITS = {
 
 
 @pytest.mark.parametrize("edit", EDITS)
-def test_a_change_to_one_member_is_noticed(edit):
+@pytest.mark.parametrize("parked", [False, True])
+def test_a_change_to_one_member_is_noticed(edit, parked, monkeypatch):
+    monkeypatch.setattr(stamps, "_WORKS", stamps._WORKS and parked)  # both ways of watching attributes
     model = orc.Ensemble([scaled() for _ in range(4)])
     twin = looped(model)
-    train_both(model, twin, lambda: (rand(5, 4),))
+    train_both(model, twin, lambda: (rand(5, 4),), look=not parked, compare=False)
+    assert model.stacks()[0].parked == parked
     for net in (model, twin):
         EDITS[edit](net[2])
     train_both(model, twin, lambda: (rand(5, 4),))
@@ -314,4 +318,4 @@ def test_random_members_train_as_the_loop(seed):
         ]
     )
     kind = rng.choice([torch.optim.Adam, torch.optim.RMSprop, torch.optim.Adagrad])
-    train_both(model, looped(model), batch, kind=kind, stock=rng.random() < 0.3, lr=1e-2, eps=1e-2)
+    train_both(model, looped(model), batch, 9, kind, stock=rng.random() < 0.3, look=seed % 3 == 0, lr=1e-2, eps=1e-2)

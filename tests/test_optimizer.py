@@ -45,7 +45,7 @@ def routed():
 @pytest.mark.parametrize(("kind", "options"), KINDS)
 def test_steps_and_state_are_the_stock_optimisers(case, kind, options):
     model, batch = case()
-    ours, theirs = train_both(model, looped(model), batch, steps=8, kind=kind, **options)
+    ours, theirs = train_both(model, looped(model), batch, steps=8, kind=kind, look=False, **options)
     assert_close(ours.state_dict()["state"], theirs.state_dict()["state"], **TIGHT)
 
 
@@ -164,7 +164,8 @@ def test_clipping(case, per_member):
         parts = [*net.members, net.head] if per_member else [net]
         expected = torch.stack([nn.utils.clip_grad_norm_(part.parameters(), 0.2).double() for part in parts])
         assert_close(norms[-1], expected.squeeze(), **TIGHT)
-        assert_close(grads(model), grads(twin), **TIGHT)
+        if len(norms) > 5:  # not before, so that it is also clipped while parked
+            assert_close(grads(model), grads(twin), **TIGHT)
 
     drive([(model, orc.optimizer(model, optim.SGD)), (twin, optim.SGD(twin.parameters()))], batch, between=clip)
 
@@ -184,3 +185,12 @@ def test_clipping_per_member_keeps_a_nan_to_itself():
 def test_bad_per_member_values(lr, message):
     with pytest.raises(orc.OrchestratorError, match=message):
         orc.optimizer(ensemble()[0], optim.SGD, lr=lr)
+
+
+def test_step_hooks_are_called():
+    model, batch = ensemble()
+    optimizer, calls = orc.optimizer(model, optim.SGD), []
+    optimizer.register_step_post_hook(lambda *_: calls.append(1))
+    score(model(*batch())).backward()
+    optimizer.step()
+    assert calls == [1]

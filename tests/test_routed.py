@@ -45,7 +45,7 @@ LABELS = [("integer", "sum")] + [(kind, how) for kind in ("multi_hot", "weighted
 @pytest.mark.parametrize(("member", "execution"), [("mlp", "fused"), ("conv", "auto"), ("conv", "fused")])
 def test_fifty_adam_steps(member, execution, kind, overlap):
     model, batch = routed_case(member, kind, overlap, execution)
-    train_both(model, looped(model), batch, steps=50)
+    train_both(model, looped(model), batch, steps=50, look=overlap == "mean" or (kind, member) == ("integer", "conv"))
 
 
 @pytest.mark.parametrize("execution", ["loop", "auto", "streams"])

@@ -102,7 +102,7 @@ def _resumed(tree: dict[str, Any], pairs: dict[str, str]) -> tuple[dict[str, Any
     stored = folder.read_record(Path(tree["resume"]).expanduser())["config"]
     if tree["output_dir"] and Path(tree["output_dir"]).resolve() != Path(tree["resume"]).resolve():
         raise InputError("A resumed run goes on in its own folder. Leave out output_dir, or copy the folder first.")
-    earlier = {}
+    earlier: dict[str, str] = {}
     for section, target in stored.pop("targets").items():
         stored[section] |= target
         earlier |= {f"{section}.{key}": "" for key in target}

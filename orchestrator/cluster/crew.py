@@ -160,7 +160,8 @@ class Crew:
                 break
             if time.monotonic() > deadline:
                 raise ActorLost(
-                    "The coordinator is alive but has stopped making steps. Raise placement.timeout if steps are that slow."
+                    "The coordinator is alive but has stopped making steps. Raise placement.timeout if steps are "
+                    "that slow."
                 )
         value, error_raised = _get(result, timeout, "The coordinator")
         self._coordinator_lost = False

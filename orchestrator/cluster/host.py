@@ -131,7 +131,7 @@ class Host:
                 output = share.engine.routed(share.members, payload[0], np.array(payload[1]))
             else:
                 output = share.members[0](*payload[0], **payload[1])
-                inputs += [parameter for parameter in share.members[0].parameters()]
+                inputs += share.members[0].parameters()
         if any(tensor._version != version for tensor, version in zip(inputs, versions)):
             raise PlacementError(
                 "A member edits its input in place, and on a worker nothing else would see the edit. "

@@ -16,13 +16,13 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator.cluster.host import Key, named_tensors, simple_attributes
-from orchestrator.cluster.lent import lent_types, quietly
 from orchestrator.cluster.links import Links
 from orchestrator.cluster.remote import RemoteExecution
 from orchestrator.containers.base import Container, containers
 from orchestrator.containers.sharded import Sharded
 from orchestrator.errors import ActorLost, PlacementError
 from orchestrator.fusion.anatomy import HOOKS, Anatomy
+from orchestrator.fusion.reporting import quietly, reporting, settle
 from orchestrator.fusion.watch import PythonWatch, hooked
 from orchestrator.optim.optimizer import zero_grads
 from orchestrator.optim.stepper import options_of
@@ -47,6 +47,7 @@ def obstacle(model: nn.Module) -> str | None:
         ):
             return f"There is a hook on {where}, which would run on a worker, out of your sight. {remedy}"
         for name, tensor in named_tensors(member).items():
+            settle(tensor)
             if uses[id(tensor)] > 1:
                 return (
                     f"`{name}` of {where} is shared with another part of the model, and would become a copy. {remedy}"
@@ -100,7 +101,7 @@ class WorkerSite:
         self.links, self._model = links, model
         found = containers(model, outermost=True)
         self.placed = {name: Placed(found[name], hosts) for name, hosts in links.plan.members.items()}
-        self._types = lent_types(self._use_values, self._use_grads)
+        self._types = {plain: reporting(plain, self._use) for plain in (nn.Parameter, Tensor)}
         self._keys: dict[Tensor, Key] = {}
         self._tensors: dict[Key, Tensor] = {}
         self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -171,6 +172,14 @@ class WorkerSite:
             f"The placed members in this process have their weights of step {self._steps} of this placement; the rest "
             "of the model has gone on, and the members' optimiser state is lost. Reload your last checkpoint."
         )
+
+    def _use(self, use: str) -> None:
+        if use in ("graph", "hook"):
+            raise PlacementError(
+                "Gradient hooks, autograd.grad and backward(inputs=...) cannot reach the parameters of placed members. "
+                'Call backward() and read .grad, or use the "local" placement.'
+            )
+        (self._use_grads if use == "grad" else self._use_values)()
 
     def _use_values(self) -> None:
         if self._ahead and self.links.lost is None:

@@ -41,6 +41,11 @@ class Container(nn.Module, Holder):
     def stacks(self) -> list[Stack]:
         return [] if self._local is None else self._local[1].groupings.stacks
 
+    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+        for stack in self.stacks():  # whoever walks the model is likely to use the Parameters, or their type
+            stack.wake()
+        return super().named_modules(*args, **kwargs)
+
     def _dispatch(self, loop: Callable[..., Any], engine: Callable[..., Any], *args: Any) -> Any:
         """Tracers and function transforms get the plain loop; torch.compile leaves the engine alone."""
         traced = torch.compiler.is_exporting() or torch.jit.is_tracing()

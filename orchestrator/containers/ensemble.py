@@ -47,7 +47,7 @@ class Merging(MemberList):
                 index = torch.tensor(order).argsort()
                 stacked = trees.map_tensors(lambda leaf: leaf[index], stacked)
             return trees.map_tensors(self._merge_axis, stacked)
-        outputs = {}
+        outputs: dict[int, Any] = {}
         for piece in pieces:
             outputs.update(zip(piece.members, _unbound(piece) if piece.stacked else [piece.output]))
         return reference.merged([outputs[i] for i in range(len(self))], self.merge, self.merge_dim)

@@ -13,7 +13,9 @@ _SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", 
 
 
 class Batches:
-    """Images become channels x height x width in [0, 1], in the order of their paths. An array's rows are taken as they are."""
+    """Images become channels x height x width in [0, 1], in the order of their paths. An array's rows are taken as
+    they are.
+    """
 
     def __init__(self, path: Path, batch_size: int, shape: Sequence[int]) -> None:
         self._batch_size, self._shape = batch_size, shape

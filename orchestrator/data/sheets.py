@@ -6,7 +6,6 @@ import io
 import itertools
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -194,7 +193,7 @@ def _as_text(column: pd.Series) -> pd.Series:
     return text.mask(risky.astype(bool), "'" + text)
 
 
-def write(source: Sheet, added: dict[str, Sequence[Any]], path: Path, decimal: str) -> None:
+def write(source: Sheet, added: dict[str, Any], path: Path, decimal: str) -> None:
     """The source's rows and columns with the `added` columns, in the format of `path`'s suffix."""
     frame, suffix = source.frame.assign(**added), path.suffix.lower()
     with whole_file(path) as temporary:

@@ -74,7 +74,8 @@ def load(config: DataConfig, repeat: int, labelled: bool | None) -> Data:
     kind = f"classification into {facts.outputs} classes" if facts.classes else "regression"
     notes.insert(
         0,
-        f"Target {target!r}: {kind} (data.task changes that). {len(features) - len(text)} numeric columns; text columns: {text or 'none'}.",
+        f"Target {target!r}: {kind} (data.task changes that). {len(features) - len(text)} numeric columns; text "
+        f"columns: {text or 'none'}.",
     )
     assert train is not None
     return Data(train, validation, test, facts, notes)

@@ -9,7 +9,6 @@ import hashlib
 import logging
 import random
 import types
-from collections.abc import Hashable
 from enum import Enum
 from pathlib import PurePath
 from typing import Any
@@ -17,6 +16,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+from orchestrator.fusion.reporting import settle
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 RNN_CACHES = ("_flat_weights", "_flat_weight_refs")
@@ -48,7 +49,7 @@ class Anatomy:
         self.plain_tensors: list[Tensor] = []
         self.arrays: list[np.ndarray] = []
         self.reason: str | None = None
-        self.key: dict[str, Hashable] = {}
+        self.key: dict[str, Any] = {}
         self._names: dict[int, str] = {id(module): path for path, module in self.paths.items()}
         self._tensor_names: dict[int, str] = {}
 
@@ -61,6 +62,7 @@ class Anatomy:
         ]
         for _, name, tensor, path in homes:
             if id(tensor) not in self._tensor_names:
+                settle(tensor)
                 self._tensor_names[id(tensor)] = f"{path}.{name}".lstrip(".")
                 (self.trainable if tensor.requires_grad else self.constant).append(tensor)
         self.tensors = self.trainable + self.constant
@@ -119,7 +121,7 @@ class Anatomy:
             tensor.requires_grad,
         )
 
-    def _describe(self, value: Any, name: str, depth: int) -> Hashable:
+    def _describe(self, value: Any, name: str, depth: int) -> Any:
         if value is None or isinstance(value, _VALUES):
             return type(value), value
         if isinstance(value, _BY_IDENTITY):
@@ -136,7 +138,7 @@ class Anatomy:
         if isinstance(value, types.FunctionType):
             cells = [cell.cell_contents for cell in value.__closure__ or ()]
             parts: Any = (*cells, *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
-            kind: Hashable = (value.__code__, id(value.__globals__))
+            kind: Any = (value.__code__, id(value.__globals__))
         elif isinstance(value, types.MethodType):
             kind, parts = value.__func__, (value.__self__,)
         elif isinstance(value, functools.partial):
@@ -159,7 +161,7 @@ class Anatomy:
             return None
         return kind, tuple(self._describe(part, name, depth + 1) for part in parts if self.reason is None)
 
-    def _describe_array(self, value: Tensor | np.ndarray, name: str) -> Hashable:
+    def _describe_array(self, value: Tensor | np.ndarray, name: str) -> Any:
         if isinstance(value, np.ndarray):
             self.arrays.append(value)
             return value.shape, value.dtype, hashlib.sha256(value.tobytes()).digest()

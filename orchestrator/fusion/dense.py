@@ -14,7 +14,7 @@ from orchestrator.fusion import reach as reaching
 from orchestrator.fusion.chain import FORMULAS, Activation, Chain, Dropout, Linear
 from orchestrator.fusion.graphs import Recorded, Recorder
 from orchestrator.fusion.reach import Reach
-from orchestrator.fusion.stack import Stack, accumulating
+from orchestrator.fusion.stack import Stack
 
 # A product written straight into the strided gradient runs member by member, which pays only for large ones.
 _IN_PLACE_FLOPS = 1 << 22
@@ -51,7 +51,9 @@ class Dense:
     def differentiable(
         self, port: Tensor, reach: Reach, inputs: Sequence[Tensor], indices: Sequence[Tensor | None], saved: Any = None
     ) -> list[Tensor]:
-        """The same in ordinary operators, for autocast and second derivatives. `saved` has the dropout masks to reuse."""
+        """The same in ordinary operators, for autocast and second derivatives. `saved` has the dropout masks to
+        reuse.
+        """
         return [
             differentiable(self.chain, reaching.weights(port, reach, index), x, saved and saved[n])
             for n, (x, index) in enumerate(zip(inputs, indices))
@@ -148,7 +150,7 @@ class _Node(torch.autograd.Function):
     def forward(
         ctx: Any, port: Tensor, dense: Dense, reach: Reach, indices: Sequence[Tensor | None], *inputs: Tensor
     ) -> tuple[Tensor, ...]:
-        ctx.dense, ctx.reach, ctx.indices = dense, reach, indices
+        ctx.port, ctx.dense, ctx.reach, ctx.indices = port, dense, reach, indices
         ctx.recorded = dense.recorded(inputs[0], ctx.needs_input_grad[4]) if reach.rows is None else None
         if ctx.recorded is not None:
             output, ctx.ticket = ctx.recorded.forward(inputs[0])
@@ -173,7 +175,7 @@ class _Node(torch.autograd.Function):
             total, for_input = ctx.recorded.backward(ctx.ticket, saved[0][0], grads[0])
             return total if ctx.needs_input_grad[0] else None, None, None, None, for_input
         total = None
-        if ctx.needs_input_grad[0] and (accumulating() or not stack.trusted):
+        if ctx.needs_input_grad[0]:
             total = stack.blank_grad()
             if ctx.indices[0] is not None:
                 total.zero_()
@@ -189,10 +191,9 @@ class _Node(torch.autograd.Function):
 
 def _differentiable_backward(ctx: Any, grads: Sequence[Tensor], saved: list[Any]) -> Any:
     dense: Dense = ctx.dense
-    dense.stack.needs_edges = True
     inputs = [one_pass[0].view_as(one_pass[0]) for one_pass in saved]
     reach = ctx.reach
-    flat = dense.stack.port().view_as(dense.stack.flat)
+    flat = ctx.port.view_as(ctx.port)
     outputs = dense.differentiable(flat, reach, inputs, ctx.indices, saved)
     wanted = [tensor for tensor in (flat, *inputs) if tensor.requires_grad]
     found = iter(torch.autograd.grad(outputs, wanted, grads, create_graph=True))

@@ -149,7 +149,7 @@ def _as_blocks(call: Call, dense: Dense, size: int) -> tuple[Tensor, Sequence[in
     return (x if call.split else x.expand(size, -1, -1)), leading
 
 
-def _kind(call: Call, dense: Dense | None) -> Hashable:
+def _kind(call: Call, dense: Dense | None) -> Any:
     """What may send a forward down another path, short of the values and sizes of tensors."""
     leaves = [leaf for argument in (*call.args, *call.kwargs.values()) for leaf in trees.flatten(argument)[0]]
     described = tuple(

@@ -47,7 +47,10 @@ class Grouping:
             self.groups.append(Group(indices, parts, stack, cuda_graphs))
         # A member that cannot fuse may change itself at every call; only what could let it fuse again is watched.
         fusable = [anatomies[i] for indices in alike.values() for i in indices]
-        self._python, self._tensors = PythonWatch(fusable), TensorWatch(anatomies)
+        self._python = PythonWatch(fusable)
+        stacked = {id(parameter) for group in self.groups for parameter in group.stack.parameters}
+        self._tensors = TensorWatch([t for anatomy in anatomies for t in anatomy.tensors if id(t) not in stacked])
+        self._stacked = [(group.stack, TensorWatch(group.stack.parameters)) for group in self.groups]
         self._others = [anatomy for anatomy in anatomies if anatomy.reason]
         self._others_then = self._obstacles()
 
@@ -70,6 +73,7 @@ class Grouping:
             and all(map(is_, members, self.members))
             and not self._python.changed()
             and not self._tensors.changed()
+            and all(stack.parked or not watch.changed() for stack, watch in self._stacked)
             and self._obstacles() == self._others_then
         )
 
@@ -118,10 +122,12 @@ class Groupings:
     def bar(self, members: Sequence[nn.Module], reason: str) -> None:
         """Keep `members` out of groups from now on."""
         self._barred |= {id(member): reason for member in members}
+        for stack in self.stacks:
+            stack.wake()
         self._recent, self.suspect = [], True
 
     def current(self, members: Sequence[nn.Module]) -> Grouping:
-        if self._trusted and not self.suspect:
+        if self._trusted and not self.suspect and self._recent:
             return self._recent[0]
         found = next((grouping for grouping in self._recent if grouping.describes(members)), None)
         moved = found.detached() if found else []
@@ -136,8 +142,6 @@ class Groupings:
             stacks = [group.stack for grouping in self._recent for group in grouping.groups]
             lone = self._lone or len(members) == 1
             found = Grouping(members, stacks, self._barred, self._cuda_graphs, lone)
-            for group in found.groups:
-                group.stack.trusted = self._trusted
             self._recent = [grouping for grouping in self._recent if not grouping.detached()]
         if not self._recent or found is not self._recent[0]:
             self._recent = [found, *(other for other in self._recent if other is not found)][:_REMEMBERED]

@@ -1,8 +1,8 @@
 """Running chains on rows that are spread unevenly over the members.
 
-Padding every member to the largest label costs M x B under skew, and gathering weights for fixed blocks copies them all.
-So there are two passes. Each member's first rows go through the stack as it lies, with nothing gathered; what is left
-of the large labels goes in blocks, with gathered weights. The sizes of both are chosen from the counts.
+Padding every member to the largest label costs M x B under skew, and gathering weights for fixed blocks copies them
+all. So there are two passes. Each member's first rows go through the stack as it lies, with nothing gathered; what is
+left of the large labels goes in blocks, with gathered weights. The sizes of both are chosen from the counts.
 """
 
 from typing import NamedTuple

@@ -2,12 +2,13 @@
 
 The members' own Parameters stay the truth: each is re-pointed at its place in an M x P buffer, one row per member.
 A kernel differentiates with respect to `port()`, that buffer as a single autograd tensor. The port's node is made once
-and has an edge to every Parameter, so `autograd.grad`, DDP and penalties see what they would see in the loop. In a plain
-backward it attaches views of one M x P gradient as the `.grad`s instead of sending each gradient down its edge.
+and has an edge to every Parameter, so `autograd.grad`, DDP and penalties see what they would see in the loop. In a
+plain backward it attaches views of one M x P gradient as the `.grad`s instead of sending each gradient down its edge.
 
-Autograd charges about 2.5 us for each edge, used or not, which is most of a step for many small members. So after
-`orc.optimizer` has made a few steps with plain backwards only, the port keeps one edge per member: enough to notice,
-and refuse, a request that needs the others.
+That costs a few microseconds for each Parameter at each step (its edge, its `.grad`, and looking whether anyone changed
+it), which is most of a step for many small members. So when `orc.optimizer` has made a few plain steps, it parks the
+stack: the port has one edge, no `.grad` is attached and nothing is looked at. The Parameters report any use instead
+(see reporting.py), and the first one wakes the stack.
 """
 
 import sys
@@ -20,19 +21,26 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from orchestrator.errors import FusionError
 from orchestrator.fusion.anatomy import Anatomy
+from orchestrator.fusion.reporting import quietly, reporting
 from orchestrator.fusion.watch import DATA_PTR, VERSION, hooked
 
 GRAD = attrgetter("grad")
 _SET_GRAD = torch._C.TensorBase.grad.__set__  # type: ignore[union-attr]
+_USE_COUNT = Tensor._use_count  # type: ignore[attr-defined]
 _ROW_ALIGNMENT = 16  # whole vectors per row, so that a row updates to the same bits alone or in the buffer
-_PLAIN_STEPS = 3
+_PLAIN_STEPS = 3  # before parking; doubled whenever the stack is woken at once
+_MOST_PLAIN_STEPS = 1024
 _NESTED_BACKWARDS = 256
-_CHEAP_EDGES = 64
-_WIDE_MEMBER = 1 << 16
+_NO_EDGES = (
+    "autograd.grad, backward(inputs=...), create_graph and new gradient hooks need a graph edge to every "
+    "parameter, and "
+    "this forward left them out because the steps before it were plain. The container keeps them from now on: run the "
+    "forward again. To avoid this, make the call in the first step too, or use a stock optimiser."
+)
 
 
 def set_grads(parameters: Iterable[Tensor], grads: Iterable[Tensor | None] = repeat(None)) -> None:
@@ -60,9 +68,14 @@ class Stack:
         self.width = -(-self.offsets[-1] // _ROW_ALIGNMENT) * _ROW_ALIGNMENT
         self.parameters = [parameter for anatomy in anatomies for parameter in anatomy.trainable]  # M x K, by row
         self._tensors = [tensor for anatomy in anatomies for tensor in anatomy.tensors]
-        self.trusted = False  # on a worker, where no user code can reach the Parameters between calls
         self.updates = 0
         self.needs_edges = False
+        self.parked = False
+        self._reporting: type | None = None  # the Parameters' class, while it is not their own
+        self._unattached: np.ndarray | bool | None = None  # while parked: which have a gradient, as `attached` gives it
+        self._edgeless_forward = False  # has a forward since the last step left the edges out?
+        self._calm, self._patience, self._parked_at = 0, _PLAIN_STEPS, 0
+        self._edits = 0  # the Parameters' in-place edits while parked; while awake, what to subtract to get them
         with torch.inference_mode(False), torch.no_grad():
             like = first.trainable[0] if first.trainable else torch.empty(0)
             self.flat = torch.zeros(self.size, self.width, dtype=like.dtype, device=like.device)
@@ -72,7 +85,8 @@ class Stack:
                 for tensor, column in zip(anatomy.tensors, self.columns):
                     # A plain view would carry the whole buffer into a pickle, and safetensors refuses shared storage.
                     tensor.data = _alias(column[row].copy_(tensor))
-        self._addresses = list(map(DATA_PTR, self._tensors))
+        self._constants = [tensor for anatomy in anatomies for tensor in anatomy.constant]
+        self._addresses = list(map(DATA_PTR, self.parameters)), list(map(DATA_PTR, self._constants))
         self._ports: dict[bool, Tensor] = {}
         self.grad: Tensor | None = None
         self._reached: dict[int, np.ndarray | None] = {}
@@ -88,7 +102,8 @@ class Stack:
 
     def detached(self) -> bool:
         """Has a tensor been given other storage, as by `.to()` or `p.data = ...`?"""
-        return list(map(DATA_PTR, self._tensors)) != self._addresses
+        moved = not self.parked and list(map(DATA_PTR, self.parameters)) != self._addresses[0]
+        return moved or list(map(DATA_PTR, self._constants)) != self._addresses[1]
 
     def holds(self, anatomies: Sequence[Anatomy]) -> bool:
         tensors = [tensor for anatomy in anatomies for tensor in anatomy.tensors]
@@ -96,7 +111,7 @@ class Stack:
         return layout == (self.size, self.shapes, list(map(id, self._tensors))) and not self.detached()
 
     def version(self) -> int:
-        return self.updates if self.trusted else self.updates + sum(map(VERSION, self.parameters))
+        return self.updates + (self._edits if self.parked else sum(map(VERSION, self.parameters)) - self._edits)
 
     def require_version(self, version: int) -> None:
         if self.version() != version:
@@ -108,18 +123,73 @@ class Stack:
     def port(self) -> Tensor:
         if not self.parameters or not torch.is_grad_enabled():
             return self.flat
-        few = (
-            self.updates >= _PLAIN_STEPS
-            and not self.needs_edges
-            and len(self.parameters) > _CHEAP_EDGES
-            and self.width < _WIDE_MEMBER
-            and not _distributed()
-        )
-        few = few or self.trusted
-        if few not in self._ports:
-            edges = self.parameters[:: len(self.parameters) if self.trusted else len(self.shapes)]
-            self._ports = {few: _Port.apply(weakref.ref(self), few, *(edges if few else self.parameters))}
-        return self._ports[few]
+        self._edgeless_forward |= self.parked
+        if self.parked not in self._ports:
+            with quietly():
+                edges = self.parameters[:1] if self.parked else self.parameters
+                self._ports[self.parked] = _Port.apply(weakref.ref(self), self.parked, *edges)
+        return self._ports[self.parked]
+
+    def stepped(self) -> None:
+        """The optimiser has stepped the whole stack in blocks. Park it, if it has been left alone for long enough."""
+        self._edgeless_forward = False
+        if self.parked:
+            return
+        self.unpark()
+        self._calm += 1
+        if self._calm < self._patience or self.needs_edges or _distributed() or self.grad is None:
+            return
+        attached = self.attached()
+        ordinary = all(type(p) is nn.Parameter and p.requires_grad for p in self.parameters)
+        if attached is False or not ordinary or hooked(self.parameters) or self.detached():
+            self._calm = 0
+            return
+        set_grads(self.parameters)
+        self._unattached = attached
+        if not self._grad_is_free():  # the user keeps a gradient, which must not change under them
+            self._calm = 0
+            self._attach(attached)
+            return
+        self._edits = sum(map(VERSION, self.parameters)) - self._edits
+        self.parked, self._parked_at = True, self.updates
+        self._reporting = reporting(nn.Parameter, self.wake, unpark=staticmethod(self.unpark))
+        for parameter in self.parameters:
+            parameter.__class__ = self._reporting
+
+    def wake(self, use: str = "value") -> None:
+        """Something is about to use a Parameter."""
+        if self.parked:
+            self.parked, self._calm = False, 0
+            soon = self.updates - self._parked_at < self._patience
+            self._patience = min(2 * self._patience, _MOST_PLAIN_STEPS) if soon else _PLAIN_STEPS
+            with quietly():
+                self._edits = sum(map(VERSION, self.parameters)) - self._edits
+                self._attach(self._unattached)
+        if use == "graph":
+            self.needs_edges = True
+        if use == "graph" and self._edgeless_forward:
+            self.unpark()
+            raise FusionError(_NO_EDGES)
+        if not self._edgeless_forward:  # else they go on reporting, in case of a request that needs the edges
+            self.unpark()
+
+    def unpark(self) -> None:
+        self._edgeless_forward = False
+        if self.parked:
+            self.wake()
+        for parameter in self.parameters if self._reporting else ():
+            parameter.__class__ = nn.Parameter
+        self._reporting = None
+
+    def _attach(self, present: np.ndarray | bool | None) -> None:
+        if present is not None:
+            mask = repeat(True) if isinstance(present, bool) else present.ravel().tolist()
+            set_grads(compress(self.parameters, mask), compress(self._grads, mask))
+
+    def clear_grads(self) -> None:
+        self._unattached = None
+        if not self.parked:
+            set_grads(self.parameters)
 
     def reach(self, reached: np.ndarray | None) -> None:
         """Record which parameters (M x K; None for all) this backward gives a gradient. No row is not a zero."""
@@ -149,13 +219,17 @@ class Stack:
     def _is_own(self, grad: Tensor) -> bool:
         return self.grad is not None and grad.data_ptr() == self.grad.data_ptr()
 
-    def _users(self) -> tuple[int, int]:
+    def _storage_users(self) -> int:
         assert self.grad is not None
-        storage = torch._C._storage_Use_Count(self.grad.untyped_storage()._cdata)  # type: ignore[attr-defined]
-        return storage, sum(map(sys.getrefcount, self._grads)) + sum(map(Tensor._use_count, self._grads))
+        return torch._C._storage_Use_Count(self.grad.untyped_storage()._cdata)
+
+    def _users(self) -> tuple[int, int]:
+        return self._storage_users(), sum(map(sys.getrefcount, self._grads)) + sum(map(_USE_COUNT, self._grads))
 
     def _grad_is_free(self) -> bool:
         # A gradient that is still attached, or that the user kept from an earlier step, must not be overwritten.
+        if self.parked:
+            return self._unattached is None and self._storage_users() == self._users_when_free[0]
         return self.grad is not None and self._users() == self._users_when_free
 
     def _adopt(self, grad: Tensor) -> None:
@@ -174,14 +248,18 @@ class Stack:
 
     def deposit(self, grad: Tensor, reached: np.ndarray | None) -> None:
         """Add `grad` to the members' `.grad`s."""
-        mask = repeat(True) if reached is None else reached.ravel().tolist()
-        if not any(map(is_not, map(GRAD, self.parameters), repeat(None))):
+        present = True if reached is None else reached
+        if self.parked and self._unattached is None:
             self._adopt(grad)
-            set_grads(compress(self.parameters, mask), compress(self._grads, mask))
+            self._unattached = present
+        elif not self.parked and not any(map(is_not, map(GRAD, self.parameters), repeat(None))):
+            self._adopt(grad)
+            self._attach(present)
         elif reached is None and self.attached() is True:
             assert self.grad is not None
             self.grad += grad
         else:
+            mask = repeat(True) if reached is None else reached.ravel().tolist()
             for parameter, cell in compress(zip(self.parameters, self.cells(grad)), mask):
                 if parameter.grad is None:
                     parameter.grad = cell.clone()
@@ -190,6 +268,8 @@ class Stack:
 
     def attached(self) -> np.ndarray | bool:
         """Which parameters (M x K) have their gradient in `self.grad`. True for all; False if one has it elsewhere."""
+        if self.parked:
+            return np.zeros((self.size, len(self.shapes)), bool) if self._unattached is None else self._unattached
         grads = list(map(GRAD, self.parameters))
         present = list(map(is_not, grads, repeat(None)))
         if any(present):
@@ -220,17 +300,13 @@ class _Port(torch.autograd.Function):
             return ctx.nothing
         reached = stack._reached.pop(torch._C._current_graph_task_id(), None)
         plain = accumulating() and not torch.is_grad_enabled()
-        if plain and (stack.trusted or not (_distributed() or hooked(stack.parameters))):
+        if plain and (stack.parked or not (_distributed() or hooked(stack.parameters))):
             stack.deposit(grad, reached)
             return ctx.nothing
         stack.needs_edges = True
         if ctx.few:
-            raise FusionError(
-                "autograd.grad, backward(inputs=...), create_graph and new gradient hooks need a graph edge to every "
-                "parameter, and this forward left them out because the steps before it were plain. The container "
-                "keeps them from now on: run the forward again. To avoid this, make the call in the first step too, "
-                "or use a stock optimiser."
-            )
+            stack.unpark()
+            raise FusionError(_NO_EDGES)
         cells = stack.cells(grad.clone(memory_format=torch.contiguous_format))
         mask = repeat(True) if reached is None else reached.ravel().tolist()
         return None, None, *(cell if wanted else None for cell, wanted in zip(cells, mask))

@@ -20,8 +20,8 @@ from orchestrator.fusion.watch import PythonWatch
 EDITS_INPUT = "edits its input in place"
 KEEPS_STATE = "changes its own attributes in forward"
 PYTHON_RANDOM = "draws random numbers from Python or NumPy in forward"
-# Relative to the largest value compared. Wide enough for an activation that rounds to the other side of a kink.
-_TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-2, torch.bfloat16: 0.25, torch.float16: 0.1}
+# Relative to the largest value compared.
+_TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-4, torch.bfloat16: 0.25, torch.float16: 0.1}
 
 
 class LoopRaised(Exception):
@@ -84,7 +84,7 @@ class RandomState:
         (version, words, gauss), (kind, keys, *rest) = dumped["python"], dumped["numpy"]
         state = RandomState()
         state._python, state._torch = (version, tuple(words.tolist()), gauss), dumped["torch"][: len(state._torch)]
-        state._numpy = (kind, keys.numpy().astype(np.uint32), *rest)
+        state._numpy = (kind, keys.numpy().astype(np.uint32), *rest)  # type: ignore[assignment]
         state.restore()
 
     def python_moved(self) -> bool:
@@ -169,8 +169,29 @@ def _own(tensors: Sequence[Tensor], trainable: int) -> list[Tensor]:
     return [t.detach().clone().requires_grad_(k < trainable) for k, t in enumerate(tensors)]
 
 
+class Differs(Unfusable):
+    """The numbers do not agree."""
+
+
 def check(anatomies: Sequence[Anatomy], call: Call, fused: Callable[[Sequence[Tensor], Call], Any]) -> None:
     """Raise Unfusable unless `fused(columns, call)` gives the loop's outputs, gradients and buffers."""
+    try:
+        _compare(anatomies, call, fused, lambda tensor: tensor)
+    except Differs as error:
+        # Among a million activations, one rounds to the other side of a ReLU or a maximum. In float64 none does.
+        try:
+            with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+                _compare(
+                    anatomies, call, fused, lambda tensor: tensor.double() if tensor.is_floating_point() else tensor
+                )
+        except Exception:
+            raise error from None
+
+
+def _compare(
+    anatomies: Sequence[Anatomy], call: Call, fused: Callable[..., Any], cast: Callable[[Tensor], Tensor]
+) -> None:
+    call = trees.map_tensors(cast, call)
     differentiate = torch.is_grad_enabled()
     with (
         leaving_no_trace(anatomies) as state,
@@ -180,9 +201,9 @@ def check(anatomies: Sequence[Anatomy], call: Call, fused: Callable[[Sequence[Te
         Steady(),
     ):
         trainable = len(anatomies[0].trainable)
-        _run_member(anatomies[0], call, 0, state)
+        _run_member(anatomies[0], call, 0, state, cast)
         with torch.no_grad():
-            columns = [torch.stack(column) for column in zip(*(anatomy.tensors for anatomy in anatomies))]
+            columns = [cast(torch.stack(column)) for column in zip(*(anatomy.tensors for anatomy in anatomies))]
         for column in columns[:trainable]:
             column.requires_grad_()
         copied, inputs = copies(call)
@@ -190,7 +211,7 @@ def check(anatomies: Sequence[Anatomy], call: Call, fused: Callable[[Sequence[Te
             output = fused(columns, copied)
         except Exception:
             for n, anatomy in enumerate(anatomies):
-                _run_member(anatomy, call, n, state)
+                _run_member(anatomy, call, n, state, cast)
             raise
         outputs = trees.tensors(output)
         seeds = cotangents(outputs)
@@ -198,7 +219,7 @@ def check(anatomies: Sequence[Anatomy], call: Call, fused: Callable[[Sequence[Te
         dtype = coarsest([*columns, *inputs, *outputs])
         totals: list[Any] = [None] * len(inputs)
         for n, anatomy in enumerate(anatomies):
-            expected, own, own_inputs = _run_member(anatomy, call, n, state)
+            expected, own, own_inputs = _run_member(anatomy, call, n, state, cast)
             if trees.flatten(expected)[1] != trees.flatten(output)[1]:
                 raise Unfusable("gives an output of another structure when fused")
             results = trees.tensors(expected)
@@ -222,13 +243,15 @@ def _require(
     what: str, ours: Sequence[Any], loops: Sequence[Any], dtype: torch.dtype, scale: float | None = None
 ) -> None:
     if not all(agree(one, other, dtype, scale) for one, other in zip(ours, loops)):
-        raise Unfusable(f"gave {what} that differs from the loop's when fused")
+        raise Differs(f"gave {what} that differs from the loop's when fused")
 
 
-def _run_member(anatomy: Anatomy, call: Call, n: int, state: RandomState) -> tuple[Any, list[Tensor], list[Tensor]]:
+def _run_member(
+    anatomy: Anatomy, call: Call, n: int, state: RandomState, cast: Callable[[Tensor], Tensor]
+) -> tuple[Any, list[Tensor], list[Tensor]]:
     args = trees.map_tensors(lambda tensor: tensor[n], call.args) if call.split else call.args
     (args, kwargs), inputs = copies((args, call.kwargs))
-    own = _own(anatomy.tensors, len(anatomy.trainable))
+    own = _own(list(map(cast, anatomy.tensors)), len(anatomy.trainable))
     alone = PythonWatch([anatomy])
     with standing_in(anatomy, own):
         try:
@@ -239,7 +262,7 @@ def _run_member(anatomy: Anatomy, call: Call, n: int, state: RandomState) -> tup
         raise Unfusable(EDITS_INPUT)
     if alone.changed():
         raise Unfusable(KEEPS_STATE)
-    if any(not torch.equal(a.nan_to_num(), b.nan_to_num()) for a, b in zip(own, anatomy.trainable)):
+    if any(not torch.equal(a.nan_to_num(0, 0, 0), cast(b).nan_to_num(0, 0, 0)) for a, b in zip(own, anatomy.trainable)):
         raise Unfusable("edits its own weights in forward")
     if state.python_moved():
         raise Unfusable(PYTHON_RANDOM)

@@ -8,8 +8,10 @@ from itertools import chain
 from operator import attrgetter, is_
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
+from orchestrator.fusion import stamps
 from orchestrator.fusion.anatomy import HOOKS, Anatomy
 
 DATA_PTR = Tensor.data_ptr
@@ -43,12 +45,20 @@ class PythonWatch:
         self._tensors = [tensor for anatomy in anatomies for tensor in anatomy.plain_tensors]
         self._arrays = [array for anatomy in anatomies for array in anatomy.arrays]
         self._contents_then = self._contents()
+        self._stamps = stamps.of([*tables, *map(vars, modules)])
+        self._lists = [(table, table.copy()) for table in tables if not isinstance(table, dict)]
+        self._stamps_then = self._stamps and self._stamps()
         self._tensor_copies = [tensor.clone() for tensor in self._tensors]
 
     def _contents(self) -> list[Any]:
         return [*map(VERSION, self._tensors), *map(DATA_PTR, self._tensors), *(a.tobytes() for a in self._arrays)]
 
     def changed(self) -> bool:
+        if self._contents_then and self._contents() != self._contents_then:
+            return True
+        now = self._stamps and self._stamps()
+        if now and now == self._stamps_then and all(len(a) == len(b) and all(map(is_, a, b)) for a, b in self._lists):
+            return False
         exact = list(chain.from_iterable(self._exact))
         if len(exact) != len(self._exact_then) or not all(map(is_, exact, self._exact_then)) or any(self._empty):
             return True
@@ -57,7 +67,8 @@ class PythonWatch:
                 return True
         except (RuntimeError, ValueError):  # an attribute became a tensor or an array
             return True
-        return bool(self._contents_then) and self._contents() != self._contents_then
+        self._stamps_then = now
+        return False
 
     def restore(self) -> None:
         """Undo what a trial run did to the members' Python state."""
@@ -70,20 +81,20 @@ class PythonWatch:
             tensor.data.copy_(copy)
         for array, raw in zip(self._arrays, self._contents_then[2 * len(self._tensors) :]):
             if array.tobytes() != raw:
-                array.flat = memoryview(raw).cast(array.dtype.char)
+                array[...] = np.frombuffer(raw, array.dtype).reshape(array.shape)
 
 
 class TensorWatch:
     """Which parameters are trainable and which have gradient hooks."""
 
-    def __init__(self, anatomies: Sequence[Anatomy]) -> None:
-        self._tensors = [tensor for anatomy in anatomies for tensor in anatomy.tensors]
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._tensors = tensors
         self._trainable_then = list(map(_REQUIRES_GRAD, self._tensors))
         self._hooked = [tensor for tensor in self._tensors if hooked([tensor])]
         self._unhooked = [tensor for tensor in self._tensors if tensor.requires_grad and not hooked([tensor])]
 
     def changed(self) -> bool:
-        return (
+        return bool(self._tensors) and (
             list(map(_REQUIRES_GRAD, self._tensors)) != self._trainable_then
             or hooked(self._unhooked)
             or not all(hooked([tensor]) for tensor in self._hooked)

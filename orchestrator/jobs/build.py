@@ -104,7 +104,8 @@ def model(config: Config, facts: Facts, repeat: int = 0) -> nn.Module:
     )
     if size > hardware.granted_memory():
         raise InputError(
-            f"Training this model needs over {size / 2**30:.0f} GB, more than there is. Lower model.members or model.hidden."
+            f"Training this model needs over {size / 2**30:.0f} GB, more than there is. Lower model.members or "
+            "model.hidden."
         )
     return BUILDERS[name](facts.shape, objective(config, facts).width, members, config.model.hidden)  # type: ignore[operator]
 

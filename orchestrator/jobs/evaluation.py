@@ -51,7 +51,7 @@ class Evaluation:
 
 @torch.no_grad()
 def evaluate(
-    model: nn.Module, rows: Rows, step: Step, size: int, device: torch.device, labelled: bool, alive: Callable[[], None]
+    model: nn.Module, rows: Rows, step: Step, size: int, device: torch.device, labelled: bool, alive: Callable[[], Any]
 ) -> Evaluation:
     """The model must be in eval mode."""
     outputs, targets, labels = [], [], []

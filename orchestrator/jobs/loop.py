@@ -212,6 +212,7 @@ class Loop:
             if stopping:
                 return {"interrupted": True, "steps": self.step}
             self.meter.skip()
+        self.emit(Progress(self.step, self.step, self._loss, self.meter.samples_per_second))
         self.save()
         return self._finish()
 
@@ -254,7 +255,7 @@ class Loop:
 
     def _alive(self) -> float:
         now = time.monotonic()
-        if now - self._shown >= _PROGRESS_SECONDS:
+        if now - self._shown >= _PROGRESS_SECONDS and self.step:
             self._add_up()
             self._shown = now
             self.emit(Progress(self.step, self.steps, self._loss, self.meter.samples_per_second))
@@ -306,7 +307,8 @@ class Loop:
             self.emit(Message(f"Epoch {epoch}: {self._part_name(n)} {how}."))
         if len(self.stopping.having("diverged")) == len(self.stopping.records):
             raise InputError(
-                f"Training diverged in epoch {epoch}: the loss is {losses.sum():g}. Lower optimizer.lr, or set train.clip."
+                f"Training diverged in epoch {epoch}: the loss is {losses.sum():g}. Lower optimizer.lr, or set "
+                "train.clip."
             )
         values = {"train/loss": self._summed(losses)}
         if self.job.objective.name == "mse" and math.isfinite(values["train/loss"]):
@@ -329,7 +331,6 @@ class Loop:
         return "the model" if not self.separate else f"label {labels[n]}" if labels and self.routed else f"member {n}"
 
     def _finish(self) -> dict[str, Any]:
-        self.emit(Progress(self.step, self.step, self._loss, self.meter.samples_per_second))
         self.emit(Metrics(self.step, self.meter.report()))
         self.stopping.restore_best()
         test, aside, meter = self._evaluate(self.job.data.test), self._aside(), self.meter

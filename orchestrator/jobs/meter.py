@@ -149,7 +149,8 @@ class Meter:
         tracks = {"coordinator": self.spans or []}
         if self._links is not None:
             tracks |= {f"worker {n}": spans for n, spans in enumerate(self._links.ask_all("trace", False))}
-        self.spans, found = None, []
+        self.spans = None
+        found: list[dict[str, Any]] = []
         for n, (who, spans) in enumerate(tracks.items()):
             where = {"pid": os.getpid(), "tid": n}
             found.append({"ph": "M", "name": "thread_name", "args": {"name": who}} | where)

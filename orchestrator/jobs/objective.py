@@ -42,9 +42,11 @@ class Objective:
     def checked(self, output: Any, rows: int) -> Tensor:
         if isinstance(output, Tensor) and output.shape == (rows,):
             output = output.unsqueeze(1)
-        if isinstance(output, Tensor) and output.dim() in (2, 3) and output.shape[-2] == rows:
-            if output.shape[-1] == self.width or (self.name == "cross_entropy" and output.shape[-1] > self.width):
-                return output
+        shaped = isinstance(output, Tensor) and output.dim() in (2, 3) and output.shape[-2] == rows
+        if shaped and (
+            output.shape[-1] == self.width or (self.name == "cross_entropy" and output.shape[-1] > self.width)
+        ):
+            return output
         given = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
         raise InputError(
             f"For {rows} rows the model returned {given}. With loss={self.name} and this data it must return "
@@ -52,7 +54,8 @@ class Objective:
         )
 
     def losses(self, output: Any, target: Tensor, weights: Tensor | None = None) -> Tensor:
-        """The mean loss: a scalar, or one for each member. `weights` (M x B) say how often each member drew each row."""
+        """The mean loss: a scalar, or one for each member. `weights` (M x B) say how often each member drew each row.
+        """
         if self.own is not None and isinstance(output, Tensor) and output.shape == (len(target),):
             return self.own(output, target)
         output = self.checked(output, len(target))

@@ -67,7 +67,8 @@ def predict(config: Config) -> dict[str, Any]:
     sources = [config.run, config.predict.pretrained, config.targets.get("model")]
     if sum(source is not None for source in sources) != 1 or not config.data.path or not config.output:
         raise InputError(
-            "predict needs data.path=FILE, output=FILE, and one of run=DIR, predict.pretrained=NAME and model._target_=NAME."
+            "predict needs data.path=FILE, output=FILE, and one of run=DIR, predict.pretrained=NAME and "
+            "model._target_=NAME."
         )
     source, output = Path(config.data.path).expanduser(), Path(config.output).expanduser()
     if output.resolve() == source.resolve() or output.is_dir():
@@ -79,8 +80,10 @@ def predict(config: Config) -> dict[str, Any]:
     console.say(f"Wrote {output}. Placement {report['placement']}, backend {report['backend']}.")
     if "rows_per_second" in report:
         console.say(
-            f"{report['rows_per_second']:,.1f} rows/s; a batch of {report['batch_size']} took {report['median_ms']:.2f} ms "
-            f"(median) and {report['p99_ms']:.2f} ms (99th percentile) over {report['iterations']} iterations after warm-up."
+            f"{report['rows_per_second']:,.1f} rows/s; a batch of {report['batch_size']} took "
+            f"{report['median_ms']:.2f} ms "
+            f"(median) and {report['p99_ms']:.2f} ms (99th percentile) over {report['iterations']} iterations "
+            "after warm-up."
         )
     return report
 
@@ -106,7 +109,8 @@ def _outputs(config: Config, model: nn.Module, batches: Any, size: int, report: 
             times.append(time.perf_counter() - began)
             if not isinstance(output, Tensor):
                 raise InputError(
-                    f"The model must return one tensor, but returned a {type(output).__name__}. Wrap it in a module that picks one."
+                    f"The model must return one tensor, but returned a {type(output).__name__}. Wrap it in a "
+                    "module that picks one."
                 )
             if n < len(batches):
                 yield output
@@ -129,7 +133,8 @@ def _table(config: Config, trained: Any, source: Path, output: Path, report: dic
     for n in trained.result["set_aside"] if facts.labels else ():
         if (rows := (inputs[1] == n).nonzero()).numel():
             raise InputError(
-                f"Row {sheet.frame.index[int(rows[0])]} has the label {facts.labels[n]!r}, whose member diverged. Train again with a lower optimizer.lr."
+                f"Row {sheet.frame.index[int(rows[0])]} has the label {facts.labels[n]!r}, whose member diverged. "
+                "Train again with a lower optimizer.lr."
             )
     size = min(config.predict.batch_size or 4096, len(inputs[0]))
     batches = list(zip(*(x.split(size) for x in inputs)))
@@ -195,7 +200,8 @@ def _arrays(config: Config, trained: Trained | None, source: Path, output: Path,
                 )
             if rows.shape != (min(size, batches.rows - written), *row_shape):
                 raise InputError(
-                    f"For a batch of up to {size} rows the model returned shape {rows.shape}. It must return one row for each."
+                    f"For a batch of up to {size} rows the model returned shape {rows.shape}. It must return one "
+                    "row for each."
                 )
             file.write(rows.tobytes())
             written += len(rows)

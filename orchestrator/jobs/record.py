@@ -102,7 +102,7 @@ class Record:
 
 
 def stored_config(config: Config) -> dict[str, Any]:
-    tree = asdict(config) | {"resume": None, "output_dir": None}
+    tree: dict[str, Any] = asdict(config) | {"resume": None, "output_dir": None}
     tree["tracking"]["uri"] = config.tracking.uri and mlflow_sink.without_password(config.tracking.uri)
     for name in ("path", "test_path"):
         tree["data"][name] = tree["data"][name] and str(Path(tree["data"][name]).expanduser().resolve())

@@ -67,7 +67,9 @@ def _train_repeats(config: Config, path: Path, signals: Signals) -> dict[str, An
                 )
             )
         columns = {name: [result["test"][name] for result in results] for name in results[0]["test"]}
-        summary = {key: results[-1][key] for key in ("format", "placement", "device", "workers", "mlflow_run_id")} | {
+        summary: dict[str, Any] = {
+            key: results[-1][key] for key in ("format", "placement", "device", "workers", "mlflow_run_id")
+        } | {
             "steps": sum(result["steps"] for result in results),
             "samples_per_second": statistics.fmean(result["samples_per_second"] for result in results),
             "train_loss": [statistics.fmean(epoch) for epoch in zip(*(result["train_loss"] for result in results))],
@@ -101,7 +103,8 @@ def _prepare(config: Config, repeat: int) -> tuple[Data, nn.Module]:
     for name in ("bootstrap", "independent"):
         if getattr(config.train, name) and not own_losses(model):
             raise InputError(
-                f"train.{name} needs members with their own losses and no shared layer: model=ensemble, or a bare orc.Ensemble."
+                f"train.{name} needs members with their own losses and no shared layer: model=ensemble, or a bare "
+                "orc.Ensemble."
             )
     if config.train.bootstrap and "loss" in config.targets:
         raise InputError("train.bootstrap weights each row's loss, which it cannot do with a loss of your own.")
@@ -152,7 +155,7 @@ def _train_once(config: Config, path: Path, repeat: int, signals: Signals) -> di
         for name, t in model.state_dict().items()
         if not nn.parameter.is_lazy(t)
     }
-    stored = (
+    stored: dict[str, Any] = (
         folder.read_record(path)
         if config.resume
         else {"identity": identity, "facts": asdict(data.facts), "repeat": repeat}
@@ -198,7 +201,8 @@ def _train_once(config: Config, path: Path, repeat: int, signals: Signals) -> di
             record.close(status)
         scores = "".join(f", test {name} {value:.4f}" for name, value in result["test"].items())
         say(
-            f"Done: {result['steps']} steps, {result['samples_per_second']:,.0f} rows/s{scores}. Results: {path / 'result.json'}"
+            f"Done: {result['steps']} steps, {result['samples_per_second']:,.0f} rows/s{scores}. Results: "
+            f"{path / 'result.json'}"
         )
         if held is not None and config.tracking.keep_ray:
             say(f"Ray stays up for {config.tracking.keep_ray:g} s. Ctrl-C ends it.")
@@ -216,7 +220,8 @@ def _on_actors(
     session = stack.enter_context(survey.ray_session(options, job.config.tracking.dashboard))
     if session.dashboard:
         say(
-            f"Ray dashboard: {session.dashboard}/#/actors  (it asks for the token that this prints: {session.token_hint})"
+            f"Ray dashboard: {session.dashboard}/#/actors  (it asks for the token that this prints: "
+            f"{session.token_hint})"
         )
     actors = stack.enter_context(ExitStack())
     lost_nodes: list[str] = []

@@ -14,7 +14,7 @@ _BRANCH_INPUTS, _BRANCH_OUTPUTS = 16, 8
 
 
 def mlp(*widths: int) -> list[nn.Module]:
-    layers = [layer for a, b in itertools.pairwise(widths) for layer in (nn.Linear(a, b), nn.ReLU())]
+    layers: list[nn.Module] = [layer for a, b in itertools.pairwise(widths) for layer in (nn.Linear(a, b), nn.ReLU())]
     return layers[:-1]
 
 

@@ -21,8 +21,11 @@ class Gradients:
         for stack in stacks:
             owners, count = [owner.get(id(parameter)) for parameter in stack.parameters], len(stack.shapes)
             rows = [n for n in owners[:: max(count, 1)] if n is not None]
-            if count and owners == [n for n in rows for _ in range(count)] and stack.attached() is True:
-                assert stack.grad is not None
+            attached = stack.attached() if count and owners == [n for n in rows for _ in range(count)] else False
+            if (attached is True or (attached is not False and stack.parked)) and stack.grad is not None:
+                if attached is not True:  # what the buffer holds for a parameter with no gradient means nothing
+                    for column, present in zip(stack.grad_columns(stack.grad), attached.T):
+                        column[torch.from_numpy(~present)] = 0
                 self._stacked.append((stack.grad, rows))
                 for parameter in stack.parameters:
                     del owner[id(parameter)]
@@ -88,5 +91,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, *, per_member: bool = Fal
     for container, part in zip(holders, factors.split(sizes)):
         if container.site is not None:
             container.site.scale_grads(container, part)
-    like = next(model.parameters(), None)
+    like = next((p for own in (outside, *lists) for p in own), None)
+    if like is None:
+        like = next(model.parameters(), None)
     return norms if like is None else norms.to(like.device, like.dtype if like.is_floating_point() else None)

@@ -33,12 +33,13 @@ def expand(
     """Stock groups in which every value is a scalar, and the optimiser's own keyword arguments."""
     if isinstance(params, Tensor | set):
         raise InputError("params must be a list of parameters or of groups, as for a stock optimiser.")
-    given = list(model.parameters() if params is None else params)
+    given: list[Any] = list(model.parameters() if params is None else params)
     if not given:
         raise InputError("There are no parameters to optimise.")
     varying = {name: value for name, value in options.items() if isinstance(value, PerMember)}
     groups = []
-    for group in given if isinstance(given[0], dict) else [{"params": given}]:
+    stock: list[Any] = given if isinstance(given[0], dict) else [{"params": given}]
+    for group in stock:
         groups += _divide(model, varying | group)
     first = {name: value.values[0] if value.default is None else value.default for name, value in varying.items()}
     return groups, options | first

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn, optim
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from orchestrator.containers.base import Container, containers
 from orchestrator.containers.execution import Site
@@ -22,6 +23,7 @@ from orchestrator.optim.stepper import STACKABLE, Recipe, Stepper, options_of
 
 # These treat each parameter by itself, so each worker can step its own.
 _SEPARABLE = (*STACKABLE, optim.ASGD, optim.Rprop, optim.Adafactor, optim.Muon, optim.SparseAdam)
+_GLOBAL_HOOKS = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
 _keys = itertools.count()
 
 
@@ -87,7 +89,16 @@ class Optimizer(optim.Optimizer):
             self._sites = sites
         return sites
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        # Torch's wrapper for hooks and the profiler costs as much as the update of a small model.
+        watched = any((self._optimizer_step_pre_hooks, self._optimizer_step_post_hooks, *_GLOBAL_HOOKS))
+        if watched or torch.autograd._profiler_enabled():
+            return self.profile_hook_step(Optimizer._step_with)(self, closure)
+        return self._step_with(closure)
+
+    step.hooked = True  # type: ignore[attr-defined]
+
+    def _step_with(self, closure: Callable[[], Any] | None) -> Any:
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
@@ -121,7 +132,10 @@ class Optimizer(optim.Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         for site in self._spread():
             site.zero_grad(self.key, set_to_none)
-        zero_grads(self._all_here, set_to_none)
+        if set_to_none and self._stepper is not None:
+            self._stepper.clear_grads()
+        else:
+            zero_grads(self._all_here, set_to_none)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.gather_state()

@@ -73,7 +73,7 @@ class Stepper:
             return None
         grads: list[Tensor | None] = []
         for blocks in self._blocks:
-            moved = not blocks.stack.trusted and blocks.stack.detached()
+            moved = not blocks.stack.parked and blocks.stack.detached()
             own = None if moved else blocks.gradients(blocks.stack.attached())
             if own is None:
                 return None
@@ -87,8 +87,18 @@ class Stepper:
         for stack in self._stepped:
             stack.updates += 1
         grads = block_grads + list(map(GRAD, self._single))
-        if self._adam and self._fused_adam(groups, grads):
-            return
+        if not (self._adam and self._fused_adam(groups, grads)):
+            self._stock_step(groups, block_grads)
+        for blocks in self._blocks:
+            blocks.stack.stepped()
+
+    def clear_grads(self) -> None:
+        for blocks in self._blocks:
+            blocks.stack.clear_grads()
+        set_grads(self._single)
+
+    def _stock_step(self, groups: Sequence[dict], block_grads: list[Tensor | None]) -> None:
+        assert self._stock is not None
         self._moments = [None] * len(self._tensors)
         weights = self._tensors[: len(block_grads)]
         for owner, own in zip(self._places, self._stock.param_groups):

@@ -86,7 +86,9 @@ def _checked(name: str, model: nn.Module, example: Sequence[Any]) -> Runner:
     except Exception as error:
         cause = str(error).strip().partition("\n")[0][:200]
         raise InputError(f'backend="{name}" cannot run this model ({cause}). Use backend="eager".') from error
-    if len(ours) != len(eager) or not all(trial.agree(a, b, b.dtype) for a, b in zip(ours, eager)):
+    if len(ours) != len(eager) or not all(
+        trial.agree(a, b, b.dtype, 10 * trial.largest([b])) for a, b in zip(ours, eager)
+    ):
         raise InputError(f'backend="{name}" gives other outputs than the model itself. Use backend="eager".')
     return runner
 
@@ -109,7 +111,8 @@ class Backend:
 
     def __init__(self, model: nn.Module, name: str, batches: int | None) -> None:
         self._model, self._batches, self._asked = model, batches, name
-        self.name, self._runner = "eager", model
+        self.name = "eager"
+        self._runner: Runner = model
         self._untried = dict(_SETUP_SECONDS) if name == "auto" else {}
         self._done, self._fastest = 0, float("inf")
         self.notes: list[str] = []

@@ -128,7 +128,8 @@ def _cpu_slots(nodes: Sequence[Node], each: int, asked: int | None, most: float)
     for node, count in counts.items():
         if (count + 1) * PROCESS > node.memory:
             raise PlacementError(
-                f"{count} workers need about {(count + 1) * PROCESS / GB:.1f} GB before they hold any member, and their "
+                f"{count} workers need about {(count + 1) * PROCESS / GB:.1f} GB before they hold any member, and "
+                "their "
                 f"node has {node.memory / GB:.1f} GB. Lower placement.workers."
             )
     return [
@@ -155,7 +156,8 @@ def _with_cpus(
 
 def assign(plan: Plan, loads: Mapping[str, Load]) -> Plan:
     """Give each member a worker: the largest first, each to where it would finish soonest."""
-    slots, members = plan.workers, {}
+    slots = plan.workers
+    members: dict[str, tuple[tuple[int, ...], ...]] = {}
     used = [0] * len(slots)
     for name, load in sorted(loads.items(), key=lambda item: not item[1].replicated):
         if load.replicated:
@@ -213,7 +215,8 @@ def _in_runs(held: list[list[int]], members: Sequence[Member]) -> tuple[tuple[in
 def _no_room(name: str, what: str, needed: int, slots: Sequence[Slot], used: list[int]) -> PlacementError:
     free = [slot.memory - taken for slot, taken in zip(slots, used)]
     return PlacementError(
-        f"No room for {what} of {name or 'the model'}: with gradients and optimiser state that is {needed / GB:.2f} GB, "
+        f"No room for {what} of {name or 'the model'}: with gradients and optimiser state that is "
+        f"{needed / GB:.2f} GB, "
         f"and {len(slots)} worker(s) have {sum(free) / GB:.2f} GB free, at most {max(free) / GB:.2f} GB each. "
         "Raise placement.fraction, add devices, or use smaller members."
     )

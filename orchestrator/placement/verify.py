@@ -13,7 +13,18 @@ from orchestrator.placement.copies import copy_of
 
 def verify(model: nn.Module, *example: Any, **kwargs: Any) -> None:
     """Raise unless outputs, gradients and buffers on `example` are the loop's. Runs on copies, in this process."""
-    ours, loops = (_observe(model, example, kwargs, loop) for loop in (False, True))
+    try:
+        _compare(model, example, kwargs, None)
+    except trial.Differs as error:
+        try:  # in float64, where no activation rounds to the other side of a kink
+            _compare(model, example, kwargs, torch.float64)
+        except Exception:
+            raise FusionError(str(error)) from None
+
+
+def _compare(model: nn.Module, example: Any, kwargs: dict[str, Any], cast: torch.dtype | None) -> None:
+    example, kwargs = trees.map_tensors(lambda t: t.to(dtype=cast) if t.is_floating_point() else t, (example, kwargs))
+    ours, loops = (_observe(model, example, kwargs, loop, cast) for loop in (False, True))
     dtype = trial.coarsest([tensor for tensor in loops.values() if tensor is not None])
     # A gradient that should be zero is all rounding, so gradients are judged by the largest of them.
     scale = trial.largest([tensor for name, tensor in loops.items() if "gradient" in name])
@@ -24,12 +35,12 @@ def verify(model: nn.Module, *example: Any, **kwargs: Any) -> None:
                 how = f"by up to {trial.largest([mine.double() - theirs.double()]):.3g}"
             else:
                 how = f"in shape: {getattr(mine, 'shape', None)} against {getattr(theirs, 'shape', None)}"
-            raise FusionError(f'The {name} differs from the loop\'s {how}. Use execution="loop" for that container.')
+            raise trial.Differs(f'The {name} differs from the loop\'s {how}. Use execution="loop" for that container.')
 
 
-def _observe(model: nn.Module, example: Any, kwargs: dict[str, Any], loop: bool) -> dict[str, Tensor | None]:
+def _observe(model: nn.Module, example: Any, kwargs: dict[str, Any], loop: bool, cast: Any) -> dict[str, Tensor | None]:
     with copy_of(model) as spare, torch.enable_grad(), trial.Steady():
-        for container in containers(spare).values():
+        for container in containers(spare.to(dtype=cast)).values():
             container.execution = "loop" if loop else container.execution
         (args, named), inputs = trial.copies((example, kwargs))
         outputs = trees.tensors(spare(*args, **named))

@@ -39,7 +39,7 @@ class Bar:
             auto_refresh=False,
         )
         self._task = self._bar.add_task("")
-        self._printed = -_PLAIN_SECONDS
+        self._printed, self._ended = -_PLAIN_SECONDS, False
         self._first: tuple[float, int] | None = None
 
     def __call__(self, event: Event) -> None:
@@ -56,8 +56,8 @@ class Bar:
             if self._bar.console.is_terminal:
                 self._bar.start()
                 self._bar.update(self._task, completed=event.step, total=event.steps, description=text, refresh=True)
-            elif now - self._printed >= _PLAIN_SECONDS or event.step == event.steps:
-                self._printed = now
+            elif not self._ended and (now - self._printed >= _PLAIN_SECONDS or event.step == event.steps):
+                self._printed, self._ended = now, event.step == event.steps
                 say(f"step {event.step}/{event.steps}  {text}")
 
     def close(self) -> None:

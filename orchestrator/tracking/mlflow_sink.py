@@ -128,7 +128,8 @@ class MlflowSink:
         if not self._failed:
             self._failed = True
             self._say(
-                f"Warning: MLflow at {without_password(self.uri)} cannot be used ({why}). The metrics are kept in metrics.jsonl in the run folder."
+                f"Warning: MLflow at {without_password(self.uri)} cannot be used ({why}). The metrics are kept in "
+                "metrics.jsonl in the run folder."
             )
 
     def _work(self, experiment: str, name: str) -> None:

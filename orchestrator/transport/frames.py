@@ -67,7 +67,7 @@ class Frame:
         body = io.BytesIO()
         _Pickler(body, protocol=5, buffer_callback=buffers.append).dump(message)
         parts = [body.getbuffer(), *(buffer.raw() for buffer in buffers)]
-        self._parts = [struct.pack(f"<{len(parts) + 1}Q", len(parts), *map(len, parts)), *parts]
+        self._parts: list[Any] = [struct.pack(f"<{len(parts) + 1}Q", len(parts), *map(len, parts)), *parts]
         self.size = sum(_aligned(len(part)) for part in self._parts)
 
     def write(self, into: memoryview) -> None:

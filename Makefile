@@ -1,0 +1,54 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+RAY_HOME := $(HOME)/.ray
+
+.PHONY: train test lint bench soak gpu prometheus grafana
+
+train: .venv/.installed
+	$(BIN)/python scripts/train.py +placement=fractional $(ARGS)
+
+test: lint
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.peers
+	$(BIN)/python -m benchmarks --output runs/benchmarks $(ARGS)
+
+soak: .venv/.installed
+	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+# With the Python at hand: it needs only torch and pytest.
+gpu:
+	$(PYTHON) -m pytest tests/test_gpu.py
+	$(PYTHON) -m benchmarks --gpu
+
+# Prometheus reads paths relative to its configuration, so that goes beside Ray's token.
+prometheus:
+	mkdir -p "$(RAY_HOME)/orchestrator"
+	cp dashboards/prometheus.yml "$(RAY_HOME)/orchestrator-prometheus.yml"
+	prometheus --config.file="$(RAY_HOME)/orchestrator-prometheus.yml" --storage.tsdb.path=runs/prometheus \
+		--web.listen-address=127.0.0.1:9090
+
+grafana:
+	ORCHESTRATOR_DASHBOARDS="$(CURDIR)/dashboards/grafana" GF_PATHS_PROVISIONING="$(CURDIR)/dashboards/grafana/provisioning" \
+		GF_PATHS_DATA="$(CURDIR)/runs/grafana" GF_SERVER_HTTP_ADDR=127.0.0.1 \
+		grafana server --homepath $(or $(GRAFANA_HOME),/usr/share/grafana)
+
+.venv/.installed: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(PIP) --editable .
+	touch $@
+
+.venv/.dev: .venv/.installed
+	$(PIP) --editable '.[dev,onnx]'
+	touch $@
+
+.venv/.peers: .venv/.installed
+	$(PIP) --editable '.[onnx,pretrained,peers]'
+	touch $@

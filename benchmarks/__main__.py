@@ -1,0 +1,94 @@
+"""`python -m benchmarks [NAME ...]`. Exits non-zero if a floor is missed."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks import inference, jobs, memory, peers, training
+from benchmarks.workloads import WORKLOADS
+from orchestrator.tracking import hardware
+
+
+def show(name: str, values: dict[str, Any]) -> None:
+    print(
+        f"{name:<22}",
+        ", ".join(f"{k} {v:,.2f}" if isinstance(v, float) else f"{k} {v}" for k, v in values.items()),
+        flush=True,
+    )
+
+
+def chart(results: dict[str, Any], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    rows = {name: result["speed_up"] for name, result in results.items() if name in WORKLOADS}
+    figure = Figure(figsize=(8.5, 5), layout="constrained")
+    axes = figure.add_subplot(xscale="log", xlabel="speed-up of a training step over the loop")
+    for who, marker in zip(["ours", *peers.PEERS], "osD^vPX"):
+        points = [(row[who], name) for name, row in rows.items() if who in row]
+        if points:
+            axes.scatter(*zip(*points), label=who, marker=marker, s=90 if who == "ours" else 30)
+    axes.set_xticks([1, 2, 5, 10, 20, 50], ["1x", "2x", "5x", "10x", "20x", "50x"])
+    axes.invert_yaxis()
+    axes.grid(alpha=0.3)
+    axes.legend(loc="lower right")
+    figure.savefig(path, dpi=110)
+
+
+def main() -> int:
+    others = {
+        "table": jobs.table,
+        "memory": memory.run,
+        "auto": lambda: training.automatic(list(WORKLOADS)),
+        "features": lambda: inference.features(given.iterations),
+        "uneven": inference.uneven,
+        "job": jobs.default_job,
+        "tracking": jobs.tracking,
+        "independent": jobs.independent,
+    }
+    parser = argparse.ArgumentParser("python -m benchmarks")
+    parser.add_argument(
+        "names", nargs="*", help=f"training, or any of: {', '.join([*WORKLOADS, *others])}; all by default"
+    )
+    parser.add_argument("--peers", nargs="*", default=list(peers.PEERS), choices=list(peers.PEERS))
+    parser.add_argument("--gpu", action="store_true", help="the one-process workloads on a GPU; needs torch alone")
+    parser.add_argument("--iterations", type=int, default=1000, help="for the latency of `features`")
+    parser.add_argument("--output", type=Path, help="a folder for results.json and chart.png")
+    given = parser.parse_args()
+    if given.gpu and not torch.cuda.is_available():
+        print("GPU benchmarks skipped: no GPU was found.")
+        return 0
+    names = given.names or (
+        [n for n, w in WORKLOADS.items() if w.kind != "headed"] if given.gpu else [*WORKLOADS, *others]
+    )
+    names = [own for name in names for own in (WORKLOADS if name == "training" else [name])]
+    for name in set(names) - {*WORKLOADS, *others}:
+        parser.error(f"unknown benchmark {name!r}")
+    torch.set_flush_denormal(True)
+    device = "cuda" if given.gpu else "cpu"
+    results: dict[str, Any] = {"machine": hardware.description() | {"matmul GFLOP/s": training.matmul_rate(device)}}
+    show("machine", results["machine"])
+    missed = []
+    for name in names:
+        if name in others:
+            results[name] = others[name]()
+            for row, values in results[name].items():
+                show(f"{name}: {row}", values)
+            continue
+        results[name] = result = training.run(name, device, given.peers, with_ray=not given.gpu)
+        show(name, {"loop ms": result["ms"]["loop"]} | {k: v for k, v in result["speed_up"].items() if k != "loop"})
+        show("  warm-up s", result["warm_up_seconds"] | {"(our GFLOP/s)": result["gflops"]})
+        missed += [name] if result["speed_up"]["ours"] < result["floor"] else []
+    if given.output:
+        given.output.mkdir(parents=True, exist_ok=True)
+        (given.output / "results.json").write_text(json.dumps(results, indent=1))
+        chart(results, given.output / "chart.png")
+    print(f"Under the floor: {', '.join(missed)}." if missed else "No training workload is under its floor.")
+    return bool(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

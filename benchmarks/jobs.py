@@ -1,0 +1,88 @@
+"""The real commands, with data, progress bar and tracking."""
+
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+TRAIN = [sys.executable, str(Path(__file__).parents[1] / "scripts" / "train.py")]
+
+
+def train(folder: str, *overrides: str) -> dict[str, Any]:
+    output, began = Path(tempfile.mkdtemp(dir=folder)), time.perf_counter()
+    subprocess.run(
+        [*TRAIN, f"output_dir={output}", *overrides], cwd=folder, check=True, stdout=subprocess.DEVNULL, timeout=3600
+    )
+    lines = [json.loads(line)["values"] for line in (output / "metrics.jsonl").read_text().splitlines()]
+    data = [line["step_ms/data"] / line["step_ms/total"] for line in lines if "step_ms/total" in line]
+    extra = {"seconds": time.perf_counter() - began, "data_share": statistics.median(data)}
+    return json.loads((output / "result.json").read_text()) | extra
+
+
+def _medians(runs: dict[str, list[str]], rounds: int) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as folder:
+        found = [{name: train(folder, *run)["samples_per_second"] for name, run in runs.items()} for _ in range(rounds)]
+    return {name: statistics.median(one[name] for one in found) for name in runs}
+
+
+def default_job(rounds: int = 3) -> dict[str, Any]:
+    speeds = _medians({name: [f"placement={name}"] for name in ("baseline", "local", "fractional")}, rounds)
+    found = {name: {"rows/s": speed, "speed-up": speed / speeds["baseline"]} for name, speed in speeds.items()}
+    for name, argument in (("--help", "--help"), ("config error", "placment=local")):
+        began = time.perf_counter()
+        subprocess.run([*TRAIN, argument], capture_output=True, timeout=60, check=False)
+        found[name] = {"seconds": time.perf_counter() - began}
+    return found
+
+
+def tracking(rounds: int = 5) -> dict[str, Any]:
+    job = ["placement=local", "train.epochs=200"]  # long enough for MLflow to be written to during training
+    speeds = _medians({"on": job, "off": [*job, "tracking.enabled=false"]}, rounds)
+    return {"rows/s": speeds | {"cost %": 100 * (1 - speeds["on"] / speeds["off"])}}
+
+
+def independent(rounds: int = 3) -> dict[str, Any]:
+    job = ["placement=cpu_workers", "model=ensemble", "model.members=32", "train.epochs=60"]
+    speeds = _medians({"coupled": job, "independent": [*job, "train.independent=true"]}, rounds)
+    return {"rows/s": speeds | {"gain": speeds["independent"] / speeds["coupled"]}}
+
+
+def table() -> dict[str, Any]:
+    """One epoch on a CSV of 50 columns."""
+    import pandas as pd
+
+    found = {}
+    with tempfile.TemporaryDirectory() as folder:
+        values = np.random.default_rng(0).normal(size=(100_000, 49)).round(4)
+        frame = pd.DataFrame(values).add_prefix("x").assign(y=values[:, :5].sum(1).round(4))
+        header, body = frame.to_csv(index=False).split("\n", 1)
+        for copies in (1, 10):
+            Path(folder, "t.csv").write_text(f"{header}\n{body * copies}")
+            result = train(
+                folder,
+                "model=ensemble",
+                "data=table",
+                "data.path=t.csv",
+                "data.target=y",
+                "train.epochs=1",
+                "placement=local",
+            )
+            peak = _peak_of_children()
+            found[f"{copies * len(frame):,} rows"] = {
+                "seconds": result["seconds"],
+                "peak MB": peak,
+                "data %": 100 * result["data_share"],
+            }
+    return found
+
+
+def _peak_of_children() -> float:
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024

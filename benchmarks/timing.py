@@ -1,0 +1,37 @@
+"""The method: all contenders in one run, in alternating rounds, each at its better thread count."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+
+from orchestrator.placement.backends import synchronise
+
+
+def seconds_per_call(function: Callable[[], object], budget: float) -> float:
+    """The mean over at least two calls, after one that wakes the caches and threads."""
+    function()
+    synchronise()
+    calls, began = 0, time.perf_counter()
+    while calls < 2 or time.perf_counter() - began < budget:
+        function()
+        calls += 1
+    synchronise()
+    return (time.perf_counter() - began) / calls
+
+
+def race(
+    contenders: dict[str, Callable[[], object]], threads: Sequence[int], rounds: int = 7, budget: float = 0.2
+) -> dict[str, float]:
+    """Each contender's median seconds per call."""
+
+    def timed(name: str, count: int) -> float:
+        torch.set_num_threads(count)
+        return seconds_per_call(contenders[name], budget)
+
+    before = torch.get_num_threads()
+    best = {name: min(threads, key=lambda count, name=name: timed(name, count)) for name in contenders}
+    times = [{name: timed(name, best[name]) for name in contenders} for _ in range(rounds)]
+    torch.set_num_threads(before)
+    return {name: statistics.median(one[name] for one in times) for name in contenders}

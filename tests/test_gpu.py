@@ -1,0 +1,38 @@
+"""On a real GPU. Needs only torch and pytest."""
+
+import pytest
+import torch
+from helpers import ZOO, ids, looped, mlp, rand, train_both, zoo_case
+
+import orchestrator as orc
+from orchestrator.fusion import trees
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU was found")
+
+
+def on_gpu(model, batch, **options):
+    train_both(model.cuda(), looped(model), lambda: trees.map_tensors(torch.Tensor.cuda, batch()), **options)
+
+
+@pytest.mark.parametrize("split", [False, True])
+@pytest.mark.parametrize("name", ZOO)
+def test_layers(name, split):
+    on_gpu(*zoo_case(name, split))
+
+
+@pytest.mark.parametrize("look", [False, True])
+@pytest.mark.parametrize("options", [{}, {"execution": "streams"}, {"cuda_graphs": True}])
+def test_mixed_groups(options, look):
+    model = orc.Ensemble([mlp(4, width, 3) for width in (6, 7, 6, 7, 8)], **options)
+    on_gpu(model, lambda: (rand(5, 4, grad=True),), steps=10, look=look)
+
+
+@pytest.mark.parametrize("labels", [lambda: ids(20, high=7), lambda: rand(20, 8).relu()])
+def test_routed(labels):
+    on_gpu(orc.Routed([mlp() for _ in range(8)], execution="fused"), lambda: (rand(20, 4), labels()), steps=20, look=False)
+
+
+def test_bf16_autocast():
+    model, x = orc.Ensemble([mlp() for _ in range(3)], execution="fused").float().cuda(), torch.randn(5, 4).cuda()
+    with torch.autocast("cuda", torch.bfloat16):
+        torch.testing.assert_close(model(x), looped(model)(x), rtol=0.03, atol=0.03)

@@ -1,0 +1,166 @@
+"""MLflow, the Ray dashboard and Prometheus, for real."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import sys
+import urllib.parse
+import urllib.request
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from commands import OWN, ROOT, result_of, script, started, train, until
+
+from orchestrator.cli.main import main
+from orchestrator.tracking import events, mlflow_sink
+
+PANELS = json.loads((ROOT / "dashboards/grafana/dashboards/orchestrator.json").read_text())["panels"]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def fetch(url):
+    with suppress(OSError), urllib.request.urlopen(url, timeout=5) as response:
+        return response.read()
+    return None
+
+
+def runs():
+    client = mlflow_sink._client(mlflow_sink.resolve(None))
+    return client.search_runs([client.get_experiment_by_name("orchestrator").experiment_id])
+
+
+def test_runs_started_together_on_a_new_store_and_their_status(work, child_env):
+    endless = script("train", *OWN, "placement=local", "train.epochs=100000", "output_dir=endless")
+    with started(endless, child_env) as first, started(script("train", *OWN, "model.broken=true", "placement=local"), child_env) as second:
+        with started(script("train", *OWN, "placement=local"), child_env) as third:
+            third.wait()
+        second.wait(1)
+        until(Path("endless/metrics.jsonl").exists)
+        first.process.send_signal(signal.SIGTERM)
+        first.wait(143)
+    status = {run.info.status: run.info.run_id for run in runs()}
+    assert set(status) == {"FINISHED", "FAILED", "KILLED"}
+    assert main(["train", "resume=endless", "train.epochs=1"]) == 0
+    assert result_of("endless")["mlflow_run_id"] == status["KILLED"]
+    assert sorted(run.info.status for run in runs()) == ["FAILED", "FINISHED", "FINISHED"]
+
+
+def test_odd_names_lose_no_metric(work):
+    names = ["a=b (50%)", "a+b (50%)", "../up", "Zürich", "x/", "$y$"]
+    Path("t.csv").write_text("group,x,y\n" + "".join(f"{names[n % 6]},{n}.5,{n}.25\n" for n in range(60)), encoding="utf-8")
+    job = ["model=routed", "data=table", "data.path=t.csv", "data.target=y", "data.route_by=group", "train.epochs=1"]
+    train("out", *job, "tracking.enabled=true", "data.validation_fraction=0.3")
+    (run,) = runs()
+    rows = [value for name, value in run.data.metrics.items() if name.startswith("label_rows/")]
+    assert (len(rows), sum(rows)) == (6, 34)
+    assert (run.data.params["data.route_by"], run.data.tags["placement"]) == ("group", "local")
+
+
+@pytest.mark.parametrize("listening", [False, True])
+def test_a_server_that_is_down_or_silent_costs_one_warning(work, capsys, monkeypatch, listening):
+    monkeypatch.setattr(mlflow_sink, "_SERVER_SECONDS", 1)
+    with socket.socket() as server:
+        server.bind(("127.0.0.1", 0))
+        if listening:
+            server.listen()
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:secret@127.0.0.1:{server.getsockname()[1]}")
+        assert train("out", *OWN, "tracking.enabled=true")["mlflow_run_id"] is None
+    output = capsys.readouterr().out
+    assert output.count("Warning: MLflow") == 1 and "secret" not in output
+    assert Path("out/metrics.jsonl").read_text().count("train/loss") == 20
+
+
+@pytest.fixture
+def page():
+    """Set SCREENSHOTS to a folder to keep what it shows."""
+    if not shutil.which("chromium"):
+        pytest.skip("Chromium is missing")
+    from playwright.sync_api import sync_playwright
+
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+    with sync_playwright() as playwright:
+        only_here = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=[*quiet, only_here])
+        page = browser.new_page(viewport={"width": 1500, "height": 900})
+        page.set_default_timeout(60_000)
+        yield page
+        browser.close()
+
+
+def keep(page, name):
+    if "SCREENSHOTS" in os.environ:
+        page.wait_for_timeout(2000)
+        page.screenshot(path=Path(os.environ["SCREENSHOTS"], name))
+
+
+def test_compare_and_its_link_to_mlflow(work, child_env, request):
+    job = ["compare.placements=[local]", "train.epochs=4", "output_dir=out"]
+    with started(script("compare", *job), child_env) as command:
+        output = command.wait()
+    assert re.search(r"baseline +[\d,]+ +1\.00x", output) and Path("out/comparison.png").exists()
+    page, port = request.getfixturevalue("page"), free_port()
+    link = re.search(r"Comparison: (\S+)", output)[1].replace(":5000", f":{port}")
+    env = child_env | mlflow_sink._SETTINGS | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    with started([sys.executable, "-m", "mlflow", "ui", "--port", str(port), "--workers", "1"], env):
+        until(lambda: fetch(f"http://127.0.0.1:{port}/health"))
+        page.goto(link)
+        page.get_by_placeholder("Search metric charts").fill("samples_per_second|step_ms/(members|optimiser)")
+        chart = page.locator("[data-testid=experiment-view-compare-runs-card]", has_text="result/samples_per_second")
+        for name in ("baseline", "local"):
+            speed = result_of(f"out/{name}")["samples_per_second"]
+            chart.get_by_text(f"{speed:.2f}").first.wait_for()
+            assert name in chart.inner_text()
+        keep(page, "mlflow.png")
+
+
+@pytest.fixture(scope="module")
+def live(tmp_path_factory, child_env):
+    """A placed run that goes on, with a HOME of its own."""
+    if not shutil.which("chromium") and not shutil.which("prometheus"):
+        pytest.skip("Chromium and Prometheus are missing")
+    home = tmp_path_factory.mktemp("live")
+    env = {name: value for name, value in child_env.items() if not name.startswith("RAY_")} | {"HOME": str(home)}
+    job = script("train", "+placement=fractional", "placement.workers=2", "train.epochs=100000", "tracking.enabled=false")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(home)
+        with started(job, env) as command:
+            until(lambda: "rows/s" in command.output)
+            yield command, env
+            command.process.terminate()
+            command.wait(143)
+
+
+def test_the_ray_dashboard_shows_the_actors(live, page):
+    url, token = re.search(r"Ray dashboard: (\S+).*cat (\S+)\)", live[0].output).groups()
+    page.goto(url)
+    page.locator("input[type=password]").fill(Path(token).read_text())
+    page.get_by_role("button", name="Submit").click()
+    for text in ("coordinator on ", "members[0-15]", "members[16-31]"):
+        page.get_by_text(text).first.wait_for()
+    assert re.search(r"worker-1-\w{4}", page.inner_text("body"))
+    keep(page, "ray.png")
+
+
+def test_prometheus_has_data_for_every_panel(live, work):
+    if not shutil.which("prometheus"):
+        pytest.skip("Prometheus is missing")
+    config, address = Path(live[1]["HOME"], ".ray", "orchestrator-prometheus.yml"), f"127.0.0.1:{free_port()}"
+    shutil.copy(ROOT / "dashboards/prometheus.yml", config)
+    with started(["prometheus", f"--config.file={config}", "--storage.tsdb.path=data", f"--web.listen-address={address}"], live[1]):
+        for panel in (panel for panel in PANELS if "GPU" not in panel["title"]):
+            url = f"http://{address}/api/v1/query?query={urllib.parse.quote(panel['targets'][0]['expr'])}"
+            assert until(lambda url=url: (body := fetch(url)) and json.loads(body)["data"]["result"], 90), panel["title"]
+
+
+def test_the_gpu_panels_query_series_that_a_run_exports():
+    exported = events.series(events.Metrics(0, {"gpu_utilisation/gpu_0": 1, "gpu_memory_mb/gpu_0": 1}))
+    queried = {panel["targets"][0]["expr"] for panel in PANELS if "GPU" in panel["title"]}
+    assert queried == {f"ray_orchestrator_{name}" for name, _, _ in exported}
