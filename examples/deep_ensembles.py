@@ -15,9 +15,9 @@ from pathlib import Path
 from orchestrator.cli.main import main
 
 PROTOCOL = [
-    "placement=local", "data=table", "data.task=regression", "data.test_fraction=0.1", "data.split_seed=1", "data.repeats=20",
-    "model=ensemble", "model.members=5", "model.hidden=50", "loss=gaussian_nll", "optimizer.lr=0.01",
-    "train.epochs=40", "train.batch_size=100", "tracking.enabled=false",
+    "placement=local", "data=table", "data.task=regression", "data.test_fraction=0.1", "data.split_seed=1",
+    "data.repeats=20", "model=ensemble", "model.members=5", "model.hidden=50", "loss=gaussian_nll",
+    "optimizer.lr=0.01", "train.epochs=40", "train.batch_size=100", "tracking.enabled=false",
 ]  # fmt: skip
 
 if __name__ == "__main__":

@@ -50,10 +50,18 @@ class Command:
     def __init__(self, arguments, env):
         self.mark = uuid.uuid4().hex
         self.log = Path(f"log-{self.mark}").resolve()
-        env = {name: value for name, value in env.items() if not name.startswith("RAY_") or name in ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN_PATH")}
+        env = {
+            name: value
+            for name, value in env.items()
+            if not name.startswith("RAY_") or name in ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN_PATH")
+        }
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
-                arguments, env=env | {"TEST_MARK": self.mark, "SPT_NOENV": "1"}, stdout=log, stderr=log, start_new_session=True
+                arguments,
+                env=env | {"TEST_MARK": self.mark, "SPT_NOENV": "1"},
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
             )
 
     @property

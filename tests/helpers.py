@@ -194,7 +194,10 @@ ZOO = {
         _floats(2, 2, 5, 4),
     ),
     "transformer": (lambda: nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True).double(), _floats(3, 5, 4)),
-    "transformer_eval": (lambda: nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).double().eval(), _floats(3, 5, 4)),
+    "transformer_eval": (
+        lambda: nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).double().eval(),
+        _floats(3, 5, 4),
+    ),
     "lstm": (lambda: nn.LSTM(4, 3, 2, bidirectional=True, batch_first=True).double(), _floats(2, 5, 4)),
     "lstm_projected": (lambda: nn.LSTM(4, 3, proj_size=2, bias=False).double(), _floats(5, 2, 4)),
     "gru": (lambda: nn.GRU(4, 3, 2).double(), lambda: (rand(5, 2, 4, grad=True), rand(2, 2, 3, grad=True))),

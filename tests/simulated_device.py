@@ -10,13 +10,21 @@ import orchestrator as orc
 _setup_privateuseone_for_python_backend("sim")
 DEVICE = torch.device("sim", 0)
 aten = torch.ops.aten
-TAKE_CPU_INDICES = (aten.copy_.default, aten.index.Tensor, aten.index_put_.default, aten._index_put_impl_.default, aten.index_put.default)
+TAKE_CPU_INDICES = (
+    aten.copy_.default,
+    aten.index.Tensor,
+    aten.index_put_.default,
+    aten._index_put_impl_.default,
+    aten.index_put.default,
+)
 
 
 class Simulated(torch.Tensor):
     @staticmethod
     def __new__(cls, values):
-        self = torch.Tensor._make_wrapper_subclass(cls, values.shape, values.stride(), values.storage_offset(), dtype=values.dtype, device=DEVICE)
+        self = torch.Tensor._make_wrapper_subclass(
+            cls, values.shape, values.stride(), values.storage_offset(), dtype=values.dtype, device=DEVICE
+        )
         self.values_ = values
         return self
 
@@ -24,6 +32,10 @@ class Simulated(torch.Tensor):
     def __torch_function__(cls, func, types, args=(), kwargs=None):
         if func is torch.Tensor.data_ptr:
             return args[0].values_.data_ptr()
+        if func is torch.Tensor.backward:  # not below, so that this method still applies during the backward
+            return torch.autograd.graph._engine_run_backward(
+                args, (torch.ones_like(args[0]),), False, False, (), True, True
+            )
         if func is torch.Tensor.tolist:
             return args[0].values_.tolist()
         if func == torch.Tensor.data.__set__:
@@ -65,8 +77,16 @@ def there(tensor):
 
 def moved(model):
     for module in model.modules():
-        module._parameters.update({n: torch.nn.Parameter(there(p)) for n, p in module._parameters.items() if p is not None and not isinstance(p, Simulated)})
-        module._buffers.update({n: there(b) for n, b in module._buffers.items() if b is not None and not isinstance(b, Simulated)})
+        module._parameters.update(
+            {
+                n: torch.nn.Parameter(there(p))
+                for n, p in module._parameters.items()
+                if p is not None and not isinstance(p, Simulated)
+            }
+        )
+        module._buffers.update(
+            {n: there(b) for n, b in module._buffers.items() if b is not None and not isinstance(b, Simulated)}
+        )
     return model
 
 

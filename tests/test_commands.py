@@ -23,7 +23,18 @@ from orchestrator.data import images
 
 
 def test_the_main_job_stays_on_this_machine_and_leaves_nothing(work, child_env):
-    tracer = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", "trace=connect,bind,sendto", "-e", "signal=none", "-o", "trace"]
+    tracer = [
+        "strace",
+        "-f",
+        "--seccomp-bpf",
+        "-qq",
+        "-e",
+        "trace=connect,bind,sendto",
+        "-e",
+        "signal=none",
+        "-o",
+        "trace",
+    ]
     tracer = tracer if shutil.which("strace") else []
     with started([*tracer, *script("train", "+placement=fractional", "output_dir=out")], child_env) as command:
         output = command.wait()
@@ -45,14 +56,24 @@ def test_the_main_job_stays_on_this_machine_and_leaves_nothing(work, child_env):
 def test_every_placement_has_the_baselines_losses_and_the_same_metric_names(work, ray_session):
     expected = train("baseline", "placement=baseline", "train.epochs=3")["train_loss"]
     for placement in ("local", "cpu_workers", "per_gpu", "fractional", "auto"):
-        result = train(placement, f"placement={placement}", "train.epochs=3", "tracking.timeline=3", *["placement.workers=2"] * (placement != "per_gpu"))
+        result = train(
+            placement,
+            f"placement={placement}",
+            "train.epochs=3",
+            "tracking.timeline=3",
+            *["placement.workers=2"] * (placement != "per_gpu"),
+        )
         assert result["train_loss"] == pytest.approx(expected, rel=1e-4)
     assert (result["placement"], result["predicted_step_seconds"] > 0) == ("local", True)
 
     def names(run):
-        return {name for line in Path(run, "metrics.jsonl").read_text().splitlines() for name in json.loads(line)["values"]}
+        return {
+            name for line in Path(run, "metrics.jsonl").read_text().splitlines() for name in json.loads(line)["values"]
+        }
 
-    assert {name for name in names("fractional") if "worker" not in name} | {"cpu/coordinator"} == names("baseline") | {"cpu/coordinator"}
+    assert {name for name in names("fractional") if "worker" not in name} | {"cpu/coordinator"} == names("baseline") | {
+        "cpu/coordinator"
+    }
     assert {"busy/worker_1", "memory_mb/worker_1", "step_ms/transfer", "step_ms/head"} <= names("fractional")
     assert torch.cuda.is_available() or not any("gpu" in name for name in names("fractional"))
     spans = [(e["tid"], e["name"]) for e in json.loads(Path("fractional/timeline.json").read_text())["traceEvents"]]
@@ -69,8 +90,20 @@ def test_a_users_own_files_in_the_working_directory(work, child_env):
     shutil.copy(ROOT / "tests" / "users_own.py", "mine.py")
     Path("conf/model").mkdir(parents=True)
     Path("conf/model/net.yaml").write_text("_target_: mine.Net\nmembers: 3\n")
-    arguments = ["--config-dir", "conf", "model=net", "+data._target_=mine.Points", "data.rows=400", "loss._target_=mine.smoothed"]
-    arguments += ["loss.amount=0.05", "optimizer._target_=torch.optim.RMSprop", "optimizer.alpha=0.9", "optimizer.lr=0.01"]
+    arguments = [
+        "--config-dir",
+        "conf",
+        "model=net",
+        "+data._target_=mine.Points",
+        "data.rows=400",
+        "loss._target_=mine.smoothed",
+    ]
+    arguments += [
+        "loss.amount=0.05",
+        "optimizer._target_=torch.optim.RMSprop",
+        "optimizer.alpha=0.9",
+        "optimizer.lr=0.01",
+    ]
     arguments += ["+placement=cpu_workers", "tracking.enabled=false", "tracking.dashboard=false", "output_dir=out"]
     with started(script("train", *arguments), child_env | {"PYTHONPATH": ""}) as command:
         command.wait()
@@ -79,7 +112,13 @@ def test_a_users_own_files_in_the_working_directory(work, child_env):
 
 
 def test_independent_training_gives_the_coupled_weights(work, ray_session):
-    job = ["model=ensemble", "train.epochs=3", "train.bootstrap=true", "train.clip=0.5", "optimizer.lr=[0.01,0.001,0.003]"]
+    job = [
+        "model=ensemble",
+        "train.epochs=3",
+        "train.bootstrap=true",
+        "train.clip=0.5",
+        "optimizer.lr=[0.01,0.001,0.003]",
+    ]
     job += ["train.schedule=cosine", "data.validation_fraction=0.1", "train.patience=1"]
     coupled = train("coupled", *job)
     alone = train("alone", *job, "placement=cpu_workers", "placement.workers=2", "train.independent=true")
@@ -117,7 +156,11 @@ def test_bad_options_are_refused_and_leave_nothing(work, capsys, argument, messa
     [
         ("import orchestrator as orc; [getattr(orc, name) for name in orc.__all__]", "ray hydra mlflow pandas rich"),
         ("from orchestrator.cli.main import main; main(['train', '+placment=x'])", "torch ray mlflow"),
-        ("from orchestrator.cli.main import main; assert not main(['train', 'train.epochs=1', 'tracking.enabled=false'])", "ray"),
+        (
+            "from orchestrator.cli.main import main; assert not main(['train', 'train.epochs=1', "
+            "'tracking.enabled=false'])",
+            "ray",
+        ),
     ],
 )
 def test_what_is_not_imported(work, child_env, code, unwanted):
@@ -126,15 +169,31 @@ def test_what_is_not_imported(work, child_env, code, unwanted):
 
 
 def test_the_wheel_runs_outside_the_checkout(work, child_env):
-    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", work], cwd=ROOT, check=True, timeout=120)
+    subprocess.run(
+        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", work], cwd=ROOT, check=True, timeout=120
+    )
     shutil.unpack_archive(next(work.glob("*.whl")), "site", "zip")
-    code = "from orchestrator.cli import compose, main; assert 'site' in compose.CONF.parts; exit(main.main(['plan', '+placement=local']))"
+    code = "from orchestrator.cli import compose, main; assert 'site' in compose.CONF.parts\n"
+    code += "exit(main.main(['plan', '+placement=local']))"
     with started([sys.executable, "-c", code], child_env | {"PYTHONPATH": str(work / "site")}) as command:
         assert "members 0-31: fused" in command.wait()
 
 
 def test_multirun(work):
-    assert main(["train", "-m", "+placement=baseline,local", "train.epochs=1", "tracking.enabled=false", "output_dir=o", *OWN]) == 0
+    assert (
+        main(
+            [
+                "train",
+                "-m",
+                "+placement=baseline,local",
+                "train.epochs=1",
+                "tracking.enabled=false",
+                "output_dir=o",
+                *OWN,
+            ]
+        )
+        == 0
+    )
     assert [result_of(f"o/{n}")["placement"] for n in (0, 1)] == ["baseline", "local"]
 
 
@@ -142,7 +201,9 @@ def test_bf16(work):
     assert train("out", "train.precision=bf16", "train.epochs=6", "optimizer.lr=0.003")["test"]["accuracy"] > 0.85
 
 
-needs_fashion = pytest.mark.skipif(not images.FASHION_DEBIAN.is_dir(), reason="Debian's dataset-fashion-mnist is missing")
+needs_fashion = pytest.mark.skipif(
+    not images.FASHION_DEBIAN.is_dir(), reason="Debian's dataset-fashion-mnist is missing"
+)
 
 
 @needs_fashion
@@ -155,7 +216,9 @@ def test_fashion_mnist_with_every_model(work, model):
 @needs_fashion
 def test_fashion_mnist_is_downloaded_and_checked(work, monkeypatch, capsys):
     shutil.copytree(images.FASHION_DEBIAN, "served")
-    server = http.server.HTTPServer(("127.0.0.1", 0), functools.partial(http.server.SimpleHTTPRequestHandler, directory="served"))
+    server = http.server.HTTPServer(
+        ("127.0.0.1", 0), functools.partial(http.server.SimpleHTTPRequestHandler, directory="served")
+    )
     threading.Thread(target=server.serve_forever, daemon=True).start()
     monkeypatch.setattr(images, "FASHION_URL", f"http://127.0.0.1:{server.server_port}/")
     monkeypatch.setattr(images, "FASHION_DEBIAN", work / "absent")

@@ -52,9 +52,13 @@ def test_every_fault_in_one_run(work, child_env, ray_session):
     identical("out", "calm")
 
 
-@pytest.mark.parametrize(("number", "placement"), [(signal.SIGINT, PLACED), (signal.SIGTERM, PLACED), (signal.SIGTERM, ["placement=local"])])
+@pytest.mark.parametrize(
+    ("number", "placement"), [(signal.SIGINT, PLACED), (signal.SIGTERM, PLACED), (signal.SIGTERM, ["placement=local"])]
+)
 def test_a_signal_to_the_whole_group_ends_in_a_checkpoint(work, child_env, number, placement):
-    with started(script("train", *OWN, *placement, *QUIET, "train.epochs=100000", "output_dir=out"), child_env) as command:
+    with started(
+        script("train", *OWN, *placement, *QUIET, "train.epochs=100000", "output_dir=out"), child_env
+    ) as command:
         until(Path("out/metrics.jsonl").exists)
         os.killpg(command.process.pid, number)
         output = command.wait(128 + number)
@@ -75,13 +79,21 @@ def test_an_exception_in_a_member_is_shown_and_not_retried(work, child_env):
 def rewound(source, target, keep=1):
     """A copy of a finished run as it was a few checkpoints before its end."""
     shutil.copytree(source, target)
-    for path in [*sorted(Path(target, "checkpoints").iterdir())[keep:], Path(target, "model.safetensors"), Path(target, "result.json")]:
+    for path in [
+        *sorted(Path(target, "checkpoints").iterdir())[keep:],
+        Path(target, "model.safetensors"),
+        Path(target, "result.json"),
+    ]:
         path.unlink()
 
 
 def test_resuming_under_other_placements(work, ray_session):
     train("calm", *JOB, "train.keep_checkpoints=6")
-    for name, placement in {"same": [], "loop": ["placement=baseline"], "three": ["placement=cpu_workers", "placement.workers=3"]}.items():
+    for name, placement in {
+        "same": [],
+        "loop": ["placement=baseline"],
+        "three": ["placement=cpu_workers", "placement.workers=3"],
+    }.items():
         rewound("calm", name)
         assert main(["train", f"resume={name}", *placement]) == 0
         assert_close(weights(name), weights("calm"))
@@ -89,7 +101,13 @@ def test_resuming_under_other_placements(work, ray_session):
 
 
 def test_early_stopping_state_is_resumed(work):
-    job = ["model=ensemble", "optimizer.lr=[0.3,0.01,1e6]", "data.validation_fraction=0.2", "train.patience=1", "train.epochs=9"]
+    job = [
+        "model=ensemble",
+        "optimizer.lr=[0.3,0.01,1e6]",
+        "data.validation_fraction=0.2",
+        "train.patience=1",
+        "train.epochs=9",
+    ]
     calm = train("calm", *job, "train.checkpoint_every=50")
     rewound("calm", "out")
     assert main(["train", "resume=out"]) == 0
@@ -97,7 +115,14 @@ def test_early_stopping_state_is_resumed(work):
     assert result_of("out")["members"] == calm["members"]
 
 
-@pytest.mark.parametrize("damage", [lambda raw: raw[:-9], lambda raw: raw[:-1] + bytes([raw[-1] ^ 1]), lambda raw: raw.replace(b'step\\", 56', b'step\\", 57')])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda raw: raw[:-9],
+        lambda raw: raw[:-1] + bytes([raw[-1] ^ 1]),
+        lambda raw: raw.replace(b'step\\", 56', b'step\\", 57'),
+    ],
+)
 def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(work, capsys, damage):
     train("calm", *JOB)
     rewound("calm", "out", keep=2)
@@ -154,7 +179,10 @@ def test_the_socket_is_private_and_messages_use_no_named_memory():
     assert stat.S_IMODE(os.stat(os.path.dirname(listener.address)).st_mode) == 0o700
     one, other = shared.connect(listener.address), listener.accept(5)
     assert not os.path.exists(os.path.dirname(listener.address))
-    messages = [torch.randn(size) for size in (3, 0, 20_000_000, 5)] + [torch.randn(4, 6).bfloat16()[::2].t(), torch.tensor(True)]
+    messages = [torch.randn(size) for size in (3, 0, 20_000_000, 5)] + [
+        torch.randn(4, 6).bfloat16()[::2].t(),
+        torch.tensor(True),
+    ]
     for message in messages:  # none is read yet, so none may be overwritten
         one.send(message)
     assert_close([other.receive(5) for _ in messages], messages)

@@ -29,7 +29,9 @@ def test_mixed_groups(options, look):
 
 @pytest.mark.parametrize("labels", [lambda: ids(20, high=7), lambda: rand(20, 8).relu()])
 def test_routed(labels):
-    on_gpu(orc.Routed([mlp() for _ in range(8)], execution="fused"), lambda: (rand(20, 4), labels()), steps=20, look=False)
+    on_gpu(
+        orc.Routed([mlp() for _ in range(8)], execution="fused"), lambda: (rand(20, 4), labels()), steps=20, look=False
+    )
 
 
 def test_bf16_autocast():

@@ -26,7 +26,9 @@ def equal(count, memory=1 << 20):
 
 
 @pytest.mark.parametrize("gpus", [1, 2, 8])
-@pytest.mark.parametrize(("fraction", "per_gpu", "on_first"), [(1, 1, 1), (0.5, 2, 1), (1 / 3, 3, 2), (0.25, 4, 3), (0.18, 5, 5)])
+@pytest.mark.parametrize(
+    ("fraction", "per_gpu", "on_first"), [(1, 1, 1), (0.5, 2, 1), (1 / 3, 3, 2), (0.25, 4, 3), (0.18, 5, 5)]
+)
 def test_every_gpu_is_used_and_none_overfilled(gpus, fraction, per_gpu, on_first):
     made = plan(machine(*[16] * gpus), equal(1000), Placement("fractional", fraction=fraction))
     assert Counter(slot.gpu for slot in made.workers) == {0: on_first} | dict.fromkeys(range(1, gpus), per_gpu)

@@ -46,6 +46,7 @@ SAVED = {
     "old mac": CLEAN.replace("\n", "\r"),
     "title": f"Flats, sold in 2024\n\n{CLEAN}",
     "padded title": f"Flats,,,,\n,,,,\n{CLEAN}",
+    "fenced": f"```csv\n{CLEAN}```\n",
     "sep line": "sep=;\n" + CLEAN.replace(",", ";"),
     "empty rows": CLEAN.replace("\n", "\n\n,,,,\n"),
     "names": "\n".join([HEADER.upper().replace(",", " , "), *ROWS]),
@@ -53,7 +54,10 @@ SAVED = {
     "trailing delimiter": "\n".join([HEADER, *(row + "," for row in ROWS)]),
     "index column": "\n".join([f",{HEADER}", *(f"{n},{row}" for n, row in enumerate(ROWS))]),
     "joined files": "\n".join([HEADER, *ROWS[:9], HEADER, *ROWS[9:]]),
-    **{f"missing as {word}": CLEAN.replace(",,", f",{word},") for word in ("NA", "n/a", "NULL", "?", "-", "#N/A", "nan")},
+    **{
+        f"missing as {word}": CLEAN.replace(",,", f",{word},")
+        for word in ("NA", "n/a", "NULL", "?", "-", "#N/A", "nan")
+    },
 }
 
 
@@ -72,7 +76,9 @@ def test_everything_is_learnt_from_the_training_rows(work):
     data = load("x,colour,price\n1,red,10.5\n3,Red ,20.5\n,blue,30.5\n2,blue,20.5\n", test_fraction=0)
     x, y = data.train.tensors
     spread = math.sqrt(2 / 3)
-    assert_close(torch.tensor(sorted(x.tolist())), torch.tensor([[-1 / spread, 0, 1], [0, 1, 0], [0, 1, 0], [1 / spread, 0, 1]]))
+    assert_close(
+        torch.tensor(sorted(x.tolist())), torch.tensor([[-1 / spread, 0, 1], [0, 1, 0], [0, 1, 0], [1 / spread, 0, 1]])
+    )
     assert_close(sorted((y * data.facts.scale + data.facts.center).tolist()), [10.5, 20.5, 20.5, 30.5])
     assert_close(load(CLEAN).train.tensors[0][:, 0].mean(), torch.tensor(0.0))
 
@@ -82,7 +88,14 @@ def test_everything_is_learnt_from_the_training_rows(work):
     [
         ("", {}, "is empty"),
         (HEADER, {}, "no rows"),
-        ("\n".join(ROWS).replace("Zürich", "1").replace("Bern", "2").replace("Genève", "3").replace("flat-", ""), {}, "header should be"),
+        (CLEAN + "Total,4800.5,,,46000.1", {}, "Row 62.*a total"),
+        ("x,price\n" + "".join(f"{n},{n}.5\n" for n in range(8)) + "28,32.0", {}, "Row 10.*a total"),
+        (edited(3, "city", "Be\0rn"), {}, "Row 3.*NUL"),
+        (
+            "\n".join(ROWS).replace("Zürich", "1").replace("Bern", "2").replace("Genève", "3").replace("flat-", ""),
+            {},
+            "header should be",
+        ),
         (CLEAN, {"target": "prize"}, "no column 'prize'.*Did you mean 'price'"),
         (CLEAN, {"route_by": "PRICE"}, "both column 'price'"),
         (edited(7, "price", ""), {}, "'price'.*missing in row 7"),
@@ -110,7 +123,9 @@ def test_the_loss_is_each_members_own_and_the_prediction_their_mixture():
     output = torch.tensor([[[-1.0, unit]], [[1.0, unit]]])
     assert_close(objective.losses(output, torch.zeros(1)), torch.full((2,), 0.5 * math.log(2 * math.pi) + 0.5))
     prediction = objective.predict(output, 0.0)
-    assert [t.item() for t in (prediction.mean, prediction.noise, prediction.disagreement)] == pytest.approx([10, 4, 4], rel=1e-5)
+    assert [t.item() for t in (prediction.mean, prediction.noise, prediction.disagreement)] == pytest.approx(
+        [10, 4, 4], rel=1e-5
+    )
     classes = Objective("cross_entropy", Facts("classification", 2, [1]))
     metrics = classes.metrics(torch.tensor([[[0.9, 0.1]], [[0.5, 0.5]]]).log(), torch.tensor([0]), 0.0)
     assert metrics == pytest.approx({"accuracy": 1, "nll": -math.log(0.7), "calibration_error": 0.3})
@@ -125,7 +140,11 @@ def flats(work):
 def test_regression_end_to_end(flats, capsys):
     result = train("run", *JOB, "train.epochs=60", "train.bootstrap=true")
     assert result["test"]["rmse"] < flats.price.std() / 3 and len(result["members"]) == 5
-    assert {path.name for path in Path("run").glob("*.png")} == {"learning_curves.png", "calibration.png", "predicted_against_true.png"}
+    assert {path.name for path in Path("run").glob("*.png")} == {
+        "learning_curves.png",
+        "calibration.png",
+        "predicted_against_true.png",
+    }
     new = flats.drop(columns="price").iloc[::-1, ::-1].assign(**{"=note": ["=1+1", "@x", "-3.5"] * 20})
     new.to_csv("new.csv", index=False, sep=";", decimal=",")
     for output in ("p.csv", "p.xlsx"):
@@ -144,12 +163,18 @@ def test_one_net_per_group_and_class_names(flats, capsys, ray_session):
     job = [*JOB, "model=routed", "data.route_by=city", "train.epochs=40"]
     result = train("run", *job)
     assert [entry["label"] for entry in result["labels"]] == ["Bern", "Genève", "Zürich"]
-    assert train("placed", *job, "placement=cpu_workers", "placement.workers=2")["train_loss"] == pytest.approx(result["train_loss"], rel=1e-3)
+    assert train("placed", *job, "placement=cpu_workers", "placement.workers=2")["train_loss"] == pytest.approx(
+        result["train_loss"], rel=1e-3
+    )
     assert main(["predict", "run=run", "data.path=t.csv", "output=p.csv"]) == 0
     found = pd.read_csv("p.csv")
-    assert (found.prediction == found.price).mean() > 0.85 and np.allclose(found.probability_Dear + found.probability_cheap, 1)
+    assert (found.prediction == found.price).mean() > 0.85 and np.allclose(
+        found.probability_Dear + found.probability_cheap, 1
+    )
     Path("new.csv").write_text(edited(4, "city", "Basel"), encoding="utf-8")
-    assert "Row 4, column 'city' of new.csv, has the label 'Basel'" in refusal(capsys, "predict", "run=run", "data.path=new.csv", "output=q.csv")
+    assert "Row 4, column 'city' of new.csv, has the label 'Basel'" in refusal(
+        capsys, "predict", "run=run", "data.path=new.csv", "output=q.csv"
+    )
 
 
 @pytest.mark.parametrize("placement", ["local", "cpu_workers"])
@@ -158,7 +183,10 @@ def test_a_stopped_member_stays_at_its_best_and_a_diverged_one_is_set_aside(flat
     result = train("run", *job, "optimizer.lr=[0.1,0.0001,1e9]", "train.epochs=25", f"placement={placement}")
     assert [member["status"] for member in result["members"]] == ["stopped", "trained", "diverged"]
     assert "member 2 diverged and is set aside" in capsys.readouterr().out
-    assert all(tensor.isfinite().all() for tensor in weights("run").values()) and result["test"]["rmse"] < 2 * flats.price.std()
+    assert (
+        all(tensor.isfinite().all() for tensor in weights("run").values())
+        and result["test"]["rmse"] < 2 * flats.price.std()
+    )
     for member, epochs in ((0, result["members"][0]["best_epoch"]), (1, 25)):
         train(f"alone{member}", *job, "train.patience=null", "optimizer.lr=[0.1,0.0001,0]", f"train.epochs={epochs}")
         assert_close(weights("run")[f"{member}.0.weight"], weights(f"alone{member}")[f"{member}.0.weight"])
@@ -168,12 +196,16 @@ def test_repeats_and_a_test_file(flats):
     result = train("run", *JOB, "data.repeats=3", "train.epochs=2")
     values = [result_of(f"run/repeat-{n}")["test"]["rmse"] for n in range(3)]
     assert len(set(values)) == 3
-    assert (result["test"]["rmse"], result["test_standard_error"]["rmse"]) == pytest.approx((np.mean(values), np.std(values, ddof=1) / 3**0.5))
+    assert (result["test"]["rmse"], result["test_standard_error"]["rmse"]) == pytest.approx(
+        (np.mean(values), np.std(values, ddof=1) / 3**0.5)
+    )
     shutil.copy("t.csv", "test.csv")
     train("other", *JOB, "data.test_path=test.csv", "train.epochs=1")
     assert json.loads(Path("other/run.json").read_text())["identity"]["train data"].startswith("60 rows")
 
 
 def test_the_deep_ensembles_example(flats, child_env):
-    with started([script("train")[0], str(ROOT / "examples/deep_ensembles.py"), "t.csv:price", "data.repeats=2"], child_env) as command:
+    with started(
+        [script("train")[0], str(ROOT / "examples/deep_ensembles.py"), "t.csv:price", "data.repeats=2"], child_env
+    ) as command:
         assert float(command.wait().split("rmse ")[1].split()[0]) < flats.price.std() / 2

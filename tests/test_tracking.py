@@ -39,7 +39,10 @@ def runs():
 
 def test_runs_started_together_on_a_new_store_and_their_status(work, child_env):
     endless = script("train", *OWN, "placement=local", "train.epochs=100000", "output_dir=endless")
-    with started(endless, child_env) as first, started(script("train", *OWN, "model.broken=true", "placement=local"), child_env) as second:
+    with (
+        started(endless, child_env) as first,
+        started(script("train", *OWN, "model.broken=true", "placement=local"), child_env) as second,
+    ):
         with started(script("train", *OWN, "placement=local"), child_env) as third:
             third.wait()
         second.wait(1)
@@ -55,7 +58,9 @@ def test_runs_started_together_on_a_new_store_and_their_status(work, child_env):
 
 def test_odd_names_lose_no_metric(work):
     names = ["a=b (50%)", "a+b (50%)", "../up", "Zürich", "x/", "$y$"]
-    Path("t.csv").write_text("group,x,y\n" + "".join(f"{names[n % 6]},{n}.5,{n}.25\n" for n in range(60)), encoding="utf-8")
+    Path("t.csv").write_text(
+        "group,x,y\n" + "".join(f"{names[n % 6]},{n}.5,{n}.25\n" for n in range(60)), encoding="utf-8"
+    )
     job = ["model=routed", "data=table", "data.path=t.csv", "data.target=y", "data.route_by=group", "train.epochs=1"]
     train("out", *job, "tracking.enabled=true", "data.validation_fraction=0.3")
     (run,) = runs()
@@ -128,7 +133,9 @@ def live(tmp_path_factory, child_env):
         pytest.skip("Chromium and Prometheus are missing")
     home = tmp_path_factory.mktemp("live")
     env = {name: value for name, value in child_env.items() if not name.startswith("RAY_")} | {"HOME": str(home)}
-    job = script("train", "+placement=fractional", "placement.workers=2", "train.epochs=100000", "tracking.enabled=false")
+    job = script(
+        "train", "+placement=fractional", "placement.workers=2", "train.epochs=100000", "tracking.enabled=false"
+    )
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(home)
         with started(job, env) as command:
@@ -154,10 +161,15 @@ def test_prometheus_has_data_for_every_panel(live, work):
         pytest.skip("Prometheus is missing")
     config, address = Path(live[1]["HOME"], ".ray", "orchestrator-prometheus.yml"), f"127.0.0.1:{free_port()}"
     shutil.copy(ROOT / "dashboards/prometheus.yml", config)
-    with started(["prometheus", f"--config.file={config}", "--storage.tsdb.path=data", f"--web.listen-address={address}"], live[1]):
+    with started(
+        ["prometheus", f"--config.file={config}", "--storage.tsdb.path=data", f"--web.listen-address={address}"],
+        live[1],
+    ):
         for panel in (panel for panel in PANELS if "GPU" not in panel["title"]):
             url = f"http://{address}/api/v1/query?query={urllib.parse.quote(panel['targets'][0]['expr'])}"
-            assert until(lambda url=url: (body := fetch(url)) and json.loads(body)["data"]["result"], 90), panel["title"]
+            assert until(lambda url=url: (body := fetch(url)) and json.loads(body)["data"]["result"], 90), panel[
+                "title"
+            ]
 
 
 def test_the_gpu_panels_query_series_that_a_run_exports():

@@ -20,12 +20,17 @@ from orchestrator.placement.options import Placement
 def declared_gpus(ray):
     model = orc.Ensemble([mlp() for _ in range(8)])
     held = survey.loads(model)
-    with survey.staffed(survey.plan_for(model, Placement("fractional", fraction=1 / 3, workers=3), held), held, True) as crew:
+    with survey.staffed(
+        survey.plan_for(model, Placement("fractional", fraction=1 / 3, workers=3), held), held, True
+    ) as crew:
         ids = {role: found["gpu_ids"] for role, found in crew.found.items()}
         assert ids["coordinator"] == ids["worker-0"] == ids["worker-1"] != ids["worker-2"], ids
         assert all(len(own) == 1 for own in ids.values())
         left = ray.available_resources
-        until(lambda: sum(v for k, v in left().items() if k.startswith("GPU_group_1_")) == pytest.approx(2 / 3, abs=1e-3), 20)
+        until(
+            lambda: sum(v for k, v in left().items() if k.startswith("GPU_group_1_")) == pytest.approx(2 / 3, abs=1e-3),
+            20,
+        )
         sys.modules["orchestrator.cluster.crew"].BUSY_SECONDS = 1
         with pytest.raises(orc.OrchestratorError, match="The cluster is busy"), orc.place(model, "per_gpu"):
             pass
@@ -56,22 +61,36 @@ with runtime.private_settings() as (folder, home):
     os.environ.update(HOME=str(home), RAY_TMPDIR=str(folder))
     (folder / "ray").mkdir()
     options = {"num_cpus": 2, "object_store_memory": 100 << 20, "node_ip_address": "127.0.0.1"}
-    cluster = Cluster(True, head_node_args=options | {"num_gpus": 2, "include_dashboard": False, "temp_dir": str(folder)})
+    cluster = Cluster(
+        True, head_node_args=options | {"num_gpus": 2, "include_dashboard": False, "temp_dir": str(folder)}
+    )
     try:
         second = cluster.add_node(**options)
         os.environ["HOME"] = real_home
         import users_own  # noqa: F401
 
-        placed = ["placement=cpu_workers", "placement.workers=2", f"placement.address={cluster.address}", "placement.timeout=20"]
+        placed = [
+            "placement=cpu_workers",
+            "placement.workers=2",
+            f"placement.address={cluster.address}",
+            "placement.timeout=20",
+        ]
         same_as_the_loop("default", placed, "train.epochs=1", "optimizer=sgd")
         with runtime.session(cluster.address, cpus=2):
             same_as_the_loop("routed", placed, "train.epochs=1", "optimizer=sgd", "model=routed", "data=rotated_digits")
             sharded()
             if not torch.cuda.is_available():
                 declared_gpus(ray)
-            losing = threading.Thread(target=lambda: (until(lambda: list(Path("lost/checkpoints").glob("step*"))), cluster.remove_node(second, False)))
+            losing = threading.Thread(
+                target=lambda: (
+                    until(lambda: list(Path("lost/checkpoints").glob("step*"))),
+                    cluster.remove_node(second, False),
+                )
+            )
             losing.start()
-            result = same_as_the_loop("lost", placed, *OWN, "train.epochs=100", "train.checkpoint_every=20", "optimizer=sgd")
+            result = same_as_the_loop(
+                "lost", placed, *OWN, "train.epochs=100", "train.checkpoint_every=20", "optimizer=sgd"
+            )
             assert result["restarts"] >= 1
     finally:
         for node in cluster.list_all_nodes():

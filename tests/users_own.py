@@ -25,7 +25,9 @@ class Net(nn.Module):
     def __init__(self, members=4, dropout=0.0, broken=False):
         super().__init__()
         last = Broken if broken else nn.Identity
-        self.members = orc.Ensemble([Member(nn.Linear(6, 8), nn.Tanh(), nn.Dropout(dropout), last()) for _ in range(members)], merge="mean")
+        self.members = orc.Ensemble(
+            [Member(nn.Linear(6, 8), nn.Tanh(), nn.Dropout(dropout), last()) for _ in range(members)], merge="mean"
+        )
         self.head = nn.Sequential(nn.Dropout(dropout), nn.Linear(8, 3))
         arm_faults()
 
@@ -61,7 +63,11 @@ def strike(who, where):
     """Carry out, once, each fault in faults.json that is due: {"who", "where", "step", "how"}."""
     for n, fault in enumerate(json.loads(Path("faults.json").read_text())):
         done = Path(f"fault-{n}.done")
-        if (fault["who"], fault["where"], str(fault["step"])) == (who, where, Path("step").read_text()) and not done.exists():
+        if (fault["who"], fault["where"], str(fault["step"])) == (
+            who,
+            where,
+            Path("step").read_text(),
+        ) and not done.exists():
             done.touch()
             pid = int(Path("driver").read_text()) if who == "driver" else os.getpid()
             psutil.Process(pid).send_signal(getattr(signal, fault["how"]))
@@ -77,7 +83,11 @@ def arm_faults():
         return
     Host.armed = True
     for where in ("forward", "backward", "step"):
-        before(Host, where, lambda host, *_, where=where: 0 not in host.shares["members"].numbers and strike("worker", where))
+        before(
+            Host,
+            where,
+            lambda host, *_, where=where: 0 not in host.shares["members"].numbers and strike("worker", where),
+        )
 
     def at_step(loop, *_):
         if loop.site is not None:

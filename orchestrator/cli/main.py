@@ -1,6 +1,7 @@
 """The `orchestrator` command."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -67,6 +68,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             file=sys.stdout if asked else sys.stderr,
         )
         return 0 if asked else 2
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # names from the data, on a terminal that lacks their letters
     given = _parser(command).parse_intermixed_args(rest)
     try:
         runs = compose.sweep(given.overrides) if given.multirun else [given.overrides]

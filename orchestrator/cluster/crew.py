@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-import cloudpickle
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 from torch import nn
@@ -18,7 +17,7 @@ from orchestrator.cluster.plan import GB, Gpu, Node, Plan
 from orchestrator.cluster.site import WorkerSite
 from orchestrator.errors import ActorLost, PlacementError
 from orchestrator.transport import distributed, shared
-from orchestrator.transport.frames import Channel
+from orchestrator.transport.frames import Channel, pack
 
 BUSY_SECONDS = 120.0  # how long to wait for others to leave the cluster
 _PING_SECONDS = 3.0
@@ -143,7 +142,7 @@ class Crew:
     ) -> Any:
         """Run `job(device, emit, stopping, workers)` in the coordinator, and pass its events on."""
         try:
-            packed = cloudpickle.dumps(job)
+            packed = pack(job)
         except Exception as error:
             raise PlacementError(
                 f'The model or data cannot be sent to the coordinator: {error}. Use "local".'

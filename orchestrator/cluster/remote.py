@@ -130,7 +130,7 @@ class _Pending:
     def backward(self, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
         if torch.is_grad_enabled():
             raise PlacementError('Second derivatives cannot pass through placed members. Use the "local" placement.')
-        execution, keep = self.execution, torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined]
+        execution, keep = self.execution, torch._C._autograd._get_current_graph_task_keep_graph()
         accumulate, remaining = accumulating() and execution.shares is None, iter(grads)
         requests = {}
         for worker, size in zip(self.workers, self.sizes):

@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any
 
-import cloudpickle
 import torch
 from torch import Tensor, nn
 
@@ -26,6 +25,7 @@ from orchestrator.fusion.reporting import quietly, reporting, settle
 from orchestrator.fusion.watch import PythonWatch, hooked
 from orchestrator.optim.optimizer import zero_grads
 from orchestrator.optim.stepper import options_of
+from orchestrator.transport.frames import pack
 
 _TRAINING = attrgetter("training")
 
@@ -53,7 +53,7 @@ def obstacle(model: nn.Module) -> str | None:
                     f"`{name}` of {where} is shared with another part of the model, and would become a copy. {remedy}"
                 )
             if type(tensor) not in (nn.Parameter, Tensor):
-                return f"`{name}` of {where} is a {type(tensor).__name__}: lazy, already placed, or not a plain tensor. {remedy}"
+                return f"`{name}` of {where} is lazy, already placed, or not a plain tensor. {remedy}"
     return None
 
 
@@ -124,7 +124,7 @@ class WorkerSite:
             requests = {}
             for worker, held in placed.hosts.items():
                 try:
-                    packed = cloudpickle.dumps({i: placed.members[i] for i in held})
+                    packed = pack({i: placed.members[i] for i in held})
                 except Exception as error:
                     raise PlacementError(
                         f"The members of {name or 'the model'} cannot be sent to a worker: {error}"

@@ -124,5 +124,5 @@ def _parsed(column: pd.Series, mark: str | None, where: str) -> np.ndarray:
 def categories(column: pd.Series) -> tuple[pd.Series, pd.Series]:
     """For the cells that are not missing: a key that ignores case, padding and a trailing ".0", and the text."""
     text = present(column).str.replace(r"^([-+]?\d+)[.,]0{1,2}$", r"\1", regex=True)
-    keys = text.str.replace(r"[\s\xa0]+", " ", regex=True).str.lower()
-    return (keys if keys.str.fullmatch(r"[ -~]*").all() else keys.str.normalize("NFKC")), text
+    keys = text if text.str.fullmatch(r"[ -~]*").all() else text.str.normalize("NFKC").astype(TEXT)
+    return keys.str.replace(r"\s+", " ", regex=True).str.lower(), text

@@ -20,6 +20,7 @@ MAX_BYTES = 4 << 30
 MAX_COLUMNS = 10_000
 SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".xlsx")
 _SAMPLE_ROWS = 200
+_TOTALS = ("total", "totals", "grand total", "sum", "average", "mean")
 _EXCEL_ROWS = 1_048_575
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -78,12 +79,28 @@ def read(name: str, sheet: str | None = None) -> Sheet:
     if frame.empty:
         raise InputError(f"{path} has no rows below its header.")
     _require_width(len(frame.columns), path)
+    _refuse_totals(frame, path)
     return Sheet(path, frame, delimiter)
 
 
 def _require_width(columns: int, path: Path) -> None:
     if columns > MAX_COLUMNS:
         raise InputError(f"{path} has {columns} columns, and the limit is {MAX_COLUMNS}. Remove some.")
+
+
+def _refuse_totals(frame: pd.DataFrame, path: Path) -> None:
+    """A sheet's last row often sums the others, under a word such as "Total" or under none."""
+    last = [plain(str(cell)).rstrip(":") for cell in frame.iloc[-1]]
+    summed = any(cell in _TOTALS and (frame.iloc[:, n] == frame.iat[-1, n]).sum() == 1 for n, cell in enumerate(last))
+    if not summed and 5 < len(frame) < _EXCEL_ROWS // 10:
+        numeric = [frame.iloc[:, n] for n, cell in enumerate(last) if cells.is_number(cell)][:5]
+        columns = [
+            pd.to_numeric(c.astype(cells.TEXT).str.replace(",", "."), errors="coerce").astype(float) for c in numeric
+        ]
+        sums = [c.nunique() > 4 and abs(c.iloc[:-1].sum() - c.iloc[-1]) < 1e-6 * abs(c.iloc[-1]) for c in columns]
+        summed = sum(sums) >= 2
+    if summed:
+        raise InputError(f"Row {frame.index[-1]} of {path} looks like a total of the rows above it. Remove that row.")
 
 
 def _parquet(path: Path) -> pd.DataFrame:
@@ -108,7 +125,7 @@ def _workbook(path: Path, sheet: str | None) -> pd.DataFrame:
 
 def _text(path: Path, start: bytes) -> tuple[pd.DataFrame, str]:
     marked = [encoding for mark, encoding in _MARKS.items() if start.startswith(mark)]
-    if not marked and b"\0" in start[:200]:
+    if not marked and start[:200].count(b"\0") > len(start[:200]) // 4:
         marked = ["utf-16-le" if start[1:2] == b"\0" else "utf-16-be"]
     for encoding in marked[:1] or ["utf-8", "cp1252"]:
         try:
@@ -121,6 +138,12 @@ def _text(path: Path, start: bytes) -> tuple[pd.DataFrame, str]:
 def _parse(path: Path, encoding: str, sample: str) -> tuple[pd.DataFrame, str]:
     if not sample.strip():
         raise InputError(f"{path} is empty.")
+
+    if "\0" in sample:
+        line = sample.count("\n", 0, sample.index("\0")) + 1
+        raise InputError(
+            f"Row {line} of {path} has a NUL character, so the file is damaged or is not text. Save it again."
+        )
 
     def widths(delimiter: str) -> list[int]:
         rows = csv.reader(io.StringIO(sample, newline=None), delimiter=delimiter, skipinitialspace=True)
@@ -156,7 +179,8 @@ def _comma_in_header(sample: str) -> bool:
 def _with_header(grid: pd.DataFrame, path: Path) -> pd.DataFrame:
     """Find the header below any title, and drop empty rows and columns."""
     filled = pd.DataFrame({n: grid[n].str.strip(" \t\xa0\x1a\ufeff") != "" for n in grid.columns}).astype(bool)
-    grid, filled = grid[filled.any(axis=1)], filled[filled.any(axis=1)]
+    used = filled.any(axis=1) & ~grid[0].str.startswith("```").astype(bool)
+    grid, filled = grid[used], filled[used]
     if grid.empty:
         raise InputError(f"{path} is empty.")
     counts = filled.head(_SAMPLE_ROWS).sum(axis=1)

@@ -174,4 +174,5 @@ def _in_plain_words(error: Exception) -> str:
         )
     if "autograd.Function" in text:
         return "uses a custom autograd.Function"
-    return f"uses an operation that cannot be batched ({type(error).__name__}: {text.splitlines()[0][:200] if text else ''})"
+    first_line = text.partition("\n")[0][:200]
+    return f"uses an operation that cannot be batched ({type(error).__name__}: {first_line})"

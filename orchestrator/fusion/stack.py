@@ -49,7 +49,7 @@ def set_grads(parameters: Iterable[Tensor], grads: Iterable[Tensor | None] = rep
 
 def accumulating() -> bool:
     """Inside a backward: is it a plain one, not `autograd.grad` or `backward(inputs=...)`?"""
-    return torch.autograd._is_checkpoint_valid()  # type: ignore[attr-defined]
+    return torch.autograd._is_checkpoint_valid()
 
 
 def _alias(tensor: Tensor) -> Tensor:

@@ -107,7 +107,7 @@ def model(config: Config, facts: Facts, repeat: int = 0) -> nn.Module:
             f"Training this model needs over {size / 2**30:.0f} GB, more than there is. Lower model.members or "
             "model.hidden."
         )
-    return BUILDERS[name](facts.shape, objective(config, facts).width, members, config.model.hidden)  # type: ignore[operator]
+    return BUILDERS[name](facts.shape, objective(config, facts).width, members, config.model.hidden)
 
 
 def optimizer_factory(config: Config) -> "partial[optim.Optimizer]":

@@ -17,6 +17,7 @@ from orchestrator.fusion import trees
 from orchestrator.jobs.objective import Objective
 from orchestrator.optim.clip import clip_grad_norm_
 from orchestrator.optim.stepper import options_of
+from orchestrator.transport.frames import pack
 
 Batch = tuple[Tensor, int]  # row numbers, and a seed for the data set's own randomness
 
@@ -75,7 +76,7 @@ class Independent:
             w: replace(step, draws=None if step.draws is None else step.draws[:, list(held)])
             for w, held in self._hosts.items()
         }
-        site.links.ask({worker: ("run", (_install, cloudpickle.dumps(one))) for worker, one in own.items()}, setup=True)
+        site.links.ask({worker: ("run", (_install, pack(one))) for worker, one in own.items()}, setup=True)
 
     def __call__(self, optimizer: Any, batches: Sequence[Batch]) -> Tensor:
         """Steps x M losses."""

@@ -42,7 +42,7 @@ def optimizer(
         container.has_optimizer = True
     if kind not in _SEPARABLE:
         # It may couple parameters or keep state of its own, so it is used as it is. That is right, placed or not.
-        return kind(groups, **options)  # type: ignore[call-arg]
+        return kind(groups, **options)
     return Optimizer(found, Recipe(kind, options), groups)
 
 
@@ -56,7 +56,7 @@ class Optimizer(optim.Optimizer):
         super().__init__(stock.param_groups, stock.defaults)
         self.state.update(stock.state)
 
-    @property  # type: ignore[override]
+    @property
     def state(self) -> Any:
         self.gather_state()
         return vars(self)["state"]

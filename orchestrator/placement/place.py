@@ -34,7 +34,7 @@ def place(
     """Run the members of `model`'s containers under `placement` for the length of the block, which gets the plan.
 
     The options are `workers`, `fraction`, `execution`, `address`, `require_gpu`, `timeout` and `cuda_graphs`.
-    `example` is one batch of the model's arguments: "auto" measures with it, and routed members are spread by its labels.
+    `example` is one batch of arguments: "auto" measures with it, and routed members are spread by its labels.
     `steps` is how many will follow, so that "auto" can count start-up.
     """
     asked = parse(placement, options)

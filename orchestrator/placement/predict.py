@@ -22,6 +22,7 @@ from orchestrator.placement.backends import BACKENDS, Backend, batch_seconds
 from orchestrator.placement.options import IN_PROCESS, Placement
 from orchestrator.placement.place import parse
 from orchestrator.placement.settings import applied
+from orchestrator.transport.frames import pack
 
 Arguments = tuple[Any, ...]
 
@@ -103,7 +104,7 @@ def _run(model: nn.Module, batches: Iterable[Any], options: Placement, backend: 
         notes |= {"workers": len(links), "division": "each batch is cut" if cut else "whole batches"}
         each = count if cut or count is None else -(-count // len(links))
         with applied(model, options):
-            links.ask_all("run", _load, cloudpickle.dumps(model), backend, each, setup=True)
+            links.ask_all("run", _load, pack(model), backend, each, setup=True)
         for output, notes["backend"] in (_cut if cut else _whole)(links, stream):
             yield trees.map_tensors(lambda tensor: tensor.to(device), output)
 

@@ -3,6 +3,9 @@
 import io
 import pickle
 import struct
+import sys
+from importlib import import_module
+from types import ModuleType
 from typing import Any, Protocol
 
 import cloudpickle
@@ -44,7 +47,22 @@ def _array(raw: bytes, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
     return np.frombuffer(raw, dtype).reshape(shape).copy()
 
 
-class _Pickler(cloudpickle.Pickler):
+class _CodePickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        # torch.ops and torch.backends.cudnn are modules of their own types, which cloudpickle would try to copy.
+        if isinstance(value, ModuleType) and type(value) is not ModuleType and sys.modules.get(value.__name__) is value:
+            return import_module, (value.__name__,)
+        return super().reducer_override(value)
+
+
+def pack(value: Any) -> bytes:
+    """A pickle of a model or a job, with the code of `__main__` in it. Parameters stay Parameters."""
+    packed = io.BytesIO()
+    _CodePickler(packed).dump(value)
+    return packed.getvalue()
+
+
+class _Pickler(_CodePickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Tensor) and value.layout == torch.strided:
             host = value.detach()
@@ -73,7 +91,7 @@ class Frame:
     def write(self, into: memoryview) -> None:
         at = 0
         for part in self._parts:
-            into[at : at + len(part)] = part  # type: ignore[assignment]
+            into[at : at + len(part)] = part
             at += _aligned(len(part))
 
 
