@@ -258,3 +258,53 @@ def test_ddp_reduces_the_members_gradients(tmp_path, child_env):
 def test_bad_input_names_the_cause(make, message):
     with pytest.raises(orc.OrchestratorError, match=message):
         make()
+
+
+def overflow(net, x):
+    """What a step that GradScaler skips leaves behind."""
+    (score(net(x)) * torch.inf).backward()
+    orc.clip_grad_norm_(net, 1.0)
+    net.zero_grad()
+    score(net(x)).backward()
+    orc.clip_grad_norm_(net, 1.0)
+
+
+def freeze_after_forward(net, x):
+    loss = score(net(x))
+    net.members[0].requires_grad_(False)
+    loss.backward()
+    net.members[0].requires_grad_(True)
+
+
+@pytest.mark.parametrize("step", [overflow, freeze_after_forward])
+def test_rare_steps(pair, step):
+    run_steps(*pair, step, ZEROS[0])
+
+
+def test_a_gradient_that_arrives_without_python_wakes_the_stack(pair):
+    views = {net: net.members[1][0].weight[:2] for net in pair}
+    optimizers = orc.optimizer(pair[0], torch.optim.SGD), torch.optim.SGD(pair[1].parameters())
+    for n in range(20):
+        x = rand(5, 4)
+        assert n != 19 or pair[0].members.stacks()[0].parked
+        for net, optimizer in zip(pair, optimizers):
+            optimizer.zero_grad()
+            (score(net(x)) + (views[net].sum() if n == 19 else 0)).backward()
+            optimizer.step()
+    same_state(*pair)
+
+
+def test_regrouping_does_not_hide_a_request_for_missing_edges(pair):
+    loss = score(pair[0](*batch()))
+    with torch.no_grad():
+        pair[0].eval()(*batch())
+    with pytest.raises(orc.OrchestratorError, match="run the forward again"):
+        loss.backward(inputs=list(pair[0].members[1].parameters()))
+
+
+@pytest.mark.skipif(not hasattr(torch.UntypedStorage, "_swap_data_ptr_"), reason="this torch cannot move a storage")
+def test_tensors_taken_before_the_first_call_stay_live():
+    model = orc.Ensemble([mlp(), mlp()])
+    twin, live = looped(model), model.state_dict()
+    train_both(model, twin, batch)
+    assert_close(live, twin.state_dict(), **TIGHT)

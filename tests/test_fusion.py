@@ -319,3 +319,17 @@ def test_random_members_train_as_the_loop(seed):
     )
     kind = rng.choice([torch.optim.Adam, torch.optim.RMSprop, torch.optim.Adagrad])
     train_both(model, looped(model), batch, 9, kind, stock=rng.random() < 0.3, look=seed % 3 == 0, lr=1e-2, eps=1e-2)
+
+
+@pytest.mark.parametrize("name", ["mlp", "several"])
+def test_an_unused_member_with_nan_does_not_reach_the_inputs_gradient(name):
+    model, batch = zoo_case(name, False)
+    model.merge = "list"
+    for parameter in model[2].parameters():
+        parameter.data.fill_(torch.nan)
+
+    def drop_the_last(outputs):
+        outputs.pop()
+        return score(outputs)
+
+    train_both(model, looped(model), batch, loss=drop_the_last, compare=False)

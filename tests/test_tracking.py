@@ -94,7 +94,7 @@ def page():
     with sync_playwright() as playwright:
         only_here = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=[*quiet, only_here])
-        page = browser.new_page(viewport={"width": 1500, "height": 900})
+        page = browser.new_page(viewport={"width": 1900, "height": 800})
         page.set_default_timeout(60_000)
         yield page
         browser.close()
@@ -117,11 +117,11 @@ def test_compare_and_its_link_to_mlflow(work, child_env, request):
     with started([sys.executable, "-m", "mlflow", "ui", "--port", str(port), "--workers", "1"], env):
         until(lambda: fetch(f"http://127.0.0.1:{port}/health"))
         page.goto(link)
-        page.get_by_placeholder("Search metric charts").fill("samples_per_second|step_ms/(members|optimiser)")
+        page.get_by_placeholder("Search metric charts").fill("result/(samples|startup|test_acc)")
         chart = page.locator("[data-testid=experiment-view-compare-runs-card]", has_text="result/samples_per_second")
         for name in ("baseline", "local"):
             speed = result_of(f"out/{name}")["samples_per_second"]
-            chart.get_by_text(f"{speed:.2f}").first.wait_for()
+            chart.get_by_text(str(int(speed))).first.wait_for()
             assert name in chart.inner_text()
         keep(page, "mlflow.png")
 

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from orchestrator.fusion.reporting import settle
+from orchestrator.fusion.reporting import is_parked
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 RNN_CACHES = ("_flat_weights", "_flat_weight_refs")
@@ -62,7 +62,8 @@ class Anatomy:
         ]
         for _, name, tensor, path in homes:
             if id(tensor) not in self._tensor_names:
-                settle(tensor)
+                if is_parked(tensor):
+                    tensor.report_use("value")  # type: ignore[attr-defined]
                 self._tensor_names[id(tensor)] = f"{path}.{name}".lstrip(".")
                 (self.trainable if tensor.requires_grad else self.constant).append(tensor)
         self.tensors = self.trainable + self.constant
@@ -105,7 +106,9 @@ class Anatomy:
             self._refuse("has a lazy layer that has not run yet")
             return
         # Out-of-tree devices implement their tensors as subclasses.
-        ordinary = type(tensor) in (nn.Parameter, Tensor) or tensor.device.type not in ("cpu", "cuda")
+        ordinary = (
+            type(tensor) in (nn.Parameter, Tensor) or is_parked(tensor) or tensor.device.type not in ("cpu", "cuda")
+        )
         if not ordinary or tensor.layout != torch.strided or tensor.is_meta or tensor.is_quantized:
             self._refuse(f"holds `{name}`, which is not an ordinary dense tensor")
         elif tensor.requires_grad and not isinstance(tensor, nn.Parameter):

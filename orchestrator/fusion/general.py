@@ -1,7 +1,7 @@
 """The general kernel: one member's own forward, run under vmap on all the members' weights."""
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -42,14 +42,27 @@ def standing_in(anatomy: Anatomy, tensors: Sequence[Tensor]) -> Iterator[None]:
             attributes.update(cache)
 
 
-def run(anatomy: Anatomy, columns: Sequence[Tensor], call: Call, size: int) -> Any:
+def run(
+    anatomy: Anatomy, columns: Sequence[Tensor], call: Call, size: int, gate: Callable[[Tensor], Tensor] | None = None
+) -> Any:
     """The outputs of `size` members, whose tensors are `columns`, with the members on axis 0."""
+    gated: set[int] = set()
+
+    def through_gate(tensor: Tensor, split: bool) -> Tensor:
+        if gate is not None and tensor.requires_grad:
+            tensor = gate(tensor if split else tensor.expand(size, *tensor.shape))
+            gated.add(id(tensor))
+        return tensor
+
+    args = trees.map_tensors(lambda tensor: through_gate(tensor, call.split), call.args)
+    kwargs = trees.map_tensors(lambda tensor: through_gate(tensor, False), call.kwargs)
     level = _functorch._vmap_increment_nesting(size, "different")
     try:
         batch = Batch(level, size)
-        args = trees.map_tensors(batch.close, call.args) if call.split else call.args
+        args = trees.map_tensors(lambda t: batch.close(t) if call.split or id(t) in gated else t, args)
+        kwargs = trees.map_tensors(lambda t: batch.close(t) if id(t) in gated else t, kwargs)
         with standing_in(anatomy, [batch.close(column) for column in columns]), batch:
-            output = anatomy.member(*args, **call.kwargs)
+            output = anatomy.member(*args, **kwargs)
         leaves, spec = trees.flatten(output)
         if not all(leaf is None or isinstance(leaf, Tensor) for leaf in leaves):
             raise Unfusable("returns something other than tensors, or tuples and dicts of them")

@@ -105,10 +105,10 @@ class Group:
         index = None if rows is None else torch.as_tensor(rows, device=self.stack.flat.device)
         try:
             if dense is None:
-                output = self._run_general(call, reach, index, size)
+                output = self._run_general(call, reach, index, size, separately)
             else:
                 x, leading = _as_blocks(call, dense, size)
-                (output,) = dense(reach, [x], [index])
+                (output,) = dense(reach, [reach.gate(x) if separately else x], [index])
                 output = output if len(leading) == 1 else output.view(size, *leading, -1)
         except torch.OutOfMemoryError:
             raise
@@ -116,14 +116,14 @@ class Group:
             raise Unfusable(_in_plain_words(error)) from error
         return reach.separate(output, size) if separately else output
 
-    def _run_general(self, call: Call, reach: Reach, index: Tensor | None, size: int) -> Any:
+    def _run_general(self, call: Call, reach: Reach, index: Tensor | None, size: int, separately: bool) -> Any:
         stack = self.stack
         columns = weights(stack.port(), reach, index)
         for k in self._buffers:  # they move on copies, which count only once the whole call has worked
             columns[k] = columns[k].clone()
         python_state = random.getstate()
         try:
-            output = general.run(self._first, columns, call, size)
+            output = general.run(self._first, columns, call, size, reach.gate if separately else None)
             if self._watch.changed():
                 raise Unfusable(trial.KEEPS_STATE)
             if random.getstate() != python_state:

@@ -39,6 +39,10 @@ class Reach:
                 reached[rows[n]] &= [column is not None and bool(column[n].any()) for column in columns or ()]
         stack.reach(reached)
 
+    def gate(self, per_member: Tensor) -> Tensor:
+        """An input with the members on axis 0, to which unused members give no gradient: not even zero times NaN."""
+        return _Gate.apply(per_member, self) if per_member.requires_grad else per_member
+
     def separate(self, output: Any, count: int) -> list[Any]:
         """One output per member, from a tree whose tensors have the members on axis 0."""
         leaves, spec = trees.flatten(output)
@@ -47,6 +51,18 @@ class Reach:
             trees.unflatten([next(parts) if isinstance(leaf, Tensor) else leaf for leaf in leaves], spec)
             for _ in range(count)
         ]
+
+
+class _Gate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, per_member: Tensor, reach: Reach) -> Tensor:
+        ctx.reach = reach
+        return per_member.view_as(per_member)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        unused = torch.from_numpy(~ctx.reach.used.any(1)).to(grad.device)
+        return grad.masked_fill(unused.view(-1, *[1] * (grad.dim() - 1)), 0), None
 
 
 class _Separate(torch.autograd.Function):

@@ -51,7 +51,11 @@ def reporting(plain: type, report: Callable[[str], None], **attributes: Any) -> 
     return type(plain.__name__, (plain,), members | attributes)
 
 
+def is_parked(tensor: Tensor) -> bool:
+    return hasattr(type(tensor), "unpark")
+
+
 def settle(tensor: Tensor) -> None:
     """Make a parked Parameter ordinary again."""
-    if hasattr(type(tensor), "unpark"):
+    if is_parked(tensor):
         type(tensor).unpark()  # type: ignore[attr-defined]

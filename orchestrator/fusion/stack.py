@@ -15,6 +15,7 @@ import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import accumulate, compress, repeat
 from operator import attrgetter, is_not
 from typing import Any
@@ -25,8 +26,8 @@ from torch import Tensor, nn
 
 from orchestrator.errors import FusionError
 from orchestrator.fusion.anatomy import Anatomy
-from orchestrator.fusion.reporting import quietly, reporting
-from orchestrator.fusion.watch import DATA_PTR, VERSION, hooked
+from orchestrator.fusion.reporting import quietly, reporting, settle
+from orchestrator.fusion.watch import DATA_PTR, REQUIRES_GRAD, VERSION, hooked
 
 GRAD = attrgetter("grad")
 _SET_GRAD = torch._C.TensorBase.grad.__set__  # type: ignore[union-attr]
@@ -35,6 +36,7 @@ _ROW_ALIGNMENT = 16  # whole vectors per row, so that a row updates to the same 
 _PLAIN_STEPS = 3  # before parking; doubled whenever the stack is woken at once
 _MOST_PLAIN_STEPS = 1024
 _NESTED_BACKWARDS = 256
+_PARKED: "weakref.WeakSet[Stack]" = weakref.WeakSet()
 _NO_EDGES = (
     "autograd.grad, backward(inputs=...), create_graph and new gradient hooks need a graph edge to every "
     "parameter, and "
@@ -55,6 +57,22 @@ def accumulating() -> bool:
 def _alias(tensor: Tensor) -> Tensor:
     """The same memory under a storage of its own."""
     return torch.from_dlpack(tensor) if tensor.device.type in ("cpu", "cuda") and tensor.numel() else tensor
+
+
+def _move(tensor: Tensor, place: Tensor) -> None:
+    # Not a plain view, which would carry the whole buffer into a pickle and which safetensors refuses.
+    moved = _alias(place.copy_(tensor))
+    if moved is not place:
+        old: Any = tensor.untyped_storage()
+        aliased = torch._C._storage_Use_Count(old._cdata) > 2  # as by a state_dict() that is still held
+        if aliased and hasattr(old, "_swap_data_ptr_") and tensor.is_contiguous() and old.nbytes() == moved.nbytes:
+            for stack in _PARKED.copy():  # the alias may be another stack's Parameter
+                stack.wake()
+            new = moved.untyped_storage()
+            old._swap_data_ptr_(new)  # every alias follows
+            old.former = [*getattr(old, "former", ()), new]  # a NumPy array may still point into that memory
+            return
+    tensor.data = moved
 
 
 class Stack:
@@ -83,8 +101,7 @@ class Stack:
             self.columns = self.split(self.flat) + constants  # M x shape, in the order of Anatomy.tensors
             for row, anatomy in enumerate(anatomies):
                 for tensor, column in zip(anatomy.tensors, self.columns):
-                    # A plain view would carry the whole buffer into a pickle, and safetensors refuses shared storage.
-                    tensor.data = _alias(column[row].copy_(tensor))
+                    _move(tensor, column[row])
         self._constants = [tensor for anatomy in anatomies for tensor in anatomy.constant]
         self._addresses = list(map(DATA_PTR, self.parameters)), list(map(DATA_PTR, self._constants))
         self._ports: dict[bool, Tensor] = {}
@@ -135,7 +152,8 @@ class Stack:
         self._edgeless_forward = False
         if self.parked:
             return
-        self.unpark()
+        for parameter in self.parameters:
+            settle(parameter)
         self._calm += 1
         if self._calm < self._patience or self.needs_edges or _distributed() or self.grad is None:
             return
@@ -151,7 +169,13 @@ class Stack:
             self._attach(attached)
             return
         self._edits = sum(map(VERSION, self.parameters)) - self._edits
+        # TorchScript, or a view taken earlier, can give a Parameter a gradient without using it from Python.
+        with torch.enable_grad():
+            accumulators = self.port().grad_fn.next_functions  # type: ignore[union-attr]
+        alarm = partial(_wake_for_gradient, weakref.ref(self))
+        self._alarms = [node.register_prehook(alarm) for node, _ in accumulators if node is not None]
         self.parked, self._parked_at = True, self.updates
+        _PARKED.add(self)
         self._reporting = reporting(nn.Parameter, self.wake, unpark=staticmethod(self.unpark))
         for parameter in self.parameters:
             parameter.__class__ = self._reporting
@@ -160,6 +184,9 @@ class Stack:
         """Something is about to use a Parameter."""
         if self.parked:
             self.parked, self._calm = False, 0
+            _PARKED.discard(self)
+            for alarm in self._alarms:
+                alarm.remove()
             soon = self.updates - self._parked_at < self._patience
             self._patience = min(2 * self._patience, _MOST_PLAIN_STEPS) if soon else _PLAIN_STEPS
             with quietly():
@@ -248,6 +275,10 @@ class Stack:
 
     def deposit(self, grad: Tensor, reached: np.ndarray | None) -> None:
         """Add `grad` to the members' `.grad`s."""
+        if not self.parked and not all(
+            trainable := list(map(REQUIRES_GRAD, self.parameters))
+        ):  # frozen since the forward
+            reached = np.array(trainable).reshape(self.size, -1) & (True if reached is None else reached)
         present = True if reached is None else reached
         if self.parked and self._unattached is None:
             self._adopt(grad)
@@ -280,6 +311,11 @@ class Stack:
             if self.grad is None or addresses != list(compress(self._grad_addresses, present)):
                 return False
         return all(present) or np.frombuffer(bytes(present), dtype=bool).reshape(self.size, -1)
+
+
+def _wake_for_gradient(stack: "weakref.ref[Stack]", grads: tuple[Tensor | None]) -> None:
+    if grads[0] is not None and (alive := stack()) is not None:
+        alive.wake()
 
 
 def _distributed() -> bool:

@@ -16,7 +16,7 @@ from orchestrator.fusion.anatomy import HOOKS, Anatomy
 
 DATA_PTR = Tensor.data_ptr
 VERSION = attrgetter("_version")
-_REQUIRES_GRAD = attrgetter("requires_grad")
+REQUIRES_GRAD = attrgetter("requires_grad")
 _PRE_HOOKS = attrgetter("_backward_hooks")
 _POST_HOOKS = attrgetter("_post_accumulate_grad_hooks")
 
@@ -89,13 +89,13 @@ class TensorWatch:
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._tensors = tensors
-        self._trainable_then = list(map(_REQUIRES_GRAD, self._tensors))
+        self._trainable_then = list(map(REQUIRES_GRAD, self._tensors))
         self._hooked = [tensor for tensor in self._tensors if hooked([tensor])]
         self._unhooked = [tensor for tensor in self._tensors if tensor.requires_grad and not hooked([tensor])]
 
     def changed(self) -> bool:
         return bool(self._tensors) and (
-            list(map(_REQUIRES_GRAD, self._tensors)) != self._trainable_then
+            list(map(REQUIRES_GRAD, self._tensors)) != self._trainable_then
             or hooked(self._unhooked)
             or not all(hooked([tensor]) for tensor in self._hooked)
         )

@@ -76,7 +76,7 @@ class Record:
             for entry in result.get(f"{kind}s", ()):
                 own = entry["test"] | ({"rows": entry["rows"]} if "rows" in entry else {})
                 values |= {f"{kind}_{name}/{entry[kind]}": value for name, value in own.items()}
-        self(Metrics(result["steps"], values))
+        self(Metrics(0, values))  # MLflow draws bars for a metric that has only step 0
         curves, drawn = result.pop("curves"), result.pop("plots")
         ids = {f"mlflow_{name}": getattr(self._sink, name, None) or None for name in ("run_id", "experiment_id")}
         result = {"format": FORMAT} | result | ids

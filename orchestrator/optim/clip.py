@@ -26,7 +26,7 @@ class Gradients:
                 if attached is not True:  # what the buffer holds for a parameter with no gradient means nothing
                     for column, present in zip(stack.grad_columns(stack.grad), attached.T):
                         column[torch.from_numpy(~present)] = 0
-                self._stacked.append((stack.grad, rows))
+                self._stacked.append((stack.grad[:, : stack.offsets[-1]], rows))  # a NaN in the padding would stay
                 for parameter in stack.parameters:
                     del owner[id(parameter)]
         self._single = [(p.grad, owner[id(p)]) for one in lists for p in one if id(p) in owner and p.grad is not None]
