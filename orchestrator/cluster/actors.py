@@ -9,6 +9,7 @@ import tempfile
 import threading
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -74,6 +75,14 @@ class Seat:
         torch.set_num_threads(self._slot.threads)
         torch.set_flush_denormal(self._surroundings.flush_denormal)
 
+    def keep_to_core(self) -> None:
+        """Left alone, the scheduler wakes workers on the coordinator's core, where they take turns and interrupt it."""
+        with suppress(AttributeError, OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            cores = sorted(os.sched_getaffinity(0))
+            if self._slot.core is not None and len(cores) == hardware.granted_cpus() > self._slot.core:
+                os.sched_setaffinity(0, {cores[self._slot.core]})
+
     def describe(self) -> dict[str, Any]:
         gpu = Gpu(*hardware.gpus()[0]) if self.device.type == "cuda" else None
         return {"pid": os.getpid(), "node": self.node, "gpu_ids": ray.get_gpu_ids(), "gpu": gpu}
@@ -98,6 +107,7 @@ class Worker:
 
     def serve(self, timeout: float) -> None:
         self._seat.enter_thread()
+        self._seat.keep_to_core()
         channel = self._listener.accept(timeout)
         try:
             Host(self._seat.device).serve(channel)

@@ -125,7 +125,8 @@ class Host:
         ):
             if kind == "each":
                 output: Any = [
-                    tuple(piece) for piece in share.engine.each(share.members, Call(*payload[:3]), payload[3])
+                    (_compact(piece.members), *piece[1:])
+                    for piece in share.engine.each(share.members, Call(*payload[:3]), payload[3])
                 ]
             elif kind == "routed":
                 output = share.engine.routed(share.members, payload[0], np.array(payload[1]))
@@ -250,6 +251,11 @@ class Host:
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
         return function(self, *args)
+
+
+def _compact(members: Sequence[int]) -> Sequence[int]:
+    """Of rising indices. A range is one leaf for everything that walks a message."""
+    return range(members[0], members[-1] + 1) if members[-1] - members[0] + 1 == len(members) else members
 
 
 def simple_attributes(module: nn.Module) -> dict[str, Any]:

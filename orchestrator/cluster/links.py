@@ -11,6 +11,7 @@ from orchestrator.errors import ActorLost, OrchestratorError, PlacementError, Re
 from orchestrator.transport.frames import Channel, Closed
 
 Request = tuple[str, tuple[Any, ...]]
+_SHORT_SECONDS = 0.002
 SETUP_SECONDS = 300.0  # for loading members and their imports, whatever a step's deadline is
 
 
@@ -37,6 +38,14 @@ class Links:
         self._queued[worker].append((name, args))
         if len(self._queued[worker]) > 64:
             self._send(worker, None, [])
+
+    def tell_soon(self, requests: Mapping[int, Request]) -> None:
+        """Like `tell`, but a worker whose work is too short to be worth a wake-up hears it with its next message."""
+        for worker, request in requests.items():
+            if self.spent[worker] < _SHORT_SECONDS:
+                self.queue(worker, request[0], *request[1])
+            else:
+                self._send(worker, None, [request])
 
     def tell(self, requests: Mapping[int, Request]) -> None:
         """Send without waiting. A failure surfaces at that worker's next answer."""

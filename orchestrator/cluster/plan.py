@@ -33,6 +33,7 @@ class Slot:
     fraction: float = 0.0  # of that GPU, and of its memory
     cpus: float = 0.0
     threads: int = 1
+    core: int | None = None  # which of the granted cores it keeps to, if the workers fill them all
     speed: float = 1.0
     memory: int = 0  # bytes for members
 

@@ -136,12 +136,14 @@ class _Pending:
         for worker, size in zip(self.workers, self.sizes):
             own = list(itertools.islice(remaining, size))
             if any(grad is not None for grad in own):
+                # Copies: the request may be sent later, and the caller may reuse what it passed to backward.
+                own = [None if g is None else g.clone(memory_format=torch.contiguous_format) for g in own]
                 requests[worker] = "backward", (self.id, own, accumulate, keep)
         self.kept -= set() if keep else set(requests)
         if accumulate:
             execution.site.after_backward()
         if not any(self.devices):
-            execution.links.tell(requests)
+            execution.links.tell_soon(requests)
             return []
         answers = execution.links.ask(requests)
         execution.measure(list(answers))

@@ -4,6 +4,7 @@ At any moment each value has one true copy. The workers' is true once they have 
 is true once the user has touched it (`_touched`), until the next request. A gradient is the sum of both sides.
 """
 
+import copy
 import hashlib
 import weakref
 from collections import Counter
@@ -303,7 +304,7 @@ class WorkerSite:
     def step(self, key: int, options: list[dict] | None) -> None:
         self.before_computing()
         self._send_grads(replicas=True)
-        self.links.tell(dict.fromkeys(self._stepping[key][0], ("step", (key, options))))
+        self.links.tell_soon(dict.fromkeys(self._stepping[key][0], ("step", (key, options and copy.deepcopy(options)))))
         self._steps += 1
 
     def zero_grad(self, key: int, set_to_none: bool) -> None:

@@ -8,6 +8,8 @@ from torch.utils import _pytree as pytree
 
 from orchestrator.errors import InputError
 
+_PLAIN = frozenset((bool, int, float, str, bytes, range))
+
 
 def flatten(tree: Any) -> tuple[list[Any], Any]:
     return ([tree], None) if isinstance(tree, Tensor) else pytree.tree_flatten(tree)
@@ -24,6 +26,8 @@ def tensors(tree: Any) -> list[Tensor]:
 
 
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    if tree is None or type(tree) in _PLAIN:
+        return tree
     if isinstance(tree, Tensor):
         return function(tree)
     if type(tree) is tuple:
@@ -32,8 +36,6 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
         return [map_tensors(function, item) for item in tree]
     if type(tree) is dict:
         return {key: map_tensors(function, item) for key, item in tree.items()}
-    if tree is None or isinstance(tree, int | float | str):
-        return tree
     return pytree.tree_map_only(Tensor, function, tree)
 
 

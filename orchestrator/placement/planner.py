@@ -145,11 +145,12 @@ def _with_cpus(
     cpus, counts = {node.id: node.cpus for node in nodes}, Counter(slot.node for slot in workers)
     if any(count > cpus[node] for node, count in counts.items()):
         reasons.append("There are more workers than granted CPU cores, so some take turns.")
-    shared = []
+    shared: list[Slot] = []
     for slot in workers:
         cores = cpus[slot.node] / counts[slot.node]
         threads = max(1, int(cores)) if slot.gpu is None else 1
-        shared.append(replace(slot, threads=threads, cpus=math.floor(min(threads, cores) * 1000) / 1000))
+        core = sum(other.node == slot.node for other in shared) if slot.gpu is None and cores == 1 else None
+        shared.append(replace(slot, core=core, threads=threads, cpus=math.floor(min(threads, cores) * 1000) / 1000))
     spare = cpus[coordinator.node] - sum(slot.threads for slot in shared if slot.node == coordinator.node)
     return replace(coordinator, threads=max(1, spare)), shared
 

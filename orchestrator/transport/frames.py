@@ -1,5 +1,6 @@
 """A message as one run of bytes: a pickle, with the tensors' memory beside it instead of inside it."""
 
+import ctypes
 import io
 import pickle
 import struct
@@ -34,13 +35,15 @@ class Channel(Protocol):
 def _tensor(raw: Any, dtype: str, shape: tuple[int, ...], requires_grad: bool) -> Tensor:
     # Always a copy: the bytes will be overwritten by a later message, perhaps before this tensor's backward.
     tensor = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu", pin_memory=torch.cuda.is_initialized())
-    if len(raw):
-        _bytes_of(tensor)[:] = np.frombuffer(raw, np.uint8)
+    _bytes_of(tensor)[:] = raw
     return tensor.requires_grad_() if requires_grad else tensor
 
 
-def _bytes_of(tensor: Tensor) -> np.ndarray:
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy()
+def _bytes_of(tensor: Tensor) -> memoryview:
+    """Of a contiguous CPU tensor. Several times quicker than going through NumPy."""
+    raw: Any = (ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())
+    raw.owner = tensor
+    return memoryview(raw).cast("B") if tensor.nbytes else memoryview(bytearray())
 
 
 def _array(raw: bytes, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
@@ -65,10 +68,12 @@ def pack(value: Any) -> bytes:
 class _Pickler(_CodePickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Tensor) and value.layout == torch.strided:
-            host = value.detach()
-            if host.is_cuda:
-                host = torch.empty(host.shape, dtype=host.dtype, device="cpu", pin_memory=True).copy_(host)
-            raw = pickle.PickleBuffer(_bytes_of(host.cpu().resolve_conj().contiguous()))  # type: ignore[arg-type]
+            host = value if type(value) is Tensor else value.detach()
+            if not (host.is_cpu and host.is_contiguous()) or host.is_conj() or host.is_neg():
+                host = torch.empty(host.shape, dtype=host.dtype, device="cpu", pin_memory=host.is_cuda).copy_(
+                    host.detach()
+                )
+            raw = pickle.PickleBuffer(_bytes_of(host))
             return _tensor, (raw, str(value.dtype)[len("torch.") :], tuple(value.shape), value.requires_grad)
         if type(value) is np.ndarray and not value.dtype.hasobject:  # NumPy's own pickle would point into the frame
             return _array, (value.tobytes(), value.dtype, value.shape)
