@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -65,6 +66,7 @@ def modelbatch(workload: Workload, device: str, stack: ExitStack) -> Step | None
 def jax_vmap(workload: Workload, device: str, stack: ExitStack) -> Step | None:
     if workload.stock or workload.kind != "split" or not workload.widths or not importlib.util.find_spec("optax"):
         return None
+    os.environ.setdefault("JAX_PLATFORMS", "cuda" if device == "cuda" else "cpu")
     import jax
     import optax
 

@@ -141,6 +141,7 @@ def test_independent_training_gives_the_coupled_weights(work, ray_session):
         ("train=3", "group of options"),
         ("fractional", "KEY=VALUE"),
         ("model._target_=nowhere.Net", "Could not find _target_"),
+        ("data.path=mine.csv", "add data=table"),
         ("loss=mse", "does not suit"),
         ("train.independent=true", "no shared layer"),
         ("resume=nowhere", "no readable run.json"),

@@ -16,6 +16,7 @@ from orchestrator.cluster.links import SETUP_SECONDS, Links
 from orchestrator.cluster.plan import GB, Gpu, Node, Plan
 from orchestrator.cluster.site import WorkerSite
 from orchestrator.errors import ActorLost, PlacementError
+from orchestrator.tracking.events import Progress
 from orchestrator.transport import distributed, shared
 from orchestrator.transport.frames import Channel, pack
 
@@ -54,6 +55,7 @@ class Crew:
         self._actors: dict[str, Any] = {}
         self.found: dict[str, dict[str, Any]] = {}  # by role: what each actor says of itself
         self._group: Any = None
+        self._coordinator_lost = False
 
     @property
     def workers(self) -> list[Any]:
@@ -130,8 +132,6 @@ class Crew:
             self._start(roles)
         return lost
 
-    _coordinator_lost = False
-
     def run(
         self,
         job: Callable[..., Any],
@@ -149,10 +149,12 @@ class Crew:
             ) from error
         coordinator, self._coordinator_lost = self._actors["coordinator"], True
         result = coordinator.train.remote(packed, name, self.workers)
-        deadline = time.monotonic() + SETUP_SECONDS
+        deadline, percent = time.monotonic() + SETUP_SECONDS, 0
         while True:
             done, _ = ray.wait([result], timeout=_POLL_SECONDS)
-            for event in _get(coordinator.progress.remote(stopping()), timeout, "The coordinator"):
+            asked = coordinator.progress.options(name=f"progress {percent}%").remote(stopping())  # for the dashboard
+            for event in _get(asked, timeout, "The coordinator"):
+                percent = 10 * event.step // event.steps * 10 if isinstance(event, Progress) else percent
                 deadline = time.monotonic() + max(2 * timeout, SETUP_SECONDS)
                 emit(event)
             if done:

@@ -72,7 +72,7 @@ def require_rows(output: Tensor, label: int, count: int) -> None:
 
 def zeros_for(member: nn.Module, inputs: Sequence[Tensor]) -> Any:
     """The output when no member has a row. Its shape is learnt from a copy, so that no member is called."""
-    state, spare = RandomState(), copy.deepcopy(member).eval()
+    state, spare = RandomState(), copy.deepcopy(member).eval().to(inputs[0].device)
     for module in spare.modules():
         for hooks in HOOKS:
             getattr(module, hooks).clear()

@@ -11,6 +11,7 @@ from orchestrator.errors import InputError, OrchestratorError
 from orchestrator.files import write_json
 from orchestrator.jobs import folder
 from orchestrator.jobs.config import Config
+from orchestrator.jobs.signals import Signals
 from orchestrator.tracking import console, mlflow_sink, plots
 
 _STOP_SECONDS = 120
@@ -47,7 +48,8 @@ def compare(config: Config) -> list[dict[str, Any]]:
         process = multiprocessing.get_context("spawn").Process(target=_train, args=(own,))
         process.start()
         try:
-            process.join()
+            with Signals():
+                process.join()  # its own waits have deadlines
         finally:
             process.terminate()
             process.join(_STOP_SECONDS)

@@ -109,6 +109,7 @@ class Loop:
         self.totals: Tensor | None = None  # this epoch's losses, each times its rows
         self.curves: dict[str, list[float]] = {"train": []}
         self.noise = 1.0
+        self._earlier_speed = 0.0  # for a resumed run that has no step left to measure
         self.tallies = {name: np.zeros(len(container), np.int64) for name, container in self.routed.items()}
         for name, container in self.routed.items():
             container.tally = self.tallies[name]
@@ -178,8 +179,6 @@ class Loop:
         RandomState.load(saved["random"][0])
         if self.site is not None and len(saved["random"]) == len(self.site.links) + 1:
             self.site.links.ask({n: ("random_state", (state,)) for n, state in enumerate(saved["random"][1:])})
-
-    _earlier_speed = 0.0
 
     def run(self, stop: Callable[[], bool]) -> dict[str, Any]:
         if not self.step:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from orchestrator.containers.routed import Routed
 from orchestrator.errors import InputError, OrchestratorError
 from orchestrator.fusion import trees, trial
 
@@ -114,6 +115,8 @@ class Backend:
         self.name = "eager"
         self._runner: Runner = model
         self._untried = dict(_SETUP_SECONDS) if name == "auto" else {}
+        if any(isinstance(module, Routed) for module in model.modules()):
+            self._untried.pop("onnx", None)  # exported, it would not refuse a bad label
         self._done, self._fastest = 0, float("inf")
         self.notes: list[str] = []
 
@@ -137,7 +140,7 @@ class Backend:
         began = time.perf_counter()
         try:
             runner = _checked(name, self._model, example)
-        except InputError as error:
+        except OrchestratorError as error:
             self.notes.append(str(error))
             return
         setup, current, theirs = (
