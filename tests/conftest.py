@@ -4,6 +4,10 @@ from pathlib import Path
 import pytest
 import torch
 
+# The tests run several processes at once, and idle OpenMP threads spin on the cores that the others need.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
 
 @pytest.fixture(autouse=True)
 def _seeded():

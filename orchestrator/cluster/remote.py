@@ -159,8 +159,9 @@ class _Remote(torch.autograd.Function):
     def forward(ctx: Any, pending: _Pending, outputs: list[Tensor], device: torch.device, *inputs: Tensor) -> Any:
         ctx.pending = pending
         ctx.set_materialize_grads(False)
-        here = [output.detach().to(device) for output in outputs]
-        ctx.mark_non_differentiable(*(mine for mine, output in zip(here, outputs) if not output.requires_grad))
+        here = [output.detach() if device.type == "cpu" else output.detach().to(device) for output in outputs]
+        if fixed := [mine for mine, output in zip(here, outputs) if not output.requires_grad]:
+            ctx.mark_non_differentiable(*fixed)
         return tuple(here)
 
     @staticmethod

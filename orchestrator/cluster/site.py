@@ -75,6 +75,7 @@ class Placed:
         self.look()
 
     def look(self) -> None:
+        self.former: tuple[list[bool], PythonWatch] | None = None
         self.anatomies = [Anatomy(member) for member in self.members]
         self.modules = [module for anatomy in self.anatomies for module in anatomy.modules]
         self.flags, self.watch = list(map(_TRAINING, self.modules)), PythonWatch(self.anatomies)
@@ -83,12 +84,16 @@ class Placed:
         """None, "training" or "other"."""
         if not self.watch.changed():
             return None
+        if self.former is not None and not self.former[1].changed():  # back from eval, or back to it
+            (self.flags, self.watch), self.former = self.former, (self.flags, self.watch)
+            return "training"
         flags = list(map(_TRAINING, self.modules))
         self._set_flags(self.flags)
         other = self.watch.changed()
         self._set_flags(flags)
         if other:
             return "other"
+        self.former = self.flags, self.watch
         self.flags, self.watch = flags, PythonWatch(self.anatomies)
         return "training"
 
@@ -190,7 +195,7 @@ class WorkerSite:
                     self._receive(name, i, tensors, attributes if self.placed[name] in unchanged else None)
             for placed in unchanged:
                 if placed.watch.changed():
-                    placed.watch = PythonWatch(placed.anatomies)
+                    placed.watch, placed.former = PythonWatch(placed.anatomies), None
             self._ahead = False
             self._note_home()
         self._touched = self._grads_here = True  # a differentiable use would leave a gradient here

@@ -39,22 +39,24 @@ class Merging(MemberList):
     def _run(self, call: Call) -> Any:
         pieces = self.engine().each(self.member_list(), call, self.merge == "list")
         if len(pieces) == 1 and pieces[0].stacked:
-            return trees.map_tensors(self._merge_axis, pieces[0].output)
+            return trees.map_tensors(lambda leaf: self._merge_axis([leaf]), pieces[0].output)
         if _one_shape(pieces):
-            stacked = trees.combine(torch.cat, [piece.output for piece in pieces])
+            stacked = [piece.output for piece in pieces]
             order = [i for piece in pieces for i in piece.members]
-            if order != sorted(order):
-                index = torch.tensor(order).argsort()
-                stacked = trees.map_tensors(lambda leaf: leaf[index], stacked)
-            return trees.map_tensors(self._merge_axis, stacked)
+            if order == sorted(order):
+                return trees.combine(self._merge_axis, stacked)
+            index = torch.tensor(order).argsort()
+            return trees.combine(lambda parts: self._merge_axis([torch.cat(parts)[index]]), stacked)
         outputs: dict[int, Any] = {}
         for piece in pieces:
             outputs.update(zip(piece.members, _unbound(piece) if piece.stacked else [piece.output]))
         return reference.merged([outputs[i] for i in range(len(self))], self.merge, self.merge_dim)
 
-    def _merge_axis(self, stacked: Tensor) -> Tensor:
+    def _merge_axis(self, parts: list[Tensor]) -> Tensor:
+        """`parts` have the members, in order, on axis 0."""
+        stacked = parts[0]
         if self.merge in ("mean", "sum"):
-            return getattr(stacked, self.merge)(0)
+            return getattr(torch.cat(parts) if len(parts) > 1 else stacked, self.merge)(0)
         axes = stacked.dim() - (self.merge == "cat")
         if not -axes <= self.merge_dim < axes:
             raise InputError(
@@ -62,7 +64,8 @@ class Merging(MemberList):
                 f"{tuple(stacked.shape[1:])}."
             )
         dim = self.merge_dim % axes
-        moved = stacked.movedim(0, dim).contiguous() if dim else stacked
+        parts = [part.movedim(0, dim) for part in parts] if dim else parts
+        moved = (torch.cat(parts, dim) if len(parts) > 1 else parts[0]).contiguous()
         return moved.flatten(dim, dim + 1) if self.merge == "cat" else moved
 
 

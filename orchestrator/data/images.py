@@ -33,7 +33,9 @@ def load(config: DataConfig, repeat: int, labelled: bool | None) -> Data:
     """`labelled`: does the model take a label? If so, each image is turned by a quarter turn, which is its label."""
     for key in ("target", "route_by", "test_path", *["path"] * (config.name != "fashion_mnist")):
         if getattr(config, key):
-            raise InputError(f"data={config.name} does not use data.{key}. For a table, add data=table data.target=COLUMN.")
+            raise InputError(
+                f"data={config.name} does not use data.{key}. For a table, add data=table data.target=COLUMN."
+            )
     parts = _fashion(config.path) if config.name == "fashion_mnist" else _digits(config, repeat)
     rotated = config.name == "rotated_digits"
     labelled = rotated if labelled is None else labelled

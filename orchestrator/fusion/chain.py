@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from orchestrator.fusion.anatomy import Anatomy
 
 aten = torch.ops.aten
+_relu_backward = aten.threshold_backward.default
 
 
 class Linear(NamedTuple):
@@ -45,9 +46,7 @@ class Formula(NamedTuple):
 
 
 FORMULAS = {
-    "relu": Formula(
-        lambda x, _: x.relu(), lambda x, _: x.relu_(), lambda g, y, _: aten.threshold_backward.default(g, y, 0)
-    ),
+    "relu": Formula(lambda x, _: x.relu(), lambda x, _: x.relu_(), lambda g, y, _: _relu_backward(g, y, 0)),
     "tanh": Formula(lambda x, _: x.tanh(), lambda x, _: x.tanh_(), lambda g, y, _: aten.tanh_backward.default(g, y)),
     "sigmoid": Formula(
         lambda x, _: x.sigmoid(), lambda x, _: x.sigmoid_(), lambda g, y, _: aten.sigmoid_backward.default(g, y)

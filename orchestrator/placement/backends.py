@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import logging
 import statistics
 import tempfile
 import time
@@ -46,10 +47,11 @@ def _onnx(model: nn.Module, example: Sequence[Any]) -> Runner:
     ]
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
         warnings.simplefilter("ignore")
+        logging.getLogger("torch.onnx._internal.exporter._registration").setLevel(logging.ERROR)  # about torchvision
         # The tracing exporter is several times faster, but it would bake a branch on a value into the graph.
         rows = [{0: torch.export.Dim.AUTO} if x.dim() else None for x in example]
         program = torch.export.export(_Flat(model), tuple(example), dynamic_shapes=(tuple(rows),))
-        torch.onnx.export(program, (), Path(folder) / "model.onnx", input_names=names, verbose=False, optimize=False)
+        torch.onnx.export(program, (), Path(folder) / "model.onnx", input_names=names, verbose=False)
         session = onnxruntime.InferenceSession(
             Path(folder) / "model.onnx", settings, [*providers, "CPUExecutionProvider"]
         )

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 _ALIGNMENT = 64
+_DTYPE_NAMES = {dtype: name for name, dtype in vars(torch).items() if isinstance(dtype, torch.dtype)}
 
 
 class Closed(Exception):
@@ -65,19 +66,45 @@ def pack(value: Any) -> bytes:
     return packed.getvalue()
 
 
+def _reduce_tensor(value: Tensor) -> Any:
+    host = value if type(value) is Tensor else value.detach()
+    if not (host.is_cpu and host.is_contiguous()) or host.is_conj() or host.is_neg():
+        host = torch.empty(host.shape, dtype=host.dtype, device="cpu", pin_memory=host.is_cuda).copy_(host.detach())
+    raw = pickle.PickleBuffer(_bytes_of(host))
+    return _tensor, (raw, _DTYPE_NAMES[value.dtype], tuple(value.shape), value.requires_grad)
+
+
 class _Pickler(_CodePickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Tensor) and value.layout == torch.strided:
-            host = value if type(value) is Tensor else value.detach()
-            if not (host.is_cpu and host.is_contiguous()) or host.is_conj() or host.is_neg():
-                host = torch.empty(host.shape, dtype=host.dtype, device="cpu", pin_memory=host.is_cuda).copy_(
-                    host.detach()
-                )
-            raw = pickle.PickleBuffer(_bytes_of(host))
-            return _tensor, (raw, str(value.dtype)[len("torch.") :], tuple(value.shape), value.requires_grad)
+            return _reduce_tensor(value)
         if type(value) is np.ndarray and not value.dtype.hasobject:  # NumPy's own pickle would point into the frame
             return _array, (value.tobytes(), value.dtype, value.shape)
-        return NotImplemented if value is _tensor or value is _array else super().reducer_override(value)
+        return super().reducer_override(value)
+
+
+class _Unusual(Exception):
+    pass
+
+
+class _StepPickler(pickle.Pickler):
+    """For a step's messages, which hold only tensors and built-in values: cloudpickle's set-up would double their
+    cost.
+    """
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is Tensor and value.layout == torch.strided:
+            return _reduce_tensor(value)
+        if value is _tensor or value is range or type(value) is range:
+            return NotImplemented
+        raise _Unusual
+
+
+def _pickled(kind: type[pickle.Pickler], message: Any) -> list[memoryview]:
+    buffers: list[pickle.PickleBuffer] = []
+    body = io.BytesIO()
+    kind(body, protocol=5, buffer_callback=buffers.append).dump(message)
+    return [body.getbuffer(), *[buffer.raw() for buffer in buffers]]
 
 
 def _aligned(size: int) -> int:
@@ -86,10 +113,10 @@ def _aligned(size: int) -> int:
 
 class Frame:
     def __init__(self, message: Any) -> None:
-        buffers: list[pickle.PickleBuffer] = []
-        body = io.BytesIO()
-        _Pickler(body, protocol=5, buffer_callback=buffers.append).dump(message)
-        parts = [body.getbuffer(), *(buffer.raw() for buffer in buffers)]
+        try:
+            parts = _pickled(_StepPickler, message)
+        except _Unusual:
+            parts = _pickled(_Pickler, message)
         self._parts: list[Any] = [struct.pack(f"<{len(parts) + 1}Q", len(parts), *map(len, parts)), *parts]
         self.size = sum(_aligned(len(part)) for part in self._parts)
 
