@@ -63,7 +63,7 @@ class Anatomy:
         for _, name, tensor, path in homes:
             if id(tensor) not in self._tensor_names:
                 if is_parked(tensor):
-                    tensor.report_use("value")  # type: ignore[attr-defined]
+                    tensor.report_use("value")
                 self._tensor_names[id(tensor)] = f"{path}.{name}".lstrip(".")
                 (self.trainable if tensor.requires_grad else self.constant).append(tensor)
         self.tensors = self.trainable + self.constant

@@ -54,7 +54,7 @@ class Objective:
         )
 
     def losses(self, output: Any, target: Tensor, weights: Tensor | None = None) -> Tensor:
-        """The mean loss: a scalar, or one for each member. `weights` (M x B) say how often each member drew each row."""
+        """The mean loss: a scalar, or one for each member. `weights` (M x B) count each member's draws of a row."""
         if self.own is not None and isinstance(output, Tensor) and output.shape == (len(target),):
             return self.own(output, target)
         output = self.checked(output, len(target))
