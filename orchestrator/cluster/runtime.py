@@ -114,6 +114,7 @@ def private_settings() -> Iterator[tuple[Path, Path]]:
     (folder / "home" / "ray_bootstrap_config.yaml").write_text("{}\n")
     settings = {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_worker_niceness": "0",  # by default any other process comes before a step
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN_PATH": str(_token(folder)),
         "PYTHONUSERBASE": site.getuserbase(),
