@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import os
 import tempfile
 import time
 import warnings
@@ -19,6 +20,7 @@ _SLOWER, _ROW_SECONDS, _ROWS = 2.2, 0.002, 64
 
 
 def features(iterations: int) -> dict[str, Any]:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
 
     model, x = Features("microsoft/resnet-50").eval().requires_grad_(False), torch.rand(8, 3, 256, 128)

@@ -1,7 +1,9 @@
 """Sharded and predict, against the unsplit module."""
 
 import copy
+import importlib.util
 import itertools
+import os
 
 import psutil
 import pytest
@@ -128,7 +130,8 @@ class Everything(nn.Module):
 
 
 def test_a_trained_model_with_every_container_runs_in_onnx():
-    pytest.importorskip("onnxruntime")
+    if not importlib.util.find_spec("onnxruntime"):
+        pytest.skip("ONNX Runtime is missing")
     model = Everything().float()
     batches = [(torch.randn(rows, 4), ids(rows, high=3)) for rows in (6, 9, 2)]
     optimizer = orc.optimizer(model, torch.optim.Adam, lr=0.1)
@@ -137,6 +140,7 @@ def test_a_trained_model_with_every_container_runs_in_onnx():
     expected = [model.eval()(*batch) for batch in batches]
     predictions = orc.predict(model, batches, backend="onnx")
     assert_close(list(predictions), expected)
+    assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
     with pytest.raises(orc.OrchestratorError, match="Label 3 in row 0"):
         model(batches[0][0], torch.full((6,), 3))
 

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import logging
+import os
 import statistics
 import tempfile
 import time
@@ -31,6 +32,7 @@ def synchronise() -> None:
 
 
 def _onnx(model: nn.Module, example: Sequence[Any]) -> Runner:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or ONNX Runtime reports to its makers
     try:
         import onnx  # noqa: F401
         import onnxruntime
