@@ -14,6 +14,19 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def no_compiler(monkeypatch):
+    """Chains run as they do on a GPU, when large, or on a machine with no compiler."""
+    monkeypatch.setattr("orchestrator.fusion.native.kernel", lambda dtype: None)
+
+
+@pytest.fixture(params=["compiled", "products"])
+def kernel(request):
+    """Run the test with each kernel for chains."""
+    if request.param == "products":
+        request.getfixturevalue("no_compiler")
+
+
 @pytest.fixture(scope="session")
 def child_env():
     """The environment for a child process that imports the package and the test helpers."""

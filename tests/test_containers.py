@@ -22,7 +22,7 @@ def batch():
 
 
 @pytest.fixture
-def pair():
+def pair(kernel):
     """A fused model with enough plain steps behind it to be parked, and its twin."""
     model = Headed(orc.Ensemble([mlp() for _ in range(20)], merge="mean", execution="fused"))
     twin = looped(model)
@@ -308,3 +308,16 @@ def test_tensors_taken_before_the_first_call_stay_live():
     twin, live = looped(model), model.state_dict()
     train_both(model, twin, batch)
     assert_close(live, twin.state_dict(), **TIGHT)
+
+
+@pytest.mark.parametrize("kind", [orc.Ensemble, orc.Routed])
+@pytest.mark.parametrize("last", [nn.Tanh, nn.Softsign])
+def test_many_gradients_at_once(kind, last, kernel):
+    def jacobians(net, x, *labels):
+        y = net(x, *labels)
+        seeds = torch.eye(y.numel(), dtype=y.dtype).view(-1, *y.shape)
+        return torch.autograd.grad(y, [x, *net.parameters()], seeds, is_grads_batched=True)
+
+    model = kind([nn.Sequential(mlp(), last()) for _ in range(4)], execution="fused")
+    args = (rand(8, 4, grad=True), torch.arange(8) % 4)[: 1 + (kind is orc.Routed)]
+    assert_close(jacobians(model, *args), jacobians(looped(model), *args), **TIGHT)

@@ -27,6 +27,12 @@ def test_layer_fuses_and_trains_as_the_loop(name, split):
         assert_close(model.eval()(*args, **kwargs), twin.eval()(*args, **kwargs), **TIGHT)
 
 
+@pytest.mark.parametrize("split", [False, True])
+@pytest.mark.parametrize("name", [name for name in ZOO if "mlp" in name])
+def test_chain_trains_as_the_loop_in_batched_products(name, split, no_compiler):
+    test_layer_fuses_and_trains_as_the_loop(name, split)
+
+
 @pytest.mark.parametrize(
     ("merge", "dim", "plain"),
     [
@@ -217,7 +223,7 @@ def test_tied_weights_stay_tied(tie):
 
 
 @pytest.mark.parametrize("name", ["mlp", "several"])
-def test_unused_outputs_of_a_list_leave_their_members_without_gradients(name):
+def test_unused_outputs_of_a_list_leave_their_members_without_gradients(name, kernel):
     model, batch = zoo_case(name, False)
     model.merge = "list"
     train_both(model, looped(model), batch, loss=lambda ys: score(ys[1]), kind=torch.optim.AdamW, lr=0.1)
@@ -231,7 +237,7 @@ def test_a_head_that_only_one_member_uses():
 
 
 @pytest.mark.parametrize("first", [nn.Identity, nn.Dropout])
-def test_dropout_masks_are_independent_and_the_gradient_uses_them(first):
+def test_dropout_masks_are_independent_and_the_gradient_uses_them(first, kernel):
     members = [nn.Sequential(first(), nn.Linear(1, 400, bias=False), nn.Dropout(0.25)) for _ in range(3)]
     model = orc.Ensemble(members, execution="fused")
     y = model(torch.ones(50, 1))
@@ -261,7 +267,7 @@ def test_an_index_out_of_range_does_not_read_another_members_table():
 
 
 @pytest.mark.parametrize("name", ["mlp", "residual"])
-def test_a_wrong_input_raises_the_loops_error_and_changes_nothing(name):
+def test_a_wrong_input_raises_the_loops_error_and_changes_nothing(name, kernel):
     model, _ = zoo_case(name, False)
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         model(rand(5, 9))
@@ -282,7 +288,7 @@ def test_autocast_gives_the_loops_dtype_and_values(name):
 
 
 @pytest.mark.parametrize("name", ["mlp_3d", "mlp_activations", "residual", "convnet"])
-def test_second_derivatives(name):
+def test_second_derivatives(name, kernel):
     model, batch = zoo_case(name, False)
     x, found = batch()[0][0], []
     for net in (model, looped(model)):
@@ -306,7 +312,7 @@ def random_member(seed):
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_random_members_train_as_the_loop(seed):
+def test_random_members_train_as_the_loop(seed, kernel):
     rng = random.Random(seed)
     members = [random_member(seed * 3 + rng.randrange(3)) for _ in range(rng.randint(1, 7))]
     rows, size = rng.randint(3, 9), len(members)
@@ -322,7 +328,7 @@ def test_random_members_train_as_the_loop(seed):
 
 
 @pytest.mark.parametrize("name", ["mlp", "several"])
-def test_an_unused_member_with_nan_does_not_reach_the_inputs_gradient(name):
+def test_an_unused_member_with_nan_does_not_reach_the_inputs_gradient(name, kernel):
     model, batch = zoo_case(name, False)
     model.merge = "list"
     for parameter in model[2].parameters():

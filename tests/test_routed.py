@@ -48,6 +48,11 @@ def test_fifty_adam_steps(member, execution, kind, overlap):
     train_both(model, looped(model), batch, steps=50, look=overlap == "mean" or (kind, member) == ("integer", "conv"))
 
 
+@pytest.mark.parametrize(("kind", "overlap"), LABELS)
+def test_fifty_adam_steps_in_blocks(kind, overlap, no_compiler):
+    test_fifty_adam_steps("mlp", "fused", kind, overlap)
+
+
 @pytest.mark.parametrize("execution", ["loop", "auto", "streams"])
 @pytest.mark.parametrize("overlap", ["sum", "mean", "last"])
 def test_overlaps_mean_what_they_say(overlap, execution):
@@ -59,7 +64,7 @@ def test_overlaps_mean_what_they_say(overlap, execution):
 
 
 @pytest.mark.parametrize("name", ["own_mlp", "residual", "across_rows", "layer_norm", "mlp_3d", "mlp_activations"])
-def test_other_members_in_a_mixed_list(name):
+def test_other_members_in_a_mixed_list(name, kernel):
     make, arguments = ZOO[name]
     model = orc.Routed([make() for _ in range(12)], execution="fused")
     shape = arguments()[0].shape[1:]
@@ -77,7 +82,7 @@ def test_more_inputs_and_tuple_outputs():
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_every_block_shape_gives_the_loops_result(seed, monkeypatch):
+def test_every_block_shape_gives_the_loops_result(seed, monkeypatch, no_compiler):
     rng = np.random.default_rng(seed)
     shape = routing.Shape(int(rng.integers(0, 5)), int(rng.integers(1, 6)), 0.0)
     monkeypatch.setattr(routing, "choose", lambda counts, width: shape)
@@ -94,7 +99,7 @@ def test_padding_follows_the_rows_whatever_the_skew(skew):
 
 
 @pytest.mark.parametrize("member", [mlp, convnet])
-def test_a_member_with_no_row_is_untouched_and_harmless(member):
+def test_a_member_with_no_row_is_untouched_and_harmless(member, kernel):
     model = orc.Routed([member() for _ in range(3)], execution="fused")
     next(model[2].parameters()).data.fill_(torch.nan)
     before, optimizer = copy.deepcopy(model[2].state_dict()), orc.optimizer(model, torch.optim.AdamW)

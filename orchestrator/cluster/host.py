@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from orchestrator.containers.base import containers
 from orchestrator.containers.local import LocalExecution
 from orchestrator.errors import OrchestratorError, PlacementError
-from orchestrator.fusion import trees
+from orchestrator.fusion import native, trees
 from orchestrator.fusion.general import Call
 from orchestrator.fusion.stack import Stack, set_grads
 from orchestrator.fusion.trial import RandomState
@@ -99,6 +99,9 @@ class Host:
         self._parameters = {key: p for key, p in self._parameters.items() if key[0] != name}
         self._parameters |= {(name, i, n): p for i, member in members.items() for n, p in member.named_parameters()}
         self._replicas += list(members[0].parameters()) if replica else []
+        if self.device.type == "cpu" and not replica:
+            for dtype in {parameter.dtype for parameter in self._parameters.values()}:
+                native.kernel(dtype)  # compiling must not count against a step's deadline
 
     def seed(self, value: int) -> None:
         torch.manual_seed(value)

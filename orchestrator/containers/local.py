@@ -18,7 +18,7 @@ from orchestrator.fusion import routing, trees, trial
 from orchestrator.fusion.anatomy import HOOKS, Unfusable
 from orchestrator.fusion.dense import Dense
 from orchestrator.fusion.general import Call
-from orchestrator.fusion.group import DENSE, GENERAL, LOOP_RAISES, Group
+from orchestrator.fusion.group import COMPILED, DENSE, GENERAL, LOOP_RAISES, Group
 from orchestrator.fusion.grouping import Grouping, Groupings
 from orchestrator.fusion.streams import Lanes, Streams
 
@@ -115,12 +115,12 @@ class LocalExecution:
 
         def fused(job: Job) -> list[Piece]:
             try:
-                output = job.group.run(job.call, job.rows, job.dense, separately)
+                output, how = job.group.run(job.call, job.rows, job.dense, separately)
             except Unfusable as error:
                 pieces = [alone(i, call) for i in job.members]  # a mistake of the caller's raises here, as in the loop
                 self._accepts(job, str(error))
                 return pieces
-            self._fused.append((job.members, DENSE if job.dense else GENERAL))
+            self._fused.append((job.members, how))
             if separately:
                 return [Piece([i], one, False) for i, one in zip(job.members, output)]
             return [Piece(job.members, output, True)]
@@ -194,6 +194,11 @@ class LocalExecution:
         rows = pick(indices)
         sample = Job(group, None, Call(tuple(x[:2] for x in rows), {}, False))
         if sample.dense is not None and _suits(sample.dense, rows[0]):
+            if routing.suits_compiled(sample.dense, rows[0], counts):
+                if not self._worthwhile(sample):
+                    return []
+                self._fused.append((group.members, f"{COMPILED}, on each member's own rows"))
+                return [(indices, partial(routing.run_compiled, sample.dense, rows[0], counts))]
             shape = routing.choose(counts, group.stack.width)
             if not forced and not routing.beats_the_loop(shape, counts, group.stack.width):
                 self._refuse(group.members, "is so wide that padding its rows would cost more than batching saves")
@@ -218,7 +223,7 @@ class LocalExecution:
 
     def _run_alike(self, job: Job, count: int) -> Any:
         try:
-            output = job.group.run(job.call, job.rows, None)
+            output, _ = job.group.run(job.call, job.rows, None)
         except Unfusable as error:
             members = [anatomy.member for anatomy in job.group.anatomies]
             assert job.rows is not None

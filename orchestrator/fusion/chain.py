@@ -60,6 +60,29 @@ FORMULAS = {
     "leaky_relu": Formula(F.leaky_relu, None, lambda g, x, slope: aten.leaky_relu_backward.default(g, x, slope, False)),
     "elu": Formula(F.elu, None, lambda g, x, alpha: aten.elu_backward.default(g, alpha, 1, 1, False, x)),
 }
+
+
+def mask_for(x: Tensor, step: Dropout) -> Tensor:
+    return torch.empty_like(x).bernoulli_(1 - step.p).div_(1 - step.p)
+
+
+def elementwise(step: Dropout | Activation, x: Tensor, saved: list[Tensor]) -> Tensor:
+    """Apply `step`, in place if it can, and append to `saved` the one tensor that its derivative needs."""
+    if isinstance(step, Dropout):
+        saved.append(mask_for(x, step))
+        return x * saved[-1]
+    formula = FORMULAS[step.name]
+    if formula.apply_ is None:
+        saved.append(x)
+        return formula.apply(x, step.option)
+    saved.append((formula.apply if x is saved[-1] else formula.apply_)(x, step.option))
+    return saved[-1]
+
+
+def elementwise_derivative(step: Dropout | Activation, grad: Tensor, saved: Tensor) -> Tensor:
+    return grad * saved if isinstance(step, Dropout) else FORMULAS[step.name].derivative(grad, saved, step.option)
+
+
 _STOCK = {nn.Sequential, nn.Linear, nn.Identity, nn.Flatten, nn.Dropout}
 _STOCK |= {nn.ReLU, nn.Tanh, nn.Sigmoid, nn.SiLU, nn.GELU, nn.LeakyReLU, nn.ELU}
 

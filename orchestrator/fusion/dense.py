@@ -5,14 +5,17 @@ A call is one or more passes. A pass takes N x B x features and the N rows of th
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from orchestrator.fusion import reach as reaching
-from orchestrator.fusion.chain import FORMULAS, Activation, Chain, Dropout, Linear
+from orchestrator.fusion.chain import Chain, Dropout, Linear, elementwise, elementwise_derivative
+from orchestrator.fusion.compiled import compiled
 from orchestrator.fusion.graphs import Recorded, Recorder
+from orchestrator.fusion.products import Layout, backward_through, differentiable
 from orchestrator.fusion.reach import Reach
 from orchestrator.fusion.stack import Stack
 
@@ -20,25 +23,11 @@ from orchestrator.fusion.stack import Stack
 _IN_PLACE_FLOPS = 1 << 22
 
 
-class Layout:
-    """Views of a chain's weights in the shapes that the products take."""
-
-    def __init__(self, chain: Chain, columns: Sequence[Tensor]) -> None:
-        linears = [step for step in chain.steps if isinstance(step, Linear)]
-        self.columns = columns
-        self.transposed = {step.weight: _transposed(columns[step.weight]) for step in linears}
-        self.biases = {step.bias: columns[step.bias].unsqueeze(1) for step in linears if step.bias is not None}
-
-
-def _transposed(weight: Tensor) -> Tensor:
-    # With one output, the transpose is also a plain matrix, for which BLAS is several times faster.
-    return weight.squeeze(1).unsqueeze(2) if weight.shape[1] == 1 else weight.mT
-
-
 class Dense:
     def __init__(self, chain: Chain, stack: Stack, recorder: Recorder | None = None) -> None:
         self.chain, self.stack = chain, stack
         self.layout = Layout(chain, stack.columns)
+        self.compiled = None if recorder else compiled(chain, stack)
         self._random = any(isinstance(step, Dropout) for step in chain.steps)
         self._recorder = None if self._random else recorder
         self._recorded: dict[Any, Recorded] = {}
@@ -51,11 +40,10 @@ class Dense:
     def differentiable(
         self, port: Tensor, reach: Reach, inputs: Sequence[Tensor], indices: Sequence[Tensor | None], saved: Any = None
     ) -> list[Tensor]:
-        """The same in ordinary operators, for autocast and second derivatives. `saved` has the dropout masks to
-        reuse.
-        """
+        """The same in ordinary operators. `saved` has the dropout masks to reuse."""
+        dropouts = [k for k, step in enumerate(self.chain.steps) if saved and isinstance(step, Dropout)]
         return [
-            differentiable(self.chain, reaching.weights(port, reach, index), x, saved and saved[n])
+            differentiable(self.chain, reaching.weights(port, reach, index), x, [saved[n][k] for k in dropouts])
             for n, (x, index) in enumerate(zip(inputs, indices))
         ]
 
@@ -72,16 +60,9 @@ class Dense:
         for step in self.chain.steps:
             if isinstance(step, Linear):
                 saved.append(x)
-                x = _product(x, step, layout)
-            elif isinstance(step, Dropout):
-                saved.append(_mask(x, step))
-                x = x * saved[-1]
-            elif (formula := FORMULAS[step.name]).apply_ is None:
-                saved.append(x)
-                x = formula.apply(x, step.option)
+                x = layout.product(x, step)
             else:
-                x = (formula.apply if x is saved[-1] else formula.apply_)(x, step.option)
-                saved.append(x)
+                x = elementwise(step, x, saved)
         return (x.clone() if x is saved[-1] else x), saved
 
     def backward(
@@ -91,10 +72,8 @@ class Dense:
         grad = grad.contiguous()
         for k in range(len(saved) - 1, -1, -1):
             step, x = self.chain.steps[k], saved[k]
-            if isinstance(step, Activation):
-                grad = FORMULAS[step.name].derivative(grad, x, step.option)
-            elif isinstance(step, Dropout):
-                grad = grad * x
+            if not isinstance(step, Linear):
+                grad = elementwise_derivative(step, grad, x)
             else:
                 if step.weight < len(into):
                     if x.shape[1] * x.shape[2] * grad.shape[2] >= _IN_PLACE_FLOPS:
@@ -123,28 +102,6 @@ class Dense:
         return self._recorded.get(key)
 
 
-def differentiable(chain: Chain, columns: Sequence[Tensor], x: Tensor, saved: Sequence[Tensor] | None = None) -> Tensor:
-    layout = Layout(chain, columns)
-    for k, step in enumerate(chain.steps):
-        if isinstance(step, Linear):
-            x = _product(x, step, layout)
-        elif isinstance(step, Activation):
-            x = FORMULAS[step.name].apply(x, step.option)
-        else:
-            x = x * (_mask(x, step) if saved is None else saved[k])
-    return x.clone()
-
-
-def _product(x: Tensor, step: Linear, layout: Layout) -> Tensor:
-    if step.bias is None:
-        return torch.bmm(x, layout.transposed[step.weight])
-    return torch.baddbmm(layout.biases[step.bias], x, layout.transposed[step.weight])
-
-
-def _mask(x: Tensor, step: Dropout) -> Tensor:
-    return torch.empty_like(x).bernoulli_(1 - step.p).div_(1 - step.p)
-
-
 class _Node(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -168,8 +125,10 @@ class _Node(torch.autograd.Function):
         everything = ctx.saved_tensors
         saved = [everything[k : k + steps] for k in range(0, len(everything), steps)]
         for_inputs = ctx.needs_input_grad[4:]
-        if torch.is_grad_enabled():
-            return _differentiable_backward(ctx, grads, saved)
+        if not reaching.may_write_in_place(grads):
+            again = partial(_again, ctx, saved)
+            for_port, *input_grads = backward_through(again, ctx.port, ctx.reach, [one[0] for one in saved], grads)
+            return for_port, None, None, None, *input_grads
         ctx.reach.record()
         if ctx.recorded is not None:
             total, for_input = ctx.recorded.backward(ctx.ticket, saved[0][0], grads[0])
@@ -189,14 +148,5 @@ class _Node(torch.autograd.Function):
         return total, None, None, None, *input_grads
 
 
-def _differentiable_backward(ctx: Any, grads: Sequence[Tensor], saved: list[Any]) -> Any:
-    dense: Dense = ctx.dense
-    inputs = [one_pass[0].view_as(one_pass[0]) for one_pass in saved]
-    reach = ctx.reach
-    flat = ctx.port.view_as(ctx.port)
-    outputs = dense.differentiable(flat, reach, inputs, ctx.indices, saved)
-    wanted = [tensor for tensor in (flat, *inputs) if tensor.requires_grad]
-    found = iter(torch.autograd.grad(outputs, wanted, grads, create_graph=True))
-    for_port, *for_inputs = (next(found) if tensor.requires_grad else None for tensor in (flat, *inputs))
-    reach.record()
-    return for_port, None, None, None, *for_inputs
+def _again(ctx: Any, saved: list[Any], port: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
+    return ctx.dense.differentiable(port, ctx.reach, inputs, ctx.indices, saved)

@@ -13,13 +13,14 @@ from torch.nn import Parameter
 from orchestrator.fusion import chain as chains
 from orchestrator.fusion import general, graphs, trees, trial
 from orchestrator.fusion.anatomy import Anatomy, Unfusable
-from orchestrator.fusion.dense import Dense, differentiable
+from orchestrator.fusion.dense import Dense
 from orchestrator.fusion.general import Call
+from orchestrator.fusion.products import differentiable
 from orchestrator.fusion.reach import Reach, weights
 from orchestrator.fusion.stack import Stack
 from orchestrator.fusion.watch import PythonWatch
 
-DENSE, GENERAL = "batched matrix products", "vmap of its own forward"
+COMPILED, DENSE, GENERAL = "a compiled kernel", "batched matrix products", "vmap of its own forward"
 LOOP_RAISES = "raises an exception on this input"
 _MAX_KINDS = 64
 
@@ -98,23 +99,32 @@ class Group:
                 self._verdicts[kind] = None
         return self._verdicts[kind]
 
-    def run(self, call: Call, rows: np.ndarray | None, dense: Dense | None, separately: bool = False) -> Any:
-        """The outputs of `rows` of the group (None for all), on axis 0 or as a list. Unfusable leaves no change."""
+    def run(
+        self, call: Call, rows: np.ndarray | None, dense: Dense | None, separately: bool = False
+    ) -> tuple[Any, str]:
+        """The outputs of `rows` of the group (None for all), on axis 0 or as a list, and the kernel's name.
+
+        Unfusable leaves no change.
+        """
         size = self.stack.size if rows is None else len(rows)
         reach = Reach(self.stack, rows)
         index = None if rows is None else torch.as_tensor(rows, device=self.stack.flat.device)
         try:
             if dense is None:
-                output = self._run_general(call, reach, index, size, separately)
+                output, how = self._run_general(call, reach, index, size, separately), GENERAL
             else:
                 x, leading = _as_blocks(call, dense, size)
-                (output,) = dense(reach, [reach.gate(x) if separately else x], [index])
+                x = reach.gate(x) if separately else x
+                if index is None and dense.compiled is not None and dense.compiled.suits(x, x.shape[1]):
+                    output, how = dense.compiled(reach, x), COMPILED
+                else:
+                    (output,), how = dense(reach, [x], [index]), DENSE
                 output = output if len(leading) == 1 else output.view(size, *leading, -1)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
             raise Unfusable(_in_plain_words(error)) from error
-        return reach.separate(output, size) if separately else output
+        return reach.separate(output, size) if separately else output, how
 
     def _run_general(self, call: Call, reach: Reach, index: Tensor | None, size: int, separately: bool) -> Any:
         stack = self.stack

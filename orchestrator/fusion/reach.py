@@ -88,6 +88,14 @@ class _Separate(torch.autograd.Function):
         return None, None, *stacked
 
 
+def may_write_in_place(grads: Sequence[Tensor]) -> bool:
+    """Inside a backward: not if it builds a graph, or takes many gradients at once as `jacobian(vectorize=True)` does."""
+    functorch = torch._C._functorch
+    return not torch.is_grad_enabled() and not any(
+        functorch.is_legacy_batchedtensor(grad) or functorch.is_functorch_wrapped_tensor(grad) for grad in grads
+    )
+
+
 def weights(port: Tensor, reach: Reach, index: Tensor | None) -> list[Tensor]:
     """The stack's columns (rows `index` of them) for a kernel made of ordinary differentiable operators."""
     stack = reach.stack
@@ -114,5 +122,5 @@ class _Columns(torch.autograd.Function):
         parts = [blank if grad is None else grad.reshape(blank.shape) for grad, blank in zip(grads, blanks)]
         parts.append(stack.flat.new_zeros(rows, stack.width - stack.offsets[-1]))
         if ctx.index is not None:
-            return torch.zeros_like(stack.flat).index_add_(0, ctx.index, torch.cat(parts, 1)), None, None
-        return torch.cat(parts, 1, out=None if torch.is_grad_enabled() else stack.blank_grad()), None, None
+            return torch.zeros_like(stack.flat).index_add(0, ctx.index, torch.cat(parts, 1)), None, None
+        return torch.cat(parts, 1, out=stack.blank_grad() if may_write_in_place(parts) else None), None, None

@@ -49,6 +49,21 @@ def beats_the_loop(shape: Shape, counts: np.ndarray, width: int) -> bool:
     return bool(shape.cost < loop)
 
 
+def suits_compiled(dense: Dense, x: Tensor, counts: np.ndarray) -> bool:
+    x = x.flatten(1) if dense.chain.flatten else x
+    return dense.compiled is not None and dense.compiled.suits(x, x.shape[:-1].numel() // np.count_nonzero(counts))
+
+
+def run_compiled(dense: Dense, x: Tensor, counts: np.ndarray) -> Tensor:
+    """Like `run`, with the kernel that needs no blocks."""
+    assert dense.compiled is not None
+    x = x.flatten(1) if dense.chain.flatten else x
+    starts = np.zeros(len(counts) + 1, np.int64)
+    np.cumsum(counts * x.shape[1:-1].numel(), out=starts[1:])
+    y = dense.compiled(Reach(dense.stack, counts.nonzero()[0]), x if x.dim() == 2 else x.flatten(0, -2), starts)
+    return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[-1])
+
+
 def run(dense: Dense, x: Tensor, counts: np.ndarray, shape: Shape) -> Tensor:
     """`x` holds the rows sorted by member; the result is in the same order."""
     x = x.flatten(1) if dense.chain.flatten else x

@@ -12,7 +12,8 @@ from orchestrator.containers.base import Container, containers
 from orchestrator.containers.execution import Unit
 from orchestrator.containers.sharded import Sharded
 from orchestrator.errors import spans
-from orchestrator.fusion import trees
+from orchestrator.fusion import native, trees
+from orchestrator.fusion.group import DENSE
 from orchestrator.placement.copies import copy_of
 
 
@@ -66,12 +67,18 @@ def explain(model: nn.Module, *example: Any, **kwargs: Any) -> Report:
     advice = [] if real else ["The model has no container, so nothing is fused or placed."]
     site: Any = next((container.site for container in real.values() if container.site is not None), None)
     fused = any(unit.execution == "fused" for entry in entries for unit in entry.groups)
+    if any(unit.reason.startswith(DENSE) for entry in entries for unit in entry.groups) and _lacks_compiler(model):
+        advice.append("Small MLPs on the CPU run faster with a C compiler, and `cc` (or $CC) is missing or failed.")
     if (fused or site) and not any(container.has_optimizer for container in real.values()):
         cost = "fetches the members from their workers at every step" if site else "steps them one by one"
         advice.append(
             f"A stock optimiser is correct here, but it {cost}, which costs most of the speed-up. Use orc.optimizer."
         )
     return Report(entries, site.links.plan if site else None, tuple(advice))
+
+
+def _lacks_compiler(model: nn.Module) -> bool:
+    return native.supported() and all(p.is_cpu for p in model.parameters()) and native.kernel(torch.float32) is None
 
 
 def _entry(name: str, container: Container, tried: Container) -> ContainerReport:

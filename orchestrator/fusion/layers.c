@@ -1,0 +1,299 @@
+/* Linear layers with ReLUs between them, forward and backward, one member after another.
+ *
+ * For small members BLAS spends longer entering a product than computing it, and every layer sends all members'
+ * activations through memory. Here a member goes through all its layers while it is in the cache, on exactly its own
+ * rows. One thread does all of a member, so the result does not depend on the number of threads.
+ *
+ * native.py compiles this for AVX2, with BITS 32 or 64. compiled.py checks every shape before a call.
+ */
+#include <immintrin.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+typedef int64_t size;
+#if BITS == 32
+typedef float real;
+typedef __m256 vector;
+#define V(name) _mm256_##name##_ps
+#else
+typedef double real;
+typedef __m256d vector;
+#define V(name) _mm256_##name##_pd
+#endif
+#define INLINE static inline __attribute__((always_inline))
+#define EACH(i, count) _Pragma("GCC unroll 8") for (int i = 0; i < (count); i++)
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+
+enum {
+    LANES = 256 / BITS,
+    BLOCK = 128,       /* rows in one sweep of the backward */
+    FEW_ROWS = 8,      /* fewer do not repay transposing the weights */
+    MEMBER_COST = 8,   /* of reading a member's weights, in rows */
+};
+
+typedef struct {
+    const real *weight, *bias;         /* of member 0: out x in, and out or NULL */
+    size weight_stride, bias_stride;   /* to the next member's */
+    size weight_grad, bias_grad;       /* where in a member's row of the gradient; -1 if frozen */
+    size in, out, relu;                /* the last layer has no ReLU */
+} Layer;
+
+typedef struct {
+    const Layer *layers;
+    size depth, members, grad_stride;
+    size hidden_width, widest, most_weights;
+    void (*parallel)(void (*)(void *), void *, unsigned, unsigned);   /* torch's own OpenMP pool */
+    int (*thread)(void), (*threads)(void);
+} Net;
+
+typedef struct {
+    const Net *net;
+    const size *starts;   /* each member's first row, and the end; NULL if every member has `rows` */
+    size rows;
+    const real *x;
+    size member_stride, row_stride;   /* of x; all else is contiguous */
+    real *hidden, *y;                 /* in the backward, y is the output's gradient */
+    real *grad, *x_grad;              /* NULL if not wanted */
+    int backward, failed;
+} Call;
+
+/* c (m x n) = start + a (m x k) b (k x n), then ReLU, or ReLU's derivative at `gate`. b, c and gate are contiguous. */
+typedef struct {
+    size m, n, k;
+    const real *a;
+    size a_row, a_column;
+    const real *b;
+    size b_row;
+    real *c;
+    const real *start;
+    size start_row;
+    const real *gate;
+    size relu;
+} Product;
+
+INLINE __m256i first_lanes(size count) {
+    return _mm256_cmpgt_epi32(_mm256_set1_epi32(count * (BITS / 32)), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+}
+
+INLINE vector load(const real *from, int masked, __m256i mask) {
+    return masked ? V(maskload)(from, mask) : V(loadu)(from);
+}
+
+INLINE void store(real *to, vector value, size count) {
+    if (count == LANES) {
+        V(storeu)(to, value);
+    } else {   /* a masked store is very slow on AMD */
+        EACH(lane, LANES) if (lane < count) to[lane] = value[lane];
+    }
+}
+
+/* `rows` x `vectors` of c, from row i and column j, held in registers. A single vector may be partial. */
+INLINE void tile(const Product *p, size i, size j, const int rows, const int vectors) {
+    const int masked = vectors == 1;
+    const size count = masked ? MIN(p->n - j, LANES) : LANES, n = p->n, a_row = p->a_row;
+    const __m256i mask = first_lanes(count);
+    const vector zero = V(setzero)();
+    vector sum[8][4];
+    if (p->start) {
+        EACH(r, rows) EACH(v, vectors) sum[r][v] = load(p->start + (i + r) * p->start_row + j + v * LANES, masked, mask);
+    } else {
+        EACH(r, rows) EACH(v, vectors) sum[r][v] = zero;
+    }
+    const real *a = p->a + i * a_row, *b = p->b + j;
+    for (size k = p->k; k; k--, a += p->a_column, b += p->b_row) {
+        vector left[8];
+        EACH(r, rows) left[r] = V(set1)(a[r * a_row]);
+        EACH(v, vectors) {
+            const vector right = load(b + v * LANES, masked, mask);
+            EACH(r, rows) sum[r][v] = V(fmadd)(left[r], right, sum[r][v]);
+        }
+    }
+    /* Both let a NaN through, as torch does. */
+    if (p->relu) {
+        EACH(r, rows) EACH(v, vectors) sum[r][v] = V(max)(zero, sum[r][v]);
+    } else if (p->gate) {
+        EACH(r, rows) EACH(v, vectors) {
+            const vector gate = load(p->gate + (i + r) * n + j + v * LANES, masked, mask);
+            sum[r][v] = V(andnot)(V(cmp)(gate, zero, _CMP_LE_OQ), sum[r][v]);
+        }
+    }
+    real *c = p->c + i * n + j;
+    EACH(r, rows) EACH(v, vectors) store(c + r * n + v * LANES, sum[r][v], count);
+}
+
+static __attribute__((noinline)) void multiply(const Product *given) {
+    const Product own = *given, *p = &own;
+    size i, j = 0;
+    for (; j + 4 * LANES <= p->n; j += 4 * LANES) {
+        for (i = 0; i + 3 <= p->m; i += 3) tile(p, i, j, 3, 4);
+        if (p->m - i == 2) tile(p, i, j, 2, 4);
+        if (p->m - i == 1) tile(p, i, j, 1, 4);
+    }
+    for (; j + 2 * LANES <= p->n; j += 2 * LANES) {
+        for (i = 0; i + 4 <= p->m; i += 4) tile(p, i, j, 4, 2);
+        for (; i < p->m; i++) tile(p, i, j, 1, 2);
+    }
+    for (; j < p->n; j += LANES) {
+        for (i = 0; i + 8 <= p->m; i += 8) tile(p, i, j, 8, 1);
+        for (; i < p->m; i++) tile(p, i, j, 1, 1);
+    }
+}
+
+/* to[n * to_stride] = one . many[n * many_stride], for n below count. */
+static void dots(const real *one, const real *many, size many_stride, size count, size k, real *to, size to_stride) {
+    const size whole = k - k % LANES;
+    const __m256i mask = first_lanes(k % LANES);
+    for (size n = 0; n < count; n += 4) {
+        const real *row[4];
+        vector sum[4];
+        EACH(r, 4) row[r] = many + MIN(n + r, count - 1) * many_stride, sum[r] = V(setzero)();
+        for (size i = 0; i < whole; i += LANES) {
+            EACH(r, 4) sum[r] = V(fmadd)(V(loadu)(one + i), V(loadu)(row[r] + i), sum[r]);
+        }
+        if (whole < k) {
+            EACH(r, 4) sum[r] = V(fmadd)(V(maskload)(one + whole, mask), V(maskload)(row[r] + whole, mask), sum[r]);
+        }
+        const vector low = V(hadd)(sum[0], sum[1]), high = V(hadd)(sum[2], sum[3]);
+#if BITS == 32
+        const vector halves = V(hadd)(low, high), total = halves + V(permute2f128)(halves, halves, 1);
+#else
+        const vector total = V(permute2f128)(low, high, 0x20) + V(permute2f128)(low, high, 0x31);
+#endif
+        EACH(r, 4) if (n + r < count) to[(n + r) * to_stride] = total[r];
+    }
+}
+
+static void transpose(const real *from, size rows, size columns, real *to) {
+    size r = 0;
+#if BITS == 32
+    for (; r + 4 <= rows; r += 4) {
+        size c = 0;
+        for (; c + 4 <= columns; c += 4) {
+            __m128 line[4];
+            EACH(n, 4) line[n] = _mm_loadu_ps(from + (r + n) * columns + c);
+            _MM_TRANSPOSE4_PS(line[0], line[1], line[2], line[3]);
+            EACH(n, 4) _mm_storeu_ps(to + (c + n) * rows + r, line[n]);
+        }
+        for (; c < columns; c++) EACH(n, 4) to[c * rows + r + n] = from[(r + n) * columns + c];
+    }
+#endif
+    for (; r < rows; r++) {
+        for (size c = 0; c < columns; c++) to[c * rows + r] = from[r * columns + c];
+    }
+}
+
+/* One member's rows. Its part of `hidden` holds each layer's output but the last, one after another. */
+typedef struct {
+    size member, first, rows;
+    const real *x;
+} Share;
+
+static void forward_member(const Call *call, Share share, real *scratch) {
+    const Net *net = call->net;
+    const real *x = share.x;
+    real *hidden = call->hidden + share.first * net->hidden_width;
+    size x_row = call->row_stride;
+    for (const Layer *layer = net->layers, *last = layer + net->depth - 1; layer <= last; layer++) {
+        const size in = layer->in, out = layer->out, rows = share.rows;
+        const real *weight = layer->weight + share.member * layer->weight_stride;
+        const real *bias = layer->bias ? layer->bias + share.member * layer->bias_stride : NULL;
+        real *y = layer == last ? call->y + share.first * out : hidden;
+        if (rows >= FEW_ROWS && out > 2) {
+            transpose(weight, out, in, scratch);
+            multiply(&(Product){rows, out, in, x, x_row, 1, scratch, out, y, bias, 0, NULL, layer->relu});
+        } else {
+            if (rows > out) {
+                for (size o = 0; o < out; o++) dots(weight + o * in, x, x_row, rows, in, y + o, out);
+            } else {
+                for (size r = 0; r < rows; r++) dots(x + r * x_row, weight, in, out, in, y + r * out, 1);
+            }
+            for (real *row = y; row < y + rows * out; row += out) {
+                for (size o = 0; o < out; o += LANES) {
+                    const size count = MIN(out - o, LANES);
+                    vector value = V(maskload)(row + o, first_lanes(count));
+                    if (bias) value += V(maskload)(bias + o, first_lanes(count));
+                    store(row + o, layer->relu ? V(max)(V(setzero)(), value) : value, count);
+                }
+            }
+        }
+        x = y, x_row = out, hidden += rows * out;
+    }
+}
+
+static void backward_member(const Call *call, Share share, real *scratch) {
+    static const real one = 1;
+    const Net *net = call->net;
+    const Layer *first = net->layers, *last = first + net->depth - 1;
+    real *grad = call->grad ? call->grad + share.member * net->grad_stride : NULL;
+    for (const Layer *layer = first; grad && !share.rows && layer <= last; layer++) {
+        if (layer->weight_grad >= 0) memset(grad + layer->weight_grad, 0, layer->out * layer->in * sizeof(real));
+        if (layer->bias_grad >= 0) memset(grad + layer->bias_grad, 0, layer->out * sizeof(real));
+    }
+    for (size done = 0; done < share.rows; done += BLOCK) {
+        const size rows = MIN(share.rows - done, BLOCK);
+        const real *g = call->y + (share.first + done) * last->out;
+        const real *hidden = call->hidden + (share.first + share.rows) * net->hidden_width;
+        for (size depth = net->depth; depth--;) {
+            const Layer *layer = first + depth;
+            const size in = layer->in, out = layer->out, x_row = depth ? in : call->row_stride;
+            if (depth) hidden -= share.rows * in;
+            const real *x = (depth ? hidden : share.x) + done * x_row;
+            if (grad && layer->weight_grad >= 0) {
+                real *to = grad + layer->weight_grad;
+                multiply(&(Product){out, in, rows, g, 1, out, x, x_row, to, done ? to : NULL, in, NULL, 0});
+            }
+            if (grad && layer->bias_grad >= 0) {
+                real *to = grad + layer->bias_grad;
+                multiply(&(Product){1, out, rows, &one, 0, 0, g, out, to, done ? to : NULL, 0, NULL, 0});
+            }
+            if (!depth && !call->x_grad) break;
+            real *to = depth ? scratch + depth % 2 * BLOCK * net->widest : call->x_grad + (share.first + done) * in;
+            const real *weight = layer->weight + share.member * layer->weight_stride;
+            const real *gate = depth && layer[-1].relu ? x : NULL;
+            multiply(&(Product){rows, in, out, g, out, 1, weight, in, to, NULL, 0, gate, 0});
+            g = to;
+        }
+    }
+}
+
+static size first_row(const Call *call, size member) {
+    return call->starts ? call->starts[member] : member * call->rows;
+}
+
+/* The members whose middle lies in this thread's part of the whole cost. */
+static void work(Call *call, size thread, size threads) {
+    const Net *net = call->net;
+    const size total = 2 * (first_row(call, net->members) + net->members * MEMBER_COST);
+    const size room = call->backward ? 2 * BLOCK * net->widest : net->most_weights;
+    real *scratch = aligned_alloc(64, (room * sizeof(real) / 64 + 1) * 64);
+    if (!scratch) {
+        __atomic_store_n(&call->failed, 1, __ATOMIC_RELAXED);
+        return;
+    }
+    for (size member = 0; member < net->members; member++) {
+        const size first = first_row(call, member), rows = first_row(call, member + 1) - first;
+        const size middle = (2 * first + rows + (2 * member + 1) * MEMBER_COST) * threads;
+        if (middle < thread * total || middle >= (thread + 1) * total) continue;
+        const real *x = call->x + (call->starts ? first * call->row_stride : member * call->member_stride);
+        (call->backward ? backward_member : forward_member)(call, (Share){member, first, rows, x}, scratch);
+    }
+    free(scratch);
+}
+
+static void work_in_pool(void *data) {
+    Call *call = data;
+    work(call, call->net->thread(), call->net->threads());
+}
+
+/* Returns 1 if memory ran out. */
+int run(const Net *net, int backward, int threads, const size *starts, size rows, const real *x, size member_stride,
+        size row_stride, real *hidden, real *y, real *grad, real *x_grad) {
+    Call call = {net, starts, rows, x, member_stride, row_stride, hidden, y, grad, x_grad, backward, 0};
+    if (threads > 1 && net->parallel) {
+        net->parallel(work_in_pool, &call, threads, 0);
+    } else {
+        work(&call, 0, 1);
+    }
+    return call.failed;
+}
