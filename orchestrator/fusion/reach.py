@@ -89,7 +89,7 @@ class _Separate(torch.autograd.Function):
 
 
 def may_write_in_place(grads: Sequence[Tensor]) -> bool:
-    """Inside a backward: not if it builds a graph, or takes many gradients at once as `jacobian(vectorize=True)` does."""
+    """Inside a backward: not if it builds a graph, or takes many gradients at once (`is_grads_batched`)."""
     functorch = torch._C._functorch
     return not torch.is_grad_enabled() and not any(
         functorch.is_legacy_batchedtensor(grad) or functorch.is_functorch_wrapped_tensor(grad) for grad in grads

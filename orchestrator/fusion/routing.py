@@ -51,7 +51,8 @@ def beats_the_loop(shape: Shape, counts: np.ndarray, width: int) -> bool:
 
 def suits_compiled(dense: Dense, x: Tensor, counts: np.ndarray) -> bool:
     x = x.flatten(1) if dense.chain.flatten else x
-    return dense.compiled is not None and dense.compiled.suits(x, x.shape[:-1].numel() // np.count_nonzero(counts))
+    rows = x.shape[:-1].numel() // int(np.count_nonzero(counts))
+    return dense.compiled is not None and dense.compiled.suits(x, rows)
 
 
 def run_compiled(dense: Dense, x: Tensor, counts: np.ndarray) -> Tensor:
