@@ -1,6 +1,7 @@
 """Fused members against the loop, layer by layer and trap by trap."""
 
 import random
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -12,7 +13,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import orchestrator as orc
-from orchestrator.fusion import stamps
+from orchestrator.fusion import general, stamps, trial
+from orchestrator.fusion.anatomy import Anatomy
 
 
 @pytest.mark.parametrize("split", [False, True])
@@ -339,3 +341,20 @@ def test_an_unused_member_with_nan_does_not_reach_the_inputs_gradient(name, kern
         return score(outputs)
 
     train_both(model, looped(model), batch, loss=drop_the_last, compare=False)
+
+
+@pytest.mark.parametrize("split", [False, True])
+@pytest.mark.parametrize("wrong", [None, *range(9)])
+def test_the_check_in_float64_forgives_rounding_and_covers_every_member(wrong, split):
+    members = [nn.Linear(3, 2) for _ in range(9)]
+    anatomies, sizes = list(map(Anatomy, members)), []
+    marked = torch.inf if wrong is None else members[wrong].bias[0].item()
+
+    def fused(columns, call, size):
+        sizes.append(size)
+        y = general.run(anatomies[0], columns, call, size)
+        return y + 1 if y.dtype == torch.float32 else y + (columns[1][:, 0] == marked).view(-1, *[1] * (y.dim() - 1))
+
+    with nullcontext() if wrong is None else pytest.raises(trial.Differs):
+        trial.check(anatomies, general.Call((torch.randn(9, 3, 3),), {}, split), fused)
+    assert max(sizes[1:]) == 2

@@ -78,14 +78,14 @@ class Group:
                 return "is called in too many different ways to check each one"
             anatomies = self.anatomies if rows is None else [self.anatomies[row] for row in rows]
 
-            def fused(columns: Sequence[Tensor], call: Call) -> Any:
+            def fused(columns: Sequence[Tensor], call: Call, size: int) -> Any:
                 if dense is None:
-                    return general.run(anatomies[0], columns, call, len(anatomies))
-                x, leading = _as_blocks(call, dense, len(anatomies))
+                    return general.run(anatomies[0], columns, call, size)
+                x, leading = _as_blocks(call, dense, size)
                 steady = dense.chain._replace(
                     steps=tuple(s for s in dense.chain.steps if type(s) is not chains.Dropout)
                 )
-                return differentiable(steady, columns, x).view(len(anatomies), *leading, -1)
+                return differentiable(steady, columns, x).view(size, *leading, -1)
 
             try:
                 trial.check(anatomies, call, fused)

@@ -112,7 +112,14 @@ def _group_norm(
 def _pool(batch: Batch, func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if input.dim() != 4 or not _functorch.is_batchedtensor(input):
         return func(input, *args, **kwargs)
-    return batch.out_of_channels(func(batch.into_channels(input), *args, **kwargs))
+    y = func(batch.into_channels(input), *args, **kwargs)
+    if y.requires_grad:  # a Flatten sends its gradient channels first, for which the backward would copy all it has
+        y.register_hook(_channels_last)
+    return batch.out_of_channels(y)
+
+
+def _channels_last(grad: Tensor | None) -> Tensor | None:
+    return None if grad is None else grad.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
 
 
 def _table_rows(batch: Batch, indices: Tensor, weight: Tensor, max_norm: float | None, sparse: bool) -> Tensor:

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -173,19 +174,25 @@ class Differs(Unfusable):
     """The numbers do not agree."""
 
 
-def check(anatomies: Sequence[Anatomy], call: Call, fused: Callable[[Sequence[Tensor], Call], Any]) -> None:
-    """Raise Unfusable unless `fused(columns, call)` gives the loop's outputs, gradients and buffers."""
+def check(anatomies: Sequence[Anatomy], call: Call, fused: Callable[[Sequence[Tensor], Call, int], Any]) -> None:
+    """Raise Unfusable unless `fused(columns, call, members)` gives the loop's outputs, gradients and buffers."""
     try:
-        _compare(anatomies, call, fused, lambda tensor: tensor)
+        return _compare(anatomies, call, fused, _itself)
     except Differs as error:
-        # Among a million activations, one rounds to the other side of a ReLU or a maximum. In float64 none does.
-        try:
-            with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-                _compare(
-                    anatomies, call, fused, lambda tensor: tensor.double() if tensor.is_floating_point() else tensor
-                )
-        except Exception:
-            raise error from None
+        difference = str(error)  # not the error, whose traceback holds the tensors
+    # Among a million activations, one rounds to the other side of a ReLU or a maximum. In float64 none does.
+    size = max(2, len(anatomies) // 4)  # members at a time, to need no more memory than the step itself
+    try:
+        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+            for some in (slice(first, first + size) for first in range(0, len(anatomies), size)):
+                args = trees.map_tensors(itemgetter(some), call.args) if call.split else call.args
+                _compare(anatomies[some], call._replace(args=args), fused, _in_float64)
+    except Exception:
+        raise Differs(difference) from None
+
+
+def _in_float64(tensor: Tensor) -> Tensor:
+    return tensor.double() if tensor.is_floating_point() else tensor
 
 
 def _compare(
@@ -208,7 +215,7 @@ def _compare(
             column.requires_grad_()
         copied, inputs = copies(call)
         try:
-            output = fused(columns, copied)
+            output = fused(columns, copied, len(anatomies))
         except Exception:
             for n, anatomy in enumerate(anatomies):
                 _run_member(anatomy, call, n, state, cast)
