@@ -145,6 +145,17 @@ def test_routed_second_derivatives(kernel):
     assert_close(penalised(model, *args), penalised(looped(model), *args), **TIGHT)
 
 
+@pytest.mark.parametrize("rows", [30_000, 1_000_000])
+@pytest.mark.parametrize("kind", [orc.Ensemble, orc.Routed])
+def test_many_small_terms_do_not_drift(kind, rows):
+    model = kind([nn.Linear(2, 1) for _ in range(2 if kind is orc.Ensemble else 64)])
+    y = model(*(torch.ones(rows, 2), torch.arange(rows) * (torch.arange(rows) < 64))[: 1 + (kind is orc.Routed)])
+    y.backward(torch.full_like(y, 0.1))
+    expected = 0.1 * (rows if kind is orc.Ensemble else rows - 63)
+    assert model[0].bias.grad.item() == pytest.approx(expected, rel=1e-5)
+    assert ("compiled" in units(model)[0].reason) == (rows == 30_000)
+
+
 def test_large_members_are_left_to_blas():
     model = orc.Ensemble([mlp(200, 200, 3) for _ in range(2)])
     train_both(model, looped(model), lambda: (rand(5, 200),), steps=2)

@@ -166,4 +166,5 @@ class _Remote(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
-        return None, None, None, None, *ctx.pending.backward(grads)
+        with ctx.pending.execution.site.turn:
+            return None, None, None, None, *ctx.pending.backward(grads)

@@ -10,6 +10,7 @@ import weakref
 from collections import Counter
 from collections.abc import Iterator
 from operator import attrgetter
+from threading import RLock
 from typing import Any
 
 import torch
@@ -104,7 +105,7 @@ class Placed:
 
 class WorkerSite:
     def __init__(self, model: nn.Module, links: Links) -> None:
-        self.links, self._model = links, model
+        self.links, self._model, self.turn = links, model, RLock()
         found = containers(model, outermost=True)
         self.placed = {name: Placed(found[name], hosts) for name, hosts in links.plan.members.items()}
         self._types = {plain: reporting(plain, self._use) for plain in (nn.Parameter, Tensor)}

@@ -1,6 +1,7 @@
 """What the containers share: options, the current Execution, and finding containers in a model."""
 
 from collections.abc import Callable, Iterable
+from threading import RLock
 from typing import Any, Self
 
 import torch
@@ -54,10 +55,14 @@ class Container(nn.Module, Holder):
         traced = traced or torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
         if traced and self.remote is not None:
             raise PlacementError("A placed container cannot be exported, traced or transformed. Leave orc.place first.")
-        return loop(*args) if traced or (self.execution == "loop" and self.remote is None) else engine(*args)
+        if traced or (self.execution == "loop" and self.remote is None):
+            return loop(*args)
+        # Threads take turns: an engine keeps notes on the call, and vmap lends a member the whole group's weights.
+        with vars(self).setdefault("_turn", RLock()) if self.site is None else self.site.turn:
+            return engine(*args)
 
     def __getstate__(self) -> dict[str, Any]:
-        transient = ("_local", "remote", "site", "has_optimizer")
+        transient = ("_local", "_turn", "remote", "site", "has_optimizer")
         return {name: value for name, value in super().__getstate__().items() if name not in transient}
 
 

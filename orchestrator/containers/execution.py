@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from threading import RLock
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -41,6 +42,8 @@ class Execution(Protocol):
 
 class Site(Protocol):
     """Workers that hold members, as the optimiser sees them. `key` names one optimiser."""
+
+    turn: RLock  # held by the thread that is talking to the workers
 
     def holds(self, parameter: Tensor) -> bool: ...
 

@@ -42,10 +42,9 @@ class Sharded(Container):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         dims, rows = self._rows(args)
         (module,) = self.member_list()
-        return self._dispatch(
-            lambda: module(*args, **kwargs),
-            lambda: module(*args, **kwargs) if self.remote is None else self._placed(args, kwargs, dims, rows),
-        )
+        if self.remote is None:
+            return module(*args, **kwargs)
+        return self._dispatch(lambda: module(*args, **kwargs), lambda: self._placed(args, kwargs, dims, rows))
 
     def _placed(self, args: Sequence[Any], kwargs: dict[str, Any], dims: Sequence[int | None], rows: int) -> Any:
         refuse_batch_statistics(self.member_list()[0])

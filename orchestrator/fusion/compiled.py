@@ -22,6 +22,7 @@ from orchestrator.fusion.stack import Stack
 # Beyond these BLAS is as fast, and can put several threads on one member.
 _MOST_WEIGHTS = 1 << 15
 _MOST_WORK = 1 << 22  # multiply-adds in one member's forward
+_MOST_ROWS = 1 << 15  # of one member: its blocks of rows are summed in turn, and the rounding grows with their number
 _WORK_PER_THREAD = 1 << 17
 _PLAIN = torch._C._dispatch_keys(torch.empty(0, device="cpu"))
 
@@ -95,10 +96,11 @@ class Compiled:
         self._weights, self._dtype = _weights(chain, stack), stack.flat.dtype
         self._inputs = self.stages[0].inputs  # type: ignore[union-attr]
 
-    def suits(self, x: Tensor, rows: int) -> bool:
-        """`rows` is what a typical member has. An input of the wrong kind is left for torch to complain of."""
+    def suits(self, x: Tensor, rows: int, most: int) -> bool:
+        """A typical member has `rows`, none over `most`. An input of the wrong kind is left for torch to refuse."""
         return (
             rows * self._weights <= _MOST_WORK
+            and most <= _MOST_ROWS
             and (x.shape[-1], x.dtype) == (self._inputs, self._dtype)
             and _readable(x)
             and not torch.is_autocast_enabled("cpu")
@@ -170,7 +172,7 @@ class _Node(torch.autograd.Function):
                 grad = stage.backward(grad, x, last, ctx.starts, into, for_input or bool(saved))
             else:
                 grad = elementwise_derivative(stage, grad, last)
-        return total, grad, None
+        return reach.without_unused(total), grad, None
 
 
 def _differentiable_backward(ctx: Any, grad: Tensor, saved: list[Tensor]) -> Any:

@@ -34,7 +34,7 @@ class Dense:
 
     def __call__(self, reach: Reach, inputs: Sequence[Tensor], indices: Sequence[Tensor | None]) -> Sequence[Tensor]:
         if torch.is_autocast_enabled(inputs[0].device.type):
-            return self.differentiable(self.stack.port(), reach, inputs, indices)
+            return reach.guarded(self.differentiable(self.stack.port(), reach, inputs, indices))
         return _Node.apply(self.stack.port(), self, reach, indices, *inputs)
 
     def differentiable(
@@ -132,7 +132,7 @@ class _Node(torch.autograd.Function):
         ctx.reach.record()
         if ctx.recorded is not None:
             total, for_input = ctx.recorded.backward(ctx.ticket, saved[0][0], grads[0])
-            return total if ctx.needs_input_grad[0] else None, None, None, None, for_input
+            return ctx.reach.without_unused(total) if ctx.needs_input_grad[0] else None, None, None, None, for_input
         total = None
         if ctx.needs_input_grad[0]:
             total = stack.blank_grad()
@@ -145,7 +145,7 @@ class _Node(torch.autograd.Function):
             input_grads.append(dense.backward(grad, one_pass, layout, into, for_input))
             if index is not None and total is not None and part is not None:
                 total.index_add_(0, index, part)
-        return total, None, None, None, *input_grads
+        return ctx.reach.without_unused(total), None, None, None, *input_grads
 
 
 def _again(ctx: Any, saved: list[Any], port: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Parameter
+from torch.utils.checkpoint import _StopRecomputationError
 
 from orchestrator.fusion import chain as chains
 from orchestrator.fusion import general, graphs, trees, trial
@@ -115,12 +116,12 @@ class Group:
             else:
                 x, leading = _as_blocks(call, dense, size)
                 x = reach.gate(x) if separately else x
-                if index is None and dense.compiled is not None and dense.compiled.suits(x, x.shape[1]):
+                if index is None and dense.compiled is not None and dense.compiled.suits(x, x.shape[1], x.shape[1]):
                     output, how = dense.compiled(reach, x), COMPILED
                 else:
                     (output,), how = dense(reach, [x], [index]), DENSE
                 output = output if len(leading) == 1 else output.view(size, *leading, -1)
-        except torch.OutOfMemoryError:
+        except (torch.OutOfMemoryError, _StopRecomputationError):  # the second is how checkpointing ends a forward
             raise
         except Exception as error:
             raise Unfusable(_in_plain_words(error)) from error
@@ -145,7 +146,7 @@ class Group:
         with torch.no_grad():
             for k in self._buffers:
                 stack.columns[k][... if index is None else index] = columns[k]
-        return output
+        return reach.guarded(output)
 
 
 def _as_blocks(call: Call, dense: Dense, size: int) -> tuple[Tensor, Sequence[int]]:

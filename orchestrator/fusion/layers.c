@@ -95,11 +95,7 @@ INLINE void tile(const Product *p, size i, size j, const int rows, const int vec
     const __m256i mask = first_lanes(count);
     const vector zero = V(setzero)();
     vector sum[8][4];
-    if (p->start) {
-        EACH(r, rows) EACH(v, vectors) sum[r][v] = load(p->start + (i + r) * p->start_row + j + v * LANES, masked, mask);
-    } else {
-        EACH(r, rows) EACH(v, vectors) sum[r][v] = zero;
-    }
+    EACH(r, rows) EACH(v, vectors) sum[r][v] = zero;
     const real *a = p->a + i * a_row, *b = p->b + j;
     for (size k = p->k; k; k--, a += p->a_column, b += p->b_row) {
         vector left[8];
@@ -108,6 +104,9 @@ INLINE void tile(const Product *p, size i, size j, const int rows, const int vec
             const vector right = load(b + v * LANES, masked, mask);
             EACH(r, rows) sum[r][v] = V(fmadd)(left[r], right, sum[r][v]);
         }
+    }
+    if (p->start) {   /* last, or each small term would be rounded to the size of a running total */
+        EACH(r, rows) EACH(v, vectors) sum[r][v] += load(p->start + (i + r) * p->start_row + j + v * LANES, masked, mask);
     }
     /* Both let a NaN through, as torch does. */
     if (p->relu) {

@@ -23,7 +23,6 @@ class Reach:
     def record(self, columns: Sequence[Tensor | None] | None = None) -> None:
         """Tell the stack, from a kernel's backward. `columns` are the K gradients, if some may be missing."""
         stack = self.stack
-        assert self.version is not None
         stack.require_version(self.version)
         complete = columns is None or all(column is not None for column in columns)
         if self.rows is None and self.used is None and complete:
@@ -38,6 +37,20 @@ class Reach:
             for n in np.flatnonzero((self.used != self.used.any(0)).any(1)) if columns else ():
                 reached[rows[n]] &= [column is not None and bool(column[n].any()) for column in columns or ()]
         stack.reach(reached)
+
+    def guarded(self, output: Any) -> Any:
+        """For a kernel of ordinary operators, whose backward may read the weights and never come to `record`."""
+        for leaf in trees.tensors(output):
+            if leaf.grad_fn is not None:
+                leaf.grad_fn.register_prehook(lambda _: self.stack.require_version(self.version))
+        return output
+
+    def without_unused(self, total: Tensor | None) -> Tensor | None:
+        """An M x P gradient with zeros for unused members. Autograd may add it to that of a call that did use them."""
+        if total is None or self.used is None or (used := self.used.any(1)).all():
+            return total
+        unused = np.flatnonzero(~used) if self.rows is None else self.rows[~used]
+        return total.index_fill(0, torch.from_numpy(unused).to(total.device), 0)
 
     def gate(self, per_member: Tensor) -> Tensor:
         """An input with the members on axis 0, to which unused members give no gradient: not even zero times NaN."""
@@ -121,6 +134,8 @@ class _Columns(torch.autograd.Function):
         blanks = [stack.flat.new_zeros(()).expand(rows, shape.numel()) for shape in stack.shapes]
         parts = [blank if grad is None else grad.reshape(blank.shape) for grad, blank in zip(grads, blanks)]
         parts.append(stack.flat.new_zeros(rows, stack.width - stack.offsets[-1]))
-        if ctx.index is not None:
-            return torch.zeros_like(stack.flat).index_add(0, ctx.index, torch.cat(parts, 1)), None, None
-        return torch.cat(parts, 1, out=stack.blank_grad() if may_write_in_place(parts) else None), None, None
+        if ctx.index is None:
+            total = torch.cat(parts, 1, out=stack.blank_grad() if may_write_in_place(parts) else None)
+        else:
+            total = torch.zeros_like(stack.flat).index_add(0, ctx.index, torch.cat(parts, 1))
+        return ctx.reach.without_unused(total), None, None

@@ -51,8 +51,9 @@ def beats_the_loop(shape: Shape, counts: np.ndarray, width: int) -> bool:
 
 def suits_compiled(dense: Dense, x: Tensor, counts: np.ndarray) -> bool:
     x = x.flatten(1) if dense.chain.flatten else x
-    rows = x.shape[:-1].numel() // int(np.count_nonzero(counts))
-    return dense.compiled is not None and dense.compiled.suits(x, rows)
+    inner = x.shape[1:-1].numel()
+    rows, most = inner * len(x) // int(np.count_nonzero(counts)), inner * int(counts.max())
+    return dense.compiled is not None and dense.compiled.suits(x, rows, most)
 
 
 def run_compiled(dense: Dense, x: Tensor, counts: np.ndarray) -> Tensor:

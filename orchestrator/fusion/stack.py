@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import accumulate, compress, repeat
 from operator import attrgetter, is_not
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,7 @@ from orchestrator.fusion.reporting import quietly, reporting, settle
 from orchestrator.fusion.watch import DATA_PTR, REQUIRES_GRAD, VERSION, hooked
 
 GRAD = attrgetter("grad")
+_SHAPE = attrgetter("shape")
 _SET_GRAD = torch._C.TensorBase.grad.__set__  # type: ignore[union-attr]
 _USE_COUNT = Tensor._use_count  # type: ignore[attr-defined]
 _ROW_ALIGNMENT = 16  # whole vectors per row, so that a row updates to the same bits alone or in the buffer
@@ -59,13 +61,22 @@ def _alias(tensor: Tensor) -> Tensor:
     return torch.from_dlpack(tensor) if tensor.device.type in ("cpu", "cuda") and tensor.numel() else tensor
 
 
+def _aliased(tensor: Tensor) -> bool:
+    """Does another tensor share its memory, as in a state_dict() that is still held?"""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
+
+
+def _places(tensors: Sequence[Tensor]) -> list[list[Any]]:
+    return [list(map(read, tensors)) for read in (DATA_PTR, _SHAPE, Tensor.is_contiguous)]
+
+
 def _move(tensor: Tensor, place: Tensor) -> None:
     # Not a plain view, which would carry the whole buffer into a pickle and which safetensors refuses.
     moved = _alias(place.copy_(tensor))
     if moved is not place:
         old: Any = tensor.untyped_storage()
-        aliased = torch._C._storage_Use_Count(old._cdata) > 2  # as by a state_dict() that is still held
-        if aliased and hasattr(old, "_swap_data_ptr_") and tensor.is_contiguous() and old.nbytes() == moved.nbytes:
+        whole = tensor.is_contiguous() and old.nbytes() == moved.nbytes
+        if whole and _aliased(tensor) and hasattr(old, "_swap_data_ptr_"):
             for stack in _PARKED.copy():  # the alias may be another stack's Parameter
                 stack.wake()
             new = moved.untyped_storage()
@@ -93,7 +104,9 @@ class Stack:
         self._unattached: np.ndarray | bool | None = None  # while parked: which have a gradient, as `attached` gives it
         self._edgeless_forward = False  # has a forward since the last step left the edges out?
         self._calm, self._patience, self._parked_at = 0, _PLAIN_STEPS, 0
-        self._edits = 0  # the Parameters' in-place edits while parked; while awake, what to subtract to get them
+        self._settled = False  # parked, and nothing else shares a Parameter's memory: no edit can go unreported
+        self._edits = 0  # the Parameters' in-place edits if settled; otherwise, what to subtract to get them
+        self._lock = Lock()  # of the gradient buffer, for backwards in several threads
         with torch.inference_mode(False), torch.no_grad():
             like = first.trainable[0] if first.trainable else torch.empty(0)
             self.flat = torch.zeros(self.size, self.width, dtype=like.dtype, device=like.device)
@@ -103,7 +116,8 @@ class Stack:
                 for tensor, column in zip(anatomy.tensors, self.columns):
                     _move(tensor, column[row])
         self._constants = [tensor for anatomy in anatomies for tensor in anatomy.constant]
-        self._addresses = list(map(DATA_PTR, self.parameters)), list(map(DATA_PTR, self._constants))
+        self._frozen = [t for t in self._constants if isinstance(t, nn.Parameter) and not t.is_inference()]
+        self._places = _places(self.parameters), _places(self._constants)
         self._ports: dict[bool, Tensor] = {}
         self.grad: Tensor | None = None
         self._reached: dict[int, np.ndarray | None] = {}
@@ -118,9 +132,9 @@ class Stack:
         return [cell for row in zip(*(column.unbind() for column in self.split(flat))) for cell in row]
 
     def detached(self) -> bool:
-        """Has a tensor been given other storage, as by `.to()` or `p.data = ...`?"""
-        moved = not self.parked and list(map(DATA_PTR, self.parameters)) != self._addresses[0]
-        return moved or list(map(DATA_PTR, self._constants)) != self._addresses[1]
+        """Has a tensor been given other storage or another view of it, as by `.to()` or `p.data = ...`?"""
+        moved = not self.parked and _places(self.parameters) != self._places[0]
+        return moved or (bool(self._constants) and _places(self._constants) != self._places[1])
 
     def holds(self, anatomies: Sequence[Anatomy]) -> bool:
         tensors = [tensor for anatomy in anatomies for tensor in anatomy.tensors]
@@ -128,9 +142,14 @@ class Stack:
         return layout == (self.size, self.shapes, list(map(id, self._tensors))) and not self.detached()
 
     def version(self) -> int:
-        return self.updates + (self._edits if self.parked else sum(map(VERSION, self.parameters)) - self._edits)
+        edits = self._edits if self._settled else self._counted_edits()
+        return self.updates + edits + sum(map(VERSION, self._frozen))
 
-    def require_version(self, version: int) -> None:
+    def _counted_edits(self) -> int:
+        with quietly():
+            return sum(map(VERSION, self.parameters)) - self._edits
+
+    def require_version(self, version: int | None) -> None:
         if self.version() != version:
             raise FusionError(
                 "A member's weights were modified in place between this forward and its backward. "
@@ -168,7 +187,8 @@ class Stack:
             self._calm = 0
             self._attach(attached)
             return
-        self._edits = sum(map(VERSION, self.parameters)) - self._edits
+        if not any(map(_aliased, self.parameters)):
+            self._settled, self._edits = True, self._counted_edits()
         # TorchScript, or a view taken earlier, can give a Parameter a gradient without using it from Python.
         with torch.enable_grad():
             accumulators = self.port().grad_fn.next_functions  # type: ignore[union-attr]
@@ -189,8 +209,9 @@ class Stack:
                 alarm.remove()
             soon = self.updates - self._parked_at < self._patience
             self._patience = min(2 * self._patience, _MOST_PLAIN_STEPS) if soon else _PLAIN_STEPS
+            if self._settled:
+                self._settled, self._edits = False, self._counted_edits()
             with quietly():
-                self._edits = sum(map(VERSION, self.parameters)) - self._edits
                 self._attach(self._unattached)
         if use == "graph":
             self.needs_edges = True
@@ -230,9 +251,10 @@ class Stack:
 
     def blank_grad(self) -> Tensor:
         """M x P for a kernel's backward to fill: the stack's own buffer when nothing else uses it."""
-        if self._grad_is_free():
-            assert self.grad is not None
-            return self.grad.data
+        with self._lock:
+            if self._grad_is_free():
+                assert self.grad is not None
+                return self.grad.data
         return torch.zeros_like(self.flat)
 
     def grad_columns(self, grad: Tensor) -> list[Tensor]:
@@ -275,9 +297,8 @@ class Stack:
 
     def deposit(self, grad: Tensor, reached: np.ndarray | None) -> None:
         """Add `grad` to the members' `.grad`s."""
-        if not self.parked and not all(
-            trainable := list(map(REQUIRES_GRAD, self.parameters))
-        ):  # frozen since the forward
+        trainable = [] if self.parked else list(map(REQUIRES_GRAD, self.parameters))
+        if not all(trainable):  # frozen since the forward
             reached = np.array(trainable).reshape(self.size, -1) & (True if reached is None else reached)
         present = True if reached is None else reached
         if self.parked and self._unattached is None:
@@ -337,7 +358,8 @@ class _Port(torch.autograd.Function):
         reached = stack._reached.pop(torch._C._current_graph_task_id(), None)
         plain = accumulating() and not torch.is_grad_enabled()
         if plain and (stack.parked or not (_distributed() or hooked(stack.parameters))):
-            stack.deposit(grad, reached)
+            with stack._lock:
+                stack.deposit(grad, reached)
             return ctx.nothing
         stack.needs_edges = True
         if ctx.few:
