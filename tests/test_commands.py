@@ -134,6 +134,8 @@ def test_independent_training_gives_the_coupled_weights(work, ray_session):
         ("+placement.fraction=1.5", "(0, 1]"),
         ("placement.fraction=0", "(0, 1]"),
         ("+train.epoch=3", "Did you mean 'epochs'"),
+        ("epochs=3", "Did you mean train.epochs"),
+        ("data.ignore=a,b", "'key=[a,b]'"),
         ("train.epochs=many", "train.epochs has the wrong type"),
         ("train.batch_size=0", "1 or more"),
         ("model.members=1000000", "from 1 to 10000"),

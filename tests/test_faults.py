@@ -162,6 +162,16 @@ def test_a_folder_is_not_overwritten_shared_or_resumed_as_another_job(work, caps
     assert "Upgrade" in refusal(capsys, "train", "resume=out")
 
 
+def test_resuming_a_finished_run_keeps_its_record(work, capsys):
+    result = train("out", *JOB)
+    for _ in range(2):
+        assert main(["train", "resume=out"]) == 0
+        assert json.loads(Path("out/result.json").read_text()) == result
+    stored = Path("out/run.json").read_text()
+    assert "already reached epoch" in refusal(capsys, "train", "resume=out", "train.epochs=1")
+    assert Path("out/run.json").read_text() == stored
+
+
 def test_a_run_folder_of_format_1_resumes_and_predicts(work):
     """The fixture is never regenerated: every later release must open it."""
     fixtures = ROOT / "tests" / "fixtures"

@@ -194,3 +194,8 @@ def test_step_hooks_are_called():
     score(model(*batch())).backward()
     optimizer.step()
     assert calls == [1]
+
+
+def test_a_list_of_rates_points_to_per_member():
+    with pytest.raises(orc.OrchestratorError, match="per_member"):
+        orc.optimizer(orc.Ensemble([mlp(), mlp()]), optim.Adam, lr=[0.1, 0.01])

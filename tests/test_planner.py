@@ -112,10 +112,12 @@ def test_explain_names_members_and_reasons():
     assert not orc.explain(model, rand(5, 4)).advice
 
 
-def test_verify_catches_a_wrong_kernel(monkeypatch):
+def test_verify_catches_a_wrong_kernel(monkeypatch, kernel):
     from orchestrator.fusion import chain
 
-    model = orc.Ensemble([mlp(), mlp(), Own(lambda s, x: s.a(x), a=nn.Linear(4, 3))])
-    monkeypatch.setitem(chain.FORMULAS, "relu", chain.FORMULAS["relu"]._replace(derivative=lambda grad, *_: grad))
+    model = orc.Ensemble(
+        [mlp(activation=nn.Tanh), mlp(activation=nn.Tanh), Own(lambda s, x: s.a(x), a=nn.Linear(4, 3))]
+    )
+    monkeypatch.setitem(chain.FORMULAS, "tanh", chain.FORMULAS["tanh"]._replace(derivative=lambda grad, *_: grad))
     with pytest.raises(orc.OrchestratorError, match=r"gradient of 0\.0\.weight differs"):
         orc.verify(model, rand(5, 4))

@@ -105,11 +105,35 @@ def test_everything_is_learnt_from_the_training_rows(work):
         (CLEAN.replace("area", "age"), {}, "several columns named 'age'"),
         ("x,price\n" + "$1.50,2\n$2.50,3\n" * 3, {}, r"Row 2, column 'x'.*'\$1.50'"),
         ("x;price\n" + "1,234;2\n2,500;3\n" * 3, {}, "data.decimal"),
+        ("x;price\n" + "1;395.037\n2;206.166\n" * 3, {}, "Row 2, column 'price'.*data.decimal"),
+        ("x\tprice\n" + "999\t2\n1.200\t3\n" * 3, {}, "Row 3, column 'x'.*data.decimal"),
+        *(
+            ("x,price\n" + "".join(f"{n % 7}.5{unit},{n}\n" for n in range(30)), {}, "Row 2, column 'x'.*30 of 30")
+            for unit in (" m²", "m2", "kg", "°C", " km/h", " sq ft", " Stück")
+        ),
+        ("x,price\n" + "1,1\n2,2\n3,3\n4,5+\n" * 3, {}, "'5\\+'.*data.task=classification"),
+        ("x,price\n" + "".join(f"{n},about {n}\n" for n in range(30)), {}, "hardly repeats"),
+        ("x,price\n" + "1,none\n2,severe\n" * 3, {}, "'none' counts as missing"),
+        ("x,at,price\n" + "1,EU,1\n2,NA,2\n" * 9, {"route_by": "at"}, "'NA' counts as missing"),
     ],
 )
 def test_bad_tables_name_the_column_and_row(work, content, options, message):
     with pytest.raises(OrchestratorError, match=message):
         load(content, **options)
+
+
+@pytest.mark.parametrize(
+    ("first", "options", "mean"),
+    [("1", {"decimal": "comma"}, 2000), ("1", {"decimal": "point"}, 2), ("0,5", {}, 2000), ("0.5", {}, 2)],
+)
+def test_a_point_before_three_digits(work, first, options, mean):
+    data = load(f"x;price\n{first};1.500\n2;2.500\n", test_fraction=0, task="regression", **options)
+    assert data.facts.center == mean
+
+
+def test_ordinals_and_bands_are_categories(work):
+    data = load("class,age,price\n" + "1st,18-24,1.5\n2nd,25-34,2.5\n3rd,35-44,3.5\n" * 4)
+    assert data.facts.shape == [6]
 
 
 def test_unique_ids_are_left_out(work):
@@ -154,6 +178,11 @@ def test_regression_end_to_end(flats, capsys):
     assert np.abs(found.prediction.to_numpy()[::-1] - flats.price).mean() < flats.price.std() / 4
     assert np.allclose(found["std"] ** 2, found.std_noise**2 + found.std_disagreement**2)
     assert not any(cell.data_type == "f" for row in openpyxl.load_workbook("p.xlsx").active for cell in row)
+    assert "rare or absent" not in capsys.readouterr().out
+    Path("new.csv").write_text(edited(4, "city", "Basel"), encoding="utf-8")
+    assert main(["predict", "run=run", "data.path=new.csv", "output=q.csv"]) == 0
+    assert "'city': 1 of 60 rows have a value that was rare or absent" in capsys.readouterr().out
+    assert "already has the columns" in refusal(capsys, "predict", "run=run", "data.path=q.csv", "output=r.csv")
     new.drop(columns="area").to_csv("new.csv", index=False)
     assert "no column 'area'" in refusal(capsys, "predict", "run=run", "data.path=new.csv", "output=q.csv")
 

@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from commands import OWN, ROOT, result_of, script, started, train, until
+from commands import OWN, ROOT, refusal, result_of, script, started, train, until
 
 from orchestrator.cli.main import main
 from orchestrator.tracking import events, mlflow_sink
@@ -37,7 +37,7 @@ def runs():
     return client.search_runs([client.get_experiment_by_name("orchestrator").experiment_id])
 
 
-def test_runs_started_together_on_a_new_store_and_their_status(work, child_env):
+def test_runs_started_together_on_a_new_store_and_their_status(work, child_env, capsys):
     endless = script("train", *OWN, "placement=local", "train.epochs=100000", "output_dir=endless")
     with (
         started(endless, child_env) as first,
@@ -46,12 +46,13 @@ def test_runs_started_together_on_a_new_store_and_their_status(work, child_env):
         with started(script("train", *OWN, "placement=local"), child_env) as third:
             third.wait()
         second.wait(1)
-        until(Path("endless/metrics.jsonl").exists)
+        until(lambda: Path("endless/checkpoints").exists())
         first.process.send_signal(signal.SIGTERM)
         first.wait(143)
     status = {run.info.status: run.info.run_id for run in runs()}
     assert set(status) == {"FINISHED", "FAILED", "KILLED"}
-    assert main(["train", "resume=endless", "train.epochs=1"]) == 0
+    reached = re.search(r"reached epoch (\d+)", refusal(capsys, "train", "resume=endless", "train.epochs=1"))
+    assert main(["train", "resume=endless", f"train.epochs={reached[1]}"]) == 0
     assert result_of("endless")["mlflow_run_id"] == status["KILLED"]
     assert sorted(run.info.status for run in runs()) == ["FAILED", "FINISHED", "FINISHED"]
 

@@ -74,7 +74,9 @@ def load(arguments: Sequence[str], own: Path | None = None) -> Config:
         with initialize_config_dir(str(CONF), version_base="1.3"):
             tree: Any = OmegaConf.to_container(compose("config", overrides), resolve=True)
     except (HydraException, OmegaConfBaseException) as error:
-        raise InputError(f"Could not understand the options: {str(error).partition(chr(10))[0]}. See --help.") from None
+        cause = str(error).partition("\n")[0]
+        remedy = "Write a list as 'key=[a,b]', or add -m to run each value." if "Ambiguous" in cause else "See --help."
+        raise InputError(f"Could not understand the options: {cause}. {remedy}") from None
     for key, value in literal.items():
         _set(tree, key, value)
     if tree["resume"]:
@@ -117,6 +119,9 @@ def _resumed(tree: dict[str, Any], pairs: dict[str, str]) -> tuple[dict[str, Any
 
 def _typed(tree: dict[str, Any], pairs: dict[str, str]) -> Config:
     for key in tree:
+        meant = [f"{section}.{key}" for section, kind in SECTIONS.items() if key in (f.name for f in fields(kind))]
+        if meant and key not in _TOP:
+            raise InputError(f"Unknown option {key!r}. Did you mean {' or '.join(meant)}?")
         one_of("option", key, _TOP)
     targets = {}
     for section, kind in SECTIONS.items():

@@ -117,13 +117,15 @@ class LocalExecution:
             try:
                 output, how = job.group.run(job.call, job.rows, job.dense, separately)
             except Unfusable as error:
-                pieces = [alone(i, call) for i in job.members]  # a mistake of the caller's raises here, as in the loop
-                self._accepts(job, str(error))
-                return pieces
-            self._fused.append((job.members, how))
-            if separately:
-                return [Piece([i], one, False) for i, one in zip(job.members, output)]
-            return [Piece(job.members, output, True)]
+                reason = str(error)
+            else:
+                self._fused.append((job.members, how))
+                if separately:
+                    return [Piece([i], one, False) for i, one in zip(job.members, output)]
+                return [Piece(job.members, output, True)]
+            pieces = [alone(i, call) for i in job.members]  # a mistake of the caller's raises here, as in the loop
+            self._accepts(job, reason)
+            return pieces
 
         pieces: list[Piece] = []
         if self._looped:
@@ -225,18 +227,20 @@ class LocalExecution:
         try:
             output, _ = job.group.run(job.call, job.rows, None)
         except Unfusable as error:
-            members = [anatomy.member for anatomy in job.group.anatomies]
-            assert job.rows is not None
-            outputs = [
-                reference.call_on_rows(members[row], self._number(i), [x[n].clone() for x in job.call.args])
-                for n, (row, i) in enumerate(zip(job.rows, job.members))
-            ]
-            self._accepts(job, str(error))
-            return trees.combine(torch.cat, outputs)
-        for leaf in trees.tensors(output):
-            reference.require_rows(leaf[0], self._number(job.members[0]), count)
-        self._fused.append((job.members, f"{GENERAL}, for members with {count} rows"))
-        return trees.map_tensors(lambda leaf: leaf.flatten(0, 1), output)
+            reason = str(error)
+        else:
+            for leaf in trees.tensors(output):
+                reference.require_rows(leaf[0], self._number(job.members[0]), count)
+            self._fused.append((job.members, f"{GENERAL}, for members with {count} rows"))
+            return trees.map_tensors(lambda leaf: leaf.flatten(0, 1), output)
+        members = [anatomy.member for anatomy in job.group.anatomies]
+        assert job.rows is not None
+        outputs = [
+            reference.call_on_rows(members[row], self._number(i), [x[n].clone() for x in job.call.args])
+            for n, (row, i) in enumerate(zip(job.rows, job.members))
+        ]
+        self._accepts(job, reason)
+        return trees.combine(torch.cat, outputs)
 
 
 def _versions(tensors: Sequence[Tensor]) -> list[int]:

@@ -37,6 +37,7 @@ def _pattern(mark: str, other: str) -> str:
 
 _NUMBER = {".": _pattern(".", ","), ",": _pattern(",", ".")}
 _WITH_UNIT = r"""[('="]*[-+]?(?:[$€£¥]|[A-Z]{3} )?\s*[-+<>~]?\s*\d[\d.,]*\s*(?:[%$€£¥)"-]|[ \xa0][a-zA-Zµ°/]{1,5})?"""
+_NUMBER_THEN_WORD = r"^[-+]?(\d[\d.,]*)\s*([^\d\s.,:/+_-].{0,15})$"
 _SAMPLE = 2000
 
 
@@ -72,16 +73,36 @@ def looks_numeric(column: pd.Series) -> bool:
     text = present(column.iloc[:: max(1, len(column) // _SAMPLE)])
     text = present(column) if text.empty else text
     numeric = text.str.fullmatch(f"{_NUMBER['.']}|{_NUMBER[',']}|{_WITH_UNIT}")
-    return text.empty or numeric.mean() >= 0.5 or text[numeric].nunique() > 2 * text[~numeric].nunique()
+    if text.empty or numeric.mean() >= 0.5 or text[numeric].nunique() > 2 * text[~numeric].nunique():
+        return True
+    # Any word is a unit if it follows several different numbers, in most cells: "80kg", but not "1st", "2nd", "3rd".
+    by_word = text.head(_SAMPLE).str.extract(_NUMBER_THEN_WORD).groupby(1)[0]
+    return bool(by_word.size()[by_word.nunique() > 2].sum() >= min(len(text), _SAMPLE) / 2)
 
 
-def numbers(column: pd.Series, mark: str | None, path: Path) -> np.ndarray:
-    """Float64, with NaN for missing."""
+def refuse_doubtful_points(frame: pd.DataFrame, path: Path) -> None:
+    """For a table that may come from where 1.234 is over a thousand, and has no number that settles it."""
+    for name in frame.columns:
+        text = present(frame[name].head(_SAMPLE))
+        points = text.str.contains(".", regex=False).astype(bool)
+        if points.any() and all(text.str.fullmatch(pattern).all() for pattern in _NUMBER.values()):
+            raise _doubt(text, points, "point", f"column {name!r} of {path}")
+
+
+def _doubt(text: pd.Series, marked: pd.Series, mark: str, where: str) -> InputError:
+    return InputError(
+        f"Row {marked.idxmax()}, {where}, is {text[marked.idxmax()]!r}, where the {mark} may be a decimal mark or may "
+        "separate thousands. Name the decimal mark with data.decimal=comma or data.decimal=point."
+    )
+
+
+def numbers(column: pd.Series, mark: str | None, path: Path, otherwise: str = "") -> np.ndarray:
+    """Float64, with NaN for missing. `otherwise` is advice for a column that is not meant to be numbers."""
     where = f"column {column.name!r} of {path}"
     if _is_stored_as_numbers(column):
         values = column.to_numpy(np.float64, na_value=np.nan)
     else:
-        values = _parsed(column, mark, where)
+        values = _parsed(column, mark, where, otherwise)
     if (huge := np.abs(values) > np.finfo(np.float32).max).any():
         row = column.index[huge.argmax()]
         raise InputError(
@@ -94,7 +115,7 @@ def _cast(text: pd.Series) -> np.ndarray:
     return text.astype("float64[pyarrow]").to_numpy(np.float64, na_value=np.nan)
 
 
-def _parsed(column: pd.Series, mark: str | None, where: str) -> np.ndarray:
+def _parsed(column: pd.Series, mark: str | None, where: str, otherwise: str) -> np.ndarray:
     if mark != ",":
         try:
             return _cast(column)
@@ -104,16 +125,13 @@ def _parsed(column: pd.Series, mark: str | None, where: str) -> np.ndarray:
     fits = {own: text.str.fullmatch(pattern).astype(bool) for own, pattern in _NUMBER.items()}
     possible = [own for own in fits if fits[own].all()]
     if not possible:
-        row = (~max(fits.values(), key=lambda fit: fit.sum())).idxmax()
+        bad = ~max(fits.values(), key=lambda fit: fit.sum())
         raise InputError(
-            f"Row {row}, {where}, is {text[row]!r}, in a column of plain numbers. Correct it or leave it empty. If the "
-            f"column is not numeric, list it in data.categorical or data.ignore."
+            f"Row {bad.idxmax()}, {where}, is {text[bad.idxmax()]!r}, which is not a plain number ({bad.sum()} of "
+            f"{len(text)} cells are not). Write numbers without units or words. {otherwise}".strip()
         )
     if len(possible) == 2 and mark is None and (commas := text.str.contains(",").astype(bool)).any():
-        raise InputError(
-            f"Row {commas.idxmax()}, {where}, is {text[commas.idxmax()]!r}, where the comma may be a decimal mark or "
-            "may separate thousands. Say which with data.decimal=comma or data.decimal=point."
-        )
+        raise _doubt(text, commas, "comma", where)
     own = (mark or ".") if len(possible) == 2 else possible[0]
     digits = text.str.replace(f"[{',' if own == '.' else '.'}{_SPACES}]", "", regex=True).str.replace(",", ".")
     values = np.full(len(column), np.nan)

@@ -22,7 +22,10 @@ _FEW_WHOLE_NUMBERS = 10  # a numeric target with no more values than this holds 
 
 
 def mark_of(sheet: Sheet, config: DataConfig) -> str | None:
-    return {"point": ".", "comma": ","}.get(config.decimal) or cells.decimal_mark(sheet.frame)
+    mark = {"point": ".", "comma": ","}.get(config.decimal) or cells.decimal_mark(sheet.frame)
+    if mark is None and sheet.delimiter != ",":
+        cells.refuse_doubtful_points(sheet.frame, sheet.path)
+    return mark
 
 
 def load(config: DataConfig, repeat: int, labelled: bool | None) -> Data:
@@ -49,7 +52,8 @@ def load(config: DataConfig, repeat: int, labelled: bool | None) -> Data:
     for name in (name for name in sheet.frame.columns if name not in ignored):
         column = sheet.frame[name]
         if name not in categorical and cells.looks_numeric(column):
-            parsed[name] = cells.numbers(column, mark, sheet.path)
+            otherwise = "If the column is not numeric, list it in data.categorical or data.ignore."
+            parsed[name] = cells.numbers(column, mark, sheet.path, otherwise)
             feature = _numeric_feature(name, parsed[name][parts[0]])
         else:
             feature = _text_feature(name, column.iloc[parts[0]])
@@ -109,14 +113,20 @@ def _names(sheet: Sheet, name: str, rows: np.ndarray | slice) -> list[str]:
 def _target_facts(sheet: Sheet, name: str, task: str, mark: str | None, train: np.ndarray) -> Facts:
     column = sheet.frame[name]
     if task == "regression" or (task == "auto" and cells.looks_numeric(column)):
-        values = cells.numbers(column, mark, sheet.path)
+        values = cells.numbers(column, mark, sheet.path, "If they are classes, set data.task=classification.")
         _require_all(sheet, name, np.isnan(values))
         distinct = np.unique(values)
         if task == "regression" or len(distinct) > min(_FEW_WHOLE_NUMBERS, len(values) / 2) or (distinct % 1).any():
             return Facts(
                 "regression", 1, [], center=float(values[train].mean()), scale=float(values[train].std()) or 1.0
             )
+    _require_all(sheet, name, ~column.index.isin(cells.present(column).index))
     classes = _names(sheet, name, slice(None))
+    if task == "auto" and len(classes) > max(_FEW_WHOLE_NUMBERS, len(column) / 2):
+        raise InputError(
+            f"The target, column {name!r} of {sheet.path}, is text such as {classes[0]!r} that hardly repeats: "
+            f"{len(classes)} values in {len(column)} rows. Write it as plain numbers, or set data.task=classification."
+        )
     if len(classes) < 2:
         raise InputError(
             f"The target, column {name!r} of {sheet.path}, has fewer than two values, so there is nothing to learn."
@@ -126,9 +136,12 @@ def _target_facts(sheet: Sheet, name: str, task: str, mark: str | None, train: n
 
 def _require_all(sheet: Sheet, name: str, missing: np.ndarray) -> None:
     if missing.any():
+        row = sheet.frame.index[missing.argmax()]
+        cell = sheet.frame[name][row]
+        word = cell.strip() if isinstance(cell, str) else ""
         raise InputError(
-            f"Column {name!r} of {sheet.path} is missing in row {sheet.frame.index[missing.argmax()]} "
-            f"({missing.sum()} in all). Fill in those rows, or remove them."
+            f"Column {name!r} of {sheet.path} is missing in row {row} ({missing.sum()} in all). Fill in those rows, or "
+            "remove them." + (f" {word!r} counts as missing: if it is a value, give it another name." if word else "")
         )
 
 
@@ -177,6 +190,20 @@ def inputs(sheet: Sheet, facts: Facts, mark: str | None, parsed: dict[str, np.nd
             _known(sheet, sheet.find(facts.table["route_by"], "which chooses the member"), facts.labels, "label")
         )
     return found
+
+
+def unlearnt(sheet: Sheet, facts: Facts) -> list[str]:
+    """A note for each text column with values that have no code."""
+    assert facts.table is not None
+    notes = []
+    for feature in (feature for feature in facts.table["features"] if "categories" in feature):
+        column = sheet.frame[sheet.find(feature["name"], "which the model was trained on")]
+        if len(new := column[_codes(column, feature["categories"]) == -1]):
+            notes.append(
+                f"Column {column.name!r}: {len(new)} of {len(column)} rows have a value that was rare or absent in "
+                f"training, such as {new.iloc[0]!r} in row {new.index[0]}. They are treated as missing."
+            )
+    return notes
 
 
 def targets(sheet: Sheet, facts: Facts, mark: str | None) -> Tensor:

@@ -95,6 +95,10 @@ class Checkpoints:
         """Newest first."""
         return sorted(self._folder.glob("step-*.safetensors"), reverse=True)
 
+    def last_step(self) -> int:
+        numbers = [path.stem.removeprefix("step-") for path in self.paths()]
+        return max((int(number) for number in numbers if number.isdigit()), default=0)
+
     def save(self, step: int, state: dict[str, Any]) -> None:
         tensors: dict[str, Tensor] = {}
         structure = json.dumps(_encode(state, "", tensors))

@@ -29,9 +29,9 @@ def _train(config: Config) -> None:
 def compare(config: Config) -> list[dict[str, Any]]:
     if config.resume or config.data.repeats > 1:
         raise InputError("compare starts new runs on one split. Leave out resume and data.repeats.")
-    path = Path(config.output_dir or folder.new_path("compare-")).expanduser().resolve()
+    new = folder.new_path("compare-")
+    path, group = Path(config.output_dir or new).expanduser().resolve(), new.name
     folder.require_unused(path)
-    group = folder.new_path("compare-").name
     candidates = {"baseline": ("baseline", "auto")}
     for placement in config.compare.placements:
         for execution in config.compare.executions if placement != "baseline" else ():

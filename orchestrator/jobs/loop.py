@@ -43,6 +43,11 @@ def own_losses(model: nn.Module) -> bool:
     return isinstance(model, Ensemble) and (model.merge, model.merge_dim) == ("stack", 0)
 
 
+def steps_per_epoch(rows: int, batch_size: int) -> int:
+    """A last batch of one row would make BatchNorm raise, so that row joins the batch before it."""
+    return max(1, -(-rows // batch_size) - (rows % batch_size == 1))
+
+
 @dataclass
 class Job:
     """All that training needs. Calling it trains from the folder's last checkpoint, or from the start."""
@@ -92,8 +97,7 @@ class Loop:
         self.job, self.device, self.site, self.checkpoints, self.emit = job, device, site, checkpoints, emit
         model, options, rows = job.model, job.config.train, len(job.data.train)
         self.model, self.options = model, options
-        # A last batch of one row would make BatchNorm raise, so that row joins the batch before it.
-        self.per_epoch = max(1, -(-rows // options.batch_size) - (rows % options.batch_size == 1))
+        self.per_epoch = steps_per_epoch(rows, options.batch_size)
         self.steps = self.per_epoch * options.epochs
         self.separate = own_losses(model) or isinstance(model, Routed)
         self.routed = {name: c for name, c in containers(model, outermost=True).items() if isinstance(c, Routed)}
@@ -156,7 +160,7 @@ class Loop:
             "random": [RandomState().dump(), *(self.site.links.ask_all("random_state") if self.site else ())],
             "stopping": self.stopping.records,
             "tallies": {name: tally.tolist() for name, tally in self.tallies.items()},
-            "throughput": [self.job.plan.placement, self.meter.samples_per_second],
+            "throughput": [self.job.plan.placement, self.meter.samples_per_second or self._earlier_speed],
         }
         self.checkpoints.save(self.step, state | {"totals": self.totals, "curves": self.curves, "noise": self.noise})
 
@@ -211,7 +215,8 @@ class Loop:
             if stopping:
                 return {"interrupted": True, "steps": self.step}
             self.meter.skip()
-        self.emit(Progress(self.step, self.step, self._loss, self.meter.samples_per_second))
+        speed = self.meter.samples_per_second or self._earlier_speed
+        self.emit(Progress(self.step, self.step, self.curves["train"][-1], speed))
         self.save()
         return self._finish()
 
@@ -296,7 +301,13 @@ class Loop:
             training = self._by_part(self._evaluate(self._some_training_rows()))
         else:
             training = losses.tolist() if self.separate else [losses.sum().item()]
-        for n in self.stopping.judge(epoch, training, validation):
+        ended = self.stopping.judge(epoch, training, validation)
+        if len(self.stopping.having("diverged")) == len(self.stopping.records):
+            raise InputError(
+                f"Training diverged in epoch {epoch}: the loss is {losses.sum():g}. Lower optimizer.lr, or set "
+                "train.clip."
+            )
+        for n in ended:
             record = self.stopping.records[n]
             how = (
                 "diverged and is set aside"
@@ -304,11 +315,6 @@ class Loop:
                 else f"stops, with its weights of epoch {record['best_epoch']}"
             )
             self.emit(Message(f"Epoch {epoch}: {self._part_name(n)} {how}."))
-        if len(self.stopping.having("diverged")) == len(self.stopping.records):
-            raise InputError(
-                f"Training diverged in epoch {epoch}: the loss is {losses.sum():g}. Lower optimizer.lr, or set "
-                "train.clip."
-            )
         values = {"train/loss": self._summed(losses)}
         if self.job.objective.name == "mse" and math.isfinite(values["train/loss"]):
             self.noise = values["train/loss"] / (len(losses) - len(self._aside()))

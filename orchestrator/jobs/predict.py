@@ -130,6 +130,8 @@ def _table(config: Config, trained: Any, source: Path, output: Path, report: dic
     sheet, facts = sheets.read(str(source), config.data.sheet), trained.objective.facts
     mark = table.mark_of(sheet, config.data)
     inputs = table.inputs(sheet, facts, mark)
+    for note in table.unlearnt(sheet, facts):
+        console.say(note)
     for n in trained.result["set_aside"] if facts.labels else ():
         if (rows := (inputs[1] == n).nonzero()).numel():
             raise InputError(
@@ -138,10 +140,12 @@ def _table(config: Config, trained: Any, source: Path, output: Path, report: dic
             )
     size = min(config.predict.batch_size or 4096, len(inputs[0]))
     batches = list(zip(*(x.split(size) for x in inputs)))
-    parts = [_columns(trained, raw) for raw in _outputs(config, trained.model, batches, size, report)]
+    parts = []
+    for raw in _outputs(config, trained.model, batches, size, report):
+        parts.append(_columns(trained, raw))
+        if taken := [name for name in parts[0] if name in sheet.frame.columns]:
+            raise InputError(f"{source} already has the columns {taken}, which the output would replace. Rename them.")
     added = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-    for name in set(added) & set(sheet.frame.columns):
-        raise InputError(f"{source} already has a column {name!r}, which the output would replace. Rename it.")
     sheets.write(sheet, added, output, mark or ".")
 
 

@@ -15,6 +15,9 @@ from orchestrator.jobs.folder import FORMAT
 from orchestrator.tracking import console, hardware, mlflow_sink, plots
 from orchestrator.tracking.events import Event, Metrics
 
+_MEASURED = ["placement", "device", "workers", "samples_per_second", "step_seconds", "predicted_step_seconds"]
+_MEASURED += ["startup_seconds", "peak_memory_mb", "gpu_utilisation"]
+
 
 class Record:
     """`stored` is the content of run.json."""
@@ -65,6 +68,10 @@ class Record:
 
     def finish(self, result: dict[str, Any], facts: Facts) -> dict[str, Any]:
         self._bar.close()
+        with suppress(OSError, ValueError, KeyError):  # a finished run, resumed, has measured nothing new
+            earlier = json.loads((self._folder / "result.json").read_text(encoding="utf-8"))
+            if result["step_seconds"] is None and earlier["steps"] == result["steps"]:
+                result = result | {name: earlier[name] for name in _MEASURED}
         values = {
             f"result/{name}": result[name] for name in ("samples_per_second", "startup_seconds", "peak_memory_mb")
         }

@@ -19,8 +19,9 @@ from orchestrator.data.rows import Data
 from orchestrator.errors import ActorLost, InputError
 from orchestrator.files import write_json
 from orchestrator.jobs import build, folder
+from orchestrator.jobs.checkpoints import Checkpoints
 from orchestrator.jobs.config import Config, from_stored
-from orchestrator.jobs.loop import Job, own_losses
+from orchestrator.jobs.loop import Job, own_losses, steps_per_epoch
 from orchestrator.jobs.record import Record, stored_config
 from orchestrator.jobs.signals import Interrupted, Signals
 from orchestrator.optim.optimizer import Optimizer
@@ -116,7 +117,7 @@ def _prepare(config: Config, repeat: int) -> tuple[Data, nn.Module]:
 
 def _resolve(config: Config, data: Data, model: nn.Module, stack: ExitStack) -> tuple[probe.Choice, Any]:
     """The placement to use and, for workers, the members' loads. Ray is then running, in `stack`."""
-    steps = config.train.epochs * -(-len(data.train) // config.train.batch_size)
+    steps = config.train.epochs * steps_per_epoch(len(data.train), config.train.batch_size)
     choice = probe.choose(
         model, config.placement, _example(data, config.train.batch_size), steps, stack, _device(), say
     )
@@ -161,6 +162,9 @@ def _train_once(config: Config, path: Path, repeat: int, signals: Signals) -> di
         else {"identity": identity, "facts": asdict(data.facts), "repeat": repeat}
     )
     folder.require_same(path, stored["identity"], identity)
+    begun = -(-Checkpoints(path, 0).last_step() // steps_per_epoch(len(data.train), config.train.batch_size))
+    if begun > config.train.epochs:
+        raise InputError(f"{path} has already reached epoch {begun}. Set train.epochs to at least that.")
     with ExitStack() as stack:
         choice, held = _resolve(config, data, model, stack)
         first = survey.plan_for(model, choice.options) if held is None else None

@@ -36,6 +36,9 @@ def expand(
     given: list[Any] = list(model.parameters() if params is None else params)
     if not given:
         raise InputError("There are no parameters to optimise.")
+    for name in ("lr", "weight_decay", "momentum"):
+        if isinstance(options.get(name), list | tuple):
+            raise InputError(f"{name} is a list. For one value per member, write {name}=orc.per_member([...]).")
     varying = {name: value for name, value in options.items() if isinstance(value, PerMember)}
     groups = []
     stock: list[Any] = given if isinstance(given[0], dict) else [{"params": given}]

@@ -41,8 +41,11 @@ def plan(nodes: Sequence[Node], loads: Mapping[str, Load], options: Placement, s
             f"require_gpu is set, but {found}. Check the driver and CUDA_VISIBLE_DEVICES, or unset it."
         )
     if options.name in IN_PROCESS:
-        how = "the plain loop with the stock optimiser" if options.name == "baseline" else "fused, without Ray"
-        return Plan(options.name, "cuda" if has_gpu else "cpu", (f"One process: {how}.",))
+        how = "members in the loop" if options.execution == "loop" else "fused where that is possible"
+        how = "the plain loop with the stock optimiser" if options.name == "baseline" else f"no Ray, {how}"
+        unused = [name for name in ("workers", "fraction", "address") if getattr(options, name) is not None]
+        notes = [f"One process: {how}.", *(f"placement.{name} does not apply to it." for name in unused)]
+        return Plan(options.name, "cuda" if has_gpu else "cpu", tuple(notes))
     reasons: list[str] = []
     most = max(math.inf if load.replicated else len(load.members) for load in loads.values())
     if options.workers is not None and options.workers > most:

@@ -112,6 +112,8 @@ def choose(
             if fastest(timed, steps)[0].name != "local":
                 keep.enter_context(ray.pop_all())
     chosen, seconds, _ = fastest(timed, steps)
+    if chosen.execution != options.execution:
+        reasons.insert(0, 'The loop was faster than fusing, so auto asks for execution="loop".')
     listing = ", ".join(
         f"{c.name}{' unfused' * (c.execution == 'loop')} {s * 1000:.2f} ms"
         + (f" after {start:.0f} s of start-up" if start else "")

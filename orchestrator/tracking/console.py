@@ -54,8 +54,9 @@ class Bar:
             text = f"loss {event.loss:.4f}  {event.samples_per_second:,.0f} rows/s  "
             text += "" if left is None else f"{left // 3600}:{left // 60 % 60:02}:{left % 60:02} left"
             if self._bar.console.is_terminal:
+                self._bar.update(self._task, completed=event.step, total=event.steps, description=text)
                 self._bar.start()
-                self._bar.update(self._task, completed=event.step, total=event.steps, description=text, refresh=True)
+                self._bar.refresh()
             elif not self._ended and (now - self._printed >= _PLAIN_SECONDS or event.step == event.steps):
                 self._printed, self._ended = now, event.step == event.steps
                 say(f"step {event.step}/{event.steps}  {text}")
