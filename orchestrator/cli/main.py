@@ -1,6 +1,8 @@
 """The `orchestrator` command."""
 
 import argparse
+import atexit
+import gc
 import io
 import sys
 from collections.abc import Sequence
@@ -8,6 +10,7 @@ from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
+from orchestrator import collector
 from orchestrator.cli import compose
 from orchestrator.errors import OrchestratorError
 from orchestrator.jobs.config import Config
@@ -74,7 +77,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         runs = compose.sweep(given.overrides) if given.multirun else [given.overrides]
         configs = [compose.load(overrides, given.config_dir) for overrides in runs]
-        job = getattr(import_module(f"orchestrator.jobs.{_COMMANDS[command][0]}"), command)
+        with collector.paused():
+            job = getattr(import_module(f"orchestrator.jobs.{_COMMANDS[command][0]}"), command)
+        atexit.register(gc.freeze)  # or Python's last collections take seconds
         for n, config in enumerate(configs):
             if given.multirun:
                 print(f"== {' '.join(runs[n])}", flush=True)

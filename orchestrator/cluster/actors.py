@@ -16,8 +16,12 @@ from typing import Any
 
 import cloudpickle
 import ray
-import torch
 from ray.util.metrics import Gauge
+
+from orchestrator import collector
+
+with collector.paused():  # in an actor, this is where torch loads
+    import torch
 
 from orchestrator.cluster.host import Host
 from orchestrator.cluster.plan import Gpu, Slot
@@ -69,7 +73,9 @@ class Seat:
         if self.device.type == "cuda":
             torch.cuda.set_per_process_memory_fraction(float(slot.fraction))
         torch.set_default_dtype(surroundings.dtype)
-        torch.optim.SGD([torch.zeros(1)])  # the first optimiser imports a great deal; not within a step's deadline
+        with collector.paused():  # the first optimiser imports a great deal; not within a step's deadline
+            torch.optim.SGD([torch.zeros(1)])
+            gc.freeze()
 
     def enter_thread(self) -> None:
         torch.set_num_threads(self._slot.threads)

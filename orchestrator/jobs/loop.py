@@ -336,7 +336,8 @@ class Loop:
         return "the model" if not self.separate else f"label {labels[n]}" if labels and self.routed else f"member {n}"
 
     def _finish(self) -> dict[str, Any]:
-        self.emit(Metrics(self.step, self.meter.report()))
+        last = {} if math.isnan(self._loss) else {"train/step_loss": self._loss}
+        self.emit(Metrics(self.step, self.meter.report() | last))
         self.stopping.restore_best()
         test, aside, meter = self._evaluate(self.job.data.test), self._aside(), self.meter
         save_weights(self.job.folder / "model.safetensors", self.model.state_dict())
