@@ -6,22 +6,30 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 
 TRAIN = [sys.executable, str(Path(__file__).parents[1] / "scripts" / "train.py")]
 
 
-def train(folder: str, *overrides: str) -> dict[str, Any]:
-    output, began = Path(tempfile.mkdtemp(dir=folder)), time.perf_counter()
-    subprocess.run(
-        [*TRAIN, f"output_dir={output}", *overrides], cwd=folder, check=True, stdout=subprocess.DEVNULL, timeout=3600
-    )
+def train(folder: str, *overrides: str, watch: bool = False) -> dict[str, Any]:
+    """With `watch`, also the command's peak resident memory."""
+    output, began, peak = Path(tempfile.mkdtemp(dir=folder)), time.perf_counter(), 0
+    with psutil.Popen([*TRAIN, f"output_dir={output}", *overrides], cwd=folder, stdout=subprocess.DEVNULL) as command:
+        while command.poll() is None and time.perf_counter() - began < 3600:
+            peak = max(peak, command.memory_info().rss)
+            time.sleep(0.02 if watch else 0.5)
+        if command.poll() != 0:
+            with suppress(psutil.NoSuchProcess):
+                command.kill()
+            raise RuntimeError(f"train {' '.join(overrides)} failed or took over an hour.")
     lines = [json.loads(line)["values"] for line in (output / "metrics.jsonl").read_text().splitlines()]
     data = [line["step_ms/data"] / line["step_ms/total"] for line in lines if "step_ms/total" in line]
-    extra = {"seconds": time.perf_counter() - began, "data_share": statistics.median(data)}
+    extra = {"seconds": time.perf_counter() - began, "data_share": statistics.median(data), "peak": peak / 2**20}
     return json.loads((output / "result.json").read_text()) | extra
 
 
@@ -64,25 +72,11 @@ def table() -> dict[str, Any]:
         header, body = frame.to_csv(index=False).split("\n", 1)
         for copies in (1, 10):
             Path(folder, "t.csv").write_text(f"{header}\n{body * copies}")
-            result = train(
-                folder,
-                "model=ensemble",
-                "data=table",
-                "data.path=t.csv",
-                "data.target=y",
-                "train.epochs=1",
-                "placement=local",
-            )
-            peak = _peak_of_children()
+            job = "model=ensemble data=table data.path=t.csv data.target=y train.epochs=1 placement=local"
+            result = train(folder, *job.split(), watch=True)
             found[f"{copies * len(frame):,} rows"] = {
                 "seconds": result["seconds"],
-                "peak MB": peak,
+                "peak MB": result["peak"],
                 "data %": 100 * result["data_share"],
             }
     return found
-
-
-def _peak_of_children() -> float:
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024

@@ -63,18 +63,17 @@ def run(name: str, device: str, chosen_peers: Sequence[str], with_ray: bool) -> 
     return result | {"floor": workload.floor, "gflops": workload.flops() / result["ms"]["ours"] / 1e6}
 
 
-def _ray() -> Any:
+def _ray(crews: int = 1) -> Any:
     from orchestrator.cluster import runtime
 
-    return runtime.session(None, cpus=granted_cpus(), dashboard=False)
+    return runtime.session(None, cpus=crews * granted_cpus(), dashboard=False)
 
 
 def automatic(names: Sequence[str]) -> dict[str, Any]:
     """`auto` beside each fixed placement: its step time over the best one's."""
     found = {}
-    with _ray():
+    with _ray(crews=2):  # "auto" may keep workers of its own
         for name in names:
-            # "auto" first: it must be free to start workers of its own.
             makers = {p: lambda *args, p=p: ours(*args, p) for p in ("auto", "local", "cpu_workers")}
             times = measure(WORKLOADS[name], makers | {"loop": peers.loop}, "cpu")["ms"]
             found[name] = times | {"auto over best": times["auto"] / min(t for p, t in times.items() if p != "auto")}
