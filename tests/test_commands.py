@@ -111,7 +111,7 @@ def test_a_users_own_files_in_the_working_directory(work, child_env):
     assert "members.2.0.weight" in weights("out") and "members.3.0.weight" not in weights("out")
 
 
-def test_independent_training_gives_the_coupled_weights(work, ray_session):
+def test_independent_training_gives_the_coupled_weights(work, ray_session, capfd):
     job = [
         "model=ensemble",
         "train.epochs=3",
@@ -124,6 +124,7 @@ def test_independent_training_gives_the_coupled_weights(work, ray_session):
     alone = train("alone", *job, "placement=cpu_workers", "placement.workers=2", "train.independent=true")
     assert alone["train_loss"] == pytest.approx(coupled["train_loss"], rel=1e-5)
     assert_close(weights("alone"), weights("coupled"), rtol=1e-3, atol=1e-4)
+    assert "lr_scheduler" not in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(

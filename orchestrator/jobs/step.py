@@ -85,6 +85,7 @@ class Independent:
         options = [options_of(group) for group in optimizer.param_groups]
         plain = [(indices.numpy(), seed) for indices, seed in batches]
         answers = self._site.links.ask(dict.fromkeys(self._hosts, ("run", (_steps, optimizer.key, options, plain))))
+        optimizer._opt_called = True  # else a scheduler warns that it was stepped first
         order = torch.tensor([i for held in self._hosts.values() for i in held]).argsort()
         return torch.cat(list(answers.values()), 1)[:, order]
 
