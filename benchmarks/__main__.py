@@ -31,7 +31,7 @@ def chart(results: dict[str, Any], path: Path) -> None:
         points = [(row[who], name) for name, row in rows.items() if who in row]
         if points:
             axes.scatter(*zip(*points), label=who, marker=marker, s=90 if who == "ours" else 30)
-    axes.set_xticks([1, 2, 5, 10, 20, 50], ["1x", "2x", "5x", "10x", "20x", "50x"])
+    axes.set_xticks([1, 2, 5, 10, 20, 50, 100], ["1x", "2x", "5x", "10x", "20x", "50x", "100x"])
     axes.invert_yaxis()
     axes.grid(alpha=0.3)
     axes.legend(loc="lower right")

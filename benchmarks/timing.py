@@ -1,5 +1,6 @@
 """The method: all contenders in one run, in alternating rounds, each at its better thread count."""
 
+import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -32,6 +33,8 @@ def race(
 
     before = torch.get_num_threads()
     best = {name: min(threads, key=lambda count, name=name: timed(name, count)) for name in contenders}
-    times = [{name: timed(name, best[name]) for name in contenders} for _ in range(rounds)]
+    # Shuffled, as a contender's time depends a little on which one ran before it.
+    orders = [random.Random(seed).sample(list(contenders), len(contenders)) for seed in range(rounds)]
+    times = [{name: timed(name, best[name]) for name in order} for order in orders]
     torch.set_num_threads(before)
     return {name: statistics.median(one[name] for one in times) for name in contenders}

@@ -15,18 +15,20 @@ from benchmarks.workloads import WORKLOADS, Ours, Workload, training_step
 from orchestrator.tracking.hardware import granted_cpus
 
 _CHECKED_STEPS = 5
-_JOB_STEPS = 1000  # what "auto" is told lies ahead
+_JOB_STEPS = 1_000_000  # what "auto" is told lies ahead: so many that only the step time counts, as here
 
 
 def ours(workload: Workload, device: str, stack: ExitStack, placement: str = "local", **options: Any) -> peers.Step:
     model, batch = Ours(workload, **options).to(device), workload.batch(device)
     extra = {"auto": {"example": batch[0], "steps": _JOB_STEPS}, "cpu_workers": {"workers": 2, "example": batch[0]}}
-    stack.enter_context(orc.place(model, placement, **extra.get(placement, {})))
+    plan = stack.enter_context(orc.place(model, placement, **extra.get(placement, {})))
+    if placement == "auto":
+        print("  chose", plan.placement, *(reason for reason in plan.reasons if "auto" in reason), flush=True)
     optimizer = torch.optim.Adam(model.parameters()) if workload.stock else orc.optimizer(model, torch.optim.Adam)
     return training_step(model, optimizer, batch)
 
 
-def measure(workload: Workload, makers: dict[str, Any], device: str) -> dict[str, Any]:
+def measure(workload: Workload, makers: dict[str, Any], device: str, rounds: int = 7) -> dict[str, Any]:
     with ExitStack() as stack:
         steps, warm_up, losses = {}, {}, {}
         for name, make in makers.items():
@@ -38,7 +40,7 @@ def measure(workload: Workload, makers: dict[str, Any], device: str) -> dict[str
         for name, loss in losses.items():
             if not math.isclose(loss, losses["loop"], rel_tol=2e-3):
                 raise AssertionError(f"{name} does not compute what the loop does: loss {loss}, not {losses['loop']}")
-        seconds = race(steps, sorted({1, granted_cpus()}))
+        seconds = race(steps, sorted({1, granted_cpus()}), rounds)
     speed_up = {name: seconds["loop"] / own for name, own in seconds.items()}
     return {"ms": {name: own * 1000 for name, own in seconds.items()}, "speed_up": speed_up, "warm_up_seconds": warm_up}
 
@@ -75,6 +77,6 @@ def automatic(names: Sequence[str]) -> dict[str, Any]:
     with _ray(crews=2):  # "auto" may keep workers of its own
         for name in names:
             makers = {p: lambda *args, p=p: ours(*args, p) for p in ("auto", "local", "cpu_workers")}
-            times = measure(WORKLOADS[name], makers | {"loop": peers.loop}, "cpu")["ms"]
+            times = measure(WORKLOADS[name], makers | {"loop": peers.loop}, "cpu", rounds=21)["ms"]
             found[name] = times | {"auto over best": times["auto"] / min(t for p, t in times.items() if p != "auto")}
     return found

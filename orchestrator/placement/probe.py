@@ -23,7 +23,8 @@ from orchestrator.placement.settings import applied, on_workers
 START_SECONDS = 20.0  # Ray and its actors
 _WORTH_PROBING = 3  # a job must last this many start-ups before one is spent on a probe
 _MARGIN = 0.95  # a candidate must beat a simpler one by more than the noise
-_WARM_UP, _FEWEST, _MOST, _BUDGET_SECONDS = 4, 3, 60, 0.25
+_WARM_UP, _FEWEST, _MOST = 4, 3, 60  # steps
+_QUICK_SECONDS, _CAREFUL_SECONDS = 0.25, 2.0  # for each candidate: careful once the job is long enough for workers
 
 
 @dataclass(frozen=True)
@@ -36,12 +37,12 @@ class Choice:
         return replace(plan, reasons=self.reasons + plan.reasons, predicted_step_seconds=self.step_seconds)
 
 
-def step_seconds(model: nn.Module, example: Sequence[Any]) -> float:
+def step_seconds(model: nn.Module, example: Sequence[Any], budget: float) -> float:
     """The median time of a training step, with a stand-in loss."""
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     stepper = trainable and optimizer(model, torch.optim.Adam, lr=1e-6)
     times: list[float] = []
-    while len(times) < _WARM_UP + _FEWEST or (len(times) < _MOST and sum(times[_WARM_UP:]) < _BUDGET_SECONDS):
+    while len(times) < _WARM_UP + _FEWEST or (len(times) < _MOST and sum(times[_WARM_UP:]) < budget):
         began = time.perf_counter()
         if stepper:
             stepper.zero_grad()
@@ -72,7 +73,7 @@ def choose(
     if example is None:
         return Choice(local, ("auto had no example to measure with, so it stays in this process.",))
 
-    def measure(candidate: Placement, crew: Any = None) -> float:
+    def measure(candidate: Placement, budget: float, crew: Any = None) -> float:
         with copy_of(model) as spare, applied(spare, candidate), ExitStack() as stack:
             where = device if device is not None and candidate.name != "cpu_workers" else None
             inputs = trees.map_tensors(lambda t: t.detach().to(where, copy=True), tuple(example))
@@ -80,11 +81,11 @@ def choose(
                 stack.enter_context(on_workers(spare, crew.workers, crew.plan, candidate.timeout, where))
             else:
                 spare.to(where)
-            return step_seconds(spare, inputs)
+            return step_seconds(spare, inputs, budget)
 
-    timed = [(local, measure(local), 0.0)]
-    if options.execution is None:  # fusing is a rule of thumb, and auto may overrule it
-        timed.append((replace(local, execution="loop"), measure(replace(local, execution="loop")), 0.0))
+    # Fusing is a rule of thumb, and auto may overrule it.
+    here = [local, replace(local, execution="loop")] if options.execution is None else [local]
+    timed = [(candidate, measure(candidate, _QUICK_SECONDS), 0.0) for candidate in here]
     reasons = []
     alone = min(seconds for _, seconds, _ in timed) * (steps or 0)
     if steps is not None and alone < _WORTH_PROBING * START_SECONDS:
@@ -94,6 +95,8 @@ def choose(
     elif (reason := obstacle(model)) is not None:
         reasons.append(f"Workers were not tried. {reason}")
     else:
+        quickest = min(seconds for _, seconds, _ in timed)
+        timed = [(c, measure(c, _CAREFUL_SECONDS) if s < 2 * quickest else s, 0.0) for c, s, _ in timed]
         with ExitStack() as ray:
             ray.enter_context(survey.ray_session(options))
             held = survey.loads(model, example)
@@ -106,7 +109,7 @@ def choose(
                 try:
                     with survey.staffed(survey.plan_for(model, candidate, held), held, False, say) as crew:
                         start = time.perf_counter() - began
-                        timed.append((candidate, measure(candidate, crew), start))
+                        timed.append((candidate, measure(candidate, _CAREFUL_SECONDS, crew), start))
                 except PlacementError as error:
                     reasons.append(f"{name} was ruled out: {error}")
             if fastest(timed, steps)[0].name != "local":
