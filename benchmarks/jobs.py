@@ -17,7 +17,7 @@ TRAIN = [sys.executable, str(Path(__file__).parents[1] / "scripts" / "train.py")
 
 
 def train(folder: str, *overrides: str, watch: bool = False) -> dict[str, Any]:
-    """With `watch`, also the command's peak resident memory."""
+    """`watch` samples memory often enough for "peak", which unlike the run's own figure covers reading the data."""
     output, began, peak = Path(tempfile.mkdtemp(dir=folder)), time.perf_counter(), 0
     with psutil.Popen([*TRAIN, f"output_dir={output}", *overrides], cwd=folder, stdout=subprocess.DEVNULL) as command:
         while command.poll() is None and time.perf_counter() - began < 3600:

@@ -196,17 +196,18 @@ class LocalExecution:
         rows = pick(indices)
         sample = Job(group, None, Call(tuple(x[:2] for x in rows), {}, False))
         if sample.dense is not None and _suits(sample.dense, rows[0]):
-            if routing.suits_compiled(sample.dense, rows[0], counts):
+            x = rows[0].flatten(1) if sample.dense.chain.flatten else rows[0]
+            if routing.suits_compiled(sample.dense, x, counts):
                 if not self._worthwhile(sample):
                     return []
                 self._fused.append((group.members, f"{COMPILED}, on each member's own rows"))
-                return [(indices, partial(routing.run_compiled, sample.dense, rows[0], counts))]
+                return [(indices, partial(routing.run_compiled, sample.dense, x, counts))]
             shape = routing.choose(counts, group.stack.width)
             if not forced and not routing.beats_the_loop(shape, counts, group.stack.width):
                 self._refuse(group.members, "is so wide that padding its rows would cost more than batching saves")
             elif self._worthwhile(sample):
                 self._fused.append((group.members, f"{DENSE} on blocks of rows"))
-                return [(indices, partial(routing.run, sample.dense, rows[0], counts, shape))]
+                return [(indices, partial(routing.run, sample.dense, x, counts, shape))]
             return []
         # Nothing says that these members treat rows independently, so no row is padded: equal counts go together.
         tasks: list[tuple[np.ndarray, Callable[[], Any]]] = []

@@ -119,7 +119,7 @@ def _parsed(column: pd.Series, mark: str | None, where: str, otherwise: str) -> 
     if mark != ",":
         try:
             return _cast(column)
-        except (ValueError, TypeError, NotImplementedError):
+        except (ValueError, TypeError, NotImplementedError):  # Arrow cannot cast it; the patterns below decide
             pass
     text = present(column)
     fits = {own: text.str.fullmatch(pattern).astype(bool) for own, pattern in _NUMBER.items()}

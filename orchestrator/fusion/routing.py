@@ -50,7 +50,6 @@ def beats_the_loop(shape: Shape, counts: np.ndarray, width: int) -> bool:
 
 
 def suits_compiled(dense: Dense, x: Tensor, counts: np.ndarray) -> bool:
-    x = x.flatten(1) if dense.chain.flatten else x
     inner = x.shape[1:-1].numel()
     rows, most = inner * len(x) // int(np.count_nonzero(counts)), inner * int(counts.max())
     return dense.compiled is not None and dense.compiled.suits(x, rows, most)
@@ -59,7 +58,6 @@ def suits_compiled(dense: Dense, x: Tensor, counts: np.ndarray) -> bool:
 def run_compiled(dense: Dense, x: Tensor, counts: np.ndarray) -> Tensor:
     """Like `run`, with the kernel that needs no blocks."""
     assert dense.compiled is not None
-    x = x.flatten(1) if dense.chain.flatten else x
     starts = np.zeros(len(counts) + 1, np.int64)
     np.cumsum(counts * x.shape[1:-1].numel(), out=starts[1:])
     y = dense.compiled(Reach(dense.stack, counts.nonzero()[0]), x if x.dim() == 2 else x.flatten(0, -2), starts)
@@ -67,8 +65,7 @@ def run_compiled(dense: Dense, x: Tensor, counts: np.ndarray) -> Tensor:
 
 
 def run(dense: Dense, x: Tensor, counts: np.ndarray, shape: Shape) -> Tensor:
-    """`x` holds the rows sorted by member; the result is in the same order."""
-    x = x.flatten(1) if dense.chain.flatten else x
+    """`x` holds the rows sorted by member, flattened if the chain says so; the result is in the same order."""
     members, total = len(counts), len(x)
     starts = np.cumsum(counts) - counts
     owner = np.repeat(np.arange(members), counts)

@@ -160,7 +160,7 @@ class Loop:
             "random": [RandomState().dump(), *(self.site.links.ask_all("random_state") if self.site else ())],
             "stopping": self.stopping.records,
             "tallies": {name: tally.tolist() for name, tally in self.tallies.items()},
-            "throughput": [self.job.plan.placement, self.meter.samples_per_second or self._earlier_speed],
+            "throughput": [self.job.plan.placement, self._speed()],
         }
         self.checkpoints.save(self.step, state | {"totals": self.totals, "curves": self.curves, "noise": self.noise})
 
@@ -215,8 +215,7 @@ class Loop:
             if stopping:
                 return {"interrupted": True, "steps": self.step}
             self.meter.skip()
-        speed = self.meter.samples_per_second or self._earlier_speed
-        self.emit(Progress(self.step, self.step, self.curves["train"][-1], speed))
+        self.emit(Progress(self.step, self.step, self.curves["train"][-1], self._speed()))
         self.save()
         return self._finish()
 
@@ -331,6 +330,9 @@ class Loop:
         self.scheduler.step()
         self._train_mode()
 
+    def _speed(self) -> float:
+        return self.meter.samples_per_second or self._earlier_speed
+
     def _part_name(self, n: int) -> str:
         labels = self.job.data.facts.labels
         return "the model" if not self.separate else f"label {labels[n]}" if labels and self.routed else f"member {n}"
@@ -343,7 +345,7 @@ class Loop:
         save_weights(self.job.folder / "model.safetensors", self.model.state_dict())
         result: dict[str, Any] = {
             "steps": self.step,
-            "samples_per_second": meter.samples_per_second or self._earlier_speed,
+            "samples_per_second": self._speed(),
             "step_seconds": meter.seconds / meter.steps if meter.steps else None,
             "peak_memory_mb": meter.peak_memory_mb,
             "gpu_utilisation": sum(meter.utilisation) / len(meter.utilisation) if meter.utilisation else None,
