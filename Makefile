@@ -23,7 +23,7 @@ bench: .venv/.peers
 soak: .venv/.installed
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
-# With the Python at hand: it needs only torch and pytest.
+# With the Python at hand: it needs only torch, NumPy and pytest.
 gpu:
 	$(PYTHON) -m pytest tests/test_gpu.py
 	$(PYTHON) -m benchmarks --gpu

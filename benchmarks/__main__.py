@@ -54,7 +54,9 @@ def main() -> int:
         "names", nargs="*", help=f"training, or any of: {', '.join([*WORKLOADS, *others])}; all by default"
     )
     parser.add_argument("--peers", nargs="*", default=list(peers.PEERS), choices=list(peers.PEERS))
-    parser.add_argument("--gpu", action="store_true", help="the one-process workloads on a GPU; needs torch alone")
+    parser.add_argument(
+        "--gpu", action="store_true", help="the one-process workloads on a GPU; needs only torch and NumPy"
+    )
     parser.add_argument("--iterations", type=int, default=1000, help="for the latency of `features`")
     parser.add_argument("--output", type=Path, help="a folder for results.json and chart.png")
     given = parser.parse_args()

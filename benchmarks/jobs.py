@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 
 TRAIN = [sys.executable, str(Path(__file__).parents[1] / "scripts" / "train.py")]
 
 
 def train(folder: str, *overrides: str, watch: bool = False) -> dict[str, Any]:
     """`watch` samples memory often enough for "peak", which unlike the run's own figure covers reading the data."""
+    import psutil
+
     output, began, peak = Path(tempfile.mkdtemp(dir=folder)), time.perf_counter(), 0
     with psutil.Popen([*TRAIN, f"output_dir={output}", *overrides], cwd=folder, stdout=subprocess.DEVNULL) as command:
         while command.poll() is None and time.perf_counter() - began < 3600:

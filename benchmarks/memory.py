@@ -4,7 +4,6 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-import psutil
 import torch
 
 from benchmarks import peers
@@ -28,6 +27,8 @@ def peak_mb(make: Any, workload: Workload) -> float:
 
 
 def run() -> dict[str, Any]:
+    import psutil
+
     found: dict[str, Any] = {}
     for name in ("tiny", "many", "medium", "large", "conv", "routed", "routed-many"):
         loop, own = peak_mb(peers.loop, WORKLOADS[name]), peak_mb(ours, WORKLOADS[name])

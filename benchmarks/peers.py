@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from benchmarks.workloads import Plain, Workload, training_step
-from orchestrator.cluster import runtime
 
 Step = Callable[[], Any]
 _MOST_COMPILED = 32  # members; compiling takes over a second for each
@@ -97,7 +96,11 @@ def jax_vmap(workload: Workload, device: str, stack: ExitStack) -> Step | None:
 
 def ray_actors(workload: Workload, device: str, stack: ExitStack) -> Step | None:
     """The loop in two plain Ray actors, with a Ray call for each forward and backward."""
-    if workload.kind != "headed" or not runtime.is_running():
+    if workload.kind != "headed":
+        return None
+    from orchestrator.cluster import runtime
+
+    if not runtime.is_running():
         return None
     import ray
 

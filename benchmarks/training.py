@@ -21,9 +21,10 @@ _JOB_STEPS = 1_000_000  # what "auto" is told lies ahead: so many that only the 
 def ours(workload: Workload, device: str, stack: ExitStack, placement: str = "local", **options: Any) -> peers.Step:
     model, batch = Ours(workload, **options).to(device), workload.batch(device)
     extra = {"auto": {"example": batch[0], "steps": _JOB_STEPS}, "cpu_workers": {"workers": 2, "example": batch[0]}}
-    plan = stack.enter_context(orc.place(model, placement, **extra.get(placement, {})))
-    if placement == "auto":
-        print("  chose", plan.placement, *(reason for reason in plan.reasons if "auto" in reason), flush=True)
+    if placement != "local":  # which an unplaced model already is, without the packages that orc.place needs
+        plan = stack.enter_context(orc.place(model, placement, **extra[placement]))
+        if placement == "auto":
+            print("  chose", plan.placement, *(reason for reason in plan.reasons if "auto" in reason), flush=True)
     optimizer = torch.optim.Adam(model.parameters()) if workload.stock else orc.optimizer(model, torch.optim.Adam)
     return training_step(model, optimizer, batch)
 

@@ -1,4 +1,4 @@
-"""Models, and the comparison with the plain loop that most tests make. Needs only torch."""
+"""Models, and the comparison with the plain loop that most tests make. Needs only torch and NumPy."""
 
 import copy
 

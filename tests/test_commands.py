@@ -172,6 +172,21 @@ def test_what_is_not_imported(work, child_env, code, unwanted):
     assert subprocess.run([sys.executable, "-c", check], env=child_env, timeout=120, check=False).returncode == 0
 
 
+def test_the_gpu_tests_and_benchmarks_need_only_torch_and_numpy(child_env):
+    code = """
+import sys
+sys.modules.update(dict.fromkeys("psutil cloudpickle ray hydra mlflow pandas pyarrow rich safetensors pynvml".split()))
+import test_gpu
+from benchmarks import __main__ as command, peers, training
+assert float(command.hardware.description()["memory_gb"]) > 0
+makers = {"loop": peers.loop, "ours": training.ours, "vmap": peers.vmap}
+assert set(training.measure(command.WORKLOADS["tiny"], makers, "cpu", rounds=1)["ms"]) == set(makers)
+"""
+    assert (
+        subprocess.run([sys.executable, "-c", code], env=child_env, cwd=ROOT, timeout=120, check=False).returncode == 0
+    )
+
+
 def test_the_wheel_runs_outside_the_checkout(work, child_env):
     subprocess.run(
         [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", work], cwd=ROOT, check=True, timeout=120

@@ -1,4 +1,4 @@
-"""On a real GPU. Needs only torch and pytest."""
+"""On a real GPU. Needs only torch, NumPy and pytest."""
 
 import pytest
 import torch

@@ -9,7 +9,6 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 
 MB = 1 << 20
@@ -39,9 +38,17 @@ def granted_cpus(root: Path = _CGROUP) -> int:
     return max(1, min(limits))
 
 
+def _installed_memory() -> int:
+    if hasattr(os, "sysconf"):  # the GPU benchmarks run without psutil
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    import psutil
+
+    return psutil.virtual_memory().total
+
+
 def granted_memory(root: Path = _CGROUP) -> int:
     found = _limits(root, "memory.max") + _limits(root / "memory", "memory.limit_in_bytes")
-    return min([psutil.virtual_memory().total, *(int(limit) for (limit,) in found if limit.isdigit())])
+    return min([_installed_memory(), *(int(limit) for (limit,) in found if limit.isdigit())])
 
 
 def gpus() -> list[tuple[int, float, str]]:
@@ -68,6 +75,8 @@ def description() -> dict[str, str]:
 
 def usage(device: torch.device) -> dict[str, Any]:
     """A sample of this process. `gpu` is there only if it uses one and the driver answers."""
+    import psutil
+
     sample: dict[str, Any] = {"memory_mb": psutil.Process().memory_info().rss / MB, "cpu_seconds": time.process_time()}
     if device.type == "cuda":
         sample["gpu_memory_mb"] = torch.cuda.memory_allocated(device) / MB
