@@ -17,7 +17,7 @@ def _seeded():
 @pytest.fixture
 def no_compiler(monkeypatch):
     """Chains run as they do on a GPU, when large, or on a machine with no compiler."""
-    monkeypatch.setattr("orchestrator.fusion.native.kernel", lambda dtype: None)
+    monkeypatch.setattr("orchestrator.kernels.native.kernel", lambda dtype: None)
 
 
 @pytest.fixture(params=["compiled", "products"])
@@ -53,7 +53,7 @@ def _crew(ray_session):
 
     model = orc.Ensemble([helpers.mlp(), helpers.mlp()])
     held = survey.loads(model)
-    with survey.staffed(survey.plan_for(model, Placement("cpu_workers", workers=2), held), held, False) as crew:
+    with survey.start_actors(survey.plan_for(model, Placement("cpu_workers", workers=2), held), held, False) as crew:
         yield crew
 
 

@@ -8,8 +8,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import orchestrator as orc
+from orchestrator import trees
 from orchestrator.containers.base import containers
-from orchestrator.fusion import trees
 
 TIGHT = {"rtol": 1e-8, "atol": 1e-9}
 

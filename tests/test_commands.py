@@ -192,7 +192,7 @@ def test_the_wheel_runs_outside_the_checkout(work, child_env):
         [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", work], cwd=ROOT, check=True, timeout=120
     )
     shutil.unpack_archive(next(work.glob("*.whl")), "site", "zip")
-    assert (work / "site/orchestrator/fusion/layers.c").exists()
+    assert (work / "site/orchestrator/kernels/layers.c").exists()
     code = "from orchestrator.cli import compose, main; assert 'site' in compose.CONF.parts\n"
     code += "exit(main.main(['plan', '+placement=local']))"
     with started([sys.executable, "-c", code], child_env | {"PYTHONPATH": str(work / "site")}) as command:

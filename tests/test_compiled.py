@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 import orchestrator as orc
-from orchestrator.fusion import native
+from orchestrator.kernels import native
 
 pytestmark = pytest.mark.skipif(not (shutil.which("cc") and native.supported()), reason="needs a C compiler and AVX2")
 WIDTHS = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 57, 64, 71]

@@ -13,9 +13,10 @@ from helpers import looped, mlp, rand, train_both
 from test_containers import ZEROS, run_steps, twice_then_backward
 
 import orchestrator as orc
-from orchestrator.fusion import graphs, trees
-from orchestrator.fusion.streams import Lanes, Streams
+from orchestrator import trees
+from orchestrator.containers.streams import StreamPool, Streams
 from orchestrator.jobs.meter import Meter
+from orchestrator.kernels import graphs
 from orchestrator.tracking import hardware
 
 
@@ -43,7 +44,7 @@ def test_each_task_has_a_stream_that_waits_for_the_input_and_is_waited_for():
             log.append(f"on {stream}")
             yield
 
-    lanes = Lanes(Logged(torch.device("cpu")))
+    lanes = StreamPool(Logged(torch.device("cpu")))
     for _ in range(2):
         assert lanes.run([lambda: 1, lambda: 2], ()) == [1, 2]
     assert log == ["a waits for main", "on a", "b waits for main", "on b", "main waits for a", "main waits for b"] * 2

@@ -13,8 +13,9 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import orchestrator as orc
-from orchestrator.fusion import general, stamps, trial
-from orchestrator.fusion.anatomy import Anatomy
+from orchestrator.analysis import equivalence, stamps
+from orchestrator.analysis.signature import ModuleSignature
+from orchestrator.kernels import general
 
 
 @pytest.mark.parametrize("split", [False, True])
@@ -347,14 +348,14 @@ def test_an_unused_member_with_nan_does_not_reach_the_inputs_gradient(name, kern
 @pytest.mark.parametrize("wrong", [None, *range(9)])
 def test_the_check_in_float64_forgives_rounding_and_covers_every_member(wrong, split):
     members = [nn.Linear(3, 2) for _ in range(9)]
-    anatomies, sizes = list(map(Anatomy, members)), []
+    signatures, sizes = list(map(ModuleSignature, members)), []
     marked = torch.inf if wrong is None else members[wrong].bias[0].item()
 
     def fused(columns, call, size):
         sizes.append(size)
-        y = general.run(anatomies[0], columns, call, size)
+        y = general.run(signatures[0], columns, call, size)
         return y + 1 if y.dtype == torch.float32 else y + (columns[1][:, 0] == marked).view(-1, *[1] * (y.dim() - 1))
 
-    with nullcontext() if wrong is None else pytest.raises(trial.Differs):
-        trial.check(anatomies, general.Call((torch.randn(9, 3, 3),), {}, split), fused)
+    with nullcontext() if wrong is None else pytest.raises(equivalence.Differs):
+        equivalence.check(signatures, general.Call((torch.randn(9, 3, 3),), {}, split), fused)
     assert max(sizes[1:]) == 2

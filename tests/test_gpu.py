@@ -5,7 +5,7 @@ import torch
 from helpers import ZOO, ids, looped, mlp, rand, train_both, zoo_case
 
 import orchestrator as orc
-from orchestrator.fusion import trees
+from orchestrator import trees
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU was found")
 

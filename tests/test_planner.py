@@ -113,7 +113,7 @@ def test_explain_names_members_and_reasons():
 
 
 def test_verify_catches_a_wrong_kernel(monkeypatch, kernel):
-    from orchestrator.fusion import chain
+    from orchestrator.analysis import chain
 
     model = orc.Ensemble(
         [mlp(activation=nn.Tanh), mlp(activation=nn.Tanh), Own(lambda s, x: s.a(x), a=nn.Linear(4, 3))]

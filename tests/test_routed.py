@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import orchestrator as orc
-from orchestrator.fusion import routing
+from orchestrator.kernels import routing
 
 M = 5
 SKEW = torch.tensor([0.55, 0.3, 0.1, 0.03, 0.02])

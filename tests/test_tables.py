@@ -17,7 +17,7 @@ from orchestrator import OrchestratorError
 from orchestrator.cli.main import main
 from orchestrator.data import table
 from orchestrator.data.config import DataConfig
-from orchestrator.data.rows import Facts
+from orchestrator.data.rows import DatasetInfo
 from orchestrator.jobs.objective import Objective
 
 CLEAN = (ROOT / "tests/fixtures/table.csv").read_text(encoding="utf-8")
@@ -142,7 +142,7 @@ def test_unique_ids_are_left_out(work):
 
 
 def test_the_loss_is_each_members_own_and_the_prediction_their_mixture():
-    objective = Objective("gaussian_nll", Facts("regression", 1, [1], center=10.0, scale=2.0))
+    objective = Objective("gaussian_nll", DatasetInfo("regression", 1, [1], center=10.0, scale=2.0))
     unit = math.log(math.e - 1)  # a variance of 1
     output = torch.tensor([[[-1.0, unit]], [[1.0, unit]]])
     assert_close(objective.losses(output, torch.zeros(1)), torch.full((2,), 0.5 * math.log(2 * math.pi) + 0.5))
@@ -150,7 +150,7 @@ def test_the_loss_is_each_members_own_and_the_prediction_their_mixture():
     assert [t.item() for t in (prediction.mean, prediction.noise, prediction.disagreement)] == pytest.approx(
         [10, 4, 4], rel=1e-5
     )
-    classes = Objective("cross_entropy", Facts("classification", 2, [1]))
+    classes = Objective("cross_entropy", DatasetInfo("classification", 2, [1]))
     metrics = classes.metrics(torch.tensor([[[0.9, 0.1]], [[0.5, 0.5]]]).log(), torch.tensor([0]), 0.0)
     assert metrics == pytest.approx({"accuracy": 1, "nll": -math.log(0.7), "calibration_error": 0.3})
 

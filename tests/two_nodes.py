@@ -20,7 +20,7 @@ from orchestrator.placement.options import Placement
 def declared_gpus(ray):
     model = orc.Ensemble([mlp() for _ in range(8)])
     held = survey.loads(model)
-    with survey.staffed(
+    with survey.start_actors(
         survey.plan_for(model, Placement("fractional", fraction=1 / 3, workers=3), held), held, True
     ) as crew:
         ids = {role: found["gpu_ids"] for role, found in crew.found.items()}

@@ -49,7 +49,7 @@ def _operator_libraries() -> dict[str, bytes]:
     return {path: Path(path).read_bytes() for path in paths}
 
 
-class Seat:
+class ActorProcess:
     """An actor's process, set up for its slot."""
 
     def __init__(self, slot: Slot, surroundings: Surroundings) -> None:
@@ -96,7 +96,7 @@ class Seat:
 
 class Worker:
     def __init__(self, label: str, slot: Slot, surroundings: Surroundings) -> None:
-        self._label, self._seat = label, Seat(slot, surroundings)
+        self._label, self._seat = label, ActorProcess(slot, surroundings)
         self._listener: Any = None
 
     def __repr__(self) -> str:
@@ -126,7 +126,7 @@ class Coordinator:
     """Runs a job on one thread, and hands its events to the driver on another."""
 
     def __init__(self, label: str, slot: Slot, surroundings: Surroundings) -> None:
-        self._label, self._seat = label, Seat(slot, surroundings)
+        self._label, self._seat = label, ActorProcess(slot, surroundings)
         self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._stop = threading.Event()
         self._gauges: dict[str, Gauge] = {}

@@ -44,7 +44,7 @@ def nodes(here: Node, without: Sequence[str] = ()) -> list[Node]:
     return found
 
 
-class Crew:
+class ActorGroup:
     """Use as a context manager: on exit the actors are gone."""
 
     def __init__(self, plan: Plan, coordinator: bool, say: Callable[[str], None] | None = None) -> None:
@@ -61,7 +61,7 @@ class Crew:
     def workers(self) -> list[Any]:
         return [self._actors[f"worker-{n}"] for n in range(len(self.plan.workers))]
 
-    def __enter__(self) -> "Crew":
+    def __enter__(self) -> "ActorGroup":
         try:
             self._reserve()
             self._start(list(self._slots))

@@ -12,16 +12,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from orchestrator import trees
+from orchestrator.call import Call
 from orchestrator.containers.base import containers
 from orchestrator.containers.local import LocalExecution
 from orchestrator.errors import OrchestratorError, PlacementError
-from orchestrator.fusion import native, trees
-from orchestrator.fusion.general import Call
-from orchestrator.fusion.stack import Stack, set_grads
-from orchestrator.fusion.trial import RandomState
+from orchestrator.kernels import native
 from orchestrator.optim.clip import Gradients
 from orchestrator.optim.optimizer import Optimizer
 from orchestrator.optim.stepper import Recipe
+from orchestrator.randomness import RandomState
+from orchestrator.storage.stack import Stack, set_grads
 from orchestrator.tracking import hardware
 from orchestrator.transport.frames import Channel, Closed
 

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from orchestrator import trees
+from orchestrator.call import Call
 from orchestrator.cluster.shares import Shares
 from orchestrator.containers.execution import Piece, Unit
 from orchestrator.containers.rows import in_sorted_order, rows_of
 from orchestrator.errors import InputError, PlacementError
-from orchestrator.fusion import trees
-from orchestrator.fusion.general import Call
-from orchestrator.fusion.reporting import quietly
-from orchestrator.fusion.stack import accumulating
+from orchestrator.storage.intercept import quietly
+from orchestrator.storage.stack import accumulating
 
 if TYPE_CHECKING:
     from orchestrator.cluster.site import WorkerSite

@@ -16,17 +16,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from orchestrator.analysis.signature import HOOKS, ModuleSignature
+from orchestrator.analysis.watch import PythonWatch, hooked
 from orchestrator.cluster.host import Key, named_tensors, simple_attributes
 from orchestrator.cluster.links import Links
 from orchestrator.cluster.remote import RemoteExecution
 from orchestrator.containers.base import Container, containers
 from orchestrator.containers.sharded import Sharded
 from orchestrator.errors import ActorLost, PlacementError
-from orchestrator.fusion.anatomy import HOOKS, Anatomy
-from orchestrator.fusion.reporting import quietly, reporting, settle
-from orchestrator.fusion.watch import PythonWatch, hooked
 from orchestrator.optim.optimizer import zero_grads
 from orchestrator.optim.stepper import options_of
+from orchestrator.storage.intercept import quietly, reporting, settle
 from orchestrator.transport.frames import pack
 
 _TRAINING = attrgetter("training")
@@ -77,9 +77,9 @@ class Placed:
 
     def look(self) -> None:
         self.former: tuple[list[bool], PythonWatch] | None = None
-        self.anatomies = [Anatomy(member) for member in self.members]
-        self.modules = [module for anatomy in self.anatomies for module in anatomy.modules]
-        self.flags, self.watch = list(map(_TRAINING, self.modules)), PythonWatch(self.anatomies)
+        self.signatures = [ModuleSignature(member) for member in self.members]
+        self.modules = [module for signature in self.signatures for module in signature.modules]
+        self.flags, self.watch = list(map(_TRAINING, self.modules)), PythonWatch(self.signatures)
 
     def change(self) -> str | None:
         """None, "training" or "other"."""
@@ -95,7 +95,7 @@ class Placed:
         if other:
             return "other"
         self.former = self.flags, self.watch
-        self.flags, self.watch = flags, PythonWatch(self.anatomies)
+        self.flags, self.watch = flags, PythonWatch(self.signatures)
         return "training"
 
     def _set_flags(self, flags: list[bool]) -> None:
@@ -196,7 +196,7 @@ class WorkerSite:
                     self._receive(name, i, tensors, attributes if self.placed[name] in unchanged else None)
             for placed in unchanged:
                 if placed.watch.changed():
-                    placed.watch, placed.former = PythonWatch(placed.anatomies), None
+                    placed.watch, placed.former = PythonWatch(placed.signatures), None
             self._ahead = False
             self._note_home()
         self._touched = self._grads_here = True  # a differentiable use would leave a gradient here
@@ -208,7 +208,7 @@ class WorkerSite:
                 tensor.data.copy_(value)
             elif tensor is not None:
                 tensor.data = value.to(tensor.device)
-        for module, theirs in zip(self.placed[name].anatomies[i].modules, attributes or ()):
+        for module, theirs in zip(self.placed[name].signatures[i].modules, attributes or ()):
             ours = simple_attributes(module)
             for attribute, value in theirs.items():
                 old = ours.get(attribute)
@@ -243,7 +243,7 @@ class WorkerSite:
             self._load()
         elif change == "training" and placed is not None:
             for worker, held in placed.hosts.items():
-                flags = {i: list(map(_TRAINING, placed.anatomies[i].modules)) for i in held}
+                flags = {i: list(map(_TRAINING, placed.signatures[i].modules)) for i in held}
                 self.links.queue(worker, "set_training", name, flags)
         if self._touched:
             values: list[dict] = [{} for _ in range(len(self.links))]

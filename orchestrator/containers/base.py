@@ -7,11 +7,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from orchestrator.analysis.signature import Holder
 from orchestrator.containers.execution import Execution, Site
 from orchestrator.containers.local import LocalExecution
 from orchestrator.errors import InputError, PlacementError, one_of
-from orchestrator.fusion.anatomy import Holder
-from orchestrator.fusion.stack import Stack
+from orchestrator.storage.stack import Stack
 
 EXECUTIONS = ("auto", "loop", "fused", "streams")
 
@@ -99,7 +99,7 @@ class MemberList(Container, nn.ModuleList):
 
     def member_parameters(self) -> list[list[Tensor]]:
         members = self.member_list()
-        if self._local is not None and (known := self._local[1].groupings.anatomies(members)) is not None:
+        if self._local is not None and (known := self._local[1].groupings.signatures(members)) is not None:
             return [a.trainable + [t for t in a.constant if isinstance(t, nn.Parameter)] for a in known]
         return [list(member.parameters()) for member in members]
 

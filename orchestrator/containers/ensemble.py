@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from orchestrator import trees
+from orchestrator.call import Call
 from orchestrator.containers import reference
 from orchestrator.containers.base import MemberList
 from orchestrator.containers.execution import Piece
 from orchestrator.errors import InputError, one_of
-from orchestrator.fusion import trees
-from orchestrator.fusion.general import Call
 
 
 class Merging(MemberList):

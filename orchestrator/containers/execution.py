@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from torch import Tensor, nn
 
-from orchestrator.fusion.general import Call
+from orchestrator.call import Call
 
 
 class Piece(NamedTuple):

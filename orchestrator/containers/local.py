@@ -10,17 +10,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_modules
 
+from orchestrator import trees
+from orchestrator.analysis import equivalence
+from orchestrator.analysis.signature import HOOKS, Unfusable
+from orchestrator.call import Call
 from orchestrator.containers import reference
 from orchestrator.containers.execution import Piece, Unit
+from orchestrator.containers.group import COMPILED, DENSE, GENERAL, LOOP_RAISES, Group
+from orchestrator.containers.grouping import Grouping, Groupings
 from orchestrator.containers.rows import in_sorted_order, rows_of
+from orchestrator.containers.streams import StreamPool, Streams
 from orchestrator.errors import FusionError, spans
-from orchestrator.fusion import routing, trees, trial
-from orchestrator.fusion.anatomy import HOOKS, Unfusable
-from orchestrator.fusion.dense import Dense
-from orchestrator.fusion.general import Call
-from orchestrator.fusion.group import COMPILED, DENSE, GENERAL, LOOP_RAISES, Group
-from orchestrator.fusion.grouping import Grouping, Groupings
-from orchestrator.fusion.streams import Lanes, Streams
+from orchestrator.kernels import routing
+from orchestrator.kernels.dense import Dense
 
 _LARGE_MEMBER = 4_000_000  # parameters; from here on a member's own kernels fill the device
 _FEWEST_ALIKE = 4  # routed members with the same number of rows, below which vmap costs more than it saves
@@ -41,7 +43,7 @@ class LocalExecution:
         """`numbers`, on a worker, are the members' indices in the whole container."""
         self.mode, self._numbers = mode, numbers
         self.groupings = Groupings(cuda_graphs, lone=numbers is not None, trusted=numbers is not None)
-        self._lanes: Lanes | None = None
+        self._lanes: StreamPool | None = None
         self._editor: int | None = None
         self._fused: list[tuple[Sequence[int], str]] = []
         self._looped: dict[int, str] = {}
@@ -86,8 +88,8 @@ class LocalExecution:
         self._looped |= dict.fromkeys(indices, reason)
 
     def _accepts(self, job: Job, reason: str | None) -> bool:
-        if reason == trial.KEEPS_STATE:
-            self.groupings.bar([anatomy.member for anatomy in job.group.anatomies], reason)
+        if reason == equivalence.KEEPS_STATE:
+            self.groupings.bar([signature.member for signature in job.group.signatures], reason)
         if reason is not None:
             self._refuse(job.members, reason)
         return reason is None
@@ -102,7 +104,7 @@ class LocalExecution:
         if self.mode != "streams":
             return [task() for task in tasks]
         if self._lanes is None:
-            self._lanes = Lanes(Streams(next((t.device for t in trees.tensors(inputs)), torch.device("cpu"))))
+            self._lanes = StreamPool(Streams(next((t.device for t in trees.tensors(inputs)), torch.device("cpu"))))
         return self._lanes.run(tasks, inputs)
 
     def each(self, members: Sequence[nn.Module], call: Call, separately: bool) -> list[Piece]:
@@ -234,7 +236,7 @@ class LocalExecution:
                 reference.require_rows(leaf[0], self._number(job.members[0]), count)
             self._fused.append((job.members, f"{GENERAL}, for members with {count} rows"))
             return trees.map_tensors(lambda leaf: leaf.flatten(0, 1), output)
-        members = [anatomy.member for anatomy in job.group.anatomies]
+        members = [signature.member for signature in job.group.signatures]
         assert job.rows is not None
         outputs = [
             reference.call_on_rows(members[row], self._number(i), [x[n].clone() for x in job.call.args])

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from orchestrator import trees
+from orchestrator.analysis.signature import HOOKS
+from orchestrator.call import Call
 from orchestrator.errors import InputError
-from orchestrator.fusion import trees
-from orchestrator.fusion.anatomy import HOOKS
-from orchestrator.fusion.general import Call
-from orchestrator.fusion.trial import RandomState
+from orchestrator.randomness import RandomState
 
 MERGES = ("stack", "cat", "mean", "sum", "list")
 OVERLAPS = ("sum", "mean", "last")

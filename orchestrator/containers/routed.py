@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from orchestrator import trees
 from orchestrator.containers import reference
 from orchestrator.containers.base import MemberList
 from orchestrator.errors import InputError, one_of
-from orchestrator.fusion import trees
 
 
 class Routed(MemberList):

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset, default_collate
 
+from orchestrator import trees
 from orchestrator.data.config import DataConfig
 from orchestrator.errors import InputError
-from orchestrator.fusion import trees
-from orchestrator.fusion.trial import RandomState
+from orchestrator.randomness import RandomState
 
 _CHUNK = 1 << 16
 
@@ -60,7 +60,7 @@ class Rows:
 
 
 @dataclass(frozen=True)
-class Facts:
+class DatasetInfo:
     """What a model needs to know of its data, and a prediction of its units. Stored with the run."""
 
     task: str
@@ -78,7 +78,7 @@ class Data:
     train: Rows
     validation: Rows | None
     test: Rows | None
-    facts: Facts
+    facts: DatasetInfo
     notes: list[str] = field(default_factory=list)
 
 
@@ -108,8 +108,8 @@ def from_datasets(made: Any, config: DataConfig, repeat: int, labels: list[str] 
         raise InputError("A data set's item must be (*inputs, target), with a number or a tensor as the target.")
     shape = list(inputs[0].shape[1:]) if isinstance(inputs[0], Tensor) else []
     if config.task == "regression" or (config.task == "auto" and target.is_floating_point()):
-        facts = Facts("regression", target[0].numel(), shape, labels)
+        facts = DatasetInfo("regression", target[0].numel(), shape, labels)
     else:
         targets = [rows.tensors[-1]] if rows.tensors else [batch[-1] for batch in rows.batches(1024)]
-        facts = Facts("classification", int(max(part.max() for part in targets)) + 1, shape, labels)
+        facts = DatasetInfo("classification", int(max(part.max() for part in targets)) + 1, shape, labels)
     return Data(train, validation, test or held_out, facts)

@@ -11,7 +11,7 @@ from torch.utils.data import TensorDataset
 
 from orchestrator.data import cells, sheets
 from orchestrator.data.config import DataConfig
-from orchestrator.data.rows import Data, Facts, Rows, split
+from orchestrator.data.rows import Data, DatasetInfo, Rows, split
 from orchestrator.data.sheets import Sheet
 from orchestrator.errors import InputError, choices
 
@@ -110,14 +110,14 @@ def _names(sheet: Sheet, name: str, rows: np.ndarray | slice) -> list[str]:
     return sorted(names, key=lambda value: float(value.replace(",", ".")) if numeric else sheets.plain(value))
 
 
-def _target_facts(sheet: Sheet, name: str, task: str, mark: str | None, train: np.ndarray) -> Facts:
+def _target_facts(sheet: Sheet, name: str, task: str, mark: str | None, train: np.ndarray) -> DatasetInfo:
     column = sheet.frame[name]
     if task == "regression" or (task == "auto" and cells.looks_numeric(column)):
         values = cells.numbers(column, mark, sheet.path, "If they are classes, set data.task=classification.")
         _require_all(sheet, name, np.isnan(values))
         distinct = np.unique(values)
         if task == "regression" or len(distinct) > min(_FEW_WHOLE_NUMBERS, len(values) / 2) or (distinct % 1).any():
-            return Facts(
+            return DatasetInfo(
                 "regression", 1, [], center=float(values[train].mean()), scale=float(values[train].std()) or 1.0
             )
     _require_all(sheet, name, ~column.index.isin(cells.present(column).index))
@@ -131,7 +131,7 @@ def _target_facts(sheet: Sheet, name: str, task: str, mark: str | None, train: n
         raise InputError(
             f"The target, column {name!r} of {sheet.path}, has fewer than two values, so there is nothing to learn."
         )
-    return Facts("classification", len(classes), [], classes=classes)
+    return DatasetInfo("classification", len(classes), [], classes=classes)
 
 
 def _require_all(sheet: Sheet, name: str, missing: np.ndarray) -> None:
@@ -166,7 +166,9 @@ def _known(sheet: Sheet, name: str, names: list[str], what: str) -> Tensor:
     return torch.from_numpy(codes)
 
 
-def inputs(sheet: Sheet, facts: Facts, mark: str | None, parsed: dict[str, np.ndarray] | None = None) -> list[Tensor]:
+def inputs(
+    sheet: Sheet, facts: DatasetInfo, mark: str | None, parsed: dict[str, np.ndarray] | None = None
+) -> list[Tensor]:
     assert facts.table is not None
     rows, at = len(sheet.frame), 0
     if rows * facts.shape[0] > MAX_VALUES:
@@ -192,7 +194,7 @@ def inputs(sheet: Sheet, facts: Facts, mark: str | None, parsed: dict[str, np.nd
     return found
 
 
-def unlearnt(sheet: Sheet, facts: Facts) -> list[str]:
+def unlearnt(sheet: Sheet, facts: DatasetInfo) -> list[str]:
     """A note for each text column with values that have no code."""
     assert facts.table is not None
     notes = []
@@ -206,7 +208,7 @@ def unlearnt(sheet: Sheet, facts: Facts) -> list[str]:
     return notes
 
 
-def targets(sheet: Sheet, facts: Facts, mark: str | None) -> Tensor:
+def targets(sheet: Sheet, facts: DatasetInfo, mark: str | None) -> Tensor:
     assert facts.table is not None
     name = sheet.find(facts.table["target"], "the target")
     if facts.classes is not None:

@@ -13,14 +13,14 @@ import torch
 from torch import nn, optim
 
 from orchestrator.data import images
-from orchestrator.data.rows import Data, Facts, from_datasets
+from orchestrator.data.rows import Data, DatasetInfo, from_datasets
 from orchestrator.errors import InputError
-from orchestrator.fusion.trial import RandomState
 from orchestrator.jobs.config import Config, OptimizerConfig
 from orchestrator.jobs.objective import Objective
 from orchestrator.models.builtin import BUILDERS
 from orchestrator.optim.groups import expand, per_member
 from orchestrator.optim.optimizer import optimizer as fused_optimizer
+from orchestrator.randomness import RandomState
 from orchestrator.tracking import hardware
 
 _OPTIMIZERS = {"adam": optim.Adam, "adamw": optim.AdamW, "sgd": optim.SGD}
@@ -67,7 +67,7 @@ def data(config: Config, repeat: int = 0) -> Data:
     return table.load(config.data, repeat, labelled)
 
 
-def objective(config: Config, facts: Facts) -> Objective:
+def objective(config: Config, facts: DatasetInfo) -> Objective:
     name = config.loss.name
     if name == "auto":
         uncertain = config.model.name == "ensemble" and not {"model", "loss"} & set(config.targets)
@@ -82,7 +82,7 @@ def objective(config: Config, facts: Facts) -> Objective:
     return Objective(name, facts, own() if isinstance(own.func, type) else own)
 
 
-def model(config: Config, facts: Facts, repeat: int = 0) -> nn.Module:
+def model(config: Config, facts: DatasetInfo, repeat: int = 0) -> nn.Module:
     seed(config.seed + repeat)
     if "model" in config.targets:
         made = factory(config.targets["model"])()

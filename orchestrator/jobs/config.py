@@ -6,10 +6,8 @@ from typing import Any
 
 from orchestrator.data.config import DataConfig
 from orchestrator.errors import InputError, one_of
+from orchestrator.models.config import ModelConfig
 from orchestrator.placement.options import Placement
-
-MAX_MEMBERS = 10_000
-MAX_WIDTH = 65_536
 
 
 def _at_least(section: str, config: Any, **lowest: float) -> None:
@@ -17,20 +15,6 @@ def _at_least(section: str, config: Any, **lowest: float) -> None:
         value = getattr(config, name)
         if value is not None and not low <= value < math.inf:
             raise InputError(f"{section}{name} must be {low:g} or more, but is {value}.")
-
-
-@dataclass
-class ModelConfig:
-    name: str = "branches"
-    members: int | None = None
-    hidden: list[int] = field(default_factory=lambda: [32, 32])
-
-    def __post_init__(self) -> None:
-        one_of("model", self.name, ("branches", "ensemble", "routed"))
-        if self.members is not None and not 1 <= self.members <= MAX_MEMBERS:
-            raise InputError(f"model.members must be from 1 to {MAX_MEMBERS}, but is {self.members}.")
-        if not self.hidden or not all(1 <= width <= MAX_WIDTH for width in self.hidden):
-            raise InputError(f"model.hidden must be one or more widths from 1 to {MAX_WIDTH}, but is {self.hidden}.")
 
 
 @dataclass

@@ -20,7 +20,6 @@ from orchestrator.containers.routed import Routed
 from orchestrator.data.rows import Data, Rows
 from orchestrator.errors import InputError
 from orchestrator.files import write_json
-from orchestrator.fusion.trial import RandomState
 from orchestrator.jobs import build
 from orchestrator.jobs.checkpoints import Checkpoints, save_weights
 from orchestrator.jobs.config import Config
@@ -30,6 +29,7 @@ from orchestrator.jobs.objective import Objective
 from orchestrator.jobs.step import Batch, Independent, Step
 from orchestrator.jobs.stopping import Stopping
 from orchestrator.placement.settings import applied, on_workers
+from orchestrator.randomness import RandomState
 from orchestrator.tracking.events import Event, Message, Metrics, Progress
 
 _WARM_UP_STEPS = 5

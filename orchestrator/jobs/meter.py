@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from orchestrator import trees
 from orchestrator.cluster.links import Links
 from orchestrator.containers.base import containers
-from orchestrator.fusion import trees
 from orchestrator.tracking import hardware
 
 PHASES = ("data", "forward", "backward", "optimiser")

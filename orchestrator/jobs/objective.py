@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from orchestrator.data.rows import Facts
+from orchestrator.data.rows import DatasetInfo
 from orchestrator.errors import InputError
 
 _LEAST_VARIANCE = 1e-6
@@ -32,7 +32,7 @@ class Prediction:
 @dataclass(frozen=True)
 class Objective:
     name: str
-    facts: Facts
+    facts: DatasetInfo
     own: Callable[[Any, Tensor], Tensor] | None = None  # the user's loss, in place of the named one
 
     @property

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator.data.folders import Batches
-from orchestrator.data.rows import Facts
+from orchestrator.data.rows import DatasetInfo
 from orchestrator.errors import InputError, StorageError
 from orchestrator.files import whole_file, write_json
 from orchestrator.jobs import build, folder
@@ -53,7 +53,7 @@ def load_run(path: Path) -> Trained:
         raise StorageError(
             f"The run in {path} has not finished, or its model is damaged ({error}). Finish it with resume={path}"
         ) from error
-    config, facts = from_stored(record["config"]), Facts(**record["facts"])
+    config, facts = from_stored(record["config"]), DatasetInfo(**record["facts"])
     model = build.model(config, facts, record["repeat"])
     try:
         model.load_state_dict(weights)
@@ -187,7 +187,7 @@ def _arrays(config: Config, trained: Trained | None, source: Path, output: Path,
 
         model = Features(config.predict.pretrained)
     else:
-        model = build.model(config, Facts("regression", 0, shape))
+        model = build.model(config, DatasetInfo("regression", 0, shape))
     size = min(config.predict.batch_size or 8, batches.rows)
     # Written batch by batch, so that memory does not grow with the rows.
     with whole_file(output) as temporary, temporary.open("wb") as file:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.cluster.plan import Plan
-from orchestrator.data.rows import Facts
+from orchestrator.data.rows import DatasetInfo
 from orchestrator.files import write_json
 from orchestrator.jobs.config import Config
 from orchestrator.jobs.folder import FORMAT
@@ -66,7 +66,7 @@ class Record:
             if self._sink is not None:
                 self._sink.metrics(event)
 
-    def finish(self, result: dict[str, Any], facts: Facts) -> dict[str, Any]:
+    def finish(self, result: dict[str, Any], facts: DatasetInfo) -> dict[str, Any]:
         self._bar.close()
         with suppress(OSError, ValueError, KeyError):  # a finished run, resumed, has measured nothing new
             earlier = json.loads((self._folder / "result.json").read_text(encoding="utf-8"))

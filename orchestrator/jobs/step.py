@@ -9,11 +9,11 @@ import cloudpickle
 import torch
 from torch import Tensor, nn, optim
 
+from orchestrator import trees
 from orchestrator.cluster.host import Host
 from orchestrator.cluster.site import WorkerSite
 from orchestrator.containers.ensemble import Ensemble
 from orchestrator.data.rows import Rows
-from orchestrator.fusion import trees
 from orchestrator.jobs.objective import Objective
 from orchestrator.optim.clip import clip_grad_norm_
 from orchestrator.optim.stepper import options_of

@@ -238,7 +238,7 @@ def _on_actors(
             if crew is None:
                 actors.close()
                 crew = actors.enter_context(
-                    survey.staffed(survey.plan_for(job.model, options, held, lost_nodes), held, True, say)
+                    survey.start_actors(survey.plan_for(job.model, options, held, lost_nodes), held, True, say)
                 )
                 job.plan = choice.noted_in(crew.plan)
                 record.begin(job.plan)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from orchestrator.fusion.stack import Stack
+from orchestrator.storage.stack import Stack
 
 ELEMENTWISE = frozenset(
     (

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from orchestrator.containers.base import MemberList
 from orchestrator.errors import InputError
-from orchestrator.fusion.stack import Stack
+from orchestrator.storage.stack import Stack
 
 
 class Gradients:

@@ -17,9 +17,9 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from orchestrator.containers.base import Container, containers
 from orchestrator.containers.execution import Site
 from orchestrator.errors import InputError
-from orchestrator.fusion.stack import Stack, set_grads
 from orchestrator.optim.groups import expand
 from orchestrator.optim.stepper import STACKABLE, Recipe, Stepper, options_of
+from orchestrator.storage.stack import Stack, set_grads
 
 # These treat each parameter by itself, so each worker can step its own.
 _SEPARABLE = (*STACKABLE, optim.ASGD, optim.Rprop, optim.Adafactor, optim.Muon, optim.SparseAdam)

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, optim
 
-from orchestrator.fusion.stack import GRAD, Stack, set_grads
 from orchestrator.optim import blocks as blocking
+from orchestrator.storage.stack import GRAD, Stack, set_grads
 
 # Exact types: a subclass may look at a whole parameter.
 STACKABLE = (optim.SGD, optim.Adam, optim.AdamW, optim.RMSprop, optim.Adagrad, optim.NAdam, optim.RAdam)

@@ -15,9 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from orchestrator import trees
+from orchestrator.analysis import equivalence
 from orchestrator.containers.routed import Routed
 from orchestrator.errors import InputError, OrchestratorError
-from orchestrator.fusion import trees, trial
 
 BACKENDS = ("auto", "eager", "compile", "onnx")
 Runner = Callable[..., Any]
@@ -92,7 +93,7 @@ def _checked(name: str, model: nn.Module, example: Sequence[Any]) -> Runner:
         cause = str(error).strip().partition("\n")[0][:200]
         raise InputError(f'backend="{name}" cannot run this model ({cause}). Use backend="eager".') from error
     if len(ours) != len(eager) or not all(
-        trial.agree(a, b, b.dtype, 10 * trial.largest([b])) for a, b in zip(ours, eager)
+        equivalence.agree(a, b, b.dtype, 10 * equivalence.largest([b])) for a, b in zip(ours, eager)
     ):
         raise InputError(f'backend="{name}" gives other outputs than the model itself. Use backend="eager".')
     return runner

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from torch import Tensor, nn
 
-from orchestrator.fusion.trial import RandomState
+from orchestrator.randomness import RandomState
 
 
 @contextmanager

@@ -6,14 +6,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from orchestrator import trees
 from orchestrator.cluster.plan import Plan
 from orchestrator.cluster.shares import WorkerShare
 from orchestrator.containers.base import Container, containers
 from orchestrator.containers.execution import Unit
+from orchestrator.containers.group import DENSE
 from orchestrator.containers.sharded import Sharded
 from orchestrator.errors import spans
-from orchestrator.fusion import native, trees
-from orchestrator.fusion.group import DENSE
+from orchestrator.kernels import native
 from orchestrator.placement.copies import copy_of
 
 

@@ -52,7 +52,7 @@ def place(
         if chosen.address is None:
             survey.plan_for(model, chosen, held)  # refuse before Ray starts
         stack.enter_context(survey.ray_session(chosen))
-        crew = stack.enter_context(survey.staffed(survey.plan_for(model, chosen, held), held, coordinator=False))
+        crew = stack.enter_context(survey.start_actors(survey.plan_for(model, chosen, held), held, coordinator=False))
         if crew.plan.device == "cpu" and chosen.name != "cpu_workers":
             print(f"orchestrator: no GPU was found, so the workers of {chosen.name} run on the CPU.", file=sys.stderr)
         stack.enter_context(on_workers(model, crew.workers, crew.plan, chosen.timeout))

@@ -11,12 +11,13 @@ import cloudpickle
 import torch
 from torch import Tensor, nn
 
+from orchestrator import trees
+from orchestrator.analysis import equivalence
 from orchestrator.cluster.host import Host
 from orchestrator.cluster.links import Links
 from orchestrator.cluster.shares import Shares
 from orchestrator.containers.base import containers
 from orchestrator.errors import InputError, one_of
-from orchestrator.fusion import trees, trial
 from orchestrator.placement import planner, probe, survey
 from orchestrator.placement.backends import BACKENDS, Backend, batch_seconds
 from orchestrator.placement.options import IN_PROCESS, Placement
@@ -128,7 +129,9 @@ def _replicas(model: nn.Module, options: Placement, stack: ExitStack) -> Links:
     stack.enter_context(survey.ray_session(options))
     from orchestrator.cluster.crew import connected
 
-    crew = stack.enter_context(survey.staffed(planner.plan(survey.machine(), held, options), held, coordinator=False))
+    crew = stack.enter_context(
+        survey.start_actors(planner.plan(survey.machine(), held, options), held, coordinator=False)
+    )
     return stack.enter_context(connected(crew.workers, crew.plan, options.timeout))
 
 
@@ -142,7 +145,7 @@ def _row_wise(model: nn.Module, example: Arguments) -> bool:
         joined = trees.tensors(trees.combine(torch.cat, halves))
     except Exception:
         return False
-    return all(trial.agree(a, b, b.dtype) for a, b in zip(joined, whole))
+    return all(equivalence.agree(a, b, b.dtype) for a, b in zip(joined, whole))
 
 
 def _load(host: Host, packed: bytes, backend: str, count: int | None) -> None:

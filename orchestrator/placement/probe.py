@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from orchestrator import trees
 from orchestrator.cluster.plan import Plan
 from orchestrator.cluster.site import obstacle
 from orchestrator.errors import PlacementError
-from orchestrator.fusion import trees
 from orchestrator.optim.optimizer import optimizer
 from orchestrator.placement import survey
 from orchestrator.placement.copies import copy_of
@@ -107,7 +107,7 @@ def choose(
                     time.perf_counter(),
                 )
                 try:
-                    with survey.staffed(survey.plan_for(model, candidate, held), held, False, say) as crew:
+                    with survey.start_actors(survey.plan_for(model, candidate, held), held, False, say) as crew:
                         start = time.perf_counter() - began
                         timed.append((candidate, measure(candidate, _CAREFUL_SECONDS, crew), start))
                 except PlacementError as error:

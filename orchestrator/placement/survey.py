@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from orchestrator import trees
+from orchestrator.analysis.signature import ModuleSignature
 from orchestrator.cluster import runtime
 from orchestrator.cluster.plan import Gpu, Node, Plan
 from orchestrator.cluster.site import obstacle
@@ -16,8 +18,6 @@ from orchestrator.containers.base import containers
 from orchestrator.containers.routed import Routed
 from orchestrator.containers.sharded import Sharded
 from orchestrator.errors import PlacementError
-from orchestrator.fusion import trees
-from orchestrator.fusion.anatomy import Anatomy
 from orchestrator.placement import planner
 from orchestrator.placement.copies import copy_of
 from orchestrator.placement.options import ON_WORKERS, Placement
@@ -25,7 +25,7 @@ from orchestrator.placement.planner import Load, Member
 from orchestrator.tracking import hardware
 
 if TYPE_CHECKING:
-    from orchestrator.cluster.crew import Crew
+    from orchestrator.cluster.crew import ActorGroup
 
 _ROWS = 64  # assumed of a batch
 _UPDATE_ROWS = 8  # a member's optimiser step, in rows' worth of work
@@ -82,7 +82,11 @@ def loads(model: nn.Module, example: Sequence[Any] | None = None) -> dict[str, L
             rows = _ROWS * shares[name][i] if name in shares else _ROWS
             cost = 3 * sum(p.numel() for p in member.parameters()) * (rows + _UPDATE_ROWS * min(rows, 1))
             members.append(
-                Member(float(cost), _memory(member), groups.setdefault(tuple(Anatomy(member).key.items()), len(groups)))
+                Member(
+                    float(cost),
+                    _memory(member),
+                    groups.setdefault(tuple(ModuleSignature(member).key.items()), len(groups)),
+                )
             )
         if members:
             found[name] = Load(tuple(members), isinstance(container, Sharded))
@@ -103,13 +107,13 @@ def plan_for(
 
 
 @contextmanager
-def staffed(
+def start_actors(
     plan: Plan, held: Mapping[str, Load], coordinator: bool, say: Callable[[str], None] | None = None
-) -> Iterator["Crew"]:
+) -> Iterator["ActorGroup"]:
     """The plan's actors. Ray chooses which GPU a bundle gets, so members are assigned again by the real ones."""
-    from orchestrator.cluster.crew import Crew
+    from orchestrator.cluster.crew import ActorGroup
 
-    with Crew(plan, coordinator, say) as crew:
+    with ActorGroup(plan, coordinator, say) as crew:
         gpus = [crew.found[f"worker-{n}"]["gpu"] for n in range(len(plan.workers))]
         if all(gpus):
             crew.plan = planner.assign(replace(plan, workers=tuple(map(planner.on_gpu, plan.workers, gpus))), held)

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from orchestrator import trees
+from orchestrator.analysis import equivalence
 from orchestrator.containers.base import containers
 from orchestrator.errors import FusionError
-from orchestrator.fusion import trees, trial
 from orchestrator.placement.copies import copy_of
 
 
@@ -15,7 +16,7 @@ def verify(model: nn.Module, *example: Any, **kwargs: Any) -> None:
     """Raise unless outputs, gradients and buffers on `example` are the loop's. Runs on copies, in this process."""
     try:
         _compare(model, example, kwargs, None)
-    except trial.Differs as error:
+    except equivalence.Differs as error:
         try:  # in float64, where no activation rounds to the other side of a kink
             _compare(model, example, kwargs, torch.float64)
         except Exception:
@@ -25,27 +26,29 @@ def verify(model: nn.Module, *example: Any, **kwargs: Any) -> None:
 def _compare(model: nn.Module, example: Any, kwargs: dict[str, Any], cast: torch.dtype | None) -> None:
     example, kwargs = trees.map_tensors(lambda t: t.to(dtype=cast) if t.is_floating_point() else t, (example, kwargs))
     ours, loops = (_observe(model, example, kwargs, loop, cast) for loop in (False, True))
-    dtype = trial.coarsest([tensor for tensor in loops.values() if tensor is not None])
+    dtype = equivalence.coarsest([tensor for tensor in loops.values() if tensor is not None])
     # A gradient that should be zero is all rounding, so gradients are judged by the largest of them.
-    scale = trial.largest([tensor for name, tensor in loops.items() if "gradient" in name])
+    scale = equivalence.largest([tensor for name, tensor in loops.items() if "gradient" in name])
     for name in ours | loops:
         mine, theirs = ours.get(name), loops.get(name)
-        if not trial.agree(mine, theirs, dtype, scale if "gradient" in name else None):
+        if not equivalence.agree(mine, theirs, dtype, scale if "gradient" in name else None):
             if mine is not None and theirs is not None and mine.shape == theirs.shape:
-                how = f"by up to {trial.largest([mine.double() - theirs.double()]):.3g}"
+                how = f"by up to {equivalence.largest([mine.double() - theirs.double()]):.3g}"
             else:
                 how = f"in shape: {getattr(mine, 'shape', None)} against {getattr(theirs, 'shape', None)}"
-            raise trial.Differs(f'The {name} differs from the loop\'s {how}. Use execution="loop" for that container.')
+            raise equivalence.Differs(
+                f'The {name} differs from the loop\'s {how}. Use execution="loop" for that container.'
+            )
 
 
 def _observe(model: nn.Module, example: Any, kwargs: dict[str, Any], loop: bool, cast: Any) -> dict[str, Tensor | None]:
-    with copy_of(model) as spare, torch.enable_grad(), trial.Steady():
+    with copy_of(model) as spare, torch.enable_grad(), equivalence.DeterministicMode():
         for container in containers(spare.to(dtype=cast)).values():
             container.execution = "loop" if loop else container.execution
-        (args, named), inputs = trial.copies((example, kwargs))
+        (args, named), inputs = equivalence.copies((example, kwargs))
         outputs = trees.tensors(spare(*args, **named))
         wanted = [output for output in outputs if output.requires_grad]
-        torch.autograd.backward(wanted, trial.cotangents(wanted))
+        torch.autograd.backward(wanted, equivalence.cotangents(wanted))
     seen: dict[str, Tensor | None] = {f"output {n}": output for n, output in enumerate(outputs)}
     seen |= {f"gradient of {name}": parameter.grad for name, parameter in spare.named_parameters()}
     seen |= {f"gradient of input {n}": tensor.grad for n, tensor in enumerate(inputs)}

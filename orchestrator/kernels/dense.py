@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from orchestrator.fusion import reach as reaching
-from orchestrator.fusion.chain import Chain, Dropout, Linear, elementwise, elementwise_derivative
-from orchestrator.fusion.compiled import compiled
-from orchestrator.fusion.graphs import Recorded, Recorder
-from orchestrator.fusion.products import Layout, backward_through, differentiable
-from orchestrator.fusion.reach import Reach
-from orchestrator.fusion.stack import Stack
+from orchestrator.analysis.chain import Chain, Dropout, Linear, elementwise, elementwise_derivative
+from orchestrator.kernels import reach as reaching
+from orchestrator.kernels.compiled import compiled
+from orchestrator.kernels.graphs import Recorded, Recorder
+from orchestrator.kernels.products import Layout, backward_through, differentiable
+from orchestrator.kernels.reach import Reach
+from orchestrator.storage.stack import Stack
 
 # A product written straight into the strided gradient runs member by member, which pays only for large ones.
 _IN_PLACE_FLOPS = 1 << 22

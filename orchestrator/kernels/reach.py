@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from orchestrator.fusion import trees
-from orchestrator.fusion.stack import Stack
+from orchestrator import trees
+from orchestrator.storage.stack import Stack
 
 
 class Reach:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from orchestrator.fusion import trees
+from orchestrator import trees
 
 
 class Streams:
@@ -35,7 +35,7 @@ class Streams:
             tensor.record_stream(stream)
 
 
-class Lanes:
+class StreamPool:
     """A stream per task, the same one at every call. Autograd runs each backward on its forward's stream."""
 
     def __init__(self, streams: Streams) -> None:

@@ -25,10 +25,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from orchestrator.analysis.signature import ModuleSignature
+from orchestrator.analysis.watch import DATA_PTR, REQUIRES_GRAD, VERSION, hooked
 from orchestrator.errors import FusionError
-from orchestrator.fusion.anatomy import Anatomy
-from orchestrator.fusion.reporting import quietly, reporting, settle
-from orchestrator.fusion.watch import DATA_PTR, REQUIRES_GRAD, VERSION, hooked
+from orchestrator.storage.intercept import quietly, reporting, settle
 
 GRAD = attrgetter("grad")
 _SHAPE = attrgetter("shape")
@@ -89,14 +89,14 @@ def _move(tensor: Tensor, place: Tensor) -> None:
 class Stack:
     """The tensors of M look-alike members, each with K trainable parameters of P elements in all."""
 
-    def __init__(self, anatomies: Sequence[Anatomy]) -> None:
-        first = anatomies[0]
-        self.size = len(anatomies)
+    def __init__(self, signatures: Sequence[ModuleSignature]) -> None:
+        first = signatures[0]
+        self.size = len(signatures)
         self.shapes = [parameter.shape for parameter in first.trainable]
         self.offsets = [0, *accumulate(shape.numel() for shape in self.shapes)]
         self.width = -(-self.offsets[-1] // _ROW_ALIGNMENT) * _ROW_ALIGNMENT
-        self.parameters = [parameter for anatomy in anatomies for parameter in anatomy.trainable]  # M x K, by row
-        self._tensors = [tensor for anatomy in anatomies for tensor in anatomy.tensors]
+        self.parameters = [parameter for signature in signatures for parameter in signature.trainable]  # M x K, by row
+        self._tensors = [tensor for signature in signatures for tensor in signature.tensors]
         self.updates = 0
         self.needs_edges = False
         self.parked = False
@@ -111,11 +111,11 @@ class Stack:
             like = first.trainable[0] if first.trainable else torch.empty(0)
             self.flat = torch.zeros(self.size, self.width, dtype=like.dtype, device=like.device)
             constants = [torch.empty(self.size, *t.shape, dtype=t.dtype, device=t.device) for t in first.constant]
-            self.columns = self.split(self.flat) + constants  # M x shape, in the order of Anatomy.tensors
-            for row, anatomy in enumerate(anatomies):
-                for tensor, column in zip(anatomy.tensors, self.columns):
+            self.columns = self.split(self.flat) + constants  # M x shape, in the order of ModuleSignature.tensors
+            for row, signature in enumerate(signatures):
+                for tensor, column in zip(signature.tensors, self.columns):
                     _move(tensor, column[row])
-        self._constants = [tensor for anatomy in anatomies for tensor in anatomy.constant]
+        self._constants = [tensor for signature in signatures for tensor in signature.constant]
         self._frozen = [t for t in self._constants if isinstance(t, nn.Parameter) and not t.is_inference()]
         self._places = _places(self.parameters), _places(self._constants)
         self._ports: dict[bool, Tensor] = {}
@@ -136,9 +136,9 @@ class Stack:
         moved = not self.parked and _places(self.parameters) != self._places[0]
         return moved or (bool(self._constants) and _places(self._constants) != self._places[1])
 
-    def holds(self, anatomies: Sequence[Anatomy]) -> bool:
-        tensors = [tensor for anatomy in anatomies for tensor in anatomy.tensors]
-        layout = len(anatomies), [parameter.shape for parameter in anatomies[0].trainable], list(map(id, tensors))
+    def holds(self, signatures: Sequence[ModuleSignature]) -> bool:
+        tensors = [tensor for signature in signatures for tensor in signature.tensors]
+        layout = len(signatures), [parameter.shape for parameter in signatures[0].trainable], list(map(id, tensors))
         return layout == (self.size, self.shapes, list(map(id, self._tensors))) and not self.detached()
 
     def version(self) -> int:

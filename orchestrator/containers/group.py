@@ -11,15 +11,17 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.utils.checkpoint import _StopRecomputationError
 
-from orchestrator.fusion import chain as chains
-from orchestrator.fusion import general, graphs, trees, trial
-from orchestrator.fusion.anatomy import Anatomy, Unfusable
-from orchestrator.fusion.dense import Dense
-from orchestrator.fusion.general import Call
-from orchestrator.fusion.products import differentiable
-from orchestrator.fusion.reach import Reach, weights
-from orchestrator.fusion.stack import Stack
-from orchestrator.fusion.watch import PythonWatch
+from orchestrator import trees
+from orchestrator.analysis import chain as chains
+from orchestrator.analysis import equivalence
+from orchestrator.analysis.signature import ModuleSignature, Unfusable
+from orchestrator.analysis.watch import PythonWatch
+from orchestrator.call import Call
+from orchestrator.kernels import general, graphs
+from orchestrator.kernels.dense import Dense
+from orchestrator.kernels.products import differentiable
+from orchestrator.kernels.reach import Reach, weights
+from orchestrator.storage.stack import Stack
 
 COMPILED, DENSE, GENERAL = "a compiled kernel", "batched matrix products", "vmap of its own forward"
 LOOP_RAISES = "raises an exception on this input"
@@ -27,9 +29,11 @@ _MAX_KINDS = 64
 
 
 class Group:
-    def __init__(self, members: Sequence[int], anatomies: Sequence[Anatomy], stack: Stack, cuda_graphs: bool) -> None:
-        self.members, self.anatomies, self.stack = list(members), anatomies, stack
-        self._first = anatomies[0]
+    def __init__(
+        self, members: Sequence[int], signatures: Sequence[ModuleSignature], stack: Stack, cuda_graphs: bool
+    ) -> None:
+        self.members, self.signatures, self.stack = list(members), signatures, stack
+        self._first = signatures[0]
         self._watch = PythonWatch([self._first])
         self._stock = chains.is_stock(self._first)
         self._stock_chain = chains.trace(self._first) if self._stock else None
@@ -59,7 +63,7 @@ class Group:
         return self._kernels[chain]
 
     def _trace(self) -> chains.Chain | None:
-        with nullcontext() if self._verdicts else trial.leaving_no_trace([self._first]):
+        with nullcontext() if self._verdicts else equivalence.leaving_no_trace([self._first]):
             python_state = random.getstate()
             chain = chains.trace(self._first)
             if chain is None or self._watch.changed() or random.getstate() != python_state:
@@ -77,11 +81,11 @@ class Group:
         if kind not in self._verdicts:
             if len(self._verdicts) >= _MAX_KINDS:
                 return "is called in too many different ways to check each one"
-            anatomies = self.anatomies if rows is None else [self.anatomies[row] for row in rows]
+            signatures = self.signatures if rows is None else [self.signatures[row] for row in rows]
 
             def fused(columns: Sequence[Tensor], call: Call, size: int) -> Any:
                 if dense is None:
-                    return general.run(anatomies[0], columns, call, size)
+                    return general.run(signatures[0], columns, call, size)
                 x, leading = _as_blocks(call, dense, size)
                 steady = dense.chain._replace(
                     steps=tuple(s for s in dense.chain.steps if type(s) is not chains.Dropout)
@@ -89,10 +93,10 @@ class Group:
                 return differentiable(steady, columns, x).view(size, *leading, -1)
 
             try:
-                trial.check(anatomies, call, fused)
+                equivalence.check(signatures, call, fused)
             except torch.OutOfMemoryError:
                 raise
-            except trial.LoopRaised:
+            except equivalence.LoopRaised:
                 return LOOP_RAISES  # no verdict: the mistake is in this call, and the loop will report it
             except Exception as error:
                 self._verdicts[kind] = _in_plain_words(error)
@@ -136,9 +140,9 @@ class Group:
         try:
             output = general.run(self._first, columns, call, size, reach.gate if separately else None)
             if self._watch.changed():
-                raise Unfusable(trial.KEEPS_STATE)
+                raise Unfusable(equivalence.KEEPS_STATE)
             if random.getstate() != python_state:
-                raise Unfusable(trial.PYTHON_RANDOM)
+                raise Unfusable(equivalence.PYTHON_RANDOM)
         except Exception:
             self._watch.restore()
             random.setstate(python_state)

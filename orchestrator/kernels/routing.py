@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from orchestrator.fusion.dense import Dense
-from orchestrator.fusion.reach import Reach
+from orchestrator.kernels.dense import Dense
+from orchestrator.kernels.reach import Reach
 
 # Costs in units of one row through one member.
 _IN_PLACE_COST = 8  # reading a member's weights and writing its gradient

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from orchestrator.analysis.chain import Activation, Chain, Dropout, Linear, elementwise, elementwise_derivative
 from orchestrator.errors import FusionError
-from orchestrator.fusion import native, products
-from orchestrator.fusion.chain import Activation, Chain, Dropout, Linear, elementwise, elementwise_derivative
-from orchestrator.fusion.reach import Reach, weights
-from orchestrator.fusion.stack import Stack
+from orchestrator.kernels import native, products
+from orchestrator.kernels.reach import Reach, weights
+from orchestrator.storage.stack import Stack
 
 # Beyond these BLAS is as fast, and can put several threads on one member.
 _MOST_WEIGHTS = 1 << 15
@@ -32,7 +32,7 @@ def _readable(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and (torch._C._dispatch_keys(tensor) | _PLAIN) == _PLAIN
 
 
-class Stretch:
+class Segment:
     """Linear layers, each but the last with or without a ReLU after it."""
 
     def __init__(self, steps: Sequence[Any], stack: Stack, run: Any) -> None:
@@ -87,11 +87,11 @@ class Stretch:
 class Compiled:
     def __init__(self, chain: Chain, stack: Stack, run: Any) -> None:
         self.chain, self.stack = chain, stack
-        self.stages: list[Stretch | Activation | Dropout] = []
+        self.stages: list[Segment | Activation | Dropout] = []
         steps = list(chain.steps)
         while steps:
             length = _stretch_length(steps)
-            self.stages.append(Stretch(steps[:length], stack, run) if length else steps[0])  # type: ignore[arg-type]
+            self.stages.append(Segment(steps[:length], stack, run) if length else steps[0])  # type: ignore[arg-type]
             del steps[: length or 1]
         self._weights, self._dtype = _weights(chain, stack), stack.flat.dtype
         self._inputs = self.stages[0].inputs  # type: ignore[union-attr]
@@ -143,7 +143,7 @@ class _Node(torch.autograd.Function):
         ctx.port, ctx.starts = port, None if starts is None else starts.ctypes.data
         saved: list[Tensor] = []
         for stage in kernel.stages:
-            if isinstance(stage, Stretch):
+            if isinstance(stage, Segment):
                 y, hidden = stage.forward(x, ctx.starts)
                 saved += x, hidden
                 x = y
@@ -167,7 +167,7 @@ class _Node(torch.autograd.Function):
         into = None if total is None else total.data_ptr()
         for stage in reversed(kernel.stages):
             last = saved.pop()
-            if isinstance(stage, Stretch):
+            if isinstance(stage, Segment):
                 x = saved.pop()
                 grad = stage.backward(grad, x, last, ctx.starts, into, for_input or bool(saved))
             else:
@@ -178,7 +178,7 @@ class _Node(torch.autograd.Function):
 def _differentiable_backward(ctx: Any, grad: Tensor, saved: list[Tensor]) -> Any:
     """The forward again in ordinary operators, for second derivatives and for gradients that are not plain memory."""
     kernel, reach, starts = ctx.call
-    owners = [stage for stage in kernel.stages for _ in range(1 + isinstance(stage, Stretch))]
+    owners = [stage for stage in kernel.stages for _ in range(1 + isinstance(stage, Segment))]
     masks = [tensor for tensor, stage in zip(saved, owners) if isinstance(stage, Dropout)]
 
     def forward(port: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:

@@ -1,22 +1,23 @@
 """Checking a group against the loop, once for each kind of call, on copies and without a trace."""
 
-import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from operator import itemgetter
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from orchestrator.fusion import recurrent, trees
-from orchestrator.fusion.anatomy import Anatomy, Unfusable
-from orchestrator.fusion.general import Call, standing_in
-from orchestrator.fusion.rules import DROPOUTS
-from orchestrator.fusion.watch import PythonWatch
+from orchestrator import trees
+from orchestrator.analysis.signature import ModuleSignature, Unfusable
+from orchestrator.analysis.watch import PythonWatch
+from orchestrator.call import Call
+from orchestrator.kernels import recurrent
+from orchestrator.kernels.general import standing_in
+from orchestrator.kernels.rules import DROPOUTS
+from orchestrator.randomness import RandomState
 
 EDITS_INPUT = "edits its input in place"
 KEEPS_STATE = "changes its own attributes in forward"
@@ -29,7 +30,7 @@ class LoopRaised(Exception):
     """The member itself raised, so the trial says nothing about fusing."""
 
 
-class Steady(TorchFunctionMode):
+class DeterministicMode(TorchFunctionMode):
     """Takes the chance out of dropout and sampling, so that two ways of computing can be compared."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -53,59 +54,9 @@ def _zeroed(args: Sequence[Any], position: int) -> tuple[Any, ...]:
     return *args[:position], 0.0, *args[position + 1 :]
 
 
-class RandomState:
-    """Every global generator, as it is now."""
-
-    def __init__(self) -> None:
-        self._python, self._numpy, self._torch = random.getstate(), np.random.get_state(), self._torch_states()
-
-    @staticmethod
-    def _torch_states() -> list[Tensor]:
-        return [torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else ())]
-
-    @staticmethod
-    def seed(value: int) -> None:
-        """Seed the CPU's generators."""
-        torch.default_generator.manual_seed(value)
-        random.seed(value)
-        np.random.seed(value % 2**32)
-
-    def dump(self) -> dict[str, Any]:
-        """As tensors and JSON values."""
-        version, words, gauss = self._python
-        kind, keys, *rest = self._numpy
-        return {
-            "python": [version, torch.tensor(words), gauss],
-            "numpy": [kind, torch.tensor(np.asarray(keys, np.int64)), *rest],
-            "torch": self._torch,
-        }
-
-    @staticmethod
-    def load(dumped: dict[str, Any]) -> None:
-        (version, words, gauss), (kind, keys, *rest) = dumped["python"], dumped["numpy"]
-        state = RandomState()
-        state._python, state._torch = (version, tuple(words.tolist()), gauss), dumped["torch"][: len(state._torch)]
-        state._numpy = (kind, keys.numpy().astype(np.uint32), *rest)  # type: ignore[assignment]
-        state.restore()
-
-    def python_moved(self) -> bool:
-        now: Any = np.random.get_state()
-        return random.getstate() != self._python or not all(map(np.array_equal, now, self._numpy))
-
-    def torch_moved(self) -> bool:
-        return not all(map(torch.equal, self._torch_states(), self._torch))
-
-    def restore(self) -> None:
-        random.setstate(self._python)
-        np.random.set_state(self._numpy)
-        torch.set_rng_state(self._torch[0])
-        for device, state in enumerate(self._torch[1:]):
-            torch.cuda.set_rng_state(state, device)
-
-
 @contextmanager
-def leaving_no_trace(anatomies: Sequence[Anatomy]) -> Iterator[RandomState]:
-    watch, state = PythonWatch(anatomies), RandomState()
+def leaving_no_trace(signatures: Sequence[ModuleSignature]) -> Iterator[RandomState]:
+    watch, state = PythonWatch(signatures), RandomState()
     try:
         yield state
     finally:
@@ -174,19 +125,21 @@ class Differs(Unfusable):
     """The numbers do not agree."""
 
 
-def check(anatomies: Sequence[Anatomy], call: Call, fused: Callable[[Sequence[Tensor], Call, int], Any]) -> None:
+def check(
+    signatures: Sequence[ModuleSignature], call: Call, fused: Callable[[Sequence[Tensor], Call, int], Any]
+) -> None:
     """Raise Unfusable unless `fused(columns, call, members)` gives the loop's outputs, gradients and buffers."""
     try:
-        return _compare(anatomies, call, fused, _itself)
+        return _compare(signatures, call, fused, _itself)
     except Differs as error:
         difference = str(error)  # not the error, whose traceback holds the tensors
     # Among a million activations, one rounds to the other side of a ReLU or a maximum. In float64 none does.
-    size = max(2, len(anatomies) // 4)  # members at a time, to need no more memory than the step itself
+    size = max(2, len(signatures) // 4)  # members at a time, to need no more memory than the step itself
     try:
         with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-            for some in (slice(first, first + size) for first in range(0, len(anatomies), size)):
+            for some in (slice(first, first + size) for first in range(0, len(signatures), size)):
                 args = trees.map_tensors(itemgetter(some), call.args) if call.split else call.args
-                _compare(anatomies[some], call._replace(args=args), fused, _in_float64)
+                _compare(signatures[some], call._replace(args=args), fused, _in_float64)
     except Exception:
         raise Differs(difference) from None
 
@@ -196,37 +149,37 @@ def _in_float64(tensor: Tensor) -> Tensor:
 
 
 def _compare(
-    anatomies: Sequence[Anatomy], call: Call, fused: Callable[..., Any], cast: Callable[[Tensor], Tensor]
+    signatures: Sequence[ModuleSignature], call: Call, fused: Callable[..., Any], cast: Callable[[Tensor], Tensor]
 ) -> None:
     call = trees.map_tensors(cast, call)
     differentiate = torch.is_grad_enabled()
     with (
-        leaving_no_trace(anatomies) as state,
+        leaving_no_trace(signatures) as state,
         torch.inference_mode(False),
         torch.set_grad_enabled(differentiate),
         torch.autograd.graph.saved_tensors_hooks(Tensor.detach, _itself),  # out of an enclosing checkpoint's sight
-        Steady(),
+        DeterministicMode(),
     ):
-        trainable = len(anatomies[0].trainable)
-        _run_member(anatomies[0], call, 0, state, cast)
+        trainable = len(signatures[0].trainable)
+        _run_member(signatures[0], call, 0, state, cast)
         with torch.no_grad():
-            columns = [cast(torch.stack(column)) for column in zip(*(anatomy.tensors for anatomy in anatomies))]
+            columns = [cast(torch.stack(column)) for column in zip(*(signature.tensors for signature in signatures))]
         for column in columns[:trainable]:
             column.requires_grad_()
         copied, inputs = copies(call)
         try:
-            output = fused(columns, copied, len(anatomies))
+            output = fused(columns, copied, len(signatures))
         except Exception:
-            for n, anatomy in enumerate(anatomies):
-                _run_member(anatomy, call, n, state, cast)
+            for n, signature in enumerate(signatures):
+                _run_member(signature, call, n, state, cast)
             raise
         outputs = trees.tensors(output)
         seeds = cotangents(outputs)
         ours = gradients(outputs, seeds, [*columns, *inputs])
         dtype = coarsest([*columns, *inputs, *outputs])
         totals: list[Any] = [None] * len(inputs)
-        for n, anatomy in enumerate(anatomies):
-            expected, own, own_inputs = _run_member(anatomy, call, n, state, cast)
+        for n, signature in enumerate(signatures):
+            expected, own, own_inputs = _run_member(signature, call, n, state, cast)
             if trees.flatten(expected)[1] != trees.flatten(output)[1]:
                 raise Unfusable("gives an output of another structure when fused")
             results = trees.tensors(expected)
@@ -254,22 +207,24 @@ def _require(
 
 
 def _run_member(
-    anatomy: Anatomy, call: Call, n: int, state: RandomState, cast: Callable[[Tensor], Tensor]
+    signature: ModuleSignature, call: Call, n: int, state: RandomState, cast: Callable[[Tensor], Tensor]
 ) -> tuple[Any, list[Tensor], list[Tensor]]:
     args = trees.map_tensors(lambda tensor: tensor[n], call.args) if call.split else call.args
     (args, kwargs), inputs = copies((args, call.kwargs))
-    own = _own(list(map(cast, anatomy.tensors)), len(anatomy.trainable))
-    alone = PythonWatch([anatomy])
-    with standing_in(anatomy, own):
+    own = _own(list(map(cast, signature.tensors)), len(signature.trainable))
+    alone = PythonWatch([signature])
+    with standing_in(signature, own):
         try:
-            output = anatomy.member(*args, **kwargs)
+            output = signature.member(*args, **kwargs)
         except Exception as error:
             raise LoopRaised from error
     if any(tensor._version for tensor in trees.tensors((args, kwargs))):
         raise Unfusable(EDITS_INPUT)
     if alone.changed():
         raise Unfusable(KEEPS_STATE)
-    if any(not torch.equal(a.nan_to_num(0, 0, 0), cast(b).nan_to_num(0, 0, 0)) for a, b in zip(own, anatomy.trainable)):
+    if any(
+        not torch.equal(a.nan_to_num(0, 0, 0), cast(b).nan_to_num(0, 0, 0)) for a, b in zip(own, signature.trainable)
+    ):
         raise Unfusable("edits its own weights in forward")
     if state.python_moved():
         raise Unfusable(PYTHON_RANDOM)

@@ -14,8 +14,8 @@ from torch._C import _functorch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from orchestrator.fusion import recurrent
-from orchestrator.fusion.anatomy import Unfusable
+from orchestrator.analysis.signature import Unfusable
+from orchestrator.kernels import recurrent
 
 DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout)
 

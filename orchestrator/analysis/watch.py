@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from orchestrator.fusion import stamps
-from orchestrator.fusion.anatomy import HOOKS, Anatomy
+from orchestrator.analysis import stamps
+from orchestrator.analysis.signature import HOOKS, ModuleSignature
 
 DATA_PTR = Tensor.data_ptr
 VERSION = attrgetter("_version")
@@ -28,11 +28,11 @@ def hooked(parameters: Sequence[Tensor]) -> bool:
 class PythonWatch:
     """The attributes, layers and hooks of some members, as they were when this was made."""
 
-    def __init__(self, anatomies: Sequence[Anatomy]) -> None:
-        modules = [module for anatomy in anatomies for module in anatomy.modules]
+    def __init__(self, signatures: Sequence[ModuleSignature]) -> None:
+        modules = [module for signature in signatures for module in signature.modules]
         names = ("_parameters", "_buffers", "_modules", *HOOKS)
         tables = [table for module in modules for name in names if isinstance(table := getattr(module, name), dict)]
-        tables += [item for anatomy in anatomies for item in anatomy.mutable]
+        tables += [item for signature in signatures for item in signature.mutable]
         self._empty = [table for table in tables if not table]
         filled = [table for table in tables if table] + [vars(module) for module in modules]
         self._originals = [(table, table.copy()) for table in filled]
@@ -42,8 +42,8 @@ class PythonWatch:
         self._loose = [view for view in views if not any(isinstance(item, Tensor) for item in view)]
         self._exact_then = list(chain.from_iterable(self._exact))
         self._loose_then = list(chain.from_iterable(self._loose))
-        self._tensors = [tensor for anatomy in anatomies for tensor in anatomy.plain_tensors]
-        self._arrays = [array for anatomy in anatomies for array in anatomy.arrays]
+        self._tensors = [tensor for signature in signatures for tensor in signature.plain_tensors]
+        self._arrays = [array for signature in signatures for array in signature.arrays]
         self._contents_then = self._contents()
         self._stamps = stamps.of([*tables, *map(vars, modules)])
         self._lists = [(table, table.copy()) for table in tables if not isinstance(table, dict)]

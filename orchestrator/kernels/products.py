@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from orchestrator.fusion.chain import FORMULAS, Activation, Chain, Linear, mask_for
-from orchestrator.fusion.reach import Reach
+from orchestrator.analysis.chain import FORMULAS, Activation, Chain, Linear, mask_for
+from orchestrator.kernels.reach import Reach
 
 
 class Layout:

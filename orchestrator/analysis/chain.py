@@ -12,14 +12,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from orchestrator.fusion.anatomy import Anatomy
+from orchestrator.analysis.signature import ModuleSignature
 
 aten = torch.ops.aten
 _relu_backward = aten.threshold_backward.default
 
 
 class Linear(NamedTuple):
-    weight: int  # positions in Anatomy.tensors
+    weight: int  # positions in ModuleSignature.tensors
     bias: int | None
 
 
@@ -123,8 +123,8 @@ def _modes() -> tuple[bool, ...]:
 
 
 class _Tracer:
-    def __init__(self, anatomy: Anatomy) -> None:
-        self.position = anatomy.position
+    def __init__(self, signature: ModuleSignature) -> None:
+        self.position = signature.position
         self.modes = _modes()
         self.flattened = False
         self.steps: list[Linear | Dropout | Activation] = []
@@ -160,19 +160,19 @@ class _Tracer:
         self.flattened = True
 
 
-def is_stock(anatomy: Anatomy) -> bool:
+def is_stock(signature: ModuleSignature) -> bool:
     """Is the member made only of torch's own chain layers, whose forward cannot surprise?"""
-    return all(type(module) in _STOCK and "forward" not in vars(module) for module in anatomy.modules)
+    return all(type(module) in _STOCK and "forward" not in vars(module) for module in signature.modules)
 
 
-def trace(anatomy: Anatomy) -> Chain | None:
-    tracer = _Tracer(anatomy)
+def trace(signature: ModuleSignature) -> Chain | None:
+    tracer = _Tracer(signature)
     try:
-        if anatomy.member(tracer.latest) is not tracer.latest:
+        if signature.member(tracer.latest) is not tracer.latest:
             return None
     except (_NotAChain, Exception):
         return None
     used = [k for step in tracer.steps if isinstance(step, Linear) for k in step if k is not None]
-    if not used or len(set(used)) != len(used) or not set(used) >= set(range(len(anatomy.trainable))):
+    if not used or len(set(used)) != len(used) or not set(used) >= set(range(len(signature.trainable))):
         return None
     return Chain(tracer.flattened, tuple(tracer.steps))

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from orchestrator.fusion.reporting import is_parked
+from orchestrator.storage.intercept import is_parked
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 RNN_CACHES = ("_flat_weights", "_flat_weight_refs")
@@ -36,7 +36,7 @@ class Holder:
     """Marks the containers, which this layer cannot import."""
 
 
-class Anatomy:
+class ModuleSignature:
     """One member's modules and tensors, in an order that is the same for look-alikes."""
 
     def __init__(self, member: nn.Module) -> None:
@@ -177,7 +177,7 @@ class Anatomy:
         return value.shape, value.dtype, value.device, hashlib.sha256(raw.data).digest()
 
 
-def difference(one: Anatomy, other: Anatomy) -> str:
+def difference(one: ModuleSignature, other: ModuleSignature) -> str:
     """The first thing in which two members differ."""
     missing = object()
     return next(

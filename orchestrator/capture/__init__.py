@@ -1,0 +1,1 @@
+"""`orc.capture`: recording a step once, and replaying it."""

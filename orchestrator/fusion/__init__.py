@@ -1,1 +1,0 @@
-"""Members that look alike run as one batched computation."""

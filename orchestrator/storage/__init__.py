@@ -1,0 +1,1 @@
+"""A group's weights and gradients in flat buffers."""
