@@ -146,6 +146,7 @@ def _typed(tree: dict[str, Any], pairs: dict[str, str]) -> Config:
 def _divided(section: str, values: dict[str, Any], types: dict[str, str], pairs: dict[str, str]) -> tuple[dict, dict]:
     """A section with a `_target_`, as that target with its arguments, and the options that remain ours."""
     ours = {"data": ("name", "task", "test_fraction", "validation_fraction", "split_seed", "repeats")}
+    ours["data"] += ("folds", "workers")  # type: ignore[assignment]
     ours |= {"optimizer": ("name", "lr", "weight_decay")}  # type: ignore[dict-item]
     kept = ours.get(section, ("name",))
     # With a `name`, the section began as a built-in file, whose own keys the target has not asked for.

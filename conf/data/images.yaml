@@ -1,0 +1,3 @@
+name: images
+path: null
+test_path: null
