@@ -9,13 +9,27 @@ from torch import Tensor, nn
 
 from orchestrator.containers.ensemble import Ensemble, Split
 from orchestrator.containers.routed import Routed
+from orchestrator.errors import InputError
+from orchestrator.models.config import ACTIVATIONS, ModelConfig
+from orchestrator.models.embedding import PiecewiseLinear
 
 _BRANCH_INPUTS, _BRANCH_OUTPUTS = 16, 8
+Knots = Sequence[Sequence[float]]
 
 
-def mlp(*widths: int) -> list[nn.Module]:
-    layers: list[nn.Module] = [layer for a, b in itertools.pairwise(widths) for layer in (nn.Linear(a, b), nn.ReLU())]
-    return layers[:-1]
+def mlp(*widths: int, activation: str = "relu", dropout: float = 0.0) -> list[nn.Module]:
+    """With no dropout there is no Dropout layer, so that the layers keep their names in stored weights."""
+    layers: list[nn.Module] = []
+    for inputs, outputs in itertools.pairwise(widths):
+        if layers:
+            layers += _between(activation, dropout)
+        layers.append(nn.Linear(inputs, outputs))
+    return layers
+
+
+def _between(activation: str, dropout: float) -> list[nn.Module]:
+    layers = [getattr(nn, ACTIVATIONS[activation])()]
+    return [*layers, nn.Dropout(dropout)] if dropout else layers
 
 
 class Branches(nn.Module):
@@ -23,15 +37,23 @@ class Branches(nn.Module):
 
     features: Tensor
 
-    def __init__(self, shape: Sequence[int], outputs: int, members: int, hidden: Sequence[int]) -> None:
+    def __init__(
+        self,
+        shape: Sequence[int],
+        outputs: int,
+        members: int,
+        hidden: Sequence[int],
+        activation: str = "relu",
+        dropout: float = 0.0,
+    ) -> None:
         super().__init__()
         width = min(_BRANCH_INPUTS, math.prod(shape))
         self.register_buffer(
             "features", torch.stack([torch.randperm(math.prod(shape))[:width] for _ in range(members)])
         )
-        self.members = Split(
-            [nn.Sequential(*mlp(width, *hidden, _BRANCH_OUTPUTS)) for _ in range(members)], merge="cat", merge_dim=1
-        )
+        widths = width, *hidden, _BRANCH_OUTPUTS
+        branches = [nn.Sequential(*mlp(*widths, activation=activation, dropout=dropout)) for _ in range(members)]
+        self.members = Split(branches, merge="cat", merge_dim=1)
         self.head = nn.Linear(members * _BRANCH_OUTPUTS, outputs)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -39,26 +61,26 @@ class Branches(nn.Module):
         return self.head(self.members(chosen.unflatten(0, self.features.shape).transpose(1, 2)))
 
 
-def _plain_member(shape: Sequence[int], outputs: int, hidden: Sequence[int]) -> nn.Module:
-    return nn.Sequential(*[nn.Flatten()] * (len(shape) > 1), *mlp(math.prod(shape), *hidden, outputs))
-
-
-def ensemble(shape: Sequence[int], outputs: int, members: int, hidden: Sequence[int]) -> nn.Module:
-    """M x B x outputs, with no shared layer."""
-    return Ensemble([_plain_member(shape, outputs, hidden) for _ in range(members)])
-
-
 class RoutedImages(nn.Module):
     """A small convolutional net for each label, under a shared head."""
 
-    def __init__(self, shape: Sequence[int], outputs: int, members: int, hidden: Sequence[int]) -> None:
+    def __init__(
+        self,
+        shape: Sequence[int],
+        outputs: int,
+        members: int,
+        hidden: Sequence[int],
+        activation: str = "relu",
+        dropout: float = 0.0,
+    ) -> None:
         super().__init__()
         channels, height, width = shape
 
         def member() -> nn.Module:
             first = nn.Conv2d(channels, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU()
             second = nn.Conv2d(8, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()
-            return nn.Sequential(*first, *second, *mlp(16 * (height // 2) * (width // 2), *hidden), nn.ReLU())
+            dense = mlp(16 * (height // 2) * (width // 2), *hidden, activation=activation, dropout=dropout)
+            return nn.Sequential(*first, *second, *dense, *_between(activation, dropout))
 
         self.members = Routed([member() for _ in range(members)])
         self.head = nn.Linear(hidden[-1], outputs)
@@ -67,11 +89,38 @@ class RoutedImages(nn.Module):
         return self.head(self.members(x, labels))
 
 
-def routed(shape: Sequence[int], outputs: int, members: int, hidden: Sequence[int]) -> nn.Module:
-    """For anything but images, one whole net for each label, with no shared layer."""
-    if len(shape) == 3:
-        return RoutedImages(shape, outputs, members, hidden)
-    return Routed([_plain_member(shape, outputs, hidden) for _ in range(members)])
+def plain_member(options: ModelConfig, shape: Sequence[int], outputs: int, knots: Knots | None) -> nn.Module:
+    """An MLP from B x shape to B x outputs."""
+    first: list[nn.Module] = [nn.Flatten()] if len(shape) > 1 else []
+    width = math.prod(shape)
+    if options.bins and knots is not None:
+        embedding = PiecewiseLinear(knots, options.bins)
+        first, width = [embedding], embedding.width
+    dense = mlp(width, *options.hidden, outputs, activation=options.activation, dropout=options.dropout)
+    return nn.Sequential(*first, *dense)
 
 
-BUILDERS = {"branches": Branches, "ensemble": ensemble, "routed": routed}
+def make(
+    options: ModelConfig, shape: Sequence[int], outputs: int, members: int, knots: Knots | None = None
+) -> nn.Module:
+    """The model that `options` names. `knots` are those of a table's training rows, from `embedding.learn_knots`.
+
+    An ensemble gives M x B x outputs. Neither it nor a routed model of anything but images has a shared layer.
+    """
+    if options.bins and (knots is None or options.name == "branches"):
+        raise InputError(
+            "model.bins embeds a table's numeric columns. It needs data=table, and model=ensemble or routed."
+        )
+    if options.name == "branches":
+        return Branches(shape, outputs, members, options.hidden, options.activation, options.dropout)
+    if options.name == "routed" and len(shape) == 3:
+        return RoutedImages(shape, outputs, members, options.hidden, options.activation, options.dropout)
+    container = Routed if options.name == "routed" else Ensemble
+    return container([plain_member(options, shape, outputs, knots) for _ in range(members)])
+
+
+def _by_name(name: str):  # type: ignore[no-untyped-def]
+    return lambda shape, outputs, members, hidden: make(ModelConfig(name, hidden=hidden), shape, outputs, members)
+
+
+BUILDERS = {name: _by_name(name) for name in ("branches", "ensemble", "routed")}
