@@ -12,7 +12,7 @@ from torch import nn
 import orchestrator as orc
 from orchestrator.cluster.host import Host
 from orchestrator.jobs import checkpoints
-from orchestrator.jobs.loop import Loop
+from orchestrator.jobs.training.loop import Loop
 
 
 class Member(nn.Sequential):
@@ -90,9 +90,9 @@ def arm_faults():
         )
 
     def at_step(loop, *_):
-        if loop.site is not None:
-            loop.site.links.ask_all("usage")  # the workers have finished the step before
-        Path("step").write_text(str(loop.step))
+        if loop.setup.site is not None:
+            loop.setup.site.links.ask_all("usage")  # the workers have finished the step before
+        Path("step").write_text(str(loop.state.step))
         strike("coordinator", "loop")
         strike("driver", "loop")
 

@@ -66,7 +66,7 @@ def _digits(config: DataConfig, repeat: int) -> list[tuple[Tensor, Tensor]]:
             np.arange(len(images)),
             test_size=config.test_fraction,
             stratify=digits.target,
-            random_state=config.split_seed + repeat,
+            random_state=config.split_seed + (0 if config.folds > 1 else repeat),
         )
     except ValueError as error:
         raise InputError(

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,14 @@ from torch import Tensor
 from torch.utils.data import Subset, TensorDataset, default_collate
 
 from orchestrator import trees
+from orchestrator.data.augment import Augment
 from orchestrator.data.config import DataConfig
+from orchestrator.data.loader import read_ahead
 from orchestrator.errors import InputError
 from orchestrator.randomness import RandomState
 
 _CHUNK = 1 << 16
+_SCAN_ROWS = 64
 
 
 class Rows:
@@ -44,8 +48,13 @@ class Rows:
             raise InputError(f"A data set's item must be a tuple (*inputs, target), not a {type(items[0]).__name__}.")
         return list(default_collate(items))
 
-    def batches(self, size: int) -> Iterator[list[Any]]:
-        return map(self.take, torch.arange(len(self)).split(size))
+    def batches(self, size: int, workers: int = 0) -> Iterator[list[Any]]:
+        """All rows in order, read by `workers` loader processes unless they are tensors already."""
+        starts = range(0, len(self), size)
+        return read_ahead(partial(self._take_from, size), starts, 0 if self.tensors else workers)
+
+    def _take_from(self, size: int, start: int) -> list[Any]:
+        return self.take(torch.arange(start, min(start + size, len(self))))
 
     def subset(self, indices: np.ndarray) -> "Rows | None":
         return Rows(Subset(self.source, indices.tolist())) if len(indices) else None
@@ -80,14 +89,23 @@ class Data:
     test: Rows | None
     facts: DatasetInfo
     notes: list[str] = field(default_factory=list)
+    augment: Augment | None = None  # for the training rows
 
 
-def split(count: int, config: DataConfig, repeat: int, with_test: bool) -> list[np.ndarray]:
-    """Row numbers for training, validation and test. Repeat k uses the generator's k-th permutation."""
+def split(
+    count: int, config: DataConfig, repeat: int, with_test: bool, classes: np.ndarray | None = None
+) -> list[np.ndarray]:
+    """Row numbers for training, validation and test. Repeat k uses the generator's k-th permutation.
+
+    With `config.folds`, `repeat` is the fold that validates, and every fold has the same test rows. Folds are
+    stratified by `classes`, a code for each row.
+    """
     generator = np.random.RandomState(config.split_seed)
-    for _ in range(repeat + 1):
+    for _ in range(1 if config.folds > 1 else repeat + 1):
         order = generator.permutation(count)
     known = round((1 - config.test_fraction) * count) if with_test else count
+    if config.folds > 1:
+        return [*_fold(order[:known], config.folds, repeat, classes), order[known:]]
     train = known - (max(1, round(config.validation_fraction * known)) if config.validation_fraction else 0)
     if train < 2:
         raise InputError(
@@ -96,20 +114,52 @@ def split(count: int, config: DataConfig, repeat: int, with_test: bool) -> list[
     return np.split(order, [train, known])
 
 
+def _fold(rows: np.ndarray, folds: int, fold: int, classes: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    """Training and validation rows. They are dealt out like cards, class after class."""
+    if len(rows) < max(folds, 4):
+        raise InputError(f"{len(rows)} rows are too few for data.folds={folds}. Add rows, or lower data.folds.")
+    dealt = np.arange(len(rows)) if classes is None else np.argsort(classes[rows], kind="stable")
+    validating = np.zeros(len(rows), bool)
+    validating[dealt[fold::folds]] = True
+    return rows[~validating], rows[validating]
+
+
 def from_datasets(made: Any, config: DataConfig, repeat: int, labels: list[str] | None = None) -> Data:
-    """From one data set, which is split here, or from (train, test)."""
-    pair = isinstance(made, tuple) and len(made) == 2 and not isinstance(made[0], Tensor)
-    rows, test = map(Rows, made) if pair else (Rows(made), None)
-    parts = split(len(rows), config, repeat, with_test=not pair)
-    train, validation, held_out = (rows if len(part) == len(rows) else rows.subset(part) for part in parts)
-    assert train is not None
-    *inputs, target = train.tensors or train.take(torch.arange(min(len(train), 256)))
+    """From one data set, which is split here, or from (train, test), or from (train, validation, test)."""
+    rows, given_validation, given_test = _given_splits(made, config)
+    *inputs, target = rows.tensors or rows.take(torch.arange(min(len(rows), 16)))
     if not inputs or not isinstance(target, Tensor):
         raise InputError("A data set's item must be (*inputs, target), with a number or a tensor as the target.")
     shape = list(inputs[0].shape[1:]) if isinstance(inputs[0], Tensor) else []
     if config.task == "regression" or (config.task == "auto" and target.is_floating_point()):
-        facts = DatasetInfo("regression", target[0].numel(), shape, labels)
+        facts, classes = DatasetInfo("regression", target[0].numel(), shape, labels), None
     else:
-        targets = [rows.tensors[-1]] if rows.tensors else [batch[-1] for batch in rows.batches(1024)]
-        facts = DatasetInfo("classification", int(max(part.max() for part in targets)) + 1, shape, labels)
-    return Data(train, validation, test or held_out, facts)
+        targets = _targets(rows, config.workers)
+        facts = DatasetInfo("classification", int(targets.max()) + 1, shape, labels)
+        classes = targets.cpu().numpy() if targets.dim() == 1 else None
+    parts = split(len(rows), config, repeat, given_test is None, classes)
+    train, validation, test = (rows if len(part) == len(rows) else rows.subset(part) for part in parts)
+    assert train is not None
+    return Data(train, given_validation or validation, given_test or test, facts)
+
+
+def _given_splits(made: Any, config: DataConfig) -> tuple[Rows, Rows | None, Rows | None]:
+    if not (isinstance(made, tuple) and len(made) in (2, 3) and not isinstance(made[0], Tensor)):
+        made = (made,)
+    train, *others = map(Rows, made)
+    if not len(train):
+        raise InputError("The data set has no rows to train on. Check the arguments that it was given.")
+    if len(others) < 2:
+        return train, None, others[0] if others else None
+    if config.validation_fraction or config.folds > 1:
+        raise InputError(
+            "This data comes with its own validation rows. Leave out data.validation_fraction and data.folds."
+        )
+    return train, others[0], others[1]
+
+
+def _targets(rows: Rows, workers: int) -> Tensor:
+    if rows.tensors:
+        return rows.tensors[-1]
+    # Copies, because a loader's tensor keeps a file open for as long as it lives.
+    return torch.cat([batch[-1].clone() for batch in rows.batches(_SCAN_ROWS, workers)])

@@ -1,17 +1,14 @@
 """From options to the data, model and optimiser."""
 
-import inspect
 import itertools
 import math
-import os
-import pkgutil
-import sys
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn, optim
 
+from orchestrator.cli.targets import factory
 from orchestrator.data import images
 from orchestrator.data.rows import Data, DatasetInfo, from_datasets
 from orchestrator.errors import InputError
@@ -25,29 +22,6 @@ from orchestrator.tracking import hardware
 
 _OPTIMIZERS = {"adam": optim.Adam, "adamw": optim.AdamW, "sgd": optim.SGD}
 _MEMBERS = {"branches": 32, "ensemble": 5}
-
-
-def factory(target: dict[str, Any]) -> "partial[Any]":
-    """The user's callable with its arguments, of which any may be a `_target_` itself."""
-    if os.getcwd() not in sys.path:
-        sys.path.insert(0, os.getcwd())
-    name = str(target["_target_"])
-    try:
-        function = pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(
-            f"Could not find _target_ {name!r}: {error}. Give it as module.Name, for a module.py in {os.getcwd()}."
-        ) from error
-    arguments = {
-        k: factory(v)() if isinstance(v, dict) and "_target_" in v else v for k, v in target.items() if k != "_target_"
-    }
-    try:
-        inspect.signature(function).bind_partial(**arguments)
-    except TypeError as error:
-        raise InputError(f"_target_ {name!r} cannot be called with {list(arguments)}: {error}.") from error
-    except ValueError:  # it has no signature to check
-        pass
-    return partial(function, **arguments)
 
 
 def seed(value: int) -> None:

@@ -55,8 +55,11 @@ class TrainConfig:
     checkpoint_every: int = 1000
     keep_checkpoints: int = 3
     restarts: int = 3
+    capture: str = "auto"
 
     def __post_init__(self) -> None:
+        self.capture = str(self.capture).lower()  # on the command line, true and false are booleans
+        one_of("train.capture", self.capture, ("auto", "true", "false"))
         one_of("train.schedule", self.schedule, ("constant", "cosine"))
         one_of("train.precision", self.precision, ("float32", "bf16"))
         _at_least(

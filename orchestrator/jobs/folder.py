@@ -16,8 +16,12 @@ from orchestrator.jobs.config import Config
 
 FORMAT = 1
 # What may differ between a run and its resumption.
-_FREE = ("placement.", "tracking.", "predict.", "compare.", "output", "resume", "run", "data.path", "data.test_path")
-_FREE += ("train.epochs", "train.checkpoint_every", "train.keep_checkpoints", "train.restarts", "train.independent")  # type: ignore[assignment]
+_FREE = (
+    *("placement.", "tracking.", "predict.", "compare.", "output", "resume", "run"),
+    *("data.path", "data.test_path", "data.workers"),
+    *("train.epochs", "train.checkpoint_every", "train.keep_checkpoints", "train.restarts"),
+    *("train.independent", "train.capture"),
+)
 
 
 def new_path(kind: str = "") -> Path:

@@ -3,7 +3,7 @@
 import os
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -24,11 +24,13 @@ class Meter:
     def __init__(self, model: nn.Module, device: torch.device, links: Links | None) -> None:
         self._containers, self._device, self._links = list(containers(model, outermost=True).values()), device, links
         self.rows = self.steps = 0
-        self.seconds = 0.0
+        self.seconds = self.loading_seconds = 0.0
         self.peak_memory_mb = 0.0
+        self.peak_gpu_memory_mb: float | None = None
         self.utilisation: list[float] = []
         self.spans: list[tuple[str, float, float]] | None = None
-        self._reported = (0, 0, 0.0)
+        self._reported = (0, 0, 0.0, 0.0)
+        self._step_ms: dict[str, float] = defaultdict(float)  # each part's sum over the reported steps
         self._phases: dict[str, float] = defaultdict(float)
         self._busy = [0.0] * len(links or ())
         self._busy_mark = list(self._busy)
@@ -39,7 +41,13 @@ class Meter:
     def samples_per_second(self) -> float:
         return self.rows / self.seconds if self.seconds else 0.0
 
-    def count(self, rows: int, steps: int, seconds: float) -> None:
+    @property
+    def loading_share(self) -> float:
+        return self.loading_seconds / self.seconds if self.seconds else 0.0
+
+    def count(self, rows: int, steps: int, seconds: float, loading: float = 0.0) -> None:
+        """`loading` is the part of `seconds` that was spent waiting for rows."""
+        self.loading_seconds += loading
         self.rows, self.steps, self.seconds = self.rows + rows, self.steps + steps, self.seconds + seconds
         if self._links is not None:
             self._busy = [own + now - then for own, now, then in zip(self._busy, self._links.busy, self._busy_mark)]
@@ -47,16 +55,17 @@ class Meter:
 
     def skip(self) -> None:
         """Leave out what the workers did since the last step, such as evaluation."""
-        self._busy_mark = list(self._links.busy) if self._links is not None else []
+        if self._links is not None:
+            self._busy_mark = list(self._links.busy)
 
     def now(self) -> float:
         if self._device.type == "cuda":
-            torch.cuda.synchronize()
+            torch.cuda.synchronize(self._device)
         return time.perf_counter()
 
     @contextmanager
-    def sample(self) -> Iterator[list[float]]:
-        """Time one step in detail. The caller appends the time at the end of each of PHASES."""
+    def sample(self) -> Iterator[Callable[[], None]]:
+        """Time one step in detail. The step calls what this yields at the end of each of PHASES."""
         forward: list[float] = []
         backward: list[list[float]] = []  # for each call: when its output's gradient was ready, and its input's
 
@@ -79,7 +88,7 @@ class Meter:
         ]
         marks = [self.now()]
         try:
-            yield marks
+            yield lambda: marks.append(self.now())
         finally:
             for hook in hooks:
                 hook.remove()
@@ -100,7 +109,8 @@ class Meter:
             self.spans += [(name, offset + start, spent[name]) for name, start in zip(PHASES, marks)]
 
     def report(self) -> dict[str, float]:
-        rows, steps, seconds = (now - then for now, then in zip((self.rows, self.steps, self.seconds), self._reported))
+        counted = self.rows, self.steps, self.seconds, self.loading_seconds
+        rows, steps, seconds, loading = (now - then for now, then in zip(counted, self._reported))
         values = self._hardware()
         if not steps:
             return values
@@ -108,15 +118,29 @@ class Meter:
         # The sampled steps give the proportions; hooks and waits make them slower than the others.
         sampled = sum(self._phases.values())
         parts = dict.fromkeys(("data", "members", "transfer", "head", "optimiser"), 0.0)
-        parts |= {name: spent / sampled * seconds for name, spent in self._phases.items()} or {"members": seconds}
+        rest = seconds - loading
+        parts |= {name: spent / sampled * rest for name, spent in self._phases.items()} or {"members": rest}
+        parts["data"] += loading
         if self._links is not None:
             parts["transfer"] = max(parts["members"] - max(self._busy), 0.0)
             parts["members"] -= parts["transfer"]
         values |= {f"step_ms/{name}": 1000 * spent / steps for name, spent in parts.items()}
         values |= {f"busy/worker_{n}": min(busy / seconds, 1.0) for n, busy in enumerate(self._busy)}
-        self._reported, self._busy = (self.rows, self.steps, self.seconds), [0.0] * len(self._busy)
+        for name, spent in parts.items():
+            self._step_ms[name] += 1000 * spent
+        self._reported, self._busy = counted, [0.0] * len(self._busy)
         self._phases = defaultdict(float, {name: spent * 1e-3 for name, spent in self._phases.items()})
         return values
+
+    def summary(self) -> dict[str, Any]:
+        """For result.json, after the last report."""
+        return {
+            "step_seconds": self.seconds / self.steps if self.steps else None,
+            "step_ms": {name: total / self.steps for name, total in self._step_ms.items()},
+            "peak_memory_mb": self.peak_memory_mb,
+            "peak_gpu_memory_mb": self.peak_gpu_memory_mb,
+            "gpu_utilisation": sum(self.utilisation) / len(self.utilisation) if self.utilisation else None,
+        }
 
     def _hardware(self) -> dict[str, float]:
         samples = {"coordinator": hardware.usage(self._device)}
@@ -136,6 +160,8 @@ class Meter:
                 values[f"gpu_memory_mb/{name}"] = gpu["memory_mb"]
                 values |= {f"gpu_utilisation/{name}": gpu["utilisation"]} if "utilisation" in gpu else {}
         self.peak_memory_mb = max(self.peak_memory_mb, sum(sample["memory_mb"] for sample in samples.values()))
+        if used_on_gpus := [value for name, value in values.items() if name.startswith("gpu_memory_mb/gpu_")]:
+            self.peak_gpu_memory_mb = max(self.peak_gpu_memory_mb or 0.0, sum(used_on_gpus))
         self.utilisation += [value for name, value in values.items() if name.startswith("gpu_utilisation/")]
         return values
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from orchestrator.data.rows import DatasetInfo
 from orchestrator.errors import InputError
+from orchestrator.jobs.metric import Metric
 
 _LEAST_VARIANCE = 1e-6
 _BINS = 10
@@ -34,6 +35,7 @@ class Objective:
     name: str
     facts: DatasetInfo
     own: Callable[[Any, Tensor], Tensor] | None = None  # the user's loss, in place of the named one
+    metric: Metric | None = None
 
     @property
     def width(self) -> int:
@@ -97,7 +99,22 @@ class Objective:
             return target.long()
         return target.double().reshape(len(target), -1) * self.facts.scale + self.facts.center
 
+    def own_metric(self, output: Tensor, target: Tensor) -> float:
+        """The user's metric. An ensemble's logits are the log-probabilities of its mixture. NaN if it has diverged."""
+        assert self.metric is not None
+        if not output.isfinite().all():
+            return math.nan
+        prediction, truth = self.predict(output, 1.0), self.truth(target)
+        if prediction.mean is not None:
+            return self.metric(prediction.mean.to(output.dtype), truth.to(output.dtype))
+        assert prediction.log_probabilities is not None
+        return self.metric(output if output.dim() == 2 else prediction.log_probabilities.to(output.dtype), truth)
+
     def metrics(self, output: Tensor, target: Tensor, noise: float) -> dict[str, float]:
+        own = {} if self.metric is None else {self.metric.name: self.own_metric(output, target)}
+        return self._built_in_metrics(output, target, noise) | own
+
+    def _built_in_metrics(self, output: Tensor, target: Tensor, noise: float) -> dict[str, float]:
         prediction, truth = self.predict(output, noise), self.truth(target)
         if prediction.log_probabilities is not None:
             claimed, observed, shares = calibration(prediction, truth)

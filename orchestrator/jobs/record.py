@@ -16,7 +16,7 @@ from orchestrator.tracking import console, hardware, mlflow_sink, plots
 from orchestrator.tracking.events import Event, Metrics
 
 _MEASURED = ["placement", "device", "workers", "samples_per_second", "step_seconds", "predicted_step_seconds"]
-_MEASURED += ["startup_seconds", "peak_memory_mb", "gpu_utilisation"]
+_MEASURED += ["startup_seconds", "peak_memory_mb", "gpu_utilisation", "peak_gpu_memory_mb", "step_ms", "recorded"]
 
 
 class Record:
@@ -71,7 +71,7 @@ class Record:
         with suppress(OSError, ValueError, KeyError):  # a finished run, resumed, has measured nothing new
             earlier = json.loads((self._folder / "result.json").read_text(encoding="utf-8"))
             if result["step_seconds"] is None and earlier["steps"] == result["steps"]:
-                result = result | {name: earlier[name] for name in _MEASURED}
+                result = result | {name: earlier[name] for name in _MEASURED if name in earlier}
         values = {
             f"result/{name}": result[name] for name in ("samples_per_second", "startup_seconds", "peak_memory_mb")
         }
@@ -88,7 +88,8 @@ class Record:
         ids = {f"mlflow_{name}": getattr(self._sink, name, None) or None for name in ("run_id", "experiment_id")}
         result = {"format": FORMAT} | result | ids
         write_json(self._folder / "result.json", result)
-        plots.learning_curves(self._folder / "learning_curves.png", curves)
+        if curves:
+            plots.learning_curves(self._folder / "learning_curves.png", curves)
         if drawn is not None:
             classes = (
                 (facts.classes or [str(n) for n in range(facts.outputs)]) if facts.task == "classification" else None

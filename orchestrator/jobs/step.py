@@ -1,74 +1,27 @@
-"""One training step, the same in the coordinator and, for independent members, on a worker."""
+"""Training an Ensemble's members on their workers, with no exchange in a step."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import cloudpickle
 import torch
-from torch import Tensor, nn, optim
+from torch import Tensor
 
-from orchestrator import trees
 from orchestrator.cluster.host import Host
 from orchestrator.cluster.site import WorkerSite
 from orchestrator.containers.ensemble import Ensemble
-from orchestrator.data.rows import Rows
-from orchestrator.jobs.objective import Objective
-from orchestrator.optim.clip import clip_grad_norm_
+from orchestrator.jobs.training.batches import Batch
+from orchestrator.jobs.training.step import Step, StepRunner
 from orchestrator.optim.stepper import options_of
 from orchestrator.transport.frames import pack
-
-Batch = tuple[Tensor, int]  # row numbers, and a seed for the data set's own randomness
-
-
-@dataclass(frozen=True)
-class Step:
-    rows: Rows
-    objective: Objective
-    draws: Tensor | None  # N x M: how often each member's bootstrap sample has each row
-    clip: float | None
-    separate: bool  # do the members share nothing?
-    bf16: bool
-
-    def precision(self, device: torch.device) -> AbstractContextManager[Any]:
-        return torch.autocast(device.type, torch.bfloat16) if self.bf16 else nullcontext()
-
-    def __call__(
-        self,
-        model: nn.Module,
-        optimizer: optim.Optimizer,
-        batch: Batch,
-        device: torch.device,
-        mark: Callable[[], Any] = lambda: None,
-    ) -> Tensor:
-        """The loss, or each member's. `mark` is called at the end of each phase."""
-        *inputs, target = on(device, self.rows.take(*batch))
-        weights = None if self.draws is None else self.draws[batch[0]].t().to(device)
-        mark()
-        optimizer.zero_grad()
-        with self.precision(device):
-            output = model(*inputs)
-        losses = self.objective.losses(output, target, weights)
-        mark()
-        if losses.requires_grad:  # not if every member that was called has stopped
-            (losses.sum() if losses.dim() else losses).backward()
-        mark()
-        if self.clip is not None:
-            clip_grad_norm_(model, self.clip, per_member=self.separate)
-        optimizer.step()
-        mark()
-        return losses.detach()
-
-
-def on(device: torch.device, batch: list[Any]) -> list[Any]:
-    return (
-        batch if device.type == "cpu" else trees.map_tensors(lambda tensor: tensor.to(device, non_blocking=True), batch)
-    )
 
 
 class Independent:
     """An Ensemble's workers, each with the data and its own members' losses: one exchange for many steps."""
+
+    recorded = False
+    reason: str | None = None
 
     def __init__(self, site: WorkerSite, step: Step) -> None:
         self._site, self._hosts = site, site.placed[""].hosts
@@ -99,6 +52,5 @@ def _steps(host: Host, key: int, options: list[dict], batches: Sequence[tuple[An
     model.remote = host.shares[""].engine
     for group, new in zip(optimizer.param_groups, options):
         group.update(new)
-    return torch.stack(
-        [host.scratch["step"](model, optimizer, (torch.from_numpy(rows), seed), host.device) for rows, seed in batches]
-    )
+    runner = StepRunner(host.scratch["step"], model, optimizer, host.device)
+    return torch.stack([runner((torch.from_numpy(rows), seed)) for rows, seed in batches])

@@ -21,9 +21,11 @@ from orchestrator.files import write_json
 from orchestrator.jobs import build, folder
 from orchestrator.jobs.checkpoints import Checkpoints
 from orchestrator.jobs.config import Config, from_stored
-from orchestrator.jobs.loop import Job, own_losses, steps_per_epoch
 from orchestrator.jobs.record import Record, stored_config
 from orchestrator.jobs.signals import Interrupted, Signals
+from orchestrator.jobs.training.batches import steps_per_epoch
+from orchestrator.jobs.training.job import Job
+from orchestrator.jobs.training.strategies import own_losses
 from orchestrator.optim.optimizer import Optimizer
 from orchestrator.placement import probe, survey
 from orchestrator.placement.explain import explain

@@ -1,15 +1,15 @@
 """Judging a model on rows that it does not train on: as a whole, by member and by label."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from orchestrator.data.rows import Rows
 from orchestrator.jobs.objective import Objective, calibration
-from orchestrator.jobs.step import Step, on
+from orchestrator.jobs.training.batches import to_device
+from orchestrator.jobs.training.step import Step
 
 _PLOTTED = 5000
 
@@ -30,8 +30,19 @@ class Evaluation:
         """One for each member of an ensemble, else one."""
         return self.objective.losses(self.output, self.target).view(-1).tolist()
 
+    def scores(self) -> list[float]:
+        """Like `losses`, but by the user's metric if there is one. Lower is better."""
+        metric = self.objective.metric
+        if metric is None:
+            return self.losses()
+        sign = -1 if metric.mode == "max" else 1
+        members = self.output if self.output.dim() == 3 else [self.output]
+        return [sign * self.objective.own_metric(output, self.target) for output in members]
+
     def of_label(self, label: int) -> "Evaluation | None":
-        assert self.labels is not None
+        """None if no row has this label."""
+        if self.labels is None:
+            return None
         rows = self.labels == label
         return Evaluation(self.objective, self.output[..., rows, :], self.target[rows], None) if rows.any() else None
 
@@ -51,15 +62,21 @@ class Evaluation:
 
 @torch.no_grad()
 def evaluate(
-    model: nn.Module, rows: Rows, step: Step, size: int, device: torch.device, labelled: bool, alive: Callable[[], Any]
+    model: nn.Module,
+    batches: Iterable[list[Any]],
+    step: Step,
+    device: torch.device,
+    labelled: bool,
+    alive: Callable[[], Any],
 ) -> Evaluation:
     """The model must be in eval mode."""
     outputs, targets, labels = [], [], []
-    for *inputs, target in rows.batches(size):
+    for *inputs, target in batches:
         with step.precision(device):
-            output = step.objective.checked(model(*on(device, inputs)), len(target))
+            output = step.objective.checked(model(*to_device(inputs, device)), len(target))
         outputs.append(output.cpu().float() if step.bf16 else output.cpu())
-        targets.append(target)
-        labels += inputs[1:2] if labelled and inputs[1].dim() == 1 else []
+        # Copies, because a loader's tensor keeps a file open for as long as it lives.
+        targets.append(target.to("cpu", copy=True))
+        labels += [inputs[1].to("cpu", copy=True)] if labelled and inputs[1].dim() == 1 else []
         alive()
     return Evaluation(step.objective, torch.cat(outputs, -2), torch.cat(targets), torch.cat(labels) if labels else None)

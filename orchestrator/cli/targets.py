@@ -1,0 +1,39 @@
+"""The user's own callables, which a config names with `_target_`.
+
+This module imports nothing else of the command line, because `orc.load` needs it too, to build a stored run's model.
+"""
+
+import inspect
+import os
+import sys
+from functools import partial
+from typing import Any
+
+from hydra.errors import InstantiationException
+from hydra.utils import instantiate
+from omegaconf.errors import OmegaConfBaseException
+
+from orchestrator.errors import InputError
+
+
+def factory(target: dict[str, Any]) -> "partial[Any]":
+    """The user's callable with its arguments, of which any may be a `_target_` itself."""
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    name = str(target["_target_"])
+    try:
+        made = instantiate(target | {"_target_": name.replace(":", ".")}, _partial_=True, _convert_="all")
+    except (InstantiationException, OmegaConfBaseException) as error:
+        if not str(error).startswith("Error locating target"):
+            raise InputError(f"Could not build _target_ {name!r}: {error}") from error
+        cause = " ".join(str(error.__cause__ or error).split())
+        raise InputError(
+            f"Could not find _target_ {name!r}: {cause} Give it as module.Name, for a module.py in {os.getcwd()}."
+        ) from error
+    try:
+        inspect.signature(made.func).bind_partial(*made.args, **made.keywords)
+    except TypeError as error:
+        raise InputError(f"_target_ {name!r} cannot be called with {list(made.keywords)}: {error}.") from error
+    except ValueError:  # it has no signature to check
+        pass
+    return made

@@ -1,0 +1,1 @@
+"""One training job: its state, batches, step, loop and results."""

@@ -1,0 +1,202 @@
+"""The training loop. There is one, whether it runs in the command's own process or in the coordinator."""
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch import optim
+
+from orchestrator.containers.base import containers
+from orchestrator.containers.routed import Routed
+from orchestrator.data.loader import read_ahead
+from orchestrator.data.rows import Rows
+from orchestrator.files import write_json
+from orchestrator.jobs.checkpoints import Checkpoints, save_weights
+from orchestrator.jobs.meter import Meter
+from orchestrator.jobs.step import Independent
+from orchestrator.jobs.training.batches import Order, bootstrap_draws
+from orchestrator.jobs.training.epochs import Evaluator
+from orchestrator.jobs.training.progress import Reporter
+from orchestrator.jobs.training.results import results
+from orchestrator.jobs.training.setup import Setup
+from orchestrator.jobs.training.state import TrainingState, dump_optimizer, load_optimizer
+from orchestrator.jobs.training.step import Step, StepRunner
+from orchestrator.jobs.training.stopping import PartState
+from orchestrator.jobs.training.strategies import Strategy, strategy_for
+from orchestrator.randomness import RandomState
+from orchestrator.tracking.events import Event, Progress
+
+_WARM_UP_STEPS = 5
+_INDEPENDENT_SECONDS = 0.5  # between exchanges, so that a stop is not kept waiting
+
+
+def _step_for(setup: Setup, strategy: Strategy) -> Step:
+    options, rows = setup.config.train, setup.data.train
+    return Step(
+        rows=rows,
+        objective=setup.objective,
+        draws=bootstrap_draws(len(rows), len(strategy.parts), setup.seed) if options.bootstrap else None,
+        clip=options.clip,
+        separate=strategy.separate,
+        bf16=options.precision == "bf16",
+        capture=setup.capture,
+        augment=setup.data.augment,
+    )
+
+
+def _read(rows: Rows, order: Order, step: int) -> list[Any]:
+    return rows.take(*order[step])
+
+
+class Loop:
+    """Takes the steps, and decides when to measure, evaluate, save and stop."""
+
+    def __init__(self, setup: Setup, checkpoints: Checkpoints, emit: Callable[[Event], None]) -> None:
+        self.setup, self._checkpoints, self._emit = setup, checkpoints, emit
+        model, options, site = setup.model, setup.config.train, setup.site
+        self._options = options
+        self._order = Order(len(setup.data.train), options.batch_size, setup.seed)
+        self._steps = self._order.per_epoch * options.epochs
+        self._strategy = strategy_for(model, setup.data.facts)
+        self.state = TrainingState([PartState() for _ in self._strategy.parts], {})
+        for name, container in containers(model, outermost=True).items():
+            if isinstance(container, Routed):
+                container.tally = self.state.tallies[name] = np.zeros(len(container), np.int64)
+        step = _step_for(setup, self._strategy)
+        self._runner: StepRunner | Independent
+        if site is not None and options.independent:
+            self._runner = Independent(site, step)
+        else:
+            self._runner = StepRunner(step, model, setup.optimizer, setup.device)
+        self._scheduler = optim.lr_scheduler.LambdaLR(setup.optimizer, self._rate)
+        self._meter = Meter(model, setup.device, site.links if site else None)
+        self._evaluator = Evaluator(setup, self.state, self._strategy, step, emit, lambda: self._reporter.show())
+        self._reporter: Reporter = Reporter(self.state, self._steps, self._meter, emit, self._evaluator.total)
+
+    def _rate(self, epoch: int) -> float:
+        if self._options.schedule == "cosine":
+            return (1 + math.cos(math.pi * epoch / self._options.epochs)) / 2
+        return 1.0
+
+    def save(self) -> None:
+        setup, site = self.setup, self.setup.site
+        self._reporter.add_up()
+        self.state.samples_per_second = self._meter.samples_per_second or self.state.samples_per_second
+        saved = self.state.dump(setup.placement) | dump_optimizer(setup.model, setup.optimizer)
+        saved["model"], saved["scheduler"] = setup.model.state_dict(), self._scheduler.state_dict()
+        saved["random"] = [RandomState().dump(), *(site.links.ask_all("random_state") if site else ())]
+        self._checkpoints.save(self.state.step, saved)
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        """All of a checkpoint but the weights, which are loaded before the model is placed."""
+        setup, site, scheduler = self.setup, self.setup.site, self._scheduler
+        self.state.load(saved)
+        load_optimizer(setup.model, setup.optimizer, saved)
+        scheduler.load_state_dict(saved["scheduler"])
+        for group, base in zip(setup.optimizer.param_groups, scheduler.base_lrs):  # train.epochs may have grown
+            group["lr"] = base * self._rate(scheduler.last_epoch)
+        RandomState.load(saved["random"][0])
+        if site is not None and len(saved["random"]) == len(site.links) + 1:
+            site.links.ask({n: ("random_state", (state,)) for n, state in enumerate(saved["random"][1:])})
+
+    def run(self, stop: Callable[[], bool]) -> dict[str, Any]:
+        """The results, or `interrupted` and the step of the checkpoint if `stop()` became true."""
+        if not self.state.step:
+            self._evaluator.before_training()
+        self._train_mode()
+        self._meter.report()
+        setup, remaining = self.setup, range(self.state.step, self._steps)
+        read = partial(_read, setup.data.train, self._order)
+        workers = setup.config.data.workers
+        with closing(read_ahead(read, remaining, workers, pin=setup.device.type == "cuda")) as self._loaded:
+            finished = self._take_steps(stop)
+        if finished:
+            self._emit(Progress(self.state.step, self.state.step, self.state.curves["train"][-1], self._speed()))
+        self.save()
+        return self._finish() if finished else {"interrupted": True, "steps": self.state.step}
+
+    def _take_steps(self, stop: Callable[[], bool]) -> bool:
+        """False if it was told to stop."""
+        state, meter, reporter = self.state, self._meter, self._reporter
+        per_epoch, every = self._order.per_epoch, self._options.checkpoint_every
+        timeline = self.setup.config.tracking.timeline
+        measured_from = state.step + min(_WARM_UP_STEPS, (self._steps - state.step) // 2)
+        training, chunk, sample = bool(self._evaluator.stopping.having("training")), 1, False
+        while training and state.step < self._steps:
+            began, first = time.perf_counter(), state.step
+            if timeline and first == measured_from:
+                meter.start_timeline()
+            rows, waited = self._advance(chunk, sample or first == measured_from or meter.spans is not None)
+            reporter.show()
+            if state.step % per_epoch == 0 or state.step % every == 0:
+                reporter.add_up()  # waits for a GPU, whose work would otherwise not count as the steps' time
+            if first >= measured_from:
+                sample = reporter.report_if_due()
+                spent = time.perf_counter() - began
+                meter.count(rows, state.step - first, spent, waited)
+                chunk = max(1, min(2 * chunk, int(_INDEPENDENT_SECONDS * (state.step - first) / spent)))
+                if waited:
+                    reporter.say_if_loading_limits(self.setup.config.data.workers)
+            if meter.spans is not None and state.step >= min(measured_from + timeline, self._steps):
+                write_json(self.setup.folder / "timeline.json", meter.end_timeline())
+            if state.step % per_epoch == 0:
+                self._end_epoch()
+                training = bool(self._evaluator.stopping.having("training"))
+            if stop():
+                return False
+            if state.step % every == 0 and state.step < self._steps:
+                self.save()
+            meter.skip()
+        return True
+
+    def _advance(self, chunk: int, sampled: bool) -> tuple[int, float]:
+        """One step, or up to `chunk` on independent workers. Returns the rows, and the seconds of waiting for them."""
+        state, runner = self.state, self._runner
+        if isinstance(runner, Independent):
+            per_epoch, every = self._order.per_epoch, self._options.checkpoint_every
+            count = min(chunk, per_epoch - state.step % per_epoch, every - state.step % every)
+            batches = [self._order[step] for step in range(state.step, state.step + count)]
+            for losses, (indices, _) in zip(runner(self.setup.optimizer, batches), batches):
+                self._reporter.add(losses, len(indices))
+            state.step += count
+            return sum(len(indices) for indices, _ in batches), 0.0
+        batch, rows, waited = self._order[state.step], None, 0.0
+        if runner.needs_rows:
+            began = time.perf_counter()
+            rows = next(self._loaded)
+            waited = time.perf_counter() - began
+        if sampled:
+            with self._meter.sample() as mark:
+                losses = runner.sampled(batch, rows, mark)
+        else:
+            losses = runner(batch, rows)
+        size = batch[0].shape[0]
+        self._reporter.add(losses, size)
+        state.step += 1
+        return size, waited
+
+    def _train_mode(self) -> None:
+        self.setup.model.train()
+        self._evaluator.stopping.hold_still()
+
+    def _end_epoch(self) -> None:
+        state = self.state
+        assert state.totals is not None
+        losses, state.totals = state.totals / len(self.setup.data.train), None
+        self._evaluator.after_epoch(state.step // self._order.per_epoch, losses)
+        self._scheduler.step()
+        self._train_mode()
+
+    def _speed(self) -> float:
+        return self._meter.samples_per_second or self.state.samples_per_second
+
+    def _finish(self) -> dict[str, Any]:
+        self._reporter.report()
+        self._evaluator.stopping.restore_best()
+        result = results(self.setup, self.state, self._strategy, self._evaluator)
+        save_weights(self.setup.folder / "model.safetensors", self.setup.model.state_dict())
+        return result | self._meter.summary() | {"samples_per_second": self._speed(), "recorded": self._runner.recorded}

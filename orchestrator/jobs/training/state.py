@@ -1,0 +1,62 @@
+"""All that a run must remember to go on, and its form in a checkpoint."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn, optim
+
+from orchestrator.jobs.training.stopping import PartState
+
+
+@dataclass
+class TrainingState:
+    """How far training has come. The weights, the optimiser, the scheduler and the generators keep their own."""
+
+    parts: list[PartState]
+    tallies: dict[str, np.ndarray]  # rows per label so far, by the name of each Routed
+    step: int = 0
+    totals: Tensor | None = None  # this epoch's losses, each times its rows
+    curves: dict[str, list[float]] = field(default_factory=lambda: {"train": []})
+    noise: float = 1.0  # the last epoch's squared error, for a loss that predicts no variance
+    samples_per_second: float = 0.0  # for a resumed run that has no step left to measure
+
+    def dump(self, placement: str) -> dict[str, Any]:
+        return {
+            "step": self.step,
+            "stopping": [vars(part) for part in self.parts],
+            "tallies": {name: tally.tolist() for name, tally in self.tallies.items()},
+            "throughput": [placement, self.samples_per_second],
+            "totals": self.totals,
+            "curves": self.curves,
+            "noise": self.noise,
+        }
+
+    def load(self, saved: dict[str, Any]) -> None:
+        """In place, since the containers and the early stopping hold `tallies` and `parts`."""
+        self.step, self.totals, self.curves = saved["step"], saved["totals"], saved["curves"]
+        self.noise, self.samples_per_second = saved["noise"], saved["throughput"][1]
+        self.parts[:] = [PartState(**part) for part in saved["stopping"]]
+        for name, tally in saved["tallies"].items():
+            self.tallies[name][:] = tally
+
+
+def _parameter_names(model: nn.Module, optimizer: optim.Optimizer) -> list[str]:
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    return [names[id(parameter)] for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def dump_optimizer(model: nn.Module, optimizer: optim.Optimizer) -> dict[str, Any]:
+    """By the parameters' names, so that it does not depend on fusion or placement."""
+    numbered, names = optimizer.state_dict(), _parameter_names(model, optimizer)
+    return {
+        "optimizer": {names[n]: own for n, own in sorted(numbered["state"].items())},
+        "groups": [group | {"params": [names[n] for n in group["params"]]} for group in numbered["param_groups"]],
+    }
+
+
+def load_optimizer(model: nn.Module, optimizer: optim.Optimizer, saved: dict[str, Any]) -> None:
+    numbers = {name: n for n, name in enumerate(_parameter_names(model, optimizer))}
+    groups = [group | {"params": [numbers[name] for name in group["params"]]} for group in saved["groups"]]
+    states = {numbers[name]: own for name, own in saved["optimizer"].items()}
+    optimizer.load_state_dict({"state": states, "param_groups": groups})
