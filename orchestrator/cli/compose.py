@@ -23,8 +23,10 @@ GROUPS = ("placement", "model", "data", "loss", "optimizer")
 MAX_SWEEP = 1000
 _TOP = [field.name for field in fields(Config) if field.name != "targets"]
 # These name files and columns. Their values are taken as typed, whatever they mean to Hydra's grammar.
-_LITERAL = ("output_dir", "resume", "run", "output", "tracking.uri", "tracking.experiment", "predict.pretrained")
-_LITERAL += tuple(f"data.{name}" for name in ("path", "test_path", "target", "route_by", "sheet"))  # type: ignore[assignment]
+LITERAL = ("output_dir", "resume", "run", "output", "tracking.uri", "tracking.experiment", "predict.pretrained")
+LITERAL += tuple(
+    f"data.{name}" for name in ("path", "test_path", "target", "route_by", "sheet", "delimiter", "encoding")
+)  # type: ignore[assignment]
 
 
 def options_in(group: str, *folders: Path) -> list[str]:
@@ -43,7 +45,7 @@ def sweep(arguments: Sequence[str]) -> list[list[str]]:
     axes = []
     for key, value in map(_pair, arguments):
         try:
-            parsed = None if key in _LITERAL else OverridesParser.create().parse_override(f"{key}={value}")
+            parsed = None if key in LITERAL else OverridesParser.create().parse_override(f"{key}={value}")
         except HydraException as error:
             raise InputError(f"Could not understand {key}={value}: {error}") from None
         values = parsed.sweep_string_iterator() if parsed and parsed.is_sweep_override() else [value]
@@ -67,7 +69,7 @@ def load(arguments: Sequence[str], own: Path | None = None) -> Config:
             raise InputError(f"{group}={pairs[group]} lists several values. Add -m to run each of them.")
         if group in pairs:
             one_of(group, pairs[group], options_in(group, *folders))
-    literal = {key: _unquoted(value) for key, value in pairs.items() if key in _LITERAL}
+    literal = {key: _unquoted(value) for key, value in pairs.items() if key in LITERAL}
     overrides = [f"{k}={v}" if k in GROUPS else f"++{k}={v}" for k, v in pairs.items() if k not in literal]
     overrides += [f"hydra.searchpath=['file://{own.resolve()}']"] if own else []
     try:
@@ -94,7 +96,7 @@ def _unquoted(value: str) -> str | None:
 def _set(tree: dict[str, Any], key: str, value: Any) -> None:
     section, _, name = key.partition(".")
     if name:
-        tree[section][name] = value
+        tree.setdefault(section, {})[name] = value
     else:
         tree[section] = value
 
@@ -106,7 +108,7 @@ def _resumed(tree: dict[str, Any], pairs: dict[str, str]) -> tuple[dict[str, Any
         raise InputError("A resumed run goes on in its own folder. Leave out output_dir, or copy the folder first.")
     earlier: dict[str, str] = {}
     for section, target in stored.pop("targets").items():
-        stored[section] |= target
+        stored[section] = stored.get(section, {}) | target
         earlier |= {f"{section}.{key}": "" for key in target}
     for key in sorted(pairs, key=len):
         section, *rest = key.split(".")
@@ -125,11 +127,11 @@ def _typed(tree: dict[str, Any], pairs: dict[str, str]) -> Config:
         one_of("option", key, _TOP)
     targets = {}
     for section, kind in SECTIONS.items():
-        values = tree[section]
+        values = tree.setdefault(section, {})
         if not isinstance(values, dict):
             raise InputError(f"{section} is a group of options, such as {section}.{fields(kind)[0].name}. See --help.")
         types = {field.name: str(field.type) for field in fields(kind)}
-        if "_target_" in values and section in GROUPS[1:]:
+        if "_target_" in values and section in (*GROUPS[1:], "metric"):
             targets[section], values = _divided(section, values, types, pairs)
         for key, value in values.items():
             if key not in types:
@@ -146,17 +148,27 @@ def _typed(tree: dict[str, Any], pairs: dict[str, str]) -> Config:
 def _divided(section: str, values: dict[str, Any], types: dict[str, str], pairs: dict[str, str]) -> tuple[dict, dict]:
     """A section with a `_target_`, as that target with its arguments, and the options that remain ours."""
     ours = {"data": ("name", "task", "test_fraction", "validation_fraction", "split_seed", "repeats")}
-    ours["data"] += ("folds", "workers")  # type: ignore[assignment]
     ours |= {"optimizer": ("name", "lr", "weight_decay")}  # type: ignore[dict-item]
+    ours |= {"metric": ("name", "mode")}  # type: ignore[dict-item]
     kept = ours.get(section, ("name",))
     # With a `name`, the section began as a built-in file, whose own keys the target has not asked for.
     inherited = [key for key in types if "name" in values and f"{section}.{key}" not in pairs]
     target = {key: value for key, value in values.items() if key not in kept and key not in inherited}
-    return target, {key: value for key, value in values.items() if key in kept}
+    own = {key: value for key, value in values.items() if key in kept}
+    if section == "data":
+        own |= {
+            k: target[k]
+            for k in ("workers", "folds", "flip", "crop")
+            if k in target and type(target[k]).__name__ in types[k]
+        }
+    decay = values.get("weight_decay")
+    if section == "optimizer" and (decay == 0 or (decay == [0] and "optimizer.weight_decay" in pairs)):
+        target["weight_decay"] = 0.0
+    return target, own
 
 
 def _converted(kind: type, values: dict[str, Any], prefix: str) -> Any:
-    text = {key: value for key, value in values.items() if prefix + key in _LITERAL and isinstance(value, str)}
+    text = {key: value for key, value in values.items() if prefix + key in LITERAL and isinstance(value, str)}
     try:
         merged = OmegaConf.merge(OmegaConf.structured(kind), {k: v for k, v in values.items() if k not in text})
         plain: Any = OmegaConf.to_container(merged)

@@ -31,7 +31,7 @@ def _options(command: str) -> str:
     lines = ["groups, as GROUP=NAME or +GROUP=NAME:"]
     lines += [f"  {group:<10} {', '.join(compose.options_in(group, compose.CONF))}" for group in compose.GROUPS]
     lines += [
-        "  Your own model, data, loss or optimizer: GROUP._target_=module.Name GROUP.ARGUMENT=VALUE",
+        "  Your own model, data, loss, metric or optimizer: GROUP._target_=module.Name GROUP.ARGUMENT=VALUE",
         "",
         "keys, with defaults:",
     ]

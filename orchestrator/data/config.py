@@ -8,6 +8,7 @@ DATA = ("digits", "rotated_digits", "fashion_mnist", "table", "images")
 MAX_REPEATS = 1000
 MAX_FOLDS = 100
 MAX_WORKERS = 256
+DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "pipe": "|", "space": " "}
 
 
 @dataclass
@@ -28,11 +29,23 @@ class DataConfig:
     repeats: int = 1
     folds: int = 1  # 1 is no cross-validation
     workers: int = 0  # loader processes; 0 loads in the training process
+    encoding: str | None = None
+    delimiter: str | None = None
+    header: bool | int | None = None  # whether there is one, or its row
+    date_order: str = "auto"
+    scaling: str = "standard"
+    image_size: list[int] = field(default_factory=list)
+    flip: bool = False
+    crop: int = 0  # pixels
 
     def __post_init__(self) -> None:
         one_of("data set", self.name, DATA)
         one_of("data.task", self.task, ("auto", "regression", "classification"))
         one_of("data.decimal", self.decimal, ("auto", "point", "comma"))
+        one_of("data.date_order", self.date_order, ("auto", "day_first", "month_first"))
+        one_of("data.scaling", self.scaling, ("standard", "robust"))
+        self._check_format()
+        self._check_images()
         for name in ("test_fraction", "validation_fraction"):
             if not 0 <= getattr(self, name) < 1:
                 raise InputError(f"data.{name} must be in [0, 1), but is {getattr(self, name)}.")
@@ -40,5 +53,31 @@ class DataConfig:
             raise InputError(f"data.repeats must be from 1 to {MAX_REPEATS}, and data.split_seed from 0 to 2**32 - 1.")
         if not 1 <= self.folds <= MAX_FOLDS:
             raise InputError(f"data.folds must be from 1 (no cross-validation) to {MAX_FOLDS}, but is {self.folds}.")
+        if self.folds > 1 and (self.repeats > 1 or self.validation_fraction):
+            raise InputError(
+                "data.folds makes its own splits and validation rows. Leave out data.repeats and "
+                "data.validation_fraction."
+            )
         if not 0 <= self.workers <= MAX_WORKERS:
             raise InputError(f"data.workers must be from 0 to {MAX_WORKERS}, but is {self.workers}.")
+
+    def _check_images(self) -> None:
+        if len(self.image_size) > 2 or not all(4 <= side <= 1024 for side in self.image_size):
+            raise InputError(f"data.image_size must be [height,width], each from 4 to 1024, but is {self.image_size}.")
+        if not 0 <= self.crop <= 256:
+            raise InputError(f"data.crop must be from 0 to 256 pixels, but is {self.crop}.")
+
+    def _check_format(self) -> None:
+        try:
+            "".encode(self.encoding or "utf-8")
+        except (LookupError, ValueError):
+            raise InputError(
+                f"Unknown data.encoding {self.encoding!r}. Give one such as utf-8, cp1251, latin-1 or shift_jis."
+            ) from None
+        delimiter = DELIMITERS.get(self.delimiter or "comma", self.delimiter or "")
+        if len(delimiter) != 1 or delimiter in '"\r\n':
+            raise InputError(
+                f"data.delimiter must be one character, or comma, semicolon, tab, pipe or space, but is {delimiter!r}."
+            )
+        if type(self.header) is int and self.header < 1:
+            raise InputError(f"data.header must be true, false or a row's number from 1, but is {self.header}.")
