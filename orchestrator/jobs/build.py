@@ -14,7 +14,7 @@ from orchestrator.data.rows import Data, DatasetInfo, from_datasets
 from orchestrator.errors import InputError
 from orchestrator.jobs.config import Config, OptimizerConfig
 from orchestrator.jobs.objective import Objective
-from orchestrator.models.builtin import BUILDERS
+from orchestrator.models import builtin
 from orchestrator.optim.groups import expand, per_member
 from orchestrator.optim.optimizer import optimizer as fused_optimizer
 from orchestrator.randomness import RandomState
@@ -81,7 +81,8 @@ def model(config: Config, facts: DatasetInfo, repeat: int = 0) -> nn.Module:
             f"Training this model needs over {size / 2**30:.0f} GB, more than there is. Lower model.members or "
             "model.hidden."
         )
-    return BUILDERS[name](facts.shape, objective(config, facts).width, members, config.model.hidden)
+    knots = (facts.table or {}).get("knots")
+    return builtin.make(config.model, facts.shape, objective(config, facts).width, members, knots)
 
 
 def optimizer_factory(config: Config) -> "partial[optim.Optimizer]":

@@ -117,10 +117,3 @@ def make(
         return RoutedImages(shape, outputs, members, options.hidden, options.activation, options.dropout)
     container = Routed if options.name == "routed" else Ensemble
     return container([plain_member(options, shape, outputs, knots) for _ in range(members)])
-
-
-def _by_name(name: str):  # type: ignore[no-untyped-def]
-    return lambda shape, outputs, members, hidden: make(ModelConfig(name, hidden=hidden), shape, outputs, members)
-
-
-BUILDERS = {name: _by_name(name) for name in ("branches", "ensemble", "routed")}
