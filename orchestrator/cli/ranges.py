@@ -1,0 +1,212 @@
+"""From the arguments of `search`, with ranges in Hydra's sweep grammar, to a Request."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import ChoiceSweep, IntervalSweep, Override, QuotedString, RangeSweep
+from hydra.errors import HydraException
+
+from orchestrator.cli import compose
+from orchestrator.errors import InputError, choices
+from orchestrator.jobs import folder
+from orchestrator.jobs.config import Config
+from orchestrator.jobs.search import space as spaces
+from orchestrator.jobs.search.config import MAX_TRIALS, Request, SearchConfig
+from orchestrator.jobs.search.space import Choice, Interval, Space
+
+# The built-in keys that can vary: the type of a value, and a valid range.
+_VARIABLE = {
+    "optimizer.lr": (float, "tag(log,interval(1e-4,0.1))"),
+    "optimizer.weight_decay": (float, "0,0.01,0.1"),
+    "optimizer.momentum": (float, "interval(0.5,0.95)"),
+    "model.hidden": (list, "[64],[128,128]"),
+    "model.activation": (str, "relu,gelu"),
+    "model.dropout": (float, "interval(0,0.3)"),
+    "model.bins": (int, "0,8,32"),
+    "seed": (int, "range(0,10)"),
+}
+_STAND_INS = {"model.hidden": "[1]", "model.activation": "relu"}
+_DEFAULTS = asdict(SearchConfig())
+HELP = "\n".join(
+    [
+        "search keys, with defaults (it also chooses epochs, folds and more for the data; see docs/search.md):",
+        *(f"  search.{name}={spaces.text(value)}" for name, value in _DEFAULTS.items()),
+        "",
+        "ranges, on these keys or on an argument of your own model or optimizer; with none, a default space:",
+        *(f"  '{key}={example}'" for key, (_, example) in _VARIABLE.items()),
+    ]
+)
+
+
+def resumes_search(arguments: Sequence[str]) -> bool:
+    """Do the arguments name a search's folder to resume?"""
+    path = _pairs(arguments).get("resume", "").strip("'\"")
+    return path not in ("", "null") and "search" in folder.read_record(Path(path).expanduser())
+
+
+def load(arguments: Sequence[str], own: Path | None = None) -> Request:
+    """`own` is a folder with the user's config files."""
+    pairs = _pairs(arguments)
+    settings = {key.removeprefix("search."): pairs.pop(key) for key in list(pairs) if key.startswith("search.")}
+    space: Space = {}
+    for key, value in pairs.items():
+        if key not in compose.LITERAL and (values := _range(key, value, pairs)) is not None:
+            space[key] = values
+    if not {"model", "model._target_", "resume"} & set(pairs):
+        pairs = {"model": "ensemble"} | pairs
+    # Hydra gets one valid value, only to know that the key was set. Each trial puts its own in that place.
+    pairs |= {key: _STAND_INS.get(key, "0") for key in space}
+    config = compose.load([f"{key}={value}" for key, value in pairs.items()], own)
+
+    stored = _stored(config)
+    for key, values in space.items():
+        space[key] = _checked(config, key, values)
+    for name in ("lr", "weight_decay"):  # train's list of values per member means the same here
+        if len(listed := getattr(config.optimizer, name)) > 1:
+            space[f"optimizer.{name}"] = Choice(list(dict.fromkeys(listed)))
+    config = spaces.at_first_values(config, space)
+    space = dict(sorted((spaces.parse(stored.get("space", {})) | space).items()))
+    search = SearchConfig(**stored.get("options", {}) | {name: _setting(name, v) for name, v in settings.items()})
+    own_files = {f"{group}.*" for group in compose.GROUPS if own and pairs.get(group) in compose.options_in(group, own)}
+    return Request(config, search, space, frozenset({*pairs, *own_files}))
+
+
+def _pairs(arguments: Sequence[str]) -> dict[str, str]:
+    if plain := [argument for argument in arguments if "=" not in argument]:
+        raise InputError(f"Expected KEY=VALUE, but got {plain[0]!r}. See --help.")
+    return dict(argument.lstrip("+").split("=", 1) for argument in arguments)
+
+
+def _stored(config: Config) -> dict[str, Any]:
+    if not config.resume:
+        return {}
+    record = folder.read_record(Path(config.resume).expanduser())
+    if "search" not in record:
+        raise InputError(f"{config.resume} holds a run of `train`, not a search. Continue it with `train resume=...`.")
+    return record["search"]
+
+
+def _setting(name: str, value: str) -> Any:
+    if name not in _DEFAULTS:
+        raise InputError(f"Unknown option 'search.{name}'. {choices(name, _DEFAULTS)}")
+    parsed = _parsed(f"search.{name}", value)
+    if parsed.is_sweep_override():
+        raise _cannot_vary(f"search.{name}")
+    return _plain(parsed.value())
+
+
+def _refusal(key: str, problem: str) -> InputError:
+    if key in _VARIABLE:
+        return InputError(f"The range of {key} {problem}. A valid one is '{key}={_VARIABLE[key][1]}'.")
+    examples = f"'{key}=16,32', '{key}=range(16,65)' and '{key}=interval(0.1,0.5)'"
+    return InputError(f"The range of {key} {problem}. Valid ones are {examples}.")
+
+
+def _cannot_vary(key: str) -> InputError:
+    return InputError(
+        f"{key} cannot vary in a search: give it one value, or a list in brackets if it takes one. What can vary is "
+        f"{', '.join(_VARIABLE)} and any argument of your own model or optimizer, as in "
+        f"'optimizer.lr={_VARIABLE['optimizer.lr'][1]}'."
+    )
+
+
+def _parsed(key: str, value: str) -> Override:
+    try:
+        return OverridesParser.create().parse_override(f"{key}={value}")
+    except HydraException as error:
+        cause = str(error).partition("\nSee https")[0].splitlines()[-1]
+        if key in _VARIABLE or key.startswith(("model.", "optimizer.")):
+            raise _refusal(key, f"is malformed: {value} ({cause})") from None
+        raise InputError(f"Could not understand {key}={value}: {cause}. See --help.") from None
+
+
+def _range(key: str, value: str, pairs: dict[str, str]) -> Choice | Interval | None:
+    """None if the value is an ordinary one."""
+    parsed = _parsed(key, value)
+    if not parsed.is_sweep_override():
+        if key in _VARIABLE and value.strip() in ("", "[]"):
+            raise _refusal(key, "is empty")
+        return None
+    section, _, name = key.partition(".")
+    # A group may name a config file with a `_target_`, so whether it has such an argument is known only later.
+    maybe_own = section in ("model", "optimizer") and bool({section, f"{section}._target_"} & set(pairs))
+    if key not in _VARIABLE and (not maybe_own or name in ("", "name", "_target_")):
+        raise _cannot_vary(key)
+    sweep: Any = parsed.value()
+    if unknown := set(getattr(sweep, "tags", ())) - {"log"}:
+        raise _refusal(key, f"has the tag {min(unknown)!r}, and the only tag is log")
+    if isinstance(sweep, IntervalSweep):
+        return _interval(key, sweep.start, sweep.end, "log" in sweep.tags)
+    if isinstance(sweep, RangeSweep):
+        return _stepped(key, sweep)
+    if not isinstance(sweep, ChoiceSweep):
+        raise _refusal(key, f"is {value}, which lists no values")
+    return _choice(key, [_plain(one) for one in sweep.list])
+
+
+def _interval(key: str, low: float, high: float, log: bool) -> Interval:
+    if not (math.isfinite(low) and math.isfinite(high)):
+        raise _refusal(key, "has an end that is not a finite number")
+    if low >= high:
+        raise _refusal(key, f"is empty, because {low:g} is not below {high:g}")
+    if log and low <= 0:
+        raise _refusal(key, f"is logarithmic, so it must start above 0, not at {low:g}")
+    return Interval(low, high, log, whole=isinstance(low, int))
+
+
+def _stepped(key: str, sweep: RangeSweep) -> Choice | Interval:
+    numbers = sweep.start, sweep.stop, sweep.step
+    if not sweep.step or not all(map(math.isfinite, numbers)):
+        raise _refusal(key, "needs finite ends and a step other than 0")
+    if all(isinstance(number, int) for number in numbers) and sweep.step == 1 and sweep.stop - sweep.start > 1:
+        return _interval(key, sweep.start, sweep.stop - 1, "log" in sweep.tags)
+    if "log" in sweep.tags:
+        raise _refusal(key, "is logarithmic, which needs an interval, or a range of whole numbers with no step")
+    return _choice(key, list(itertools.islice(sweep.range(), MAX_TRIALS + 1)))
+
+
+def _choice(key: str, values: list[Any]) -> Choice:
+    if not values:
+        raise _refusal(key, "is empty")
+    if len(values) > MAX_TRIALS:
+        raise _refusal(key, f"has more than {MAX_TRIALS} values")
+    if any(isinstance(value, float) and not math.isfinite(value) for value in values):
+        raise _refusal(key, "has a value that is not a finite number")
+    return Choice(list({repr(value): value for value in values}.values()))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    if isinstance(value, dict):
+        return {_plain(name): _plain(item) for name, item in value.items()}
+    return value.text if isinstance(value, QuotedString) else value
+
+
+def _checked(config: Config, key: str, values: Choice | Interval) -> Choice | Interval:
+    """The range in the key's own type, if `train` would take each of its values."""
+    if spaces.is_own(config, key):
+        return values
+    if key not in _VARIABLE:
+        raise _cannot_vary(key)
+    kind = _VARIABLE[key][0]
+    if isinstance(values, Interval):
+        if kind in (int, list):
+            values = _interval(key, math.ceil(values.low), math.floor(values.high), values.log)
+        extremes = [values.low, values.high]
+    else:
+        extremes = values.values
+    for value in extremes:
+        parts = value if kind is list and isinstance(value, list) else [value]
+        if not all(type(part) in {float: (int, float), list: (int,)}.get(kind, (kind,)) for part in parts):
+            raise _refusal(key, f"has {spaces.text(value)}, which is of the wrong type")
+        try:
+            spaces.configured(config, {key: value})
+        except InputError as error:
+            raise _refusal(key, f"has a value that cannot be used: {str(error).rstrip('.')}") from None
+    return values

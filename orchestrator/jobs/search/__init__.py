@@ -1,0 +1,1 @@
+"""The `search` command: many configurations trained as the members of fused containers."""

@@ -1,0 +1,92 @@
+"""What a search chooses where the user chose nothing. It depends on the data's size, and never on the clock."""
+
+import math
+from dataclasses import replace
+
+from orchestrator.data.rows import Data
+from orchestrator.jobs.config import Config
+from orchestrator.jobs.search.config import Request
+from orchestrator.jobs.search.space import Choice, Interval, Options, Space, at_first_values, combinations, configured
+from orchestrator.models.embedding import learn_knots
+
+_TRIALS = 64
+_LARGEST_GRID = 1024  # a space with no more combinations is tried whole
+_MOST_FOLDED_ROWS = 20_000  # from here on, one validation set is large enough to rank by
+_ROWS_SEEN = 250_000  # by an MLP that is trained to the end, which sets the epochs
+_EPOCHS = 18, 297  # multiples of 9, so that the rungs are whole ninths
+_USUAL_WIDTH = 400  # inputs and outputs of an MLP, above which it gets fewer epochs
+_MOST_RAMPS = 512  # in the embedding of all numeric columns together
+_SEEDS = 10_000
+
+
+def completed(request: Request, data: Data) -> tuple[Request, Options]:
+    """The request with its gaps filled, and the settings that were filled in. `data` has no folds yet."""
+
+    def is_open(key: str) -> bool:
+        return not {key, f"{key.partition('.')[0]}.*"} & request.given
+
+    config = request.config
+    mlp = config.model.name == "ensemble" and "model" not in config.targets and config.data.name != "images"
+    bins = _bins(data) if mlp else 0
+    settings = _settings(config, data, mlp, bins, is_open("data.folds"))
+    space = request.space
+    if not space:
+        if "optimizer" not in request.given and "optimizer" not in config.targets:
+            settings["optimizer.name"] = "adamw"
+        proposed = _space(configured(config, settings), data, mlp, bins)
+        space = {key: values for key, values in sorted(proposed.items()) if is_open(key) or key == "seed"}
+    settings = {key: value for key, value in settings.items() if is_open(key) and key not in space}
+    size = combinations(space)
+    trials = min(request.search.trials or (size if size <= _LARGEST_GRID else _TRIALS), size)
+    config = at_first_values(configured(config, settings), space)
+    return Request(config, replace(request.search, trials=int(trials)), space, request.given), settings
+
+
+def _settings(config: Config, data: Data, mlp: bool, bins: int, may_fold: bool) -> Options:
+    rows = len(data.train) + len(data.validation or ())
+    settings: Options = {"train.schedule": "cosine"}
+    if config.data.folds == 1 and not config.data.validation_fraction:
+        if mlp and may_fold and rows <= _MOST_FOLDED_ROWS:
+            settings["data.folds"] = min(5, rows)
+        else:
+            settings["data.validation_fraction"] = 0.2 if rows <= _MOST_FOLDED_ROWS else 0.1
+    if config.loss.name == "auto" and data.facts.task == "regression":
+        settings["loss.name"] = "mse"
+    if mlp:
+        width = math.prod(data.facts.shape) + data.facts.outputs
+        epochs = 9 * round(_ROWS_SEEN * min(1, _USUAL_WIDTH / width) / rows / 9)
+        settings["train.epochs"] = min(max(epochs, _EPOCHS[0]), _EPOCHS[1])
+        settings["train.batch_size"] = min(max(2 ** round(math.log2(rows / 16)), 32), 256)
+        settings["model.hidden"] = [128, 128]
+    if mlp and data.facts.table is not None:
+        settings["data.scaling"] = "robust"
+    if bins:
+        settings["model.bins"] = math.ceil(bins / 2)
+    return settings
+
+
+def _bins(data: Data) -> int:
+    """The most intervals that a numeric column gets."""
+    if data.facts.table is None or data.train.tensors is None:
+        return 0
+    numeric = sum(map(bool, learn_knots(data.train.tensors[0][:_MOST_FOLDED_ROWS])))
+    bins = min(32, _MOST_RAMPS // numeric) if numeric else 0
+    return bins if bins > 1 else 0
+
+
+def _space(config: Config, data: Data, mlp: bool, bins: int) -> Space:
+    name = "own" if "optimizer" in config.targets else config.optimizer.name
+    rates = {"sgd": (3e-3, 0.3), "own": (1e-4, 0.1)}.get(name, (1e-3, 2e-2) if mlp else (1e-4, 2e-2))
+    space: Space = {"optimizer.lr": Interval(*rates, log=True)}
+    if name != "own":
+        space["optimizer.weight_decay"] = Interval(*(1e-3, 1.0) if name == "adamw" else (1e-6, 1e-2), log=True)
+    if data.train.tensors is not None:  # else every seed would load batches of its own
+        space["seed"] = Interval(config.seed, min(config.seed + _SEEDS, 2**32) - 1, whole=True)
+    if "model" not in config.targets:
+        space["model.dropout"] = Choice([0.0, 0.1, 0.3])
+    if mlp:
+        space["model.hidden"] = Choice([[64, 64], [128, 128], [128, 128, 128]])
+        space["model.activation"] = Choice(["relu", "silu"])
+    if bins:
+        space["model.bins"] = Choice(sorted({0, max(2, bins // 4), bins}))
+    return space

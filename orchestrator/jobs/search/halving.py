@@ -1,0 +1,171 @@
+"""Successive halving: trials start in waves, and at each rung only a wave's best go on."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from orchestrator.data.rows import Data
+from orchestrator.errors import InputError
+from orchestrator.jobs import build
+from orchestrator.jobs.search import members, sampling
+from orchestrator.jobs.search.config import Request
+from orchestrator.jobs.search.optimizers import PER_MEMBER
+from orchestrator.jobs.search.pack import Outcome, Pack
+from orchestrator.jobs.search.scoring import Scorer, rescaled, rescaled_output
+from orchestrator.jobs.search.space import describe
+from orchestrator.jobs.search.state import Fit, State, Status, Trial, ranked
+from orchestrator.tracking.console import say
+
+CANDIDATES = 32  # the best trials so far keep their weights, for the ensemble
+_KEPT_COPIES = 16  # bytes for each parameter between calls: the weights, the best weights and Adam's moments
+_SHOWN_FAILURES = 5
+
+
+class Halving:
+    """Decides what to train next, and takes in what was trained. It trains nothing itself."""
+
+    def __init__(self, request: Request, folds: Sequence[Data], state: State) -> None:
+        self.request, self.folds, self.state = request, folds, state
+        self.rungs = request.search.rungs(request.config.train.epochs)
+        self.scorer = Scorer(build.objective(request.config, folds[0].facts))
+        targets = [
+            torch.cat([batch[-1] for batch in fold.validation.batches(1024)]) for fold in folds if fold.validation
+        ]
+        self.target = torch.cat([rescaled(own, fold.facts, folds[0].facts) for own, fold in zip(targets, folds)])
+
+    def start_wave(self) -> bool:
+        """Add as many new trials as fit in memory. False if the search has had all its trials."""
+        state, search = self.state, self.request.search
+        assert search.trials is not None
+        left = search.trials - len(state.trials)
+        if not left:
+            return False
+        count = math.ceil(left / math.ceil(left / search.wave))  # waves of one size, so that no trial has few rivals
+        wave: list[Trial] = []
+        taken = 0
+        for options in itertools.islice(sampling.proposals(self.request, state.trials), count):
+            trial = self._measured(Trial(len(state.trials) + len(wave), options))
+            taken += _KEPT_COPIES * trial.parameters * len(self.folds)
+            taken += 4 * len(self.target) * self.scorer.objective.width
+            if wave and taken > state.wave_bytes:
+                break
+            wave.append(trial)
+        failed = [trial for trial in wave if trial.status == Status.FAILED]
+        if len(failed) == search.trials or (not state.trials and len(failed) == len(wave)):
+            raise InputError(
+                f"No trial can be built. With {describe(failed[0].options)}: {failed[0].error}\nAn interval gives "
+                "fractions; for whole numbers write a range, such as 'model.width=range(16,65)'."
+            )
+        for trial in failed[:_SHOWN_FAILURES]:
+            say(f"Trial {trial.number} ({describe(trial.options)}) is left out: {trial.error}")
+        state.wave_start, state.rung = len(state.trials), 0
+        state.trials += wave
+        return True
+
+    def _measured(self, trial: Trial) -> Trial:
+        try:
+            trial.parameters, trial.training_bytes = members.measure(self.request.config, trial.options, self.folds[0])
+        except Exception as error:  # such as a width that the number of heads does not divide
+            trial.status, trial.error = Status.FAILED, f"{type(error).__name__}: {error}"
+        else:
+            trial.fits = [Fit() for _ in self.folds]
+        return trial
+
+    def packs(self) -> list[Callable[[], Pack | None]]:
+        """The work up to the next rung. Each gives what is left of its pack when it is called, or None."""
+        groups = self._groups()
+        return [self._remainder(fold, trials) for trials in groups for fold in range(len(self.folds))]
+
+    def _groups(self) -> list[list[Trial]]:
+        """The running trials, divided into those that can share a container. Look-alikes are kept together."""
+        sharing = defaultdict(list)
+        for trial in self.state.running():
+            apart = [key for key in trial.options if key.startswith("optimizer.") and key not in PER_MEMBER]
+            sharing[repr([trial.options.get(key) for key in ("model.bins", *apart)])].append(trial)
+        groups = []
+        for trials in sharing.values():
+            trials.sort(key=lambda trial: (trial.options.get("model.activation", ""), trial.parameters))
+            total = sum(trial.training_bytes + 8 * len(self.folds[0].train) for trial in trials)  # and its row order
+            count = max(math.ceil(total / self.state.pack_bytes), math.ceil(self.state.fewest_packs / len(sharing)))
+            parts = defaultdict(list)
+            filled = 0
+            for trial in trials:
+                parts[filled * count // total].append(trial)
+                filled += trial.training_bytes + 8 * len(self.folds[0].train)
+            groups += parts.values()
+        return groups
+
+    def _remainder(self, fold: int, trials: list[Trial]) -> Callable[[], Pack | None]:
+        until = self.rungs[self.state.rung]
+
+        def remainder() -> Pack | None:
+            left = [t for t in trials if t.fits[fold].status == Status.RUNNING and t.fits[fold].epoch < until]
+            numbers, options = [trial.number for trial in left], [trial.options for trial in left]
+            return Pack(fold, numbers, options, [trial.fits[fold] for trial in left], until) if left else None
+
+        return remainder
+
+    def take(self, pack: Pack, outcome: Outcome) -> None:
+        for number, fit in zip(pack.numbers, outcome.fits):
+            self.state.trials[number].fits[pack.fold] = fit
+        self.state.steps += outcome.steps * len(pack.numbers)
+        self.state.rows += outcome.rows * len(pack.numbers)
+        self.state.recorded |= outcome.recorded
+
+    def rung_progress(self) -> float:
+        """The share of the training up to the next rung that is done."""
+        start, end = [0, *self.rungs][self.state.rung : self.state.rung + 2]
+        fits = [fit for trial in self.state.running() for fit in trial.fits]
+        done = sum(fit.epoch - start if fit.status == Status.RUNNING else end - start for fit in fits)
+        return done / (len(fits) * (end - start)) if fits else 1.0
+
+    def end_rung(self) -> None:
+        """Score the running trials, and stop all but the best of them."""
+        state, entered = self.state, self.state.running()
+        for trial in entered:
+            self._score(trial)
+        going_on = math.ceil(len(entered) / self.request.search.halving)
+        for trial in ranked(state.running())[going_on:]:
+            trial.status = Status.STOPPED
+        for trial in entered:
+            for fit in trial.fits if trial.status != Status.RUNNING else ():
+                fit.weights = fit.optimizer = None
+        holding = ranked(trial for trial in state.trials if trial.fits)
+        for place, trial in enumerate(holding):
+            if trial.status == Status.DIVERGED or (place >= CANDIDATES and trial.status != Status.RUNNING):
+                trial.fits = []
+        state.rung += 1
+
+    def _score(self, trial: Trial) -> None:
+        trial.epochs = max(fit.epoch for fit in trial.fits)
+        if diverged := [fit.epoch for fit in trial.fits if fit.status == Status.DIVERGED]:
+            trial.status, trial.epochs = Status.DIVERGED, min(diverged)
+            trial.loss, trial.accuracy, trial.best_epochs = math.inf, None, []
+            return
+        output = self.output(trial)
+        (trial.loss,) = self.scorer.losses(output.unsqueeze(0), self.target)
+        if self.scorer.objective.name == "cross_entropy":
+            trial.accuracy = (output.argmax(1) == self.target).double().mean().item()
+        trial.best_epochs = [fit.best_epoch for fit in trial.fits]
+        trial.history.append((trial.epochs, trial.loss))
+        if all(fit.status == Status.FINISHED for fit in trial.fits):
+            trial.status = Status.FINISHED
+
+    def output(self, trial: Trial) -> Tensor:
+        """For the validation rows of every fold, each from the fit that did not train on them."""
+        loss, common = self.scorer.objective.name, self.folds[0].facts
+        outputs = [(fit.best_output, fold.facts) for fit, fold in zip(trial.fits, self.folds)]
+        return torch.cat([rescaled_output(own, loss, facts, common) for own, facts in outputs if own is not None])
+
+    def select(self) -> tuple[list[Trial], float]:
+        """The greedy ensemble, in which a trial may occur several times and the best comes first; and its loss."""
+        candidates = ranked(trial for trial in self.state.trials if trial.fits)
+        if not candidates:
+            raise InputError("Every trial diverged. Lower the range of optimizer.lr, or set train.clip.")
+        outputs = [self.output(trial) for trial in candidates]
+        picks, loss = self.scorer.greedy(outputs, self.target, self.request.search.ensemble)
+        return [candidates[n] for n in picks], loss

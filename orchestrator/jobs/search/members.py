@@ -1,0 +1,68 @@
+"""From a trial's options to its member and its optimiser's arguments."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from orchestrator import trees
+from orchestrator.data.rows import Data, DatasetInfo
+from orchestrator.errors import InputError
+from orchestrator.jobs import build
+from orchestrator.jobs.config import Config
+from orchestrator.jobs.search.space import Options, configured
+from orchestrator.models.embedding import PiecewiseLinear
+
+_COPIES = 4  # of the weights while training: themselves, their gradient and Adam's two moments
+
+
+class Member(NamedTuple):
+    """An embedding has no parameter, so trials with the same one share its work, and only their bodies are fused."""
+
+    embedding: PiecewiseLinear | None
+    body: nn.Module
+
+    def whole(self) -> nn.Module:
+        return self.body if self.embedding is None else nn.Sequential(self.embedding, *self.body.children())
+
+
+def member(config: Config, options: Options, facts: DatasetInfo) -> Member:
+    """With the first weights that `train` gives it. Of model=ensemble, a trial is one member."""
+    own = configured(config, options)
+    if own.model.name != "ensemble" or "model" in own.targets:
+        return Member(None, build.model(own, facts))
+    (made,) = build.model(replace(own, model=replace(own.model, members=1)), facts).children()
+    first, *rest = made.children()
+    return Member(first, nn.Sequential(*rest)) if isinstance(first, PiecewiseLinear) else Member(None, made)
+
+
+def optimizer_arguments(config: Config, options: Options) -> tuple[Any, dict[str, Any]]:
+    """The optimiser's class and keyword arguments."""
+    kind, arguments = build.optimizer_factory(configured(config, options)).args
+    if "optimizer.weight_decay" in options:  # `train` leaves 0 to the default of an optimiser of the user's
+        arguments = arguments | {"weight_decay": options["optimizer.weight_decay"]}
+    return kind, arguments
+
+
+def measure(config: Config, options: Options, data: Data) -> tuple[int, int]:
+    """The member's parameters, and the bytes that it takes to train. Raises whatever its options make it raise."""
+    made = member(config, options, data.facts).whole()
+    *inputs, target = data.train.take(torch.arange(min(len(data.train), config.train.batch_size)))
+    saved: dict[int, int] = {}
+
+    def note(tensor: Tensor) -> None:
+        if tensor.layout == torch.strided:
+            saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda _: None):
+        output = made(*inputs)
+    if build.objective(config, data.facts).checked(output, len(target)).dim() == 3:
+        raise InputError(
+            "The model returned the outputs of an ensemble. A trial is one member: give that as the model."
+        )
+    kind, arguments = optimizer_arguments(config, options)
+    kind(made.parameters(), **arguments)
+    batch = sum(tensor.nbytes for tensor in trees.tensors(inputs))
+    weights = sum(parameter.nbytes for parameter in made.parameters())
+    return sum(p.numel() for p in made.parameters()), _COPIES * weights + sum(saved.values()) + batch

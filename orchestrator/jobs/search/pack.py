@@ -1,0 +1,168 @@
+"""Training a pack: some trials on one fold, as the members of one container.
+
+A pack's state goes in and comes out as plain values, and the container lasts only as long as the call. So the same code
+runs here and on a worker, a trial that has ended is simply absent from the next call, and where a call ends has no
+effect on the result.
+"""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from orchestrator.containers.ensemble import Ensemble, Split
+from orchestrator.data.rows import Data
+from orchestrator.jobs import build
+from orchestrator.jobs.config import Config
+from orchestrator.jobs.search import members
+from orchestrator.jobs.search.batches import Batches
+from orchestrator.jobs.search.optimizers import PackOptimizer
+from orchestrator.jobs.search.scoring import Scorer
+from orchestrator.jobs.search.space import Options
+from orchestrator.jobs.search.state import Fit, Status
+from orchestrator.optim.clip import clip_grad_norm_
+from orchestrator.placement.settings import applied
+
+SLICE_SECONDS = 10.0  # a call returns at the first epoch's end after this, so that its work can be saved
+_VALIDATIONS = 40  # in a whole training, at most, beside those at the rungs
+_DIVERGED = 1000  # times the loss before training (or 1, if that is more)
+
+
+@dataclass(frozen=True)
+class Pack:
+    fold: int
+    numbers: list[int]  # of the trials
+    options: list[Options]
+    fits: list[Fit]  # all at one epoch
+    until: int  # the epoch of the next rung
+
+
+@dataclass(frozen=True)
+class Outcome:
+    fits: list[Fit]
+    steps: int  # of each member, as are the rows
+    rows: int
+    recorded: bool
+
+
+@dataclass(frozen=True)
+class Trainer:
+    config: Config
+    folds: Sequence[Data]
+
+    def __call__(self, device: torch.device, pack: Pack, stop: Callable[[], bool] = lambda: False) -> Outcome | None:
+        """Train until the rung, a member's end or the end of the time slice. None if `stop` gave true meanwhile."""
+        training = _Training(self.config, self.folds[pack.fold], pack, device)
+        with applied(training.container, self.config.placement):
+            return training.run(stop)
+
+
+class _Training:
+    def __init__(self, config: Config, data: Data, pack: Pack, device: torch.device) -> None:
+        self.config, self.data, self.pack, self.device = config, data, pack, device
+        self.scorer = Scorer(build.objective(config, data.facts))
+        self.fits = [replace(fit) for fit in pack.fits]
+        self.members: list[nn.Module] = []
+        for options, fit in zip(pack.options, self.fits):
+            embedding, body = members.member(config, options, data.facts)
+            if any(map(nn.parameter.is_lazy, body.parameters())):
+                with torch.no_grad():  # now, while the generator is in this trial's own state
+                    body.eval()(*data.train.take(torch.arange(2))[:-1])
+            if fit.weights is not None:
+                body.load_state_dict(fit.weights)
+            self.members.append(body.to(device))
+        seeds = [options.get("seed", config.seed) for options in pack.options]
+        self.batches = Batches(data.train, seeds, config.train.batch_size, embedding, device)
+        self.container = (Ensemble if self.batches.shared else Split)(self.members)
+        self.optimizer = PackOptimizer(config, self.container, pack.options, [fit.optimizer for fit in self.fits])
+
+    def run(self, stop: Callable[[], bool]) -> Outcome | None:
+        options, began = self.config.train, time.monotonic()
+        first = epoch = self.fits[0].epoch
+        if not first:
+            for fit, loss in zip(self.fits, self._validate()[1]):
+                fit.first_loss = loss
+        self.container.train()
+        step = self._step
+        while epoch < self.pack.until and all(fit.status == Status.RUNNING for fit in self.fits):
+            if epoch > first and time.monotonic() - began > SLICE_SECONDS:
+                break
+            entropy = [self.config.seed, self.pack.fold, self.pack.numbers[0], epoch]
+            build.seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
+            cosine = (1 + math.cos(math.pi * epoch / options.epochs)) / 2
+            self.optimizer.scale_rates(cosine if options.schedule == "cosine" else 1.0)
+            for arguments in self.batches.of_epoch(epoch):
+                step(*arguments)
+                if stop():
+                    return None
+            epoch += 1
+            if options.patience or epoch == self.pack.until or epoch % math.ceil(options.epochs / _VALIDATIONS) == 0:
+                self._judge(epoch)
+                self.container.train()
+        for member, fit, state in zip(self.members, self.fits, self.optimizer.states()):
+            going_on = fit.status == Status.RUNNING
+            fit.epoch = epoch
+            fit.weights, fit.optimizer = (_weights(member), state) if going_on else (None, None)
+        done = epoch - first
+        return Outcome(self.fits, done * self.batches.per_epoch, done * len(self.data.train), False)
+
+    def _precision(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.config.train.precision == "bf16")
+
+    def _step(self, *arguments: Any) -> None:
+        *inputs, target = self.batches.gather(*arguments)
+        self.optimizer.zero_grad()
+        with self._precision():
+            outputs = self.container(*inputs)
+        self._summed_loss(outputs, target).backward()
+        if self.config.train.clip is not None:
+            clip_grad_norm_(self.container, self.config.train.clip, per_member=True)
+        self.optimizer.step()
+
+    def _summed_loss(self, outputs: Tensor, target: Tensor) -> Tensor:
+        """The sum of the members' losses, which gives each member the gradient of its own."""
+        objective = self.scorer.objective
+        if objective.own is not None:
+            targets = [target] * len(outputs) if self.batches.shared else target
+            return torch.stack([objective.losses(output, own) for output, own in zip(outputs, targets)]).sum()
+        outputs = outputs.unsqueeze(-1) if outputs.dim() == 2 else outputs
+        if self.batches.shared:
+            return objective.losses(outputs, target).sum()
+        return objective.losses(outputs.flatten(0, 1), target.flatten(0, 1)) * len(outputs)
+
+    @torch.no_grad()
+    def _validate(self) -> tuple[Tensor, list[float]]:
+        """The outputs, M x validation rows x width, and each member's loss."""
+        assert self.data.validation is not None
+        self.container.eval()
+        outputs, targets = [], []
+        for *inputs, target in self.data.validation.batches(4 * self.config.train.batch_size):
+            with self._precision():
+                output = self.container(*self.batches.for_all_members(inputs))
+            outputs.append(output.reshape(len(output), len(target), -1).cpu())
+            targets.append(target)
+        joined = torch.cat(outputs, 1)
+        joined = joined.float() if joined.dtype == torch.bfloat16 else joined
+        return joined, self.scorer.losses(joined, torch.cat(targets))
+
+    def _judge(self, epoch: int) -> None:
+        options = self.config.train
+        for member, fit, output, loss in zip(self.members, self.fits, *self._validate()):
+            if not loss <= _DIVERGED * max(1.0, abs(fit.first_loss)) or not output.isfinite().all():
+                fit.status = Status.DIVERGED
+                continue
+            if loss < fit.best_loss:
+                fit.best_loss, fit.best_epoch = loss, epoch
+                fit.best_weights, fit.best_output = _weights(member), output.clone()
+            if epoch == options.epochs or (options.patience and epoch - fit.best_epoch >= options.patience):
+                fit.status = Status.FINISHED
+
+
+def _weights(member: nn.Module) -> dict[str, Tensor]:
+    return {name: value.detach().to("cpu", copy=True) for name, value in member.state_dict().items()}

@@ -1,0 +1,78 @@
+"""Before any training: refusing what a search cannot do, and reading its data."""
+
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from orchestrator.data.rows import Data
+from orchestrator.errors import InputError
+from orchestrator.jobs import build, folder
+from orchestrator.jobs.config import from_stored
+from orchestrator.jobs.search import defaults
+from orchestrator.jobs.search import space as spaces
+from orchestrator.jobs.search.config import Request, SearchConfig
+from orchestrator.models.embedding import learn_knots
+from orchestrator.tracking.console import say
+
+
+def prepared(request: Request) -> tuple[Request, list[Data]]:
+    """The request with every default chosen, and its folds. With one validation set there is one fold."""
+    _refuse_unsupported(request)
+    config = request.config
+    if not config.resume:
+        whole = replace(config, data=replace(config.data, folds=1), train=replace(config.train, patience=None))
+        request, settings = defaults.completed(request, build.data(whole))
+        say(f"Chosen for this data: {spaces.describe(settings) or 'nothing'}")
+        config = request.config
+    folds = [build.data(config, fold) for fold in range(config.data.folds)]
+    if folds[0].validation is None:
+        raise InputError("A search chooses on validation rows. Set data.folds=5 or data.validation_fraction=0.2.")
+    if "model.bins" in request.space or config.model.bins:
+        folds = [_with_knots(fold) for fold in folds]
+    for note in folds[0].notes:
+        say(note)
+    return request, folds
+
+
+def _refuse_unsupported(request: Request) -> None:
+    config = request.config
+    if config.data.repeats > 1:
+        raise InputError("A search scores its test rows once, so it takes no data.repeats. Use data.folds=5.")
+    if config.train.bootstrap:
+        raise InputError(
+            "A search takes no train.bootstrap. Its ensemble is varied by data.folds and 'seed=range(0,10)'."
+        )
+    if config.model.name == "ensemble" and "model" not in config.targets and config.model.members not in (None, 1):
+        raise InputError("In a search each trial is one member. Leave out model.members, and set search.trials.")
+
+
+def _with_knots(data: Data) -> Data:
+    if data.facts.table is None or data.train.tensors is None:
+        raise InputError("model.bins embeds a table's numeric columns, and this data is no table. Leave it out.")
+    table = data.facts.table | {"knots": learn_knots(data.train.tensors[0])}
+    return replace(data, facts=replace(data.facts, table=table))
+
+
+def description(request: Request, folds: list[Data]) -> dict[str, Any]:
+    """The "search" entry of run.json."""
+    facts = [asdict(fold.facts) for fold in folds]
+    return {"options": asdict(request.search), "space": spaces.dump(request.space), "folds": facts}
+
+
+def identity(folds: list[Data]) -> dict[str, str | None]:
+    parts = {"train": folds[0].train, "validation": folds[0].validation, "test": folds[0].test}
+    return {f"{name} data": None if rows is None else rows.digest() for name, rows in parts.items()}
+
+
+def require_same_job(path: Path, request: Request) -> None:
+    record = folder.read_record(path)
+    stored = record["search"]
+    then = Request(from_stored(record["config"]), SearchConfig(**stored["options"]), spaces.parse(stored["space"]))
+    folder.require_same(path, _job_of(then), _job_of(request))
+
+
+def _job_of(request: Request) -> dict[str, Any]:
+    """The epochs set the rungs, so unlike in `train` they may not grow. The ensemble can be picked anew."""
+    job = folder.job_of(request.config) | {"train.epochs": request.config.train.epochs}
+    job |= {f"search.{name}": value for name, value in asdict(request.search).items() if name != "ensemble"}
+    return job | {f"the range of {key}": values for key, values in spaces.dump(request.space).items()}

@@ -1,0 +1,97 @@
+"""Judging outputs on validation rows, and picking an ensemble from them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from orchestrator.data.rows import DatasetInfo
+from orchestrator.jobs.objective import Objective
+from orchestrator.jobs.training.evaluation import Evaluation
+
+
+def rescaled(values: Tensor, source: DatasetInfo, to: DatasetInfo) -> Tensor:
+    """Targets or means that were standardised as in `source`, as if they had been standardised as in `to`."""
+    if (source.center, source.scale) == (to.center, to.scale):
+        return values
+    return values * (source.scale / to.scale) + (source.center - to.center) / to.scale
+
+
+def rescaled_output(output: Tensor, loss: str, source: DatasetInfo, to: DatasetInfo) -> Tensor:
+    """A fold's output (... x width) in the units of `to`. Each fold standardises the target by its own rows."""
+    if loss != "gaussian_nll" or (source.center, source.scale) == (to.center, to.scale):
+        return rescaled(output, source, to)
+    mean, spread = output.chunk(2, -1)
+    variance = F.softplus(spread) * (source.scale / to.scale) ** 2
+    return torch.cat([rescaled(mean, source, to), _spread(variance)], -1)
+
+
+def _spread(variance: Tensor) -> Tensor:
+    """The inverse of softplus."""
+    variance = variance.clamp(min=1e-12)
+    return variance + (-(-variance).expm1()).log()
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """A *loss* is what is minimised, and a *score* is the same thing as the user reads it."""
+
+    objective: Objective
+
+    @property
+    def name(self) -> str:
+        if self.objective.metric is not None:
+            return self.objective.metric.name
+        if self.objective.own is not None:
+            return "loss"
+        return "rmse" if self.objective.name == "mse" else "nll"
+
+    def losses(self, outputs: Tensor, target: Tensor) -> list[float]:
+        """One for each of M outputs, which are M x B x width. The user's metric, if any, stands in for the loss."""
+        return Evaluation(self.objective, outputs, target, None).scores()
+
+    def score(self, loss: float) -> float:
+        objective = self.objective
+        if objective.metric is not None:
+            return -loss if objective.metric.mode == "max" else loss
+        if objective.own is not None:
+            return loss
+        scale = objective.facts.scale
+        return math.sqrt(loss) * scale if objective.name == "mse" else loss + math.log(scale)
+
+    def greedy(self, outputs: Sequence[Tensor], target: Tensor, most: int) -> tuple[list[int], float]:
+        """The places in `outputs` of an ensemble, and its loss. The first output must be the best.
+
+        Each round adds the output that helps most, even one that is in already, which raises its weight. The result is
+        the best ensemble of any round (Caruana and others, "Ensemble selection from libraries of models", 2004).
+        """
+        parts = [self._additive(output) for output in outputs]
+        picks, total = [0], parts[0]
+        best_size, best_loss = 1, self.losses(outputs[0].unsqueeze(0), target)[0]
+        for size in range(2, most + 1):
+            losses = [self.losses(self._output((total + part) / size).unsqueeze(0), target)[0] for part in parts]
+            picks.append(int(torch.tensor(losses).nan_to_num(math.inf).argmin()))
+            total = total + parts[picks[-1]]
+            if losses[picks[-1]] < best_loss - 1e-6 * abs(best_loss):  # a gain from rounding alone is none
+                best_size, best_loss = size, losses[picks[-1]]
+        return picks[:best_size], best_loss
+
+    def _additive(self, output: Tensor) -> Tensor:
+        """The form in which the mean of several outputs is their mixture: probabilities, or moments."""
+        if self.objective.name == "cross_entropy":
+            return output.double().softmax(-1)
+        if self.objective.name == "mse":
+            return output.double()
+        mean, spread = output.double().chunk(2, -1)
+        return torch.cat([mean, F.softplus(spread) + mean.square()], -1)
+
+    def _output(self, mixed: Tensor) -> Tensor:
+        if self.objective.name == "cross_entropy":
+            mixed = mixed.log()
+        elif self.objective.name == "gaussian_nll":
+            mean, second_moment = mixed.chunk(2, -1)
+            mixed = torch.cat([mean, _spread(second_moment - mean.square())], -1)
+        return mixed.float()
