@@ -98,7 +98,6 @@ def test_everything_is_learnt_from_the_training_rows(work):
         ),
         (CLEAN, {"target": "prize"}, "no column 'prize'.*Did you mean 'price'"),
         (CLEAN, {"route_by": "PRICE"}, "both column 'price'"),
-        (edited(7, "price", ""), {}, "'price'.*missing in row 7"),
         (edited(8, "area", "inf"), {}, "Row 8, column 'area'.*infinity"),
         (edited(9, "area", "about 50"), {}, "Row 9, column 'area'.*'about 50'"),
         (edited(5, "price", "1,5"), {}, "Row 5.*no name"),
@@ -129,6 +128,12 @@ def test_bad_tables_name_the_column_and_row(work, content, options, message):
 def test_a_point_before_three_digits(work, first, options, mean):
     data = load(f"x;price\n{first};1.500\n2;2.500\n", test_fraction=0, task="regression", **options)
     assert data.facts.center == mean
+
+
+def test_rows_with_no_target_are_skipped_and_counted(work):
+    gap = load(edited(7, "price", "NA"))
+    assert any("Skipped 1 of 60 rows" in note and "row 7" in note for note in gap.notes)
+    assert_close(gap.train.tensors, load("\n".join([HEADER, *ROWS[:5], *ROWS[6:]])).train.tensors)
 
 
 def test_ordinals_and_bands_are_categories(work):

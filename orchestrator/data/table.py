@@ -1,218 +1,253 @@
 """From a table to tensors. Everything is learnt from the training rows, and stored so that prediction repeats it."""
 
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
-import torch
-from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from orchestrator.data import cells, sheets
+from orchestrator.data import features, kinds, parsing, sheets, stored, targets
 from orchestrator.data.config import DataConfig
+from orchestrator.data.kinds import Kind
+from orchestrator.data.problems import Problems
 from orchestrator.data.rows import Data, DatasetInfo, Rows, split
 from orchestrator.data.sheets import Sheet
-from orchestrator.errors import InputError, choices
+from orchestrator.data.stored import encode
+from orchestrator.errors import InputError
 
-MAX_CATEGORIES = 100  # the commonest of a text column; the others share the all-zero code
-MAX_NAMES = 10_000  # classes, or labels
-MAX_VALUES = 1_000_000_000  # rows x encoded features
-_FEW_WHOLE_NUMBERS = 10  # a numeric target with no more values than this holds classes
+__all__ = ["Table", "encode", "load", "read"]
 
 
-def mark_of(sheet: Sheet, config: DataConfig) -> str | None:
-    mark = {"point": ".", "comma": ","}.get(config.decimal) or cells.decimal_mark(sheet.frame)
-    if mark is None and sheet.delimiter != ",":
-        cells.refuse_doubtful_points(sheet.frame, sheet.path)
-    return mark
+@dataclass
+class Table:
+    """A table that is read and parsed once, to learn a preprocessing from any of its rows.
+
+    Rows are given as arrays of positions, from 0 to `len(table)`. Those with no target are not among them.
+    """
+
+    config: DataConfig
+    sheet: Sheet
+    target: str
+    route: str | None = None
+    classes: list[str] | None = None
+    kinds: dict[str, Kind] = field(default_factory=dict)  # of the columns that may become features
+    values: dict[str, Any] = field(default_factory=dict)  # of those, the target and the route
+    test: tuple[Sheet, dict[str, Any]] | None = None  # data.test_path's sheet and values
+
+    def __len__(self) -> int:
+        return len(self.sheet.frame)
+
+    @property
+    def strata(self) -> np.ndarray | None:
+        """Each row's class, or None for regression."""
+        if self.classes is None:
+            return None
+        return parsing.known(self.sheet, self.target, self.values[self.target], self.classes, "class")
+
+    def split(self, repeat: int) -> list[np.ndarray]:
+        """The training, validation and test rows."""
+        return split(len(self), self.config, repeat, with_test=self.test is None)
+
+    def learn(self, train: np.ndarray, like: DatasetInfo | None = None) -> DatasetInfo:
+        """With `like`, its columns, categories and labels are kept, and only centres and scales are learnt."""
+        if like is None:
+            facts = self._layout(train)
+        else:
+            assert like.table is not None
+            learnt = [features.rescaled(one, self.values[one["name"]], train) for one in like.table["features"]]
+            facts = replace(like, table=like.table | {"features": learnt})
+        if self.classes is not None:
+            return facts
+        known = self.values[self.target][train]
+        return replace(facts, center=float(known.mean()), scale=float(known.std()) or 1.0)
+
+    def _layout(self, train: np.ndarray) -> DatasetInfo:
+        robust = self.config.scaling == "robust"
+        learnt = [one for name in self.kinds for one in features.learn(name, self.values[name], train, robust)]
+        if not learnt:
+            raise InputError(
+                f"{self.sheet.path} has no usable column beside the target {self.target!r}: the others are ignored, "
+                "empty, or text that hardly ever repeats."
+            )
+        width = sum(map(features.width, learnt))
+        features.require_values(len(self), width)
+        labels = targets.names(self.sheet.column(self.route), self.values[self.route], train) if self.route else None
+        task, outputs = ("classification", len(self.classes)) if self.classes else ("regression", 1)
+        return DatasetInfo(task, outputs, [width], labels, self.classes, table=self._record(learnt))
+
+    def _record(self, learnt: list[features.Feature]) -> dict[str, Any]:
+        """`facts.table`. How the file was written settles what a short file to predict for leaves in doubt."""
+        sheet = self.sheet
+        return {
+            "features": learnt,
+            "target": self.target,
+            "route_by": self.route,
+            "columns": list(sheet.frame.columns),
+            "header": sheet.has_header,
+            "encoding": sheet.encoding,
+            "delimiter": sheet.delimiter,
+            "decimal": sheet.decimal,
+        }
+
+    def rows(self, facts: DatasetInfo, positions: np.ndarray) -> Rows | None:
+        return _rows(self.sheet, self.values, facts, positions)
+
+    def data(
+        self, train: np.ndarray, validation: np.ndarray, test: np.ndarray, like: DatasetInfo | None = None
+    ) -> Data:
+        """Learns from `train`. The test rows are data.test_path's, if there is one."""
+        return self.encoded(self.learn(train, like), train, validation, test)
+
+    def encoded(self, facts: DatasetInfo, train: np.ndarray, validation: np.ndarray, test: np.ndarray) -> Data:
+        training, notes = self.rows(facts, train), self._notes(facts)
+        assert training is not None
+        if self.test is None:
+            return Data(training, self.rows(facts, validation), self.rows(facts, test), facts, notes)
+        sheet, values = self.test
+        tested = _rows(sheet, values, facts, np.arange(len(sheet.frame)))
+        return Data(training, self.rows(facts, validation), tested, facts, [*notes, str(sheet), *sheet.notes])
+
+    def _notes(self, facts: DatasetInfo) -> list[str]:
+        assert facts.table is not None
+        used = {feature["name"]: stored.kind_of(feature) for feature in facts.table["features"]}
+        text, dates = ([name for name in used if used[name] is kind] for kind in (Kind.TEXT, Kind.DATES))
+        task = f"classification into {facts.outputs} classes" if facts.classes else "regression"
+        summary = (
+            f"Target {self.target!r}: {task} (data.task changes that). {len(used) - len(text) - len(dates)} numeric "
+            f"columns; text columns: {text or 'none'}" + (f"; date columns: {dates}." if dates else ".")
+        )
+        notes = [str(self.sheet), summary, *self.sheet.notes]
+        for name, kind in self.kinds.items():
+            if name not in used:
+                why = "it holds codes that" if kind is Kind.CODES else "it is empty, or its values"
+                notes.append(f"Column {name!r} is left out: {why} hardly ever repeat.")
+            elif kind in (Kind.CODES, Kind.FEW):
+                notes.append(f"Column {name!r} is read as categories: it holds {kind.value}.")
+            elif kind is Kind.DATES and (order := self.values[name].order):
+                notes.append(f"Column {name!r} is read as dates with the {order.replace('_', ' ')}.")
+        return notes
 
 
-def load(config: DataConfig, repeat: int, labelled: bool | None) -> Data:
+def _rows(sheet: Sheet, values: dict[str, Any], facts: DatasetInfo, positions: np.ndarray) -> Rows | None:
+    if not len(positions):
+        return None
+    inputs = stored.inputs(sheet, values, facts, positions)
+    return Rows(TensorDataset(*inputs, stored.targets(sheet, values, facts, positions)))
+
+
+def load(
+    config: DataConfig, repeat: int, labelled: bool | None, loss: str = "auto", facts: DatasetInfo | None = None
+) -> Data:
+    """One split of the table. With `facts`, a stored run's preprocessing is used and nothing is learnt."""
+    table = read(config, labelled, loss, facts)
+    parts = table.split(repeat)
+    return table.data(*parts) if facts is None else table.encoded(facts, *parts)
+
+
+def read(config: DataConfig, labelled: bool | None, loss: str = "auto", facts: DatasetInfo | None = None) -> Table:
+    """Raises one InputError with every problem.
+
+    `labelled` is whether the model takes a label, or None if that is not known. With `facts`, the columns are parsed
+    as that run parsed them.
+    """
     if not config.path or not config.target:
         raise InputError("data=table needs data.path=FILE and data.target=COLUMN.")
     if labelled and not config.route_by:
         raise InputError("model=routed needs data.route_by=COLUMN: the column whose value chooses each row's member.")
-    sheet = sheets.read(config.path, config.sheet)
-    mark, notes = mark_of(sheet, config), []
-    target = sheet.find(config.target, "the target")
-    route = sheet.find(config.route_by, "named by data.route_by") if config.route_by else None
-    if route == target:
-        raise InputError(
-            f"data.route_by and data.target are both column {target!r}: the label would give the answer away."
-        )
-    categorical = {sheet.find(name, "named by data.categorical") for name in config.categorical}
-    if route and labelled is False:
-        notes.append(f"This model takes no label, so {route!r} is an ordinary text column. model=routed routes by it.")
-        categorical, route = categorical | {route}, None
-    ignored = {target, route, "", *(sheet.find(name, "named by data.ignore") for name in config.ignore)}
-    parts = split(len(sheet.frame), config, repeat, with_test=not config.test_path)
-
-    features, parsed = [], {}
-    for name in (name for name in sheet.frame.columns if name not in ignored):
-        column = sheet.frame[name]
-        if name not in categorical and cells.looks_numeric(column):
-            otherwise = "If the column is not numeric, list it in data.categorical or data.ignore."
-            parsed[name] = cells.numbers(column, mark, sheet.path, otherwise)
-            feature = _numeric_feature(name, parsed[name][parts[0]])
+    problems = Problems()
+    with problems.gathered():
+        table = Table(config, sheets.read(config.path, config, problems, [config.target]), config.target)
+        if facts is None:
+            _parse(table, labelled, targets.task_asked(config.task, loss), problems)
         else:
-            feature = _text_feature(name, column.iloc[parts[0]])
-        features += [feature] if feature else []
-        notes += [] if feature else [f"Column {name!r} is left out: it is empty, or its values hardly ever repeat."]
-    if not features:
-        raise InputError(f"{sheet.path} has no usable column beside the target {target!r}.")
-    width = sum(len(feature.get("categories", [0])) for feature in features)
-    facts = _target_facts(sheet, target, config.task if target not in categorical else "classification", mark, parts[0])
-    labels = _names(sheet, route, parts[0]) if route else None
-    facts = replace(
-        facts, shape=[width], labels=labels, table={"features": features, "target": target, "route_by": route}
-    )
-
-    everything = [*inputs(sheet, facts, mark, parsed), targets(sheet, facts, mark)]
-    train, validation, test = (Rows(TensorDataset(*(t[p] for t in everything))) if len(p) else None for p in parts)
-    if config.test_path:
-        other = sheets.read(config.test_path, config.sheet)
-        own = mark_of(other, config)
-        test = Rows(TensorDataset(*inputs(other, facts, own), targets(other, facts, own)))
-    text = [feature["name"] for feature in features if "categories" in feature]
-    kind = f"classification into {facts.outputs} classes" if facts.classes else "regression"
-    notes.insert(
-        0,
-        f"Target {target!r}: {kind} (data.task changes that). {len(features) - len(text)} numeric columns; text "
-        f"columns: {text or 'none'}.",
-    )
-    assert train is not None
-    return Data(train, validation, test, facts, notes)
+            _parse_as(table, facts, problems)
+        if config.test_path:
+            table.test = _test_file(table, facts, problems)
+    problems.check()
+    return table
 
 
-def _numeric_feature(name: str, values: np.ndarray) -> dict[str, Any] | None:
-    known = values[~np.isnan(values)]
-    if not len(known):
-        return None
-    return {"name": name, "center": float(known.mean()), "scale": float(known.std()) if np.ptp(known) else 1.0}
-
-
-def _text_feature(name: str, column: pd.Series) -> dict[str, Any] | None:
-    counts = cells.categories(column)[0].value_counts().sort_index().sort_values(ascending=False, kind="stable")
-    common = counts[counts > 1].head(MAX_CATEGORIES)
-    return {"name": name, "categories": sorted(common.index)} if common.sum() > 0.1 * counts.sum() else None
-
-
-def _names(sheet: Sheet, name: str, rows: np.ndarray | slice) -> list[str]:
-    """The column's distinct values, each as it was first written."""
-    keys, text = cells.categories(sheet.frame[name].iloc[rows].sort_index())
-    names = list(text[~keys.duplicated()])
-    if len(names) > MAX_NAMES:
-        raise InputError(
-            f"Column {name!r} of {sheet.path} has {len(names)} different values; the limit is {MAX_NAMES}. Is it an id?"
-        )
-    numeric = all(map(cells.is_number, names))
-    return sorted(names, key=lambda value: float(value.replace(",", ".")) if numeric else sheets.plain(value))
-
-
-def _target_facts(sheet: Sheet, name: str, task: str, mark: str | None, train: np.ndarray) -> DatasetInfo:
-    column = sheet.frame[name]
-    if task == "regression" or (task == "auto" and cells.looks_numeric(column)):
-        values = cells.numbers(column, mark, sheet.path, "If they are classes, set data.task=classification.")
-        _require_all(sheet, name, np.isnan(values))
-        distinct = np.unique(values)
-        if task == "regression" or len(distinct) > min(_FEW_WHOLE_NUMBERS, len(values) / 2) or (distinct % 1).any():
-            return DatasetInfo(
-                "regression", 1, [], center=float(values[train].mean()), scale=float(values[train].std()) or 1.0
-            )
-    _require_all(sheet, name, ~column.index.isin(cells.present(column).index))
-    classes = _names(sheet, name, slice(None))
-    if task == "auto" and len(classes) > max(_FEW_WHOLE_NUMBERS, len(column) / 2):
-        raise InputError(
-            f"The target, column {name!r} of {sheet.path}, is text such as {classes[0]!r} that hardly repeats: "
-            f"{len(classes)} values in {len(column)} rows. Write it as plain numbers, or set data.task=classification."
-        )
-    if len(classes) < 2:
-        raise InputError(
-            f"The target, column {name!r} of {sheet.path}, has fewer than two values, so there is nothing to learn."
-        )
-    return DatasetInfo("classification", len(classes), [], classes=classes)
-
-
-def _require_all(sheet: Sheet, name: str, missing: np.ndarray) -> None:
-    if missing.any():
-        row = sheet.frame.index[missing.argmax()]
-        cell = sheet.frame[name][row]
-        word = cell.strip() if isinstance(cell, str) else ""
-        raise InputError(
-            f"Column {name!r} of {sheet.path} is missing in row {row} ({missing.sum()} in all). Fill in those rows, or "
-            "remove them." + (f" {word!r} counts as missing: if it is a value, give it another name." if word else "")
-        )
-
-
-def _codes(column: pd.Series, keys: list[str]) -> np.ndarray:
-    """Each cell's place in `keys`; -1 if it is not there, -2 if it is missing."""
-    own, _ = cells.categories(column)
-    codes = np.full(len(column), -2)
-    codes[column.index.get_indexer(own.index)] = pd.Index(keys, dtype=cells.TEXT).get_indexer(own)
-    return codes
-
-
-def _known(sheet: Sheet, name: str, names: list[str], what: str) -> Tensor:
-    column = sheet.frame[name]
-    codes = _codes(column, list(cells.categories(pd.Series(names))[0]))
-    _require_all(sheet, name, codes == -2)
-    if (codes < 0).any():
-        row = column.index[codes.argmin()]
-        raise InputError(
-            f"Row {row}, column {name!r} of {sheet.path}, has the {what} {column[row]!r}, which no training row has. "
-            f"Remove the row, or train on more rows like it. {choices(column[row], names)}"
-        )
-    return torch.from_numpy(codes)
-
-
-def inputs(
-    sheet: Sheet, facts: DatasetInfo, mark: str | None, parsed: dict[str, np.ndarray] | None = None
-) -> list[Tensor]:
-    assert facts.table is not None
-    rows, at = len(sheet.frame), 0
-    if rows * facts.shape[0] > MAX_VALUES:
-        raise InputError(
-            f"{rows} rows of {facts.shape[0]} features pass the limit of {MAX_VALUES:,} values. Use data.ignore."
-        )
-    x = np.zeros((facts.shape[0], rows), np.float32)
-    for feature in facts.table["features"]:
-        name = sheet.find(feature["name"], "which the model was trained on")
-        if "categories" in feature:
-            codes = _codes(sheet.frame[name], feature["categories"])
-            x[at + codes[codes >= 0], np.flatnonzero(codes >= 0)] = 1
-            at += len(feature["categories"])
-        else:
-            values = parsed.pop(name) if parsed else cells.numbers(sheet.frame[name], mark, sheet.path)
-            x[at] = np.nan_to_num((values - feature["center"]) / feature["scale"])  # missing becomes the mean
-            at += 1
-    found = [torch.from_numpy(x).t().contiguous()]
-    if facts.labels is not None:
-        found.append(
-            _known(sheet, sheet.find(facts.table["route_by"], "which chooses the member"), facts.labels, "label")
-        )
+def _found(sheet: Sheet, names: list[Any], why: str, problems: Problems) -> list[str]:
+    found = []
+    for name in filter(None, names):
+        with problems.gathered():
+            found.append(sheet.find(name, why))
     return found
 
 
+def _parse(table: Table, labelled: bool | None, task: str, problems: Problems) -> None:
+    config, sheet = table.config, table.sheet
+    categorical = set(_found(sheet, config.categorical, "named by data.categorical", problems))
+    ignored = set(_found(sheet, config.ignore, "named by data.ignore", problems))
+    table.route = next(iter(_found(sheet, [config.route_by], "named by data.route_by", problems)), None)
+    target = table.target = sheet.find(table.target, "the target")
+    if table.route == target:
+        raise InputError(
+            f"data.route_by and data.target are both column {target!r}: the label would give the answer away."
+        )
+    if table.route and labelled is False:
+        sheet.notes.append(
+            f"This model takes no label, so {table.route!r} is an ordinary text column. model=routed routes by it."
+        )
+        categorical, table.route = categorical | {table.route}, None
+    task = "classification" if target in categorical else task
+    has_numbers = kinds.looks_numeric(sheet.column(target))
+    parsing.drop_rows_without(sheet, target, not has_numbers, problems)
+
+    for name in sheet.frame.columns:
+        if name.strip() and name not in (target, table.route) and name not in ignored:
+            table.kinds[name] = Kind.TEXT if name in categorical else kinds.of(sheet.column(name))
+    is_numeric = task == "regression" or (task == "auto" and has_numbers)
+    special = {target: Kind.NUMBERS if is_numeric else Kind.TEXT} | ({table.route: Kind.TEXT} if table.route else {})
+    advice = dict.fromkeys(table.kinds, parsing.NOT_NUMERIC)
+    advice[target] = "If they are classes, set data.task=classification, with loss=auto."
+    table.values = parsing.parse(sheet, table.kinds | special, config, problems, advice)
+
+    if table.route in table.values:
+        with problems.gathered():
+            parsing.require_all(sheet, table.route, table.values[table.route])
+    if target in table.values and (not is_numeric or (task == "auto" and targets.are_classes(table.values[target]))):
+        column = sheet.column(target)
+        table.values[target] = column.categories
+        table.classes = targets.classes(column, asked=config.task != "auto" or target in categorical)
+
+
+def _parse_as(table: Table, facts: DatasetInfo, problems: Problems) -> None:
+    assert facts.table is not None
+    table.target, table.route, table.classes = facts.table["target"], facts.table["route_by"], facts.classes
+    kind = Kind.TEXT if facts.classes else Kind.NUMBERS
+    table.values = stored.parsed(table.sheet, facts.table, table.config, problems, kind)
+
+
+def _test_file(table: Table, facts: DatasetInfo | None, problems: Problems) -> tuple[Sheet, dict[str, Any]]:
+    """It needs the columns that can become features; an id that is left out may be absent."""
+    everything = np.arange(len(table))
+    usable = [
+        feature
+        for name in table.kinds
+        if name in table.values
+        for feature in features.learn(name, table.values[name], everything, robust=False)
+    ]
+    record = facts.table if facts and facts.table else table._record(usable)
+    sheet = stored.opened(str(table.config.test_path), record, table.config, problems)
+    kind = Kind.TEXT if table.classes else Kind.NUMBERS
+    return sheet, stored.parsed(sheet, record, table.config, problems, kind if table.target in table.values else None)
+
+
+# Until jobs/predict.py calls encode.
+def mark_of(sheet: Sheet, config: DataConfig) -> Any:
+    return config
+
+
+def inputs(sheet: Sheet, facts: DatasetInfo, config: Any) -> list[Any]:
+    return _encoded(sheet, facts, config).inputs
+
+
 def unlearnt(sheet: Sheet, facts: DatasetInfo) -> list[str]:
-    """A note for each text column with values that have no code."""
-    assert facts.table is not None
-    notes = []
-    for feature in (feature for feature in facts.table["features"] if "categories" in feature):
-        column = sheet.frame[sheet.find(feature["name"], "which the model was trained on")]
-        if len(new := column[_codes(column, feature["categories"]) == -1]):
-            notes.append(
-                f"Column {column.name!r}: {len(new)} of {len(column)} rows have a value that was rare or absent in "
-                f"training, such as {new.iloc[0]!r} in row {new.index[0]}. They are treated as missing."
-            )
-    return notes
+    return _encoded(sheet, facts, DataConfig(decimal="point")).notes
 
 
-def targets(sheet: Sheet, facts: DatasetInfo, mark: str | None) -> Tensor:
-    assert facts.table is not None
-    name = sheet.find(facts.table["target"], "the target")
-    if facts.classes is not None:
-        return _known(sheet, name, facts.classes, "class")
-    values = cells.numbers(sheet.frame[name], mark, sheet.path)
-    _require_all(sheet, name, np.isnan(values))
-    return torch.from_numpy((values - facts.center) / facts.scale).float()
+def _encoded(sheet: Sheet, facts: DatasetInfo, config: DataConfig) -> stored.Encoded:
+    found = encode(sheet.path, facts, config)
+    sheet.decimal = sheet.decimal or found.sheet.decimal if config.decimal != "point" else sheet.decimal
+    return found

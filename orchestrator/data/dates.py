@@ -1,0 +1,151 @@
+"""Dates and times as days since 1970, and the features that they become."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from orchestrator.data.cells import TEXT, Column
+from orchestrator.errors import InputError
+
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
+_DAY = r"\d\d?(?:st|nd|rd|th|\.)?"
+_WEEKDAY = r"(?:mon|tue|wed|thu|fri|sat|sun)[a-z]{0,6}\.?,? "
+_EITHER_ORDER = r"\d\d?/\d\d?/(?:\d{4}|\d\d)|\d\d?-\d\d?-\d{4}"
+_DAY_FIRST = ("%d %m %Y", "%d %m %y")
+_ORDERS = {"day_first": _DAY_FIRST, "month_first": ("%m %d %Y", "%m %d %y")}
+# How a date looks, and its formats once every separator is a space and a month's name has three letters.
+_FORMS = {
+    r"\d{4}[-/.]\d\d?[-/.]\d\d?": ("%Y %m %d",),
+    r"\d\d?\. ?\d\d?\. ?\d{4}|\d\d\.\d\d\.\d\d": _DAY_FIRST,
+    rf"{_DAY}[- /]?{_MONTH}[- /,]*(?:\d{{4}}|\d\d)": ("%d %b %Y", "%d %b %y"),
+    rf"{_MONTH}[- ]{_DAY}[-, ]+\d{{4}}": ("%b %d %Y",),
+    rf"{_MONTH}[- ]\d{{4}}": ("%b %Y",),
+}
+_YEAR_AND_MONTH = r"(?:19|20)\d\d-(?:0[1-9]|1[0-2])"
+_TIME = r"(?:t|,? +)(\d\d?):(\d\d)(?::(\d\d(?:[.,]\d+)?))? ?([ap]m)? ?(?:z|utc|gmt|([-+])(\d\d):?(\d\d)?)?"
+_DATE = rf"(?:{_WEEKDAY})?(?:{'|'.join([*_FORMS, _EITHER_ORDER, _YEAR_AND_MONTH])})(?:{_TIME})?"
+_YEAR = 365.2425
+
+
+def _wave(function: np.ufunc, period: float) -> Callable[[np.ndarray], np.ndarray]:
+    return lambda days: function(2 * np.pi * days / period)
+
+
+# Stored runs name these, so their meanings are fixed.
+PARTS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "time": lambda days: days,
+    "year_sin": _wave(np.sin, _YEAR),
+    "year_cos": _wave(np.cos, _YEAR),
+    "week_sin": _wave(np.sin, 7),
+    "week_cos": _wave(np.cos, 7),
+    "weekend": lambda days: np.where(np.isnan(days), np.nan, (days + 3) % 7 >= 5),
+    "day_sin": _wave(np.sin, 1),
+    "day_cos": _wave(np.cos, 1),
+}
+
+
+def parts_of(days: np.ndarray) -> list[str]:
+    """The trend, and each cycle that these dates cover at least once and are dense enough to show."""
+    distinct = np.unique(days)
+    parts = ["time"]
+    if len(distinct) > 2:
+        span, gap = np.ptp(distinct), np.median(np.diff(distinct))
+        parts += ["year_sin", "year_cos"] if span >= 360 and gap < 150 else []
+        parts += ["week_sin", "week_cos", "weekend"] if span >= 7 and gap < 6 else []
+        parts += ["day_sin", "day_cos"] if span >= 1 and len(np.unique((distinct % 1).round(6))) > 2 else []
+    return parts
+
+
+@dataclass(frozen=True)
+class Dates:
+    days: np.ndarray  # NaN where the cell is missing or is no date
+    unread: np.ndarray  # the positions of the cells that are no date
+    order: str | None  # of day and month in 01/02/2024, if the column has such dates
+
+
+def looks_like(column: Column) -> bool:
+    """Are most of the cells written as dates?"""
+    keys = pd.Series(column.text.unique(), dtype=TEXT).str.lower()
+    written = keys.str.fullmatch(_DATE)
+    if not written.any() and column.stored_as("date").empty:
+        return False
+    if keys.str.fullmatch(r"\d{4}-\d\d").any() and not written.all():  # seasons, such as 2012-13
+        return False
+    count = len(column.stored_as("date")) + column.text.str.lower().isin(keys[written]).sum()
+    return bool(2 * count > len(column.text) + len(column.stored_as("date")) + len(column.stored_as("number")))
+
+
+def read(column: Column, order: str, usual: str | None = None) -> Dates:
+    """`order` is data.date_order. `usual` is the order to take where the cells allow both."""
+    days = np.full(len(column), np.nan)
+    if len(typed := column.stored_as("date")):
+        days[typed.index] = _days(pd.to_datetime(typed, utc=True, errors="coerce"))
+    text = column.text.str.lower().str.replace("[ \xa0\u202f]+", " ", regex=True)
+    text = text[text.str.fullmatch(_DATE)]
+    # Days and times of day each repeat far more than whole moments do, and each distinct one is parsed once.
+    day_codes, written = pd.factorize(text.str.replace(f"{_TIME}$|^{_WEEKDAY}", "", regex=True))
+    time_codes, times = pd.factorize(text.str.replace(r"^.*?((?:t|,? +)\d\d?:.*)?$", r"\1", regex=True))
+    written = pd.Series(written, dtype=TEXT)
+    found = np.full(len(written), np.nan)
+    for form, formats in (_FORMS | {_YEAR_AND_MONTH: ("%Y %m",)}).items():
+        if (chosen := written.str.fullmatch(f"(?:{form})").to_numpy(bool)).any():
+            found[chosen] = _parsed(written[chosen], formats)
+    taken = None
+    if (chosen := written.str.fullmatch(f"(?:{_EITHER_ORDER})").to_numpy(bool)).any():
+        readings = {name: _parsed(written[chosen], formats) for name, formats in _ORDERS.items()}
+        places = text.index[np.unique(day_codes, return_index=True)[1]][chosen]
+        taken = _order(readings, order, usual, column, places)
+        found[chosen] = readings[taken]
+    days[text.index] = found[day_codes] + _times_of_day(pd.Series(times, dtype=TEXT))[time_codes]
+    present = np.concatenate([column.text.index, typed.index, column.stored_as("number").index]).astype(int)
+    return Dates(days, np.sort(present[np.isnan(days[present])]), taken)
+
+
+def _days(moments: pd.Series) -> np.ndarray:
+    """Whole days and the rest apart, so that a moment has the same value however it was stored."""
+    stamps = moments.dt.tz_localize(None).to_numpy("datetime64[us]")
+    midnights = stamps.astype("datetime64[D]")
+    whole = (midnights - np.datetime64(0, "D")) / np.timedelta64(1, "D")
+    return whole + (stamps - midnights) / np.timedelta64(1, "s") / 86400
+
+
+def _parsed(written: pd.Series, formats: tuple[str, ...]) -> np.ndarray:
+    words = written.str.replace(r"(\d)(?:st|nd|rd|th)", r"\1", regex=True)
+    words = words.str.replace(r"([a-z]{3})[a-z]*", r" \1 ", regex=True)
+    words = words.str.replace(r"[-/., ]+", " ", regex=True).str.strip()
+    readings = [_days(pd.to_datetime(words, format=one, errors="coerce", utc=True)) for one in formats]
+    return np.where(words.str.contains(r"\d{4}").to_numpy(bool), readings[0], readings[-1])
+
+
+def _order(readings: dict[str, np.ndarray], order: str, usual: str | None, column: Column, places: pd.Index) -> str:
+    day_first, month_first = (~np.isnan(days) for days in readings.values())
+    only = {"day_first": day_first & ~month_first, "month_first": month_first & ~day_first}
+    shown = [name for name, cells in only.items() if cells.any()]
+    if len(shown) == 2:
+        raise InputError(
+            f"{column.at(places[only['day_first'].argmax()])}, with the day first, but row "
+            f"{column.rows[places[only['month_first'].argmax()]]} has the month first. Write them as 2024-01-31."
+        )
+    differing = day_first & (readings["day_first"] != readings["month_first"])
+    found = shown[0] if shown else order if order != "auto" else usual
+    if found is None and differing.any():
+        raise InputError(
+            f"{column.at(places[differing.argmax()])}, and no date in the column tells the day from the month. Add "
+            "data.date_order=day_first or data.date_order=month_first."
+        )
+    return found or "day_first"
+
+
+def _times_of_day(times: pd.Series) -> np.ndarray:
+    """In days, and in UTC where there is an offset."""
+    parts = times.str.extract(_TIME)
+    hour, minute, second, offset_hours, offset_minutes = (
+        pd.to_numeric(parts[n].str.replace(",", ".")).fillna(0).to_numpy(float) for n in (0, 1, 2, 5, 6)
+    )
+    half, sign = (parts[n].fillna("").to_numpy(str) for n in (3, 4))
+    valid = (hour <= 24) & (minute < 60) & (second < 61)
+    hour = np.where(half == "", hour, hour % 12 + 12 * (half == "pm"))
+    offset = np.where(sign == "-", -1, 1) * (60 * offset_hours + offset_minutes)
+    return np.where(valid, ((60 * hour + minute - offset) * 60 + second) / 86400, np.nan)

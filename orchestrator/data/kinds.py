@@ -1,0 +1,68 @@
+"""What a column is, judged by all of its cells and by no other column: numbers, dates or categories."""
+
+from enum import Enum
+
+import pandas as pd
+
+from orchestrator.data import dates
+from orchestrator.data.cells import Column
+from orchestrator.data.decimals import ANY_NUMBER
+
+_FEW_VALUES = 20
+_WITH_UNIT = r"""[('="]*[-+]?(?:[$€£¥]|[A-Z]{3} )?\s*[-+<>~]?\s*\d[\d.,]*\s*(?:[%$€£¥)"-]|[ \xa0][a-zA-Zµ°/]{1,5})?"""
+_NUMBER_THEN_WORD = r"[-+]?\d[\d.,]*\s*([^\d\s.,:/+_-].{0,15})"
+_RANGE = r"[<>≤≥].*\d.*|.*\d ?\+.*|.*\d ?(?:-|\u2013|to) ?\d.*|(?i:.*(?:more|less|over|under|above|below).*)"
+# As in KX 11104, B/7, 85123A, 12345-6789 and 3fa9c1.
+_CODE = r"[A-Z][A-Z\d./_#-]* ?[A-Z\d./_-]*\d[A-Z]*|\d{4,}[A-Z]{1,2}|\d{3,}-\d[\d-]*|[\da-fA-F-]{6,}|\d+[A-Z]{2,}\d+"
+
+
+class Kind(Enum):
+    NUMBERS = "numbers"
+    DATES = "dates"
+    TEXT = "text"
+    CODES = "codes, some of them all digits"
+    FEW = "a few values, not all of them plain numbers"
+
+
+def of(column: Column) -> Kind:
+    """NUMBERS also for numbers with stray words or with units, so that they are refused and not encoded."""
+    typed = column.stored_as("number")
+    if len(column.stored_as("flag")) > len(typed) + len(column.text):
+        return Kind.TEXT
+    is_number = column.text.str.fullmatch(ANY_NUMBER)
+    if is_number.all() and column.stored_as("date").empty:
+        return Kind.NUMBERS
+    if dates.looks_like(column):
+        return Kind.DATES
+    if not looks_numeric(column):
+        return Kind.TEXT
+    others = column.text[~is_number].value_counts()
+    distinct = len(others) + column.text[is_number].nunique() + typed.nunique()
+    if others.empty:
+        return Kind.NUMBERS
+    words = pd.Series(others.index)
+    has_unit = words.str.fullmatch(f"(?:{_WITH_UNIT})|{_NUMBER_THEN_WORD}")
+    is_range = words.str.fullmatch(f"(?:{_RANGE})")
+    is_measured = (has_unit & ~is_range & words.str.contains(r"\d[.,]\d")).any()
+    is_stray = others.max() == 1 and not is_range.all()
+    if distinct <= min(_FEW_VALUES, (len(column.text) + len(typed)) / 2) and not is_measured and not is_stray:
+        return Kind.FEW
+    is_code = words.str.fullmatch(f"(?:{_CODE})") & ~words.str.fullmatch(r"(?:USD|EUR|GBP|CHF|JPY|INR|CAD|AUD) ?[\d.]+")
+    return Kind.CODES if is_code.sum() > 1 and is_code.mean() >= 0.5 else Kind.NUMBERS
+
+
+def looks_numeric(column: Column) -> bool:
+    """Are most cells numbers, with or without a unit?"""
+    typed, counts = column.stored_as("number"), column.text.value_counts()
+    if counts.empty:
+        return len(typed) >= len(column.stored_as("flag")) + len(column.stored_as("date"))
+    words = pd.Series(counts.index)
+    numeric = words.str.fullmatch(f"(?:{ANY_NUMBER}|{_WITH_UNIT})").to_numpy(bool)
+    half = (counts.sum() + len(typed)) / 2
+    if counts[numeric].sum() + len(typed) >= half or numeric.sum() + typed.nunique() > 2 * (~numeric).sum():
+        return True
+    # Any word is a unit if it follows several different numbers, in most cells: "80kg", but not "1st", "2nd", "3rd".
+    counts = counts[words.str.fullmatch(_NUMBER_THEN_WORD).to_numpy(bool)]
+    units = counts.index.str.replace(f"^{_NUMBER_THEN_WORD}$", r"\1", regex=True)
+    by_unit = counts.groupby(units)
+    return bool(by_unit.sum()[by_unit.size() > 2].sum() >= half)

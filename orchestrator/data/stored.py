@@ -1,0 +1,138 @@
+"""Encoding rows as a trained run did: a test file, a file to predict for, or a DataFrame."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from orchestrator.data import features, kinds, parsing, sheets
+from orchestrator.data.config import DataConfig
+from orchestrator.data.features import Encoder, Feature
+from orchestrator.data.kinds import Kind
+from orchestrator.data.problems import Problems
+from orchestrator.data.rows import DatasetInfo
+from orchestrator.data.sheets import Sheet
+from orchestrator.errors import InputError
+
+
+@dataclass(frozen=True)
+class Encoded:
+    sheet: Sheet
+    inputs: list[Tensor]  # B x features, and the labels if the model is routed
+    notes: list[str]
+
+
+def encode(source: str | Path | pd.DataFrame, facts: DatasetInfo, config: DataConfig | None = None) -> Encoded:
+    """A run's inputs for every row of `source`, whose columns are matched by name. The target is not needed."""
+    assert facts.table is not None
+    config, problems = config or DataConfig(), Problems()
+    with problems.gathered():
+        sheet = opened(source, facts.table, config, problems)
+        values = parsed(sheet, facts.table, config, problems)
+    problems.check()
+    made = inputs(sheet, values, facts, np.arange(len(sheet.frame)))
+    told = [] if isinstance(source, pd.DataFrame) else [str(sheet)]
+    return Encoded(sheet, made, told + sheet.notes + unlearnt(sheet, values, facts.table["features"]))
+
+
+def opened(source: str | Path | pd.DataFrame, table: dict[str, Any], config: DataConfig, problems: Problems) -> Sheet:
+    names = list(dict.fromkeys(feature["name"] for feature in table["features"]))
+    by_position = table.get("header") is False
+    if isinstance(source, pd.DataFrame):
+        sheet = sheets.from_frame(source)
+        sheet.has_header = not isinstance(source.columns, pd.RangeIndex) and source.columns.inferred_type != "integer"
+    else:
+        encoding = table.get("encoding") or "utf-8"
+        code_page = None if encoding.lower().startswith("utf") else encoding
+        sheet = sheets.read(source, replace(config, header=_header(config, by_position)), problems, names, code_page)
+        if by_position and not sheet.has_header and set(names) <= set(map(str, sheet.frame.iloc[0])):
+            sheet = sheets.read(source, replace(config, header=True), problems, names, code_page)
+    if not sheet.has_header and "columns" in table and not (set(names) <= set(sheet.frame.columns) and not by_position):
+        _name_by_position(sheet, table)
+    return sheet
+
+
+def _header(config: DataConfig, by_position: bool) -> bool | int | None:
+    return False if config.header is None and by_position else config.header
+
+
+def _name_by_position(sheet: Sheet, table: dict[str, Any]) -> None:
+    names, count = table["columns"], sheet.frame.shape[1]
+    if count == len(names) - 1:
+        names = [name for name in names if name != table["target"]]
+        sheet.notes.append(
+            f"{sheet.path} has one column fewer than the training file, so it is taken to lack the target."
+        )
+    if count != len(names):
+        raise InputError(
+            f"{sheet.path} has no header and {count} columns, but the training file had {len(names)}. Give the same "
+            "columns in the same order, with or without the target."
+        )
+    sheet.frame = sheet.frame.set_axis(names, axis=1)
+
+
+def kind_of(feature: Feature) -> Kind:
+    return Kind.TEXT if "categories" in feature else Kind.DATES if "date" in feature else Kind.NUMBERS
+
+
+def parsed(
+    sheet: Sheet, table: dict[str, Any], config: DataConfig, problems: Problems, target: Kind | None = None
+) -> dict[str, Any]:
+    """The columns that the run needs, by the run's names for them. With `target`, that column too."""
+    wanted = {feature["name"]: (kind_of(feature), "which the model was trained on") for feature in table["features"]}
+    if table["route_by"]:
+        wanted[table["route_by"]] = Kind.TEXT, "which chooses the member"
+    if target:
+        wanted[table["target"]] = target, "the target"
+    found = {}
+    for name, (_, why) in wanted.items():
+        with problems.gathered():
+            found[name] = sheet.find(name, why)
+    if target and table["target"] in found:
+        column = sheet.column(found[table["target"]])
+        parsing.drop_rows_without(sheet, column.name, not kinds.looks_numeric(column), problems)
+    renamed = [feature | {"name": found.get(feature["name"])} for feature in table["features"]]
+    own_kinds = {own: wanted[name][0] for name, own in found.items()}
+    values = parsing.parse(sheet, own_kinds, config, problems, stored=table | {"features": renamed})
+    return {name: values[own] for name, own in found.items() if own in values}
+
+
+def inputs(sheet: Sheet, values: dict[str, Any], facts: DatasetInfo, rows: np.ndarray) -> list[Tensor]:
+    assert facts.table is not None
+    found = [Encoder(facts.table["features"], values)(rows)]
+    if facts.labels is not None:
+        route = facts.table["route_by"]
+        labels = parsing.known(sheet, sheet.find(route, "the label"), values[route], facts.labels, "label")
+        found.append(torch.from_numpy(labels[rows]))
+    return found
+
+
+def targets(sheet: Sheet, values: dict[str, Any], facts: DatasetInfo, rows: np.ndarray) -> Tensor:
+    assert facts.table is not None
+    name = facts.table["target"]
+    if facts.classes is None:
+        return torch.from_numpy((values[name][rows] - facts.center) / facts.scale).float()
+    classes = parsing.known(sheet, sheet.find(name, "the target"), values[name], facts.classes, "class")
+    return torch.from_numpy(classes[rows])
+
+
+def unlearnt(sheet: Sheet, values: dict[str, Any], learnt: list[Feature]) -> list[str]:
+    """A note for each text column with values that have no code."""
+    categories: dict[str, set[str]] = {}
+    for feature in (feature for feature in learnt if "categories" in feature):
+        categories.setdefault(feature["name"], set()).update(feature["categories"])
+    notes = []
+    for name, keys in categories.items():
+        is_new = features.places(values[name], sorted(keys))[values[name].codes] == features.UNKNOWN
+        if is_new.any():
+            column = sheet.frame[sheet.find(name, "which the model was trained on")]
+            notes.append(
+                f"Column {column.name!r}: {is_new.sum()} of {len(column)} rows have a value that was rare or absent in "
+                f"training, such as {str(column.iloc[is_new.argmax()])!r} in row {column.index[is_new.argmax()]}. They "
+                "are treated as missing."
+            )
+    return notes
