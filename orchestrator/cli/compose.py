@@ -1,104 +1,139 @@
 """From command-line overrides to a typed Config, through Hydra."""
 
-import itertools
-import re
+import os
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import asdict
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from hydra import compose, initialize_config_dir
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
 
-from orchestrator.errors import InputError, choices, one_of
+from orchestrator.cli import grammar, hydra_keys, schema
+from orchestrator.cli.grammar import LITERAL
+from orchestrator.errors import InputError, one_of
 from orchestrator.jobs import folder
 from orchestrator.jobs.config import SECTIONS, Config
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 GROUPS = ("placement", "model", "data", "loss", "optimizer")
-MAX_SWEEP = 1000
-_TOP = [field.name for field in fields(Config) if field.name != "targets"]
-# These name files and columns. Their values are taken as typed, whatever they mean to Hydra's grammar.
-LITERAL = ("output_dir", "resume", "run", "output", "tracking.uri", "tracking.experiment", "predict.pretrained")
-LITERAL += tuple(
-    f"data.{name}" for name in ("path", "test_path", "target", "route_by", "sheet", "delimiter", "encoding")
-)  # type: ignore[assignment]
 
 
 def options_in(group: str, *folders: Path) -> list[str]:
     return sorted(file.stem for place in folders for file in (place / group).glob("*.yaml"))
 
 
-def _pair(argument: str) -> tuple[str, str]:
-    key, equals, value = argument.lstrip("+").partition("=")
-    if not equals:
-        raise InputError(f"Expected KEY=VALUE, but got {argument!r}. See --help.")
-    return key, value
+def load(
+    arguments: Sequence[str], own: Path | None = None, number: int | None = None, started: datetime | None = None
+) -> Config:
+    """`own` is a folder with the user's config files, in folders named after the groups.
+
+    For a run of a sweep, `number` is its place, and `started` is the time that all the runs share as ${now:...}.
+    """
+    pairs = dict(map(grammar.pair, arguments))
+    _check_groups(pairs, own)
+    try:
+        tree = _composed(pairs, own)
+        for key in (key for key in pairs if key in LITERAL):
+            if key not in grammar.TABLE_FORMAT or "_target_" not in tree["data"]:
+                _set(tree, key, _literal(key, pairs[key]))
+        tree = _resolved(tree, number, started or datetime.now())
+    except (HydraException, OmegaConfBaseException, YAMLError) as error:
+        cause = str(error).partition("\n")[0]
+        raise InputError(f"Could not understand the options: {cause}. See --help.") from None
+    if isinstance(tree["data"], dict) and "_target_" not in tree["data"]:
+        for key in (key for key in grammar.NAME_LISTS if key in pairs):
+            _set(tree, key, grammar.names(pairs[key], tree["data"][key.removeprefix("data.")]))
+        if "data" not in pairs and tree["data"].get("target") and not tree["resume"]:
+            tree["data"]["name"] = "table"
+    pairs = {key: value for key, value in pairs.items() if not hydra_keys.is_hydras(key)}
+    return schema.config(*_resumed(tree, pairs)) if tree["resume"] else schema.config(tree, pairs)
 
 
-def sweep(arguments: Sequence[str]) -> list[list[str]]:
-    """Hydra's multirun: every combination of the values listed."""
-    axes = []
-    for key, value in map(_pair, arguments):
-        try:
-            parsed = None if key in LITERAL else OverridesParser.create().parse_override(f"{key}={value}")
-        except HydraException as error:
-            raise InputError(f"Could not understand {key}={value}: {error}") from None
-        values = parsed.sweep_string_iterator() if parsed and parsed.is_sweep_override() else [value]
-        axes.append([f"{key}={one}" for one in itertools.islice(values, MAX_SWEEP + 1)])
-    runs = [list(run) for run in itertools.islice(itertools.product(*axes), MAX_SWEEP + 1)]
-    if len(runs) > MAX_SWEEP:
-        raise InputError(f"This sweep has more than {MAX_SWEEP} runs. List fewer values.")
-    return runs
-
-
-def load(arguments: Sequence[str], own: Path | None = None) -> Config:
-    """`own` is a folder with the user's config files, in folders named after the groups."""
-    pairs = dict(map(_pair, arguments))
+def _check_groups(pairs: dict[str, str], own: Path | None) -> None:
     folders = [CONF] + ([own] if own else [])
     if own is not None and not own.is_dir():
         raise InputError(f"--config-dir {own} is not a folder.")
     for group in GROUPS:
         for name in set(options_in(group, CONF)) & set(options_in(group, *folders[1:])):
             raise InputError(f"{own}/{group}/{name}.yaml has the name of a built-in file, which would win. Rename it.")
-        if group in pairs and "," in pairs[group]:
+        if group in pairs and grammar.parsed(group, pairs[group]).is_sweep_override():
             raise InputError(f"{group}={pairs[group]} lists several values. Add -m to run each of them.")
         if group in pairs:
             one_of(group, pairs[group], options_in(group, *folders))
-    literal = {key: _unquoted(value) for key, value in pairs.items() if key in LITERAL}
-    overrides = [f"{k}={v}" if k in GROUPS else f"++{k}={v}" for k, v in pairs.items() if k not in literal]
-    overrides += [f"hydra.searchpath=['file://{own.resolve()}']"] if own else []
-    try:
-        with initialize_config_dir(str(CONF), version_base="1.3"):
-            tree: Any = OmegaConf.to_container(compose("config", overrides), resolve=True)
-    except (HydraException, OmegaConfBaseException) as error:
-        cause = str(error).partition("\n")[0]
-        remedy = "Write a list as 'key=[a,b]', or add -m to run each value." if "Ambiguous" in cause else "See --help."
-        raise InputError(f"Could not understand the options: {cause}. {remedy}") from None
-    for key, value in literal.items():
-        _set(tree, key, value)
-    if tree["resume"]:
-        return _typed(*_resumed(tree, pairs))
-    if "data" not in pairs and tree["data"].get("target") and "_target_" not in tree["data"]:
-        tree["data"]["name"] = "table"
-    return _typed(tree, pairs)
 
 
-def _unquoted(value: str) -> str | None:
-    quoted = re.fullmatch(r"""(['"])(.*)\1""", value)
-    return quoted[2] if quoted else None if value in ("null", "") else value
+def _composed(pairs: dict[str, str], own: Path | None) -> dict[str, Any]:
+    """The config files under the overrides, not yet interpolated. Literal values are left for the caller."""
+    overrides = [f"hydra.searchpath=[{grammar.quoted(f'file://{own.resolve()}')}]"] if own else []
+    for key, value in pairs.items():
+        if key in GROUPS:
+            overrides.append(f"{key}={value}")
+        elif key in grammar.TABLE_FORMAT:  # as an argument of a `_target_`, it has Hydra's types
+            overrides.append(f"++{key}={value if value.isalnum() and value.isascii() else grammar.quoted(value)}")
+        elif key not in LITERAL and not hydra_keys.is_hydras(key):
+            if grammar.parsed(key, value).is_sweep_override():
+                raise InputError(
+                    f"{key}={value} is several values. Write a list as 'key=[a,b]', or add -m to run each value."
+                )
+            overrides.append(f"++{key}={grammar.for_hydra(key, value)}")
+    with initialize_config_dir(str(CONF), version_base="1.3"):
+        tree: Any = OmegaConf.to_container(compose("config", overrides, return_hydra_config=True))
+    hydra = tree["hydra"]
+    described = [f"{key}={value}" for key, value in sorted(pairs.items()) if not hydra_keys.is_hydras(key)]
+    job = {"name": pairs.get("hydra.job.name", "orchestrator"), "override_dirname": _escaped(",".join(described))}
+    # Hydra's default folders, under outputs/ and multirun/, give way to ours. One that a config file names holds.
+    run, sweep = ({"dir": None if "/${now:%Y-%m-%d}/" in (d := hydra[k]["dir"]) else d} for k in ("run", "sweep"))
+    runtime = {"cwd": _escaped(os.getcwd()), "choices": hydra["runtime"]["choices"]}
+    tree["hydra"] = {"run": run, "sweep": sweep | {"subdir": None}, "job": job, "runtime": runtime}
+    return tree
+
+
+def _escaped(text: str) -> str:
+    return text.replace("${", "\\${")
+
+
+def _literal(key: str, value: str) -> str | None:
+    text = grammar.unquoted(value)
+    if text and "${" in text and (key not in grammar.INTERPOLATED or os.path.exists(text)):
+        return _escaped(text)
+    return text
+
+
+def _resolved(tree: dict[str, Any], number: int | None, started: datetime) -> dict[str, Any]:
+    """Interpolated, with the run's folder in output_dir. A key that was left at its default can be named too."""
+    tree["hydra"]["job"] |= {"num": number or 0, "id": number or 0}
+    defaults = asdict(Config())
+    sections = {name: defaults[name] | tree.get(name, {}) for name in SECTIONS if isinstance(tree.get(name, {}), dict)}
+    context = OmegaConf.create(tree | sections)
+    OmegaConf.register_new_resolver("now", started.strftime, replace=True)
+    OmegaConf.register_new_resolver("hydra", lambda key: OmegaConf.select(context.hydra, key), replace=True)
+    values: Any = OmegaConf.to_container(context, resolve=True)
+    hydra = values["hydra"]
+    resolved = {
+        name: {key: values[name][key] for key in tree[name]} if name in sections else values[name]
+        for name in tree
+        if name != "hydra"
+    }
+    if number is None:
+        resolved["output_dir"] = resolved["output_dir"] or hydra["run"]["dir"]
+    elif hydra["sweep"]["subdir"] or (hydra["sweep"]["dir"] and not resolved["output_dir"]):
+        parent = resolved["output_dir"] or hydra["sweep"]["dir"] or f"runs/{started:%Y%m%d-%H%M%S}"
+        resolved["output_dir"] = f"{parent}/{hydra['sweep']['subdir'] or number}"
+    return resolved
 
 
 def _set(tree: dict[str, Any], key: str, value: Any) -> None:
-    section, _, name = key.partition(".")
-    if name:
-        tree.setdefault(section, {})[name] = value
-    else:
-        tree[section] = value
+    *sections, name = key.split(".")
+    for section in sections:
+        tree = tree.setdefault(section, {})
+        schema.require_section(section, tree)
+    tree[name] = value
 
 
 def _resumed(tree: dict[str, Any], pairs: dict[str, str]) -> tuple[dict[str, Any], dict[str, str]]:
@@ -112,66 +147,8 @@ def _resumed(tree: dict[str, Any], pairs: dict[str, str]) -> tuple[dict[str, Any
         earlier |= {f"{section}.{key}": "" for key in target}
     for key in sorted(pairs, key=len):
         section, *rest = key.split(".")
-        if section == "placement" or rest or section not in SECTIONS:
+        if section == "placement" or rest or section not in GROUPS:
             _set(stored, ".".join([section, *rest[:1]]), tree[section][rest[0]] if rest else tree[section])
         else:
             stored[section] |= tree[section] if stored[section]["name"] != tree[section].get("name") else {}
     return stored, earlier | pairs
-
-
-def _typed(tree: dict[str, Any], pairs: dict[str, str]) -> Config:
-    for key in tree:
-        meant = [f"{section}.{key}" for section, kind in SECTIONS.items() if key in (f.name for f in fields(kind))]
-        if meant and key not in _TOP:
-            raise InputError(f"Unknown option {key!r}. Did you mean {' or '.join(meant)}?")
-        one_of("option", key, _TOP)
-    targets = {}
-    for section, kind in SECTIONS.items():
-        values = tree.setdefault(section, {})
-        if not isinstance(values, dict):
-            raise InputError(f"{section} is a group of options, such as {section}.{fields(kind)[0].name}. See --help.")
-        types = {field.name: str(field.type) for field in fields(kind)}
-        if "_target_" in values and section in (*GROUPS[1:], "metric"):
-            targets[section], values = _divided(section, values, types, pairs)
-        for key, value in values.items():
-            if key not in types:
-                raise InputError(
-                    f"Unknown option '{section}.{key}'. {choices(key, [name for name in types if name != 'name'])}"
-                )
-            if types[key].startswith("list") and not isinstance(value, list):
-                values[key] = [value]
-        tree[section] = _converted(kind, values, f"{section}.")
-    top = _converted(Config, {key: value for key, value in tree.items() if key not in SECTIONS}, "")
-    return Config(**vars(top) | {section: tree[section] for section in SECTIONS} | {"targets": targets})
-
-
-def _divided(section: str, values: dict[str, Any], types: dict[str, str], pairs: dict[str, str]) -> tuple[dict, dict]:
-    """A section with a `_target_`, as that target with its arguments, and the options that remain ours."""
-    ours = {"data": ("name", "task", "test_fraction", "validation_fraction", "split_seed", "repeats")}
-    ours |= {"optimizer": ("name", "lr", "weight_decay")}  # type: ignore[dict-item]
-    ours |= {"metric": ("name", "mode")}  # type: ignore[dict-item]
-    kept = ours.get(section, ("name",))
-    # With a `name`, the section began as a built-in file, whose own keys the target has not asked for.
-    inherited = [key for key in types if "name" in values and f"{section}.{key}" not in pairs]
-    target = {key: value for key, value in values.items() if key not in kept and key not in inherited}
-    own = {key: value for key, value in values.items() if key in kept}
-    if section == "data":
-        own |= {
-            k: target[k]
-            for k in ("workers", "folds", "flip", "crop")
-            if k in target and type(target[k]).__name__ in types[k]
-        }
-    decay = values.get("weight_decay")
-    if section == "optimizer" and (decay == 0 or (decay == [0] and "optimizer.weight_decay" in pairs)):
-        target["weight_decay"] = 0.0
-    return target, own
-
-
-def _converted(kind: type, values: dict[str, Any], prefix: str) -> Any:
-    text = {key: value for key, value in values.items() if prefix + key in LITERAL and isinstance(value, str)}
-    try:
-        merged = OmegaConf.merge(OmegaConf.structured(kind), {k: v for k, v in values.items() if k not in text})
-        plain: Any = OmegaConf.to_container(merged)
-    except OmegaConfBaseException as error:
-        raise InputError(f"{prefix}{error.full_key} has the wrong type: {str(error).partition(chr(10))[0]}.") from None
-    return kind(**{key: value for key, value in plain.items() if kind is not Config or key not in SECTIONS} | text)

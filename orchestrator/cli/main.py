@@ -5,54 +5,47 @@ import atexit
 import gc
 import io
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from orchestrator import collector
-from orchestrator.cli import compose
-from orchestrator.errors import OrchestratorError
-from orchestrator.jobs.config import Config
+from orchestrator.cli import compose, grammar, hydra_keys, ranges, sweeps, usage
+from orchestrator.errors import InputError, OrchestratorError
+from orchestrator.jobs import folder
+
+
+class _Command(NamedTuple):
+    module: str  # in orchestrator.jobs, with a function of the command's name
+    summary: str
+    example: str
+
 
 _COMMANDS = {
-    "train": ("train", "Train a model.", "+placement=fractional"),
-    "predict": (
-        "predict",
-        "Run a trained or pretrained model on new rows.",
-        "run=DIR data.path=new.csv output=out.csv",
+    "train": _Command("train", "Train a model.", "+placement=fractional"),
+    "search": _Command(
+        "search.command",
+        "Train many configurations at once, and keep the best.",
+        "data.path=flats.csv data.target=price",
     ),
-    "compare": ("compare", "Train under several placements, and rank them.", "compare.placements=[local,fractional]"),
-    "plan": ("train", "Print where a job would run, and why, without training.", "+placement=fractional"),
+    "predict": _Command(
+        "predict", "Run a trained or pretrained model on new rows.", "run=DIR data.path=new.csv output=out.csv"
+    ),
+    "compare": _Command(
+        "compare", "Train under several placements, and rank them.", "compare.placements=[local,fractional]"
+    ),
+    "plan": _Command("train", "Print where a job would run, and why, without training.", "+placement=fractional"),
 }
 
 
-def _options(command: str) -> str:
-    lines = ["groups, as GROUP=NAME or +GROUP=NAME:"]
-    lines += [f"  {group:<10} {', '.join(compose.options_in(group, compose.CONF))}" for group in compose.GROUPS]
-    lines += [
-        "  Your own model, data, loss, metric or optimizer: GROUP._target_=module.Name GROUP.ARGUMENT=VALUE",
-        "",
-        "keys, with defaults:",
-    ]
-    predicting = ("run", "output", "predict.")
-    hidden = (
-        ("train.", "tracking.", "loss.", "optimizer.", "model.", "resume", "output_dir")
-        if command == "predict"
-        else predicting
-    )
-    for key, value in Config().flat().items():
-        shown = not key.startswith(hidden) or (key == "output_dir" and command != "predict")
-        if shown and not key.endswith(".name") and (command == "compare" or not key.startswith("compare.")):
-            lines.append(f"  {key}={'null' if value is None else str(value).replace(' ', '').replace(chr(39), '')}")
-    return "\n".join([*lines, "", f"example: orchestrator {command} {_COMMANDS[command][2]}"])
-
-
 def _parser(command: str) -> argparse.ArgumentParser:
+    parts = [usage.options(command), *([ranges.HELP] if command == "search" else [])]
     parser = argparse.ArgumentParser(
         f"orchestrator {command}",
-        description=_COMMANDS[command][1],
-        epilog=_options(command),
+        description=_COMMANDS[command].summary,
+        epilog="\n\n".join([*parts, f"example: orchestrator {command} {_COMMANDS[command].example}"]),
         formatter_class=argparse.RawTextHelpFormatter,
     )
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
@@ -61,11 +54,49 @@ def _parser(command: str) -> argparse.ArgumentParser:
     return parser
 
 
+def _job(command: str) -> Callable[[Any], Any]:
+    """Imported only once the options are known to be good, because that takes seconds."""
+    with collector.paused():
+        job = getattr(import_module(f"orchestrator.jobs.{_COMMANDS[command].module}"), command)
+    atexit.register(gc.freeze)  # or Python's last collections take seconds
+    return job
+
+
+def _run(command: str, arguments: Sequence[str], multirun: bool, own: Path | None) -> None:
+    pairs = dict(map(grammar.pair, arguments))
+    multirun = hydra_keys.is_multirun(pairs, multirun)
+    if multirun and command == "search":
+        raise InputError("search takes its ranges without -m. Leave that out.")
+    if multirun:
+        _sweep(command, sweeps.runs(arguments, own))
+    elif command == "search" or (command == "train" and ranges.resumes_search(arguments)):
+        request = ranges.load([f"{key}={grammar.for_hydra(key, value)}" for key, value in pairs.items()], own)
+        _job("search")(request)
+    else:
+        config = compose.load(arguments, own)
+        _job(command)(config)
+
+
+def _sweep(command: str, runs: list[sweeps.Run]) -> None:
+    from orchestrator.cli import ranking
+
+    job, finished = _job(command), []
+    try:
+        for run in runs:
+            print(f"== {' '.join(run.arguments)}", flush=True)
+            if command == "train" and not (run.config.output_dir or run.config.resume):
+                run = replace(run, config=replace(run.config, output_dir=str(folder.new_path())))
+            finished.append((run, job(run.config)))
+    finally:  # the runs before a failure or an interruption still count
+        if command == "train":
+            ranking.show(finished)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or [""]
     if command not in _COMMANDS:
         asked = command in ("-h", "--help")
-        listing = "\n".join(f"  {name:<8} {text}" for name, (_, text, _) in _COMMANDS.items())
+        listing = "\n".join(f"  {name:<8} {one.summary}" for name, one in _COMMANDS.items())
         print(
             f"usage: orchestrator COMMAND [--help] [KEY=VALUE ...]\n\n{listing}",
             file=sys.stdout if asked else sys.stderr,
@@ -75,16 +106,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # names from the data, on a terminal that lacks their letters
     given = _parser(command).parse_intermixed_args(rest)
     try:
-        runs = compose.sweep(given.overrides) if given.multirun else [given.overrides]
-        configs = [compose.load(overrides, given.config_dir) for overrides in runs]
-        with collector.paused():
-            job = getattr(import_module(f"orchestrator.jobs.{_COMMANDS[command][0]}"), command)
-        atexit.register(gc.freeze)  # or Python's last collections take seconds
-        for n, config in enumerate(configs):
-            if given.multirun:
-                print(f"== {' '.join(runs[n])}", flush=True)
-                config = replace(config, output_dir=config.output_dir and str(Path(config.output_dir) / str(n)))
-            job(config)
+        _run(command, given.overrides, given.multirun, given.config_dir)
     except OrchestratorError as error:
         code = getattr(error, "exit_code", 1)
         print(f"{'Error: ' * (code == 1)}{error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)

@@ -46,7 +46,8 @@ class Table:
 
     def split(self, repeat: int) -> list[np.ndarray]:
         """The training, validation and test rows."""
-        return split(len(self), self.config, repeat, with_test=self.test is None)
+        classes = self.strata if self.config.folds > 1 else None
+        return split(len(self), self.config, repeat, with_test=self.test is None, classes=classes)
 
     def learn(self, train: np.ndarray, like: DatasetInfo | None = None) -> DatasetInfo:
         """With `like`, its columns, categories and labels are kept, and only centres and scales are learnt."""

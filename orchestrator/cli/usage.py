@@ -1,0 +1,44 @@
+"""The text of --help."""
+
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from orchestrator.cli import compose
+from orchestrator.jobs.config import Config
+
+_PREDICTING = ("run", "output", "predict")
+_TRAINING = ("train", "tracking", "loss", "optimizer", "model", "metric", "resume", "output_dir")
+
+
+def options(command: str) -> str:
+    lines = ["groups, as GROUP=NAME or +GROUP=NAME:"]
+    lines += [f"  {group:<10} {', '.join(compose.options_in(group, compose.CONF))}" for group in compose.GROUPS]
+    lines += ["  Your own model, data, loss, metric or optimizer: GROUP._target_=module.Name GROUP.ARGUMENT=VALUE"]
+    lines += ["", "keys, with defaults:"]
+    hidden = (_TRAINING if command == "predict" else _PREDICTING) + (() if command == "compare" else ("compare",))
+    by_choice = _defaults_by_choice()
+    for key, value in Config().flat().items():
+        if key.partition(".")[0] not in hidden and not key.endswith(".name"):
+            others = [
+                f"{_text(own)} for {choice}" for choice, own in by_choice.get(key, []) if value not in (own, [own])
+            ]
+            lines.append(f"  {key}={_text(value)}" + (f"  (but {', '.join(others)})" if others else ""))
+    return "\n".join(lines)
+
+
+def _defaults_by_choice() -> dict[str, list[tuple[str, Any]]]:
+    """What each group's config files set, by key."""
+    found: dict[str, list[tuple[str, Any]]] = {}
+    for group in compose.GROUPS:
+        for name in compose.options_in(group, compose.CONF):
+            values: Any = OmegaConf.to_container(OmegaConf.load(compose.CONF / group / f"{name}.yaml"))
+            for key, value in values.items():
+                found.setdefault(f"{group}.{key}", []).append((f"{group}={name}", value))
+    return found
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{','.join(map(_text, value))}]"
+    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
