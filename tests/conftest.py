@@ -55,26 +55,26 @@ def ray_session():
 
 
 @pytest.fixture(scope="session")
-def _crew(ray_session):
+def shared_actors(ray_session):
     import helpers
 
     import orchestrator as orc
-    from orchestrator.placement import survey
+    from orchestrator.placement import launch, survey
     from orchestrator.placement.options import Placement
 
-    model = orc.Ensemble([helpers.mlp(), helpers.mlp()])
-    held = survey.loads(model)
-    with survey.start_actors(survey.plan_for(model, Placement("cpu_workers", workers=2), held), held, False) as crew:
-        yield crew
+    work = survey.workload(orc.Ensemble([helpers.mlp(), helpers.mlp()]))
+    with launch.launch(Placement("cpu_workers", workers=2), work) as actors:
+        yield actors
 
 
 @pytest.fixture
-def placed(_crew):
+def placed(shared_actors):
     """`with placed(model)` is `orc.place` on two real workers that the tests share, to save their start-up."""
     from orchestrator.placement import planner, settings, survey
 
     def place(model, example=None):
-        return settings.on_workers(model, _crew.workers, planner.assign(_crew.plan, survey.loads(model, example)), 60)
+        plan = planner.assign(shared_actors.plan, survey.workload(model, example).loads)
+        return settings.on_workers(model, shared_actors.workers, plan, 60)
 
     return place
 

@@ -77,7 +77,7 @@ def test_out_of_memory_names_the_worker_its_members_and_a_remedy(placed):
 
     refused = pytest.raises(orc.OrchestratorError, match=r"(?s)Worker 0.*model\[0\].*2.00 GiB.*placement.fraction")
     with placed(orc.Ensemble([mlp(), mlp()])) as site, refused:
-        site.links.ask_all("run", greedy)
+        site.client.run(greedy)
 
 
 @pytest.fixture
@@ -103,7 +103,7 @@ def gpu_metrics(*uuids):
     class Workers(list):
         busy = ()
 
-        def ask_all(self, _):
+        def usage(self):
             return [{"memory_mb": 1, "cpu_seconds": 0, "gpu": hardware.gpu_usage(uuid)} for uuid in self]
 
     report = Meter(mlp(), torch.device("cpu"), Workers(uuids)).report()

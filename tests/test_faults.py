@@ -5,18 +5,15 @@ import json
 import os
 import shutil
 import signal
-import stat
 from pathlib import Path
 
 import pandas as pd
 import pytest
-import torch
 from commands import OWN, ROOT, refusal, result_of, script, started, train, until, weights
 from torch.testing import assert_close
 
 from orchestrator.cli.main import main
 from orchestrator.jobs import checkpoints, folder
-from orchestrator.transport import shared
 
 JOB = [*OWN, "train.epochs=12", "train.checkpoint_every=7", "train.schedule=cosine", "optimizer.lr=0.01"]
 PLACED = ["placement=cpu_workers", "placement.workers=2", "placement.timeout=8", "model.dropout=0.2"]
@@ -181,21 +178,3 @@ def test_a_run_folder_of_format_1_resumes_and_predicts(work):
     rewound("old", "again")
     assert main(["train", "resume=again", f"data.path={fixtures / 'table.csv'}"]) == 0
     assert_close(weights("again"), weights("old"), rtol=1e-3, atol=1e-4)
-
-
-@pytest.mark.skipif(not shared.available(), reason="this system has no memfd")
-def test_the_socket_is_private_and_messages_use_no_named_memory():
-    listener, before = shared.Listener(), set(os.listdir("/dev/shm"))
-    assert stat.S_IMODE(os.stat(os.path.dirname(listener.address)).st_mode) == 0o700
-    one, other = shared.connect(listener.address), listener.accept(5)
-    assert not os.path.exists(os.path.dirname(listener.address))
-    messages = [torch.randn(size) for size in (3, 0, 20_000_000, 5)] + [
-        torch.randn(4, 6).bfloat16()[::2].t(),
-        torch.tensor(True),
-    ]
-    for message in messages:  # none is read yet, so none may be overwritten
-        one.send(message)
-    assert_close([other.receive(5) for _ in messages], messages)
-    assert set(os.listdir("/dev/shm")) <= before
-    one.close()
-    other.close()

@@ -64,7 +64,7 @@ def test_routed_for_fifty_steps(placed, member, kind, overlap):
 
 
 def held_and_seen(host):
-    return {i: member.seen for share in host.shares.values() for i, member in zip(share.numbers, share.members)}
+    return {i: member.seen for hosted in host.hosted.values() for i, member in hosted.numbered()}
 
 
 def count_rows(self, x):
@@ -77,10 +77,10 @@ def test_a_worker_holds_its_members_by_load_and_hears_only_their_rows(placed):
     x, labels = rand(100, 4), torch.tensor([0] * 91 + [1, 2, 3] * 3)
     with placed(model, (x, labels)) as site:
         model(x, labels)
-        assert site.links.ask_all("run", held_and_seen) == [{0: 91}, {1: 3, 2: 3, 3: 3}]
-        idle = site.links.busy[1]
+        assert site.client.run(held_and_seen) == [{0: 91}, {1: 3, 2: 3, 3: 3}]
+        idle = site.client.busy[1]
         model(x[:5], labels[:5])
-        assert site.links.busy[1] == idle
+        assert site.client.busy[1] == idle
     assert [member.seen for member in model] == [96, 3, 3, 3]
 
 
@@ -234,7 +234,7 @@ def test_graphs_that_are_dropped_are_freed(placed):
     with placed(model) as site:
         for _ in range(20):
             model(*batch())
-        assert max(site.links.ask_all("run", lambda host: len(host._calls))) == 1
+        assert max(site.client.run(lambda host: len(host.calls))) == 1
 
 
 def explode(self, x):
@@ -298,7 +298,7 @@ def test_a_lost_worker_is_named_with_the_state_of_the_model(ray_session, how, me
     lost = pytest.raises(orc.OrchestratorError, match=f"Worker 1.*{message}.*weights of step 0")
     with lost, orc.place(model, "cpu_workers", workers=2, timeout=3):
         optimizer = orc.optimizer(model, optim.SGD)
-        worker, child = model.site.links.ask_all("run", fork_a_sleeper)[1]
+        worker, child = model.site.client.run(fork_a_sleeper)[1]
         for step in range(3):
             if step == 2:
                 os.kill(worker, how)

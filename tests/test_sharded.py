@@ -50,7 +50,7 @@ CASES = {
 
 
 def weights_of(host):
-    return [p.detach() for p in host.shares[""].members[0].parameters()]
+    return [p.detach() for p in host.hosted[""][0].parameters()]
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -61,7 +61,7 @@ def test_training_matches_the_unsplit_module_and_replicas_stay_equal(placed, nam
     train_both(model, twin, batch, steps=2)
     with placed(model) as site:
         train_both(model, twin, batch)
-        assert_close(*site.links.ask_all("run", weights_of), rtol=0, atol=0)
+        assert_close(*site.client.run(weights_of), rtol=0, atol=0)
         pairs = [(model, orc.optimizer(model, torch.optim.SGD)), (twin, torch.optim.SGD(twin.parameters()))]
         drive(pairs, batch, between=lambda net, _: orc.clip_grad_norm_(net, 0.1))
         assert "worker 1: share" in str(orc.explain(model))

@@ -1,7 +1,6 @@
 """Run by test_cluster.py: a real cluster of two nodes on this machine, with two declared GPUs on the first."""
 
 import os
-import sys
 import threading
 from pathlib import Path
 
@@ -12,18 +11,16 @@ from helpers import looped, mlp, rand, train_both
 from torch.testing import assert_close
 
 import orchestrator as orc
-from orchestrator.cluster import runtime
-from orchestrator.placement import survey
+from orchestrator.cluster import runtime, startup
+from orchestrator.placement import launch, survey
 from orchestrator.placement.options import Placement
 
 
 def declared_gpus(ray):
     model = orc.Ensemble([mlp() for _ in range(8)])
-    held = survey.loads(model)
-    with survey.start_actors(
-        survey.plan_for(model, Placement("fractional", fraction=1 / 3, workers=3), held), held, True
-    ) as crew:
-        ids = {role: found["gpu_ids"] for role, found in crew.found.items()}
+    options = Placement("fractional", fraction=1 / 3, workers=3)
+    with launch.launch(options, survey.workload(model), coordinator=True) as actors:
+        ids = {role: found.gpu_ids for role, found in actors.found.items()}
         assert ids["coordinator"] == ids["worker-0"] == ids["worker-1"] != ids["worker-2"], ids
         assert all(len(own) == 1 for own in ids.values())
         left = ray.available_resources
@@ -31,10 +28,8 @@ def declared_gpus(ray):
             lambda: sum(v for k, v in left().items() if k.startswith("GPU_group_1_")) == pytest.approx(2 / 3, abs=1e-3),
             20,
         )
-        sys.modules["orchestrator.cluster.crew"].BUSY_SECONDS = 1
-        with pytest.raises(orc.OrchestratorError, match="The cluster is busy"), orc.place(model, "per_gpu"):
+        with pytest.raises(orc.OrchestratorError, match="The cluster is busy"), orc.place(model, "per_gpu", wait=1):
             pass
-        sys.modules["orchestrator.cluster.crew"].BUSY_SECONDS = 60
 
 
 def sharded():
@@ -42,7 +37,7 @@ def sharded():
     twin = looped(model)
     with orc.place(model, "cpu_workers", workers=2) as plan:
         assert len({slot.node for slot in plan.workers}) == 2
-        assert [type(channel).__name__ for channel in model.site.links._channels] == ["SharedChannel", "GlooChannel"]
+        assert plan.transports == ("shared_memory", "gloo")
         train_both(model, twin, lambda: (rand(7, 4, grad=True),))
 
 
@@ -53,8 +48,8 @@ def same_as_the_loop(name, placed, *job):
     return result
 
 
-with runtime.private_settings() as (folder, home):
-    ray, real_home = runtime.load_ray(), os.environ["HOME"]
+with startup.private_settings() as (folder, home):
+    ray, real_home = startup.load_ray(), os.environ["HOME"]
     from ray.cluster_utils import Cluster
 
     del os.environ["PYTHONPATH"]  # the nodes must get the code by Ray

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import orchestrator as orc
-from orchestrator.cluster.host import Host
+from orchestrator.cluster.server import WorkerServer
 from orchestrator.jobs import checkpoints
 from orchestrator.jobs.training.loop import Loop
 
@@ -79,19 +79,19 @@ def before(owner, name, action):
 
 
 def arm_faults():
-    if not Path("faults.json").exists() or hasattr(Host, "armed"):
+    if not Path("faults.json").exists() or hasattr(WorkerServer, "armed"):
         return
-    Host.armed = True
+    WorkerServer.armed = True
     for where in ("forward", "backward", "step"):
         before(
-            Host,
+            WorkerServer,
             where,
-            lambda host, *_, where=where: 0 not in host.shares["members"].numbers and strike("worker", where),
+            lambda host, *_, where=where: 0 not in host.hosted["members"].numbers and strike("worker", where),
         )
 
     def at_step(loop, *_):
         if loop.setup.site is not None:
-            loop.setup.site.links.ask_all("usage")  # the workers have finished the step before
+            loop.setup.site.client.usage()  # the workers have finished the step before
         Path("step").write_text(str(loop.state.step))
         strike("coordinator", "loop")
         strike("driver", "loop")

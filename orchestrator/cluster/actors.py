@@ -9,12 +9,11 @@ import tempfile
 import threading
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import cloudpickle
 import ray
 from ray.util.metrics import Gauge
 
@@ -23,11 +22,47 @@ from orchestrator import collector
 with collector.paused():  # in an actor, this is where torch loads
     import torch
 
-from orchestrator.cluster.host import Host
-from orchestrator.cluster.plan import Gpu, Slot
+from orchestrator.cluster import torch_settings
+from orchestrator.cluster.plan import CUDA_CONTEXT, Gpu, Slot
+from orchestrator.cluster.server import WorkerServer
+from orchestrator.cluster.serving import ServingLoop
 from orchestrator.errors import OrchestratorError, RemoteError
 from orchestrator.tracking import events, hardware
-from orchestrator.transport import distributed, shared
+from orchestrator.transport import control, negotiation
+from orchestrator.transport.base import End
+from orchestrator.transport.link import Link
+from orchestrator.transport.packing import unpack
+
+_INHERITED = ("CUBLAS_WORKSPACE_CONFIG",)  # deterministic algorithms need it
+
+
+class ActorInfo(NamedTuple):
+    """What an actor says of itself."""
+
+    pid: int
+    node: str
+    gpu_ids: list[Any]  # as Ray has assigned them
+    gpu: Gpu | None  # the one that torch really has
+    location: negotiation.Location
+    memory: int  # of its node
+
+
+@dataclass
+class Workers:
+    """The workers of a plan, as a job gets them. `on_fallback` is told of a link that got another transport."""
+
+    handles: list[Any]
+    on_fallback: Callable[[Any, str], None]  # of the plan as it now is, and a message
+
+    def __len__(self) -> int:
+        return len(self.handles)
+
+
+class Fallback(NamedTuple):
+    """An event for `Workers.on_fallback` in the driver."""
+
+    plan: Any
+    message: str
 
 
 @dataclass(frozen=True)
@@ -38,7 +73,8 @@ class Surroundings:
     path: list[str] = field(default_factory=lambda: [os.path.abspath(entry) for entry in sys.path])
     folder: str = field(default_factory=os.getcwd)
     home: str | None = field(default_factory=lambda: os.environ.get("HOME"))
-    dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
+    variables: dict[str, str] = field(default_factory=lambda: {n: os.environ[n] for n in _INHERITED if n in os.environ})
+    settings: torch_settings.Settings = field(default_factory=torch_settings.current)
     flush_denormal: bool = field(default_factory=hardware.flushes_denormals)
     libraries: dict[str, bytes] = field(default_factory=lambda: _operator_libraries())
 
@@ -52,9 +88,11 @@ def _operator_libraries() -> dict[str, bytes]:
 class ActorProcess:
     """An actor's process, set up for its slot."""
 
-    def __init__(self, slot: Slot, surroundings: Surroundings) -> None:
-        if slot.gpu is None:
-            os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Ray shows every GPU to an actor that asked for none
+    def __init__(self, slot: Slot, surroundings: Surroundings, borrowed_gpu: str | None) -> None:
+        """`borrowed_gpu` is the id of a GPU that the caller holds, which Ray therefore cannot assign."""
+        if slot.gpu is None or borrowed_gpu is not None:
+            os.environ["CUDA_VISIBLE_DEVICES"] = borrowed_gpu or ""  # Ray shows every GPU to an actor that has none
+        os.environ.update(surroundings.variables)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=lambda: signal.pthread_sigmask(signal.SIG_SETMASK, ()))
         self.node = ray.get_runtime_context().get_node_id()
@@ -67,12 +105,11 @@ class ActorProcess:
                 Path(copy.name).write_bytes(content)
                 torch.ops.load_library(path if os.path.exists(path) else copy.name)
         self._slot, self._surroundings = slot, surroundings
-        self.device = (
-            torch.device("cuda", 0) if slot.gpu is not None and torch.cuda.is_available() else torch.device("cpu")
-        )
-        if self.device.type == "cuda":
-            torch.cuda.set_per_process_memory_fraction(float(slot.fraction))
-        torch.set_default_dtype(surroundings.dtype)
+        self.device, self._gpu = torch.device("cpu"), None
+        if slot.gpu is not None and hardware.usable_device().type == "cuda":
+            self.device = torch.device("cuda", 0)
+            self._gpu = Gpu(*hardware.gpus()[0], exclusive=hardware.admits_one_process(0))
+        torch_settings.apply(surroundings.settings)
         with collector.paused():  # the first optimiser imports a great deal; not within a step's deadline
             torch.optim.SGD([torch.zeros(1)])
             gc.freeze()
@@ -80,75 +117,103 @@ class ActorProcess:
     def enter_thread(self) -> None:
         torch.set_num_threads(self._slot.threads)
         torch.set_flush_denormal(self._surroundings.flush_denormal)
+        if self._gpu is not None:
+            torch.cuda.set_per_process_memory_fraction(memory_fraction(self._slot, self._gpu))
 
     def keep_to_core(self) -> None:
         """Left alone, the scheduler wakes workers on the coordinator's core, where they take turns and interrupt it."""
         with suppress(AttributeError, OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
             cores = sorted(os.sched_getaffinity(0))
-            if self._slot.core is not None and len(cores) == hardware.granted_cpus() > self._slot.core:
-                os.sched_setaffinity(0, {cores[self._slot.core]})
+            core = self._slot.core if self.node == self._slot.node else None
+            if core is not None and len(cores) == hardware.granted_cpus() > core:
+                os.sched_setaffinity(0, {cores[core]})
 
-    def describe(self) -> dict[str, Any]:
-        gpu = Gpu(*hardware.gpus()[0]) if self.device.type == "cuda" else None
-        return {"pid": os.getpid(), "node": self.node, "gpu_ids": ray.get_gpu_ids(), "gpu": gpu}
+    def describe(self) -> ActorInfo:
+        location = negotiation.Location(self.node, hardware.gpu_uuid(self.device))
+        return ActorInfo(os.getpid(), self.node, ray.get_gpu_ids(), self._gpu, location, hardware.granted_memory())
+
+
+def memory_fraction(slot: Slot, gpu: Gpu) -> float:
+    """The part of the GPU that torch may allocate. A CUDA context is in the slot's share too, and torch omits it."""
+    return max(0.0, min(slot.memory, gpu.memory * slot.fraction - CUDA_CONTEXT) / gpu.memory)
 
 
 class Worker:
-    def __init__(self, label: str, slot: Slot, surroundings: Surroundings) -> None:
-        self._label, self._seat = label, ActorProcess(slot, surroundings)
-        self._listener: Any = None
+    """Serves on one thread, and answers `describe` on another, which shows that it is not frozen."""
+
+    def __init__(self, label: str, slot: Slot, surroundings: Surroundings, borrowed_gpu: str | None) -> None:
+        self._label, self._process = label, ActorProcess(slot, surroundings, borrowed_gpu)
+        self._listener: control.Listener | None = None
+        self._idle = threading.Lock()
 
     def __repr__(self) -> str:
         return self._label
 
-    def describe(self) -> dict[str, Any]:
-        return self._seat.describe()
+    def describe(self) -> ActorInfo:
+        return self._process.describe()
 
-    def listen(self, coordinator_node: str) -> Any:
-        # By node id: the nodes of a test cluster share an address.
-        same_node = coordinator_node == self._seat.node and shared.available()
-        self._listener = shared.Listener() if same_node else distributed.Listener(ray.util.get_node_ip_address())
-        return self._listener.address
+    def is_idle(self, seconds: float) -> bool:
+        """Has it stopped serving within this time? If not after its coordinator has gone, a member is stuck."""
+        if idle := self._idle.acquire(timeout=seconds):
+            self._idle.release()
+        return idle
 
-    def serve(self, timeout: float) -> None:
-        self._seat.enter_thread()
-        self._seat.keep_to_core()
-        channel = self._listener.accept(timeout)
-        try:
-            Host(self._seat.device).serve(channel)
-        finally:
-            channel.close()
-            gc.collect()
+    def listen(self, coordinator_node: str) -> tuple[control.Address, negotiation.Location]:
+        with self._idle:  # the last coordinator's members are gone
+            same_node = coordinator_node == self._process.node  # by id: the nodes of a test cluster share an address
+            self._listener = control.UnixListener() if same_node else control.TcpListener(_own_ip())
+        return self._listener.address, self.describe().location
+
+    def serve(self, transports: list[str], setup_seconds: float, timeout: float) -> None:
+        assert self._listener is not None
+        with self._idle, ExitStack() as stack:
+            stack.callback(gc.collect)
+            channel = stack.enter_context(closing(self._listener.accept(setup_seconds)))
+            device = self._process.device
+            self._process.enter_thread()
+            self._process.keep_to_core()
+            transport, _ = negotiation.negotiate(channel, transports, End(False, device, _own_ip(), timeout))
+            ServingLoop(WorkerServer(device), stack.enter_context(closing(Link(channel, transport, device)))).run()
+
+
+def _own_ip() -> str:
+    return ray.util.get_node_ip_address()
 
 
 class Coordinator:
     """Runs a job on one thread, and hands its events to the driver on another."""
 
-    def __init__(self, label: str, slot: Slot, surroundings: Surroundings) -> None:
-        self._label, self._seat = label, ActorProcess(slot, surroundings)
+    def __init__(self, label: str, slot: Slot, surroundings: Surroundings, borrowed_gpu: str | None) -> None:
+        self._label, self._process = label, ActorProcess(slot, surroundings, borrowed_gpu)
         self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._stop = threading.Event()
+        self._stop, self._saving = threading.Event(), False
         self._gauges: dict[str, Gauge] = {}
 
     def __repr__(self) -> str:
         return self._label
 
-    def describe(self) -> dict[str, Any]:
-        return self._seat.describe()
+    def describe(self) -> ActorInfo:
+        return self._process.describe()
 
-    def train(self, packed: bytes, run: str, *args: Any) -> tuple[Any, Exception | None]:
-        self._seat.enter_thread()
+    def train(self, packed: bytes, run: str, handles: list[Any]) -> tuple[Any, Exception | None]:
+        self._process.enter_thread()
         self._run = run
         try:
-            job: Callable[..., Any] = cloudpickle.loads(packed)
-            return job(self._seat.device, self._events.put, self._stop.is_set, *args), None
+            job: Callable[..., Any] = unpack(packed, torch.device("cpu"))
+            workers = Workers(handles, lambda plan, message: self._events.put(Fallback(plan, message)))
+            return job(self._process.device, self._events.put, self._should_stop, workers), None
         except OrchestratorError as error:
             return None, error
         except Exception:
             return None, RemoteError(f"The coordinator raised:\n\n{traceback.format_exc()}")
 
-    def progress(self, stop: bool) -> list[Any]:
+    def _should_stop(self) -> bool:
+        self._saving = self._stop.is_set()
+        return self._saving
+
+    def progress(self, stop: bool) -> tuple[list[Any], bool]:
+        """The job's new events, and whether it has heard that it should stop."""
         if stop:
             self._stop.set()
         found = [self._events.get() for _ in range(self._events.qsize())]
@@ -157,4 +222,4 @@ class Coordinator:
                 if name not in self._gauges:
                     self._gauges[name] = Gauge(f"orchestrator_{name}", name, tag_keys=("run", "part"))
                 self._gauges[name].set(value, {"run": self._run, "part": part})
-        return found
+        return found, self._saving

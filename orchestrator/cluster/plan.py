@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from orchestrator.errors import spans
 
 GB = 1 << 30
+CUDA_CONTEXT = GB // 2  # of each process on a GPU
 
 
 @dataclass(frozen=True)
@@ -12,6 +13,8 @@ class Gpu:
     memory: int
     speed: float = 1.0  # relative to the others
     name: str = "GPU"
+    exclusive: bool = False  # it admits one process at a time
+    taken: bool = False  # it is exclusive, and the caller is that process
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,9 @@ class Node:
     cpus: int
     memory: int
     gpus: tuple[Gpu, ...] = ()
+
+
+UNSEEN_GPU = Gpu(1024 * GB)  # on another node; members are assigned again once its worker has looked at it
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,7 @@ class Plan:
     workers: tuple[Slot, ...] = ()
     members: dict[str, tuple[tuple[int, ...], ...]] = field(default_factory=dict)  # container, worker: its members
     predicted_step_seconds: float | None = None
+    transports: tuple[str, ...] = ()  # by worker: how a step's tensors get there
 
     def hosted(self, worker: int) -> str:
         shares = [f"{name or 'model'}[{spans(held[worker])}]" for name, held in self.members.items() if held[worker]]
@@ -67,5 +74,7 @@ class Plan:
         if self.coordinator is not None:
             lines.append(f"  coordinator  {self.coordinator}")
         for n, slot in enumerate(self.workers):
-            lines.append(f"  worker {n:<5} {slot}{f' on node {slot.node[:8]}' if several else ''}: {self.hosted(n)}")
+            node = f" on node {slot.node[:8]}" if several else ""
+            transport = f", by {self.transports[n]}" if self.transports else ""
+            lines.append(f"  worker {n:<5} {slot}{node}: {self.hosted(n)}{transport}")
         return "\n".join([*lines, *(f"  - {reason}" for reason in self.reasons)])

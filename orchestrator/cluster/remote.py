@@ -3,7 +3,8 @@
 import dataclasses
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from threading import RLock
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -11,6 +12,10 @@ from torch import Tensor, nn
 
 from orchestrator import trees
 from orchestrator.call import Call
+from orchestrator.cluster.client import WorkerClient
+from orchestrator.cluster.placed import PlacedContainer
+from orchestrator.cluster.protocol import request, step_request
+from orchestrator.cluster.server import Kind, WorkerServer
 from orchestrator.cluster.shares import Shares
 from orchestrator.containers.execution import Piece, Unit
 from orchestrator.containers.rows import in_sorted_order, rows_of
@@ -18,20 +23,28 @@ from orchestrator.errors import InputError, PlacementError
 from orchestrator.storage.intercept import quietly
 from orchestrator.storage.stack import accumulating
 
-if TYPE_CHECKING:
-    from orchestrator.cluster.site import WorkerSite
-
 _calls = itertools.count()
 
 
+class Owner(Protocol):
+    """What keeps the workers' members in step with the coordinator's."""
+
+    client: WorkerClient
+    turn: RLock
+
+    def holds(self, parameter: Tensor) -> bool: ...
+
+    def before_computing(self, name: str) -> None: ...
+
+    def before_backward(self) -> None: ...
+
+
 class RemoteExecution:
-    def __init__(self, site: "WorkerSite", name: str) -> None:
-        self.site, self.links, self._name = site, site.links, name
-        self.hosts = site.placed[name].hosts
+    def __init__(self, owner: Owner, placed: PlacedContainer) -> None:
+        self.owner, self.client, self._placed, self.hosts = owner, owner.client, placed, placed.hosts
         self._picks = {worker: _selector(held) for worker, held in self.hosts.items()}
-        self.shares = (
-            Shares({w: site.links.plan.workers[w].speed for w in self.hosts}) if site.placed[name].replica else None
-        )
+        speeds = {worker: self.client.plan.workers[worker].speed for worker in self.hosts}
+        self.shares = Shares(speeds) if placed.replica else None
         self.dropped: list[tuple[int, int]] = []
         # Without an input that needs a gradient, autograd would never call the backward.
         self._anchor = torch.zeros((), requires_grad=True)
@@ -71,29 +84,33 @@ class RemoteExecution:
         return trees.combine(lambda leaves: torch.cat(leaves, out_dim), list(outputs.values()))
 
     def units(self, members: Sequence[nn.Module]) -> list[Unit]:
-        answers = self.links.ask(dict.fromkeys(self.hosts, ("units", (self._name,))))
+        answers = self.client.ask(dict.fromkeys(self.hosts, request(WorkerServer.units, self._placed.name)))
         return [dataclasses.replace(unit, worker=worker) for worker, units in answers.items() for unit in units]
 
-    def _exchange(self, kind: str, payloads: dict[int, Any]) -> dict[int, Any]:
+    def _exchange(self, kind: Kind, payloads: dict[int, Any]) -> dict[int, Any]:
         inputs = {worker: trees.tensors(payload) for worker, payload in payloads.items()}
         for tensor in itertools.chain(*inputs.values()):
-            if self.site.holds(tensor):
+            if self.owner.holds(tensor):
                 tensor.detach()  # a member's own weight, passed as an input, must be current
-        self.site.before_computing(self._name)
+        self.owner.before_computing(self._placed.name)
         while self.dropped:
             worker, call = self.dropped.pop()
-            self.links.queue(worker, "drop", [call])
+            self.client.queue(worker, request(WorkerServer.drop, call))
         device = next((own[0].device for own in inputs.values() if own), torch.device("cpu"))
         autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
         pending = _Pending(self, list(payloads)) if torch.is_grad_enabled() else None
         recomputing = torch._C._current_graph_task_id() != -1
-        head = self._name, pending and pending.id, kind
+        call = None if pending is None else pending.id
+        requests = {
+            worker: step_request(WorkerServer.forward, self._placed.name, call, kind, payload, autocast, recomputing)
+            for worker, payload in payloads.items()
+        }
         with quietly():
-            outputs = self.links.ask({w: ("forward", (*head, p, autocast, recomputing)) for w, p in payloads.items()})
+            outputs = self.client.ask(requests)
             self.measure(list(outputs))
             if pending is None:
                 return trees.map_tensors(lambda tensor: tensor.detach().to(device), outputs)
-            replica = [] if self.shares is None else list(self.site.placed[self._name].members[0].parameters())
+            replica = [] if self.shares is None else list(self._placed.members[0].parameters())
             wanted = [[tensor for tensor in (*own, *replica) if tensor.requires_grad] for own in inputs.values()]
             results = [trees.tensors(output) for output in outputs.values()]
             pending.devices = [[tensor.device for tensor in own] for own in wanted]
@@ -107,7 +124,7 @@ class RemoteExecution:
     def measure(self, workers: Sequence[int]) -> None:
         if self.shares is not None:
             self.shares.measured(
-                {worker: (self.links.spent[worker], self.links.round_trip[worker]) for worker in workers}
+                {worker: (self.client.spent[worker], self.client.round_trip[worker]) for worker in workers}
             )
 
 
@@ -138,14 +155,14 @@ class _Pending:
             if any(grad is not None for grad in own):
                 # Copies: the request may be sent later, and the caller may reuse what it passed to backward.
                 own = [None if g is None else g.clone(memory_format=torch.contiguous_format) for g in own]
-                requests[worker] = "backward", (self.id, own, accumulate, keep)
+                requests[worker] = step_request(WorkerServer.backward, self.id, own, accumulate, keep)
         self.kept -= set() if keep else set(requests)
         if accumulate:
-            execution.site.after_backward()
+            execution.owner.before_backward()
         if not any(self.devices):
-            execution.links.tell_soon(requests)
+            execution.client.tell_soon(requests)
             return []
-        answers = execution.links.ask(requests)
+        answers = execution.client.ask(requests)
         execution.measure(list(answers))
         return [
             None if grad is None else grad.to(device)
@@ -166,5 +183,5 @@ class _Remote(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
-        with ctx.pending.execution.site.turn:
+        with ctx.pending.execution.owner.turn:
             return None, None, None, None, *ctx.pending.backward(grads)

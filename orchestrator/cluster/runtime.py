@@ -1,182 +1,167 @@
-"""Starting, joining and stopping Ray.
-
-A plain `ray.init()` listens on every interface, and its dashboard probes cloud-metadata addresses unless HOME holds
-`ray_bootstrap_config.yaml`. Every start goes through `private_settings`, which prevents both.
-"""
+"""Starting, joining and stopping Ray."""
 
 import json
 import logging
 import os
-import secrets
-import shutil
-import signal
-import site
 import sys
-import sysconfig
-import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import psutil
 
+from orchestrator.cluster.startup import environment, keeping_signals, load_ray, own_code, private_settings
 from orchestrator.errors import PlacementError
 
 _OBJECT_STORE_BYTES = 512 << 20  # steps do not use it, and what does not fit goes to disk
-_QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
+_SHUTDOWN_SECONDS = 8.0
+PRIVATE = "local"  # as an address, in Ray's own convention
 
 
 @dataclass(frozen=True)
 class Session:
     dashboard: str | None = None
-    token_hint: str = "ray get-auth-token"
+    token_hint: str | None = "ray get-auth-token"  # the command that prints the dashboard's token, if it wants one
+    raylet: psutil.Process | None = None  # this node's, where it is known
 
 
 _current: Session | None = None
-
-
-def load_ray() -> Any:
-    os.environ.update(_QUIET)
-    import ray
-
-    return ray
+_family: set[psutil.Process] = set()  # of a private Ray
 
 
 def is_running() -> bool:
     return "ray" in sys.modules and sys.modules["ray"].is_initialized()
 
 
-@contextmanager
-def _environment(values: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in values}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+def node_died() -> bool:
+    """Without its raylet, a process's calls to Ray neither work nor fail."""
+    return _current is not None and _current.raylet is not None and not _alive(_current.raylet)
+
+
+def cluster_address(asked: str | None) -> str | None:
+    """The cluster to join: the one asked for, else that of RAY_ADDRESS. None means a private Ray."""
+    if asked is not None:
+        return None if asked == PRIVATE else asked
+    # With a scheme, the variable is for the job client or Ray Client, on a machine that is no node of the cluster.
+    inherited = os.environ.get("RAY_ADDRESS", "")
+    return None if inherited in ("", PRIVATE) or "://" in inherited else inherited
+
+
+def require_support() -> None:
+    if sys.platform == "win32":
+        raise PlacementError(
+            "Workers cannot run on Windows: their connections need unix sockets, poll and POSIX signals. "
+            'Use the "local" placement, or run under WSL 2.'
+        )
+
+
+def within(seconds: float, action: Callable[[], object]) -> bool:
+    """Do something with Ray that has no deadline of its own. False if it has not returned in time, or has raised."""
+    done: list[object] = []
+
+    def attempt() -> None:
+        with suppress(Exception):
+            done.append(action())
+
+    thread = threading.Thread(target=attempt, daemon=True)
+    thread.start()
+    thread.join(seconds)
+    return bool(done)
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:300].rstrip(".") or type(error).__name__
+
+
+def _own_raylet() -> psutil.Process | None:
+    node = f"--node_id={load_ray().get_runtime_context().get_node_id()}"
+    for process in psutil.process_iter(["name"]):
+        with suppress(psutil.Error):
+            if process.info["name"] == "raylet" and node in process.cmdline():
+                return process
+    return None
 
 
 @contextmanager
-def _keeping_signals() -> Iterator[None]:
-    """Ray's processes inherit blocked signals, so a signal to the whole group leaves us time to checkpoint."""
-    if threading.current_thread() is not threading.main_thread():
-        raise PlacementError("Ray can be started only on the main thread. Enter orc.place there.")
-    handler, block = signal.getsignal(signal.SIGTERM), getattr(signal, "pthread_sigmask", lambda *_: ())
-    before = block(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGINT})
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL if handler is None else handler)
-        block(signal.SIG_SETMASK, before)
+def _private(cpus: int, gpus: int | None, dashboard: bool) -> Iterator[Session]:
+    with private_settings() as (folder, home), ExitStack() as stack:
+        from orchestrator.compat import ray_internals
 
-
-def _token(folder: Path) -> Path:
-    """The user's Ray token, made if there is none; in `folder` if HOME cannot be written."""
-    usual = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or Path.home() / ".ray" / "auth_token")
-    for path in (usual, folder / "auth_token"):
-        with suppress(OSError):
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with (
-                suppress(FileExistsError),
-                open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file,
-            ):
-                file.write(secrets.token_hex(32))
-            return path
-    raise PlacementError(f"Could not write a Ray token to {usual} or {folder}. Make one of them writable.")
-
-
-def _sweep(parent: Path) -> None:
-    """Remove the folders of runs that were killed before they could."""
-    for folder in parent.glob("orc-*-*"):
-        pid = folder.name.split("-")[1]
-        if (
-            pid.isdigit()
-            and not psutil.pid_exists(int(pid))
-            and (folder / "home" / "ray_bootstrap_config.yaml").exists()
-        ):
-            shutil.rmtree(folder, ignore_errors=True)
-
-
-@contextmanager
-def private_settings() -> Iterator[tuple[Path, Path]]:
-    """Settings under which Ray stays on this machine. Yields its private folder, and the HOME to start it with."""
-    parent = Path(tempfile.gettempdir() if len(tempfile.gettempdir()) < 20 else "/tmp")  # its sockets need short paths
-    _sweep(parent)
-    folder = Path(tempfile.mkdtemp(prefix=f"orc-{os.getpid()}-", dir=parent))
-    (folder / "home").mkdir()
-    (folder / "home" / "ray_bootstrap_config.yaml").write_text("{}\n")
-    settings = {
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        "RAY_worker_niceness": "0",  # by default any other process comes before a step
-        "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN_PATH": str(_token(folder)),
-        "PYTHONUSERBASE": site.getuserbase(),
-    }
-    try:
-        with _environment(settings):
-            constants = load_ray()._private.ray_constants  # read at import, which may have been before this
-            constants.ENABLE_RAY_CLUSTER, before = False, constants.ENABLE_RAY_CLUSTER
-            try:
-                yield folder, folder / "home"
-            finally:
-                constants.ENABLE_RAY_CLUSTER = before
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
-
-
-@contextmanager
-def _local(cpus: int, gpus: int | None, dashboard: bool) -> Iterator[Session]:
-    load_ray()
-    with private_settings() as (folder, home):
-        ray, others = load_ray(), set(psutil.Process().children())
-        started: set[psutil.Process] = set()
-        targets = Path(os.environ["RAY_AUTH_TOKEN_PATH"]).with_name("orchestrator") / f"{os.getpid()}.json"
+        others = set(psutil.Process().children())
         try:
-            with _keeping_signals(), _environment({"HOME": str(home)}):
-                try:
-                    context = ray.init(
-                        address="local",
-                        num_cpus=cpus,
-                        num_gpus=gpus,
-                        include_dashboard=dashboard,
-                        object_store_memory=_OBJECT_STORE_BYTES,
-                        logging_level=logging.ERROR,
-                        _temp_dir=str(folder),
-                    )
-                finally:
-                    started = set(psutil.Process().children()) - others
-            with suppress(OSError):  # where dashboards/prometheus.yml looks
-                targets.parent.mkdir(exist_ok=True)
-                ports = [node["MetricsExportPort"] for node in ray.nodes()]
-                targets.write_text(json.dumps([{"targets": [f"127.0.0.1:{port}" for port in ports]}]))
-            url = context.dashboard_url
-            yield Session(f"http://{url}" if url else None, f"cat {os.environ['RAY_AUTH_TOKEN_PATH']}")
+            with keeping_signals(), environment({"HOME": str(home)}):
+                context = ray_internals.start_in(
+                    str(folder),
+                    address=PRIVATE,
+                    num_cpus=cpus,
+                    num_gpus=gpus,
+                    include_dashboard=dashboard,
+                    object_store_memory=_OBJECT_STORE_BYTES,
+                    logging_level=logging.ERROR,
+                )
+        except PlacementError:
+            raise
+        except Exception as error:  # Ray raises a bare Exception when a node is late
+            raise PlacementError(
+                f"Ray did not start: {_first_line(error)}. That happens on a machine that is overloaded, or short of "
+                f'memory or of space in {folder.parent}. Try again, or use the "local" placement.'
+            ) from error
         finally:
-            with suppress(OSError):
-                targets.unlink()
-            _shut_down(started)
+            started = set(psutil.Process().children()) - others
+            _family.update(_with_descendants(started))
+            stack.callback(_shut_down)
+        token = os.environ.get("RAY_AUTH_TOKEN_PATH") if os.environ.get("RAY_AUTH_MODE") == "token" else None
+        _list_metrics_ports(Path(token).parent if token else Path.home() / ".ray", stack)
+        url = context.dashboard_url
+        raylet = next((process for process in started if _alive(process) and process.name() == "raylet"), None)
+        yield Session(f"http://{url}" if url else None, token and f"cat {token}", raylet)
 
 
-def _shut_down(started: set[psutil.Process]) -> None:
-    family = set(started)
-    for process in started:
+def _list_metrics_ports(folder: Path, stack: ExitStack) -> None:
+    """Where dashboards/prometheus.yml looks."""
+    targets = folder / "orchestrator" / f"{os.getpid()}.json"
+    with suppress(OSError):
+        targets.parent.mkdir(parents=True, exist_ok=True)
+        ports = [node["MetricsExportPort"] for node in load_ray().nodes()]
+        targets.write_text(json.dumps([{"targets": [f"127.0.0.1:{port}" for port in ports]}]))
+        stack.callback(targets.unlink, missing_ok=True)
+
+
+def note_processes() -> None:
+    """Look for a private Ray's new processes. If its raylet dies, they can no longer be found through it."""
+    _family.update(_with_descendants(_family))
+    _family.difference_update([process for process in _family if not _alive(process)])
+
+
+def _with_descendants(processes: set[psutil.Process]) -> set[psutil.Process]:
+    family = set(processes)
+    for process in processes:
         with suppress(psutil.Error):
             family |= set(process.children(recursive=True))
-    ray = load_ray()
-    ray._private.worker.disconnect()
+    return family
+
+
+def _shut_down() -> None:
+    from orchestrator.compat import ray_internals
+
+    family = _with_descendants(_family)
+    _family.clear()
+    within(_SHUTDOWN_SECONDS / 2, ray_internals.stop_listening)
     # Ray would ask each process in turn to end, and wait; they block that signal and hold nothing worth saving.
     killer = threading.Timer(0.3, _kill, [family])
     killer.start()
-    ray.shutdown()
+    _leave()
     killer.join()
     psutil.wait_procs([process for process in family if _alive(process)], timeout=1)
+
+
+def _leave() -> None:
+    from orchestrator.compat import ray_internals
+
+    if not within(_SHUTDOWN_SECONDS, load_ray().shutdown):
+        ray_internals.forget_session()
 
 
 def _alive(process: psutil.Process) -> bool:
@@ -187,51 +172,55 @@ def _alive(process: psutil.Process) -> bool:
 
 
 def _kill(processes: set[psutil.Process]) -> None:
-    for process in processes:
+    for process in _with_descendants(processes):
         with suppress(psutil.Error):
             process.kill()
 
 
-def _own_code() -> list[str]:
-    """This package, and the loaded modules that are not installed: other nodes have neither."""
-    installed = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
-    found = {str(Path(__file__).parents[1])}
-    for name, module in list(sys.modules.items()):
-        file = getattr(module, "__dict__", {}).get("__file__")
-        if name.startswith("__") or not isinstance(file, str) or file.startswith(installed) or not os.path.isabs(file):
-            continue
-        parts = name.split(".") + (["__init__"] if Path(file).stem == "__init__" else [])
-        if Path(file).suffix == ".py" and list(Path(file).with_suffix("").parts[-len(parts) :]) == parts:
-            found.add(file if len(parts) == 1 else str(Path(file).parents[len(parts) - 2]))
-    return sorted(found)
+def _modules_to_ship() -> list[str]:
+    """Our own code, after the `py_modules` of a submitted job. What came with the job is on every node already."""
+    from orchestrator.compat import ray_internals
+
+    of_job = (ray_internals.submitted_job().get("runtime_env") or {}).get("py_modules") or []
+    return [*of_job, *(path for path in own_code() if "runtime_resources" not in Path(path).parts)]
 
 
 @contextmanager
 def _joined(address: str) -> Iterator[Session]:
     ray = load_ray()
+    remedy = "Give the HOST:PORT that `ray start --head` printed, and run this on one of the cluster's nodes"
+    if "://" in address:
+        raise PlacementError(f"{address} is an address for Ray's clients. {remedy}, as `ray job submit` does.")
     try:
-        with _keeping_signals():
-            context = ray.init(address=address, runtime_env={"py_modules": _own_code()}, logging_level=logging.ERROR)
-    except (ConnectionError, ValueError, RuntimeError) as error:
+        with keeping_signals(), environment({"RAY_OVERRIDE_JOB_RUNTIME_ENV": "1"}):
+            modules = _modules_to_ship()
+            runtime_env = {"py_modules": modules} if modules else None
+            context = ray.init(address=address, runtime_env=runtime_env, logging_level=logging.ERROR)
+    except PlacementError:
+        raise
+    except Exception as error:
         raise PlacementError(
-            f"Could not join the Ray cluster at {address}: {error} Give the HOST:PORT that `ray start --head` printed, "
-            "and run this on one of the cluster's nodes."
+            f"Could not join the Ray cluster at {address}: {_first_line(error)}. {remedy}. "
+            f"For a private Ray, set placement.address={PRIVATE}."
         ) from error
     try:
-        yield Session(f"http://{context.dashboard_url}" if context.dashboard_url else None)
+        url = context.dashboard_url
+        hint = "ray get-auth-token" if os.environ.get("RAY_AUTH_MODE") != "disabled" else None
+        yield Session(f"http://{url}" if url else None, hint, _own_raylet())
     finally:
-        ray.shutdown()
+        _leave()
 
 
 @contextmanager
 def session(address: str | None, *, cpus: int, gpus: int | None = None, dashboard: bool = True) -> Iterator[Session]:
-    """Ray for the length of the block: the one that is running, the cluster at `address`, or a private one."""
+    """Ray for the length of the block: the one that is running, the cluster that `address` means, or a private one."""
     global _current
+    require_support()
     if is_running():
         yield _current or Session()
         return
-    with ExitStack() as stack:
-        _current = stack.enter_context(_joined(address) if address else _local(cpus, gpus, dashboard))
+    address = cluster_address(address)
+    with _joined(address) if address else _private(cpus, gpus, dashboard) as _current:
         try:
             yield _current
         finally:

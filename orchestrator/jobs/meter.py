@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from orchestrator import trees
-from orchestrator.cluster.links import Links
+from orchestrator.cluster.client import WorkerClient
 from orchestrator.containers.base import containers
 from orchestrator.tracking import hardware
 
@@ -21,8 +21,8 @@ PHASES = ("data", "forward", "backward", "optimiser")
 class Meter:
     """Counts steps, and turns the time since its last report into metrics with the same names under every placement."""
 
-    def __init__(self, model: nn.Module, device: torch.device, links: Links | None) -> None:
-        self._containers, self._device, self._links = list(containers(model, outermost=True).values()), device, links
+    def __init__(self, model: nn.Module, device: torch.device, client: WorkerClient | None) -> None:
+        self._containers, self._device, self._client = list(containers(model, outermost=True).values()), device, client
         self.rows = self.steps = 0
         self.seconds = self.loading_seconds = 0.0
         self.peak_memory_mb = 0.0
@@ -32,7 +32,7 @@ class Meter:
         self._reported = (0, 0, 0.0, 0.0)
         self._step_ms: dict[str, float] = defaultdict(float)  # each part's sum over the reported steps
         self._phases: dict[str, float] = defaultdict(float)
-        self._busy = [0.0] * len(links or ())
+        self._busy = [0.0] * len(client or ())
         self._busy_mark = list(self._busy)
         self._cpu: dict[str, tuple[float, float]] = {}
         self._gpus: dict[str, int] = {}
@@ -49,14 +49,14 @@ class Meter:
         """`loading` is the part of `seconds` that was spent waiting for rows."""
         self.loading_seconds += loading
         self.rows, self.steps, self.seconds = self.rows + rows, self.steps + steps, self.seconds + seconds
-        if self._links is not None:
-            self._busy = [own + now - then for own, now, then in zip(self._busy, self._links.busy, self._busy_mark)]
+        if self._client is not None:
+            self._busy = [own + now - then for own, now, then in zip(self._busy, self._client.busy, self._busy_mark)]
             self.skip()
 
     def skip(self) -> None:
         """Leave out what the workers did since the last step, such as evaluation."""
-        if self._links is not None:
-            self._busy_mark = list(self._links.busy)
+        if self._client is not None:
+            self._busy_mark = list(self._client.busy)
 
     def now(self) -> float:
         if self._device.type == "cuda":
@@ -121,7 +121,7 @@ class Meter:
         rest = seconds - loading
         parts |= {name: spent / sampled * rest for name, spent in self._phases.items()} or {"members": rest}
         parts["data"] += loading
-        if self._links is not None:
+        if self._client is not None:
             parts["transfer"] = max(parts["members"] - max(self._busy), 0.0)
             parts["members"] -= parts["transfer"]
         values |= {f"step_ms/{name}": 1000 * spent / steps for name, spent in parts.items()}
@@ -144,8 +144,8 @@ class Meter:
 
     def _hardware(self) -> dict[str, float]:
         samples = {"coordinator": hardware.usage(self._device)}
-        if self._links is not None:
-            samples |= {f"worker_{n}": sample for n, sample in enumerate(self._links.ask_all("usage"))}
+        if self._client is not None:
+            samples |= {f"worker_{n}": sample for n, sample in enumerate(self._client.usage())}
         values, now = {}, time.monotonic()
         for who, sample in samples.items():
             values[f"memory_mb/{who}"] = sample["memory_mb"]
@@ -167,14 +167,14 @@ class Meter:
 
     def start_timeline(self) -> None:
         self.spans = []
-        if self._links is not None:
-            self._links.ask_all("trace", True)
+        if self._client is not None:
+            self._client.start_trace()
 
     def end_timeline(self) -> dict[str, Any]:
         """In the Chrome trace format, which Perfetto opens."""
         tracks = {"coordinator": self.spans or []}
-        if self._links is not None:
-            tracks |= {f"worker {n}": spans for n, spans in enumerate(self._links.ask_all("trace", False))}
+        if self._client is not None:
+            tracks |= {f"worker {n}": spans for n, spans in enumerate(self._client.end_trace())}
         self.spans = None
         found: list[dict[str, Any]] = []
         for n, (who, spans) in enumerate(tracks.items()):

@@ -1,8 +1,6 @@
 """The `train` and `plan` commands: prepare a job, place it, and see it through faults."""
 
-import shlex
 import statistics
-import sys
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -16,21 +14,23 @@ from torch import nn
 
 from orchestrator.cluster.plan import Plan
 from orchestrator.data.rows import Data
-from orchestrator.errors import ActorLost, InputError
+from orchestrator.errors import InputError
 from orchestrator.files import write_json
 from orchestrator.jobs import build, folder
 from orchestrator.jobs.checkpoints import Checkpoints
 from orchestrator.jobs.config import Config, from_stored
 from orchestrator.jobs.record import Record, stored_config
-from orchestrator.jobs.signals import Interrupted, Signals
+from orchestrator.jobs.signals import Interrupted, Signals, resume_command
+from orchestrator.jobs.supervision import supervise
 from orchestrator.jobs.training.batches import steps_per_epoch
 from orchestrator.jobs.training.job import Job
 from orchestrator.jobs.training.strategies import own_losses
 from orchestrator.optim.optimizer import Optimizer
-from orchestrator.placement import probe, survey
+from orchestrator.placement import launch, probe, survey
 from orchestrator.placement.explain import explain
 from orchestrator.placement.options import IN_PROCESS
 from orchestrator.placement.settings import applied
+from orchestrator.tracking import hardware
 from orchestrator.tracking.console import say
 
 _LABEL_SAMPLE = 1024  # rows, for the expected load of routed members
@@ -49,9 +49,7 @@ def train(config: Config) -> dict[str, Any]:
                 return _train_once(config, path, 0, signals)
             return _train_repeats(config, path, signals)
         except KeyboardInterrupt:
-            program = f"python {sys.argv[0]}" if sys.argv[0].endswith("train.py") else "orchestrator train"
-            command = f"{program} {shlex.quote(f'resume={path}')}"
-            remedy = f" Continue with:\n  {command}" if (path / "run.json").exists() else ""
+            remedy = f" Continue with:\n  {resume_command(path)}" if (path / "run.json").exists() else ""
             raise Interrupted(f"Interrupted.{remedy}", signals.number or 2) from None
 
 
@@ -94,10 +92,6 @@ def _example(data: Data, rows: int) -> Sequence[Any]:
     return data.train.take(torch.from_numpy(order))[:-1]
 
 
-def _device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-
-
 def _prepare(config: Config, repeat: int) -> tuple[Data, nn.Module]:
     data = build.data(config, repeat)
     for note in data.notes:
@@ -118,16 +112,22 @@ def _prepare(config: Config, repeat: int) -> tuple[Data, nn.Module]:
 
 
 def _resolve(config: Config, data: Data, model: nn.Module, stack: ExitStack) -> tuple[probe.Choice, Any]:
-    """The placement to use and, for workers, the members' loads. Ray is then running, in `stack`."""
+    """The placement to use and, for workers, what there is to place. Ray may then be running, in `stack`."""
     steps = config.train.epochs * steps_per_epoch(len(data.train), config.train.batch_size)
     choice = probe.choose(
-        model, config.placement, _example(data, config.train.batch_size), steps, stack, _device(), say
+        model,
+        config.placement,
+        _example(data, config.train.batch_size),
+        steps,
+        stack,
+        hardware.usable_device(say),
+        say,
+        config.train.capture != "false",
     )
     if choice.options.name in IN_PROCESS:
         return choice, None
-    held = survey.loads(model, _example(data, _LABEL_SAMPLE if data.facts.labels else config.train.batch_size))
-    if choice.options.address is None:
-        survey.plan_for(model, choice.options, held)  # refuse before Ray starts
+    held = survey.workload(model, _example(data, _LABEL_SAMPLE if data.facts.labels else config.train.batch_size))
+    launch.check(choice.options, held)
     return choice, held
 
 
@@ -135,9 +135,7 @@ def plan(config: Config) -> Plan:
     data, model = _prepare(config, 0)
     with ExitStack() as stack:
         choice, held = _resolve(config, data, model, stack)
-        if held is not None and choice.options.address is not None:
-            stack.enter_context(survey.ray_session(choice.options))
-        made = choice.noted_in(survey.plan_for(model, choice.options, held))
+        made = choice.noted_in(launch.preview(choice.options, held))
     say(str(made))
     with applied(model, choice.options):
         say(str(explain(model, *_example(data, config.train.batch_size))))
@@ -169,7 +167,7 @@ def _train_once(config: Config, path: Path, repeat: int, signals: Signals) -> di
         raise InputError(f"{path} has already reached epoch {begun}. Set train.epochs to at least that.")
     with ExitStack() as stack:
         choice, held = _resolve(config, data, model, stack)
-        first = survey.plan_for(model, choice.options) if held is None else None
+        first = launch.preview(choice.options) if held is None else None
         stack.enter_context(folder.claimed(path, bool(config.resume)))
         say(f"Run folder: {path}")
         record, status = Record(path, config, stored), "FAILED"
@@ -185,13 +183,29 @@ def _train_once(config: Config, path: Path, repeat: int, signals: Signals) -> di
                 path,
                 config.seed + repeat,
             )
-            if first is not None:
-                job.plan = choice.noted_in(first)
+
+            def begin(plan: Plan) -> None:
+                job.plan = choice.noted_in(plan)
                 record.begin(job.plan)
+
+            if first is not None:
+                begin(first)
                 signals.deferring, startup = True, time.monotonic() - began
-                result = job(_device(), record, signals, ())
+                result = job(hardware.usable_device(say), record, signals, ())
             else:
-                result, startup = _on_actors(job, choice, held, record, signals, stack, began)
+                outcome = supervise(
+                    job,
+                    choice.options,
+                    held,
+                    folder=path,
+                    restarts=config.train.restarts,
+                    dashboard=config.tracking.dashboard,
+                    on_plan=begin,
+                    emit=record,
+                    signals=signals,
+                    stack=stack,
+                )
+                result, startup = outcome.result | {"restarts": outcome.restarts}, outcome.ready_at - began
             if result.get("interrupted"):
                 say(f"Wrote the checkpoint of step {result['steps']}.")
                 raise KeyboardInterrupt
@@ -212,47 +226,5 @@ def _train_once(config: Config, path: Path, repeat: int, signals: Signals) -> di
         )
         if held is not None and config.tracking.keep_ray:
             say(f"Ray stays up for {config.tracking.keep_ray:g} s. Ctrl-C ends it.")
-            until = time.monotonic() + config.tracking.keep_ray
-            while time.monotonic() < until and not signals():
-                time.sleep(0.1)
+            signals.wait(config.tracking.keep_ray)
     return result
-
-
-def _on_actors(
-    job: Job, choice: probe.Choice, held: Any, record: Record, signals: Signals, stack: ExitStack, began: float
-) -> tuple[dict[str, Any], float]:
-    """The result, and the seconds until the actors were ready. A lost actor means going back to a checkpoint."""
-    options, allowed = choice.options, job.config.train.restarts
-    session = stack.enter_context(survey.ray_session(options, job.config.tracking.dashboard))
-    if session.dashboard:
-        say(
-            f"Ray dashboard: {session.dashboard}/#/actors  (it asks for the token that this prints: "
-            f"{session.token_hint})"
-        )
-    actors = stack.enter_context(ExitStack())
-    lost_nodes: list[str] = []
-    crew, startup, restarts = None, None, 0
-    while True:
-        try:
-            if crew is not None and (gone := crew.repair()):
-                say(f"Node {gone[0][:8]} is lost. Planning without it.")
-                lost_nodes, crew = lost_nodes + gone, None
-            if crew is None:
-                actors.close()
-                crew = actors.enter_context(
-                    survey.start_actors(survey.plan_for(job.model, options, held, lost_nodes), held, True, say)
-                )
-                job.plan = choice.noted_in(crew.plan)
-                record.begin(job.plan)
-            signals.deferring, startup = True, startup or time.monotonic() - began
-            return crew.run(job, job.folder.name, record, signals, options.timeout) | {"restarts": restarts}, startup
-        except ActorLost as error:
-            if signals():
-                raise KeyboardInterrupt from None
-            what = str(error).partition(" The placed members")[0]
-            restarts += 1
-            if restarts > allowed:
-                raise ActorLost(
-                    f"{what} That is more than train.restarts={allowed} allows. Continue with resume={job.folder}"
-                ) from None
-            say(f"{what} Restarting from the last checkpoint ({restarts} of {allowed}).")

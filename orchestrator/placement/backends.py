@@ -25,6 +25,7 @@ Runner = Callable[..., Any]
 _SETUP_SECONDS = {"onnx": 5.0, "compile": 60.0}  # typical
 _HOPED_SAVING = 0.4  # of the time that is left; a backend is tried only if that would repay its set-up
 _MARGIN = 0.95
+_ONNX_ON_GPU = "CUDAExecutionProvider"
 
 
 def synchronise() -> None:
@@ -45,9 +46,9 @@ def _onnx(model: nn.Module, example: Sequence[Any]) -> Runner:
     names = [f"input{n}" for n in range(len(example))]
     settings, device = onnxruntime.SessionOptions(), example[0].device
     settings.intra_op_num_threads, settings.log_severity_level = torch.get_num_threads(), 3
-    providers = [
-        p for p in ["CUDAExecutionProvider"] if device.type == "cuda" and p in onnxruntime.get_available_providers()
-    ]
+    providers: list[Any] = ["CPUExecutionProvider"]
+    if device.type == "cuda" and _ONNX_ON_GPU in onnxruntime.get_available_providers():
+        providers.insert(0, (_ONNX_ON_GPU, {"device_id": device.index}))
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
         warnings.simplefilter("ignore")
         logging.getLogger("torch.onnx._internal.exporter._registration").setLevel(logging.ERROR)  # about torchvision
@@ -55,8 +56,12 @@ def _onnx(model: nn.Module, example: Sequence[Any]) -> Runner:
         rows = [{0: torch.export.Dim.AUTO} if x.dim() else None for x in example]
         program = torch.export.export(_Flat(model), tuple(example), dynamic_shapes=(tuple(rows),))
         torch.onnx.export(program, (), Path(folder) / "model.onnx", input_names=names, verbose=False)
-        session = onnxruntime.InferenceSession(
-            Path(folder) / "model.onnx", settings, [*providers, "CPUExecutionProvider"]
+        session = onnxruntime.InferenceSession(Path(folder) / "model.onnx", settings, providers)
+    if device.type != "cpu" and _ONNX_ON_GPU not in session.get_providers():  # it may be listed, and fail to load
+        warnings.warn(
+            f'The model is on {device}, but this ONNX Runtime cannot use that device, so backend="onnx" runs it on the '
+            'CPU. Install onnxruntime-gpu for your CUDA version, or use backend="eager".',
+            stacklevel=2,
         )
     expected = {entry.name: entry.shape for entry in session.get_inputs()}
 
@@ -115,9 +120,9 @@ class Backend:
     If the number of batches is unknown, as much work is taken to lie ahead as has been done.
     """
 
-    def __init__(self, model: nn.Module, name: str, batches: int | None) -> None:
+    def __init__(self, model: nn.Module, name: str, batches: int | None, replay: bool = True) -> None:
         self._model, self._batches, self._asked = model, batches, name
-        self.name = "eager"
+        self.name, self.recorded = "eager", False
         self._runner: Runner = model
         self._untried = dict(_SETUP_SECONDS) if name == "auto" else {}
         if any(isinstance(module, Routed) for module in model.modules()):

@@ -75,7 +75,7 @@ def explain(model: nn.Module, *example: Any, **kwargs: Any) -> Report:
         advice.append(
             f"A stock optimiser is correct here, but it {cost}, which costs most of the speed-up. Use orc.optimizer."
         )
-    return Report(entries, site.links.plan if site else None, tuple(advice))
+    return Report(entries, site.plan if site else None, tuple(advice))
 
 
 def _lacks_compiler(model: nn.Module) -> bool:

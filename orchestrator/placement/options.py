@@ -20,6 +20,7 @@ class Placement:
     require_gpu: bool = False
     timeout: float = 300.0
     cuda_graphs: bool = False
+    wait: float | None = None  # seconds, for a cluster to grow or for others to leave it
 
     def __post_init__(self) -> None:
         one_of("placement", self.name, PLACEMENTS)
@@ -33,5 +34,7 @@ class Placement:
             )
         if not (isinstance(self.timeout, int | float) and 0 < self.timeout < float("inf")):
             raise InputError(f"placement.timeout must be a positive number of seconds, but is {self.timeout!r}.")
+        if self.wait is not None and not (isinstance(self.wait, int | float) and 0 <= self.wait < float("inf")):
+            raise InputError(f"placement.wait must be zero or more seconds, but is {self.wait!r}.")
         if self.name == "per_gpu" and self.fraction not in (None, 1):
             raise InputError(f"per_gpu gives each worker a whole GPU. For fraction={self.fraction}, use fractional.")

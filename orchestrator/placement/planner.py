@@ -5,11 +5,11 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from orchestrator.cluster.plan import GB, Gpu, Node, Plan, Slot
+from orchestrator.cluster.plan import CUDA_CONTEXT, GB, Gpu, Node, Plan, Slot
 from orchestrator.errors import PlacementError
 from orchestrator.placement.options import IN_PROCESS, Placement
+from orchestrator.transport.negotiation import Location, candidates
 
-CUDA_CONTEXT = GB // 2
 PROCESS = 300 << 20  # an actor's own memory, with torch loaded
 GROUP_COST = 2e6  # one more fused call on a worker, in the multiply-adds that take as long
 _DEFAULT_FRACTION = 0.25
@@ -32,6 +32,12 @@ class Load:
     replicated: bool = False
 
 
+@dataclass(frozen=True)
+class Workload:
+    loads: Mapping[str, Load]  # by the container's name
+    shared_memory: int = 0  # what the rest of the model needs
+
+
 def plan(nodes: Sequence[Node], loads: Mapping[str, Load], options: Placement, shared_memory: int = 0) -> Plan:
     """`shared_memory` is what the rest of the model needs."""
     has_gpu = bool(nodes[0].gpus) if options.name in IN_PROCESS else any(node.gpus for node in nodes)
@@ -43,7 +49,7 @@ def plan(nodes: Sequence[Node], loads: Mapping[str, Load], options: Placement, s
     if options.name in IN_PROCESS:
         how = "members in the loop" if options.execution == "loop" else "fused where that is possible"
         how = "the plain loop with the stock optimiser" if options.name == "baseline" else f"no Ray, {how}"
-        unused = [name for name in ("workers", "fraction", "address") if getattr(options, name) is not None]
+        unused = [name for name in ("workers", "fraction", "address", "wait") if getattr(options, name) is not None]
         notes = [f"One process: {how}.", *(f"placement.{name} does not apply to it." for name in unused)]
         return Plan(options.name, "cuda" if has_gpu else "cpu", tuple(notes))
     reasons: list[str] = []
@@ -60,7 +66,10 @@ def plan(nodes: Sequence[Node], loads: Mapping[str, Load], options: Placement, s
         each = _CPU_WORKERS_PER_NODE if options.name == "cpu_workers" else _slots_per_gpu(fraction)
         coordinator, workers = Slot(nodes[0].id), _cpu_slots(nodes, each, options.workers, most)
     coordinator, workers = _with_cpus(nodes, coordinator, workers, reasons)
-    unassigned = Plan(options.name, "cuda" if on_gpus else "cpu", tuple(reasons), coordinator, tuple(workers))
+    here = Location(coordinator.node, coordinator.gpu)
+    transports = tuple(candidates(here, Location(slot.node, slot.gpu))[0] for slot in workers)
+    device = "cuda" if on_gpus else "cpu"
+    unassigned = Plan(options.name, device, tuple(reasons), coordinator, tuple(workers), transports=transports)
     return assign(unassigned, loads)
 
 
@@ -75,11 +84,18 @@ def on_gpu(slot: Slot, gpu: Gpu) -> Slot:
 def _gpu_slots(
     nodes: Sequence[Node], fraction: float, asked: int | None, most: float, shared_memory: int, reasons: list[str]
 ) -> tuple[Slot, list[Slot]]:
-    devices = [(node, n, gpu) for node in nodes if node.cpus for n, gpu in enumerate(node.gpus)]
+    devices = [(node, n, gpu) for node in nodes for n, gpu in enumerate(node.gpus) if not gpu.taken]
+    if not devices:
+        raise PlacementError(
+            "Every GPU is in exclusive-process mode and used by this process, so no worker can have one. "
+            "Keep the model on the CPU until it is placed."
+        )
     each = _slots_per_gpu(fraction)
-    fractions = {(node.id, n): [fraction] * each for node, n, _ in devices}
+    fractions = {(node.id, n): [1.0] if gpu.exclusive else [fraction] * each for node, n, gpu in devices}
     coordinator = Slot(nodes[0].id)
-    if (nodes[0].id, 0) in fractions:
+    if any(gpu.exclusive for _, _, gpu in devices):
+        reasons.append("A GPU in exclusive-process mode admits one process, so it gets one worker and no coordinator.")
+    if (nodes[0].id, 0) in fractions and not nodes[0].gpus[0].exclusive:
         first, spare = fractions[nodes[0].id, 0], 1 - each * fraction
         if spare >= _COORDINATOR_FRACTION - 1e-6:
             share = math.floor(spare * 1e4 + 1e-6) / 1e4

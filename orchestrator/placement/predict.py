@@ -1,29 +1,25 @@
 """`orc.predict`: a frozen model over many batches, in order and in bounded memory."""
 
 import itertools
-from collections import deque
 from collections.abc import Iterable, Iterator, Sized
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
-import cloudpickle
 import torch
 from torch import Tensor, nn
 
 from orchestrator import trees
 from orchestrator.analysis import equivalence
-from orchestrator.cluster.host import Host
-from orchestrator.cluster.links import Links
-from orchestrator.cluster.shares import Shares
 from orchestrator.containers.base import containers
 from orchestrator.errors import InputError, one_of
-from orchestrator.placement import planner, probe, survey
+from orchestrator.placement import launch, probe, survey
 from orchestrator.placement.backends import BACKENDS, Backend, batch_seconds
 from orchestrator.placement.options import IN_PROCESS, Placement
 from orchestrator.placement.place import parse
+from orchestrator.placement.replicas import replicas
 from orchestrator.placement.settings import applied
-from orchestrator.transport.frames import pack
+from orchestrator.transport.packing import pack
 
 Arguments = tuple[Any, ...]
 
@@ -33,8 +29,15 @@ def predict(
 ) -> "Predictions":
     """Iterate over `model(*batch)` for each batch, in eval mode and without gradients.
 
-    A batch is a tensor, or a tuple or list of the model's arguments. `backend` is "eager", "compile", "onnx" or "auto".
-    The options are those of `orc.place`. Workers end with the iteration, or when it is dropped or closed.
+    Args:
+        model: any module. Between batches it is as you left it, in its own mode.
+        batches: each is a tensor, or a tuple or list of the model's arguments.
+        placement: as for `orc.place`. Each worker holds the whole model, until the iteration ends or is dropped.
+        backend: "eager", "compile", "onnx" or "auto", which replays batches of one shape and measures the others.
+        **options: those of `orc.place`.
+
+    Example:
+        features = torch.cat(list(orc.predict(model, images.split(256))))
     """
     containers(model)
     one_of("backend", backend, BACKENDS)
@@ -60,17 +63,24 @@ class Predictions:
         self._outputs.close()
 
 
+@contextmanager
+def _in_eval_mode(model: nn.Module) -> Iterator[None]:
+    """The modes are restored through `train()`, since a module may override it, say to merge an adapter's weights."""
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        if any(training for _, training in modes):
+            model.eval()
+        yield
+    finally:
+        for module, training in modes:  # parents first, so that a child in another mode gets the last word
+            if module.training != training:
+                module.train(training)
+
+
 def _evaluated(model: nn.Module, runner: Any, args: Arguments) -> Any:
     """Eval mode for this call only: between batches the model is the caller's."""
-    training = [module for module in model.modules() if module.training]
-    if training:
-        model.eval()
-    try:
-        with torch.no_grad():
-            return runner(*args)
-    finally:
-        for module in training:
-            module.training = True
+    with _in_eval_mode(model), torch.no_grad():
+        return runner(*args)
 
 
 def _run(model: nn.Module, batches: Iterable[Any], options: Placement, backend: str, notes: dict[str, Any]) -> Any:
@@ -87,52 +97,45 @@ def _run(model: nn.Module, batches: Iterable[Any], options: Placement, backend: 
     def here(args: Arguments) -> Arguments:
         return trees.map_tensors(lambda tensor: tensor.to(device), args)
 
-    if options.name == "auto":
-        options = replace(options, name=_automatic(model, here(first), count, options))
-    notes |= {"placement": options.name, "workers": 0}
-    if options.name in IN_PROCESS:
-        survey.plan_for(model, options)
-        runner = Backend(model, backend, count)
-        with applied(model, options):
-            for args in stream:
-                output = _evaluated(model, runner, here(args))
-                notes |= {"backend": runner.name, "backends": runner.notes}
-                yield output
-        return
     with ExitStack() as stack:
-        links = _replicas(model, options, stack)
-        cut = count is not None and count < 2 * len(links) and _row_wise(model, here(first))
-        notes |= {"workers": len(links), "division": "each batch is cut" if cut else "whole batches"}
-        each = count if cut or count is None else -(-count // len(links))
-        with applied(model, options):
-            links.ask_all("run", _load, pack(model), backend, each, setup=True)
-        for output, notes["backend"] in (_cut if cut else _whole)(links, stream):
-            yield trees.map_tensors(lambda tensor: tensor.to(device), output)
+        if options.name == "auto":
+            options = replace(options, name=_automatic(model, here(first), count, options, stack))
+        notes |= {"placement": options.name, "workers": 0}
+        if options.name not in IN_PROCESS:
+            with applied(model, options):
+                packed = pack(model)
+            size = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+            workers = stack.enter_context(replicas(options, size, device))
+            cut = count is not None and count < 2 * len(workers) and _row_wise(model, here(first))
+            notes |= {"workers": len(workers), "division": "each batch is cut" if cut else "whole batches"}
+            workers.load(packed, backend, count if cut or count is None else -(-count // len(workers)))
+            for output, notes["backend"] in workers.cut(stream) if cut else workers.whole(stream):
+                yield output
+            return
+    launch.check(options, None)
+    runner = Backend(model, backend, count, replay=options.name != "baseline")
+    overrides = options.name == "baseline" or options.execution is not None or options.cuda_graphs
+    for args in stream:
+        with applied(model, options) if overrides else nullcontext():  # never across a yield
+            output = _evaluated(model, runner, here(args))
+        notes |= {"backend": runner.name, "backends": runner.notes, "recorded": runner.recorded}
+        yield output
 
 
-def _automatic(model: nn.Module, example: Arguments, count: int | None, options: Placement) -> str:
+def _automatic(model: nn.Module, example: Arguments, count: int | None, options: Placement, stack: ExitStack) -> str:
     """Replicas pay only with more devices than one process can use, and enough work to repay their start."""
-    gpus = len(survey.this_node().gpus)
-    if gpus < 2 and options.address is None:
+    own_gpus = len(survey.this_node().gpus)
+    if launch.has_cluster(options):
+        stack.enter_context(launch.ray_session(options))
+    machine = launch.nodes()
+    gpus = sum(len(node.gpus) for node in machine)
+    on_workers = "per_gpu" if gpus or options.require_gpu else "cpu_workers"
+    if not machine[0].cpus or (options.require_gpu and not own_gpus):
+        return on_workers
+    if gpus < 2 and len(machine) == 1:
         return "local"
     seconds = batch_seconds(lambda *args: _evaluated(model, model, args), example)
-    if count is not None and count * seconds / 2 < probe.START_SECONDS:
-        return "local"
-    return "per_gpu" if gpus else "cpu_workers"
-
-
-def _replicas(model: nn.Module, options: Placement, stack: ExitStack) -> Links:
-    size = sum(tensor.numel() * tensor.element_size() for tensor in (*model.parameters(), *model.buffers()))
-    held = {"": planner.Load((planner.Member(1.0, size),), replicated=True)}
-    if options.address is None:
-        planner.plan(survey.machine(), held, options)  # refuse before Ray starts
-    stack.enter_context(survey.ray_session(options))
-    from orchestrator.cluster.crew import connected
-
-    crew = stack.enter_context(
-        survey.start_actors(planner.plan(survey.machine(), held, options), held, coordinator=False)
-    )
-    return stack.enter_context(connected(crew.workers, crew.plan, options.timeout))
+    return "local" if count is not None and count * seconds / 2 < probe.START_SECONDS else on_workers
 
 
 def _row_wise(model: nn.Module, example: Arguments) -> bool:
@@ -146,33 +149,3 @@ def _row_wise(model: nn.Module, example: Arguments) -> bool:
     except Exception:
         return False
     return all(equivalence.agree(a, b, b.dtype) for a, b in zip(joined, whole))
-
-
-def _load(host: Host, packed: bytes, backend: str, count: int | None) -> None:
-    host.scratch["backend"] = Backend(cloudpickle.loads(packed).to(host.device).eval(), backend, count)
-
-
-def _infer(host: Host, args: Arguments) -> tuple[Any, str]:
-    return host.scratch["backend"](*args), host.scratch["backend"].name
-
-
-def _whole(links: Links, stream: Iterator[Arguments]) -> Iterator[tuple[Any, str]]:
-    """Whole batches, one at a time on each replica."""
-    waiting: deque[tuple[int, int]] = deque()
-    for worker, args in zip(itertools.cycle(range(len(links))), stream):
-        ready = [links.finish(*waiting.popleft())] if len(waiting) == len(links) else []
-        waiting.append((worker, links.begin(worker, ("run", (_infer, args)))))
-        yield from ready
-    while waiting:
-        yield links.finish(*waiting.popleft())
-
-
-def _cut(links: Links, stream: Iterator[Arguments]) -> Iterator[tuple[Any, str]]:
-    """Each batch over all replicas, for when there are too few batches to keep them all busy."""
-    shares = Shares({worker: slot.speed for worker, slot in enumerate(links.plan.workers)})
-    for args in stream:
-        sizes = shares.divide(len(args[0]))
-        pieces = zip(*(x.split(list(sizes.values())) for x in args))
-        outputs, names = zip(*links.ask({w: ("run", (_infer, piece)) for w, piece in zip(sizes, pieces)}).values())
-        shares.measured({worker: (links.spent[worker], links.round_trip[worker]) for worker in sizes})
-        yield trees.combine(torch.cat, outputs), names[0]

@@ -1,29 +1,31 @@
 """`auto`: time the candidates on copies of the model, and take the one that would finish first."""
 
-import statistics
+import gc
+import math
+import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from orchestrator import trees
-from orchestrator.cluster.plan import Plan
-from orchestrator.cluster.site import obstacle
+from orchestrator.cluster.obstacles import obstacle
+from orchestrator.cluster.plan import CUDA_CONTEXT, GB, Plan
+from orchestrator.containers.base import containers
 from orchestrator.errors import PlacementError
-from orchestrator.optim.optimizer import optimizer
-from orchestrator.placement import survey
+from orchestrator.placement import launch, survey
 from orchestrator.placement.copies import copy_of
 from orchestrator.placement.options import Placement
-from orchestrator.placement.settings import applied, on_workers
+from orchestrator.placement.settings import applied, device_of, on_workers
+from orchestrator.placement.timing import step_seconds
 
 START_SECONDS = 20.0  # Ray and its actors
 _WORTH_PROBING = 3  # a job must last this many start-ups before one is spent on a probe
 _MARGIN = 0.95  # a candidate must beat a simpler one by more than the noise
-_WARM_UP, _FEWEST, _MOST = 4, 3, 60  # steps
 _QUICK_SECONDS, _CAREFUL_SECONDS = 0.25, 2.0  # for each candidate: careful once the job is long enough for workers
 
 
@@ -37,24 +39,15 @@ class Choice:
         return replace(plan, reasons=self.reasons + plan.reasons, predicted_step_seconds=self.step_seconds)
 
 
-def step_seconds(model: nn.Module, example: Sequence[Any], budget: float) -> float:
-    """The median time of a training step, with a stand-in loss."""
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    stepper = trainable and optimizer(model, torch.optim.Adam, lr=1e-6)
-    times: list[float] = []
-    while len(times) < _WARM_UP + _FEWEST or (len(times) < _MOST and sum(times[_WARM_UP:]) < budget):
-        began = time.perf_counter()
-        if stepper:
-            stepper.zero_grad()
-        outputs = [output for output in trees.tensors(model(*example)) if output.requires_grad]
-        if outputs:
-            torch.stack([output.square().mean() for output in outputs]).sum().backward()
-        if stepper:
-            stepper.step()
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-        times.append(time.perf_counter() - began)
-    return statistics.median(times[_WARM_UP:])
+class Timing(NamedTuple):
+    options: Placement
+    step_seconds: float
+    start_seconds: float = 0.0
+
+    def __str__(self) -> str:
+        unfused = " unfused" if self.options.execution == "loop" else ""
+        start = f" after {self.start_seconds:.0f} s of start-up" if self.start_seconds else ""
+        return f"{self.options.name}{unfused} {self.step_seconds * 1000:.2f} ms{start}"
 
 
 def choose(
@@ -65,64 +58,134 @@ def choose(
     keep: ExitStack,
     device: torch.device | None = None,
     say: Callable[[str], None] | None = None,
+    capture: bool = True,
 ) -> Choice:
-    """Resolve `auto`. If workers win, Ray stays up in `keep`. `device` is where one process would put the model."""
+    """Resolve `auto`. If workers win, Ray stays up in `keep`.
+
+    `device` is where one process would move the model, and `capture` is whether the real step will be recorded.
+    """
     if options.name != "auto":
         return Choice(options, ())
-    local = replace(options, name="local")
     if example is None:
-        return Choice(local, ("auto had no example to measure with, so it stays in this process.",))
+        reason = "auto had no example to measure with, so it stays in this process."
+        return Choice(replace(options, name="local"), (reason,))
+    probe = _Probe(model, options, example, device, say, capture)
+    with ExitStack() as ray:
+        if launch.has_cluster(options) and obstacle(model) is None:
+            ray.enter_context(launch.ray_session(options))
+        probe.time_here()
+        if probe.workers_may_pay(steps):
+            ray.enter_context(launch.ray_session(options))
+            probe.time_workers()
+        if not probe.timed:
+            raise PlacementError(f"auto found no placement that works. {' '.join(probe.reasons)}")
+        best = Timing(*fastest(probe.timed, steps))
+        if best.options.name != "local":
+            keep.enter_context(ray.pop_all())
+    if best.options.execution != options.execution:
+        probe.reasons.insert(0, 'The loop was faster than fusing, so auto asks for execution="loop".')
+    listing = ", ".join(map(str, probe.timed))
+    return Choice(best.options, (f"auto measured a step: {listing}.", *probe.reasons), best.step_seconds)
 
-    def measure(candidate: Placement, budget: float, crew: Any = None) -> float:
-        with copy_of(model) as spare, applied(spare, candidate), ExitStack() as stack:
-            where = device if device is not None and candidate.name != "cpu_workers" else None
-            inputs = trees.map_tensors(lambda t: t.detach().to(where, copy=True), tuple(example))
-            if crew is not None:
-                stack.enter_context(on_workers(spare, crew.workers, crew.plan, candidate.timeout, where))
+
+@dataclass
+class _Probe:
+    model: nn.Module
+    options: Placement
+    example: Sequence[Any]
+    device: torch.device | None
+    say: Callable[[str], None] | None
+    capture: bool
+    timed: list[Timing] = field(default_factory=list)  # simplest first
+    reasons: list[str] = field(default_factory=list)
+
+    def time_here(self) -> None:
+        if (reason := self._against_one_process()) is not None:
+            self.reasons.append(f"local was ruled out: {reason}")
+            return
+        local = replace(self.options, name="local")
+        # Fusing is a rule of thumb, and auto may overrule it.
+        for candidate in [local, replace(local, execution="loop")] if local.execution is None else [local]:
+            if (seconds := self._measure(candidate, _QUICK_SECONDS)) is not None:
+                self.timed.append(Timing(candidate, seconds))
+
+    def _against_one_process(self) -> str | None:
+        device, here = self.device or device_of(self.model), survey.this_node()
+        if device.type == "cuda":
+            needed, room = survey.training_memory(self.model), here.gpus[device.index or 0].memory - CUDA_CONTEXT
+            if needed > room:
+                return f"the model needs {needed / GB:.1f} GB to train, and its GPU has {room / GB:.1f} GB."
+        if self.options.require_gpu and not here.gpus:
+            return "require_gpu is set, but none was found here."
+        if obstacle(self.model) is None and not launch.nodes()[0].cpus:
+            return "this node offers the cluster no CPU."
+        return None
+
+    def workers_may_pay(self, steps: int | None) -> bool:
+        alone = min((timing.step_seconds for timing in self.timed), default=math.inf) * (steps or 1)
+        if steps is not None and alone < _WORTH_PROBING * START_SECONDS:
+            self.reasons.append(
+                f"{steps} steps take about {alone:.1f} s here, too short to repay starting Ray ({START_SECONDS:g} s)."
+            )
+            return False
+        reason = "They cannot run on Windows." if sys.platform == "win32" else obstacle(self.model)
+        if reason is not None:
+            self.reasons.append(f"Workers were not tried. {reason}")
+        return reason is None
+
+    def time_workers(self) -> None:
+        quickest = min((timing.step_seconds for timing in self.timed), default=0.0)
+        for n, (candidate, seconds, _) in enumerate(self.timed):
+            if seconds < 2 * quickest:
+                self.timed[n] = Timing(candidate, self._measure(candidate, _CAREFUL_SECONDS) or seconds)
+        gpus = sum(len(node.gpus) for node in launch.nodes())
+        if not gpus:
+            self._time_launch("per_gpu" if self.options.require_gpu else "cpu_workers")
+            return
+        if gpus > 1 or not self.timed or not survey.this_node().gpus:
+            self._time_launch("per_gpu")
+        self._time_launch("fractional")
+        if not self.timed and not self.options.require_gpu:
+            self._time_launch("cpu_workers")
+
+    def _time_launch(self, name: str) -> None:
+        candidate = replace(self.options, name=name, fraction=None if name == "per_gpu" else self.options.fraction)
+        began = time.perf_counter()
+        try:
+            with launch.launch(candidate, survey.workload(self.model, self.example), say=self.say) as actors:
+                start = time.perf_counter() - began
+                if (seconds := self._measure(candidate, _CAREFUL_SECONDS, actors)) is not None:
+                    self.timed.append(Timing(candidate, seconds, start))
+        except PlacementError as error:
+            self.reasons.append(f"{name} was ruled out: {error}")
+
+    def _measure(self, candidate: Placement, budget: float, actors: Any = None) -> float | None:
+        """None if the GPU has no room. Either way its memory is given back, for the job or for workers."""
+        try:
+            return self._measure_on_copy(candidate, budget, actors)
+        except torch.OutOfMemoryError:
+            self.reasons.append(f"{candidate.name} was ruled out: a step ran out of GPU memory.")
+            return None
+        finally:
+            if torch.cuda.is_initialized():
+                gc.collect()  # a model and its optimiser refer to each other
+                torch.cuda.empty_cache()
+
+    def _measure_on_copy(self, candidate: Placement, budget: float, actors: Any) -> float:
+        where, placed = self.device, []
+        if actors is not None:
+            where = where or device_of(self.model)
+            if self.device is not None and actors.plan.coordinator.gpu is None:
+                where = torch.device("cpu")
+            for container in containers(self.model, outermost=True).values():
+                placed += [*container.parameters(), *container.buffers()]
+        with copy_of(self.model, on_host=placed) as spare, applied(spare, candidate), ExitStack() as stack:
+            inputs = trees.map_tensors(lambda t: t.detach().to(self.device and where, copy=True), tuple(self.example))
+            if actors is not None:
+                stack.enter_context(on_workers(spare, actors.workers, actors.plan, candidate.timeout, where))
             else:
                 spare.to(where)
-            return step_seconds(spare, inputs, budget)
-
-    # Fusing is a rule of thumb, and auto may overrule it.
-    here = [local, replace(local, execution="loop")] if options.execution is None else [local]
-    timed = [(candidate, measure(candidate, _QUICK_SECONDS), 0.0) for candidate in here]
-    reasons = []
-    alone = min(seconds for _, seconds, _ in timed) * (steps or 0)
-    if steps is not None and alone < _WORTH_PROBING * START_SECONDS:
-        reasons.append(
-            f"{steps} steps take about {alone:.1f} s here, too short to repay starting Ray ({START_SECONDS:g} s)."
-        )
-    elif (reason := obstacle(model)) is not None:
-        reasons.append(f"Workers were not tried. {reason}")
-    else:
-        quickest = min(seconds for _, seconds, _ in timed)
-        timed = [(c, measure(c, _CAREFUL_SECONDS) if s < 2 * quickest else s, 0.0) for c, s, _ in timed]
-        with ExitStack() as ray:
-            ray.enter_context(survey.ray_session(options))
-            held = survey.loads(model, example)
-            gpus = sum(len(node.gpus) for node in survey.machine())
-            for name in ["cpu_workers"] if not gpus else ["per_gpu", "fractional"][gpus == 1 :]:
-                candidate, began = (
-                    replace(options, name=name, fraction=None if name == "per_gpu" else options.fraction),
-                    time.perf_counter(),
-                )
-                try:
-                    with survey.start_actors(survey.plan_for(model, candidate, held), held, False, say) as crew:
-                        start = time.perf_counter() - began
-                        timed.append((candidate, measure(candidate, _CAREFUL_SECONDS, crew), start))
-                except PlacementError as error:
-                    reasons.append(f"{name} was ruled out: {error}")
-            if fastest(timed, steps)[0].name != "local":
-                keep.enter_context(ray.pop_all())
-    chosen, seconds, _ = fastest(timed, steps)
-    if chosen.execution != options.execution:
-        reasons.insert(0, 'The loop was faster than fusing, so auto asks for execution="loop".')
-    listing = ", ".join(
-        f"{c.name}{' unfused' * (c.execution == 'loop')} {s * 1000:.2f} ms"
-        + (f" after {start:.0f} s of start-up" if start else "")
-        for c, s, start in timed
-    )
-    return Choice(chosen, (f"auto measured a step: {listing}.", *reasons), seconds)
+            return step_seconds(spare, inputs, budget, self.capture)
 
 
 def fastest(timed: Sequence[tuple[Placement, float, float]], steps: int | None) -> tuple[Placement, float, float]:

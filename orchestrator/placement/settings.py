@@ -1,20 +1,22 @@
 """Putting a placement's settings on a model, and taking them off again."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
+from orchestrator.cluster.members import RemoteMembers
 from orchestrator.cluster.plan import Plan
-from orchestrator.cluster.site import WorkerSite
 from orchestrator.containers.base import Container, containers
 from orchestrator.placement.options import Placement
 
 
 @contextmanager
 def applied(model: nn.Module, options: Placement) -> Iterator[None]:
+    """The placement's `execution` and `cuda_graphs` on every container, for the length of the block."""
     before = [(container, container.execution, container.cuda_graphs) for container in containers(model).values()]
     for container, execution, cuda_graphs in before:
         container.execution = "loop" if options.name == "baseline" else options.execution or execution
@@ -28,10 +30,10 @@ def applied(model: nn.Module, options: Placement) -> Iterator[None]:
 
 @contextmanager
 def on_workers(
-    model: nn.Module, workers: Sequence[Any], plan: Plan, timeout: float, device: torch.device | None = None
-) -> Iterator[WorkerSite]:
+    model: nn.Module, workers: Any, plan: Plan, timeout: float, device: torch.device | None = None
+) -> Iterator[RemoteMembers]:
     """The members on running workers, and the rest of the model on `device` if one is given."""
-    from orchestrator.cluster.crew import attached
+    from orchestrator.cluster.connect import attached
 
     if device is not None:
         _move_shared(model, device)
@@ -39,10 +41,16 @@ def on_workers(
     assert plan.coordinator is not None
     torch.set_num_threads(min(threads, plan.coordinator.threads))  # idle threads spin on the workers' cores
     try:
-        with attached(model, workers, plan, timeout) as site:
-            yield site
+        with attached(model, workers, plan, timeout, device or device_of(model)) as remote:
+            yield remote
     finally:
         torch.set_num_threads(threads)
+
+
+def device_of(model: nn.Module) -> torch.device:
+    """Of the model's first tensor that is not on the CPU, if there is one."""
+    tensors = itertools.chain(model.parameters(), model.buffers())
+    return next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
 
 
 def _move_shared(module: nn.Module, device: torch.device) -> None:

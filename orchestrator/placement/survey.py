@@ -1,9 +1,7 @@
-"""Describing the real machine and the real model for the planner, and starting a plan's actors."""
+"""Describing the real machine and the real model for the planner."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,21 +9,15 @@ from torch import nn
 
 from orchestrator import trees
 from orchestrator.analysis.signature import ModuleSignature
-from orchestrator.cluster import runtime
-from orchestrator.cluster.plan import Gpu, Node, Plan
-from orchestrator.cluster.site import obstacle
+from orchestrator.cluster.obstacles import obstacle
+from orchestrator.cluster.plan import Gpu, Node
 from orchestrator.containers.base import containers
 from orchestrator.containers.routed import Routed
 from orchestrator.containers.sharded import Sharded
 from orchestrator.errors import PlacementError
-from orchestrator.placement import planner
 from orchestrator.placement.copies import copy_of
-from orchestrator.placement.options import ON_WORKERS, Placement
-from orchestrator.placement.planner import Load, Member
+from orchestrator.placement.planner import Load, Member, Workload
 from orchestrator.tracking import hardware
-
-if TYPE_CHECKING:
-    from orchestrator.cluster.crew import ActorGroup
 
 _ROWS = 64  # assumed of a batch
 _UPDATE_ROWS = 8  # a member's optimiser step, in rows' worth of work
@@ -33,22 +25,15 @@ _COPIES = 4  # weights, gradients and two moments
 
 
 def this_node() -> Node:
-    return Node("this", hardware.granted_cpus(), hardware.granted_memory(), tuple(Gpu(*gpu) for gpu in hardware.gpus()))
+    gpus = []
+    for n, described in enumerate(hardware.gpus()):
+        exclusive = hardware.admits_one_process(n)
+        gpus.append(Gpu(*described, exclusive=exclusive, taken=exclusive and torch.cuda.max_memory_reserved(n) > 0))
+    return Node("this", hardware.granted_cpus(), hardware.granted_memory(), tuple(gpus))
 
 
-def ray_session(options: Placement, dashboard: bool = True) -> Any:
-    return runtime.session(options.address, cpus=hardware.granted_cpus(), dashboard=dashboard)
-
-
-def machine(without: Sequence[str] = ()) -> list[Node]:
-    if not runtime.is_running():
-        return [this_node()]
-    from orchestrator.cluster import crew
-
-    return crew.nodes(this_node(), without)
-
-
-def _memory(module: nn.Module) -> int:
+def training_memory(module: nn.Module) -> int:
+    """In bytes, with gradients and optimiser state, and without activations."""
     sizes = (
         t.numel() * t.element_size() * (_COPIES if t.requires_grad else 1)
         for t in (*module.parameters(), *module.buffers())
@@ -60,7 +45,7 @@ def _label_shares(model: nn.Module, example: Sequence[Any] | None) -> dict[str, 
     """For each Routed container, the share of the example's rows that each member gets."""
     if example is None or not any(isinstance(container, Routed) for container in containers(model).values()):
         return {}
-    with copy_of(model) as spare, torch.no_grad():
+    with copy_of(model, shared=model.parameters()) as spare, torch.no_grad():
         tallies = {}
         for name, container in containers(spare.eval()).items():
             container.execution = "loop"
@@ -71,7 +56,8 @@ def _label_shares(model: nn.Module, example: Sequence[Any] | None) -> dict[str, 
     return {name: tally / max(tally.sum(), 1) for name, tally in tallies.items()}
 
 
-def loads(model: nn.Module, example: Sequence[Any] | None = None) -> dict[str, Load]:
+def workload(model: nn.Module, example: Sequence[Any] | None = None) -> Workload:
+    """What there is to place. Raises PlacementError if the members cannot move to workers."""
     if (reason := obstacle(model)) is not None:
         raise PlacementError(reason)
     shares, found = _label_shares(model, example), {}
@@ -81,40 +67,11 @@ def loads(model: nn.Module, example: Sequence[Any] | None = None) -> dict[str, L
         for i, member in enumerate(container.member_list()):
             rows = _ROWS * shares[name][i] if name in shares else _ROWS
             cost = 3 * sum(p.numel() for p in member.parameters()) * (rows + _UPDATE_ROWS * min(rows, 1))
-            members.append(
-                Member(
-                    float(cost),
-                    _memory(member),
-                    groups.setdefault(tuple(ModuleSignature(member).key.items()), len(groups)),
-                )
-            )
+            group = groups.setdefault(tuple(ModuleSignature(member).key.items()), len(groups))
+            members.append(Member(float(cost), training_memory(member), group))
         if members:
             found[name] = Load(tuple(members), isinstance(container, Sharded))
     if not found:
         raise PlacementError("The model's containers have no members to place.")
-    return found
-
-
-def plan_for(
-    model: nn.Module, options: Placement, held: Mapping[str, Load] | None = None, without: Sequence[str] = ()
-) -> Plan:
-    """The plan on the cluster if Ray is running, else on this machine."""
-    if options.name not in ON_WORKERS:
-        return planner.plan([this_node()], {}, options)
-    held = loads(model) if held is None else held
-    shared = _memory(model) - sum(member.memory for load in held.values() for member in load.members)
-    return planner.plan(machine(without), held, options, shared)
-
-
-@contextmanager
-def start_actors(
-    plan: Plan, held: Mapping[str, Load], coordinator: bool, say: Callable[[str], None] | None = None
-) -> Iterator["ActorGroup"]:
-    """The plan's actors. Ray chooses which GPU a bundle gets, so members are assigned again by the real ones."""
-    from orchestrator.cluster.crew import ActorGroup
-
-    with ActorGroup(plan, coordinator, say) as crew:
-        gpus = [crew.found[f"worker-{n}"]["gpu"] for n in range(len(plan.workers))]
-        if all(gpus):
-            crew.plan = planner.assign(replace(plan, workers=tuple(map(planner.on_gpu, plan.workers, gpus))), held)
-        yield crew
+    of_members = sum(member.memory for load in found.values() for member in load.members)
+    return Workload(found, training_memory(model) - of_members)

@@ -3,8 +3,12 @@
 import math
 import os
 import platform
+import sys
 import time
+import warnings
+from collections.abc import Callable
 from contextlib import suppress
+from functools import cache, partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -13,6 +17,7 @@ import torch
 
 MB = 1 << 20
 _CGROUP = Path("/sys/fs/cgroup")
+_reported: set[str] = set()
 
 
 def _limits(root: Path, *names: str) -> list[list[str]]:
@@ -51,10 +56,66 @@ def granted_memory(root: Path = _CGROUP) -> int:
     return min([_installed_memory(), *(int(limit) for (limit,) in found if limit.isdigit())])
 
 
+@cache
+def _cuda_problem() -> str | None:
+    """Why torch cannot use the GPUs that it can count.
+
+    Torch counts GPUs with NVML, which works with any driver. Only starting CUDA shows a driver that is too old.
+    """
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch's own account of it, which comes again in the error
+        if not torch.cuda.device_count():
+            return None
+        try:
+            torch.cuda.init()
+        except (RuntimeError, AssertionError) as error:
+            cause = " ".join(str(error).split()).partition(" Please ")[0][:300].rstrip(".")
+            return (
+                f"A GPU is there, but torch {torch.__version__} cannot use it, so this runs on the CPU: {cause}. "
+                "Update the NVIDIA driver, or install a build of torch for the CUDA version that nvidia-smi shows."
+            )
+    return None
+
+
+def usable_device(say: Callable[[str], None] | None = None) -> torch.device:
+    """The GPU if torch can use one, else the CPU. A GPU that it cannot use is reported, once, to `say` or stderr."""
+    if (problem := _cuda_problem()) is None:
+        return torch.device("cuda" if torch.cuda.device_count() else "cpu")
+    if problem not in _reported:
+        _reported.add(problem)
+        (say or partial(print, file=sys.stderr))(problem)
+    return torch.device("cpu")
+
+
 def gpus() -> list[tuple[int, float, str]]:
-    """Memory, relative speed and name. Speed is from the data sheet, so that a plan repeats."""
-    found = [torch.cuda.get_device_properties(n) for n in range(torch.cuda.device_count())]
+    """Memory, relative speed and name of each usable GPU. Speed is from the data sheet, so that a plan repeats."""
+    count = 0 if _cuda_problem() else torch.cuda.device_count()
+    found = [torch.cuda.get_device_properties(n) for n in range(count)]
     return [(p.total_memory, p.multi_processor_count * getattr(p, "clock_rate", 1e6) / 1e8, p.name) for p in found]
+
+
+def gpu_uuid(device: torch.device) -> str | None:
+    """What names a GPU in every process, as its number does not. None for any other device."""
+    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
+
+
+def admits_one_process(index: int) -> bool:
+    """Is this GPU in exclusive-process mode? Under MPS it admits many even so."""
+    import pynvml
+
+    if Path(os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"), "control").exists():
+        return False
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return False
+    try:
+        handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{gpu_uuid(torch.device('cuda', index))}")
+        return pynvml.nvmlDeviceGetComputeMode(handle) == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
+    except pynvml.NVMLError:
+        return False
+    finally:
+        pynvml.nvmlShutdown()
 
 
 def flushes_denormals() -> bool:

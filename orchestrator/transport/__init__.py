@@ -1,1 +1,1 @@
-"""Messages with tensors between the coordinator and a worker."""
+"""What connects the coordinator to a worker: a control channel for messages, and a transport for a step's tensors."""

@@ -1,72 +1,144 @@
-"""A channel between nodes, or where there is no memfd: a private torch.distributed (gloo) group of two."""
+"""Tensors through a private `torch.distributed` group of two: NCCL between GPUs, and gloo between any two hosts."""
 
+import os
 import socket
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
-from orchestrator.transport import frames
-from orchestrator.transport.frames import Closed
+from orchestrator.compat import torch_transport
+from orchestrator.transport.base import Buffer, End
+from orchestrator.transport.control import Closed
 
-_IDLE = timedelta(days=20)  # a worker waits for as long as its coordinator lives; gloo notices when that ends
 
+class _Pair:
+    """What the two back ends share. Each end has its own memory for a buffer, and the group copies between them."""
 
-class GlooChannel:
-    def __init__(self, store: Any, rank: int, ip: str, timeout: float) -> None:
-        gloo: Any = dist.ProcessGroupGloo
-        options = gloo._Options()
-        options._devices, options._timeout = [gloo.create_device(hostname=ip)], timedelta(seconds=timeout)
-        self._group, self._peer = gloo(store, rank, 2, options), 1 - rank
-        self._sending: list[Any] = []
-        # Each end waits for the other, so that the store can go.
-        self.send(None)
-        self.receive(timeout)
+    def __init__(self, end: End, device: torch.device) -> None:
+        self._end, self._device = end, device
+        self._rank = 0 if end.leads else 1
+        self._group: Any = None
+        self._store: Any = None
+        self.address: Any = None
+        if end.leads:  # given no socket, the store would listen on every interface
+            server = socket.create_server((end.ip, 0), family=socket.AF_INET6 if ":" in end.ip else socket.AF_INET)
+            self.address = end.ip, server.getsockname()[1]
+            self._store = dist.TCPStore(
+                *self.address, is_master=True, wait_for_workers=False, master_listen_fd=server.detach()
+            )
 
-    def send(self, message: Any) -> None:
-        frame = frames.Frame(message)
-        body = torch.empty(frame.size, dtype=torch.uint8, device="cpu")
-        frame.write(body.numpy().data)
+    def _join(self, store: Any) -> Any:
+        raise NotImplementedError
+
+    def _finish(self, work: Any) -> None:
+        raise NotImplementedError
+
+    def connect(self, address: Any) -> None:
+        if self._store is None:
+            self._store = dist.TCPStore(*address, is_master=False, timeout=timedelta(seconds=self._end.timeout))
+        self._group = self._join(self._store)
+        # NCCL's first transfer in each direction blocks until the other end takes part. Later ones do not.
+        greeting = torch.zeros(1, dtype=torch.uint8, device=self._device)
+        for sender in (0, 1):
+            if sender == self._rank:
+                self.wait(self.send(greeting))
+            else:
+                self.receive(greeting)
+
+    def send(self, data: Tensor) -> Any:
+        with self._faults():
+            return self._group.send([data], 1 - self._rank, 0)
+
+    def receive(self, data: Tensor) -> None:
+        with self._faults():
+            self._finish(self._group.recv([data], 1 - self._rank, 0))
+
+    def wait(self, work: Any) -> None:
+        with self._faults():
+            self._finish(work)
+
+    @contextmanager
+    def _faults(self) -> Iterator[None]:
+        began = time.monotonic()
         try:
-            for tensor in (torch.tensor([frame.size], device="cpu"), body):
-                self._sending.append(self._group.send([tensor], self._peer, 0))
+            yield
         except RuntimeError as error:
-            raise Closed from error
+            late = time.monotonic() - began >= 0.99 * self._end.timeout
+            raise (TimeoutError if late else Closed)(str(error)) from error
 
-    def receive(self, timeout: float | None) -> Any:
-        limit, began = _IDLE if timeout is None else min(_IDLE, timedelta(seconds=timeout)), time.monotonic()
-        size = torch.zeros(1, dtype=torch.int64, device="cpu")
-        try:
-            self._group.recv([size], self._peer, 0).wait(limit)
-            body = torch.empty(int(size), dtype=torch.uint8, device="cpu")
-            self._group.recv([body], self._peer, 0).wait(limit)
-            while self._sending:
-                self._sending.pop(0).wait(limit)
-        except RuntimeError as error:
-            raise TimeoutError if time.monotonic() - began >= 0.99 * limit.total_seconds() else Closed from error
-        return frames.read(body.numpy().data)
+    def create(self, size: int) -> tuple[Buffer, Any]:
+        return self.open(size), size
+
+    def open(self, handle: Any) -> Buffer:
+        return _CopiedBuffer(torch.empty(handle, dtype=torch.uint8, device=self._device), self)
+
+
+class _CopiedBuffer(Buffer):
+    def __init__(self, data: Tensor, pair: _Pair) -> None:
+        self.data, self._pair = data, pair
+        self._sending: Any = None
+
+    def acquire(self) -> None:
+        work, self._sending = self._sending, None
+        if work is not None:
+            self._pair.wait(work)
+
+    def publish(self, size: int) -> None:
+        if size:
+            self._sending = self._pair.send(self.data[:size])
+
+    def collect(self, size: int) -> None:
+        if size:
+            self._pair.receive(self.data[:size])
+
+
+class Gloo(_Pair):
+    name, half_duplex = "gloo", False
+
+    def __init__(self, end: End) -> None:
+        super().__init__(end, torch.device("cpu"))
+
+    def connect(self, address: Any) -> None:
+        super().connect(address)
+        self._store = None
+
+    def _join(self, store: Any) -> Any:
+        return torch_transport.gloo_pair(store, self._rank, self._end.ip, self._end.timeout)
+
+    def _finish(self, work: Any) -> None:
+        work.wait(timedelta(seconds=self._end.timeout))
 
     def close(self) -> None:
-        self._sending, self._group = [], None
+        self._group = self._store = None
 
 
-class Listener:
-    """The group's meeting point, bound to `ip` alone. It lasts for one connection."""
+class Nccl(_Pair):
+    name, half_duplex = "nccl", True
 
-    def __init__(self, ip: str) -> None:
-        server = socket.create_server((ip, 0))
-        self.address = ip, server.getsockname()[1]
-        self._store: Any = dist.TCPStore(
-            *self.address, is_master=True, wait_for_workers=False, master_listen_fd=server.detach()
-        )
+    def __init__(self, end: End) -> None:
+        super().__init__(end, end.device)
 
-    def accept(self, timeout: float) -> GlooChannel:
-        store, self._store = self._store, None
-        store.set_timeout(timedelta(seconds=timeout))
-        return GlooChannel(store, 0, self.address[0], timeout)
+    def _join(self, store: Any) -> Any:
+        # By default torch ends the process when a peer is lost. This setting ends only the group.
+        setting = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+        before, os.environ[setting] = os.environ.get(setting), "2"
+        try:
+            return torch_transport.nccl_pair(store, self._rank, self._end.timeout)
+        finally:
+            del os.environ[setting]
+            if before is not None:
+                os.environ[setting] = before
 
+    def _finish(self, work: Any) -> None:
+        work.wait()  # the current stream waits, and the host does not
 
-def connect(address: tuple[str, int], own_ip: str, timeout: float) -> GlooChannel:
-    return GlooChannel(dist.TCPStore(*address, is_master=False, timeout=timedelta(seconds=timeout)), 1, own_ip, timeout)
+    def close(self) -> None:
+        if self._group is not None:
+            self._group.abort()  # an orderly shutdown would wait for a peer that may be gone
+        self._group = self._store = None

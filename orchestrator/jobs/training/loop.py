@@ -16,8 +16,8 @@ from orchestrator.data.loader import read_ahead
 from orchestrator.data.rows import Rows
 from orchestrator.files import write_json
 from orchestrator.jobs.checkpoints import Checkpoints, save_weights
+from orchestrator.jobs.independent import Independent
 from orchestrator.jobs.meter import Meter
-from orchestrator.jobs.step import Independent
 from orchestrator.jobs.training.batches import Order, bootstrap_draws
 from orchestrator.jobs.training.epochs import Evaluator
 from orchestrator.jobs.training.progress import Reporter
@@ -73,7 +73,7 @@ class Loop:
         else:
             self._runner = StepRunner(step, model, setup.optimizer, setup.device)
         self._scheduler = optim.lr_scheduler.LambdaLR(setup.optimizer, self._rate)
-        self._meter = Meter(model, setup.device, site.links if site else None)
+        self._meter = Meter(model, setup.device, site.client if site else None)
         self._evaluator = Evaluator(setup, self.state, self._strategy, step, emit, lambda: self._reporter.show())
         self._reporter: Reporter = Reporter(self.state, self._steps, self._meter, emit, self._evaluator.total)
 
@@ -88,7 +88,7 @@ class Loop:
         self.state.samples_per_second = self._meter.samples_per_second or self.state.samples_per_second
         saved = self.state.dump(setup.placement) | dump_optimizer(setup.model, setup.optimizer)
         saved["model"], saved["scheduler"] = setup.model.state_dict(), self._scheduler.state_dict()
-        saved["random"] = [RandomState().dump(), *(site.links.ask_all("random_state") if site else ())]
+        saved["random"] = [RandomState().dump(), *(site.client.random_states() if site else ())]
         self._checkpoints.save(self.state.step, saved)
 
     def restore(self, saved: dict[str, Any]) -> None:
@@ -100,8 +100,8 @@ class Loop:
         for group, base in zip(setup.optimizer.param_groups, scheduler.base_lrs):  # train.epochs may have grown
             group["lr"] = base * self._rate(scheduler.last_epoch)
         RandomState.load(saved["random"][0])
-        if site is not None and len(saved["random"]) == len(site.links) + 1:
-            site.links.ask({n: ("random_state", (state,)) for n, state in enumerate(saved["random"][1:])})
+        if site is not None and len(saved["random"]) == len(site.client) + 1:
+            site.client.set_random_states(saved["random"][1:])
 
     def run(self, stop: Callable[[], bool]) -> dict[str, Any]:
         """The results, or `interrupted` and the step of the checkpoint if `stop()` became true."""

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import nn, optim
 
-from orchestrator.cluster.site import WorkerSite
+from orchestrator.cluster.members import RemoteMembers
 from orchestrator.data.rows import Data
 from orchestrator.jobs.config import Config
 from orchestrator.jobs.objective import Objective
@@ -23,5 +23,5 @@ class Setup:
     folder: Path
     seed: int
     device: torch.device
-    site: WorkerSite | None  # the workers that hold the members, if there are any
+    site: RemoteMembers | None  # the workers that hold the members, if there are any
     capture: str  # as train.capture

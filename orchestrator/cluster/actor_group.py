@@ -1,0 +1,153 @@
+"""A plan's actors: starting them, replacing lost ones, and running a job in the coordinator."""
+
+import secrets
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import ray
+
+from orchestrator.cluster import runtime
+from orchestrator.cluster.actors import ActorInfo, Coordinator, Fallback, Surroundings, Worker, Workers
+from orchestrator.cluster.answers import answer, require_own_node, silent_nodes, unanswered
+from orchestrator.cluster.client import SETUP_SECONDS
+from orchestrator.cluster.inventory import Grant, own_node
+from orchestrator.cluster.plan import Plan
+from orchestrator.cluster.reservation import COORDINATOR, Reservation
+from orchestrator.errors import ActorLost, PlacementError
+from orchestrator.tracking.events import Progress
+from orchestrator.transport.packing import pack
+
+STOP_SECONDS = 12.0  # after a stop is asked for, an actor that shows no sign of life for this long is given up
+_PING_SECONDS = 3.0
+_POLL_SECONDS = 0.25
+_END_SECONDS = 5.0
+
+
+class ActorGroup:
+    """Reserves a plan's resources when it is made. `start` needs them to have been granted, and `close` frees them."""
+
+    def __init__(self, plan: Plan, coordinator: bool, held: Grant, say: Callable[[str], None] | None = None) -> None:
+        self.plan, self._say = plan, say or partial(print, file=sys.stderr)
+        self._slots = {f"worker-{n}": slot for n, slot in enumerate(plan.workers)}
+        self._worker_roles = list(self._slots)
+        if coordinator and plan.coordinator is not None:
+            self._slots[COORDINATOR] = plan.coordinator
+        self.reservation = Reservation(self._slots, held)
+        self._actors: dict[str, Any] = {}
+        self.found: dict[str, ActorInfo] = {}  # by role
+        self._coordinator_lost = False
+
+    @property
+    def workers(self) -> Workers:
+        return Workers([self._actors[role] for role in self._worker_roles], self._note_fallback)
+
+    def _note_fallback(self, plan: Plan, message: str) -> None:
+        self.plan = plan
+        self._say(message)
+
+    def start(self) -> None:
+        """Start the actors that are missing, and wait until they are ready."""
+        roles = [role for role in self._slots if role not in self._actors]
+        surroundings, suffix = Surroundings(own_node()), secrets.token_hex(2)
+        for role in roles:
+            slot = self._slots[role]
+            if role == COORDINATOR:
+                kind, hosted = ray.remote(Coordinator), "shared layers and loss"
+            else:
+                kind, hosted = ray.remote(Worker), self.plan.hosted(self._worker_roles.index(role))
+            configured = kind.options(
+                name=f"{role}-{suffix}", max_concurrency=2, **self.reservation.actor_options(role)
+            )
+            label = f"{role} on {slot}: {hosted}"
+            self._actors[role] = configured.remote(label, slot, surroundings, self.reservation.borrowed_gpu(role))
+        for role in roles:
+            self.found[role] = answer(self._actors[role].describe.remote(), SETUP_SECONDS, f"{role}, while starting,")
+        runtime.note_processes()
+
+    def close(self) -> None:
+        def end() -> None:
+            while self._actors:
+                ray.kill(self._actors.popitem()[1])
+            self.reservation.release()
+
+        if not runtime.node_died():
+            runtime.within(_END_SECONDS, end)
+
+    def repair(self) -> list[str]:
+        """Replace the actors that are dead, frozen or stuck. If their nodes are lost too, return those instead."""
+        require_own_node()
+        if COORDINATOR in self._actors and self._coordinator_lost:
+            ray.kill(self._actors.pop(COORDINATOR))
+        pings = {
+            role: actor.describe.remote() if role == COORDINATOR else actor.is_idle.remote(_PING_SECONDS)
+            for role, actor in self._actors.items()
+        }
+        for role in unanswered(pings, _PING_SECONDS + 1) if pings else ():
+            ray.kill(self._actors.pop(role))
+        nodes = {info.node for role, info in self.found.items() if role not in self._actors}
+        if not (lost := silent_nodes(nodes - {own_node()})):
+            self.start()
+        return lost
+
+    def run(
+        self, job: Callable[..., Any], name: str, emit: Callable[[Any], None], stop: Callable[[], bool], timeout: float
+    ) -> Any:
+        """Run `job(device, emit, stop, workers)` in the coordinator, and pass its events on."""
+        try:
+            packed = pack(job)
+        except Exception as error:
+            raise PlacementError(
+                f'The model or data cannot be sent to the coordinator: {error}. Use "local".'
+            ) from error
+        self._coordinator_lost = True
+        result = self._actors[COORDINATOR].train.remote(packed, name, self.workers.handles)
+        self._follow(result, emit, stop, timeout)
+        value, error_raised = answer(result, timeout, "The coordinator")
+        self._coordinator_lost = False
+        if error_raised is not None:
+            raise error_raised
+        return value
+
+    def _follow(self, result: Any, emit: Callable[[Any], None], stop: Callable[[], bool], timeout: float) -> None:
+        heard, patience, percent = time.monotonic(), SETUP_SECONDS, 0
+        stop_asked: float | None = None
+        while True:
+            done, _ = ray.wait([result], timeout=_POLL_SECONDS)
+            if stop_asked is None and stop():
+                stop_asked = time.monotonic()
+            progress = self._actors[COORDINATOR].progress.options(name=f"progress {percent}%")  # for the dashboard
+            events, saving = self._progress(progress.remote(stop_asked is not None), stop, timeout)
+            for event in events:
+                percent = 10 * event.step // event.steps * 10 if isinstance(event, Progress) else percent
+                heard, patience = time.monotonic(), max(2 * timeout, SETUP_SECONDS)
+                if isinstance(event, Fallback):
+                    self._note_fallback(*event)
+                emit(event)
+            if done:
+                return
+            if saving:  # a checkpoint may take long, but not with a worker that is frozen
+                self._require_living_workers()
+            elif stop_asked is not None and time.monotonic() > max(stop_asked, heard) + STOP_SECONDS:
+                raise ActorLost(f"The step did not end within {STOP_SECONDS:g} s of the request to stop.")
+            if time.monotonic() > heard + patience:
+                raise ActorLost(
+                    "The coordinator is alive but has stopped making steps. Raise placement.timeout if steps are "
+                    "that slow."
+                )
+
+    def _progress(self, asked: Any, stop: Callable[[], bool], timeout: float) -> tuple[list[Any], bool]:
+        """A frozen coordinator gets `timeout` seconds, or fewer once a stop is asked for."""
+        began = time.monotonic()
+        while not ray.wait([asked], timeout=_POLL_SECONDS)[0]:
+            require_own_node()
+            if time.monotonic() - began > (allowed := min(timeout, STOP_SECONDS) if stop() else timeout):
+                raise ActorLost(f"The coordinator did not answer within {allowed:g} s.")
+        return answer(asked, timeout, "The coordinator")
+
+    def _require_living_workers(self) -> None:
+        pings = {role: self._actors[role].describe.remote() for role in self._worker_roles}
+        if silent := unanswered(pings, STOP_SECONDS):
+            raise ActorLost(f"{silent[0]} did not answer within {STOP_SECONDS:g} s of the request to stop.")

@@ -1,0 +1,65 @@
+"""The members that one worker holds of one container."""
+
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from orchestrator.call import Call
+from orchestrator.containers.ensemble import Ensemble
+from orchestrator.containers.local import LocalExecution
+
+Key = tuple[str, int, str]  # container, member, name within the member
+_SIMPLE = (bool, int, float, str, Tensor, type(None))
+
+
+def named_tensors(member: nn.Module) -> dict[str, Tensor]:
+    return dict(member.named_parameters()) | dict(member.named_buffers())
+
+
+def simple_attributes(module: nn.Module) -> dict[str, Any]:
+    """The attributes that a forward may change, and that can travel back."""
+    return {
+        name: value.detach() if isinstance(value, Tensor) else value
+        for name, value in vars(module).items()
+        if isinstance(value, _SIMPLE) and name != "training"
+    }
+
+
+class HostedMembers(Ensemble):
+    """An Ensemble whose members keep the numbers that they have in the whole container.
+
+    Whatever that container is, the `run_` methods give the outputs that it merges on the coordinator.
+    """
+
+    def __init__(self, members: dict[int, nn.Module], execution: str, cuda_graphs: bool) -> None:
+        super().__init__(members.values(), execution=execution, cuda_graphs=cuda_graphs)
+        self.numbers = list(members)
+        self._engine = LocalExecution(execution, cuda_graphs=cuda_graphs, numbers=self.numbers)
+
+    def engine(self) -> LocalExecution:
+        return self._engine
+
+    def stacks(self) -> list[Any]:
+        return self._engine.groupings.stacks
+
+    def numbered(self) -> list[tuple[int, nn.Module]]:
+        return list(zip(self.numbers, self.member_list()))
+
+    def look_again(self) -> None:
+        """A worker's engine does not watch for changes to the members, since only requests make them."""
+        self._engine.groupings.suspect = True
+
+    def run_each(self, args: tuple, kwargs: dict[str, Any], split: bool, separately: bool) -> list[tuple]:
+        """The fields of each Piece. Built-in types pickle fastest, and a range is one leaf where a list is many."""
+        pieces = []
+        for members, output, stacked in self._engine.each(self.member_list(), Call(args, kwargs, split), separately):
+            contiguous = members[-1] - members[0] + 1 == len(members)
+            pieces.append((range(members[0], members[-1] + 1) if contiguous else members, output, stacked))
+        return pieces
+
+    def run_routed(self, rows: list[Tensor], counts: list[int]) -> Any:
+        return self._engine.routed(self.member_list(), rows, np.array(counts))
+
+    def run_sharded(self, args: tuple, kwargs: dict[str, Any]) -> Any:
+        return self[0](*args, **kwargs)

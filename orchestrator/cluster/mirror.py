@@ -1,0 +1,160 @@
+"""The coordinator's copies of placed parameters and buffers, and the transfers that keep them true.
+
+Each copy has a class that reports any use of it. ownership.py says what a use makes necessary.
+"""
+
+from collections.abc import Mapping
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from orchestrator.cluster import ownership
+from orchestrator.cluster.client import WorkerClient
+from orchestrator.cluster.hosted import Key, named_tensors, simple_attributes
+from orchestrator.cluster.ownership import Event, Gradients, Ownership, Weights
+from orchestrator.cluster.placed import PlacedContainer
+from orchestrator.cluster.protocol import request, step_request
+from orchestrator.cluster.server import WorkerServer
+from orchestrator.errors import PlacementError
+from orchestrator.storage.intercept import quietly, reporting
+
+_GRAD = attrgetter("grad")
+
+
+class Mirror:
+    def __init__(self, placed: Mapping[str, PlacedContainer], client: WorkerClient) -> None:
+        self._placed, self._client = placed, client
+        self._types = {plain: reporting(plain, self._report_use) for plain in (nn.Parameter, Tensor)}
+        self.tensors: dict[Key, Tensor] = {}
+        self.keys: dict[Tensor, Key] = {}
+        self.weights = Ownership(ownership.WEIGHTS, Weights.BOTH, self._fetch_values, self._send_values)
+        self.gradients = Ownership(ownership.GRADIENTS, Gradients.NEITHER, self._fetch_grads, self._send_grads)
+        self.steps = 0  # of optimisers, in this placement
+        self._note_state()
+
+    def attach(self) -> None:
+        """The workers have just been sent the members."""
+        self.tensors = {
+            (name, i, own): tensor
+            for name, placed in self._placed.items()
+            for i, member in enumerate(placed.members)
+            for own, tensor in named_tensors(member).items()
+        }
+        self.keys = {tensor: key for key, tensor in self.tensors.items()}
+        self.weights.state = Weights.BOTH
+        self.gradients.state = Gradients.COORDINATOR if self.has_grads() else Gradients.NEITHER
+        for tensor in self.keys:
+            tensor.__class__ = self._types[type(tensor)]
+
+    def fetch_all(self) -> None:
+        with quietly():
+            self.gradients.on(Event.USE_GRAD)
+            self.weights.on(Event.USE_VALUE)
+
+    def detach(self) -> None:
+        """Make the tensors ordinary again."""
+        for tensor in self.keys:
+            tensor.__class__ = type(tensor).__base__  # type: ignore[assignment]
+        self.keys, self.tensors = {}, {}
+
+    def hosts(self, key: Key) -> list[int]:
+        return [worker for worker, held in self._placed[key[0]].hosts.items() if key[1] in held]
+
+    def may_have_grads(self) -> bool:
+        return self.gradients.state in (Gradients.COORDINATOR, Gradients.BOTH)
+
+    def has_grads(self) -> bool:
+        """Does any of the coordinator's copies have one?"""
+        with quietly():
+            return any(grad is not None for grad in map(_GRAD, self.keys))
+
+    def _report_use(self, use: str) -> None:
+        if use in ("graph", "hook"):
+            raise PlacementError(
+                "Gradient hooks, autograd.grad and backward(inputs=...) cannot reach the parameters of placed members. "
+                'Call backward() and read .grad, or use the "local" placement.'
+            )
+        event = Event.USE_GRAD if use == "grad" else Event.USE_VALUE
+        self.weights.on(event)
+        self.gradients.on(event)
+
+    def _note_state(self) -> None:
+        self._client.state_of_model = (
+            f"The placed members in this process have their weights of step {self.steps} of this placement; the rest "
+            "of the model has gone on, and the members' optimiser state is lost. Reload your last checkpoint."
+        )
+
+    def _fetch_values(self) -> None:
+        if self._client.lost is not None:
+            return
+        # Where the user has changed an attribute, the user's value wins over what a forward made of the old one.
+        unchanged = [placed for placed in self._placed.values() if not placed.watch.changed()]
+        for worker in reversed(range(len(self._client))):  # one at a time for memory; of replicas, worker 0's are kept
+            values = self._client.ask({worker: request(WorkerServer.values)})[worker]
+            for (name, i), (tensors, attributes) in values.items():
+                self._take_tensors(name, i, tensors)
+                if self._placed[name] in unchanged:
+                    for module, own in zip(self._placed[name].signatures[i].modules, attributes):
+                        _take_attributes(module, own)
+        for placed in unchanged:
+            if placed.watch.changed():
+                placed.watch_again()
+        self._note_state()
+
+    def _take_tensors(self, name: str, i: int, tensors: dict[str, Tensor]) -> None:
+        for own, value in tensors.items():
+            tensor = self.tensors.get((name, i, own))
+            if tensor is not None and tensor.shape == value.shape:
+                tensor.data.copy_(value)
+            elif tensor is not None:
+                tensor.data = value.to(tensor.device)
+
+    def _send_values(self) -> None:
+        values: dict[int, dict[Key, Tensor]] = {worker: {} for worker in range(len(self._client))}
+        with quietly():
+            for key, tensor in self.tensors.items():
+                for worker in self.hosts(key):
+                    values[worker][key] = tensor.detach().requires_grad_(tensor.requires_grad)
+        self._client.tell({worker: request(WorkerServer.set_values, own) for worker, own in values.items()})
+
+    def _fetch_grads(self) -> None:
+        if self._client.lost is not None:
+            return
+        for grads in self._client.run(WorkerServer.take_grads):
+            for key, grad in grads.items():
+                parameter = self.tensors[key]
+                grad = grad.to(parameter.device)
+                parameter.grad = grad if parameter.grad is None else parameter.grad.add_(grad)
+
+    def _send_grads(self) -> None:
+        if self.has_grads():
+            self._add_grads(replicas=False)
+
+    def lend_replica_grads(self) -> None:
+        """A replica's gradient is the coordinator's. Each worker gets a copy, for one step."""
+        self._add_grads(replicas=True)
+
+    def _add_grads(self, replicas: bool) -> None:
+        grads: dict[int, dict[Key, Tensor]] = {}
+        with quietly():
+            for key, parameter in self.tensors.items():
+                if parameter.grad is not None and self._placed[key[0]].replica == replicas:
+                    for worker in self.hosts(key):
+                        grads.setdefault(worker, {})[key] = parameter.grad
+                    if not replicas:
+                        parameter.grad = None
+        make = step_request if replicas else request  # replicas' go at every step
+        self._client.tell({worker: make(WorkerServer.add_grads, own) for worker, own in grads.items()})
+
+
+def _take_attributes(module: nn.Module, theirs: dict[str, Any]) -> None:
+    ours = simple_attributes(module)
+    for name, value in theirs.items():
+        old = ours.get(name)
+        if isinstance(value, Tensor) and isinstance(old, Tensor):
+            if not torch.equal(value := value.to(old.device), old):
+                vars(module)[name] = value
+        elif isinstance(value, Tensor) or isinstance(old, Tensor) or value != old:
+            vars(module)[name] = value

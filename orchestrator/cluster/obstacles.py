@@ -1,0 +1,45 @@
+"""Why a model's members cannot move to workers."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from torch import Tensor, nn
+
+from orchestrator.analysis.signature import HOOKS
+from orchestrator.analysis.watch import hooked
+from orchestrator.cluster.hosted import named_tensors
+from orchestrator.containers.base import Container, containers
+from orchestrator.storage.intercept import settle
+
+
+def obstacle(model: nn.Module) -> str | None:
+    """The first reason, with its remedy, or None if they can."""
+    found = containers(model, outermost=True)
+    if not found:
+        return "The model has no container to place. Put its sub-networks in orc.Ensemble, Split, Routed or Sharded."
+    uses = Counter(map(id, _outside(model)))
+    members = [
+        (f"member {i} of {name or 'the model'}", m) for name, c in found.items() for i, m in enumerate(c.member_list())
+    ]
+    uses.update(id(tensor) for _, member in members for tensor in named_tensors(member).values())
+    remedy = 'Remove that, or use the "local" placement.'
+    for where, member in members:
+        module_hooks = any(getattr(module, hooks) for module in member.modules() for hooks in HOOKS)
+        if module_hooks or hooked([*member.parameters()]):
+            return f"There is a hook on {where}, which would run on a worker, out of your sight. {remedy}"
+        for name, tensor in named_tensors(member).items():
+            settle(tensor)
+            if uses[id(tensor)] > 1:
+                return (
+                    f"`{name}` of {where} is shared with another part of the model, and would become a copy. {remedy}"
+                )
+            if type(tensor) not in (nn.Parameter, Tensor):
+                return f"`{name}` of {where} is lazy, already placed, or not a plain tensor. {remedy}"
+    return None
+
+
+def _outside(module: nn.Module) -> Iterator[Tensor]:
+    if not isinstance(module, Container):
+        yield from (*module.parameters(recurse=False), *module.buffers(recurse=False))
+        for child in module.children():
+            yield from _outside(child)

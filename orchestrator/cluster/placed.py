@@ -1,0 +1,60 @@
+"""The coordinator's record of one placed container: who holds its members, and what the user has changed in them."""
+
+from enum import Enum, auto
+from operator import attrgetter
+
+from orchestrator.analysis.signature import ModuleSignature
+from orchestrator.analysis.watch import PythonWatch
+from orchestrator.containers.base import Container
+from orchestrator.containers.sharded import Sharded
+
+_TRAINING = attrgetter("training")
+
+
+class Change(Enum):
+    NONE = auto()
+    TRAINING = auto()  # only train and eval flags, which are cheap to send
+    OTHER = auto()  # the members have to be sent again
+
+
+class PlacedContainer:
+    def __init__(self, name: str, container: Container, hosts: tuple[tuple[int, ...], ...]) -> None:
+        self.name, self.container, self.replica = name, container, isinstance(container, Sharded)
+        self.hosts = {worker: held for worker, held in enumerate(hosts) if held}
+        self.members = container.member_list()
+        self.look()
+
+    def look(self) -> None:
+        """Take the members as they are now to be what the workers have."""
+        self.signatures = [ModuleSignature(member) for member in self.members]
+        self._modules = [module for signature in self.signatures for module in signature.modules]
+        self.flags = list(map(_TRAINING, self._modules))
+        self.watch_again()
+
+    def watch_again(self) -> None:
+        self.watch = PythonWatch(self.signatures)
+        self._other_mode: tuple[list[bool], PythonWatch] | None = None
+
+    def change(self) -> Change:
+        """Since the last call. A change of flags is taken to be sent; after any other, call `look`."""
+        if not self.watch.changed():
+            return Change.NONE
+        if self._other_mode is not None and not self._other_mode[1].changed():  # back from eval, or back to it
+            (self.flags, self.watch), self._other_mode = self._other_mode, (self.flags, self.watch)
+            return Change.TRAINING
+        flags = list(map(_TRAINING, self._modules))
+        self._set_flags(self.flags)
+        more_than_flags = self.watch.changed()
+        self._set_flags(flags)
+        if more_than_flags:
+            return Change.OTHER
+        self._other_mode = self.flags, self.watch
+        self.flags, self.watch = flags, PythonWatch(self.signatures)
+        return Change.TRAINING
+
+    def flags_of(self, worker: int) -> dict[int, list[bool]]:
+        return {i: list(map(_TRAINING, self.signatures[i].modules)) for i in self.hosts[worker]}
+
+    def _set_flags(self, flags: list[bool]) -> None:
+        for module, flag in zip(self._modules, flags):
+            vars(module)["training"] = flag

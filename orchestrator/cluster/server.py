@@ -1,0 +1,214 @@
+"""What a worker can be asked: it holds some members and their optimiser state, and each method is one request."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from orchestrator import trees
+from orchestrator.cluster import torch_settings
+from orchestrator.cluster.hosted import HostedMembers, Key, named_tensors, simple_attributes
+from orchestrator.containers.base import containers
+from orchestrator.containers.execution import Unit
+from orchestrator.errors import PlacementError
+from orchestrator.kernels import native
+from orchestrator.optim.clip import Gradients
+from orchestrator.optim.optimizer import Optimizer
+from orchestrator.randomness import RandomState
+from orchestrator.storage.stack import set_grads
+from orchestrator.tracking import hardware
+from orchestrator.transport.packing import unpack
+
+Kind = Literal["each", "routed", "sharded"]
+Span = tuple[str, float, float]  # what was done, when it began, and for how many seconds
+MemberValues = tuple[dict[str, Tensor], list[dict[str, Any]]]  # its tensors, and its modules' simple attributes
+
+
+class WorkerServer:
+    """A step's tensors arrive on `device`. Weights, gradients and optimiser state arrive on the CPU."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.hosted: dict[str, HostedMembers] = {}  # by the container's name
+        self.optimizers: dict[int, Optimizer] = {}
+        self.scratch: dict[str, Any] = {}  # for requests that are defined elsewhere
+        self.spans: list[Span] | None = None
+        self.calls: dict[int, tuple[list[Tensor], list[Tensor]]] = {}  # inputs and outputs, until their backward
+        self.replay_reason: str | None = "The coordinator has not replayed a step."
+        self._parameters: dict[Key, Tensor] = {}
+        self._replicas: list[Tensor] = []
+
+    def load(self, name: str, packed: bytes, execution: str, cuda_graphs: bool, replica: bool) -> None:
+        members = {i: member.to(self.device) for i, member in unpack(packed, self.device).items()}
+        self.hosted[name], self.calls = HostedMembers(members, execution, cuda_graphs), {}
+        self._parameters = {key: p for key, p in self._parameters.items() if key[0] != name}
+        self._parameters |= {(name, i, n): p for i, member in members.items() for n, p in member.named_parameters()}
+        self._replicas += list(members[0].parameters()) if replica else []
+        if self.device.type == "cpu" and not replica:
+            for dtype in {parameter.dtype for parameter in self._parameters.values()}:
+                native.kernel(dtype)  # compiling must not count against a step's deadline
+
+    def seed(self, value: int) -> None:
+        torch.manual_seed(value)
+        RandomState.seed(value)
+
+    def random_state(self) -> dict[str, Any]:
+        return RandomState().dump()
+
+    def set_random_state(self, saved: dict[str, Any]) -> None:
+        RandomState.load(saved)
+
+    def set_torch_settings(self, settings: torch_settings.Settings) -> None:
+        torch_settings.apply(settings)
+
+    def set_training(self, name: str, flags: dict[int, list[bool]]) -> None:
+        for i, member in self.hosted[name].numbered():
+            for module, flag in zip(member.modules(), flags[i]):
+                module.training = flag
+        self.hosted[name].look_again()
+
+    def forward(
+        self, name: str, call: int | None, kind: Kind, payload: tuple, autocast: torch.dtype | None, recomputing: bool
+    ) -> Any:
+        """`payload` has the arguments of `HostedMembers.run_<kind>`. The graph is kept as `call`, if that is given."""
+        hosted, inputs = self.hosted[name], trees.tensors(payload)
+        state, versions = RandomState() if recomputing else None, [tensor._version for tensor in inputs]
+        with (
+            torch.set_grad_enabled(call is not None),
+            torch.autocast(self.device.type, autocast) if autocast else nullcontext(),
+        ):
+            output = getattr(hosted, f"run_{kind}")(*payload)
+        if any(tensor._version != version for tensor, version in zip(inputs, versions)):
+            raise PlacementError(
+                "A member edits its input in place, and on a worker nothing else would see the edit. "
+                "Use the out-of-place form, such as nn.ReLU(inplace=False), for its first operation."
+            )
+        if state is not None and state.torch_moved():
+            raise PlacementError(
+                "Activation checkpointing cannot repeat the random numbers (dropout) of placed members. "
+                "Call the container outside the checkpointed function."
+            )
+        if call is not None:
+            inputs += hosted[0].parameters() if kind == "sharded" else ()
+            self.calls[call] = [tensor for tensor in inputs if tensor.requires_grad], trees.tensors(output)
+        self._finish_if_timed()
+        return output
+
+    def backward(self, call: int, grads: Sequence[Tensor | None], accumulate: bool, keep: bool) -> list[Tensor | None]:
+        """Returns the inputs' gradients. If `accumulate`, the members' gradients stay here."""
+        if call not in self.calls:
+            raise PlacementError(
+                "This output's graph is gone. For a second backward, pass retain_graph=True to the first."
+            )
+        inputs, outputs = self.calls[call] if keep else self.calls.pop(call)
+        pairs = [(output, grad) for output, grad in zip(outputs, grads) if grad is not None]
+        roots, seeds = [output for output, _ in pairs], [grad for _, grad in pairs]
+        found: list[Tensor | None] = []
+        if accumulate:
+            torch.autograd.backward(roots, seeds, retain_graph=keep)
+            found = [tensor.grad for tensor in inputs]
+            set_grads(inputs)
+        elif inputs:
+            found = list(torch.autograd.grad(roots, inputs, seeds, retain_graph=keep, allow_unused=True))
+        self._finish_if_timed()
+        return found
+
+    def _finish_if_timed(self) -> None:
+        """Replicas' shares of the rows follow their times, so only they wait for the device."""
+        if self._replicas and self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+    def drop(self, call: int) -> None:
+        self.calls.pop(call, None)
+
+    def start_optimizer(
+        self, key: int, spec: Any, groups: list[list[Key]], options: list[dict], states: dict[Key, dict]
+    ) -> None:
+        own = [option | {"params": [self._parameters[k] for k in keys]} for keys, option in zip(groups, options)]
+        holders = [holder for hosted in self.hosted.values() for holder in containers(hosted).values()]
+        self.optimizers[key] = optimizer = Optimizer(holders, spec, own)
+        for k, state in states.items():
+            optimizer.state[self._parameters[k]] = {
+                name: value if name == "step" else self._here(value) for name, value in state.items()
+            }
+
+    def _here(self, tree: Any) -> Any:
+        return trees.map_tensors(lambda tensor: tensor.to(self.device), tree)
+
+    def stop_optimizer(self, key: int) -> dict[Key, dict]:
+        states = self.optimizers.pop(key).state
+        return {k: states[parameter] for k, parameter in self._parameters.items() if states.get(parameter)}
+
+    def set_options(self, key: int, options: list[dict]) -> None:
+        for group, new in zip(self.optimizers[key].param_groups, options):
+            group.update(new)
+
+    def step(self, key: int) -> None:
+        self.optimizers[key].step()
+        set_grads(self._replicas)  # their gradients are kept by the coordinator
+
+    def zero_grad(self, key: int, set_to_none: bool) -> None:
+        self.optimizers[key].zero_grad(set_to_none)
+
+    def _gradients(self, name: str) -> Gradients:
+        lists: dict[int, list[Tensor]] = defaultdict(list)
+        for (container, i, _), parameter in self._parameters.items():
+            if container == name:
+                lists[i].append(parameter)
+        return Gradients([lists[i] for i in self.hosted[name].numbers], self.hosted[name].stacks())
+
+    def squared_norms(self, name: str) -> Tensor:
+        return self._gradients(name).squared_norms()
+
+    def scale_grads(self, name: str, factors: Tensor) -> None:
+        self._gradients(name).scale(factors.cpu())
+
+    def take_grads(self) -> dict[Key, Tensor]:
+        grads = {key: parameter.grad for key, parameter in self._parameters.items() if parameter.grad is not None}
+        set_grads(self._parameters.values())
+        return grads
+
+    def add_grads(self, grads: dict[Key, Tensor]) -> None:
+        for key, grad in self._here(grads).items():
+            parameter = self._parameters[key]
+            parameter.grad = grad if parameter.grad is None else parameter.grad.add_(grad)
+
+    def values(self) -> dict[tuple[str, int], MemberValues]:
+        return {
+            (name, i): (
+                {n: tensor.detach() for n, tensor in named_tensors(member).items()},
+                [simple_attributes(module) for module in member.modules()],
+            )
+            for name, hosted in self.hosted.items()
+            for i, member in hosted.numbered()
+        }
+
+    @torch.no_grad()
+    def set_values(self, values: dict[Key, Tensor]) -> None:
+        for name, hosted in self.hosted.items():
+            hosted.look_again()
+            for i, member in hosted.numbered():
+                for n, tensor in named_tensors(member).items():
+                    new = values[name, i, n].to(self.device)
+                    if (new.shape, new.dtype) != (tensor.shape, tensor.dtype):
+                        tensor.data = new.detach()
+                    elif not torch.equal(tensor, new):
+                        tensor.copy_(new)
+                    tensor.requires_grad_(values[name, i, n].requires_grad)
+
+    def units(self, name: str) -> list[Unit]:
+        return self.hosted[name].engine().units(self.hosted[name].member_list())
+
+    def usage(self) -> dict[str, Any]:
+        return hardware.usage(self.device)
+
+    def trace(self, on: bool) -> list[Span]:
+        """Start or stop noting what is done, and return the notes so far."""
+        spans, self.spans = self.spans, [] if on else None
+        return spans or []
+
+    def why_not_replaying(self) -> str | None:
+        return self.replay_reason
