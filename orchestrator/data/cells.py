@@ -11,6 +11,8 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 from pandas.api import types
 
 TEXT = "string[pyarrow]"
@@ -46,6 +48,11 @@ def is_number(text: str) -> bool:
 def as_text(cells: pd.Series) -> pd.Series:
     """Also for cells that hold lists or bytes."""
     return (cells.map(str, na_action="ignore") if cells.dtype == object else cells).astype(TEXT)
+
+
+def all_match(text: pd.Series, pattern: str) -> bool:
+    """The first cells rule most columns out at no cost."""
+    return all(part.str.fullmatch(pattern).all() for part in (text.iloc[:50], text.iloc[50:]))
 
 
 def _present(cells: pd.Series) -> pd.Series:
@@ -111,6 +118,18 @@ class Column:
     def text(self) -> pd.Series:
         """The text cells that are not missing, stripped."""
         return _present(self.stored_as("text"))
+
+    @cached_property
+    def bare_numbers(self) -> np.ndarray | None:
+        """The values, if this is text and every cell is empty or a number as programs write it. This is quick."""
+        if self.cells.dtype != TEXT:
+            return None
+        text = pa.array(self.cells)
+        try:
+            text[:50].filter(pc.not_equal(text[:50], "")).cast(pa.float64())  # a failing cast still visits every cell
+            return np.array(pc.if_else(pc.equal(text, ""), None, text).cast(pa.float64()))
+        except pa.ArrowInvalid:
+            return None
 
     @cached_property
     def categories(self) -> Categories:

@@ -1,12 +1,13 @@
 """Numbers written under either decimal mark."""
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
-from orchestrator.data.cells import Column
+from orchestrator.data.cells import TEXT, Column, all_match
 from orchestrator.data.sheets import Sheet
 from orchestrator.errors import InputError
 
@@ -24,12 +25,24 @@ ANY_NUMBER = f"(?:{_NUMBER['.']}|{_NUMBER[',']})"
 
 
 def _fitting(text: pd.Series) -> list[str]:
-    """The marks under which every cell is a number. The first cells rule most columns out at no cost."""
-    return [
-        mark
-        for mark, pattern in _NUMBER.items()
-        if text.iloc[:50].str.fullmatch(pattern).all() and text.iloc[50:].str.fullmatch(pattern).all()
-    ]
+    """The marks under which every cell is a number."""
+    return [mark for mark, pattern in _NUMBER.items() if all_match(text, pattern)]
+
+
+def _shown_by(column: Column) -> str | None:
+    """The mark, if the column's numbers can be read under only one."""
+    if column.cells.dtype == TEXT and not column.cells.str.contains("[.,]").any():
+        return None
+    if column.bare_numbers is not None and _has_plain_point(column):
+        return "."
+    marks = _fitting(column.text) if len(column.stored_as("text")) else []
+    return marks[0] if len(marks) == 1 else None
+
+
+def _has_plain_point(column: Column) -> bool:
+    """Does an early cell have a point that cannot separate thousands? If not, every cell has to be looked at."""
+    head = column.cells.iloc[:50]
+    return any("." in cell and not re.fullmatch(_NUMBER[","], cell) for cell in head.dropna())
 
 
 @dataclass
@@ -55,7 +68,7 @@ class Reader:
         shown = self._marks_shown(self.used)
         if not shown:
             # An unused column may hold anything, such as the list 1,2. It counts only for the file's customary mark.
-            shown = self._marks_shown([name for name in self.sheet.frame.columns if name not in set(self.used)])
+            shown = self._marks_shown(list(self.sheet.frame.columns.difference(self.used)))
             if "," in shown and self.sheet.delimiter not in (";", None):
                 return None
         return next(iter(shown.items())) if len(shown) == 1 else None
@@ -63,9 +76,8 @@ class Reader:
     def _marks_shown(self, names: list[str]) -> dict[str, str]:
         shown: dict[str, str] = {}
         for name in names:
-            cells = self.sheet.column(name)
-            if len(cells.stored_as("text")) and len(marks := _fitting(cells.text)) == 1:
-                shown.setdefault(marks[0], name)
+            if mark := _shown_by(self.sheet.column(name)):
+                shown.setdefault(mark, name)
         return shown
 
     def mark(self) -> str | None:
@@ -80,20 +92,27 @@ class Reader:
                 values[typed.index] = typed.to_numpy(np.float64)
         if len(dates := column.stored_as("date")):
             raise InputError(f"{column.at(dates.index[0])}, a date among numbers. Correct it. {otherwise}".strip())
-        if len(column.stored_as("text")):
+        if column.bare_numbers is not None and (self._points_are_decimal() or _has_plain_point(column)):
+            values = column.bare_numbers
+        elif len(column.stored_as("text")):
             values[column.text.index] = self._parsed(column, otherwise)
         if (huge := np.abs(values) > np.finfo(np.float32).max).any():
             raise InputError(f"{column.at(int(huge.argmax()))}: infinity, or too large. Correct it, or leave it empty.")
         return values
+
+    def _points_are_decimal(self) -> bool:
+        """Where commas do not divide the cells, the file may come from where 1.234 is over a thousand."""
+        return self.given == "." if self.given else self.sheet.delimiter in (",", " ", None)
 
     def _parsed(self, column: Column, otherwise: str) -> np.ndarray:
         text = column.text
         marks = _fitting(text)
         if not marks:
             bad = text[~max((text.str.fullmatch(pattern) for pattern in _NUMBER.values()), key=pd.Series.sum)]
+            total = len(text) + len(column.stored_as("number"))
             more = "".join(f"; row {column.rows[at]} is {cell[:40]!r}" for at, cell in bad.iloc[1:5].items())
             raise InputError(
-                f"{column.at(bad.index[0])}, which is not a plain number ({len(bad)} of {len(text)} cells are not"
+                f"{column.at(bad.index[0])}, which is not a plain number ({len(bad)} of {total} cells are not"
                 f"{more}). Write numbers without units or words, and with one decimal mark. {otherwise}".strip()
             )
         mark = marks[0] if len(marks) == 1 else self._settled(column)
@@ -107,7 +126,7 @@ class Reader:
             return self.given or "."
         at, cell = marked.index[0], marked.iloc[0]
         sign = "," if marked.str.contains(",", regex=False).any() else "."
-        if sign == "." and self.sheet.delimiter in (",", " ", None):
+        if sign == "." and self._points_are_decimal():
             return "."
         mark = self.mark()
         if mark is None or (mark == "," != sign and self.witness and self.witness[1] not in self.used):

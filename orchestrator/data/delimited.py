@@ -97,7 +97,7 @@ def _delimiter(head: str, has_header: bool) -> str | None:
     lines = [re.sub(r"(?<=[^\s,;|])  +(?=[^\s,;|])", _ALIGNED, line) for line in lines]
     lines = [re.sub(f"[^{''.join(_MARKS)}]+", "x", line) for line in lines]
     # It wants nine lines in ten to agree, so a typical line is repeated to outweigh titles and short rows.
-    typical = statistics.multimode(line.replace("x", "") for line in reversed(lines))[:1]
+    typical = statistics.multimode(line.replace("x", "") for line in lines[len(lines) // 2 :])[:1]
     sniffer = csv.Sniffer()
     sniffer.preferred = _MARKS
     try:

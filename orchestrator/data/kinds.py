@@ -5,7 +5,7 @@ from enum import Enum
 import pandas as pd
 
 from orchestrator.data import dates
-from orchestrator.data.cells import Column
+from orchestrator.data.cells import Column, all_match
 from orchestrator.data.decimals import ANY_NUMBER
 
 _FEW_VALUES = 20
@@ -26,16 +26,18 @@ class Kind(Enum):
 
 def of(column: Column) -> Kind:
     """NUMBERS also for numbers with stray words or with units, so that they are refused and not encoded."""
+    if column.bare_numbers is not None:
+        return Kind.NUMBERS
     typed = column.stored_as("number")
     if len(column.stored_as("flag")) > len(typed) + len(column.text):
         return Kind.TEXT
-    is_number = column.text.str.fullmatch(ANY_NUMBER)
-    if is_number.all() and column.stored_as("date").empty:
+    if column.stored_as("date").empty and all_match(column.text, ANY_NUMBER):
         return Kind.NUMBERS
     if dates.looks_like(column):
         return Kind.DATES
     if not looks_numeric(column):
         return Kind.TEXT
+    is_number = column.text.str.fullmatch(ANY_NUMBER)
     others = column.text[~is_number].value_counts()
     distinct = len(others) + column.text[is_number].nunique() + typed.nunique()
     if others.empty:
@@ -53,6 +55,8 @@ def of(column: Column) -> Kind:
 
 def looks_numeric(column: Column) -> bool:
     """Are most cells numbers, with or without a unit?"""
+    if column.bare_numbers is not None:
+        return True
     typed, counts = column.stored_as("number"), column.text.value_counts()
     if counts.empty:
         return len(typed) >= len(column.stored_as("flag")) + len(column.stored_as("date"))

@@ -12,7 +12,7 @@ from orchestrator.data.decimals import Reader
 from orchestrator.data.features import Values
 from orchestrator.data.kinds import Kind
 from orchestrator.data.problems import Problems
-from orchestrator.data.sheets import Sheet
+from orchestrator.data.sheets import IN_MEMORY, Sheet
 from orchestrator.errors import InputError, choices
 
 NOT_NUMERIC = "If the column is not numeric, list it in data.categorical or data.ignore."
@@ -45,8 +45,10 @@ def parse(
                 values[name] = _dates(sheet, column, config.date_order, orders.get(name))
             else:
                 values[name] = column.categories
-    with problems.gathered():
-        totals.refuse(sheet, [found for found in values.values() if isinstance(found, np.ndarray)])
+    if sheet.path != IN_MEMORY:
+        learnt = {key for feature in stored.get("features", []) for key in feature.get("categories", ())}
+        with problems.gathered():
+            totals.refuse(sheet, [found for found in values.values() if isinstance(found, np.ndarray)], learnt)
     sheet.decimal = reader.mark()
     return values
 
@@ -100,7 +102,7 @@ def drop_rows_without(sheet: Sheet, target: str, holds_classes: bool, problems: 
         f"Skipped {missing.sum()} of {len(column)} rows of {sheet.path}, in which the target {target!r} is "
         f"empty{spelt}. The first is row {column.rows[missing.argmax()]}."
     )
-    sheet.frame = sheet.frame[~missing]
+    sheet.frame, sheet.skipped = sheet.frame[~missing], int(missing.sum())
 
 
 def known(sheet: Sheet, name: str, found: Categories, names: list[str], what: str) -> np.ndarray:

@@ -14,6 +14,8 @@ from orchestrator.data.config import DELIMITERS, DataConfig
 from orchestrator.data.problems import Problems
 from orchestrator.errors import InputError, choices
 
+IN_MEMORY = Path("the DataFrame")  # what messages call it
+
 
 @dataclass
 class Sheet:
@@ -24,6 +26,7 @@ class Sheet:
     delimiter: str | None = None
     has_header: bool = True
     decimal: str | None = None  # the mark of its numbers, where that is known
+    skipped: int = 0  # rows with no target, which are no longer in `frame`
     notes: list[str] = field(default_factory=list)
 
     def find(self, name: str, why: str) -> str:
@@ -47,7 +50,8 @@ class Sheet:
 
     def __str__(self) -> str:
         mark = ", decimal commas" if self.decimal == "," else ""
-        return f"Read {self.path} as {self.form}{mark}: {len(self.frame):,} rows, {self.frame.shape[1]:,} columns."
+        rows = len(self.frame) + self.skipped
+        return f"Read {self.path} as {self.form}{mark}: {rows:,} rows, {self.frame.shape[1]:,} columns."
 
 
 def read(
@@ -65,7 +69,8 @@ def read(
         return sheet
     path = Path(name).expanduser()
     if not path.is_file():
-        raise InputError(f"{path} is not a file. Give the path of a CSV, TSV, Parquet or xlsx table.")
+        sweep = " To run each of several files, add -m." if "," in str(name) else ""
+        raise InputError(f"{path} is not a file. Give the path of a CSV, TSV, Parquet or xlsx table.{sweep}")
     limits.require_bytes(path.stat().st_size, limits.MAX_BYTES, path)
     try:
         sheet = _read(path, config, problems, expected, code_page, is_test=name == config.test_path != config.path)
@@ -93,7 +98,7 @@ def _read(
         raise InputError(f"{path} is an old Excel file or is compressed. Save it as xlsx or CSV, or unpack it.")
     if start == b"PK\x03\x04":
         # data.sheet is meant for the training file, so a test file's only sheet may have another name.
-        grid, title = workbooks.read(path, config.sheet, or_only=is_test)
+        grid, title = workbooks.read(path, config.sheet, expected, or_only=is_test)
         sheet = Sheet(path, grid, f"xlsx, sheet {title!r}")
     else:
         text = delimited.read(path, config, code_page)
@@ -117,7 +122,7 @@ def _parquet(path: Path) -> pd.DataFrame:
         return file.read().to_pandas(types_mapper={pa.int64(): pd.Int64Dtype(), pa.uint64(): pd.UInt64Dtype()}.get)
 
 
-def from_frame(frame: pd.DataFrame, path: Path = Path("the DataFrame"), form: str = "a DataFrame") -> Sheet:
+def from_frame(frame: pd.DataFrame, path: Path = IN_MEMORY, form: str = "a DataFrame") -> Sheet:
     """The frame is not changed. A named index becomes a column."""
     limits.require_shape(*frame.shape, path)
     if any(frame.index.names) and not set(frame.index.names) & set(frame.columns):

@@ -74,9 +74,9 @@ class Table:
         features.require_values(len(self), width)
         labels = targets.names(self.sheet.column(self.route), self.values[self.route], train) if self.route else None
         task, outputs = ("classification", len(self.classes)) if self.classes else ("regression", 1)
-        return DatasetInfo(task, outputs, [width], labels, self.classes, table=self._record(learnt))
+        return DatasetInfo(task, outputs, [width], labels, self.classes, table=self.record(learnt))
 
-    def _record(self, learnt: list[features.Feature]) -> dict[str, Any]:
+    def record(self, learnt: list[features.Feature]) -> dict[str, Any]:
         """`facts.table`. How the file was written settles what a short file to predict for leaves in doubt."""
         sheet = self.sheet
         return {
@@ -181,33 +181,36 @@ def _parse(table: Table, labelled: bool | None, task: str, problems: Problems) -
     categorical = set(_found(sheet, config.categorical, "named by data.categorical", problems))
     ignored = set(_found(sheet, config.ignore, "named by data.ignore", problems))
     table.route = next(iter(_found(sheet, [config.route_by], "named by data.route_by", problems)), None)
-    target = table.target = sheet.find(table.target, "the target")
-    if table.route == target:
-        raise InputError(
-            f"data.route_by and data.target are both column {target!r}: the label would give the answer away."
-        )
+    target = next(iter(_found(sheet, [config.target], "the target", problems)), None)
+    if target and table.route == target:
+        problems.add(f"data.route_by and data.target are both column {target!r}: the label would give the answer away.")
+        table.route = None
     if table.route and labelled is False:
         sheet.notes.append(
             f"This model takes no label, so {table.route!r} is an ordinary text column. model=routed routes by it."
         )
         categorical, table.route = categorical | {table.route}, None
     task = "classification" if target in categorical else task
-    has_numbers = kinds.looks_numeric(sheet.column(target))
-    parsing.drop_rows_without(sheet, target, not has_numbers, problems)
+    special = {table.route: Kind.TEXT} if table.route else {}
+    if target:
+        has_numbers = kinds.looks_numeric(sheet.column(target))
+        parsing.drop_rows_without(sheet, target, not has_numbers, problems)
+        special[target] = Kind.NUMBERS if task == "regression" or (task == "auto" and has_numbers) else Kind.TEXT
+        table.target = target
 
     for name in sheet.frame.columns:
         if name.strip() and name not in (target, table.route) and name not in ignored:
             table.kinds[name] = Kind.TEXT if name in categorical else kinds.of(sheet.column(name))
-    is_numeric = task == "regression" or (task == "auto" and has_numbers)
-    special = {target: Kind.NUMBERS if is_numeric else Kind.TEXT} | ({table.route: Kind.TEXT} if table.route else {})
     advice = dict.fromkeys(table.kinds, parsing.NOT_NUMERIC)
-    advice[target] = "If they are classes, set data.task=classification, with loss=auto."
+    advice[table.target] = "If they are classes, set data.task=classification, with loss=auto."
     table.values = parsing.parse(sheet, table.kinds | special, config, problems, advice)
 
     if table.route in table.values:
         with problems.gathered():
             parsing.require_all(sheet, table.route, table.values[table.route])
-    if target in table.values and (not is_numeric or (task == "auto" and targets.are_classes(table.values[target]))):
+    if target is None or target not in table.values:
+        return
+    if special[target] is Kind.TEXT or (task == "auto" and targets.are_classes(table.values[target])):
         column = sheet.column(target)
         table.values[target] = column.categories
         table.classes = targets.classes(column, asked=config.task != "auto" or target in categorical)
@@ -229,7 +232,7 @@ def _test_file(table: Table, facts: DatasetInfo | None, problems: Problems) -> t
         if name in table.values
         for feature in features.learn(name, table.values[name], everything, robust=False)
     ]
-    record = facts.table if facts and facts.table else table._record(usable)
+    record = facts.table if facts and facts.table else table.record(usable)
     sheet = stored.opened(str(table.config.test_path), record, table.config, problems)
     kind = Kind.TEXT if table.classes else Kind.NUMBERS
     return sheet, stored.parsed(sheet, record, table.config, problems, kind if table.target in table.values else None)

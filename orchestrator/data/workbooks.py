@@ -1,8 +1,9 @@
 """From an xlsx sheet to a grid of cells that keep their types."""
 
+import itertools
 import warnings
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,19 +12,23 @@ import numpy as np
 import pandas as pd
 
 from orchestrator.data import limits
-from orchestrator.data.cells import NO_VALUE, CellError, plain
+from orchestrator.data.cells import NO_VALUE, CellError, loose, plain
 from orchestrator.errors import InputError, choices
 
 _Columns = dict[int, dict[int, Any]]  # by column, then by row: a cell far from the others costs no more than any
 
 
-def read(path: Path, wanted: str | None, or_only: bool = False) -> tuple[pd.DataFrame, str]:
-    """The grid, numbered from 1, and the sheet's name. With `or_only`, a single sheet will do under any name."""
+def read(path: Path, wanted: str | None, expected: Sequence[str], or_only: bool) -> tuple[pd.DataFrame, str]:
+    """The grid, numbered from 1, and the sheet's name.
+
+    Of several sheets, the only one with the `expected` columns needs no naming. With `or_only`, a single sheet will do
+    under any name.
+    """
     with zipfile.ZipFile(path) as archive:
         unpacked = sum(part.file_size for part in archive.infolist() if part.filename.endswith(".xml"))
     limits.require_bytes(unpacked, limits.MAX_WORKBOOK_BYTES, f"Unpacked, {path}")
     with _opened(path, values=True) as book:
-        name = _chosen(book, wanted, or_only, path)
+        name = _chosen(book, wanted, expected, or_only, path)
         columns, valueless = _values(book[name], path)
     if valueless:
         with _opened(path, values=False) as book:
@@ -67,7 +72,7 @@ def _is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
 
 
-def _chosen(book: Any, wanted: str | None, or_only: bool, path: Path) -> str:
+def _chosen(book: Any, wanted: str | None, expected: Sequence[str], or_only: bool, path: Path) -> str:
     filled = [sheet.title for sheet in book.worksheets if not all(_is_blank(c.value) for c in _cells(sheet, path))]
     if not filled:
         raise InputError(f"{path} is empty.")
@@ -77,8 +82,15 @@ def _chosen(book: Any, wanted: str | None, or_only: bool, path: Path) -> str:
     if len(filled) == 1 and (wanted is None or or_only):
         return filled[0]
     if wanted is None:
+        if len(having := [name for name in filled if _has_columns(book[name], expected)]) == 1:
+            return having[0]
         raise InputError(f"{path} has several sheets, so name one with data.sheet. {choices(wanted, filled)}")
     raise InputError(f"{path} has no filled sheet {wanted!r}, named by data.sheet. {choices(wanted, filled)}")
+
+
+def _has_columns(sheet: Any, names: Sequence[str]) -> bool:
+    wanted = set(map(loose, names))
+    return any(wanted <= {loose(str(cell)) for cell in row if cell} for row in itertools.islice(sheet.values, 200))
 
 
 def _values(sheet: Any, path: Path) -> tuple[_Columns, set[tuple[int, int]]]:
