@@ -15,6 +15,7 @@ from orchestrator import collector
 from orchestrator.cli import compose, grammar, hydra_keys, ranges, sweeps, usage
 from orchestrator.errors import InputError, OrchestratorError
 from orchestrator.jobs import folder
+from orchestrator.jobs.signals import Signals
 
 
 class _Command(NamedTuple):
@@ -106,7 +107,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # names from the data, on a terminal that lacks their letters
     given = _parser(command).parse_intermixed_args(rest)
     try:
-        _run(command, given.overrides, given.multirun, given.config_dir)
+        with Signals():  # also during imports, and between the runs of a sweep
+            _run(command, given.overrides, given.multirun, given.config_dir)
     except OrchestratorError as error:
         code = getattr(error, "exit_code", 1)
         print(f"{'Error: ' * (code == 1)}{error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)

@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import math
 import re
 import statistics
 from collections.abc import Iterable, Iterator
@@ -80,13 +81,14 @@ def _require_size(path: Path) -> None:
 def _encoding(data: bytes, code_page: str, path: Path) -> str:
     # Left free, the library takes ordinary Western text for other code pages, or for UTF-16, which always has NULs.
     wide = ["utf_16", "utf_32", "utf_16_le", "utf_16_be"] if b"\0" in data else []
-    found = from_bytes(data, cp_isolation=["utf_8", code_page, *wide], threshold=float("inf")).best()
-    if found is None:
+    found = from_bytes(data, cp_isolation=["utf_8", code_page, *wide], threshold=math.inf, preemptive_behaviour=False)
+    if not found:
         raise InputError(
             f"{path} is not text in UTF-8, UTF-16 or {code_page}. Name its encoding, as in data.encoding=cp1251, or "
             "save it as CSV in UTF-8."
         )
-    return found.encoding.replace("_", "-")
+    ranked = [name for match in found for name in match.could_be_from_charset]
+    return "utf-8" if "utf_8" in ranked and not wide else ranked[0].replace("_", "-")  # no text is UTF-8 by chance
 
 
 def _delimiter(head: str, has_header: bool) -> str | None:
@@ -116,7 +118,7 @@ def _rows(file: Iterable[str], delimiter: str | None, path: Path, notes: list[st
             if "\0" in line:
                 raise InputError(
                     f"Row {number + 1} of {path} has a NUL character, so the file is damaged or is not text. Save it "
-                    "again."
+                    "again, or name its data.encoding."
                 )
             taken.append(line)
             yield line.replace("\t", " ").strip() + "\n" if delimiter == " " else line

@@ -43,8 +43,8 @@ def _of_one_type(column: pd.Series) -> pd.Series:
         return column
     column = column.map(lambda cell: None if isinstance(cell, CellError | str) and str(cell) == "" else cell)
     kind = types.infer_dtype(column)
-    if kind in ("integer", "floating", "mixed-integer-float", "boolean", "datetime"):
-        return column.infer_objects().convert_dtypes(convert_integer=kind == "integer")
+    if kind == "mixed-integer-float":
+        return column.astype(float)
     is_nested = column.map(lambda cell: isinstance(cell, np.ndarray | list | dict)).any()
     return cells.as_text(column) if kind.startswith("mixed") and not is_nested else column
 
