@@ -47,7 +47,7 @@ def main() -> int:
         "uneven": inference.uneven,
         "job": jobs.default_job,
         "tracking": jobs.tracking,
-        "independent": jobs.independent,
+        "independent": jobs.training.independent,
     }
     parser = argparse.ArgumentParser("python -m benchmarks")
     parser.add_argument(

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import safetensors.torch
 from commands import OWN, ROOT, refusal, result_of, script, started, train, until, weights
 from torch.testing import assert_close
 
@@ -132,7 +133,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(work, capsys, 
 
 
 def test_a_full_disk_keeps_the_last_good_checkpoint(work, capsys, monkeypatch):
-    real = checkpoints.safetensors.torch.save_file
+    real = safetensors.torch.save_file
 
     def filling(tensors, path, metadata):
         real(tensors, path, metadata)
@@ -140,7 +141,7 @@ def test_a_full_disk_keeps_the_last_good_checkpoint(work, capsys, monkeypatch):
             raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoints.safetensors.torch, "save_file", filling)
+        patch.setattr(safetensors.torch, "save_file", filling)
         assert "No space left" in refusal(capsys, "train", *JOB, *QUIET, "placement=local", "output_dir=out")
     assert [path.name[-14:-12] for path in sorted(Path("out/checkpoints").iterdir())] == ["07", "14"]
     assert main(["train", "resume=out"]) == 0

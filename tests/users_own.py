@@ -3,15 +3,18 @@
 import json
 import os
 import signal
+import time
 from pathlib import Path
 
+import numpy as np
 import psutil
+import safetensors.torch
 import torch
+from PIL import Image
 from torch import nn
 
 import orchestrator as orc
 from orchestrator.cluster.server import WorkerServer
-from orchestrator.jobs import checkpoints
 from orchestrator.jobs.training.loop import Loop
 
 
@@ -102,4 +105,78 @@ def arm_faults():
 
     Path("step").touch()
     before(Loop, "_advance", at_step)
-    before(checkpoints.safetensors.torch, "save_file", half_written)
+    before(safetensors.torch, "save_file", half_written)
+
+
+def prepare(image):
+    """Unlike the built-in reading, this turns an image into its negative."""
+    return 1 - 2 * torch.from_numpy(np.array(image.convert("L").resize((8, 8)))).unsqueeze(0) / 255
+
+
+class Photos(torch.utils.data.Dataset):
+    def __init__(self, root):
+        self.files = sorted(Path(root).glob("*/*.png"))
+        self.classes = sorted({file.parent.name for file in self.files})
+
+    def __len__(self):
+        return len(self.files)
+
+    def __getitem__(self, i):
+        return prepare(Image.open(self.files[i])), self.classes.index(self.files[i].parent.name)
+
+
+class Waiting(Points):
+    """Each item takes a while, and notes which process made it."""
+
+    def __init__(self, rows=100, seconds=0.0):
+        super().__init__(rows)
+        self.seconds = seconds
+
+    def __getitem__(self, i):
+        time.sleep(self.seconds)
+        Path(f"read-by-{os.getpid()}").touch()
+        return super().__getitem__(i)
+
+
+def three_splits():
+    return Points(64, seed=0), Points(30, seed=1), Points(20, seed=2)
+
+
+def with_own_folds(folds):
+    return Points(10 * folds)
+
+
+def errors(output, target):
+    return (output.argmax(1) != target).sum()
+
+
+def hits(output, target):
+    return (output.argmax(1) == target).float().mean().item()
+
+
+def mae(output, target):
+    return (output - target).abs().mean()
+
+
+def constant(output, target):
+    return 1.0
+
+
+class Unusual(nn.Module):
+    """State that is not a plain tensor. The count of steps scales the output, so it must be resumed."""
+
+    def __init__(self, storable=True):
+        super().__init__()
+        self.linear, self.calls, self.storable = nn.Linear(6, 3), 0, storable
+        self.register_buffer("phase", torch.randn(6, dtype=torch.complex128))
+        self.register_buffer("mixing", torch.eye(6).to_sparse())
+
+    def forward(self, x):
+        self.calls += self.training
+        return self.linear((self.mixing @ x.t()).t() * self.phase.abs().float()) * (1 + self.calls / 100)
+
+    def get_extra_state(self):
+        return {"calls": self.calls, "seen": np.arange(self.calls)} if self.storable else object()
+
+    def set_extra_state(self, state):
+        self.calls = state["calls"]

@@ -1,75 +1,148 @@
-"""Batches from a folder of images or an .npy file, read as they are needed."""
+"""New rows to predict from, other than a table's: images, arrays or a data set, read batch by batch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
+from torch.utils.data import default_collate
 
+from orchestrator.data import pixels
+from orchestrator.data.loader import read_ahead
 from orchestrator.errors import InputError
 
-_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
+
+@dataclass(frozen=True)
+class Reading:
+    """How an image or an array's row becomes a model's input."""
+
+    shape: Sequence[int]  # that images are resized to
+    on_white: bool = False
+    preprocess: Callable[[Any], Any] | None = None  # the user's own, in place of ours
 
 
 class Batches:
-    """Images become channels x height x width in [0, 1], in the order of their paths. An array's rows are taken as
-    they are.
+    """Each batch is a tuple of the model's arguments.
+
+    `source` is a folder of images, an image, a list of images, an .npy file, an array, a tuple of arrays with one for
+    each argument, or a data set whose items are `(*inputs, target)` or one input. Images become channels x height x
+    width in [0, 1]. An array's rows are taken as they are, except that uint8 images are scaled too.
     """
 
-    def __init__(self, path: Path, batch_size: int, shape: Sequence[int]) -> None:
-        self._batch_size, self._shape = batch_size, shape
-        self.files: list[Path] = []
+    def __init__(self, source: Any, batch_size: int, reading: Reading, workers: int = 0) -> None:
+        self._reading, self._workers = reading, workers
+        self.images: list[pixels.Source] = []
+        self.names: list[str] = []  # of the images
+        self.arrays: list[np.ndarray] = []
+        self.dataset: Any = None
+        if isinstance(source, str | PathLike):
+            self._open(Path(source).expanduser())
+        else:
+            self._hold(source)
+        self.rows = len(self.arrays[0] if self.arrays else self.images or self.dataset or ())
+        if not self.rows:
+            what = source if isinstance(source, str | PathLike) else "The data"
+            raise InputError(f"{what} has no rows, or no images ({', '.join(pixels.SUFFIXES)}).")
+        self.size = min(batch_size, self.rows)
+
+    def _open(self, path: Path) -> None:
         if path.is_dir():
-            visible = (
-                f for f in path.rglob("*") if not any(part.startswith(".") for part in f.relative_to(path).parts)
-            )
-            self.files = sorted(file for file in visible if file.suffix.lower() in _SUFFIXES and not file.is_dir())
-            self.rows = len(self.files)
+            files = [file for file in pixels.visible_files(path) if pixels.is_image(file)]
+            self.images, self.names = list(files), [str(file.relative_to(path)) for file in files]
+        elif pixels.is_image(path):
+            self.images, self.names = [path], [path.name]
         else:
             try:
-                self._array = np.load(path, mmap_mode="r")
-                self.rows = len(self._array)
+                array = np.load(path, mmap_mode="r")
             except (OSError, ValueError, TypeError, EOFError) as error:
                 raise InputError(f"{path} is neither a folder of images nor an .npy array of rows: {error}") from error
-            if not isinstance(self._array, np.ndarray) or self._array.dtype.kind not in "fiub":
-                raise InputError(f"{path} must hold one array of numbers. Save it with numpy.save.")
-        if not self.rows:
-            raise InputError(f"{path} has no rows, or no images ({', '.join(_SUFFIXES)}).")
+            self.arrays = [_numbers(array, f"{path} must hold one array of numbers. Save it with numpy.save.")]
+
+    def _hold(self, source: Any) -> None:
+        source = [source] if isinstance(source, bytes | Image.Image) else source
+        listed = isinstance(source, list | tuple)
+        if listed and all(isinstance(item, str | PathLike | bytes | Image.Image) for item in source):
+            self.images = [Path(item).expanduser() if isinstance(item, str | PathLike) else item for item in source]
+            self.names = [str(item if isinstance(item, Path) else n) for n, item in enumerate(self.images)]
+        elif listed or hasattr(source, "__array__"):
+            problem = "Give an array of numbers with a row on each entry of its first axis, or a tuple of such arrays."
+            parts = source if isinstance(source, tuple) else [source]
+            try:
+                arrays = [part.numpy(force=True) if isinstance(part, Tensor) else np.asarray(part) for part in parts]
+            except (ValueError, TypeError) as error:
+                raise InputError(f"{problem} ({error})") from error
+            self.arrays = [_numbers(array, problem) for array in arrays]
+            if len({len(array) for array in self.arrays}) > 1:
+                raise InputError(f"The arrays have {[len(array) for array in self.arrays]} rows. Give each the same.")
+        elif hasattr(source, "__getitem__") and hasattr(source, "__len__") and not isinstance(source, dict):
+            self.dataset = source
+        else:
+            raise InputError(f"Cannot predict from a {type(source).__name__}. Give images, an array or a Dataset.")
+
+    @property
+    def pixel_array(self) -> bool:
+        """Is the first input an array of uint8 images?"""
+        return bool(self.arrays) and self.arrays[0].dtype == np.uint8 and self.arrays[0].ndim == 4
 
     def __len__(self) -> int:
-        return -(-self.rows // self._batch_size)
+        return -(-self.rows // self.size)
 
-    def __iter__(self) -> Iterator[Tensor]:
-        for start in range(0, self.rows, self._batch_size):
-            part = slice(start, start + self._batch_size)
-            if self.files:
-                yield torch.stack([self._image(file) for file in self.files[part]])
-            elif self._array.dtype == np.uint8 and self._array.ndim == 4:  # pixels, perhaps with the channels last
-                pixels = torch.from_numpy(np.array(self._array[part])) / 255
-                last = pixels.shape[3] in (1, 3) and pixels.shape[1] not in (1, 3)
-                yield pixels.permute(0, 3, 1, 2).contiguous() if last else pixels
-            else:
-                yield torch.from_numpy(
-                    np.array(self._array[part], np.float32 if self._array.dtype.kind == "f" else np.int64)
-                )
+    def __iter__(self) -> Iterator[tuple[Any, ...]]:
+        return map(tuple, read_ahead(self._from, range(0, self.rows, self.size), self._workers))
 
-    def _image(self, file: Path) -> Tensor:
-        from PIL import Image, ImageOps
+    def first(self, rows: int) -> tuple[Any, ...]:
+        return self._take(range(min(rows, self.rows)))
 
-        if len(self._shape) != 3:
-            raise InputError(f"This model takes rows of shape {tuple(self._shape)}, not images. Give it an .npy file.")
-        channels, height, width = self._shape
-        try:
-            with Image.open(file) as opened:
-                image = ImageOps.exif_transpose(opened)
-                if image.mode.startswith("I;16"):  # convert() would clip at 255
-                    image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-                pixels = np.array(
-                    image.convert("L" if channels == 1 else "RGB").resize((width, height), Image.Resampling.BILINEAR)
-                )
-        except Exception as error:
+    def _from(self, start: int) -> tuple[Any, ...]:
+        return self._take(range(start, min(start + self.size, self.rows)))
+
+    def _take(self, rows: range) -> tuple[Any, ...]:
+        if self.images:
+            return (_stacked([self._image(self.images[n]) for n in rows]),)
+        if self.dataset is not None:
+            batch = default_collate([self.dataset[n] for n in rows])
+            return (tuple(batch[:-1]) or tuple(batch)) if isinstance(batch, list | tuple) else (batch,)
+        first, *others = (np.array(array[rows.start : rows.stop]) for array in self.arrays)
+        if self._reading.preprocess is not None:
+            x = _stacked([self._reading.preprocess(row) for row in first])
+        elif self.pixel_array:
+            x = torch.from_numpy(first) / 255
+            channels_last = x.shape[3] in (1, 3) and x.shape[1] not in (1, 3)
+            x = x.permute(0, 3, 1, 2).contiguous() if channels_last else x
+        else:
+            x = _tensor(first)
+        return x, *map(_tensor, others)
+
+    def _image(self, source: pixels.Source) -> Any:
+        reading = self._reading
+        if reading.preprocess is not None:
+            return reading.preprocess(pixels.decoded(source))
+        if len(reading.shape) != 3:
             raise InputError(
-                f"Could not read the image {file}: {error}. Repair it, or move it out of the folder."
-            ) from error
-        return torch.from_numpy(pixels).view(height, width, -1).permute(2, 0, 1) / 255
+                f"This model takes rows of shape {tuple(reading.shape)}, not images. Give it an .npy file."
+            )
+        return pixels.read(source, reading.shape, reading.on_white)
+
+
+def _numbers(array: Any, problem: str) -> np.ndarray:
+    if not isinstance(array, np.ndarray) or array.dtype.kind not in "fiub" or not array.ndim:
+        raise InputError(problem)
+    return array
+
+
+def _tensor(array: np.ndarray) -> Tensor:
+    """In the machine's byte order, and in a type that torch computes with."""
+    kind = np.int64 if array.dtype.kind != "f" else np.float64 if array.itemsize > 4 else np.float32
+    return torch.from_numpy(array.astype(kind, copy=False))
+
+
+def _stacked(rows: list[Any]) -> Tensor:
+    try:
+        return torch.stack([torch.as_tensor(row) for row in rows])
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"predict.preprocess must return tensors or arrays of one shape: {error}") from error

@@ -31,8 +31,9 @@ def _unchanged(batch: Any) -> Any:
 
 def _ignore_signals(_: int) -> None:
     """Ctrl-C and a scheduler's SIGTERM reach every process, and the run needs its loaders until it has a checkpoint."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
 
 
 def read_ahead(

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -92,6 +92,19 @@ class Data:
     augment: Augment | None = None  # for the training rows
 
 
+def input_summary(rows: Rows) -> list[dict[str, Any]] | None:
+    """Each input's type, shape and spread in the first rows, for prediction to check its own against."""
+    inputs = rows.take(torch.arange(min(len(rows), 256 if rows.tensors else 32)))[:-1]
+    if not all(isinstance(x, Tensor) and not x.is_complex() for x in inputs):
+        return None
+    return [{"dtype": str(x.dtype).removeprefix("torch."), "shape": list(x.shape[1:])} | moments(x) for x in inputs]
+
+
+def moments(x: Tensor) -> dict[str, float]:
+    values = x.double().nan_to_num(0, 0, 0)
+    return {"mean": values.mean().item(), "std": values.std(correction=0).item()}
+
+
 def split(
     count: int, config: DataConfig, repeat: int, with_test: bool, classes: np.ndarray | None = None
 ) -> list[np.ndarray]:
@@ -136,6 +149,9 @@ def from_datasets(made: Any, config: DataConfig, repeat: int, labels: list[str] 
     else:
         targets = _targets(rows, config.workers)
         facts = DatasetInfo("classification", int(targets.max()) + 1, shape, labels)
+        names = getattr(rows.source, "classes", None)  # where an ImageFolder has them
+        if isinstance(names, list) and len(set(map(str, names))) == len(names) == facts.outputs:
+            facts = replace(facts, classes=list(map(str, names)))
         classes = targets.cpu().numpy() if targets.dim() == 1 else None
     parts = split(len(rows), config, repeat, given_test is None, classes)
     train, validation, test = (rows if len(part) == len(rows) else rows.subset(part) for part in parts)

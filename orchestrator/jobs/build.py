@@ -1,7 +1,7 @@
 """From options to the data, model and optimiser."""
 
-import itertools
-import math
+import inspect
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,11 +10,15 @@ from torch import nn, optim
 
 from orchestrator.cli.targets import factory
 from orchestrator.data import images
+from orchestrator.data.augment import Augment
+from orchestrator.data.config import DataConfig
 from orchestrator.data.rows import Data, DatasetInfo, from_datasets
 from orchestrator.errors import InputError
 from orchestrator.jobs.config import Config, OptimizerConfig
+from orchestrator.jobs.metric import Metric, direction
 from orchestrator.jobs.objective import Objective
-from orchestrator.models import builtin
+from orchestrator.models import builtin, convolutional
+from orchestrator.models.embedding import learn_knots
 from orchestrator.optim.groups import expand, per_member
 from orchestrator.optim.optimizer import optimizer as fused_optimizer
 from orchestrator.randomness import RandomState
@@ -22,6 +26,8 @@ from orchestrator.tracking import hardware
 
 _OPTIMIZERS = {"adam": optim.Adam, "adamw": optim.AdamW, "sgd": optim.SGD}
 _MEMBERS = {"branches": 32, "ensemble": 5}
+_SHARED_WITH_A_TARGET = {"workers", "folds", "flip", "crop"}
+_BYTES_IN_TRAINING = 16  # of a parameter: itself, its gradient and Adam's two moments
 
 
 def seed(value: int) -> None:
@@ -29,19 +35,64 @@ def seed(value: int) -> None:
     RandomState.seed(value)
 
 
-def data(config: Config, repeat: int = 0) -> Data:
+def settled(config: Config) -> Config:
+    """A data `_target_` that has an argument called folds, flip or crop keeps it to itself."""
+    if "data" not in config.targets:
+        return config
+    own = {name: getattr(DataConfig, name) for name in ("folds", "flip", "crop") if name in _data_target(config)}
+    return replace(config, data=replace(config.data, **own))
+
+
+def _data_target(config: Config) -> dict[str, Any]:
+    """Without those of our options that it has no argument for."""
+    target = config.targets["data"]
+    if not (shared := _SHARED_WITH_A_TARGET & set(target)):
+        return target
+    parameters = inspect.signature(factory({"_target_": target["_target_"]}).func).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    unwanted = set() if takes_any else shared - set(parameters)
+    return {name: value for name, value in target.items() if name not in unwanted}
+
+
+def own_data(config: Config) -> Any:
+    return factory(_data_target(config))()
+
+
+def data(config: Config, repeat: int = 0, facts: DatasetInfo | None = None) -> Data:
+    """The splits of one repeat or, with data.folds, of one fold. A resumed run gives its stored `facts`."""
     seed(config.data.split_seed)
+    made = _splits(config, repeat, facts)
+    if config.model.bins and made.facts.table is not None and made.train.tensors:
+        table = made.facts.table | {"knots": learn_knots(made.train.tensors[0])}
+        made = replace(made, facts=replace(made.facts, table=table))
+    if config.data.flip or config.data.crop:
+        if len(made.facts.shape) != 3 or config.data.crop >= min(made.facts.shape[1:]):
+            raise InputError(
+                "data.flip and data.crop need images, as channels x height x width, with sides longer than data.crop, "
+                f"but the rows have shape {made.facts.shape}. Leave them out, or lower data.crop."
+            )
+        made = replace(made, augment=Augment(config.data.flip, config.data.crop))
+    return made
+
+
+def _splits(config: Config, repeat: int, facts: DatasetInfo | None) -> Data:
     if "data" in config.targets:
-        return from_datasets(factory(config.targets["data"])(), config.data, repeat)
+        return from_datasets(own_data(config), config.data, repeat)
     labelled = None if "model" in config.targets else config.model.name == "routed"
-    if config.data.name != "table":
+    if config.data.name == "table":
+        from orchestrator.data import table
+
+        return table.load(config.data, repeat, labelled, config.loss.name, facts)
+    if config.data.name != "images":
         return images.load(config.data, repeat, labelled)
-    from orchestrator.data import table
+    if labelled:
+        raise InputError("model=routed needs a label beside each row, which data=images lacks. Use model=ensemble.")
+    from orchestrator.data import class_folders
 
-    return table.load(config.data, repeat, labelled)
+    return class_folders.load(config.data, repeat)
 
 
-def objective(config: Config, facts: DatasetInfo) -> Objective:
+def loss_name(config: Config, facts: DatasetInfo) -> str:
     name = config.loss.name
     if name == "auto":
         uncertain = config.model.name == "ensemble" and not {"model", "loss"} & set(config.targets)
@@ -50,13 +101,31 @@ def objective(config: Config, facts: DatasetInfo) -> Objective:
         raise InputError(
             f"loss={name} does not suit this data, whose task is {facts.task}. Use loss=auto, or set data.task."
         )
-    if "loss" not in config.targets:
-        return Objective(name, facts)
-    own = factory(config.targets["loss"])
-    return Objective(name, facts, own() if isinstance(own.func, type) else own)
+    return name
 
 
-def model(config: Config, facts: DatasetInfo, repeat: int = 0) -> nn.Module:
+def function(target: dict[str, Any]) -> Any:
+    """A `_target_` that is a function, or a class that makes one."""
+    own = factory(target)
+    return own() if isinstance(own.func, type) else own
+
+
+def objective(config: Config, facts: DatasetInfo) -> Objective:
+    own = function(config.targets["loss"]) if "loss" in config.targets else None
+    return Objective(loss_name(config, facts), facts, own, _metric(config, facts))
+
+
+def _metric(config: Config, facts: DatasetInfo) -> Metric | None:
+    if "metric" not in config.targets:
+        return None
+    target = config.targets["metric"]
+    name = str(target["_target_"]).replace(":", ".").rpartition(".")[2]
+    name = f"own_{name}" if name in ("loss", "accuracy", "nll", "calibration_error", "rmse") else name
+    metric = Metric(name, function(target), config.metric.mode)
+    return replace(metric, mode=direction(metric, facts)) if metric.mode == "auto" else metric
+
+
+def model(config: Config, facts: DatasetInfo, repeat: int = 0, training: bool = True) -> nn.Module:
     seed(config.seed + repeat)
     if "model" in config.targets:
         made = factory(config.targets["model"])()
@@ -71,18 +140,28 @@ def model(config: Config, facts: DatasetInfo, repeat: int = 0) -> nn.Module:
             raise InputError(f"model.members is {members}, but the data has {len(facts.labels)} labels. Leave it out.")
     swept = max(len(config.optimizer.lr), len(config.optimizer.weight_decay))
     members = members or (len(facts.labels or ()) if name == "routed" else swept if swept > 1 else _MEMBERS[name])
-    size = (
-        16
-        * members
-        * sum(a * b for a, b in itertools.pairwise([min(math.prod(facts.shape), 16), *config.model.hidden]))
-    )
+    if training:
+        _require_room(config, facts, members)
+    return _built_in(config, facts, members)
+
+
+def _built_in(config: Config, facts: DatasetInfo, members: int) -> nn.Module:
+    width = Objective(loss_name(config, facts), facts).width
+    if (config.data.name, config.model.name) == ("images", "ensemble") and not config.model.bins:
+        return convolutional.ensemble(config.model, facts.shape, width, members)
+    return builtin.make(config.model, facts.shape, width, members, (facts.table or {}).get("knots"))
+
+
+def _require_room(config: Config, facts: DatasetInfo, members: int) -> None:
+    """Count one member's parameters on the meta device, which allocates nothing and draws no random number."""
+    with torch.device("meta"):
+        parameters = sum(parameter.numel() for parameter in _built_in(config, facts, 1).parameters())
+    size = _BYTES_IN_TRAINING * members * parameters
     if size > hardware.granted_memory():
         raise InputError(
             f"Training this model needs over {size / 2**30:.0f} GB, more than there is. Lower model.members or "
             "model.hidden."
         )
-    knots = (facts.table or {}).get("knots")
-    return builtin.make(config.model, facts.shape, objective(config, facts).width, members, knots)
 
 
 def optimizer_factory(config: Config) -> "partial[optim.Optimizer]":
@@ -93,14 +172,13 @@ def optimizer_factory(config: Config) -> "partial[optim.Optimizer]":
             values = getattr(given, name)
             options[name] = values[0] if len(values) == 1 else per_member(values, default=shared[0])
     if "optimizer" not in config.targets:
-        return partial(
-            _optimizer, _OPTIMIZERS[given.name], options | ({"momentum": given.momentum} if given.name == "sgd" else {})
-        )
+        momentum = {"momentum": given.momentum} if given.name == "sgd" else {}
+        return partial(_optimizer, _OPTIMIZERS[given.name], options | momentum)
+    # A weight decay that nobody set leaves the class its own. One that was set to 0 is among the target's arguments.
+    if given.weight_decay == OptimizerConfig().weight_decay:
+        del options["weight_decay"]
     own = factory(config.targets["optimizer"])
-    options |= {"momentum": given.momentum}
-    return partial(
-        _optimizer, own.func, {name: value for name, value in options.items() if value or name == "lr"} | own.keywords
-    )
+    return partial(_optimizer, own.func, options | own.keywords)
 
 
 def _optimizer(kind: Any, options: dict[str, Any], model: nn.Module, stock: bool) -> optim.Optimizer:

@@ -9,6 +9,8 @@ from orchestrator.errors import InputError, one_of
 from orchestrator.models.config import ModelConfig
 from orchestrator.placement.options import Placement
 
+MAX_BATCH = 1 << 40
+
 
 def _at_least(section: str, config: Any, **lowest: float) -> None:
     for name, low in lowest.items():
@@ -23,6 +25,17 @@ class LossConfig:
 
     def __post_init__(self) -> None:
         one_of("loss", self.name, ("auto", "cross_entropy", "mse", "gaussian_nll"))
+
+
+@dataclass
+class MetricConfig:
+    name: str = "none"
+    mode: str = "auto"  # which way is better
+
+    def __post_init__(self) -> None:
+        if self.name != "none":
+            raise InputError("A metric is a function of your own: metric._target_=module.function.")
+        one_of("metric.mode", self.mode, ("auto", "min", "max"))
 
 
 @dataclass
@@ -73,13 +86,15 @@ class TrainConfig:
             keep_checkpoints=2,
             restarts=0,
         )
+        self.batch_size = min(self.batch_size, MAX_BATCH)  # which is one batch too, and fits torch's integers
 
 
 @dataclass
 class TrackingConfig:
     enabled: bool = True
     uri: str | None = None
-    experiment: str = "orchestrator"
+    experiment: str | None = None  # else MLFLOW_EXPERIMENT_NAME, else "orchestrator"
+    model: bool = True
     comparison: str | None = None
     dashboard: bool = True
     keep_ray: float = 0.0
@@ -94,6 +109,7 @@ class PredictConfig:
     backend: str = "auto"
     batch_size: int | None = None
     pretrained: str | None = None
+    preprocess: str | None = None
     image_size: list[int] = field(default_factory=lambda: [224, 224])
     benchmark: bool = False
     iterations: int = 1000
@@ -101,6 +117,7 @@ class PredictConfig:
     def __post_init__(self) -> None:
         one_of("predict.backend", self.backend, ("auto", "eager", "compile", "onnx"))
         _at_least("predict.", self, batch_size=1, iterations=1)
+        self.batch_size = self.batch_size and min(self.batch_size, MAX_BATCH)
         if len(self.image_size) not in (1, 2) or not all(1 <= side <= 8192 for side in self.image_size):
             raise InputError(
                 f"predict.image_size must be [height,width], each from 1 to 8192, but is {self.image_size}."
@@ -111,6 +128,7 @@ class PredictConfig:
 class CompareConfig:
     placements: list[str] = field(default_factory=lambda: ["baseline", "local", "fractional"])
     executions: list[str] = field(default_factory=lambda: ["auto"])
+    eager: bool = True  # train each recorded run once more, without recording
 
     def __post_init__(self) -> None:
         for placement in self.placements:
@@ -124,6 +142,7 @@ class Config:
     model: ModelConfig = field(default_factory=ModelConfig)
     data: DataConfig = field(default_factory=DataConfig)
     loss: LossConfig = field(default_factory=LossConfig)
+    metric: MetricConfig = field(default_factory=MetricConfig)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     tracking: TrackingConfig = field(default_factory=TrackingConfig)
@@ -134,14 +153,12 @@ class Config:
     resume: str | None = None
     run: str | None = None
     output: str | None = None
-    # The user's own model, data, loss or optimizer: by section, a `_target_` and its arguments.
+    # The user's own model, data, loss, metric or optimizer: by section, a `_target_` and its arguments.
     targets: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not 0 <= self.seed < 2**32:
             raise InputError(f"seed must be from 0 to 2**32 - 1, but is {self.seed}.")
-        if self.train.patience is not None and not self.data.validation_fraction:
-            raise InputError("train.patience needs validation rows to judge by. Add data.validation_fraction=0.1.")
 
     def flat(self) -> dict[str, Any]:
         """By dotted key, as on the command line."""

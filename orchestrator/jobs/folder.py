@@ -87,7 +87,10 @@ def job_of(config: Config) -> dict[str, Any]:
 def require_same(folder: Path, then: dict[str, Any], now: dict[str, Any]) -> None:
     now = json.loads(json.dumps(now))
     differences = [
-        f"{key}: was {then.get(key)}, now {now.get(key)}" for key in then | now if then.get(key) != now.get(key)
+        f"{key}: was {then.get(key)}, now {now.get(key)}"
+        for key in then | now
+        # A module's extra state may change its shape as it trains.
+        if then.get(key) != now.get(key) and not key.endswith("_extra_state")
     ]
     if differences:
         more = f"\n  and {len(differences) - 8} more" if len(differences) > 8 else ""

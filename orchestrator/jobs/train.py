@@ -1,6 +1,5 @@
 """The `train` and `plan` commands: prepare a job, place it, and see it through faults."""
 
-import statistics
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -10,13 +9,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from orchestrator.cluster.plan import Plan
-from orchestrator.data.rows import Data
+from orchestrator.data.rows import Data, DatasetInfo, input_summary
 from orchestrator.errors import InputError
 from orchestrator.files import write_json
-from orchestrator.jobs import build, folder
+from orchestrator.jobs import build, folder, ranking, repeats, tensor_files
 from orchestrator.jobs.checkpoints import Checkpoints
 from orchestrator.jobs.config import Config, from_stored
 from orchestrator.jobs.record import Record, stored_config
@@ -38,6 +37,7 @@ _LABEL_SAMPLE = 1024  # rows, for the expected load of routed members
 
 def train(config: Config) -> dict[str, Any]:
     """Returns what it writes to result.json."""
+    config = build.settled(config)
     path = Path(config.resume or config.output_dir or folder.new_path()).expanduser().resolve()
     if config.resume:
         folder.require_same(path, folder.job_of(from_stored(folder.read_record(path)["config"])), folder.job_of(config))
@@ -45,45 +45,35 @@ def train(config: Config) -> dict[str, Any]:
         folder.require_unused(path)
     with Signals() as signals:
         try:
-            if config.data.repeats == 1:
-                return _train_once(config, path, 0, signals)
-            return _train_repeats(config, path, signals)
+            if config.data.repeats == config.data.folds == 1:
+                result = _train_once(config, path, 0, signals)
+            else:
+                result = _train_repeats(config, path, signals)
+            ranking.say_ranking(result)
+            return result
         except KeyboardInterrupt:
             remedy = f" Continue with:\n  {resume_command(path)}" if (path / "run.json").exists() else ""
             raise Interrupted(f"Interrupted.{remedy}", signals.number or 2) from None
 
 
 def _train_repeats(config: Config, path: Path, signals: Signals) -> dict[str, Any]:
-    build.data(config)  # bad input must not leave a folder behind
+    """A run in a folder of its own for each repeat, or each fold."""
+    if not config.resume:
+        _prepare(config, 0)  # bad input must not leave a folder behind
+    kind, folders = repeats.kind_of(config), repeats.folders(config, path)
     with folder.claimed(path, bool(config.resume)):
         write_json(path / "run.json", {"format": folder.FORMAT, "config": stored_config(config)})
         config = replace(config, tracking=replace(config.tracking, comparison=config.tracking.comparison or path.name))
         results = []
-        for repeat in range(config.data.repeats):
-            say(f"Repeat {repeat + 1} of {config.data.repeats}")
-            own = path / f"repeat-{repeat}"
-            results.append(
-                _train_once(
-                    replace(config, resume=str(own) if (own / "run.json").exists() else None), own, repeat, signals
-                )
-            )
-        columns = {name: [result["test"][name] for result in results] for name in results[0]["test"]}
-        summary: dict[str, Any] = {
-            key: results[-1][key] for key in ("format", "placement", "device", "workers", "mlflow_run_id")
-        } | {
-            "steps": sum(result["steps"] for result in results),
-            "samples_per_second": statistics.fmean(result["samples_per_second"] for result in results),
-            "train_loss": [statistics.fmean(epoch) for epoch in zip(*(result["train_loss"] for result in results))],
-            "test": {name: float(np.mean(values)) for name, values in columns.items()},
-            "test_standard_error": {name: float(np.std(v, ddof=1) / len(v) ** 0.5) for name, v in columns.items()},
-            "repeats": [result["test"] for result in results],
-        }
+        for n, own in enumerate(folders):
+            say(f"{kind.title()} {n + 1} of {len(folders)}")
+            resume = str(own) if (own / "run.json").exists() else None
+            results.append(_train_once(replace(config, resume=resume), own, n, signals))
+        summary = repeats.summary(kind, results)
+        if "members" in summary:
+            summary["best_member"] = ranking.best_member(summary)
         write_json(path / "result.json", summary)
-    errors = summary["test_standard_error"]
-    say(
-        f"Over {len(results)} repeats: "
-        + ", ".join(f"{k} {v:.4f} +- {errors[k]:.4f}" for k, v in summary["test"].items())
-    )
+    say(repeats.describe(kind, summary))
     return summary
 
 
@@ -92,11 +82,12 @@ def _example(data: Data, rows: int) -> Sequence[Any]:
     return data.train.take(torch.from_numpy(order))[:-1]
 
 
-def _prepare(config: Config, repeat: int) -> tuple[Data, nn.Module]:
-    data = build.data(config, repeat)
-    for note in data.notes:
-        say(note)
+def _prepare(config: Config, repeat: int, facts: DatasetInfo | None = None) -> tuple[Data, nn.Module]:
+    data = build.data(config, repeat, facts)
+    if config.train.patience is not None and data.validation is None:
+        raise InputError("train.patience needs validation rows to judge by. Add data.validation_fraction=0.1.")
     model = build.model(config, data.facts, repeat)
+    tensor_files.require_storable(model.state_dict())
     for name in ("bootstrap", "independent"):
         if getattr(config.train, name) and not own_losses(model):
             raise InputError(
@@ -132,7 +123,10 @@ def _resolve(config: Config, data: Data, model: nn.Module, stack: ExitStack) -> 
 
 
 def plan(config: Config) -> Plan:
+    config = build.settled(config)
     data, model = _prepare(config, 0)
+    for note in data.notes:
+        say(note)
     with ExitStack() as stack:
         choice, held = _resolve(config, data, model, stack)
         made = choice.noted_in(launch.preview(choice.options, held))
@@ -142,89 +136,96 @@ def plan(config: Config) -> Plan:
     return made
 
 
-def _train_once(config: Config, path: Path, repeat: int, signals: Signals) -> dict[str, Any]:
-    signals.deferring = False
-    data, model = _prepare(config, repeat)
-    objective, began = build.objective(config, data.facts), time.monotonic()
-    identity = {
-        f"{name} data": rows and rows.digest()
-        for name, rows in vars(data).items()
-        if name in ("train", "validation", "test")
-    }
-    identity |= {
-        f"weight {name}": f"{list(t.shape)} {t.dtype}"
-        for name, t in model.state_dict().items()
-        if not nn.parameter.is_lazy(t)
-    }
-    stored: dict[str, Any] = (
-        folder.read_record(path)
-        if config.resume
-        else {"identity": identity, "facts": asdict(data.facts), "repeat": repeat}
-    )
+def _identity(data: Data, model: nn.Module) -> dict[str, Any]:
+    """What must be the same on resuming, beside the options."""
+    splits = {"train": data.train, "validation": data.validation, "test": data.test}
+    identity = {f"{name} data": rows and rows.digest() for name, rows in splits.items()}
+    for name, value in model.state_dict().items():
+        if isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
+            identity[f"weight {name}"] = f"{list(value.shape)} {value.dtype}"
+    return identity
+
+
+def _stored(config: Config, path: Path, repeat: int, data: Data, model: nn.Module) -> dict[str, Any]:
+    """The content of run.json. A run that is resumed must be the same job, and not yet past its last epoch."""
+    identity = _identity(data, model)
+    new = {"identity": identity, "facts": asdict(data.facts), "repeat": repeat}
+    stored: dict[str, Any] = folder.read_record(path) if config.resume else new
     folder.require_same(path, stored["identity"], identity)
     begun = -(-Checkpoints(path, 0).last_step() // steps_per_epoch(len(data.train), config.train.batch_size))
     if begun > config.train.epochs:
         raise InputError(f"{path} has already reached epoch {begun}. Set train.epochs to at least that.")
+    return stored | {"inputs": input_summary(data.train)}
+
+
+def _train_once(config: Config, path: Path, repeat: int, signals: Signals) -> dict[str, Any]:
+    signals.deferring = False
+    facts = DatasetInfo(**folder.read_record(path)["facts"]) if config.resume else None
+    data, model = _prepare(config, repeat, facts)
+    for note in data.notes:
+        say(note)
+    objective, began = build.objective(config, data.facts), time.monotonic()
+    if objective.metric is not None:
+        say(f"Metric {objective.metric.name}: {'higher' if objective.metric.mode == 'max' else 'lower'} is better.")
+    stored = _stored(config, path, repeat, data, model)
     with ExitStack() as stack:
         choice, held = _resolve(config, data, model, stack)
-        first = launch.preview(choice.options) if held is None else None
+        # With workers, the plan is known only once they have started.
+        plan = launch.preview(choice.options) if held is None else Plan("", "")
+        placed, make_optimizer = replace(config, placement=choice.options), build.optimizer_factory(config)
+        job = Job(placed, data, model, objective, make_optimizer, plan, path, config.seed + repeat)
         stack.enter_context(folder.claimed(path, bool(config.resume)))
         say(f"Run folder: {path}")
         record, status = Record(path, config, stored), "FAILED"
         try:
-            placed = replace(config, placement=choice.options)
-            job = Job(
-                placed,
-                data,
-                model,
-                objective,
-                build.optimizer_factory(config),
-                Plan("", ""),
-                path,
-                config.seed + repeat,
-            )
-
-            def begin(plan: Plan) -> None:
-                job.plan = choice.noted_in(plan)
-                record.begin(job.plan)
-
-            if first is not None:
-                begin(first)
-                signals.deferring, startup = True, time.monotonic() - began
-                result = job(hardware.usable_device(say), record, signals, ())
-            else:
-                outcome = supervise(
-                    job,
-                    choice.options,
-                    held,
-                    folder=path,
-                    restarts=config.train.restarts,
-                    dashboard=config.tracking.dashboard,
-                    on_plan=begin,
-                    emit=record,
-                    signals=signals,
-                    stack=stack,
-                )
-                result, startup = outcome.result | {"restarts": outcome.restarts}, outcome.ready_at - began
-            if result.get("interrupted"):
-                say(f"Wrote the checkpoint of step {result['steps']}.")
-                raise KeyboardInterrupt
+            result, ready_at = _run(job, choice, held, record, signals, stack)
             where = {"placement": job.plan.placement, "device": job.plan.device, "workers": len(job.plan.workers)}
-            result = record.finish(
-                where | result | {"startup_seconds": startup, "predicted_step_seconds": choice.step_seconds}, data.facts
-            )
-            status = "FINISHED"
+            times = {"startup_seconds": ready_at - began, "predicted_step_seconds": choice.step_seconds}
+            result, status = record.finish(where | result | times, data.facts), "FINISHED"
         except KeyboardInterrupt:
             status = "KILLED"
             raise
         finally:
+            signals.deferring = status == "KILLED"  # a signal ends a long wait for MLflow
             record.close(status)
+            signals.deferring = True
         scores = "".join(f", test {name} {value:.4f}" for name, value in result["test"].items())
-        say(
-            f"Done: {result['steps']} steps, {result['samples_per_second']:,.0f} rows/s{scores}. Results: "
-            f"{path / 'result.json'}"
-        )
+        speed = f"{result['samples_per_second']:,.0f} rows/s{' recorded' * result['recorded']}"
+        say(f"Done: {result['steps']} steps, {speed}{scores}. Results: {path / 'result.json'}")
         if held is not None and config.tracking.keep_ray:
             say(f"Ray stays up for {config.tracking.keep_ray:g} s. Ctrl-C ends it.")
             signals.wait(config.tracking.keep_ray)
     return result
+
+
+def _run(
+    job: Job, choice: probe.Choice, held: Any, record: Record, signals: Signals, stack: ExitStack
+) -> tuple[dict[str, Any], float]:
+    """The job's result, from this process or from actors, and the time at which it could begin."""
+
+    def begin(plan: Plan) -> None:
+        job.plan = choice.noted_in(plan)
+        record.begin(job.plan)
+
+    if held is None:
+        begin(job.plan)
+        signals.deferring, ready_at = True, time.monotonic()
+        result = job(hardware.usable_device(say), record, signals, ())
+    else:
+        outcome = supervise(
+            job,
+            choice.options,
+            held,
+            folder=job.folder,
+            restarts=job.config.train.restarts,
+            dashboard=job.config.tracking.dashboard,
+            on_plan=begin,
+            emit=record,
+            signals=signals,
+            stack=stack,
+        )
+        result, ready_at = outcome.result | {"restarts": outcome.restarts}, outcome.ready_at
+    if result.get("interrupted"):
+        say(f"Wrote the checkpoint of step {result['steps']}.")
+        raise KeyboardInterrupt
+    return result, ready_at

@@ -1,8 +1,12 @@
 """The terminal: messages, and a progress bar."""
 
+import atexit
+import io
+import os
+import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TextIO, cast
 
 from rich import progress
 from rich.console import Console
@@ -14,20 +18,62 @@ from orchestrator.tracking.events import Event, Message, Progress
 _PLAIN_SECONDS = 5.0  # between lines, where there is no terminal to redraw
 
 
+def _write(stream: TextIO | None, text: str) -> None:
+    """A reader that has gone, as after `| head` or a closed terminal, must not end a run."""
+    if stream is None or stream.closed:
+        return
+    try:
+        stream.write(text)
+        stream.flush()
+    except OSError:
+        # All that is still written to it, by the user's code too, then goes nowhere.
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
+
+
+@atexit.register
+def _flush() -> None:
+    """Python's own last flush would turn a closed stream into exit status 120."""
+    for stream in (sys.stdout, sys.stderr):
+        _write(stream, "")
+
+
+class _Output(io.TextIOBase):
+    """Standard output, for rich to write to."""
+
+    def __init__(self) -> None:
+        self._stream = sys.stdout
+
+    @property
+    def encoding(self) -> str:  # type: ignore[override]
+        return getattr(self._stream, "encoding", "utf-8")
+
+    def isatty(self) -> bool:
+        return self._stream is not None and not self._stream.closed and self._stream.isatty()
+
+    def write(self, text: str) -> int:
+        _write(self._stream, text)
+        return len(text)
+
+
+def _console(width: int | None = None) -> Console:
+    return Console(file=cast(TextIO, _Output()), width=width)
+
+
 def say(text: str) -> None:
     """Never as markup: names come from users' data."""
-    print(text, flush=True)
+    _write(sys.stdout, f"{text}\n")
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     made = Table(*header, box=None)
     for row in rows:
         made.add_row(*map(Text, row))
-    Console(width=200).print(made)
+    _console(200).print(made)
 
 
 def counted(items: Iterable[Any], total: int) -> Iterator[Any]:
-    yield from progress.track(items, "predict", total)
+    yield from progress.track(items, "predict", total, console=_console())
 
 
 class Bar:
@@ -37,6 +83,7 @@ class Bar:
             progress.MofNCompleteColumn(),
             progress.TextColumn("{task.description}"),
             auto_refresh=False,
+            console=_console(),
         )
         self._task = self._bar.add_task("")
         self._printed, self._ended = -_PLAIN_SECONDS, False

@@ -1,178 +1,200 @@
-"""Logging a run to MLflow, from a thread of its own: a server that is down or slow must not hold up training."""
+"""Logging a run to MLflow. A server that is down or slow does not hold up training, and gets everything later."""
 
-import hashlib
-import logging
+import getpass
+import math
 import os
-import queue
-import re
-import threading
-from collections.abc import Callable
+import sys
+import time
+import uuid
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, urlsplit
 
-from filelock import FileLock
-
+from orchestrator.tracking import mlflow_store
 from orchestrator.tracking.events import Metrics
+from orchestrator.tracking.mlflow_store import link, resolve, safe_key, without_password
+from orchestrator.tracking.outbox import Outbox, Parcel
 
-_SETTINGS = {
-    "MLFLOW_DISABLE_TELEMETRY": "true",
-    "MLFLOW_MODEL_CATALOG_URI": "",
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
-    "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
-    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
-    "MLFLOW_LOGGING_LEVEL": "ERROR",
-}
-_FLUSH_SECONDS = 5.0
-_STORE_SECONDS = 300.0  # for a local store, whose tables may have to be made
-_SERVER_SECONDS = 15.0  # at the end, for what is left to reach a server
-_BATCH = 900
+_client, _SETTINGS = mlflow_store.connect, mlflow_store.SETTINGS
+# How long the end of a run waits while nothing gets through: for a server that has answered before, and otherwise.
+_OUTAGE_SECONDS, _SERVER_SECONDS = 180.0, 15.0
+_METRICS_IN_A_BATCH = 900
 
 
-def safe_key(name: str) -> str:
-    """MLflow drops a whole batch for one bad key. A name that had to change gets a suffix, so that none collide."""
-    cleaned = "/".join(part.strip(" .") or "_" for part in re.sub(r"[^A-Za-z0-9_./ -]", "_", name).split("/"))[:200]
-    return name if cleaned == name else f"{cleaned}-{hashlib.sha256(name.encode()).hexdigest()[:6]}"
+def _user() -> str:
+    with suppress(OSError, KeyError):  # a container's user may have no name
+        return os.environ.get("MLFLOW_TRACKING_USERNAME") or getpass.getuser()
+    return "unknown"
 
 
-def resolve(uri: str | None) -> str:
-    uri = uri or os.environ.get("MLFLOW_TRACKING_URI") or "sqlite:///mlflow.db"
-    return f"sqlite:///{Path(uri[10:]).resolve()}" if uri.startswith("sqlite:///") else uri
+def _milliseconds() -> int:
+    return int(1000 * time.time())
 
 
-def without_password(uri: str) -> str:
-    return re.sub(r"//[^/@]*@", "//", uri)
-
-
-def link(uri: str, experiment: str, run: str | None = None, group: str | None = None) -> str:
-    served = urlsplit(uri).scheme in ("http", "https")
-    url = f"{without_password(uri).rstrip('/') if served else 'http://127.0.0.1:5000'}/#/experiments/{experiment}/runs"
-    url += f"/{run}?workflowType=machine_learning" if run else "?workflowType=machine_learning&compareRunsMode=CHART"
-    url += "&searchFilter=" + quote(f"tags.comparison='{group}'") if group else ""
-    store = "" if uri == f"sqlite:///{Path('mlflow.db').resolve()}" else f" --backend-store-uri {without_password(uri)}"
-    return url if served else f"{url}  (serve it with: mlflow ui{store})"
-
-
-def _client(uri: str) -> Any:
-    for name, value in _SETTINGS.items():
-        os.environ.setdefault(name, value)
-    from mlflow import MlflowClient
-
-    logging.getLogger("alembic").setLevel(logging.ERROR)
-    store = Path(uri[10:])
-    if uri.startswith("sqlite:///") and not store.exists():
-        # Two runs that create the store together crash, and a kill midway leaves it unusable.
-        store.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{store}.lock", timeout=_STORE_SECONDS):
-            if not store.exists():
-                temporary = Path(f"{store}.new")
-                temporary.unlink(missing_ok=True)
-                MlflowClient(f"sqlite:///{temporary}").search_experiments()
-                temporary.replace(store)
-    return MlflowClient(uri)
-
-
-def _experiment(client: Any, name: str) -> str:
-    from mlflow.exceptions import MlflowException
-
-    if client.get_experiment_by_name(name) is None:
-        try:
-            return client.create_experiment(name, tags={"mlflow.experimentKind": "custom_model_development"})
-        except MlflowException as error:
-            if error.error_code != "RESOURCE_ALREADY_EXISTS":  # another run was quicker
-                raise
-    return client.get_experiment_by_name(name).experiment_id
+def _first_line(error: Exception) -> str:
+    return without_password(str(error)).partition("\n")[0][:160]
 
 
 class MlflowSink:
-    def __init__(self, uri: str, experiment: str, name: str, run_id: str | None, say: Callable[[str], None]) -> None:
-        """Opens a new run, or `run_id` again."""
-        self.uri, self.run_id, self.experiment_id = uri, run_id, ""
-        self._local, self._say = uri.startswith("sqlite:"), say
-        self._waiting: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._opened, self._ended, self._failed = threading.Event(), threading.Event(), False
-        self._thread = threading.Thread(target=self._work, args=(experiment, name), name="mlflow", daemon=True)
-        self._thread.start()
+    """Opens a new run, or `run_id` again. `uri` is as tracking.uri. Only `wait_until_open` and `close` wait."""
+
+    def __init__(
+        self, uri: str | None, experiment: str | None, name: str, run_id: str | None, say: Callable[[str], None]
+    ) -> None:
+        self.uri, self.run_id, self.experiment_id = resolve(uri), run_id, ""
+        self._experiment, self._name, self._say = experiment, name, say
+        self._local, self._warned = self.uri.startswith("sqlite:"), False
+        self._began, self._token = _milliseconds(), uuid.uuid4().hex
+        self._client: Any = None
+        self._lost: set[str] = set()
+        self._children: dict[str, Any] | None = None if run_id else {}
+        self._outbox = Outbox(self, self._say_lost, self._say_down)
+        self._outbox.start()
 
     def wait_until_open(self) -> None:
         """Opening a local store is Python work that would slow the first steps. A server is barely waited for."""
-        self._opened.wait(_STORE_SECONDS if self._local else 5)
+        self._outbox.tried.wait(mlflow_store.CREATION_SECONDS if self._local else 5)
 
     def metrics(self, event: Metrics) -> None:
-        if not self._failed:
-            self._waiting.put(event)
+        self._outbox.put(event)
 
     def describe(self, params: dict[str, Any], tags: dict[str, Any]) -> None:
-        def log(client: Any) -> None:
-            from mlflow.entities import Param, RunTag
-
-            known = client.get_run(self.run_id).data.params  # a resumed run's cannot change
-            new = [Param(safe_key(k), str(v)[:6000]) for k, v in params.items() if safe_key(k) not in known]
-            client.log_batch(
-                self.run_id, params=new, tags=[RunTag(safe_key(k), str(v)[:8000]) for k, v in tags.items()]
-            )
-
-        self._waiting.put(log)
+        self._outbox.put(Parcel("the options", lambda: self._log_description(self.run_id, params, tags), math.inf))
 
     def attach(self, path: Path) -> None:
-        self._waiting.put(lambda client: client.log_artifact(self.run_id, str(path)))
+        self._outbox.put(Parcel("the run's files", lambda: self._client.log_artifact(self.run_id, str(path))))
 
-    def close(self, status: str) -> None:
-        self._waiting.put(lambda client: client.set_terminated(self.run_id, status))
-        self._ended.set()
-        self._thread.join(_STORE_SECONDS if self._local else _SERVER_SECONDS)
-        if self._thread.is_alive():
-            self._fail("it is too slow")
+    def attach_model(self, folder: Path) -> None:
+        """As `runs:/ID/model`. The folder must stay until `close` returns."""
+        self._outbox.put(Parcel("the model", lambda: self._client.log_artifacts(self.run_id, str(folder), "model")))
 
-    def _fail(self, why: str) -> None:
-        if not self._failed:
-            self._failed = True
+    def child(self, name: str, params: dict[str, Any], metrics: list[Metrics], status: str = "FINISHED") -> None:
+        """A finished run under this one. A finished child of that name is left as it is."""
+        self._outbox.put(Parcel("a child run", partial(self._log_child, name, params, metrics, status), math.inf))
+
+    def close(self, status: str) -> bool:
+        """Returns whether the store has got all that it would take."""
+        ended, outbox, told = _milliseconds(), self._outbox, False
+
+        def patience() -> float:
+            nonlocal told
+            if self._local:
+                return _SERVER_SECONDS if outbox.failing else mlflow_store.CREATION_SECONDS
+            if not outbox.opened or status == "KILLED":
+                return _SERVER_SECONDS
+            if outbox.failing and not told:
+                told = True
+                self._say(f"Waiting up to {_OUTAGE_SECONDS:.0f} s for MLflow to answer again. Ctrl-C ends the wait.")
+            return _OUTAGE_SECONDS
+
+        outbox.close(Parcel("the status", lambda: self._client.set_terminated(self.run_id, status, ended)), patience)
+        if not outbox.delivered:
+            self._say_down(TimeoutError("it is too slow"))
+        return outbox.delivered
+
+    def _say_down(self, error: Exception) -> None:
+        if not self._warned:
+            self._warned = True
             self._say(
-                f"Warning: MLflow at {without_password(self.uri)} cannot be used ({why}). The metrics are kept in "
-                "metrics.jsonl in the run folder."
+                f"Warning: MLflow at {without_password(self.uri)} cannot be used ({_first_line(error)}). The metrics "
+                "are kept in metrics.jsonl in the run folder, and are sent if it comes back."
             )
 
-    def _work(self, experiment: str, name: str) -> None:
-        try:
-            client = _client(self.uri)
-            self._open(client, experiment, name)
-            self._say(f"MLflow: {link(self.uri, self.experiment_id, self.run_id)}")
-            self._opened.set()
-            self._flush(client)
-            while not self._ended.wait(_FLUSH_SECONDS):
-                self._flush(client)
-            self._flush(client)
-        except Exception as error:
-            self._fail(without_password(str(error)).partition("\n")[0][:160])
-        finally:
-            self._opened.set()
+    def _say_lost(self, what: str, error: Exception) -> None:
+        if what not in self._lost:
+            self._lost.add(what)
+            self._say(f"Warning: MLflow did not take {what} ({_first_line(error)}). The run folder has them.")
 
-    def _open(self, client: Any, experiment: str, name: str) -> None:
+    # The Store protocol, which the outbox calls on its own thread.
+
+    def open(self) -> None:
+        self._client = mlflow_store.connect(self.uri)
+        if self.run_id is None or not self._reopen():
+            self.experiment_id, note = mlflow_store.experiment(self._client, self._experiment)
+            if note:
+                self._say(note)
+            self.run_id, self._children = self._new_run(), {}
+        self._say(f"MLflow: {link(self.uri, self.experiment_id, self.run_id)}")
+
+    def check(self) -> None:
+        self._client.set_tag(self.run_id, "mlflow.user", _user())
+
+    def pack(self, items: list[Any]) -> list[Parcel]:
+        batches = _batches([item for item in items if isinstance(item, Metrics)])
+        logs = [partial(self._client.log_batch, self.run_id, metrics=batch) for batch in batches]
+        return [Parcel("some metrics", log, math.inf) for log in logs] + [i for i in items if isinstance(i, Parcel)]
+
+    def refused(self, error: Exception) -> bool:
+        if isinstance(error, ImportError):
+            return True
         from mlflow.exceptions import MlflowException
 
-        if self.run_id is not None:
-            try:
-                self.experiment_id = client.get_run(self.run_id).info.experiment_id
-                client.update_run(self.run_id, status="RUNNING")
-                return
-            except MlflowException as error:
-                if error.error_code != "RESOURCE_DOES_NOT_EXIST":  # the run folder may have moved to another store
-                    raise
-        self.experiment_id = _experiment(client, experiment)
-        self.run_id = client.create_run(self.experiment_id, run_name=name).info.run_id
+        # A proxy answers 404 while the server behind it restarts, and 408 and 429 ask for another try.
+        return isinstance(error, MlflowException) and error.get_http_status_code() in (400, 401, 403)
 
-    def _flush(self, client: Any) -> None:
-        from mlflow.entities import Metric
+    def _reopen(self) -> bool:
+        """False if the run is gone, as when it was deleted or its folder has moved to another store."""
+        from mlflow.exceptions import MlflowException
 
-        items = [self._waiting.get() for _ in range(self._waiting.qsize())]
-        metrics = [
-            Metric(safe_key(name), value, int(item.time * 1000), item.step)
-            for item in items
-            if isinstance(item, Metrics)
-            for name, value in item.values.items()
-        ]
-        for start in range(0, len(metrics), _BATCH):
-            client.log_batch(self.run_id, metrics=metrics[start : start + _BATCH])
-        for item in items:
-            if callable(item):
-                item(client)
+        try:
+            info = self._client.get_run(self.run_id).info
+        except MlflowException as error:
+            if error.error_code == "RESOURCE_DOES_NOT_EXIST":
+                return False
+            raise
+        if info.lifecycle_stage != "active":
+            return False
+        self.experiment_id = info.experiment_id
+        self._client.update_run(self.run_id, status="RUNNING")
+        return True
+
+    def _new_run(self) -> str:
+        if self._outbox.failing:  # an earlier request may have got through without its answer
+            for run in self._client.search_runs([self.experiment_id], f"tags.start_token = '{self._token}'"):
+                return run.info.run_id
+        tags = {"mlflow.user": _user(), "mlflow.source.name": Path(sys.argv[0]).name, "start_token": self._token}
+        began = self._began if self._outbox.failing else None
+        return self._client.create_run(self.experiment_id, began, tags, self._name).info.run_id
+
+    def _log_description(self, run_id: str | None, params: dict[str, Any], tags: dict[str, Any]) -> None:
+        from mlflow.entities import Param, RunTag
+
+        known = self._client.get_run(run_id).data.params  # a resumed run's cannot change
+        new = [Param(safe_key(k), str(v)[:6000]) for k, v in params.items() if safe_key(k) not in known]
+        self._client.log_batch(run_id, params=new, tags=[RunTag(safe_key(k), str(v)[:8000]) for k, v in tags.items()])
+
+    def _log_child(self, name: str, params: dict[str, Any], metrics: list[Metrics], status: str) -> None:
+        if self._children is None:
+            self._children = self._find_children()
+        if name not in self._children:
+            tags = {"mlflow.parentRunId": self.run_id, "mlflow.user": _user()}
+            self._children[name] = self._client.create_run(self.experiment_id, tags=tags, run_name=name).info
+        if (info := self._children[name]) is not None and info.status == "RUNNING":
+            self._log_description(info.run_id, params, {})
+            for batch in _batches(metrics):
+                self._client.log_batch(info.run_id, metrics=batch)
+            self._client.set_terminated(info.run_id, status)
+        self._children[name] = None
+
+    def _find_children(self) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        token = None
+        while True:
+            query = f"tags.`mlflow.parentRunId` = '{self.run_id}'"
+            page = self._client.search_runs([self.experiment_id], query, page_token=token)
+            found |= {run.info.run_name: run.info for run in page}
+            if not (token := page.token):
+                return found
+
+
+def _batches(events: Sequence[Metrics]) -> list[list[Any]]:
+    from mlflow.entities import Metric
+
+    metrics = [
+        Metric(safe_key(name), value, int(event.time * 1000), event.step)
+        for event in events
+        for name, value in event.values.items()
+    ]
+    return [metrics[start : start + _METRICS_IN_A_BATCH] for start in range(0, len(metrics), _METRICS_IN_A_BATCH)]

@@ -1,34 +1,85 @@
 """The pictures in a run folder."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from orchestrator.files import whole_file
 
-_MOST_CURVES = 10
+STEP_PARTS = ("data", "members", "transfer", "head", "optimiser")
+_MOST_NAMED = 10  # curves, which is the number of colours
+_MOST_DRAWN = 200
 
 
 @contextmanager
-def _axes(path: Path, title: str, x: str, y: str) -> Iterator[Any]:
+def _figure(path: Path, width: float, height: float) -> Iterator[Any]:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
     with rc_context({"text.parse_math": False}):  # names come from users' data
-        figure = Figure(figsize=(6.4, 4.2), layout="constrained")
-        axes = figure.add_subplot(title=title, xlabel=x, ylabel=y)
-        yield axes
+        figure = Figure(figsize=(width, height), layout="constrained")
+        yield figure
         with whole_file(path) as temporary:
             figure.savefig(temporary, format="png", dpi=110)
 
 
-def learning_curves(path: Path, curves: Mapping[str, Sequence[float]]) -> None:
-    with _axes(path, "Learning curves", "epoch", "loss") as axes:
-        for name, values in list(curves.items())[:_MOST_CURVES]:
-            axes.plot(range(1, len(values) + 1), values, label=name, marker=".", markersize=3)
-        axes.xaxis.get_major_locator().set_params(integer=True)
-        axes.legend(fontsize="small")
+@contextmanager
+def _axes(path: Path, title: str, x: str, y: str) -> Iterator[Any]:
+    with _figure(path, 6.4, 4.2) as figure:
+        yield figure.add_subplot(title=title, xlabel=x, ylabel=y)
+
+
+def learning_curves(
+    path: Path, curves: Mapping[str, Sequence[float]], members: Sequence[Mapping[str, Any]] = ()
+) -> None:
+    """The whole model's losses, and beside them each part's validation loss, if parts are judged by themselves.
+
+    `members` are as in result.json. An ensemble's losses are sums over its members, and are drawn as means.
+    """
+    whole = {name: values for name, values in curves.items() if ", " not in name}
+    parts = {name.partition(", ")[2]: values for name, values in curves.items() if ", " in name}
+    if members:
+        ends = [member["ended_epoch"] for member in members if member["status"] == "diverged"]
+        counts = [len(members) - sum(end <= n + 1 for end in ends) for n in range(len(curves["train"]))]
+        whole = {name: [total / count for total, count in zip(values, counts)] for name, values in whole.items()}
+        if parts:
+            whole["validation"] = [_mean_at(n, parts.values()) for n in range(len(counts))]
+    for member in members:
+        name, options = f"member {member['member']}", member.get("options", {})
+        if name in parts:
+            notes = [f"{key} {value:g}" for key, value in options.items()]
+            notes += [member["status"]] if member["status"] != "trained" else []
+            parts[", ".join([name, *notes])] = parts.pop(name)
+    with _figure(path, 12 if parts else 6.4, 4.2) as figure:
+        title = f"Mean loss of the {len(members)} members" if members else "Learning curves"
+        _draw_curves(figure.add_subplot(1, 1 + bool(parts), 1, title=title), whole)
+        if parts:
+            best_first = dict(sorted(parts.items(), key=lambda item: min(item[1])))
+            _draw_curves(figure.add_subplot(1, 2, 2, title="Validation loss of each, best first"), best_first, True)
+
+
+def _mean_at(epoch: int, curves: Iterable[Sequence[float]]) -> float:
+    values = [curve[epoch] for curve in curves if epoch < len(curve)]
+    return sum(values) / len(values) if values else math.nan
+
+
+def _draw_curves(axes: Any, curves: Mapping[str, Sequence[float]], legend_beside: bool = False) -> None:
+    """The first few have a colour and a name, and the rest are grey."""
+    for n, (name, values) in enumerate(list(curves.items())[:_MOST_DRAWN]):
+        style: dict[str, Any] = {"label": name[:48], "marker": ".", "markersize": 3}
+        if n >= _MOST_NAMED:
+            label = f"{len(curves) - n} others" if n == _MOST_NAMED else None
+            style = {"label": label, "color": "lightgrey", "linewidth": 0.8, "zorder": 1}
+        axes.plot(range(1, len(values) + 1), values, **style)
+    finite = [value for values in curves.values() for value in values if math.isfinite(value)]
+    if finite and 0 < 20 * min(finite) < max(finite):
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter("{x:g}")
+    axes.set(xlabel="epoch", ylabel="loss")
+    axes.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
+    axes.legend(fontsize="small", **({"loc": "upper left", "bbox_to_anchor": (1, 1)} if legend_beside else {}))
 
 
 def calibration(path: Path, claimed: Sequence[float], observed: Sequence[float], classes: bool) -> None:
@@ -54,8 +105,35 @@ def predicted_against_true(
             axes.set_yticks(range(len(classes)), short)
 
 
-def comparison(path: Path, speeds: Mapping[str, float]) -> None:
-    with _axes(path, "Throughput", "rows per second", "") as axes:
-        axes.bar_label(axes.barh(list(speeds), list(speeds.values())), fmt="{:,.0f}", padding=3)
-        axes.margins(x=0.15)
-        axes.invert_yaxis()
+def comparison(path: Path, runs: Sequence[Mapping[str, Any]]) -> None:
+    """Each run's throughput, and beside it why: the parts of its step, its memory and its use of the GPU."""
+    figures = {"samples_per_second": "Rows per second", "step_ms": "", "peak_memory_mb": "Peak memory, MB"}
+    figures |= {"gpu_utilisation": "GPU busy, %", "peak_gpu_memory_mb": "Peak GPU memory, MB"}
+    figures = {key: title for key, title in figures.items() if any(run[key] is not None for run in runs)}
+    names = [f"{run['name']}\n({'recorded' if run['recorded'] else 'not recorded'})" for run in runs]
+    widths = [2.2 if key == "step_ms" else 1 for key in figures]
+    with _figure(path, 1.5 + 2.4 * sum(widths), 1.5 + 0.55 * len(runs)) as figure:
+        panels = figure.subplots(1, len(figures), sharey=True, width_ratios=widths)
+        for axes, (key, title) in zip(panels, figures.items()):
+            if key == "step_ms":
+                _draw_steps(axes, names, [run[key] for run in runs])
+                continue
+            bars = axes.barh(names, [run[key] or 0 for run in runs], color="slategrey")
+            axes.bar_label(bars, ["-" if run[key] is None else f"{run[key]:,.0f}" for run in runs], padding=3)
+            axes.set(title=title, xticks=[], xmargin=0.4)
+        panels[0].invert_yaxis()
+        figure.legend(loc="outside lower center", ncols=len(STEP_PARTS), frameon=False)
+
+
+def _draw_steps(axes: Any, names: Sequence[str], steps: Sequence[Mapping[str, float]]) -> None:
+    """As shares of the step, since on one scale the fast runs would be slivers. The milliseconds are written in."""
+    totals = [sum(step.values()) or math.inf for step in steps]
+    starts = [0.0] * len(steps)
+    for part in STEP_PARTS:
+        shares = [100 * step.get(part, 0) / total for step, total in zip(steps, totals)]
+        bars = axes.barh(names, shares, left=starts, label=part)
+        written = [f"{step[part]:.2f}" if share > 9 else "" for step, share in zip(steps, shares)]
+        axes.bar_label(bars, written, label_type="center", color="white", fontsize="small")
+        starts = [start + share for start, share in zip(starts, shares)]
+    axes.bar_label(bars, [f"{sum(step.values()):.2f}" for step in steps], padding=3)
+    axes.set(title="Parts of a step, ms", xlim=(0, 115), xticks=[])

@@ -16,10 +16,10 @@ from orchestrator.data.loader import read_ahead
 from orchestrator.data.rows import Rows
 from orchestrator.files import write_json
 from orchestrator.jobs.checkpoints import Checkpoints, save_weights
-from orchestrator.jobs.independent import Independent
 from orchestrator.jobs.meter import Meter
 from orchestrator.jobs.training.batches import Order, bootstrap_draws
 from orchestrator.jobs.training.epochs import Evaluator
+from orchestrator.jobs.training.independent import Independent
 from orchestrator.jobs.training.progress import Reporter
 from orchestrator.jobs.training.results import results
 from orchestrator.jobs.training.setup import Setup

@@ -1,8 +1,8 @@
 """What a finished run reports about its model: the scores of the whole, of each member and of each label."""
 
-import math
 from typing import Any
 
+from orchestrator.jobs.ranking import best_member
 from orchestrator.jobs.training.epochs import Evaluator
 from orchestrator.jobs.training.evaluation import Evaluation
 from orchestrator.jobs.training.setup import Setup
@@ -37,18 +37,10 @@ def results(setup: Setup, state: TrainingState, strategy: Strategy, evaluator: E
             | _member_scores(n, *((None, None) if n in left_out else (validation, test)), state.noise)
             for n, ending in enumerate(endings)
         ]
-        ranked = ranking(result)
-        result["best_member"] = ranked[0]["member"] if ranked else None
+        result["best_member"] = best_member(result)
     if len(state.tallies) == 1:
         result["labels"] = _labels(setup, state, strategy.label_states(endings), validation, test)
     return result
-
-
-def ranking(result: dict[str, Any]) -> list[dict[str, Any]]:
-    """The members that have a validation score, best first."""
-    name, sign = result["selected_by"]["name"], -1 if result["selected_by"]["mode"] == "max" else 1
-    scored = [member for member in result["members"] if math.isfinite(member["validation"].get(name, math.nan))]
-    return sorted(scored, key=lambda member: sign * member["validation"][name])
 
 
 def _scores(judged: Evaluation | None, noise: float, left_out: list[int]) -> dict[str, float]:

@@ -1,0 +1,160 @@
+"""`data=images`: a folder of images for each class."""
+
+import math
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import Dataset, TensorDataset
+
+from orchestrator.data import pixels
+from orchestrator.data.config import DataConfig
+from orchestrator.data.rows import Data, DatasetInfo, Rows, split
+from orchestrator.errors import InputError, choices
+from orchestrator.tracking import hardware
+
+MAX_CLASSES = 10_000
+_LONGEST_SIDE = 64  # unless data.image_size is given
+_MEMORY_SHARE = 0.25  # larger sets are read from their files at every step
+_SPLIT_NAMES = {
+    "train": ("train", "training"),
+    "validation": ("val", "valid", "validation"),
+    "test": ("test", "testing"),
+}
+
+Labelled = list[tuple[Path, str]]  # each image, with the name of its class's folder
+
+
+class ImageFiles(Dataset):
+    def __init__(self, files: Sequence[Path], classes: Sequence[int], shape: Sequence[int]) -> None:
+        self._files, self._classes, self._shape = files, classes, shape
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        return pixels.read(self._files[index], self._shape, on_white=True), self._classes[index]
+
+
+def load(config: DataConfig, repeat: int) -> Data:
+    if config.target or config.route_by or config.task == "regression":
+        raise InputError("data=images classifies by folder. Leave out data.target, data.route_by and data.task.")
+    notes: list[str] = []
+    found = {name: _labelled(folder, notes) for name, folder in _split_folders(config).items()}
+    classes = _classes(found)
+    numbers = {_key(name): n for n, name in enumerate(classes)}
+    shape = _shape([file for file, _ in found["train"]], config.image_size)
+
+    codes = np.array([numbers[_key(name)] for _, name in found["train"]])
+    everything, parts = found["train"], split(len(codes), config, repeat, "test" not in found, codes)
+    for name, part in zip(_SPLIT_NAMES, parts):
+        if len(part):
+            found[name] = [everything[n] for n in part]
+    in_memory = 4 * math.prod(shape) * sum(map(len, found.values())) <= _MEMORY_SHARE * hardware.granted_memory()
+    rows = {}
+    for name, own in found.items():
+        files = Rows(ImageFiles([file for file, _ in own], [numbers[_key(folder)] for _, folder in own], shape))
+        rows[name] = _decoded(files, shape, config.workers) if in_memory else files
+
+    counts = ", ".join(f"{len(rows[name]):,} {name}" for name in _SPLIT_NAMES if name in rows)
+    colour = "grey" if shape[0] == 1 else "colour"
+    summary = (
+        f"{len(classes)} classes; images: {counts}; {colour}, {shape[1]} x {shape[2]} (data.image_size changes that)."
+    )
+    facts = DatasetInfo("classification", len(classes), shape, classes=classes)
+    return Data(rows["train"], rows.get("validation"), rows.get("test"), facts, [summary, *notes])
+
+
+def _key(name: str) -> str:
+    """Folders whose names differ only in letter case or Unicode form are one class."""
+    return unicodedata.normalize("NFC", name).casefold().strip()
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    try:
+        return sorted(path for path in folder.iterdir() if path.is_dir() and not pixels.hidden(path.name))
+    except OSError as error:
+        raise InputError(
+            f"Cannot read {folder} ({error.strerror}). Give a folder with a folder for each class."
+        ) from error
+
+
+def _split_folders(config: DataConfig) -> dict[str, Path]:
+    """The folder of class folders for each split that has one."""
+    if not config.path:
+        raise InputError("data=images needs data.path=DIR, a folder with a folder of images for each class.")
+    root = Path(config.path).expanduser()
+    named = {name: path for path in _subfolders(root) for name, own in _SPLIT_NAMES.items() if _key(path.name) in own}
+    # A folder called "train" that has no folders inside is a class: pictures of trains.
+    folders = named if "train" in named and _subfolders(named["train"]) else {"train": root}
+    if config.test_path:
+        folders["test"] = Path(config.test_path).expanduser()
+    if "validation" in folders and (config.validation_fraction or config.folds > 1):
+        raise InputError(
+            f"{folders['validation']} holds the validation images. Leave out data.validation_fraction and data.folds."
+        )
+    return folders
+
+
+def _labelled(folder: Path, notes: list[str]) -> Labelled:
+    found: Labelled = []
+    left_out = [path for path in folder.glob("*") if path.is_file() and not pixels.hidden(path.name)]
+    for own in _subfolders(folder):
+        files = pixels.visible_files(own)
+        images = [(file, unicodedata.normalize("NFC", own.name)) for file in files if pixels.is_image(file)]
+        found += images
+        left_out += [file for file in files if not pixels.is_image(file)]
+        notes += [] if images else [f"{own} has no images, so it is no class."]
+    if not found:
+        raise InputError(
+            f"{folder} has no folder with images ({', '.join(pixels.SUFFIXES)}). Put each class's images in a folder "
+            f"with its name, such as {folder / 'cat'}."
+        )
+    if left_out:
+        notes.append(f"Left out, as no image or in no class's folder: {len(left_out)} files, such as {left_out[0]}.")
+    return found
+
+
+def _classes(found: dict[str, Labelled]) -> list[str]:
+    names = {_key(name): name for _, name in reversed(found["train"])}
+    if not 2 <= len(names) <= MAX_CLASSES:
+        raise InputError(
+            f"There must be from 2 to {MAX_CLASSES} class folders, but there are {len(names)}, such as that of "
+            f"{found['train'][0][0]}. Set data.path to the folder that holds the classes' folders."
+        )
+    for own in found.values():
+        for file, name in own:
+            if _key(name) not in names:
+                raise InputError(
+                    f"{file} is in the class {name!r}, which has no training images. Rename or remove its folder. "
+                    f"{choices(name, sorted(names.values()))}"
+                )
+    return [names[key] for key in sorted(names)]
+
+
+def _shape(files: Sequence[Path], given: Sequence[int]) -> list[int]:
+    """Grey if every image is. The commonest size, made small enough to train many members on."""
+    sizes: Counter[tuple[int, int]] = Counter()
+    channels = 1
+    for file in files:
+        with pixels.opened(file) as image:
+            sizes[image.height, image.width] += 1
+            channels = channels if Image.getmodebase(image.mode) == "L" else 3
+    if given:
+        return [channels, given[0], given[-1]]
+    (size, _), *_ = sizes.most_common(1)
+    factor = min(1.0, _LONGEST_SIDE / max(size))
+    return [channels, *(max(4, round(side * factor)) for side in size)]
+
+
+def _decoded(files: Rows, shape: Sequence[int], workers: int) -> Rows:
+    images, classes, at = torch.empty(len(files), *shape), torch.empty(len(files), dtype=torch.long), 0
+    for batch, targets in files.batches(64, workers):
+        images[at : at + len(batch)], classes[at : at + len(batch)] = batch, targets
+        at += len(batch)
+    return Rows(TensorDataset(images, classes))

@@ -1,0 +1,80 @@
+"""Finding image files, and turning one into a tensor. Training and prediction both read through here."""
+
+import io
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from orchestrator.errors import InputError
+
+SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
+Source = Path | bytes | Image.Image  # a file, its content, or an open image
+
+
+def hidden(name: str) -> bool:
+    """Is this a file or folder that an operating system or an archiver left behind?"""
+    return name.startswith(".") or name.lower() in ("__macosx", "@eadir", "thumbs.db", "desktop.ini")
+
+
+def visible_files(folder: Path) -> list[Path]:
+    """At any depth, in the order of their paths. A folder that several links lead to is read once."""
+    found, seen = [], set()
+    for place, folders, files in os.walk(folder, followlinks=True):
+        real = os.path.realpath(place)
+        folders[:] = [] if real in seen else sorted(name for name in folders if not hidden(name))
+        found += [] if real in seen else [Path(place, name) for name in files if not hidden(name)]
+        seen.add(real)
+    return sorted(found)
+
+
+def is_image(file: Path) -> bool:
+    return file.suffix.lower() in SUFFIXES
+
+
+@contextmanager
+def opened(source: Source) -> Iterator[Image.Image]:
+    """The image. Whatever goes wrong while the block decodes it is reported with the file's name."""
+    try:
+        if isinstance(source, Image.Image):
+            yield source
+        else:
+            with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as image:
+                yield image
+    except Exception as error:
+        if not isinstance(source, Path):
+            raise InputError(f"Could not read an image: {error}. Give the content of a PNG or JPEG file.") from error
+        raise InputError(
+            f"Could not read the image {source}: {error}. Repair it, or move it out of the folder."
+        ) from error
+
+
+def decoded(source: Source) -> Image.Image:
+    """The image as `Image.open` gives it, but read whole."""
+    with opened(source) as image:
+        image.load()
+    return image
+
+
+def read(source: Source, shape: Sequence[int], on_white: bool = False) -> Tensor:
+    """Channels x height x width in [0, 1], resized without cropping.
+
+    `on_white` shows a transparent image as a viewer does. Without it, a black drawing on nothing is all black.
+    """
+    channels, height, width = shape
+    with opened(source) as stored:
+        image: Any = ImageOps.exif_transpose(stored)
+    if image.mode.startswith("I;16") or (image.mode == "I" and np.asarray(image).max() > 255):
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))  # convert() would clip at 255
+    elif image.mode == "F" and np.asarray(image).max() <= 1:
+        image = Image.fromarray(np.asarray(image) * 255)
+    if on_white and image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    resized = image.convert("L" if channels == 1 else "RGB").resize((width, height), Image.Resampling.BILINEAR)
+    return torch.from_numpy(np.array(resized)).view(height, width, -1).permute(2, 0, 1) / 255

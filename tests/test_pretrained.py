@@ -1,0 +1,38 @@
+"""`predict.pretrained`, with a tiny ViT in place of a download."""
+
+import json
+
+import numpy as np
+import pictures
+import pytest
+import torch
+from commands import refusal
+from safetensors.torch import load_file, save_file
+from torch.testing import assert_close
+
+from orchestrator.cli.main import main
+from orchestrator.data import pixels
+
+pytestmark = pytest.mark.slow
+JOB = ["predict", "predict.pretrained=vit", "predict.image_size=8", "data.path=photos", "output=out.npy"]
+
+
+@pytest.mark.parametrize("kind", ["ViTForImageClassification", "ViTModel"])
+def test_no_weight_that_the_checkpoint_lacks_reaches_the_features(work, capsys, kind):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    model = getattr(transformers, kind)(transformers.ViTConfig(image_size=8, patch_size=4, **sizes)).eval()
+    model.save_pretrained("vit")
+    (work / "vit/preprocessor_config.json").write_text(json.dumps({"image_mean": [0.5] * 3, "image_std": [0.5] * 3}))
+    pictures.tidy_folder("photos", 2)
+    assert main(JOB) == 0
+    images = torch.stack([pixels.read(file, (3, 8, 8)) for file in sorted(work.glob("photos/*/*"))])
+    output = model.base_model(2 * images - 1)
+    expected = output.pooler_output if kind == "ViTModel" else output.last_hidden_state[:, 0]
+    assert_close(np.load("out.npy"), expected.detach().numpy())
+    assert "predict.image_size" in refusal(capsys, *JOB, "predict.image_size=12")
+
+    stored = load_file("vit/model.safetensors")
+    kept = {name: value.clone() for name, value in stored.items() if "cls_token" not in name}
+    save_file(kept, "vit/model.safetensors", {"format": "pt"})
+    assert "would be random" in refusal(capsys, *JOB)
