@@ -9,15 +9,16 @@ import sys
 from functools import partial
 from typing import Any
 
-from hydra.errors import InstantiationException
-from hydra.utils import instantiate
-from omegaconf.errors import OmegaConfBaseException
-
 from orchestrator.errors import InputError
 
 
 def factory(target: dict[str, Any]) -> "partial[Any]":
     """The user's callable with its arguments, of which any may be a `_target_` itself."""
+    # Here, because a run with no `_target_` loads without Hydra.
+    from hydra.errors import InstantiationException
+    from hydra.utils import instantiate
+    from omegaconf.errors import OmegaConfBaseException
+
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
     name = str(target["_target_"])
