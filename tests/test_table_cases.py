@@ -116,7 +116,7 @@ def test_a_cell_that_a_spreadsheet_could_not_compute_is_named(cell, shown):
 
 
 def test_the_run_names_the_encoding_and_takes_another():
-    content = ("город;y\n" + "Москва;1,5\nКазань;2,5\n" * 3).encode("cp1251")
+    content = ("город;y\n" + ("Москва;1,5\n" + "Казань;2,5\n") * 3).encode("cp1251")
     assert "Read t.csv as cp1252 text, divided by semicolons, header in row 1, decimal commas" in notes(read(content))
     facts = learnt(read(content, encoding="cp1251")).facts
     assert facts.table["features"] == [{"name": "город", "categories": ["казань", "москва"]}]
@@ -194,6 +194,16 @@ def test_ranges_and_a_few_values_are_categories(values):
 def test_a_stray_word_among_numbers_is_refused(cells):
     with refused(f"column 'x'.*'{cells[-1]}', which is not a plain number"):
         column(cells)
+
+
+def test_versions_durations_and_a_name_that_is_also_a_value():
+    assert "'x' is read as categories" in notes(column(["1.0.2", "1.10.0", "2.1"] * 4))
+    frame = pd.DataFrame({"x": pd.to_timedelta([1, 90], unit="min"), "y": [1.5, 2.5]})
+    frame.to_parquet("t.parquet")
+    workbook([["x", "y"], *zip(map(pd.Timedelta.to_pytimedelta, frame.x), frame.y)])
+    for name in ("t.parquet", "t.xlsx"):
+        assert list(read(None, name).values["x"]) == [60, 5400]
+    assert read("first  name,y\n" + "a  b,y\nc  d,n\n" * 3).classes == ["n", "y"]
 
 
 def test_one_run_reports_every_problem():
@@ -325,7 +335,7 @@ def test_input_past_a_limit_is_refused_before_its_cells_are_read(monkeypatch):
     pd.DataFrame({"x": range(100), "y": 1.5}).to_parquet("t.parquet")
     monkeypatch.setattr(parquet.ParquetFile, "read", None)
     monkeypatch.setattr("orchestrator.data.delimited.from_bytes", None)
-    with refused("10,001 columns, and the limit is 10,000"):
+    with refused("more columns than the limit of 10,000"):
         read(("1," * 10_000 + "y\n") * 3)
     with open("large.csv", "wb") as file:
         file.truncate(limits.MAX_BYTES + 1)

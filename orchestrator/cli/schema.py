@@ -44,7 +44,7 @@ def config(tree: dict[str, Any], typed: Collection[str]) -> Config:
             targets[section], values = _divided(section, values, typed)
         sections[section] = kind(**_converted(kind, values, f"{section}."))
     top = _converted(Config, {key: value for key, value in tree.items() if key not in SECTIONS}, "")
-    return Config(**top | sections | {"targets": targets})
+    return Config(**top, **sections, targets=targets)
 
 
 def _divided(section: str, values: dict[str, Any], typed: Collection[str]) -> tuple[dict, dict]:

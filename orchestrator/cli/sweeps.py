@@ -11,7 +11,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from hydra.core.override_parser.types import Glob, RangeSweep
+from hydra.core.override_parser.types import Glob
 
 from orchestrator.cli import compose, grammar
 from orchestrator.errors import InputError
@@ -59,7 +59,7 @@ def _values(key: str, value: str, own: Path | None) -> list[str]:
     sweep: Any = parsed.value()
     if parsed.is_interval_sweep():
         raise InputError(f"{key}={value} has no list of values for -m to run. List some, or use the `search` command.")
-    if isinstance(sweep, RangeSweep) and not (sweep.step and (sweep.stop - sweep.start) / sweep.step <= MAX_RUNS + 1):
+    if parsed.is_range_sweep() and not (sweep.step and (sweep.stop - sweep.start) / sweep.step <= MAX_RUNS + 1):
         raise _too_many()
     if isinstance(sweep, Glob):
         found = _matches(key, sweep, own)

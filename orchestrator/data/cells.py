@@ -67,6 +67,8 @@ def _storage(kind: type) -> str:
         return "number"
     if issubclass(kind, datetime.date | np.datetime64):
         return "date"
+    if issubclass(kind, datetime.timedelta):
+        return "duration"
     return "error" if kind is CellError else "text"
 
 
@@ -102,11 +104,16 @@ class Column:
         if cells.dtype == object:
             kinds = cells.map(type)
             storages = kinds.map({kind: _storage(kind) for kind in kinds.unique()})
+            if (storages == "duration").any():
+                cells = cells.map(lambda cell: cell.total_seconds() if isinstance(cell, datetime.timedelta) else cell)
+                storages = storages.replace("duration", "number")
             return {storage: cells[storages == storage] for storage in storages.unique()}
         if types.is_bool_dtype(cells):
             return {"flag": cells}
         if types.is_datetime64_any_dtype(cells):
             return {"date": cells}
+        if types.is_timedelta64_dtype(cells):
+            return {"number": cells.dt.total_seconds()}
         return {"number" if types.is_numeric_dtype(cells) else "text": cells}
 
     def stored_as(self, storage: str) -> pd.Series:

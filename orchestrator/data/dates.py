@@ -99,6 +99,7 @@ def read(column: Column, order: str, usual: str | None = None) -> Dates:
         taken = _order(readings, order, usual, column, places)
         found[chosen] = readings[taken]
     days[text.index] = found[day_codes] + _times_of_day(pd.Series(times, dtype=TEXT))[time_codes]
+    days[np.abs(days) > 1000 * _YEAR] = np.nan  # 0001-01-01 and 9999-12-31 stand for "never"
     present = np.concatenate([column.text.index, typed.index, column.stored_as("number").index]).astype(int)
     return Dates(days, np.sort(present[np.isnan(days[present])]), taken)
 

@@ -96,7 +96,7 @@ def _delimiter(head: str, has_header: bool) -> str | None:
     head = _QUOTED.sub("x", head)
     head = re.sub(r"(?m)^ *[-+]?\d+(\.\d{3})*,\d+ *$", "", head) if has_header else head
     lines = [line.strip(" ") for line in head.split("\n", 100)[:100] if line.strip()]
-    lines = [re.sub(r"(?<=[^\s,;|])  +(?=[^\s,;|])", _ALIGNED, line) for line in lines]
+    lines = [line if re.search("[,;|]", line) else re.sub(r"(?<=\S)  +(?=\S)", _ALIGNED, line) for line in lines]
     lines = [re.sub(f"[^{''.join(_MARKS)}]+", "x", line) for line in lines]
     # It wants nine lines in ten to agree, so a typical line is repeated to outweigh titles and short rows.
     typical = statistics.multimode(line.replace("x", "") for line in lines[len(lines) // 2 :])[:1]

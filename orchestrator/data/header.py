@@ -83,7 +83,7 @@ def _header_row(grid: pd.DataFrame, filled: np.ndarray, expected: Sequence[str],
         raise InputError(
             f"Row {grid.index[at]} of {path} holds data where the header should be. If there is no header, add "
             f"data.header=false: the columns are then {numbered(1)} to {numbered(head[at:].any(axis=0).sum())}. If "
-            "these are the names, add data.header=true."
+            "these are the names, add data.header=true. If the columns are divided wrongly, add data.delimiter."
         )
     return at
 
@@ -110,7 +110,7 @@ def _rows_below(grid: pd.DataFrame, at: int) -> list[list[str]]:
 def _holds_data(grid: pd.DataFrame, at: int) -> bool:
     """Does the row look like those below it?"""
     names, rows = _names(grid, at), _rows_below(grid, at)
-    numeric, repeated = [], 0
+    numeric, repeated, foreign = [], 0, 0
     for name, *below in zip(names, *rows):
         present = [cell for cell in below if cell.lower() not in cells.MISSING]
         if not present or not name:
@@ -119,8 +119,10 @@ def _holds_data(grid: pd.DataFrame, at: int) -> bool:
             if not _starts_as_number(name) and name.lower() not in cells.MISSING:
                 return False
             numeric.append(name)
+        elif name not in present and len(set(present)) * 2 <= len(present):
+            foreign += 1
         repeated += name in present
-    if repeated * 2 >= sum(map(bool, names)):
+    if repeated > foreign and repeated * 2 >= sum(map(bool, names)):
         return True
     return bool(numeric) and not _counts_up([name for name in names if _starts_as_number(name)])
 

@@ -12,8 +12,15 @@ _FEW_VALUES = 20
 _WITH_UNIT = r"""[('="]*[-+]?(?:[$€£¥]|[A-Z]{3} )?\s*[-+<>~]?\s*\d[\d.,]*\s*(?:[%$€£¥)"-]|[ \xa0][a-zA-Zµ°/]{1,5})?"""
 _NUMBER_THEN_WORD = r"[-+]?\d[\d.,]*\s*([^\d\s.,:/+_-].{0,15})"
 _RANGE = r"[<>≤≥].*\d.*|.*\d ?\+.*|.*\d ?(?:-|\u2013|to) ?\d.*|(?i:.*(?:more|less|over|under|above|below).*)"
-# As in KX 11104, B/7, 85123A, 12345-6789 and 3fa9c1.
-_CODE = r"[A-Z][A-Z\d./_#-]* ?[A-Z\d./_-]*\d[A-Z]*|\d{4,}[A-Z]{1,2}|\d{3,}-\d[\d-]*|[\da-fA-F-]{6,}|\d+[A-Z]{2,}\d+"
+_CODE = "|".join(
+    [
+        r"[A-Z][A-Z\d./_#-]* ?[A-Z\d./_-]*\d[A-Z]*",  # KX 11104, B/7
+        r"\d{4,}[A-Z]{1,2}|\d+[A-Z]{2,}\d+",  # 85123A, 12AB34
+        r"\d{3,}-\d[\d-]*|\d+(?:\.\d+){2,}",  # 12345-6789, 1.10.2
+        r"[\da-fA-F-]{6,}",
+    ]
+)
+_MONEY = r"(?:USD|EUR|GBP|CHF|JPY|INR|CAD|AUD) ?[\d.]+"
 
 
 class Kind(Enum):
@@ -42,15 +49,18 @@ def of(column: Column) -> Kind:
     distinct = len(others) + column.text[is_number].nunique() + typed.nunique()
     if others.empty:
         return Kind.NUMBERS
-    words = pd.Series(others.index)
-    has_unit = words.str.fullmatch(f"(?:{_WITH_UNIT})|{_NUMBER_THEN_WORD}")
+    words, filled = pd.Series(others.index), len(column.text) + len(typed)
+    is_code = words.str.fullmatch(f"(?:{_CODE})") & ~words.str.fullmatch(_MONEY)
     is_range = words.str.fullmatch(f"(?:{_RANGE})")
-    is_measured = (has_unit & ~is_range & words.str.contains(r"\d[.,]\d")).any()
+    has_unit = words.str.fullmatch(f"(?:{_WITH_UNIT}|{_NUMBER_THEN_WORD})")
+    is_measured = (has_unit & ~is_range & ~is_code & words.str.contains(r"\d[.,]\d")).any()
     is_stray = others.max() == 1 and not is_range.all()
-    if distinct <= min(_FEW_VALUES, (len(column.text) + len(typed)) / 2) and not is_measured and not is_stray:
+    if distinct <= min(_FEW_VALUES, filled / 2) and not is_measured and not is_stray:
         return Kind.FEW
-    is_code = words.str.fullmatch(f"(?:{_CODE})") & ~words.str.fullmatch(r"(?:USD|EUR|GBP|CHF|JPY|INR|CAD|AUD) ?[\d.]+")
-    return Kind.CODES if is_code.sum() > 1 and is_code.mean() >= 0.5 else Kind.NUMBERS
+    # Beside fractions, a few odd cells are more likely slips of the hand than codes.
+    has_fractions = column.text[is_number].str.contains("[.,]").any() or (typed.to_numpy(float) % 1).any()
+    is_slip = is_code.sum() < 2 or (has_fractions and others.sum() < 0.05 * filled)
+    return Kind.CODES if is_code.mean() >= 0.5 and not is_slip else Kind.NUMBERS
 
 
 def looks_numeric(column: Column) -> bool:

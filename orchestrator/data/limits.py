@@ -24,7 +24,7 @@ def require_bytes(size: int, limit: int, what: object) -> None:
 
 def require_shape(rows: int, columns: int, path: Path) -> None:
     if columns > MAX_COLUMNS:
-        raise InputError(f"{path} has {columns:,} columns, and the limit is {MAX_COLUMNS:,}. Remove some.")
+        raise InputError(f"{path} has more columns than the limit of {MAX_COLUMNS:,}. Remove some.")
     if rows > MAX_ROWS:
         raise InputError(f"{path} has more rows than the limit of {MAX_ROWS:,}. {REMEDY}")
     if rows * columns > MAX_VALUES:

@@ -27,7 +27,7 @@ def parse(
     problems: Problems,
     advice: dict[str, str] | None = None,
     stored: dict[str, Any] | None = None,
-) -> dict[str, Values]:
+) -> dict[str, Any]:
     """By column. `advice` ends a column's refusal. `stored` is a run's `facts.table`, which settles doubts."""
     stored = stored or {}
     same_dialect = stored.get("delimiter") == sheet.delimiter

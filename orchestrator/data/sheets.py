@@ -57,16 +57,11 @@ class Sheet:
 def read(
     name: str | Path,
     config: DataConfig,
-    problems: Problems = None,  # type: ignore[assignment]
+    problems: Problems,
     expected: Sequence[str] = (),
     code_page: str | None = None,
 ) -> Sheet:
     """Raises what stops the reading, and adds to `problems` what does not. See `header.named` for `expected`."""
-    if problems is None:  # the earlier call, read(name, sheet)
-        problems = Problems()
-        sheet = read(name, DataConfig(sheet=config), problems)  # type: ignore[arg-type]
-        problems.check()
-        return sheet
     path = Path(name).expanduser()
     if not path.is_file():
         sweep = " To run each of several files, add -m." if "," in str(name) else ""
@@ -124,7 +119,7 @@ def _parquet(path: Path) -> pd.DataFrame:
 
 def from_frame(frame: pd.DataFrame, path: Path = IN_MEMORY, form: str = "a DataFrame") -> Sheet:
     """The frame is not changed. A named index becomes a column."""
-    limits.require_shape(*frame.shape, path)
+    limits.require_shape(len(frame), len(frame.columns), path)
     if any(frame.index.names) and not set(frame.index.names) & set(frame.columns):
         frame = frame.reset_index()
     frame = frame.set_axis([str(name) for name in frame.columns], axis=1).set_axis(pd.RangeIndex(1, len(frame) + 1))
@@ -132,13 +127,3 @@ def from_frame(frame: pd.DataFrame, path: Path = IN_MEMORY, form: str = "a DataF
         name = frame.columns[frame.columns.duplicated()][0]
         raise InputError(f"{path} has several columns named {name!r}. Rename all but one.")
     return Sheet(path, frame, form)
-
-
-# Until jobs/predict.py calls export.write.
-SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".xlsx")
-
-
-def write(source: Sheet, added: dict, path: Path, decimal: str) -> None:
-    from importlib import import_module
-
-    import_module("orchestrator.data.export").write(source, added, path)

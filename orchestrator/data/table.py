@@ -141,8 +141,8 @@ def load(
 ) -> Data:
     """One split of the table. With `facts`, a stored run's preprocessing is used and nothing is learnt."""
     table = read(config, labelled, loss, facts)
-    parts = table.split(repeat)
-    return table.data(*parts) if facts is None else table.encoded(facts, *parts)
+    train, validation, test = table.split(repeat)
+    return table.encoded(facts or table.learn(train), train, validation, test)
 
 
 def read(config: DataConfig, labelled: bool | None, loss: str = "auto", facts: DatasetInfo | None = None) -> Table:
@@ -236,22 +236,3 @@ def _test_file(table: Table, facts: DatasetInfo | None, problems: Problems) -> t
     sheet = stored.opened(str(table.config.test_path), record, table.config, problems)
     kind = Kind.TEXT if table.classes else Kind.NUMBERS
     return sheet, stored.parsed(sheet, record, table.config, problems, kind if table.target in table.values else None)
-
-
-# Until jobs/predict.py calls encode.
-def mark_of(sheet: Sheet, config: DataConfig) -> Any:
-    return config
-
-
-def inputs(sheet: Sheet, facts: DatasetInfo, config: Any) -> list[Any]:
-    return _encoded(sheet, facts, config).inputs
-
-
-def unlearnt(sheet: Sheet, facts: DatasetInfo) -> list[str]:
-    return _encoded(sheet, facts, DataConfig(decimal="point")).notes
-
-
-def _encoded(sheet: Sheet, facts: DatasetInfo, config: DataConfig) -> stored.Encoded:
-    found = encode(sheet.path, facts, config)
-    sheet.decimal = sheet.decimal or found.sheet.decimal if config.decimal != "point" else sheet.decimal
-    return found

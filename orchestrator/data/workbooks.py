@@ -78,7 +78,7 @@ def _chosen(book: Any, wanted: str | None, expected: Sequence[str], or_only: boo
         raise InputError(f"{path} is empty.")
     named = [name for name in filled if wanted is not None and plain(name) == plain(wanted)]
     if named:
-        return wanted if wanted in named else named[0]
+        return str(wanted) if wanted in named else named[0]
     if len(filled) == 1 and (wanted is None or or_only):
         return filled[0]
     if wanted is None:
