@@ -77,9 +77,7 @@ def load(arguments: Sequence[str], own: Path | None = None) -> Request:
 
 
 def _pairs(arguments: Sequence[str]) -> dict[str, str]:
-    if plain := [argument for argument in arguments if "=" not in argument]:
-        raise InputError(f"Expected KEY=VALUE, but got {plain[0]!r}. See --help.")
-    return dict(argument.lstrip("+").split("=", 1) for argument in arguments)
+    return dict(map(grammar.pair, arguments))
 
 
 def _stored(config: Config) -> dict[str, Any]:

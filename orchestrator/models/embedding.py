@@ -31,6 +31,10 @@ def learn_knots(x: Tensor) -> list[list[float]]:
     return knots
 
 
+def embedded_width(knots: Sequence[Sequence[float]], bins: int) -> int:
+    return sum(1 + min(bins, max(0, len(own) - 1)) for own in knots)
+
+
 class PiecewiseLinear(nn.Module):
     """From B x features to B x `width`: the features themselves, then up to `bins` ramps for each that has knots."""
 
@@ -54,7 +58,7 @@ class PiecewiseLinear(nn.Module):
                 ends += edges[1:]
                 # A column's ramps rise together. Left at full height, they would outweigh the other columns.
                 heights += [2 / count**0.5] * count
-        self.width = len(knots) + len(columns)
+        self.width = embedded_width(knots, bins)
         low, high = torch.tensor(starts), torch.tensor(ends)
         self.register_buffer("columns", torch.tensor(columns, dtype=torch.long))
         self.register_buffer("middles", (low + high) / 2)

@@ -1,71 +1,75 @@
-"""A pack's batches. Each member gets the rows that `train` would give it with its seed."""
+"""A pack's batches. Each member gets the rows that `train` would give it with its fold and its seed."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import TensorDataset
 
 from orchestrator.data.rows import Rows
-from orchestrator.jobs.training.batches import resident, steps_per_epoch, to_device
-from orchestrator.models.embedding import PiecewiseLinear
-
-_MOST_EMBEDDED = 1 << 28  # values. A larger table is embedded a batch at a time.
+from orchestrator.jobs.training.batches import Order, resident, to_device
 
 
 class Batches:
-    """If the members share a seed, a batch's tensors are B x ...; if not, they are M x B x ...
+    """If the members share a fold and a seed, a batch's tensors are B x ...; if not, they are M x B x ...
 
-    Rows that are tensors stay on the device, and a step is given only their numbers.
+    `train` and `validation` have the rows of each fold in the pack, which all have the same sizes, and `sources` each
+    member's fold and seed. Rows that are tensors stay on the device, and a step is given only their numbers.
     """
 
     def __init__(
-        self, rows: Rows, seeds: Sequence[int], size: int, embedding: PiecewiseLinear | None, device: torch.device
+        self,
+        train: dict[int, Rows],
+        validation: dict[int, Rows],
+        sources: Sequence[tuple[int, int]],
+        size: int,
+        device: torch.device,
     ) -> None:
-        self.shared = len(set(seeds)) == 1
-        self.per_epoch = steps_per_epoch(len(rows), size)
-        self._rows, self._size, self._device = rows, size, device
-        self._seeds = seeds[:1] if self.shared else seeds
-        self._embedding = None if embedding is None else embedding.to(device)
-        self._tensors = resident(rows, device)
-        self._embedded = False
-        if self._tensors and self._embedding and len(rows) * self._embedding.width <= _MOST_EMBEDDED:
-            self._tensors[0], self._embedded = self._embedding(self._tensors[0]), True
+        self.shared = len(set(sources)) == 1
+        self._sources = sources[:1] if self.shared else sources
+        self._train, self._validation, self._size, self._device = train, validation, size, device
+        self.rows = len(train[sources[0][0]])
+        self._orders = {seed: Order(self.rows, size, seed) for _, seed in sources}
+        self.per_epoch = self._orders[sources[0][1]].per_epoch
+        self._tensors = resident(_end_to_end(list(train.values())), device)
 
     def of_epoch(self, epoch: int) -> Iterator[list[Any]]:
         """The arguments of each step, for `gather`."""
-        orders = [np.random.default_rng([seed, epoch]).permutation(len(self._rows)) for seed in self._seeds]
-        order = torch.from_numpy(np.stack(orders))
-        order = order if self._tensors is None else order.to(self._device)
-        for n, numbers in enumerate(order.tensor_split([n * self._size for n in range(1, self.per_epoch)], 1)):
-            if self._tensors is not None:
-                yield [numbers[0] if self.shared else numbers.contiguous()]
-                continue
-            step = epoch * self.per_epoch + n
-            taken = [self._rows.take(own, seed * 1_000_003 + step) for own, seed in zip(numbers, self._seeds)]
-            yield to_device(taken[0] if self.shared else [_stacked(parts) for parts in zip(*taken)], self._device)
+        steps = range(epoch * self.per_epoch, (epoch + 1) * self.per_epoch)
+        if self._tensors is None:
+            for step in steps:
+                taken = {(k, seed): self._train[k].take(*self._orders[seed][step]) for k, seed in set(self._sources)}
+                yield self._for_members([taken[source] for source in self._sources])
+            return
+        shuffled = {seed: torch.cat([order[step][0] for step in steps]) for seed, order in self._orders.items()}
+        starts = {fold: n * self.rows for n, fold in enumerate(self._train)}
+        numbers = torch.stack([shuffled[seed] + starts[fold] for fold, seed in self._sources]).to(self._device)
+        for part in numbers.tensor_split([n * self._size for n in range(1, self.per_epoch)], 1):
+            yield [part[0] if self.shared else part.contiguous()]
 
     def gather(self, *arguments: Any) -> list[Any]:
         """A step's inputs, and then its target."""
-        batch = list(arguments)
-        if self._tensors is not None:
-            (numbers,) = arguments
-            batch = [tensor.index_select(0, numbers.flatten()).unflatten(0, numbers.shape) for tensor in self._tensors]
-        if self._embedding is not None and not self._embedded:
-            batch[0] = self._embedding(batch[0])
-        return batch
+        if self._tensors is None:
+            return list(arguments)
+        (numbers,) = arguments
+        return [tensor.index_select(0, numbers.flatten()).unflatten(0, numbers.shape) for tensor in self._tensors]
 
-    def for_all_members(self, inputs: Sequence[Any]) -> list[Any]:
-        """Validation inputs, which the members always share, in the form that the container takes."""
-        inputs = to_device(list(inputs), self._device)
-        if self._embedding is not None:
-            inputs[0] = self._embedding(inputs[0])
+    def validation(self) -> Iterator[tuple[list[Any], dict[int, Tensor]]]:
+        """For each batch, the container's inputs and each fold's target."""
+        for batches in zip(*(rows.batches(2 * self._size) for rows in self._validation.values())):
+            by_fold = dict(zip(self._validation, batches))
+            inputs = self._for_members([by_fold[fold][:-1] for fold, _ in self._sources])
+            yield inputs, {fold: batch[-1] for fold, batch in by_fold.items()}
+
+    def _for_members(self, batches: list[list[Any]]) -> list[Any]:
         if self.shared:
-            return inputs
-        count = len(self._seeds)
-        return [x.expand(count, *x.shape) if isinstance(x, Tensor) else [x] * count for x in inputs]
+            return to_device(batches[0], self._device)
+        stacked = [torch.stack(parts) if isinstance(parts[0], Tensor) else list(parts) for parts in zip(*batches)]
+        return to_device(stacked, self._device)
 
 
-def _stacked(parts: Sequence[Any]) -> Any:
-    return torch.stack(list(parts)) if isinstance(parts[0], Tensor) else list(parts)
+def _end_to_end(folds: Sequence[Rows]) -> Rows:
+    if len(folds) == 1:
+        return folds[0]
+    return Rows(TensorDataset(*map(torch.cat, zip(*(rows.tensors or () for rows in folds)))))

@@ -13,7 +13,7 @@ _TRIALS = 64
 _LARGEST_GRID = 1024  # a space with no more combinations is tried whole
 _MOST_FOLDED_ROWS = 20_000  # from here on, one validation set is large enough to rank by
 _ROWS_SEEN = 250_000  # by an MLP that is trained to the end, which sets the epochs
-_EPOCHS = 18, 297  # multiples of 9, so that the rungs are whole ninths
+_EPOCHS = 18, 198  # multiples of 9, so that the rungs are whole ninths
 _USUAL_WIDTH = 400  # inputs and outputs of an MLP, above which it gets fewer epochs
 _MOST_RAMPS = 512  # in the embedding of all numeric columns together
 _SEEDS = 10_000
@@ -56,7 +56,7 @@ def _settings(config: Config, data: Data, mlp: bool, bins: int, may_fold: bool) 
         width = math.prod(data.facts.shape) + data.facts.outputs
         epochs = 9 * round(_ROWS_SEEN * min(1, _USUAL_WIDTH / width) / rows / 9)
         settings["train.epochs"] = min(max(epochs, _EPOCHS[0]), _EPOCHS[1])
-        settings["train.batch_size"] = min(max(2 ** round(math.log2(rows / 16)), 32), 256)
+        settings["train.batch_size"] = min(max(2 ** round(math.log2(rows / 12)), 32), 256)
         settings["model.hidden"] = [128, 128]
     if mlp and data.facts.table is not None:
         settings["data.scaling"] = "robust"

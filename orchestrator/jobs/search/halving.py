@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,10 +11,9 @@ from torch import Tensor
 from orchestrator.data.rows import Data
 from orchestrator.errors import InputError
 from orchestrator.jobs import build
-from orchestrator.jobs.search import members, sampling
+from orchestrator.jobs.search import members, packing, sampling
 from orchestrator.jobs.search.config import Request
-from orchestrator.jobs.search.optimizers import PER_MEMBER
-from orchestrator.jobs.search.pack import Outcome, Pack
+from orchestrator.jobs.search.pack import Entry, Outcome, Pack
 from orchestrator.jobs.search.scoring import Scorer, rescaled, rescaled_output
 from orchestrator.jobs.search.space import describe
 from orchestrator.jobs.search.state import Fit, State, Status, Trial, ranked
@@ -77,43 +76,20 @@ class Halving:
 
     def packs(self) -> list[Callable[[], Pack | None]]:
         """The work up to the next rung. Each gives what is left of its pack when it is called, or None."""
-        groups = self._groups()
-        return [self._remainder(fold, trials) for trials in groups for fold in range(len(self.folds))]
+        groups = packing.packs(self.request.config, self.folds, self.state)
+        return [partial(self._remainder, places) for places in groups]
 
-    def _groups(self) -> list[list[Trial]]:
-        """The running trials, divided into those that can share a container. Look-alikes are kept together."""
-        sharing = defaultdict(list)
-        for trial in self.state.running():
-            apart = [key for key in trial.options if key.startswith("optimizer.") and key not in PER_MEMBER]
-            sharing[repr([trial.options.get(key) for key in ("model.bins", *apart)])].append(trial)
-        groups = []
-        for trials in sharing.values():
-            trials.sort(key=lambda trial: (trial.options.get("model.activation", ""), trial.parameters))
-            total = sum(trial.training_bytes + 8 * len(self.folds[0].train) for trial in trials)  # and its row order
-            count = max(math.ceil(total / self.state.pack_bytes), math.ceil(self.state.fewest_packs / len(sharing)))
-            parts = defaultdict(list)
-            filled = 0
-            for trial in trials:
-                parts[filled * count // total].append(trial)
-                filled += trial.training_bytes + 8 * len(self.folds[0].train)
-            groups += parts.values()
-        return groups
-
-    def _remainder(self, fold: int, trials: list[Trial]) -> Callable[[], Pack | None]:
+    def _remainder(self, places: list[packing.Place]) -> Pack | None:
         until = self.rungs[self.state.rung]
-
-        def remainder() -> Pack | None:
-            left = [t for t in trials if t.fits[fold].status == Status.RUNNING and t.fits[fold].epoch < until]
-            numbers, options = [trial.number for trial in left], [trial.options for trial in left]
-            return Pack(fold, numbers, options, [trial.fits[fold] for trial in left], until) if left else None
-
-        return remainder
+        entries = [Entry(trial.number, fold, trial.options, trial.fits[fold]) for trial, fold in places]
+        left = [entry for entry in entries if entry.fit.status == Status.RUNNING and entry.fit.epoch < until]
+        return Pack(left, until) if left else None
 
     def take(self, pack: Pack, outcome: Outcome) -> None:
-        for number, fit in zip(pack.numbers, outcome.fits):
-            self.state.trials[number].fits[pack.fold] = fit
-        self.state.steps += outcome.steps * len(pack.numbers)
-        self.state.rows += outcome.rows * len(pack.numbers)
+        for entry, fit in zip(pack.entries, outcome.fits):
+            self.state.trials[entry.trial].fits[entry.fold] = fit
+        self.state.steps += outcome.steps * len(pack.entries)
+        self.state.rows += outcome.rows * len(pack.entries)
         self.state.recorded |= outcome.recorded
 
     def rung_progress(self) -> float:

@@ -5,15 +5,18 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import TensorDataset
 
 from orchestrator import trees
-from orchestrator.data.rows import Data, DatasetInfo
+from orchestrator.data.rows import Data, DatasetInfo, Rows
 from orchestrator.errors import InputError
 from orchestrator.jobs import build
 from orchestrator.jobs.config import Config
 from orchestrator.jobs.search.space import Options, configured
 from orchestrator.models.embedding import PiecewiseLinear
+from orchestrator.tracking import hardware
 
+_CHUNK = 4096  # rows that are embedded at a time
 _COPIES = 4  # of the weights while training: themselves, their gradient and Adam's two moments
 
 
@@ -25,6 +28,13 @@ class Member(NamedTuple):
 
     def whole(self) -> nn.Module:
         return self.body if self.embedding is None else nn.Sequential(self.embedding, *self.body.children())
+
+    def reads(self, rows: Rows) -> Rows:
+        """The rows as the body takes them."""
+        if self.embedding is None or rows.tensors is None:
+            return rows
+        x, *others = rows.tensors
+        return Rows(TensorDataset(torch.cat([self.embedding(part) for part in x.split(_CHUNK)]), *others))
 
 
 def member(config: Config, options: Options, facts: DatasetInfo) -> Member:
@@ -47,7 +57,10 @@ def optimizer_arguments(config: Config, options: Options) -> tuple[Any, dict[str
 
 def measure(config: Config, options: Options, data: Data) -> tuple[int, int]:
     """The member's parameters, and the bytes that it takes to train. Raises whatever its options make it raise."""
-    made = member(config, options, data.facts).whole()
+    parts = member(config, options, data.facts)
+    if parts.embedding is not None and 16 * len(data.train) * parts.embedding.width > hardware.granted_memory():
+        raise InputError("The embedded table would not fit in memory. Lower model.bins.")
+    made = parts.whole()
     *inputs, target = data.train.take(torch.arange(min(len(data.train), config.train.batch_size)))
     saved: dict[int, int] = {}
 

@@ -1,4 +1,4 @@
-"""Training a pack: some trials on one fold, as the members of one container.
+"""Training a pack: some trials, each on one or more folds, as the members of one container.
 
 A pack's state goes in and comes out as plain values, and the container lasts only as long as the call. So the same code
 runs here and on a worker, a trial that has ended is simply absent from the next call, and where a call ends has no
@@ -35,11 +35,18 @@ _DIVERGED = 1000  # times the loss before training (or 1, if that is more)
 
 
 @dataclass(frozen=True)
-class Pack:
+class Entry:
+    """One member of a pack."""
+
+    trial: int
     fold: int
-    numbers: list[int]  # of the trials
-    options: list[Options]
-    fits: list[Fit]  # all at one epoch
+    options: Options
+    fit: Fit
+
+
+@dataclass(frozen=True)
+class Pack:
+    entries: list[Entry]  # all at one epoch
     until: int  # the epoch of the next rung
 
 
@@ -58,29 +65,37 @@ class Trainer:
 
     def __call__(self, device: torch.device, pack: Pack, stop: Callable[[], bool] = lambda: False) -> Outcome | None:
         """Train until the rung, a member's end or the end of the time slice. None if `stop` gave true meanwhile."""
-        training = _Training(self.config, self.folds[pack.fold], pack, device)
+        training = _Training(self.config, self.folds, pack, device)
         with applied(training.container, self.config.placement):
             return training.run(stop)
 
 
 class _Training:
-    def __init__(self, config: Config, data: Data, pack: Pack, device: torch.device) -> None:
-        self.config, self.data, self.pack, self.device = config, data, pack, device
-        self.scorer = Scorer(build.objective(config, data.facts))
-        self.fits = [replace(fit) for fit in pack.fits]
+    def __init__(self, config: Config, folds: Sequence[Data], pack: Pack, device: torch.device) -> None:
+        self.config, self.pack, self.device = config, pack, device
+        self.fits = [replace(entry.fit) for entry in pack.entries]
         self.members: list[nn.Module] = []
-        for options, fit in zip(pack.options, self.fits):
-            embedding, body = members.member(config, options, data.facts)
-            if any(map(nn.parameter.is_lazy, body.parameters())):
+        self.scorers: dict[int, Scorer] = {}
+        train, validation = {}, {}
+        for entry in pack.entries:
+            data = folds[entry.fold]
+            member = members.member(config, entry.options, data.facts)
+            if any(map(nn.parameter.is_lazy, member.body.parameters())):
                 with torch.no_grad():  # now, while the generator is in this trial's own state
-                    body.eval()(*data.train.take(torch.arange(2))[:-1])
-            if fit.weights is not None:
-                body.load_state_dict(fit.weights)
-            self.members.append(body.to(device))
-        seeds = [options.get("seed", config.seed) for options in pack.options]
-        self.batches = Batches(data.train, seeds, config.train.batch_size, embedding, device)
+                    member.body.eval()(*data.train.take(torch.arange(2))[:-1])
+            if entry.fit.weights is not None:
+                member.body.load_state_dict(entry.fit.weights)
+            self.members.append(member.body.to(device))
+            if entry.fold not in train:
+                assert data.validation is not None
+                train[entry.fold], validation[entry.fold] = member.reads(data.train), member.reads(data.validation)
+                self.scorers[entry.fold] = Scorer(build.objective(config, data.facts))
+        self.objective = self.scorers[pack.entries[0].fold].objective  # training does not use a fold's units
+        sources = [(entry.fold, entry.options.get("seed", config.seed)) for entry in pack.entries]
+        self.batches = Batches(train, validation, sources, config.train.batch_size, device)
         self.container = (Ensemble if self.batches.shared else Split)(self.members)
-        self.optimizer = PackOptimizer(config, self.container, pack.options, [fit.optimizer for fit in self.fits])
+        options = [entry.options for entry in pack.entries]
+        self.optimizer = PackOptimizer(config, self.container, options, [fit.optimizer for fit in self.fits])
 
     def run(self, stop: Callable[[], bool]) -> Outcome | None:
         options, began = self.config.train, time.monotonic()
@@ -93,7 +108,7 @@ class _Training:
         while epoch < self.pack.until and all(fit.status == Status.RUNNING for fit in self.fits):
             if epoch > first and time.monotonic() - began > SLICE_SECONDS:
                 break
-            entropy = [self.config.seed, self.pack.fold, self.pack.numbers[0], epoch]
+            entropy = [self.config.seed, self.pack.entries[0].trial, self.pack.entries[0].fold, epoch]
             build.seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
             cosine = (1 + math.cos(math.pi * epoch / options.epochs)) / 2
             self.optimizer.scale_rates(cosine if options.schedule == "cosine" else 1.0)
@@ -110,7 +125,7 @@ class _Training:
             fit.epoch = epoch
             fit.weights, fit.optimizer = (_weights(member), state) if going_on else (None, None)
         done = epoch - first
-        return Outcome(self.fits, done * self.batches.per_epoch, done * len(self.data.train), False)
+        return Outcome(self.fits, done * self.batches.per_epoch, done * self.batches.rows, False)
 
     def _precision(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.config.train.precision == "bf16")
@@ -127,7 +142,7 @@ class _Training:
 
     def _summed_loss(self, outputs: Tensor, target: Tensor) -> Tensor:
         """The sum of the members' losses, which gives each member the gradient of its own."""
-        objective = self.scorer.objective
+        objective = self.objective
         if objective.own is not None:
             targets = [target] * len(outputs) if self.batches.shared else target
             return torch.stack([objective.losses(output, own) for output, own in zip(outputs, targets)]).sum()
@@ -139,17 +154,20 @@ class _Training:
     @torch.no_grad()
     def _validate(self) -> tuple[Tensor, list[float]]:
         """The outputs, M x validation rows x width, and each member's loss."""
-        assert self.data.validation is not None
         self.container.eval()
-        outputs, targets = [], []
-        for *inputs, target in self.data.validation.batches(4 * self.config.train.batch_size):
+        parts, targets = [], []
+        for inputs, by_fold in self.batches.validation():
             with self._precision():
-                output = self.container(*self.batches.for_all_members(inputs))
-            outputs.append(output.reshape(len(output), len(target), -1).cpu())
-            targets.append(target)
-        joined = torch.cat(outputs, 1)
-        joined = joined.float() if joined.dtype == torch.bfloat16 else joined
-        return joined, self.scorer.losses(joined, torch.cat(targets))
+                part = self.container(*inputs)
+            parts.append(part.reshape(*part.shape[:2], -1).cpu())
+            targets.append(by_fold)
+        outputs = torch.cat(parts, 1)
+        outputs = outputs.float() if outputs.dtype == torch.bfloat16 else outputs
+        losses: dict[int, float] = {}
+        for fold, scorer in self.scorers.items():
+            own = [n for n, entry in enumerate(self.pack.entries) if entry.fold == fold]
+            losses.update(zip(own, scorer.losses(outputs[own], torch.cat([by_fold[fold] for by_fold in targets]))))
+        return outputs, [losses[n] for n in range(len(outputs))]
 
     def _judge(self, epoch: int) -> None:
         options = self.config.train

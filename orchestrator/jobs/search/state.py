@@ -60,7 +60,7 @@ class State:
 
     wave_bytes: int
     pack_bytes: int
-    fewest_packs: int  # for each fold, so that every worker has one
+    fewest_packs: int  # so that every worker has one
     trials: list[Trial] = field(default_factory=list)
     wave_start: int = 0  # the number of the current wave's first trial
     rung: int = 0  # the place, among the rungs, of the one that the wave is training towards
