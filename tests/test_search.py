@@ -1,6 +1,7 @@
 import csv
 import json
 import math
+import os
 import re
 import signal
 from pathlib import Path
@@ -27,6 +28,7 @@ from orchestrator.jobs.search.halving import CANDIDATES, Halving
 from orchestrator.jobs.search.scoring import Scorer, rescaled_output
 from orchestrator.jobs.search.state import State, Trial
 from orchestrator.models.embedding import PiecewiseLinear, learn_knots
+from orchestrator.placement.pool import Pool
 
 pytestmark = pytest.mark.usefixtures("work")
 QUIET = ["placement=local", "tracking.enabled=false"]
@@ -235,6 +237,23 @@ def test_an_interrupted_search_resumes_to_the_same_leaderboard(monkeypatch, caps
         assert change.partition("=")[0] in refusal(capsys, "search", "resume=cut", change)
 
 
+STALLING = """
+import sys, time
+from orchestrator.cli.main import main
+from orchestrator.jobs.search import halving, progress
+
+def start_wave(self, start=halving.Halving.start_wave):
+    if len(self.state.trials) == 12:
+        print("third wave", flush=True)
+        time.sleep(300)
+    return start(self)
+
+halving.Halving.start_wave = start_wave
+progress.Progress._save_if_due = progress.Progress._save
+main(sys.argv[1:])
+"""
+
+
 @pytest.mark.slow
 def test_a_killed_search_resumes_with_its_children_in_mlflow_and_its_pictures(child_env):
     from mlflow import MlflowClient
@@ -242,15 +261,9 @@ def test_a_killed_search_resumes_with_its_children_in_mlflow_and_its_pictures(ch
     flats()
     arguments = [*RESUMED, "search.trials=18", "train.epochs=18"]
     search("whole", *arguments)
-    program = (
-        "import sys, time; from orchestrator.cli.main import main; from orchestrator.jobs.search import command, halving;"
-        "command.CHECKPOINT_SECONDS = 0; command._CHECKPOINT_SHARE = 1e9; start = halving.Halving.start_wave;"
-        "halving.Halving.start_wave = lambda h: print('third wave', flush=True) or time.sleep(300) "
-        "if len(h.state.trials) == 12 else start(h); main(sys.argv[1:])"
-    )
     python = script("search")[0]
     with started(
-        [python, "-c", program, "search", "placement=local", "output_dir=cut", *arguments], child_env
+        [python, "-c", STALLING, "search", "placement=local", "output_dir=cut", *arguments], child_env
     ) as first:
         until(lambda: "third wave" in first.output)
     assert len(leaderboard("cut")) == 12
@@ -268,6 +281,27 @@ def test_a_killed_search_resumes_with_its_children_in_mlflow_and_its_pictures(ch
     (best,) = (child for child in children if child.info.run_name == f"trial {result['best']['trial']}")
     assert best.data.metrics["validation/rmse"] == pytest.approx(result["best"]["score"])
     assert float(best.data.params["optimizer.lr"]) == result["best"]["options"]["optimizer.lr"]
+
+
+def test_workers_find_the_same_and_survive_the_loss_of_one(ray_session, monkeypatch, capsys):
+    flats()
+    arguments = [*FLATS, "data.folds=2", RATES, "model.hidden=8", "train.epochs=6", "search.trials=9"]
+    search("here", *arguments)
+    submit, used = Pool.submit, []
+
+    def submit_and_lose_one(self, worker, *arguments):
+        used.append(worker)
+        if len(used) == 3:
+            self.install(lambda *_: os._exit(1))
+        submit(self, worker, *arguments)
+
+    monkeypatch.setattr(Pool, "submit", submit_and_lose_one)
+    result = search("there", *arguments, "placement=cpu_workers", "placement.workers=2")
+    assert "Starting the workers again (1 of 3)" in capsys.readouterr().out
+    assert result["workers"] == 2 and set(used[:2]) == {0, 1}
+    for here, there in zip(trials_of("here"), trials_of("there"), strict=True):
+        assert (here.status, here.best_epochs) == (there.status, there.best_epochs)
+        torch.testing.assert_close([fit.best_weights for fit in here.fits], [fit.best_weights for fit in there.fits])
 
 
 @pytest.mark.slow

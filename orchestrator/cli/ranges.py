@@ -11,7 +11,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import ChoiceSweep, IntervalSweep, Override, QuotedString, RangeSweep
 from hydra.errors import HydraException
 
-from orchestrator.cli import compose
+from orchestrator.cli import compose, grammar
 from orchestrator.errors import InputError, choices
 from orchestrator.jobs import folder
 from orchestrator.jobs.config import Config
@@ -55,7 +55,7 @@ def load(arguments: Sequence[str], own: Path | None = None) -> Request:
     settings = {key.removeprefix("search."): pairs.pop(key) for key in list(pairs) if key.startswith("search.")}
     space: Space = {}
     for key, value in pairs.items():
-        if key not in compose.LITERAL and (values := _range(key, value, pairs)) is not None:
+        if key not in grammar.LITERAL and (values := _range(key, value, pairs)) is not None:
             space[key] = values
     if not {"model", "model._target_", "resume"} & set(pairs):
         pairs = {"model": "ensemble"} | pairs

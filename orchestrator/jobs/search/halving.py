@@ -83,7 +83,10 @@ class Halving:
         until = self.rungs[self.state.rung]
         entries = [Entry(trial.number, fold, trial.options, trial.fits[fold]) for trial, fold in places]
         left = [entry for entry in entries if entry.fit.status == Status.RUNNING and entry.fit.epoch < until]
-        return Pack(left, until) if left else None
+        if not left:
+            return None
+        earliest = min(entry.fit.epoch for entry in left)  # they differ only if resumed with less memory
+        return Pack([entry for entry in left if entry.fit.epoch == earliest], until)
 
     def take(self, pack: Pack, outcome: Outcome) -> None:
         for entry, fit in zip(pack.entries, outcome.fits):

@@ -23,7 +23,9 @@ def packs(config: Config, folds: Sequence[Data], state: State) -> list[list[Plac
         bins = trial.options.get("model.bins", config.model.bins) if "model" not in config.targets else 0
         if bins not in kinds:
             kinds[bins] = _kinds_of_folds(folds, bins)
-        apart = [value for key, value in trial.options.items() if key.startswith("optimizer.") and key not in PER_MEMBER]
+        apart = [
+            value for key, value in trial.options.items() if key.startswith("optimizer.") and key not in PER_MEMBER
+        ]
         for fold, kind in enumerate(kinds[bins]):
             sharing[bins, repr(apart), kind].append((trial, fold))
     fewest = math.ceil(state.fewest_packs / max(1, len(sharing)))

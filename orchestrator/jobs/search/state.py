@@ -59,8 +59,8 @@ class State:
     """How trials are grouped changes their rounding and dropout draws, so what decides it is part of the state."""
 
     wave_bytes: int
-    pack_bytes: int
-    fewest_packs: int  # so that every worker has one
+    pack_bytes: int = 0
+    fewest_packs: int = 0  # so that every worker has one
     trials: list[Trial] = field(default_factory=list)
     wave_start: int = 0  # the number of the current wave's first trial
     rung: int = 0  # the place, among the rungs, of the one that the wave is training towards
