@@ -129,6 +129,9 @@ def _range(key: str, value: str, pairs: dict[str, str]) -> Choice | Interval | N
     if not parsed.is_sweep_override():
         if key in _VARIABLE and value.strip() in ("", "[]"):
             raise _refusal(key, "is empty")
+        is_text = isinstance(_plain(parsed.value()), str) and "${" not in value
+        if key in _VARIABLE and _VARIABLE[key][0] is not str and is_text:
+            raise _refusal(key, f"is malformed: {value}")
         return None
     section, _, name = key.partition(".")
     # A group may name a config file with a `_target_`, so whether it has such an argument is known only later.
