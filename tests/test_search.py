@@ -437,7 +437,7 @@ def test_the_embedding_resolves_the_rare_values_of_a_mostly_constant_column():
     x = torch.stack([rare, (rare > 0).float(), torch.ones(1000), rare % 3], 1)
     embedding = PiecewiseLinear(learn_knots(x), 8)
     assert embedding.columns.tolist() == [0] * 8 + [3] * 2
-    assert (embedding.middles[:8] > 1).sum() >= 7
+    assert (embedding.starts[:8] > 0).sum() == 7
     ramps = embedding(x)[:, 4:12]
     assert torch.equal(embedding(x)[:, :4], x) and (ramps.diff(dim=0) >= 0).all() and len(ramps.unique(dim=0)) == 101
     assert torch.equal(embedding(x[-1:] * 1e30)[:, 4:12], ramps[-1:])

@@ -39,7 +39,7 @@ class PiecewiseLinear(nn.Module):
     """From B x features to B x `width`: the features themselves, then up to `bins` ramps for each that has knots."""
 
     columns: Tensor
-    middles: Tensor
+    starts: Tensor
     lengths: Tensor
     heights: Tensor
 
@@ -57,14 +57,17 @@ class PiecewiseLinear(nn.Module):
                 starts += edges[:-1]
                 ends += edges[1:]
                 # A column's ramps rise together. Left at full height, they would outweigh the other columns.
-                heights += [2 / count**0.5] * count
+                heights += [4 / count**0.5] * count
         self.width = embedded_width(knots, bins)
         low, high = torch.tensor(starts), torch.tensor(ends)
         self.register_buffer("columns", torch.tensor(columns, dtype=torch.long))
-        self.register_buffer("middles", (low + high) / 2)
+        self.register_buffer("starts", low)
         self.register_buffer("lengths", high - low)
         self.register_buffer("heights", torch.tensor(heights))
 
     def forward(self, x: Tensor) -> Tensor:
-        ramps = ((x.index_select(-1, self.columns) - self.middles) / self.lengths).clamp(-0.5, 0.5)
-        return torch.cat([x, ramps * self.heights], -1)
+        ramps = ((x.index_select(-1, self.columns) - self.starts) / self.lengths).clamp(0, 1)
+        # Each ramp is 0 at the column's centre. One in a tail then gets a gradient only from the few rows that reach
+        # it, and not the noise of all the others.
+        at_centre = (-self.starts / self.lengths).clamp(0, 1)
+        return torch.cat([x, (ramps - at_centre) * self.heights], -1)

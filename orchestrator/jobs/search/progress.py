@@ -103,7 +103,7 @@ class Progress:
 
     def _log(self, trial: Trial) -> None:
         """Give a trial that has ended its child run in MLflow."""
-        if trial.status != Status.RUNNING and hasattr(self._record, "child"):
+        if trial.status != Status.RUNNING:
             scorer, status = self._halving.scorer, _MLFLOW_STATUS.get(trial.status, "FAILED")
             curve = [Metrics(epoch, {f"validation/{scorer.name}": scorer.score(loss)}) for epoch, loss in trial.history]
             self._record.child(f"trial {trial.number}", trial.options, curve, status)
