@@ -26,6 +26,12 @@ def points(rows=130):
     return TensorDataset(x, (x[:, :3] + 0.5 * torch.randn(rows, 3, generator=generator)).argmax(1))
 
 
+def pictures():
+    """Each class is a brightness."""
+    classes = points().tensors[1]
+    return TensorDataset(torch.randn(len(classes), 1, 4, 4) + classes.view(-1, 1, 1, 1), classes)
+
+
 class Jittered(Dataset):
     """Rows that are made when they are asked for, with random noise."""
 

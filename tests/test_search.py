@@ -15,12 +15,12 @@ import torch.nn.functional as F
 from commands import refusal, result_of, script, started, train, until, weights
 from torch import nn
 
-import orchestrator as orc
 from orchestrator.cli import ranges
 from orchestrator.cli.main import main
 from orchestrator.data.rows import DatasetInfo
 from orchestrator.jobs import build
 from orchestrator.jobs.checkpoints import Checkpoints
+from orchestrator.jobs.load import load
 from orchestrator.jobs.objective import Objective
 from orchestrator.jobs.search import command, pack, preparation, sampling
 from orchestrator.jobs.search.config import SearchConfig
@@ -147,13 +147,16 @@ def test_each_trial_has_the_weights_of_a_plain_loop(case):
         assert trial.loss == pytest.approx(F.cross_entropy(model.eval()(x), y).item(), rel=1e-4)
 
 
-@pytest.mark.parametrize("data", ["table", "made on demand"])
+@pytest.mark.slow
+@pytest.mark.parametrize("data", ["table", "made on demand", "augmented"])
 def test_train_repeats_the_best_trial(data):
     flats()
     shared = ["model=ensemble", "train.epochs=3", "train.schedule=constant", "data.validation_fraction=0.2"]
     shared += ["train.batch_size=16", "model.hidden=[8,8]", "model.activation=silu"]
     table = [*FLATS, "model.bins=6", "data.scaling=robust", "loss=mse"]
-    shared += table if data == "table" else ["data._target_=search_own.Jittered"]
+    lazy = ["data._target_=search_own.Jittered", "data.workers=2"]
+    images = ["data._target_=search_own.pictures", "data.flip=true", "data.crop=1"]
+    shared += {"table": table, "made on demand": lazy, "augmented": images}[data]
     best = search("found", *shared, "optimizer.lr=0.002,0.004", "seed=4,5", "search.ensemble=1")["best"]
     assert leaderboard("found")[0]["best_epoch"] == "3"
     train("alone", *shared, "model.members=1", *(f"{key}={value}" for key, value in best["options"].items()))
@@ -178,7 +181,7 @@ def test_the_winner_of_folds_predicts_what_was_scored(loss):
     assert main(["predict", "run=run", "data.path=unseen.csv", "output=out.csv", "placement=local"]) == 0
     predicted = pd.read_csv("out.csv").prediction
     assert np.sqrt(((predicted - unseen.price) ** 2).mean()) == pytest.approx(result["test"]["rmse"], rel=1e-4)
-    run = orc.load("run")
+    run = load("run")
     np.testing.assert_allclose(run.predict(unseen).prediction, predicted, rtol=1e-5)
 
     # Each fold's part of the stored model gives, for the rows it did not train on, what the trial was ranked by.
@@ -259,7 +262,7 @@ def test_a_killed_search_resumes_with_its_children_in_mlflow_and_its_pictures(ch
     from mlflow import MlflowClient
 
     flats()
-    arguments = [*RESUMED, "search.trials=18", "train.epochs=18"]
+    arguments = [*RESUMED, "search.trials=18", "tracking.model=false"]
     search("whole", *arguments)
     python = script("search")[0]
     with started(

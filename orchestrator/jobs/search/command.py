@@ -7,6 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from orchestrator.data.rows import input_summary
 from orchestrator.jobs import folder
 from orchestrator.jobs.record import Record
 from orchestrator.jobs.search import preparation, runners, winner
@@ -50,6 +51,8 @@ def _search(request: Request, path: Path, signals: Signals) -> dict[str, Any]:
         earlier = folder.read_record(path)
         folder.require_same(path, earlier["identity"], stored["identity"])
         stored = earlier
+    if facts.table is None:
+        stored["inputs"] = input_summary(folds[0].train)
     stored["search"] = preparation.description(request, folds)
     ranges = " ".join(shlex.quote(f"{key}={values}") for key, values in request.space.items())
     say(f"{request.search.trials} trials of: {ranges}")

@@ -45,7 +45,7 @@ def completed(request: Request, data: Data) -> tuple[Request, Options]:
 def _settings(config: Config, data: Data, mlp: bool, bins: int, may_fold: bool) -> Options:
     rows = len(data.train) + len(data.validation or ())
     settings: Options = {"train.schedule": "cosine"}
-    if config.data.folds == 1 and not config.data.validation_fraction:
+    if config.data.folds == 1 and data.validation is None:
         if mlp and may_fold and rows <= _MOST_FOLDED_ROWS:
             settings["data.folds"] = min(5, rows)
         else:

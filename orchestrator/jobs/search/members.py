@@ -16,6 +16,7 @@ from orchestrator.jobs.search.space import Options, configured
 from orchestrator.models.embedding import PiecewiseLinear
 from orchestrator.tracking import hardware
 
+_SURELY_FITS = 1024  # hidden units
 _CHUNK = 4096  # rows that are embedded at a time
 _COPIES = 4  # of the weights while training: themselves, their gradient and Adam's two moments
 
@@ -40,9 +41,10 @@ class Member(NamedTuple):
 def member(config: Config, options: Options, facts: DatasetInfo) -> Member:
     """With the first weights that `train` gives it. Of model=ensemble, a trial is one member."""
     own = configured(config, options)
+    may_not_fit = max(own.model.hidden) > _SURELY_FITS  # checking takes longer than building a small member
     if own.model.name != "ensemble" or "model" in own.targets:
-        return Member(None, build.model(own, facts))
-    (made,) = build.model(replace(own, model=replace(own.model, members=1)), facts).children()
+        return Member(None, build.model(own, facts, training=may_not_fit))
+    (made,) = build.model(replace(own, model=replace(own.model, members=1)), facts, training=may_not_fit).children()
     first, *rest = made.children()
     return Member(first, nn.Sequential(*rest)) if isinstance(first, PiecewiseLinear) else Member(None, made)
 
@@ -50,8 +52,6 @@ def member(config: Config, options: Options, facts: DatasetInfo) -> Member:
 def optimizer_arguments(config: Config, options: Options) -> tuple[Any, dict[str, Any]]:
     """The optimiser's class and keyword arguments."""
     kind, arguments = build.optimizer_factory(configured(config, options)).args
-    if "optimizer.weight_decay" in options:  # `train` leaves 0 to the default of an optimiser of the user's
-        arguments = arguments | {"weight_decay": options["optimizer.weight_decay"]}
     return kind, arguments
 
 

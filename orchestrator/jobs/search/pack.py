@@ -76,7 +76,7 @@ class _Training:
         self.fits = [replace(entry.fit) for entry in pack.entries]
         self.members: list[nn.Module] = []
         self.scorers: dict[int, Scorer] = {}
-        train, validation = {}, {}
+        read: dict[int, Data] = {}
         for entry in pack.entries:
             data = folds[entry.fold]
             member = members.member(config, entry.options, data.facts)
@@ -86,13 +86,15 @@ class _Training:
             if entry.fit.weights is not None:
                 member.body.load_state_dict(entry.fit.weights)
             self.members.append(member.body.to(device))
-            if entry.fold not in train:
+            if entry.fold not in read:
                 assert data.validation is not None
-                train[entry.fold], validation[entry.fold] = member.reads(data.train), member.reads(data.validation)
+                read[entry.fold] = replace(
+                    data, train=member.reads(data.train), validation=member.reads(data.validation)
+                )
                 self.scorers[entry.fold] = Scorer(build.objective(config, data.facts))
         self.objective = self.scorers[pack.entries[0].fold].objective  # training does not use a fold's units
         sources = [(entry.fold, entry.options.get("seed", config.seed)) for entry in pack.entries]
-        self.batches = Batches(train, validation, sources, config.train.batch_size, device)
+        self.batches = Batches(read, sources, config, device)
         self.container = (Ensemble if self.batches.shared else Split)(self.members)
         options = [entry.options for entry in pack.entries]
         self.optimizer = PackOptimizer(config, self.container, options, [fit.optimizer for fit in self.fits])

@@ -17,12 +17,14 @@ from orchestrator.tracking.console import say
 
 def prepared(request: Request) -> tuple[Request, list[Data]]:
     """The request with every default chosen, and its folds. With one validation set there is one fold."""
+    request = replace(request, config=build.settled(request.config))
     _refuse_unsupported(request)
     config = request.config
     if not config.resume:
-        whole = replace(config, data=replace(config.data, folds=1), train=replace(config.train, patience=None))
+        whole = replace(config, data=replace(config.data, folds=1))
         request, settings = defaults.completed(request, build.data(whole))
-        say(f"Chosen for this data: {spaces.describe(settings) or 'nothing'}")
+        if settings:
+            say(f"Chosen for this data: {spaces.describe(settings)}")
         config = request.config
     folds = [build.data(config, fold) for fold in range(config.data.folds)]
     if folds[0].validation is None:
@@ -55,8 +57,10 @@ def _with_knots(data: Data) -> Data:
 
 def description(request: Request, folds: list[Data]) -> dict[str, Any]:
     """The "search" entry of run.json."""
-    facts = [asdict(fold.facts) for fold in folds]
-    return {"options": asdict(request.search), "space": spaces.dump(request.space), "folds": facts}
+    options, facts = asdict(request.search), [asdict(fold.facts) for fold in folds]
+    shown = {f"search.{name}": value for name, value in options.items()}  # as parameters, in MLflow
+    shown |= {key: str(values) for key, values in request.space.items()}
+    return {"options": options, "space": spaces.dump(request.space), "shown": shown, "folds": facts}
 
 
 def identity(folds: list[Data]) -> dict[str, str | None]:
