@@ -19,7 +19,7 @@ from orchestrator.errors import InputError
 from orchestrator.randomness import RandomState
 
 _CHUNK = 1 << 16
-_SCAN_ROWS = 64
+_SCAN_ROWS = 32
 
 
 class Rows:

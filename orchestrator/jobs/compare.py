@@ -105,7 +105,6 @@ def _report(config: Config, path: Path, group: str, results: list[dict[str, Any]
     charts = [
         ["samples_per_second"],
         [f"step_ms_{part}" for part in plots.STEP_PARTS],
-        ["recorded"],
         ["peak_memory_mb"],
     ]
     if any(result["gpu_utilisation"] is not None for result in results):

@@ -41,8 +41,8 @@ class Record:
         self._known_run, self._sent_earlier = stored.get("mlflow_run_id"), stored.pop("mlflow_complete", False)
         self._store()
         if config.tracking.enabled:
-            options = config.tracking
-            self._sink = MlflowSink(options.uri, options.experiment, run_name(config), self._known_run, console.say)
+            options, name = config.tracking, run_name(config, "search" in stored)
+            self._sink = MlflowSink(options.uri, options.experiment, name, self._known_run, console.say)
 
     def _store(self) -> None:
         if self._sink is not None:
@@ -57,7 +57,7 @@ class Record:
         tags = {"placement": plan.placement, "device": plan.device, "workers": len(plan.workers), "plan": str(plan)}
         tags |= {"comparison": self._config.tracking.comparison or "", "folder": self._folder}
         tags |= {f"environment.{name}": value for name, value in hardware.description().items()}
-        self._sink.describe(parameters(self._config), tags)
+        self._sink.describe(parameters(self._config) | self._stored.get("search", {}).get("shown", {}), tags)
         self._sink.wait_until_open()
         self._store()
         if not self._sent_earlier or self._sink.run_id != self._known_run:
@@ -157,9 +157,9 @@ def _group_name(config: Config, group: str) -> str:
     return str(config.targets.get(group, {}).get("_target_") or getattr(config, group).name)
 
 
-def run_name(config: Config) -> str:
+def run_name(config: Config, search: bool = False) -> str:
     """Such as "local: ensemble on prices.csv". The placement comes first, as a chart's legend cuts long names."""
-    how = [config.placement.name]
+    how = ["search" if search else config.placement.name]
     how += [config.placement.execution] if config.placement.execution not in (None, "auto") else []
     how += ["eager"] if config.train.capture == "false" and config.placement.name != "baseline" else []
     data = _group_name(config, "data")

@@ -131,7 +131,7 @@ def _view(group: str, charts: Sequence[Sequence[str]], image: str) -> dict[str, 
         card | {"type": "BAR", "uuid": names[0], "metricKey": names[0], "selectedMetricKeys": list(names)}
         for names in charts
     ]
-    cards.append(card | {"type": "IMAGE", "uuid": image, "imageKeys": [image], "step": 0})
+    cards.insert(1, card | {"type": "IMAGE", "uuid": image, "imageKeys": [image], "step": 0, "showRunParams": False})
     section = {"uuid": "comparison", "name": "Comparison", "display": True, "isReordered": True, "deleted": False}
     return {
         "searchFilter": f"tags.comparison='{group}'",

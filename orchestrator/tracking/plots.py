@@ -70,7 +70,7 @@ def _draw_curves(axes: Any, curves: Mapping[str, Sequence[float]], legend_beside
     for n, (name, values) in enumerate(list(curves.items())[:_MOST_DRAWN]):
         style: dict[str, Any] = {"label": name[:48], "marker": ".", "markersize": 3}
         if n >= _MOST_NAMED:
-            label = f"{len(curves) - n} others" if n == _MOST_NAMED else None
+            label = f"{len(curves) - n} more" if n == _MOST_NAMED else None
             style = {"label": label, "color": "lightgrey", "linewidth": 0.8, "zorder": 1}
         axes.plot(range(1, len(values) + 1), values, **style)
     finite = [value for values in curves.values() for value in values if math.isfinite(value)]

@@ -48,7 +48,8 @@ class Evaluator:
 
     def evaluate(self, rows: Rows) -> Evaluation:
         setup, batch_size = self._setup, self._setup.config.train.batch_size
-        size = max(batch_size, min(1024, 8 * batch_size))
+        # A data set is read in small batches, so that all loader processes have some.
+        size = max(batch_size, min(1024, 8 * batch_size) if rows.tensors else 16)
         batches = rows.batches(size, setup.config.data.workers)
         return evaluate(setup.model.eval(), batches, self._step, setup.device, self._strategy.labelled, self._alive)
 

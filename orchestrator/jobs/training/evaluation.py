@@ -11,7 +11,7 @@ from orchestrator.jobs.objective import Objective, calibration
 from orchestrator.jobs.training.batches import to_device
 from orchestrator.jobs.training.step import Step
 
-_PLOTTED = 5000
+_SCATTERED, _COUNTED = 5000, 1_000_000  # the most rows in a plot of values, and of classes
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,9 @@ class Evaluation:
         prediction, truth = self.objective.predict(self._kept(aside), noise), self.objective.truth(self.target)
         claimed, observed, _ = calibration(prediction, truth)
         guess: Any = prediction.mean if prediction.log_probabilities is None else prediction.log_probabilities.argmax(1)
-        pairs = truth.flatten()[:_PLOTTED].tolist(), guess.flatten()[:_PLOTTED].tolist()
+        # Spread over all the rows, which may be in the order of their classes.
+        every = -(-truth.numel() // (_SCATTERED if prediction.log_probabilities is None else _COUNTED))
+        pairs = truth.flatten()[::every].tolist(), guess.flatten()[::every].tolist()
         return {"calibration": (claimed.tolist(), observed.tolist()), "pairs": pairs}
 
 
