@@ -3,10 +3,11 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 from commands import ROOT, refusal, result_of
 
-from orchestrator.cli import compose, sweeps
+from orchestrator.cli import compose, ranking, sweeps
 from orchestrator.cli.main import main
 
 TABLE = [f"data.path={ROOT / 'tests/fixtures/table.csv'}", "data.target=price", "model=ensemble", "model.members=2"]
@@ -163,6 +164,18 @@ def test_a_sweep_ends_with_a_ranked_table(work, capsys):
     name = re.search(r"Ranked by test (\w+), lowest first", output)[1]
     assert ranked(output) == sorted((f"out/{n}" for n in range(3)), key=lambda run: result_of(run)["test"][name])
     assert ranked(output)[-1] == "out/0" and "picked on test rows" in output
+
+
+def test_runs_are_ranked_by_what_they_share(capsys):
+    def result(loss, rmse, name="loss", mode="min"):
+        scores = {"validation": {"loss": loss, "rmse": rmse, "mine": rmse}, "selected_by": {"name": name, "mode": mode}}
+        return scores | {"test": {"rmse": 1.0}, "train_loss": [loss]}
+
+    runs = sweeps.runs(["seed=0,1,2", "output_dir=out"], None)
+    ranking.show(list(zip(runs, [result(0, None), result(1, 5), result(2, 4)])))
+    assert ranked(capsys.readouterr().out) == ["out/2", "out/1", "out/0"]
+    ranking.show([(run, result(0, rmse, "mine", "max")) for run, rmse in zip(runs, (4, 5, np.nan))])
+    assert ranked(capsys.readouterr().out) == ["out/1", "out/0", "out/2"]
 
 
 @pytest.mark.slow

@@ -26,12 +26,15 @@ def show(finished: list[_Finished]) -> None:
 
 def _criterion(result: dict[str, Any]) -> tuple[str, str, str]:
     """The rows, metric and direction to rank by."""
-    selected = result.get("selected_by") or {}
+    selected = result.get("selected_by") or {"name": "loss", "mode": "min"}
+    # The loss comes last, because two runs may have trained under different ones.
+    candidates = [("accuracy", "max"), ("rmse", "min")]
+    candidates.insert(2 if selected["name"] == "loss" else 0, (selected["name"], selected["mode"]))
     for split in ("validation", "test"):
         scores = result.get(split) or {}
-        for name, mode in ((selected.get("name"), selected.get("mode")), ("accuracy", "max"), ("rmse", "min")):
+        for name, mode in candidates:
             if name in scores:
-                return split, str(name), str(mode)
+                return split, name, mode
     return "train", "loss", "min"
 
 
