@@ -217,7 +217,7 @@ def main():
     parser = argparse.ArgumentParser("python -m benchmarks.search", description=__doc__)
     parser.add_argument("name", nargs="?", default="race", choices=["race", "scaling"])
     parser.add_argument("--trials", type=int, default=256)
-    parser.add_argument("--epochs", type=int, default=54, help="a multiple of 9")
+    parser.add_argument("--epochs", type=int, default=36, help="a multiple of 9")
     parser.add_argument("--rows", type=int, default=10_000)
     parser.add_argument("--placement", default="auto")
     parser.add_argument("--peers", nargs="*", default=list(PEERS), choices=list(PEERS))

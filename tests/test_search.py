@@ -42,7 +42,7 @@ RATES = "optimizer.lr=tag(log,interval(1e-3,0.1))"
 def _no_pictures(request, monkeypatch):
     """Drawing takes longer than these searches do."""
     if "pictures" not in request.node.name:
-        monkeypatch.setattr("orchestrator.jobs.search.leaderboard.Leaderboard._plot", lambda self: None)
+        monkeypatch.setattr("orchestrator.jobs.search.plot.draw", lambda *_: None)
         for name in ("calibration", "predicted_against_true"):
             monkeypatch.setattr(f"orchestrator.tracking.plots.{name}", lambda *_: None)
 

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from orchestrator import collector
 from orchestrator.data.rows import input_summary
 from orchestrator.jobs import folder
 from orchestrator.jobs.record import Record
@@ -60,7 +61,8 @@ def _search(request: Request, path: Path, signals: Signals) -> dict[str, Any]:
     device = hardware.usable_device(say)
     halving = Halving(request, folds, State(hardware.granted_memory() // _WAVE_SHARE))
     if not config.resume:
-        halving.start_wave()  # a model that cannot be built must not leave a folder behind
+        with collector.paused():  # torch's first optimiser imports its compiler
+            halving.start_wave()  # now, so that a model that cannot be built leaves no folder behind
     with ExitStack() as stack:
         runner = runners.start(Trainer(config, folds), device, stack)
         stack.enter_context(folder.claimed(path, bool(config.resume)))

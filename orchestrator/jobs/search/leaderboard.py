@@ -1,4 +1,4 @@
-"""The trials in order: on the terminal as they train, in leaderboard.csv, and plotted against each option."""
+"""The trials in order: on the terminal as they train, and in leaderboard.csv."""
 
 import csv
 import math
@@ -14,15 +14,14 @@ from rich.table import Table
 from rich.text import Text
 
 from orchestrator.files import whole_file
+from orchestrator.jobs.search import plot
 from orchestrator.jobs.search.halving import Halving
-from orchestrator.jobs.search.space import Choice, Interval, brief, text
-from orchestrator.jobs.search.state import Status, Trial, ranked
+from orchestrator.jobs.search.space import brief, text
+from orchestrator.jobs.search.state import Trial, ranked
 from orchestrator.tracking import console
 
 _SHOWN = 10
 _PLAIN_SECONDS = 10.0  # between reports, where there is no terminal to redraw
-_MOST_TICKS = 12
-_PLOTTED_SHARE = 0.9  # of the scores set the axis, so that a few very bad trials do not flatten the others
 
 
 class Leaderboard:
@@ -91,68 +90,8 @@ class Leaderboard:
     def finish(self, picked: Sequence[Trial]) -> None:
         self.write(picked)
         console.table(*self._top(picked, _SHOWN))
-        self._plot()
-
-    def _plot(self) -> None:
-        from matplotlib import rc_context
-        from matplotlib.figure import Figure
-
-        space = self._halving.request.space
-        if not space:
-            return
-        rows = self.rows()
-        columns = min(len(space), 4)
-        lines = math.ceil(len(space) / columns)
-        with rc_context({"text.parse_math": False}):  # names and values come from the user
-            figure = Figure(figsize=(1.6 + 3.2 * columns, 0.5 + 3 * lines), layout="constrained")
-            panels = figure.subplots(lines, columns, sharey=True, squeeze=False)
-            for axes in panels.flat[len(space) :]:
-                axes.set_visible(False)
-            for axes, (key, values) in zip(panels.flat, space.items()):
-                self._panel(axes, key, values, rows)
-            figure.supylabel(self._score.replace("_", " "))
-            figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
-            with whole_file(self._folder / "search.png") as path:
-                figure.savefig(path, format="png", dpi=100)
-
-    def _panel(self, axes: Any, key: str, values: Choice | Interval, rows: list[dict[str, Any]]) -> None:
-        places = _x_axis(axes, key, values, rows)
-        scores = [row[self._score] for row in rows if row[self._score] is not None]
-        best, edge = scores[0], scores[math.ceil(_PLOTTED_SHARE * (len(scores) - 1))]
-        low, high = sorted((best, edge))
-        points: dict[str, list[tuple[float, float]]] = {
-            "stopped early": [],
-            "finished": [],
-            "off the scale or diverged": [],
-        }
-        for place, row in zip(places, rows):
-            if row[self._score] is not None and low <= row[self._score] <= high:
-                kind = "finished" if row["status"] == Status.FINISHED else "stopped early"
-                points[kind].append((place, row[self._score]))
-            elif row["status"] != Status.FAILED:
-                points["off the scale or diverged"].append((place, edge + 0.05 * (edge - best)))
-        for (label, own), color, marker in zip(points.items(), ("darkgrey", "tab:blue", "tab:red"), "oox"):
-            if own:
-                axes.scatter(*zip(*own), s=18, color=color, marker=marker, label=label)
-        axes.scatter(places[0], best, s=140, color="tab:orange", marker="*", label="best")
-
-
-def _x_axis(axes: Any, key: str, values: Choice | Interval, rows: list[dict[str, Any]]) -> list[float]:
-    """Set up the axis, and return each row's place on it."""
-    axes.set_xlabel(key)
-    if isinstance(values, Interval):
-        axes.set_xscale("log" if values.log else "linear")
-        axes.tick_params("x", which="minor", labelbottom=not values.log or values.high < 4 * values.low)
-        return [row[key] for row in rows]
-    listed = values.values
-    if len(listed) > _MOST_TICKS and all(type(value) in (int, float) for value in listed):
-        axes.set_xscale("log" if 0 < 50 * min(listed) < max(listed) else "linear")
-        return [row[key] for row in rows]
-    places = range(0, len(listed), math.ceil(len(listed) / _MOST_TICKS))
-    labels = [brief(listed[n])[:24] for n in places]
-    axes.set_xticks(places, labels, rotation=30 if sum(map(len, labels)) > 30 else 0)
-    axes.set_xlim(-0.5, len(listed) - 0.5)
-    return [listed.index(row[key]) for row in rows]
+        if self._keys:
+            plot.draw(self._folder / "search.png", self._halving.request.space, self.rows(), self._score)
 
 
 def _cell(value: Any) -> str:
