@@ -131,7 +131,7 @@ class Nccl(_Pair):
         try:
             return torch_transport.nccl_pair(store, self._rank, self._end.timeout)
         finally:
-            del os.environ[setting]
+            os.environ.pop(setting, None)
             if before is not None:
                 os.environ[setting] = before
 

@@ -1,0 +1,89 @@
+"""Run by test_cluster.py, in a network namespace of its own: jobs submitted to a head and a node in a second one.
+
+Nothing here can reach another host. The head has no CPU, and the node starts only when a job has asked for it.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from commands import ROOT, result_of, train, until, weights
+from torch.testing import assert_close
+
+HEAD, NODE = "10.231.0.1", "10.231.0.2"
+RAY = [sys.executable, "-m", "ray.scripts.scripts"]
+JOB = ["train.epochs=1", "optimizer=sgd", "tracking.enabled=false"]
+PREDICT = """
+import os, ray, torch, orchestrator as orc, shipped
+from orchestrator.cluster import runtime
+model, batches = shipped.Net(), torch.randn(5, 3, 4).unbind()
+predictions = orc.predict(model, batches)
+torch.testing.assert_close(list(predictions), [model(x).detach() for x in batches])
+print("predicted under", predictions.notes["placement"])
+with runtime.session("local", cpus=1, dashboard=False):
+    print("a private Ray gave", ray.get(ray.remote(lambda: 6 * 7).remote()), "on", len(ray.nodes()), "node")
+"""
+
+
+def run(*command):
+    subprocess.run(command, check=True, timeout=120)
+
+
+def second_namespace():
+    """The prefix that runs a command in it."""
+    holder = subprocess.Popen(["unshare", "--net", "sleep", "900"])
+    until(lambda: os.readlink(f"/proc/{holder.pid}/ns/net") != os.readlink("/proc/self/ns/net"))
+    there = ["nsenter", f"--net=/proc/{holder.pid}/ns/net"]
+    run("ip", "link", "add", "head", "type", "veth", "peer", "name", "node", "netns", str(holder.pid))
+    for prefix, name, address in (([], "head", HEAD), (there, "node", NODE)):
+        run(*prefix, "ip", "address", "add", f"{address}/24", "dev", name)
+        run(*prefix, "ip", "link", "set", name, "up")
+        run(*prefix, "ip", "link", "set", "lo", "up")
+    return there
+
+
+def submit(name, *entrypoint):
+    environment = f'{{"py_modules": ["{Path("shipped").resolve()}"]}}'
+    command = [*RAY, "job", "submit", "--address=http://127.0.0.1:8265", "--working-dir=project"]
+    with open(f"{name}.log", "w") as log:
+        return subprocess.Popen(
+            [*command, f"--runtime-env-json={environment}", "--", sys.executable, *entrypoint], stdout=log, stderr=log
+        )
+
+
+def ended(job, name):
+    status, output = job.wait(300), Path(f"{name}.log").read_text()
+    assert status == 0, output
+    return output
+
+
+home = Path("home").resolve()
+home.mkdir()
+(home / "ray_bootstrap_config.yaml").write_text("{}\n")
+os.environ.update(XDG_CACHE_HOME=os.environ.get("XDG_CACHE_HOME", os.path.expanduser("~/.cache")), HOME=str(home))
+os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_AUTH_MODE="disabled", PYTHONUNBUFFERED="1")
+del os.environ["PYTHONPATH"]  # the nodes must get the code from the job
+for folder in ("orchestrator", "conf", "scripts"):
+    shutil.copytree(ROOT / folder, Path("project", folder), ignore=shutil.ignore_patterns("__pycache__"))
+Path("project/predict.py").write_text(PREDICT)
+Path("shipped").mkdir()
+Path("shipped/__init__.py").write_text("import torch\nclass Net(torch.nn.Linear):\n  def __init__(s): super().__init__(4, 2)")
+
+there = second_namespace()
+with tempfile.TemporaryDirectory(prefix="orc-test-", dir="/tmp", ignore_cleanup_errors=True) as temporary:
+    start = [*RAY, "start", f"--object-store-memory={100 << 20}"]
+    run(*start, "--head", f"--node-ip-address={HEAD}", "--num-cpus=0", f"--temp-dir={temporary}")
+    job = submit("train", "scripts/train.py", "+placement=fractional", *JOB, f"output_dir={Path('out').resolve()}")
+    train("loop", "placement=baseline", *JOB)
+    until(lambda: "Asked for more nodes" in Path("train.log").read_text() or job.poll() is not None, 200)
+    own_files = ["unshare", "--mount", "sh", "-c", f'mount -t tmpfs node {temporary} && exec "$@"', "sh"]
+    run(*there, *own_files, *start, f"--address={HEAD}:6379", f"--node-ip-address={NODE}", "--num-cpus=1")
+    output = ended(job, "train")
+    assert "The plan needs 1 CPU(s) and the cluster has 0" in output and "by gloo" in output, output
+    assert_close(weights("out"), weights("loop"), rtol=1e-3, atol=1e-4)
+    assert result_of("out")["workers"] == 1
+    output = ended(submit("predict", "predict.py"), "predict")
+    assert "predicted under cpu_workers" in output and "a private Ray gave 42 on 1 node" in output, output

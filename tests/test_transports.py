@@ -1,0 +1,169 @@
+"""The control channels and the tensor transports. CUDA IPC and NCCL run on stand-ins here."""
+
+import inspect
+import os
+import socket
+import stat
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import transports
+from torch.testing import assert_close
+from transports import channels, contract, echo, linked
+
+from orchestrator.cluster.client import WorkerClient
+from orchestrator.cluster.plan import Plan, Slot
+from orchestrator.cluster.protocol import step_request
+from orchestrator.cluster.server import WorkerServer
+from orchestrator.cluster.serving import ServingLoop
+from orchestrator.compat import torch_transport
+from orchestrator.errors import PlacementError
+from orchestrator.transport import control, negotiation, shared
+from orchestrator.transport.base import Buffer
+from orchestrator.transport.negotiation import Location, candidates
+
+LISTENERS = [control.UnixListener, lambda: control.TcpListener("127.0.0.1")]
+needs_memfd = pytest.mark.skipif(not shared.available(), reason="this system has no memfd")
+NAMES = [pytest.param(name, marks=[needs_memfd] * (name == "shared_memory")) for name in negotiation.TRANSPORTS]
+
+
+@pytest.fixture(autouse=True)
+def _stand_ins(monkeypatch):
+    transports.stand_in_for_gpus(monkeypatch)
+
+
+@pytest.mark.parametrize("listener", LISTENERS)
+@pytest.mark.parametrize("name", NAMES)
+def test_the_contract(name, listener):
+    with ThreadPoolExecutor(1) as pool, linked(name, listener=listener()) as (near, far):
+        assert near.transport.name == far.transport.name == name
+        echoing = pool.submit(echo, far)
+        contract(near)
+        echoing.result(10)
+
+
+def doubled(server, x):
+    return 2 * x
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_request_whose_wait_was_interrupted_does_not_disturb_the_next(name):
+    with ThreadPoolExecutor(1) as pool, linked(name) as (near, far):
+        pool.submit(ServingLoop(WorkerServer(transports.CPU), far).run)
+        client = WorkerClient([near], Plan("", "cpu", workers=(Slot("a"),)), 5)
+        client.begin(0, step_request(doubled, torch.ones(3)))
+        assert_close(client.ask_all(step_request(doubled, torch.ones(2))), [torch.full((2,), 2.0)])
+        near.close()
+
+
+@pytest.mark.parametrize("listener", LISTENERS)
+def test_a_channel_keeps_order_and_has_deadlines(listener):
+    one, other = channels(listener())
+    messages = [b"a", b"", os.urandom(3_000_000), b"b" * 70_000, b"c"]
+    sender = threading.Thread(target=lambda: [one.send(message[:1], message[1:]) for message in messages])
+    sender.start()
+    assert [other.receive(5) for _ in messages] == messages
+    with pytest.raises(TimeoutError):
+        other.receive(0.01)
+    one.patience = 0.01
+    with pytest.raises(TimeoutError):
+        one.send(bytes(50_000_000))
+    one.close()
+    with pytest.raises(control.Closed):
+        other.receive(5)
+    other.close()
+
+
+def test_a_tcp_listener_waits_for_the_peer_that_has_its_token():
+    listener = control.TcpListener("127.0.0.1")
+    with socket.create_connection(listener.address[:2]) as stranger:
+        stranger.sendall(bytes(32))
+        one, other = channels(listener)
+        one.send(b"hello")
+        assert other.receive(5) == b"hello" and stranger.recv(1) == b""
+    one.close()
+    other.close()
+
+
+@needs_memfd
+def test_the_socket_is_private_and_messages_use_no_named_memory():
+    listener, before = control.UnixListener(), set(os.listdir("/dev/shm"))
+    assert stat.S_IMODE(os.stat(os.path.dirname(listener.address)).st_mode) == 0o700
+    with linked("shared_memory", listener=listener) as (one, other):
+        assert not os.path.exists(os.path.dirname(listener.address))
+        messages = [torch.randn(size) for size in (3, 0, 20_000_000, 5)]
+        messages += [torch.randn(4, 6).bfloat16()[::2].t(), torch.tensor(True)]
+        for message in messages:  # none is read yet, so none may be overwritten
+            one.send(message)
+        assert_close([other.receive(5) for _ in messages], messages)
+        assert set(os.listdir("/dev/shm")) <= before
+
+
+@needs_memfd
+def test_buffers_that_are_outgrown_are_freed():
+    with linked("shared_memory") as (one, other):
+        before = len(os.listdir("/proc/self/fd"))
+        for power in range(30):
+            one.send(torch.zeros(int(50_000 * 1.15**power)))
+            other.receive(5)
+            other.send(None)
+            one.receive(5)
+        assert len(os.listdir("/proc/self/fd")) <= before + 3
+
+
+def test_cuda_ipc_orders_both_streams_by_events():
+    with linked("cuda_ipc") as (one, other):
+        one.send(torch.ones(1))
+        other.receive(5)
+        other.send(None)
+        one.receive(5)
+        transports.Event.log.clear()
+        one.send(torch.ones(1))
+        other.receive(5)
+    (_, read), (_, written), *_ = transports.Event.log
+    assert read is not written
+    assert transports.Event.log == [("wait", read), ("record", written), ("wait", written), ("record", read)]
+
+
+@needs_memfd
+def test_which_transports_suit_two_processes():
+    gpu = Location("a", "GPU-1")
+    assert candidates(gpu, gpu) == ["cuda_ipc", "shared_memory", "gloo"]
+    assert candidates(gpu, Location("a", "GPU-2")) == ["nccl", "shared_memory", "gloo"]
+    assert candidates(gpu, Location("b", "GPU-1")) == ["nccl", "gloo"]
+    assert candidates(Location("a", None), gpu) == ["shared_memory", "gloo"]
+    assert candidates(Location("a", None), Location("b", None)) == ["gloo"]
+
+
+def raising(*_):
+    raise RuntimeError("CUDA error: invalid device context")
+
+
+@pytest.mark.parametrize(
+    ("opening", "why"),
+    [
+        (raising, "invalid device context"),
+        (lambda *_: Buffer(torch.zeros(4096, dtype=torch.uint8)), "other bytes arrived"),
+        (lambda *_: time.sleep(2), "no result within 0.5 s"),
+    ],
+)
+def test_a_transport_that_fails_its_check_falls_back_at_both_ends(monkeypatch, opening, why):
+    monkeypatch.setattr(negotiation, "CHECK_SECONDS", 0.5 if "within" in why else 10)
+    monkeypatch.setattr(negotiation.CudaIpc, "open", opening)
+    with linked("cuda_ipc", "gloo") as links:
+        assert all(link.transport.name == "gloo" and why in link.failures[0] for link in links)
+        links[0].send(torch.ones(2))
+        assert_close(links[1].receive(5), torch.ones(2))
+
+
+def test_no_transport_is_a_clear_error(monkeypatch):
+    monkeypatch.setattr(negotiation.CudaIpc, "create", raising)
+    with pytest.raises(PlacementError, match="No tensor transport works: cuda_ipc failed"), linked("cuda_ipc"):
+        pass
+
+
+def test_torch_still_names_the_device_in_an_exported_tensor():
+    assert "storage_device" in inspect.signature(torch_transport.reductions.rebuild_cuda_tensor).parameters
