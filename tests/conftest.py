@@ -72,11 +72,14 @@ def placed(shared_actors):
     """`with placed(model)` is `orc.place` on two real workers that the tests share, to save their start-up."""
     from orchestrator.placement import planner, settings, survey
 
+    first_plan = shared_actors.plan
+
     def place(model, example=None):
-        plan = planner.assign(shared_actors.plan, survey.workload(model, example).loads)
+        plan = planner.assign(first_plan, survey.workload(model, example).loads)
         return settings.on_workers(model, shared_actors.workers, plan, 60)
 
-    return place
+    yield place
+    shared_actors.plan = first_plan
 
 
 @pytest.fixture

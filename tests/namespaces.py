@@ -70,7 +70,9 @@ for folder in ("orchestrator", "conf", "scripts"):
     shutil.copytree(ROOT / folder, Path("project", folder), ignore=shutil.ignore_patterns("__pycache__"))
 Path("project/predict.py").write_text(PREDICT)
 Path("shipped").mkdir()
-Path("shipped/__init__.py").write_text("import torch\nclass Net(torch.nn.Linear):\n  def __init__(s): super().__init__(4, 2)")
+Path("shipped/__init__.py").write_text(
+    "import torch\nclass Net(torch.nn.Linear):\n  def __init__(s): super().__init__(4, 2)"
+)
 
 there = second_namespace()
 with tempfile.TemporaryDirectory(prefix="orc-test-", dir="/tmp", ignore_cleanup_errors=True) as temporary:

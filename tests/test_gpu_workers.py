@@ -35,7 +35,9 @@ def test_the_contract_between_two_processes(name, gpu):
     from orchestrator.transport import control
 
     listener, device = control.UnixListener(), torch.device("cuda", 0)
-    other = multiprocessing.get_context("spawn").Process(target=far_end, args=(listener.address, name, gpu), daemon=True)
+    other = multiprocessing.get_context("spawn").Process(
+        target=far_end, args=(listener.address, name, gpu), daemon=True
+    )
     other.start()
     link = link_on(listener.accept(120), [name], True, device, 60)
     contract(link, device)

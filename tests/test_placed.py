@@ -33,6 +33,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import orchestrator as orc
+from orchestrator.cluster import torch_settings as settings
+from orchestrator.transport import negotiation
 
 
 def batch():
@@ -235,6 +237,59 @@ def test_graphs_that_are_dropped_are_freed(placed):
         for _ in range(20):
             model(*batch())
         assert max(site.client.run(lambda host: len(host.calls))) == 1
+
+
+def torch_settings(_=None):
+    backends = torch.backends
+    flags = backends.cudnn.benchmark, backends.cudnn.deterministic, backends.cudnn.conv.fp32_precision
+    return torch.are_deterministic_algorithms_enabled(), backends.cuda.matmul.fp32_precision, *flags
+
+
+def test_torchs_settings_reach_the_workers_whenever_they_change(placed):
+    model, usual, saved = orc.Ensemble([mlp(), mlp()]), torch_settings(), settings.current()
+    try:
+        torch.set_float32_matmul_precision("high")
+        torch.backends.cudnn.benchmark = True
+        with placed(model) as remote:
+            assert remote.client.run(torch_settings) == [torch_settings()] * 2
+            torch.use_deterministic_algorithms(True)
+            torch.backends.cudnn.deterministic, torch.backends.cudnn.conv.fp32_precision = True, "ieee"
+            model(*batch())
+            assert remote.client.run(torch_settings) == [(True, "tf32", True, True, "ieee")] * 2
+    finally:
+        settings.apply(saved)
+    with placed(model) as remote:
+        assert remote.client.run(torch_settings) == [usual] * 2 == [torch_settings()] * 2
+
+
+def test_a_step_has_one_wait(placed, monkeypatch):
+    model = Headed(orc.Ensemble([mlp() for _ in range(4)]))
+    with placed(model) as remote:
+        optimizer, waits, finish = orc.optimizer(model, optim.Adam), [], remote.client.finish
+        optimizer.zero_grad()
+        monkeypatch.setattr(remote.client, "finish", lambda ticket, *_: waits.append(ticket.worker) or finish(ticket))
+        for _ in range(5):
+            optimizer.zero_grad()
+            score(model(*batch())).backward()
+            optimizer.step()
+        assert waits == [0, 1] * 5
+
+
+def test_one_tensor_given_as_two_arguments_gets_its_gradient_once(placed):
+    model = orc.Ensemble([nn.Bilinear(4, 4, 3).double() for _ in range(4)])
+    twin, x = looped(model), rand(5, 4, grad=True)
+    with placed(model):
+        assert_close(*(torch.autograd.grad(score(net(x, x)), x) for net in (model, twin)), **TIGHT)
+
+
+def test_a_transport_that_fails_falls_back_and_says_so(placed, monkeypatch, capsys):
+    monkeypatch.setattr(negotiation, "candidates", lambda *_: ["cuda_ipc", "gloo"])
+    model = orc.Ensemble([mlp(), mlp()])
+    twin = looped(model)
+    with placed(model) as remote:
+        train_both(model, twin, batch)
+    assert remote.plan.transports == ("gloo", "gloo") and "by gloo" in str(remote.plan)
+    assert "Worker 1 uses gloo, since cuda_ipc failed its check" in capsys.readouterr().err
 
 
 def explode(self, x):

@@ -24,6 +24,7 @@ from orchestrator.errors import PlacementError
 from orchestrator.transport import control, negotiation, shared
 from orchestrator.transport.base import Buffer
 from orchestrator.transport.negotiation import Location, candidates
+from orchestrator.transport.packing import pack, unpack
 
 LISTENERS = [control.UnixListener, lambda: control.TcpListener("127.0.0.1")]
 needs_memfd = pytest.mark.skipif(not shared.available(), reason="this system has no memfd")
@@ -167,3 +168,27 @@ def test_no_transport_is_a_clear_error(monkeypatch):
 
 def test_torch_still_names_the_device_in_an_exported_tensor():
     assert "storage_device" in inspect.signature(torch_transport.reductions.rebuild_cuda_tensor).parameters
+
+
+class OnGpu(torch.Tensor):
+    """Says that it is on a GPU. Like a real one's in a process without CUDA, its own pickle cannot be loaded."""
+
+    is_cpu = False
+
+    def cpu(self):
+        return self.as_subclass(torch.Tensor)
+
+    def __reduce_ex__(self, protocol):
+        return raising, ()
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_what_was_on_a_gpu_is_unpacked_on_the_receivers_device(device):
+    member = torch.nn.Linear(2, 2)
+    member.weight = torch.nn.Parameter(member.weight.data.as_subclass(OnGpu))
+    member.tied, member.scale, member.where = member.weight, torch.ones(2).as_subclass(OnGpu), torch.device("cuda", 3)
+    copy = unpack(pack(member), torch.device(device))
+    assert type(copy.weight) is torch.nn.Parameter and copy.weight.requires_grad and copy.tied is copy.weight
+    assert [copy.weight.device, copy.scale.device, copy.where] == [torch.device(device)] * 3 and copy.bias.is_cpu
+    if device == "cpu":
+        assert_close(copy.weight.data, member.weight.data.cpu())

@@ -43,7 +43,7 @@ def linked(*names, listener=None):
 class Event:
     """A CUDA event, which both "processes" find by its handle. `log` has every call."""
 
-    made, log = {}, []  # noqa: RUF012
+    made, log = {}, []
 
     def __init__(self, interprocess):
         assert interprocess
@@ -66,7 +66,7 @@ class Event:
 class NcclGroup:
     """Gloo, with NCCL's rule that a group's transfers happen one after the other, in one order at both ends."""
 
-    orders, lock = {}, threading.Lock()  # noqa: RUF012
+    orders, lock = {}, threading.Lock()
 
     def __init__(self, store, rank, timeout):
         self._gloo, self._rank, self._done = torch_transport.gloo_pair(store, rank, "127.0.0.1", timeout), rank, 0

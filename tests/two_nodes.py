@@ -2,7 +2,9 @@
 
 import os
 import threading
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,10 +21,17 @@ from orchestrator.placement.options import Placement
 def declared_gpus(ray):
     model = orc.Ensemble([mlp() for _ in range(8)])
     options = Placement("fractional", fraction=1 / 3, workers=3)
-    with launch.launch(options, survey.workload(model), coordinator=True) as actors:
+    work = survey.workload(model)
+    asked = launch.preview(options, work)
+    with launch.launch(options, work, coordinator=True) as actors:
         ids = {role: found.gpu_ids for role, found in actors.found.items()}
         assert ids["coordinator"] == ids["worker-0"] == ids["worker-1"] != ids["worker-2"], ids
         assert all(len(own) == 1 for own in ids.values())
+        assert actors.plan.device == "cpu" and "torch cannot use" in str(actors.plan)
+        with pytest.raises(orc.OrchestratorError, match="require_gpu is set, but Ray declares"):
+            launch._as_started(
+                SimpleNamespace(plan=asked, found=actors.found), replace(options, require_gpu=True), work
+            )
         left = ray.available_resources
         until(
             lambda: sum(v for k, v in left().items() if k.startswith("GPU_group_1_")) == pytest.approx(2 / 3, abs=1e-3),
@@ -39,6 +48,25 @@ def sharded():
         assert len({slot.node for slot in plan.workers}) == 2
         assert plan.transports == ("shared_memory", "gloo")
         train_both(model, twin, lambda: (rand(7, 4, grad=True),))
+
+
+def place_inside():
+    """With all that the caller holds, and none of it free for anyone else."""
+    model = orc.Ensemble([mlp(), mlp()])
+    twin = looped(model)
+    with orc.place(model, "per_gpu", workers=1, wait=0) as plan:
+        train_both(model, twin, lambda: (rand(5, 4),))
+        visible = model.site.client.run(lambda _: os.environ["CUDA_VISIBLE_DEVICES"])
+    return len(plan.workers), visible == os.environ["CUDA_VISIBLE_DEVICES"].split(",")[:1]
+
+
+def in_a_task_and_a_trial(ray):
+    task = ray.remote(num_cpus=2, num_gpus=2)(place_inside)
+    assert ray.get(task.remote(), timeout=200) == (1, True)
+    group = ray.util.placement_group([{"CPU": 2, "GPU": 2}, {"CPU": 2}])  # the whole cluster, as Tune would take it
+    strategy = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(group, 0, True)
+    assert ray.get(task.options(scheduling_strategy=strategy).remote(), timeout=200) == (1, True)
+    ray.util.remove_placement_group(group)
 
 
 def same_as_the_loop(name, placed, *job):
@@ -76,6 +104,7 @@ with startup.private_settings() as (folder, home):
             sharded()
             if not torch.cuda.is_available():
                 declared_gpus(ray)
+                in_a_task_and_a_trial(ray)
             losing = threading.Thread(
                 target=lambda: (
                     until(lambda: list(Path("lost/checkpoints").glob("step*"))),

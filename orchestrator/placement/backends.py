@@ -57,12 +57,7 @@ def _onnx(model: nn.Module, example: Sequence[Any]) -> Runner:
         program = torch.export.export(_Flat(model), tuple(example), dynamic_shapes=(tuple(rows),))
         torch.onnx.export(program, (), Path(folder) / "model.onnx", input_names=names, verbose=False)
         session = onnxruntime.InferenceSession(Path(folder) / "model.onnx", settings, providers)
-    if device.type != "cpu" and _ONNX_ON_GPU not in session.get_providers():  # it may be listed, and fail to load
-        warnings.warn(
-            f'The model is on {device}, but this ONNX Runtime cannot use that device, so backend="onnx" runs it on the '
-            'CPU. Install onnxruntime-gpu for your CUDA version, or use backend="eager".',
-            stacklevel=2,
-        )
+    _warn_if_moved(device, session.get_providers())  # a provider may be listed, and then fail to load
     expected = {entry.name: entry.shape for entry in session.get_inputs()}
 
     def run(*args: Tensor) -> Any:
@@ -77,6 +72,15 @@ def _onnx(model: nn.Module, example: Sequence[Any]) -> Runner:
         )
 
     return run
+
+
+def _warn_if_moved(device: torch.device, providers: Sequence[str]) -> None:
+    if device.type != "cpu" and _ONNX_ON_GPU not in providers:
+        warnings.warn(
+            f'The model is on {device}, but this ONNX Runtime cannot use that device, so backend="onnx" runs it on the '
+            'CPU. Install onnxruntime-gpu for your CUDA version, or use backend="eager".',
+            stacklevel=2,
+        )
 
 
 class _Flat(nn.Module):

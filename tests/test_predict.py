@@ -1,0 +1,53 @@
+"""`orc.predict` leaves the model as it found it, and its backends say what they do."""
+
+import pytest
+import torch
+from helpers import mlp, rand
+from torch import nn
+from torch.testing import assert_close
+
+import orchestrator as orc
+from orchestrator.placement import backends
+
+
+class Merging(nn.Linear):
+    """Like a LoRA layer, it folds an update into its weight for eval mode, and takes it out again for training."""
+
+    merged = False
+
+    def train(self, mode=True):
+        if self.merged == mode:
+            self.weight.data += -1 if mode else 1
+            self.merged = not mode
+        return super().train(mode)
+
+    def forward(self, x):
+        return super().forward(x) + (0 if self.merged else x.sum(1, keepdim=True))
+
+
+def test_modes_are_restored_through_train():
+    model = nn.Sequential(Merging(4, 4), Merging(4, 4).eval(), nn.Dropout().eval(), nn.Dropout()).double()
+    before, batches = {name: value.clone() for name, value in model.state_dict().items()}, rand(12, 3, 4).unbind()
+    outputs = []
+    for output in orc.predict(model, batches):
+        outputs.append(output)
+        assert [module.training for module in model.modules()] == [True, True, False, False, True]
+        assert [model[0].merged, model[1].merged] == [False, True]
+    assert_close(model.state_dict(), before)
+    assert_close(outputs, [model.eval()(x) for x in batches])
+
+
+@pytest.mark.parametrize("options", [{"placement": "baseline"}, {"execution": "loop"}, {"cuda_graphs": True}])
+def test_between_batches_the_containers_have_their_own_options(options):
+    model = orc.Ensemble([mlp(), mlp()], execution="fused")
+    predictions = orc.predict(model, rand(3, 5, 4).unbind(), **options)
+    next(predictions)
+    assert (model.execution, model.cuda_graphs) == ("fused", False)
+    model.execution = "streams"
+    predictions.close()
+    assert model.execution == "streams"
+
+
+def test_onnx_says_so_when_it_moves_a_model_to_the_cpu():
+    with pytest.warns(UserWarning, match="is on cuda:1, but .* runs it on the CPU"):
+        backends._warn_if_moved(torch.device("cuda", 1), ["CPUExecutionProvider"])
