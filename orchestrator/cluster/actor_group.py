@@ -1,10 +1,8 @@
 """A plan's actors: starting them, replacing lost ones, and running a job in the coordinator."""
 
 import secrets
-import sys
 import time
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import ray
@@ -29,8 +27,8 @@ _END_SECONDS = 5.0
 class ActorGroup:
     """Reserves a plan's resources when it is made. `start` needs them to have been granted, and `close` frees them."""
 
-    def __init__(self, plan: Plan, coordinator: bool, held: Grant, say: Callable[[str], None] | None = None) -> None:
-        self.plan, self._say = plan, say or partial(print, file=sys.stderr)
+    def __init__(self, plan: Plan, coordinator: bool, held: Grant, say: Callable[[str], None]) -> None:
+        self.plan, self._say = plan, say
         self._slots = {f"worker-{n}": slot for n, slot in enumerate(plan.workers)}
         self._worker_roles = list(self._slots)
         if coordinator and plan.coordinator is not None:

@@ -151,8 +151,15 @@ class RemoteMembers:
             states.pop(parameter, None)
 
     def stop_optimizer(self, key: int) -> dict[Tensor, dict]:
-        workers, states = self._optimizers.pop(key).workers, {}
-        for own in self.client.ask(dict.fromkeys(workers, request(WorkerServer.stop_optimizer, key))).values():
+        try:
+            return self.copy_state(key)
+        finally:
+            for worker in self._optimizers.pop(key).workers:
+                self.client.queue(worker, request(WorkerServer.stop_optimizer, key))
+
+    def copy_state(self, key: int) -> dict[Tensor, dict]:
+        workers, states = self._optimizers[key].workers, {}
+        for own in self.client.ask(dict.fromkeys(workers, request(WorkerServer.optimizer_state, key))).values():
             for k, state in own.items():
                 parameter = self._mirror.tensors[k]
                 states[parameter] = {

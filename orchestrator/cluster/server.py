@@ -114,7 +114,9 @@ class WorkerServer:
         elif inputs:
             found = list(torch.autograd.grad(roots, inputs, seeds, retain_graph=keep, allow_unused=True))
         self._finish_if_timed()
-        return found
+        # A tensor that was given as two arguments has one gradient, which the coordinator must add only once.
+        first = {id(tensor): n for n, tensor in reversed(list(enumerate(inputs)))}
+        return [grad if first[id(tensor)] == n else None for n, (tensor, grad) in enumerate(zip(inputs, found))]
 
     def _finish_if_timed(self) -> None:
         """Replicas' shares of the rows follow their times, so only they wait for the device."""
@@ -138,9 +140,12 @@ class WorkerServer:
     def _here(self, tree: Any) -> Any:
         return trees.map_tensors(lambda tensor: tensor.to(self.device), tree)
 
-    def stop_optimizer(self, key: int) -> dict[Key, dict]:
-        states = self.optimizers.pop(key).state
+    def optimizer_state(self, key: int) -> dict[Key, dict]:
+        states = self.optimizers[key].state
         return {k: states[parameter] for k, parameter in self._parameters.items() if states.get(parameter)}
+
+    def stop_optimizer(self, key: int) -> None:
+        del self.optimizers[key]
 
     def set_options(self, key: int, options: list[dict]) -> None:
         for group, new in zip(self.optimizers[key].param_groups, options):

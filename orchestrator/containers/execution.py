@@ -53,8 +53,11 @@ class Site(Protocol):
     def stop_optimizer(self, key: int) -> dict[Tensor, dict]:
         """Move the state back."""
 
-    def step(self, key: int, options: list[dict] | None) -> None:
-        """Step with each group's `options`; None if they are as before."""
+    def copy_state(self, key: int) -> dict[Tensor, dict]:
+        """A copy of the state, which stays on the workers."""
+
+    def step(self, key: int, options: list[dict] | None = None) -> None:
+        """Step with the options that the optimiser's groups have now."""
 
     def zero_grad(self, key: int, set_to_none: bool) -> None: ...
 

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING
 
 from orchestrator.cluster import runtime
@@ -91,7 +90,7 @@ def launch(
     With `coordinator`, the rest of the model gets an actor too. `without` are the ids of nodes to leave out.
     The group's `plan` has the nodes and devices that the actors really got.
     """
-    say = say or partial(print, file=sys.stderr)
+    say = say or (lambda text: print(text, file=sys.stderr))
     check(options, work)
     with ray_session(options, dashboard), ExitStack() as stack:
         plan = _plan_on_cluster(options, work, say, without)
