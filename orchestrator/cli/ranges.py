@@ -53,9 +53,12 @@ def load(arguments: Sequence[str], own: Path | None = None) -> Request:
     """`own` is a folder with the user's config files."""
     pairs = _pairs(arguments)
     settings = {key.removeprefix("search."): pairs.pop(key) for key in list(pairs) if key.startswith("search.")}
+    own_files = {group for group in compose.GROUPS if own and pairs.get(group) in compose.options_in(group, own)}
+    # A config file or a stored run may have a `_target_`. Whether it does is known only once the config is composed.
+    maybe_own = {g for g in ("model", "optimizer") if g in own_files or f"{g}._target_" in pairs or "resume" in pairs}
     space: Space = {}
     for key, value in pairs.items():
-        if key not in grammar.LITERAL and (values := _range(key, value, pairs)) is not None:
+        if key not in grammar.LITERAL and (values := _range(key, value, maybe_own)) is not None:
             space[key] = values
     if not {"model", "model._target_", "resume"} & set(pairs):
         pairs = {"model": "ensemble"} | pairs
@@ -72,8 +75,7 @@ def load(arguments: Sequence[str], own: Path | None = None) -> Request:
     config = spaces.at_first_values(config, space)
     space = dict(sorted((spaces.parse(stored.get("space", {})) | space).items()))
     search = SearchConfig(**stored.get("options", {}) | {name: _setting(name, v) for name, v in settings.items()})
-    own_files = {f"{group}.*" for group in compose.GROUPS if own and pairs.get(group) in compose.options_in(group, own)}
-    return Request(config, search, space, frozenset({*pairs, *own_files}))
+    return Request(config, search, space, frozenset({*pairs, *(f"{group}.*" for group in own_files)}))
 
 
 def _pairs(arguments: Sequence[str]) -> dict[str, str]:
@@ -123,20 +125,16 @@ def _parsed(key: str, value: str) -> Override:
         raise InputError(f"Could not understand {key}={value}: {cause}. See --help.") from None
 
 
-def _range(key: str, value: str, pairs: dict[str, str]) -> Choice | Interval | None:
+def _range(key: str, value: str, maybe_own: set[str]) -> Choice | Interval | None:
     """None if the value is an ordinary one."""
     parsed = _parsed(key, value)
-    if not parsed.is_sweep_override():
-        if key in _VARIABLE and value.strip() in ("", "[]"):
-            raise _refusal(key, "is empty")
-        is_text = isinstance(_plain(parsed.value()), str) and "${" not in value
-        if key in _VARIABLE and _VARIABLE[key][0] is not str and is_text:
-            raise _refusal(key, f"is malformed: {value}")
-        return None
     section, _, name = key.partition(".")
-    # A group may name a config file with a `_target_`, so whether it has such an argument is known only later.
-    maybe_own = section in ("model", "optimizer") and bool({section, f"{section}._target_"} & set(pairs))
-    if key not in _VARIABLE and (not maybe_own or name in ("", "name", "_target_")):
+    is_argument = section in maybe_own and name not in ("", "name", "_target_")
+    if not parsed.is_sweep_override():
+        if key in _VARIABLE and not (is_argument and section == "model"):
+            _require_one_value(key, value, _plain(parsed.value()))
+        return None
+    if key not in _VARIABLE and not is_argument:
         raise _cannot_vary(key)
     sweep: Any = parsed.value()
     if unknown := set(getattr(sweep, "tags", ())) - {"log"}:
@@ -148,6 +146,14 @@ def _range(key: str, value: str, pairs: dict[str, str]) -> Choice | Interval | N
     if not isinstance(sweep, ChoiceSweep):
         raise _refusal(key, f"is {value}, which lists no values")
     return _choice(key, [_plain(one) for one in sweep.list])
+
+
+def _require_one_value(key: str, typed: str, value: Any) -> None:
+    """Such as 1e-4..0.1, which is text to Hydra."""
+    if value in ("", []):
+        raise _refusal(key, "is empty")
+    if isinstance(value, str) and _VARIABLE[key][0] is not str and "${" not in value:
+        raise _refusal(key, f"is malformed: {typed}")
 
 
 def _interval(key: str, low: float, high: float, log: bool) -> Interval:

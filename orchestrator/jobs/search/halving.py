@@ -54,11 +54,8 @@ class Halving:
                 break
             wave.append(trial)
         failed = [trial for trial in wave if trial.status == Status.FAILED]
-        if len(failed) == search.trials or (not state.trials and len(failed) == len(wave)):
-            raise InputError(
-                f"No trial can be built. With {describe(failed[0].options)}: {failed[0].error}\nAn interval gives "
-                "fractions; for whole numbers write a range, such as 'model.width=range(16,65)'."
-            )
+        if not state.trials and len(failed) == len(wave):
+            raise _none_can_be_built(failed[0])
         for trial in failed[:_SHOWN_FAILURES]:
             say(f"Trial {trial.number} ({describe(trial.options)}) is left out: {trial.error}")
         state.wave_start, state.rung = len(state.trials), 0
@@ -69,7 +66,8 @@ class Halving:
         try:
             trial.parameters, trial.training_bytes = members.measure(self.request.config, trial.options, self.folds[0])
         except Exception as error:  # such as a width that the number of heads does not divide
-            trial.status, trial.error = Status.FAILED, f"{type(error).__name__}: {error}"
+            kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
+            trial.status, trial.error = Status.FAILED, f"{kind}{error}"
         else:
             trial.fits = [Fit() for _ in self.folds]
         return trial
@@ -148,3 +146,11 @@ class Halving:
         outputs = [self.output(trial) for trial in candidates]
         picks, loss = self.scorer.greedy(outputs, self.target, self.request.search.ensemble)
         return [candidates[n] for n in picks], loss
+
+
+def _none_can_be_built(first: Trial) -> InputError:
+    message = f"No trial can be built. With {describe(first.options)}: {first.error}"
+    fractions = [key for key, value in first.options.items() if key.startswith("model.") and isinstance(value, float)]
+    if fractions and first.error.startswith("TypeError"):
+        message += f"\nAn interval gives fractions. For whole numbers write a range: '{fractions[-1]}=range(16,65)'."
+    return InputError(message)

@@ -30,7 +30,7 @@ class Leaderboard:
         self._keys = list(halving.request.space)
         self._score = f"validation_{halving.scorer.name}"
         self._live = Live(console=Console(), auto_refresh=False, transient=True)
-        self._shown = time.monotonic()
+        self._terminal, self._shown = self._live.console.is_terminal, time.monotonic()
 
     def rows(self, picked: Sequence[Trial] = (), most: int | None = None) -> list[dict[str, Any]]:
         """Best first. `picked` is the ensemble, once it is known."""
@@ -60,7 +60,7 @@ class Leaderboard:
 
     def show(self) -> None:
         """Redraw the best trials on a terminal. Elsewhere, print them now and then."""
-        terminal = self._live.console.is_terminal
+        terminal = self._terminal
         if time.monotonic() - self._shown < (0.2 if terminal else _PLAIN_SECONDS):
             return
         self._shown = time.monotonic()

@@ -29,7 +29,7 @@ def prepared(request: Request) -> tuple[Request, list[Data]]:
     folds = [build.data(config, fold) for fold in range(config.data.folds)]
     if folds[0].validation is None:
         raise InputError("A search chooses on validation rows. Set data.folds=5 or data.validation_fraction=0.2.")
-    if "model.bins" in request.space or config.model.bins:
+    if "model" not in config.targets and ("model.bins" in request.space or config.model.bins):
         folds = [_with_knots(fold) for fold in folds]
     for note in folds[0].notes:
         say(note)
