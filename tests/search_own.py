@@ -8,7 +8,7 @@ from torch.utils.data import Dataset, TensorDataset
 class Net(nn.Module):
     """Not a plain chain of layers, and it has buffers."""
 
-    def __init__(self, width=8, gain=1.0, groups=1):
+    def __init__(self, width=8, gain=1.0, groups=1, bins=None):
         super().__init__()
         if width % groups:
             raise ValueError("groups must divide width")

@@ -328,6 +328,17 @@ def test_a_trial_that_cannot_be_built_is_listed_and_patience_ends_others(capsys)
     assert "model.groups=3" in capsys.readouterr().out
 
 
+def test_a_terminal_shows_the_leaderboard_while_trials_train_and_text_stays_text(monkeypatch, capsys):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "120")
+    monkeypatch.setattr("orchestrator.jobs.search.leaderboard._REDRAW_SECONDS", 0)
+    search("run", *NET, "model.bins='=1+1','[/bold]'", "train.epochs=2", "search.halving=2")
+    shown = capsys.readouterr().out
+    assert "1 are training to epoch 2 of 2" in shown and re.search(r"running +1 +(=1\+1|\[/bold\])", shown)
+    assert {row["model.bins"] for row in leaderboard("run")} == {"'=1+1", "[/bold]"}
+
+
 def test_a_metric_of_ones_own_ranks_the_trials():
     search(
         "run", *NET, "optimizer.lr=[1e-5,0.03]", "train.epochs=3", "metric._target_=search_own.hits", "metric.mode=max"

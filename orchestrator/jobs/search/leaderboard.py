@@ -21,6 +21,7 @@ from orchestrator.jobs.search.state import Trial, ranked
 from orchestrator.tracking import console
 
 _SHOWN = 10
+_REDRAW_SECONDS = 0.25
 _PLAIN_SECONDS = 10.0  # between reports, where there is no terminal to redraw
 
 
@@ -61,12 +62,12 @@ class Leaderboard:
     def show(self) -> None:
         """Redraw the best trials on a terminal. Elsewhere, print them now and then."""
         terminal = self._terminal
-        if time.monotonic() - self._shown < (0.2 if terminal else _PLAIN_SECONDS):
+        if time.monotonic() - self._shown < (_REDRAW_SECONDS if terminal else _PLAIN_SECONDS):
             return
         self._shown = time.monotonic()
         header, cells = self._top((), _SHOWN if terminal else 3)
         if terminal:
-            table = Table(*map(Text, header), box=None)
+            table = Table(*header, box=None)
             for row in cells:
                 table.add_row(*map(Text, row))
             self._live.start()
