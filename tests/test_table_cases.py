@@ -57,7 +57,9 @@ def days(*moments):
 
 @pytest.mark.parametrize("ignore", [[], ["tags"]])
 def test_a_list_in_one_column_does_not_make_thousands_of_another(ignore):
-    assert list(read('x,tags,y\n1.234,"1,2",1\n2.345,"2,3",2\n', ignore=ignore).values["x"]) == [1.234, 2.345]
+    found = read('x,tags,y\n1.234,"1,2",1\n2.345,"2,3",2\n', ignore=ignore)
+    assert list(found.values["x"]) == [1.234, 2.345] and found.sheet.decimal is None
+    assert ("data.decimal=comma" in notes(found)) == (not ignore)
 
 
 def test_another_column_only_lifts_a_refusal_and_that_is_noted():
@@ -153,6 +155,8 @@ def test_a_run_with_no_header_predicts_by_position():
     for content in ("9,A,10\n9,B,20\n", "A,10\nB,20\n", "column_3,column_2\n10,A\n20,B\n"):
         Path("new.csv").write_text(content)
         assert_close(table.encode("new.csv", data.facts).inputs[0], data.train.tensors[0][:2])
+    Path("new.csv").write_text("9,A,\n")
+    assert table.encode("new.csv", data.facts).inputs[0].tolist() == [[1, 0, 0]]
     Path("new.csv").write_text("1,9,A,10\n")
     with refused("4 columns, but the training file had 3"):
         table.encode("new.csv", data.facts)

@@ -69,7 +69,7 @@ class Reader:
         if not shown:
             # An unused column may hold anything, such as the list 1,2. It counts only for the file's customary mark.
             shown = self._marks_shown(list(self.sheet.frame.columns.difference(self.used)))
-            if "," in shown and self.sheet.delimiter not in (";", None):
+            if "," in shown and self.sheet.delimiter != ";":
                 return None
         return next(iter(shown.items())) if len(shown) == 1 else None
 
@@ -82,7 +82,23 @@ class Reader:
 
     def mark(self) -> str | None:
         """The sheet's decimal mark, for numbers that are written beside its own."""
-        return self.given or (self.witness[0] if self.witness else self.trained)
+        if self.given or self._is_mixed:
+            return self.given
+        return self.witness[0] if self.witness else self.trained
+
+    @cached_property
+    def _is_mixed(self) -> bool:
+        """Was 1.234 read as a little over one, although another column seems to have decimal commas? It is noted."""
+        if not self.witness or self.witness[0] == "." or not self._points_are_decimal():
+            return False
+        pointed = [name for name in self.used if self.sheet.column(name).text.str.contains(".", regex=False).any()]
+        doubtful = [name for name in pointed if len(_fitting(self.sheet.column(name).text)) == 2]
+        if doubtful:
+            self.sheet.notes.append(
+                f"The points in {doubtful} are read as decimal marks, although column {self.witness[1]!r} seems to "
+                "have decimal commas. If they separate thousands, add data.decimal=comma."
+            )
+        return bool(doubtful)
 
     def numbers(self, column: Column, otherwise: str = "") -> np.ndarray:
         """Float64, with NaN for missing. `otherwise` is advice for a column that is not meant to be numbers."""
@@ -128,8 +144,9 @@ class Reader:
         sign = "," if marked.str.contains(",", regex=False).any() else "."
         if sign == "." and self._points_are_decimal():
             return "."
-        mark = self.mark()
-        if mark is None or (mark == "," != sign and self.witness and self.witness[1] not in self.used):
+        mark = self.witness[0] if self.witness else self.trained
+        is_by_unused_column = self.witness is not None and self.witness[1] not in self.used
+        if mark is None or (is_by_unused_column and (sign, mark) == (".", ",")):
             raise InputError(
                 f"{column.at(at)}, where the {_WORDS[sign]} may be a decimal mark or may separate thousands. Name the "
                 "decimal mark with data.decimal=comma or data.decimal=point."

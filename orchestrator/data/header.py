@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from orchestrator.data import cells
+from orchestrator.data import cells, limits
 from orchestrator.data.cells import loose, plain
 from orchestrator.data.problems import Problems
 from orchestrator.errors import InputError
@@ -34,10 +34,7 @@ def named(
     if grid.empty:
         raise InputError(f"{path} is empty.")
     if header is False:
-        start = _first_full_row(filled[:_HEAD])
-        width = np.flatnonzero(filled[start:].any(axis=0))[-1] + 1
-        body = grid.iloc[start:, :width]
-        return body.set_axis([numbered(n - grid.columns[0] + 1) for n in body.columns], axis=1), None
+        return _numbered_columns(grid, filled, path), None
     if type(header) is int:
         if header not in grid.index:
             raise InputError(f"Row {header} of {path}, named by data.header, is empty. Rows are numbered from 1.")
@@ -56,6 +53,15 @@ def _without_empty_rows(grid: pd.DataFrame) -> tuple[pd.DataFrame, np.ndarray]:
     if used.any() and grid.iloc[:, 0].dtype != object:
         used &= ~grid.iloc[:, 0].str.startswith("```").to_numpy(bool)  # as pasted from Markdown
     return (grid, filled) if used.all() else (grid[used], filled[used])
+
+
+def _numbered_columns(grid: pd.DataFrame, filled: np.ndarray, path: Path) -> pd.DataFrame:
+    """Empty columns keep their places, since places are all that tell the columns apart."""
+    is_title = filled[:, 0] & (filled.sum(axis=1) == 1) & (grid.shape[1] > 2)
+    places = range(grid.columns[0], grid.columns[-1] + 1)
+    limits.require_shape(len(grid), len(places), path)
+    body = grid.iloc[np.argmin(is_title) :].reindex(columns=places, fill_value="")
+    return body.set_axis([numbered(n) for n in range(1, len(places) + 1)], axis=1)
 
 
 def _first_full_row(filled: np.ndarray) -> int:

@@ -11,7 +11,13 @@ from orchestrator.data.decimals import ANY_NUMBER
 _FEW_VALUES = 20
 _WITH_UNIT = r"""[('="]*[-+]?(?:[$€£¥]|[A-Z]{3} )?\s*[-+<>~]?\s*\d[\d.,]*\s*(?:[%$€£¥)"-]|[ \xa0][a-zA-Zµ°/]{1,5})?"""
 _NUMBER_THEN_WORD = r"[-+]?\d[\d.,]*\s*([^\d\s.,:/+_-].{0,15})"
-_RANGE = r"[<>≤≥].*\d.*|.*\d ?\+.*|.*\d ?(?:-|\u2013|to) ?\d.*|(?i:.*(?:more|less|over|under|above|below).*)"
+_RANGE = "|".join(
+    [
+        r"[<>≤≥].*\d.*|.*\d ?\+.*",  # < 50, 3+
+        ".*[0-9] ?(?:-|\u2013|to) ?[0-9].*",  # 10-20
+        r"(?i:.*(?:more|less|over|under|above|below).*)",
+    ]
+)
 _CODE = "|".join(
     [
         r"[A-Z][A-Z\d./_#-]* ?[A-Z\d./_-]*\d[A-Z]*",  # KX 11104, B/7

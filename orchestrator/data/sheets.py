@@ -77,6 +77,8 @@ def read(
         raise InputError(
             f"Could not read {path} as a table: {str(error).strip()}. Check that place, or save it again."
         ) from error
+    if config.sheet and name == config.path and not sheet.form.startswith("xlsx"):
+        sheet.notes.append(f"data.sheet has no effect, because {path} is not a workbook.")
     if sheet.frame.empty:
         raise InputError(f"{path} has no rows below its header.")
     return sheet
@@ -103,7 +105,7 @@ def _read(
         sheet = Sheet(path, text.grid, form, text.encoding, text.delimiter, notes=text.notes)
     sheet.frame, row = header.named(sheet.frame, config.header, expected, path, problems)
     sheet.has_header = row is not None
-    sheet.form += f", header in row {row}" if row else ", no header"
+    sheet.form += f", header in row {row}" if row else f", no header, from row {sheet.frame.index[0]}"
     return sheet
 
 

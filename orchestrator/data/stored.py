@@ -41,23 +41,22 @@ def encode(source: str | Path | pd.DataFrame, facts: DatasetInfo, config: DataCo
 
 def opened(source: str | Path | pd.DataFrame, table: dict[str, Any], config: DataConfig, problems: Problems) -> Sheet:
     names = list(dict.fromkeys(feature["name"] for feature in table["features"]))
-    by_position = table.get("header") is False
     if isinstance(source, pd.DataFrame):
         sheet = sheets.from_frame(source)
-        sheet.has_header = not isinstance(source.columns, pd.RangeIndex) and source.columns.inferred_type != "integer"
+        sheet.has_header = set(names) <= set(sheet.frame.columns) or not isinstance(source.columns, pd.RangeIndex)
     else:
         encoding = table.get("encoding") or "utf-8"
         code_page = None if encoding.lower().startswith("utf") else encoding
-        sheet = sheets.read(source, replace(config, header=_header(config, by_position)), problems, names, code_page)
-        if by_position and not sheet.has_header and set(names) <= set(map(str, sheet.frame.iloc[0])):
-            sheet = sheets.read(source, replace(config, header=True), problems, names, code_page)
-    if not sheet.has_header and "columns" in table and not (set(names) <= set(sheet.frame.columns) and not by_position):
+        # A run that was trained with no header expects none, unless the file begins with the names that we gave.
+        expects_none = config.header is None and table.get("header") is False
+        sheet = sheets.read(
+            source, replace(config, header=False) if expects_none else config, problems, names, code_page
+        )
+        if expects_none and set(names) <= set(map(str, sheet.frame.iloc[0])):
+            sheet = sheets.read(source, config, problems, names, code_page)
+    if not sheet.has_header and "columns" in table:
         _name_by_position(sheet, table)
     return sheet
-
-
-def _header(config: DataConfig, by_position: bool) -> bool | int | None:
-    return False if config.header is None and by_position else config.header
 
 
 def _name_by_position(sheet: Sheet, table: dict[str, Any]) -> None:
