@@ -151,6 +151,6 @@ class Halving:
 def _none_can_be_built(first: Trial) -> InputError:
     message = f"No trial can be built. With {describe(first.options)}: {first.error}"
     fractions = [key for key, value in first.options.items() if key.startswith("model.") and isinstance(value, float)]
-    if fractions and first.error.startswith("TypeError"):
-        message += f"\nAn interval gives fractions. For whole numbers write a range: '{fractions[-1]}=range(16,65)'."
+    if fractions and "Error: " in first.error:  # the model itself raised
+        message += f"\nIf it needs a whole number, write a range: '{fractions[-1]}=range(16,65)'."
     return InputError(message)
