@@ -140,7 +140,8 @@ def _range(key: str, value: str, maybe_own: set[str]) -> Choice | Interval | Non
     if unknown := set(getattr(sweep, "tags", ())) - {"log"}:
         raise _refusal(key, f"has the tag {min(unknown)!r}, and the only tag is log")
     if isinstance(sweep, IntervalSweep):
-        return _interval(key, sweep.start, sweep.end, "log" in sweep.tags)
+        ends: Any = sweep.start, sweep.end
+        return _interval(key, ends[0], ends[1], "log" in sweep.tags)
     if isinstance(sweep, RangeSweep):
         return _stepped(key, sweep)
     if not isinstance(sweep, ChoiceSweep):
@@ -166,7 +167,7 @@ def _interval(key: str, low: float, high: float, log: bool) -> Interval:
     return Interval(low, high, log, whole=isinstance(low, int))
 
 
-def _stepped(key: str, sweep: RangeSweep) -> Choice | Interval:
+def _stepped(key: str, sweep: Any) -> Choice | Interval:
     numbers = sweep.start, sweep.stop, sweep.step
     if not sweep.step or not all(map(math.isfinite, numbers)):
         raise _refusal(key, "needs finite ends and a step other than 0")

@@ -64,11 +64,12 @@ def measure(config: Config, options: Options, data: Data) -> tuple[int, int]:
     *inputs, target = data.train.take(torch.arange(min(len(data.train), config.train.batch_size)))
     saved: dict[int, int] = {}
 
-    def note(tensor: Tensor) -> None:
+    def note(tensor: Tensor) -> Tensor:
         if tensor.layout == torch.strided:
             saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
 
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda _: None):
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         output = made(*inputs)
     if build.objective(config, data.facts).checked(output, len(target)).dim() == 3:
         raise InputError(

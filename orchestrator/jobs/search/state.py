@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
 
@@ -79,4 +79,4 @@ class State:
     @staticmethod
     def load(dumped: dict[str, Any]) -> "State":
         trials = [Trial(**trial | {"fits": [Fit(**fit) for fit in trial["fits"]]}) for trial in dumped["trials"]]
-        return State(**dumped | {"trials": trials})
+        return replace(State(**dumped), trials=trials)
