@@ -79,6 +79,8 @@ def _converted(kind: type, values: dict[str, Any], prefix: str) -> dict[str, Any
             as_typed[key] = value  # OmegaConf would interpolate it again
         else:
             converted[key] = value
+    if not converted:
+        return as_typed
     try:
         merged: Any = OmegaConf.to_container(OmegaConf.merge(OmegaConf.structured(kind), converted))
     except OmegaConfBaseException as error:

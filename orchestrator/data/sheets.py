@@ -50,8 +50,8 @@ class Sheet:
 
     def __str__(self) -> str:
         mark = ", decimal commas" if self.decimal == "," else ""
-        rows = len(self.frame) + self.skipped
-        return f"Read {self.path} as {self.form}{mark}: {rows:,} rows, {self.frame.shape[1]:,} columns."
+        rows, width = len(self.frame) + self.skipped, len(self.frame.columns)
+        return f"Read {self.path} as {self.form}{mark}: {rows:,} rows, {width:,} column{'s' * (width > 1)}."
 
 
 def read(
