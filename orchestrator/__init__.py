@@ -1,16 +1,21 @@
 """Write the for loop over sub-networks; it runs fused and placed, with the loop's gradients."""
 
+import sys
 from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.errors import OrchestratorError
 
 if TYPE_CHECKING:
+    from orchestrator.capture.function import capture
     from orchestrator.containers.ensemble import Ensemble, Split
     from orchestrator.containers.routed import Routed
     from orchestrator.containers.sharded import Sharded
+    from orchestrator.jobs.load import load
     from orchestrator.optim.clip import clip_grad_norm_
     from orchestrator.optim.groups import per_member
+    from orchestrator.optim.lerp import lerp_
     from orchestrator.optim.optimizer import optimizer
     from orchestrator.placement.explain import explain
     from orchestrator.placement.place import place
@@ -24,8 +29,11 @@ __all__ = [
     "Routed",
     "Sharded",
     "Split",
+    "capture",
     "clip_grad_norm_",
     "explain",
+    "lerp_",
+    "load",
     "optimizer",
     "per_member",
     "place",
@@ -40,6 +48,9 @@ _HOMES = {
     "Routed": "containers.routed",
     "Sharded": "containers.sharded",
     "clip_grad_norm_": "optim.clip",
+    "capture": "capture.function",
+    "lerp_": "optim.lerp",
+    "load": "jobs.load",
     "per_member": "optim.groups",
     "optimizer": "optim.optimizer",
     "explain": "placement.explain",
@@ -47,6 +58,16 @@ _HOMES = {
     "predict": "placement.predict",
     "verify": "placement.verify",
 }
+
+
+class _Package(ModuleType):
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Importing the subpackage `capture` would otherwise put it in the place of the function.
+        if not (name in _HOMES and isinstance(value, ModuleType)):
+            super().__setattr__(name, value)
+
+
+sys.modules[__name__].__class__ = _Package
 
 
 def __getattr__(name: str) -> Any:

@@ -16,6 +16,10 @@ class FusionError(OrchestratorError):
     """Members cannot run fused, or their fused result is not the loop's."""
 
 
+class CaptureError(OrchestratorError):
+    """A step cannot be recorded, or its replay cannot go on."""
+
+
 class PlacementError(OrchestratorError):
     """A placement cannot be had, or cannot do what was asked of it."""
 

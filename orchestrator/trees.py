@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
+from orchestrator.compat.dispatch import pytree
 from orchestrator.errors import InputError
 
 _PLAIN = frozenset((bool, int, float, str, bytes, range))

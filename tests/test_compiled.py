@@ -66,7 +66,7 @@ def test_random_shapes_and_strides_give_exactly_the_loops_numbers(dtype):
 
 @pytest.mark.parametrize("kind", [orc.Ensemble, orc.Routed])
 def test_the_number_of_threads_changes_no_bit(kind):
-    assert all(native.thread_pool())
+    assert native.thread_pool().parallel
     model, found = kind([mlp(20, 40, 40, 3).float() for _ in range(7)]), []
     args = (torch.randn(300, 20), ids(300).square() // 7)[: 1 + (kind is orc.Routed)]
     try:

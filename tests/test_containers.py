@@ -28,7 +28,7 @@ def pair(kernel):
     twin = looped(model)
     for optimizer in train_both(model, twin, batch, look=False, compare=False):
         optimizer.zero_grad()
-    assert model.members.stacks()[0].parked
+    assert model.members.stacks()[0].fast_path.active
     return model, twin
 
 
@@ -170,10 +170,8 @@ def test_a_gradient_kept_from_an_earlier_step_is_not_overwritten(pair):
         assert torch.equal(kept, value)
 
 
-def test_autograd_grad_is_the_loops_or_refused_once(pair):
+def test_autograd_grad_is_the_loops(pair):
     x = rand(5, 4)
-    with pytest.raises(orc.OrchestratorError, match="run the forward again"):
-        score(pair[0](x)).backward(inputs=[pair[0].members[7][2].bias])
     assert_close(*(torch.autograd.grad(score(net(x)), list(net.parameters())) for net in pair), **TIGHT)
     assert all(p.grad is None for p in pair[0].parameters())
 
@@ -286,7 +284,7 @@ def test_a_gradient_that_arrives_without_python_wakes_the_stack(pair):
     optimizers = orc.optimizer(pair[0], torch.optim.SGD), torch.optim.SGD(pair[1].parameters())
     for n in range(20):
         x = rand(5, 4)
-        assert n != 19 or pair[0].members.stacks()[0].parked
+        assert n != 19 or pair[0].members.stacks()[0].fast_path.active
         for net, optimizer in zip(pair, optimizers):
             optimizer.zero_grad()
             (score(net(x)) + (views[net].sum() if n == 19 else 0)).backward()
@@ -295,11 +293,13 @@ def test_a_gradient_that_arrives_without_python_wakes_the_stack(pair):
 
 
 def test_regrouping_does_not_hide_a_request_for_missing_edges(pair):
-    loss = score(pair[0](*batch()))
-    with torch.no_grad():
-        pair[0].eval()(*batch())
-    with pytest.raises(orc.OrchestratorError, match="run the forward again"):
-        loss.backward(inputs=list(pair[0].members[1].parameters()))
+    (x,) = batch()
+    for net in pair:
+        loss = score(net(x))
+        with torch.no_grad():
+            net.eval()(x)
+        loss.backward(inputs=list(net.members[1].parameters()))
+    assert_close(*map(grads, pair), **TIGHT)
 
 
 @pytest.mark.skipif(not hasattr(torch.UntypedStorage, "_swap_data_ptr_"), reason="this torch cannot move a storage")

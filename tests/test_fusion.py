@@ -13,9 +13,11 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import orchestrator as orc
-from orchestrator.analysis import equivalence, stamps
+from orchestrator.analysis import equivalence
 from orchestrator.analysis.signature import ModuleSignature
-from orchestrator.kernels import general
+from orchestrator.call import Call
+from orchestrator.kernels import vmap
+from orchestrator.kernels.interface import Layout
 
 
 @pytest.mark.parametrize("split", [False, True])
@@ -178,12 +180,11 @@ EDITS = {
 
 @pytest.mark.parametrize("edit", EDITS)
 @pytest.mark.parametrize("parked", [False, True])
-def test_a_change_to_one_member_is_noticed(edit, parked, monkeypatch):
-    monkeypatch.setattr(stamps, "_WORKS", stamps._WORKS and parked)  # both ways of watching attributes
+def test_a_change_to_one_member_is_noticed(edit, parked):
     model = orc.Ensemble([scaled() for _ in range(4)])
     twin = looped(model)
     train_both(model, twin, lambda: (rand(5, 4),), look=not parked, compare=False)
-    assert model.stacks()[0].parked == parked
+    assert model.stacks()[0].fast_path.active == parked
     for net in (model, twin):
         EDITS[edit](net[2])
     train_both(model, twin, lambda: (rand(5, 4),))
@@ -353,9 +354,9 @@ def test_the_check_in_float64_forgives_rounding_and_covers_every_member(wrong, s
 
     def fused(columns, call, size):
         sizes.append(size)
-        y = general.run(signatures[0], columns, call, size)
+        y = vmap.run(signatures[0], columns, call, Layout(size))
         return y + 1 if y.dtype == torch.float32 else y + (columns[1][:, 0] == marked).view(-1, *[1] * (y.dim() - 1))
 
     with nullcontext() if wrong is None else pytest.raises(equivalence.Differs):
-        equivalence.check(signatures, general.Call((torch.randn(9, 3, 3),), {}, split), fused)
+        equivalence.check(signatures, Call((torch.randn(9, 3, 3),), {}, split), fused)
     assert max(sizes[1:]) == 2

@@ -93,7 +93,7 @@ def test_an_edit_through_a_kept_state_dict_counts_while_parked(member):
         return (x,)
 
     train_both(model, twin, batch, steps=8, look=False, compare=False)
-    assert model.stacks()[0].parked
+    assert model.stacks()[0].fast_path.active
     loss = score(model(x))
     assert_close(loss, score(twin(x)), **TIGHT)
     batch()

@@ -5,7 +5,6 @@ of the one before. Whatever else the forward tries (a shape, a branch on a value
 the member goes to the general kernel. Tracing costs microseconds, so a user's own forward is traced at every call.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -13,9 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from orchestrator.analysis.signature import ModuleSignature
-
-aten = torch.ops.aten
-_relu_backward = aten.threshold_backward.default
+from orchestrator.analysis.substitution import Rates
 
 
 class Linear(NamedTuple):
@@ -24,7 +21,7 @@ class Linear(NamedTuple):
 
 
 class Dropout(NamedTuple):
-    p: float
+    p: float | Rates
 
 
 class Activation(NamedTuple):
@@ -37,54 +34,9 @@ class Chain(NamedTuple):
     steps: tuple[Linear | Dropout | Activation, ...]
 
 
-class Formula(NamedTuple):
-    """An activation: out of place, in place if its derivative can be had from the result, and that derivative."""
-
-    apply: Callable[..., Tensor]
-    apply_: Callable[..., Tensor] | None
-    derivative: Callable[..., Tensor]
-
-
-FORMULAS = {
-    "relu": Formula(lambda x, _: x.relu(), lambda x, _: x.relu_(), lambda g, y, _: _relu_backward(g, y, 0)),
-    "tanh": Formula(lambda x, _: x.tanh(), lambda x, _: x.tanh_(), lambda g, y, _: aten.tanh_backward.default(g, y)),
-    "sigmoid": Formula(
-        lambda x, _: x.sigmoid(), lambda x, _: x.sigmoid_(), lambda g, y, _: aten.sigmoid_backward.default(g, y)
-    ),
-    "silu": Formula(lambda x, _: F.silu(x), None, lambda g, x, _: aten.silu_backward.default(g, x)),
-    "gelu": Formula(
-        lambda x, how: F.gelu(x, approximate=how),
-        None,
-        lambda g, x, how: aten.gelu_backward.default(g, x, approximate=how),
-    ),
-    "leaky_relu": Formula(F.leaky_relu, None, lambda g, x, slope: aten.leaky_relu_backward.default(g, x, slope, False)),
-    "elu": Formula(F.elu, None, lambda g, x, alpha: aten.elu_backward.default(g, alpha, 1, 1, False, x)),
-}
-
-
-def mask_for(x: Tensor, step: Dropout) -> Tensor:
-    return torch.empty_like(x).bernoulli_(1 - step.p).div_(1 - step.p)
-
-
-def elementwise(step: Dropout | Activation, x: Tensor, saved: list[Tensor]) -> Tensor:
-    """Apply `step`, in place if it can, and append to `saved` the one tensor that its derivative needs."""
-    if isinstance(step, Dropout):
-        saved.append(mask_for(x, step))
-        return x * saved[-1]
-    formula = FORMULAS[step.name]
-    if formula.apply_ is None:
-        saved.append(x)
-        return formula.apply(x, step.option)
-    saved.append((formula.apply if x is saved[-1] else formula.apply_)(x, step.option))
-    return saved[-1]
-
-
-def elementwise_derivative(step: Dropout | Activation, grad: Tensor, saved: Tensor) -> Tensor:
-    return grad * saved if isinstance(step, Dropout) else FORMULAS[step.name].derivative(grad, saved, step.option)
-
-
+ACTIVATIONS = ("relu", "tanh", "sigmoid", "silu", "gelu", "leaky_relu", "elu", "celu")
 _STOCK = {nn.Sequential, nn.Linear, nn.Identity, nn.Flatten, nn.Dropout}
-_STOCK |= {nn.ReLU, nn.Tanh, nn.Sigmoid, nn.SiLU, nn.GELU, nn.LeakyReLU, nn.ELU}
+_STOCK |= {nn.ReLU, nn.Tanh, nn.Sigmoid, nn.SiLU, nn.GELU, nn.LeakyReLU, nn.ELU, nn.CELU}
 
 
 class _NotAChain(BaseException):
@@ -95,18 +47,18 @@ class _Value:
     """The stand-in for the tensor that flows through a member."""
 
     def __init__(self, tracer: "_Tracer") -> None:
-        self._tracer = tracer
+        self.tracer = tracer
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> "_Value":
         if not args or not isinstance(args[0], _Value) or func not in _OPERATORS:
             raise _NotAChain
-        return args[0]._tracer.call(_OPERATORS[func], *args, **kwargs or {})
+        return args[0].tracer.call(_OPERATORS[func], *args, **kwargs or {})
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("relu", "tanh", "sigmoid", "flatten"):
             raise _NotAChain
-        return lambda *args, **kwargs: self._tracer.call(name, self, *args, **kwargs)
+        return lambda *args, **kwargs: self.tracer.call(name, self, *args, **kwargs)
 
     def __bool__(self, *_: Any) -> bool:
         raise _NotAChain
@@ -114,7 +66,7 @@ class _Value:
     __eq__ = __ne__ = __bool__
 
 
-_OPERATORS: dict[Any, str] = {getattr(F, name): name for name in (*FORMULAS, "linear", "dropout")}
+_OPERATORS: dict[Any, str] = {getattr(F, name): name for name in (*ACTIVATIONS, "linear", "dropout")}
 _OPERATORS |= {getattr(torch, name): name for name in ("relu", "tanh", "sigmoid", "flatten")}
 
 
@@ -133,7 +85,7 @@ class _Tracer:
     def call(self, name: str, value: _Value, *args: Any, inplace: bool = False, **kwargs: Any) -> _Value:
         if value is not self.latest or _modes() != self.modes:
             raise _NotAChain
-        if name in FORMULAS:
+        if name in ACTIVATIONS:
             options = [*args, *kwargs.values()]
             if not self.steps or len(options) > 1 or "out" in kwargs:
                 raise _NotAChain
@@ -148,10 +100,10 @@ class _Tracer:
             raise _NotAChain
         self.steps.append(Linear(self.position[id(weight)], None if bias is None else self.position[id(bias)]))
 
-    def dropout(self, p: float = 0.5, training: bool = True) -> None:
-        if not self.steps or not 0 <= p < 1:
+    def dropout(self, p: float | Rates = 0.5, training: bool = True) -> None:
+        if not self.steps or not (isinstance(p, Rates) or 0 <= p < 1):
             raise _NotAChain
-        if training and p:
+        if training and p != 0:
             self.steps.append(Dropout(p))
 
     def flatten(self, start_dim: int = 0, end_dim: int = -1) -> None:

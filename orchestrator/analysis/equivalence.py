@@ -11,14 +11,16 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from orchestrator import trees
-from orchestrator.analysis.signature import ModuleSignature, Unfusable
+from orchestrator.analysis.signature import ModuleSignature, Unfusable, bytes_of
+from orchestrator.analysis.substitution import standing_in
 from orchestrator.analysis.watch import PythonWatch
 from orchestrator.call import Call
-from orchestrator.kernels import recurrent
-from orchestrator.kernels.general import standing_in
-from orchestrator.kernels.rules import DROPOUTS
+from orchestrator.compat.autograd import is_custom_function
+from orchestrator.compat.tensors import version
 from orchestrator.randomness import RandomState
 
+DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout)
+RECURRENT_LAYERS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 EDITS_INPUT = "edits its input in place"
 KEEPS_STATE = "changes its own attributes in forward"
 PYTHON_RANDOM = "draws random numbers from Python or NumPy in forward"
@@ -27,7 +29,7 @@ _TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-4, torch.bfloat16: 0.25, t
 
 
 class LoopRaised(Exception):
-    """The member itself raised, so the trial says nothing about fusing."""
+    """The member itself raised, so the check says nothing about fusing."""
 
 
 class DeterministicMode(TorchFunctionMode):
@@ -36,7 +38,7 @@ class DeterministicMode(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
         if func in DROPOUTS:
-            kwargs["training"] = False
+            kwargs |= {"training": False, "p": 0.0}
         elif func in (torch.randn_like, torch.rand_like):
             return torch.full_like(args[0], 0.25, **kwargs)
         elif func in (torch.randn, torch.rand) and "generator" not in kwargs:
@@ -45,7 +47,7 @@ class DeterministicMode(TorchFunctionMode):
             args, kwargs = (_zeroed(args, 4), kwargs) if len(args) > 4 else (args, kwargs | {"dropout_p": 0.0})
         elif func is F.multi_head_attention_forward:
             args = _zeroed(args, 10)
-        elif func in recurrent.LAYERS:
+        elif func in RECURRENT_LAYERS:
             args = _zeroed(args, 5 if isinstance(args[3], bool) else 6)
         return func(*args, **kwargs)
 
@@ -144,6 +146,22 @@ def check(
         raise Differs(difference) from None
 
 
+@contextmanager
+def _with_shared_copies(signature: ModuleSignature, cast: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """A group calls a shared layer once where the loop calls it M times, so that layer must not change."""
+    originals = [table[name] for table, name in signature.shared_homes]
+    given = [cast(tensor.detach().clone()) for tensor in originals]
+    for (table, name), copy in zip(signature.shared_homes, given):
+        table[name] = copy
+    try:
+        yield
+        if any(bytes_of(copy) != bytes_of(cast(original)) for copy, original in zip(given, originals)):
+            raise Unfusable("updates a layer that it shares with other members")
+    finally:
+        for (table, name), original in zip(signature.shared_homes, originals):
+            table[name] = original
+
+
 def _in_float64(tensor: Tensor) -> Tensor:
     return tensor.double() if tensor.is_floating_point() else tensor
 
@@ -159,6 +177,7 @@ def _compare(
         torch.set_grad_enabled(differentiate),
         torch.autograd.graph.saved_tensors_hooks(Tensor.detach, _itself),  # out of an enclosing checkpoint's sight
         DeterministicMode(),
+        _with_shared_copies(signatures[0], cast),
     ):
         trainable = len(signatures[0].trainable)
         _run_member(signatures[0], call, 0, state, cast)
@@ -218,7 +237,7 @@ def _run_member(
             output = signature.member(*args, **kwargs)
         except Exception as error:
             raise LoopRaised from error
-    if any(tensor._version for tensor in trees.tensors((args, kwargs))):
+    if any(version(tensor) for tensor in trees.tensors((args, kwargs))):
         raise Unfusable(EDITS_INPUT)
     if alone.changed():
         raise Unfusable(KEEPS_STATE)
@@ -241,7 +260,7 @@ def _has_custom_function(output: Any) -> bool:
     while waiting:
         node = waiting.pop()
         if node is not None and node not in seen:
-            if isinstance(node, torch.autograd.function.BackwardCFunction):
+            if is_custom_function(node):
                 return True
             seen.add(node)
             waiting += [following for following, _ in node.next_functions]

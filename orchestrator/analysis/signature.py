@@ -1,7 +1,7 @@
 """What a member is made of, and a key that is equal only for members that look alike.
 
 One member's Python stands in for its whole group. So the key holds everything that Python can read from the member:
-exact types, attribute values, shapes, dtypes, devices, `training` and `requires_grad`.
+exact types, attribute values, shapes, dtypes, devices, `training`, and which parameters are trained.
 """
 
 import functools
@@ -9,6 +9,7 @@ import hashlib
 import logging
 import random
 import types
+from collections.abc import Callable, Collection
 from enum import Enum
 from pathlib import PurePath
 from typing import Any
@@ -17,10 +18,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from orchestrator.storage.intercept import is_parked
+from orchestrator.compat import modules as compat
+from orchestrator.compat.modules import HOOKS, RNN_CACHES
+from orchestrator.compat.tensors import have_hooks
 
-HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-RNN_CACHES = ("_flat_weights", "_flat_weight_refs")
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
 _VALUES = (bool, int, float, complex, str, bytes, range, Enum, PurePath, torch.dtype, torch.device, np.generic)
 _BY_IDENTITY = (type, types.ModuleType, types.BuiltinFunctionType, types.MethodDescriptorType, logging.Logger)
@@ -39,12 +40,20 @@ class Holder:
 class ModuleSignature:
     """One member's modules and tensors, in an order that is the same for look-alikes."""
 
-    def __init__(self, member: nn.Module) -> None:
+    def __init__(
+        self,
+        member: nn.Module,
+        is_trained: Callable[[Tensor], bool] = lambda tensor: tensor.requires_grad,
+        shared: Collection[int] = (),
+    ) -> None:
+        """`shared` are the ids of frozen tensors that other members hold too, and which stay where they are."""
         self.member = member
         self.paths = dict(member.named_modules())
         self.modules = list(self.paths.values())
         self.trainable: list[Tensor] = []
         self.constant: list[Tensor] = []  # frozen parameters and buffers
+        self.shared: list[Tensor] = []
+        self.dropouts = [module for module in self.modules if type(module) is nn.Dropout]
         self.mutable: list[Any] = []  # lists, sets and dicts among the attributes
         self.plain_tensors: list[Tensor] = []
         self.arrays: list[np.ndarray] = []
@@ -56,19 +65,22 @@ class ModuleSignature:
         homes = [
             (table, name, tensor, path)
             for path, module in self.paths.items()
-            for table in (module._parameters, module._buffers)
+            for table in (compat.own_parameters(module), compat.own_buffers(module))
             for name, tensor in table.items()
             if tensor is not None
         ]
         for _, name, tensor, path in homes:
             if id(tensor) not in self._tensor_names:
-                if is_parked(tensor):
-                    tensor.report_use("value")
                 self._tensor_names[id(tensor)] = f"{path}.{name}".lstrip(".")
-                (self.trainable if tensor.requires_grad else self.constant).append(tensor)
+                if id(tensor) in shared:
+                    self.shared.append(tensor)
+                else:
+                    (self.trainable if is_trained(tensor) else self.constant).append(tensor)
         self.tensors = self.trainable + self.constant
         self.position = {id(tensor): k for k, tensor in enumerate(self.tensors)}
-        self.homes: list[tuple[Any, str, int]] = [(table, name, self.position[id(t)]) for table, name, t, _ in homes]
+        self.homes = [(table, name, self.position[id(t)]) for table, name, t, _ in homes if id(t) not in shared]
+        self.shared_homes = [(table, name) for table, name, t, _ in homes if id(t) in shared]
+        self.rate_entries = {f"`{self._names[id(module)]}.p`".replace("`.", "`") for module in self.dropouts}
         self._describe_all()
 
     def name(self, tensor: Tensor) -> str:
@@ -83,18 +95,21 @@ class ModuleSignature:
             if isinstance(module, Holder):
                 self._refuse(f"holds a container ({where}), which fuses its own members")
                 return
-            if isinstance(module, torch.jit.ScriptModule) or module._compiled_call_impl is not None:
+            if isinstance(module, torch.jit.ScriptModule) or compat.is_compiled(module):
                 self._refuse(f"is compiled or scripted ({where})")
                 return
             if any(getattr(module, hooks) for hooks in HOOKS):
                 self._refuse(f"has a hook on {where}, which must see this member's own values")
             prefix = f"{path}." if path else ""
-            self.key[f"the type of {where}"] = type(module)
-            self.key[f"the layers of {where}"] = tuple((n, self._names.get(id(m))) for n, m in module._modules.items())
+            self.key[f"the type of {where}"] = _type_of(module)
+            self.key[f"the layers of {where}"] = tuple(
+                (name, self._names.get(id(child))) for name, child in compat.children(module).items()
+            )
             for name, value in vars(module).items():
                 if name not in _BOOKKEEPING and not (name in RNN_CACHES and isinstance(module, nn.RNNBase)):
                     self.key[f"`{prefix}{name}`"] = self._describe(value, prefix + name, 0)
         self.key["which weights are tied or frozen"] = tuple((name, k) for _, name, k in self.homes)
+        self.key["which frozen weights it shares"] = tuple((self.name(t), id(t)) for t in self.shared)
         for tensor in self.tensors:
             self._describe_own(tensor)
         if len({(tensor.dtype, tensor.device) for tensor in self.trainable}) > 1:
@@ -106,23 +121,19 @@ class ModuleSignature:
             self._refuse("has a lazy layer that has not run yet")
             return
         # Out-of-tree devices implement their tensors as subclasses.
-        ordinary = (
-            type(tensor) in (nn.Parameter, Tensor) or is_parked(tensor) or tensor.device.type not in ("cpu", "cuda")
-        )
+        ordinary = type(tensor) in (nn.Parameter, Tensor) or hasattr(type(tensor), "stacked")
+        ordinary = ordinary or tensor.device.type not in ("cpu", "cuda")
         if not ordinary or tensor.layout != torch.strided or tensor.is_meta or tensor.is_quantized:
             self._refuse(f"holds `{name}`, which is not an ordinary dense tensor")
         elif tensor.requires_grad and not isinstance(tensor, nn.Parameter):
             self._refuse(f"holds `{name}`, which needs a gradient but is not a Parameter")
         elif tensor.device.type == "cpu" and tensor.is_shared():
             self._refuse(f"keeps `{name}` in memory that other processes share")
-        elif tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
+        elif have_hooks([tensor]):
             self._refuse(f"has a gradient hook on `{name}`")
-        self.key[f"the shape, dtype, device or requires_grad of `{name}`"] = (
-            tensor.shape,
-            tensor.dtype,
-            tensor.device,
-            tensor.requires_grad,
-        )
+        self.key[f"the shape of `{name}`"] = tensor.shape
+        trained = self.position[id(tensor)] < len(self.trainable)
+        self.key[f"the dtype, device or requires_grad of `{name}`"] = tensor.dtype, tensor.device, trained
 
     def _describe(self, value: Any, name: str, depth: int) -> Any:
         if value is None or isinstance(value, _VALUES):
@@ -171,10 +182,20 @@ class ModuleSignature:
         if id(value) in self.position or value.requires_grad or value.layout != torch.strided or value.is_meta:
             self._refuse(f"keeps a parameter, a buffer or a computed tensor in the plain attribute `{name}`")
             return None
-        if not value.is_inference():
-            self.plain_tensors.append(value)
-        raw = value.cpu().contiguous().view(-1).view(torch.uint8).numpy()
-        return value.shape, value.dtype, value.device, hashlib.sha256(raw.data).digest()
+        self.plain_tensors.append(value)
+        return value.shape, value.dtype, value.device, hashlib.sha256(bytes_of(value)).digest()
+
+
+def bytes_of(tensor: Tensor) -> bytes:
+    copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+    return copy.view(-1).view(torch.uint8).numpy().tobytes()
+
+
+def _type_of(module: nn.Module) -> Any:
+    """Torch makes a class of its own for each layer that has a parametrization, such as weight_norm."""
+    if nn.utils.parametrize.is_parametrized(module):
+        return "parametrized", nn.utils.parametrize.type_before_parametrizations(module)
+    return type(module)
 
 
 def difference(one: ModuleSignature, other: ModuleSignature) -> str:

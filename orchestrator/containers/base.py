@@ -1,19 +1,26 @@
 """What the containers share: options, the current Execution, and finding containers in a model."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from threading import RLock
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from orchestrator.analysis.signature import Holder
+from orchestrator.compat.autograd import under_transform
+from orchestrator.compat.modules import children, feed_children_in_turn
 from orchestrator.containers.execution import Execution, Site
+from orchestrator.containers.group import Group
+from orchestrator.containers.grouping import Grouping
 from orchestrator.containers.local import LocalExecution
 from orchestrator.errors import InputError, PlacementError, one_of
 from orchestrator.storage.stack import Stack
 
 EXECUTIONS = ("auto", "loop", "fused", "streams")
+Members = Iterable[nn.Module] | Mapping[str, nn.Module] | nn.ModuleDict
+_MANY_MEMBERS = 64
+_REMEMBERED_SLICES = 8
 
 
 class Container(nn.Module, Holder):
@@ -23,12 +30,13 @@ class Container(nn.Module, Holder):
     cuda_graphs = False
     has_optimizer = False  # whether orc.optimizer was made for it
     # Caches and connections: never copied or pickled.
+    transient = ("_local", "_slices", "_turn", "remote", "site", "has_optimizer")
     _local: tuple[tuple[str, bool], LocalExecution] | None = None
     remote: Any = None
     site: Site | None = None
 
     def member_list(self) -> list[nn.Module]:
-        return list(self._modules.values())  # type: ignore[arg-type]
+        return list(children(self).values())
 
     def engine(self) -> Execution:
         if self.remote is not None:
@@ -44,7 +52,7 @@ class Container(nn.Module, Holder):
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Any:
         for stack in self.stacks():  # whoever walks the model is likely to use the Parameters, or their type
-            stack.wake()
+            stack.fast_path.leave()
         return super().named_modules(*args, **kwargs)
 
     def _dispatch(self, loop: Callable[..., Any], engine: Callable[..., Any], *args: Any) -> Any:
@@ -52,7 +60,7 @@ class Container(nn.Module, Holder):
         traced = torch.compiler.is_exporting() or torch.jit.is_tracing()
         if not traced and torch.compiler.is_compiling():
             return torch.compiler.disable(self._dispatch)(loop, engine, *args)
-        traced = traced or torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+        traced = traced or under_transform()
         if traced and self.remote is not None:
             raise PlacementError("A placed container cannot be exported, traced or transformed. Leave orc.place first.")
         if traced or (self.execution == "loop" and self.remote is None):
@@ -61,52 +69,138 @@ class Container(nn.Module, Holder):
         with vars(self).setdefault("_turn", RLock()) if self.site is None else self.site.turn:
             return engine(*args)
 
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise InputError(
+            f"torch.jit.script cannot compile a {type(self).__name__}. Use torch.jit.trace or torch.export, which "
+            "both see the plain loop; a Routed container must be in eval mode."
+        )
+
     def __getstate__(self) -> dict[str, Any]:
-        transient = ("_local", "_turn", "remote", "site", "has_optimizer")
-        return {name: value for name, value in super().__getstate__().items() if name not in transient}
+        return {name: value for name, value in super().__getstate__().items() if name not in self.transient}
 
 
 class MemberList(Container, nn.ModuleList):
-    """A container that is also the `nn.ModuleList` of its members."""
+    """A container that is also the `nn.ModuleList` of its members. Members that came in a dict keep their names."""
 
     _options: tuple[str, ...]
+    _named = False
 
-    def __init__(self, members: Iterable[nn.Module], execution: str, cuda_graphs: bool) -> None:
-        name = type(self).__name__
+    def __init__(self, members: Members, execution: str, cuda_graphs: bool) -> None:
+        kind = type(self).__name__
         one_of("execution", execution, EXECUTIONS)
-        if not isinstance(members, Iterable) or isinstance(members, nn.Sequential | dict | nn.ModuleDict):
-            raise InputError(f"{name} takes a list of modules, not one {type(members).__name__}.")
-        members = list(members)
-        for i, member in enumerate(members):
+        if not isinstance(members, Iterable) or isinstance(members, nn.Sequential):
+            raise InputError(f"{kind} takes a list of modules, or a dict of them, not one {type(members).__name__}.")
+        named = isinstance(members, Mapping | nn.ModuleDict) or getattr(members, "_named", False)
+        entries: list[tuple[Any, Any]] = list(members.items() if named else enumerate(members))  # type: ignore[union-attr]
+        for key, member in entries:
             if not isinstance(member, nn.Module):
-                raise InputError(f"Member {i} of this {name} is a {type(member).__name__}; it must be an nn.Module.")
-        nn.ModuleList.__init__(self, members)
+                raise InputError(f"Member {key} of this {kind} is a {type(member).__name__}; it must be an nn.Module.")
+        nn.ModuleList.__init__(self)
         self.execution, self.cuda_graphs = execution, cuda_graphs
+        if named:
+            self._named = True
+        for key, member in entries:
+            self._put(key if named else str(key), member)
+
+    def _put(self, name: Any, member: nn.Module) -> None:
+        if not isinstance(name, str) or not name or "." in name:
+            raise InputError(f"A member's name must be text, not empty and without a dot, but one is {name!r}.")
+        children(self)[name] = member  # not add_module, which refuses names such as "train" and "type"
+
+    def keys(self) -> list[str]:
+        return list(children(self))
+
+    def values(self) -> list[nn.Module]:
+        return self.member_list()
+
+    def items(self) -> list[tuple[str, nn.Module]]:
+        return list(children(self).items())
+
+    def __contains__(self, item: object) -> bool:
+        return item in children(self) if isinstance(item, str) else any(item is member for member in self)
+
+    def _name(self, index: Any) -> str:
+        if isinstance(index, str):
+            return index
+        return self.keys()[index] if self._named else self._get_abs_string_index(index)
 
     def __getitem__(self, index: Any) -> Any:
         if not isinstance(index, slice):
-            return super().__getitem__(index)
-        return self._with(self.member_list()[index])
+            return children(self)[self._name(index)]
+        part = self._with(self.items()[index])
+        # Slices are made anew for each call, so the engine, with its checks, is kept for them here.
+        key = tuple(map(id, part)), self.execution, self.cuda_graphs
+        known = vars(self).setdefault("_slices", {})
+        if key not in known:
+            if len(known) >= _REMEMBERED_SLICES:
+                del known[next(iter(known))]
+            known[key] = LocalExecution(self.execution, cuda_graphs=self.cuda_graphs, guest=True)
+        part._local = key[1:], known[key]
+        vars(part)["_turn"] = vars(self).setdefault("_turn", RLock())
+        return part
+
+    def __setitem__(self, index: Any, member: nn.Module) -> None:
+        if not self._named:
+            return super().__setitem__(index, member)
+        return self._put(self._name(index), member)
+
+    def __delitem__(self, index: Any) -> None:
+        if not self._named:
+            return super().__delitem__(index)
+        for name in self.keys()[index] if isinstance(index, slice) else [self._name(index)]:
+            del children(self)[name]
+        return None
+
+    def _require_numbered(self) -> None:
+        if self._named:
+            raise InputError("The members of this container have names. Add one as container[name] = member.")
+
+    def append(self, module: nn.Module) -> Self:
+        self._require_numbered()
+        return super().append(module)
+
+    def extend(self, modules: Iterable[nn.Module]) -> Self:
+        self._require_numbered()
+        return super().extend(modules)
+
+    def insert(self, index: int, module: nn.Module) -> None:
+        self._require_numbered()
+        super().insert(index, module)
 
     def __add__(self, other: Iterable[nn.Module]) -> Self:
-        return self._with([*self, *other])
+        self._require_numbered()
+        return self._with([("", member) for member in (*self, *other)])
 
-    def _with(self, members: list[nn.Module]) -> Self:
+    def __repr__(self) -> str:
+        return nn.Module.__repr__(self) if self._named else super().__repr__()
+
+    def _with(self, entries: list[tuple[str, nn.Module]]) -> Self:
         other = type(self).__new__(type(self))
+        members = dict(entries) if self._named else [member for _, member in entries]
         MemberList.__init__(other, members, self.execution, self.cuda_graphs)
         vars(other).update({name: getattr(self, name) for name in (*self._options, "training")})
         return other
 
-    def member_parameters(self) -> list[list[Tensor]]:
-        members = self.member_list()
-        if self._local is not None and (known := self._local[1].groupings.signatures(members)) is not None:
-            return [a.trainable + [t for t in a.constant if isinstance(t, nn.Parameter)] for a in known]
-        return [list(member.parameters()) for member in members]
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        if len(self) > _MANY_MEMBERS:
+            feed_children_in_turn(self, state_dict, prefix)
+
+    def latest_grouping(self) -> Grouping | None:
+        """That of the latest call in this process, if it still holds and has every member in a group."""
+        return None if self._local is None else self._local[1].groupings.latest(self.member_list())
+
+    def whole_groups(self) -> list[Group]:
+        """The groups that are a stack each, as the next call would have them. Empty if the members are not here."""
+        engine = self.engine()
+        with vars(self).setdefault("_turn", RLock()):
+            grouping = engine.grouping(self.member_list()) if isinstance(engine, LocalExecution) else None
+        return [group for group in grouping.groups if group.stack_rows is None] if grouping else []
 
     def _require_members(self) -> int:
-        if not self._modules:
+        if not len(self):
             raise InputError(f"This {type(self).__name__} has no members. Append some before calling it.")
-        return len(self._modules)
+        return len(self)
 
 
 def containers(model: nn.Module, outermost: bool = False) -> dict[str, Container]:

@@ -1,17 +1,19 @@
 """`Ensemble` and `Split`: every member is called, and the outputs are merged."""
 
-from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from orchestrator import trees
+from orchestrator import recording, trees
 from orchestrator.call import Call
 from orchestrator.containers import reference
-from orchestrator.containers.base import MemberList
+from orchestrator.containers.base import MemberList, Members
 from orchestrator.containers.execution import Piece
 from orchestrator.errors import InputError, one_of
+
+_NOTHING: Any = object()
 
 
 class Merging(MemberList):
@@ -19,7 +21,7 @@ class Merging(MemberList):
 
     def __init__(
         self,
-        members: Iterable[nn.Module] = (),
+        members: Members = (),
         *,
         merge: str = "stack",
         merge_dim: int = 0,
@@ -45,8 +47,7 @@ class Merging(MemberList):
             order = [i for piece in pieces for i in piece.members]
             if order == sorted(order):
                 return trees.combine(self._merge_axis, stacked)
-            index = torch.tensor(order).argsort()
-            return trees.combine(lambda parts: self._merge_axis([torch.cat(parts)[index]]), stacked)
+            return trees.combine(lambda parts: self._merge_axis([_in_order(torch.cat(parts), tuple(order))]), stacked)
         outputs: dict[int, Any] = {}
         for piece in pieces:
             outputs.update(zip(piece.members, _unbound(piece) if piece.stacked else [piece.output]))
@@ -69,6 +70,17 @@ class Merging(MemberList):
         return moved.flatten(dim, dim + 1) if self.merge == "cat" else moved
 
 
+def _in_order(outputs: Tensor, order: tuple[int, ...]) -> Tensor:
+    return outputs.index_select(0, _positions(order, outputs.device))
+
+
+@lru_cache(64)
+def _positions(order: tuple[int, ...], device: torch.device) -> Tensor:
+    """Kept, so that a step copies nothing from the host."""
+    with recording.paused(), torch.inference_mode(False):
+        return torch.tensor(order, device="cpu").argsort().to(device)
+
+
 def _one_shape(pieces: list[Piece]) -> bool:
     shapes = [[leaf.shape[1:] for leaf in trees.tensors(piece.output)] for piece in pieces if piece.stacked]
     return len(shapes) == len(pieces) and all(shape == shapes[0] for shape in shapes)
@@ -81,24 +93,46 @@ def _unbound(piece: Piece) -> list[Any]:
 
 
 class Ensemble(Merging):
-    """`merge([m(*args, **kwargs) for m in members])`.
+    """Every member on the same input: `merge([m(*args, **kwargs) for m in members])`.
 
-    `merge` is "stack" or "cat" along `merge_dim`, "mean", "sum" or "list". Tuples and dicts merge leaf by leaf.
+    Args:
+        members: M modules, as a list or a dict.
+        merge: "stack" or "cat" along `merge_dim`, "mean", "sum" or "list". Tuples and dicts merge leaf by leaf.
+        execution: "auto", "fused", "loop" or "streams".
+        cuda_graphs: record the members' forward and backward. `orc.capture` records the whole step instead.
+
+    Shapes:
+        If a member returns B x D, the default merge gives M x B x D.
+
+    Example:
+        >>> ensemble = orc.Ensemble([nn.Linear(8, 2) for _ in range(3)])
+        >>> ensemble(torch.randn(5, 8)).shape
+        torch.Size([3, 5, 2])
     """
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    # The first argument has a place of its own, so that torch.export's `dynamic_shapes` can name it.
+    def forward(self, first: Any = _NOTHING, /, *args: Any, **kwargs: Any) -> Any:
         self._require_members()
-        return self._dispatch(self._loop, self._run, Call(args, kwargs, False))
+        return self._dispatch(self._loop, self._run, Call(args if first is _NOTHING else (first, *args), kwargs, False))
 
 
 class Split(Merging):
-    """`merge([m(*(a[i] for a in args), **kwargs) for i, m in enumerate(members)])`.
+    """Each member on its own input: `merge([m(*(a[i] for a in args), **kwargs) for i, m in enumerate(members)])`.
 
-    Each argument is a tensor M x ... or a list of length M. Keyword arguments go to every member whole.
+    Args:
+        members, merge, merge_dim, execution, cuda_graphs: as for `Ensemble`.
+
+    Shapes:
+        Each argument is a tensor M x ... or a list of length M. Keyword arguments go to every member whole.
+
+    Example:
+        >>> branches = orc.Split([nn.Linear(8, 2) for _ in range(3)], merge="cat", merge_dim=1)
+        >>> branches(torch.randn(3, 5, 8)).shape
+        torch.Size([5, 6])
     """
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        size = self._require_members()
+    def forward(self, first: Any = _NOTHING, /, *args: Any, **kwargs: Any) -> Any:
+        size, args = self._require_members(), args if first is _NOTHING else (first, *args)
         for n, argument in enumerate(args):
             if isinstance(argument, Tensor) and argument.shape[:1] != (size,):
                 given = f"has shape {tuple(argument.shape)}"

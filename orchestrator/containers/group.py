@@ -1,4 +1,4 @@
-"""A group: look-alike members, their stack, and the choice of kernel for each kind of call."""
+"""A group: look-alike members, their stack, and whether each kind of call may run fused."""
 
 import random
 from collections.abc import Hashable, Sequence
@@ -9,21 +9,25 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Parameter
-from torch.utils.checkpoint import _StopRecomputationError
 
-from orchestrator import trees
+from orchestrator import recording, trees
 from orchestrator.analysis import chain as chains
 from orchestrator.analysis import equivalence
+from orchestrator.analysis import rows as row_analysis
+from orchestrator.analysis.chain import Chain
 from orchestrator.analysis.signature import ModuleSignature, Unfusable
+from orchestrator.analysis.substitution import Rates, with_rates
 from orchestrator.analysis.watch import PythonWatch
 from orchestrator.call import Call
-from orchestrator.kernels import general, graphs
-from orchestrator.kernels.dense import Dense
-from orchestrator.kernels.products import differentiable
-from orchestrator.kernels.reach import Reach, weights
+from orchestrator.compat.autograd import StopRecomputation
+from orchestrator.errors import InputError
+from orchestrator.kernels import products, vmap
+from orchestrator.kernels.choice import Kernels
+from orchestrator.kernels.interface import Kernel, Layout, Members
+from orchestrator.kernels.mask import GradMask
+from orchestrator.storage import memory
 from orchestrator.storage.stack import Stack
 
-COMPILED, DENSE, GENERAL = "a compiled kernel", "batched matrix products", "vmap of its own forward"
 LOOP_RAISES = "raises an exception on this input"
 _MAX_KINDS = 64
 
@@ -33,22 +37,24 @@ class Group:
         self, members: Sequence[int], signatures: Sequence[ModuleSignature], stack: Stack, cuda_graphs: bool
     ) -> None:
         self.members, self.signatures, self.stack = list(members), signatures, stack
-        self._first = signatures[0]
-        self._watch = PythonWatch([self._first])
-        self._stock = chains.is_stock(self._first)
-        self._stock_chain = chains.trace(self._first) if self._stock else None
-        self._recorder = graphs.recorder_for(stack.flat.device) if cuda_graphs else None
-        self._kernels: dict[chains.Chain, Dense] = {}
-        self._verdicts: dict[Hashable, str | None] = {}  # by kind of call: why it cannot fuse
-        trainable = len(stack.shapes)
-        self._buffers = [
-            k for k, t in enumerate(self._first.tensors) if k >= trainable and not isinstance(t, Parameter)
-        ]
+        self.template = template = signatures[0]
+        rows = [stack.row_of[id(s.tensors[0])] if s.tensors else n for n, s in enumerate(signatures)]
+        # The members' rows of the stack; None if they are all its rows, in order.
+        self.stack_rows = None if rows == list(range(stack.weights.size)) else np.array(rows)
+        self._rates = _rates(signatures, rows, stack.weights.size)
+        self.kernels = Kernels(Members(template, stack, self._rates, cuda_graphs))
+        self._watch = PythonWatch([template])
+        self._stock = chains.is_stock(template)
+        with with_rates(template, self._rates):
+            self._stock_chain = chains.trace(template) if self._stock else None
         # A trace computes nothing, so it cannot stand for a forward that may also update a buffer.
-        self._never_a_chain = bool(self._buffers)
+        self._never_a_chain = not all(isinstance(t, Parameter) for t in (*template.constant, *template.shared))
+        self._verdicts: dict[Hashable, str | None] = {}  # by kind of call: why it cannot fuse
+        self._row_facts: dict[Hashable, row_analysis.RowFacts | str] = {}
+        self._indices: dict[bytes, Tensor] = {}
 
-    def dense(self, call: Call) -> Dense | None:
-        """The chain kernel, if the members are chains and the call suits one."""
+    def chain_for(self, call: Call) -> Chain | None:
+        """The members' forward as a chain, if it is one and the call suits that."""
         if len(call.args) != 1 or call.kwargs or not isinstance(x := call.args[0], Tensor):
             return None
         chain = self._stock_chain
@@ -56,16 +62,14 @@ class Group:
             chain = self._trace()
         if chain is None or x.layout != torch.strided or x.dim() < call.split + 1 + chain.flatten or not x.numel():
             return None
-        if chain not in self._kernels:
-            if len(self._kernels) >= _MAX_KINDS:
-                self._kernels.clear()
-            self._kernels[chain] = Dense(chain, self.stack, self._recorder)
-        return self._kernels[chain]
+        return chain
 
-    def _trace(self) -> chains.Chain | None:
-        with nullcontext() if self._verdicts else equivalence.leaving_no_trace([self._first]):
+    def _trace(self) -> Chain | None:
+        first_time = nullcontext() if self._verdicts else equivalence.leaving_no_trace([self.template])
+        with recording.paused(), first_time:
             python_state = random.getstate()
-            chain = chains.trace(self._first)
+            with with_rates(self.template, self._rates):
+                chain = chains.trace(self.template)
             if chain is None or self._watch.changed() or random.getstate() != python_state:
                 self._watch.restore()
                 random.setstate(python_state)
@@ -73,27 +77,30 @@ class Group:
                 return None
         return chain
 
-    def objection(self, call: Call, rows: np.ndarray | None, dense: Dense | None) -> str | None:
+    def row_facts(self, inputs: Sequence[Tensor]) -> row_analysis.RowFacts | str:
+        """The facts if the members treat rows independently, or else why they do not."""
+        kind = tuple((x.shape[1:], x.dtype) for x in inputs), torch.is_grad_enabled()
+        if kind not in self._row_facts:
+            if len(self._row_facts) >= _MAX_KINDS:
+                self._row_facts.clear()
+            self.stack.fast_path.leave()
+            with recording.paused():
+                self._row_facts[kind] = row_analysis.analyse(self.template, inputs)
+        return self._row_facts[kind]
+
+    def objection(self, call: Call, rows: np.ndarray | None, chain: Chain | None) -> str | None:
         """Why this call cannot run fused. The first call of each kind is checked against the loop."""
-        if dense is not None and self._stock:
+        if chain is not None and self._stock:
             return None
-        kind = _kind(call, dense)
+        if self.stack.weights.ragged:
+            return "differs in width from the others, which fuse only when they are called on one tensor"
+        kind = _kind(call, chain)
         if kind not in self._verdicts:
             if len(self._verdicts) >= _MAX_KINDS:
                 return "is called in too many different ways to check each one"
-            signatures = self.signatures if rows is None else [self.signatures[row] for row in rows]
-
-            def fused(columns: Sequence[Tensor], call: Call, size: int) -> Any:
-                if dense is None:
-                    return general.run(signatures[0], columns, call, size)
-                x, leading = _as_blocks(call, dense, size)
-                steady = dense.chain._replace(
-                    steps=tuple(s for s in dense.chain.steps if type(s) is not chains.Dropout)
-                )
-                return differentiable(steady, columns, x).view(size, *leading, -1)
-
             try:
-                equivalence.check(signatures, call, fused)
+                with recording.paused():
+                    self._check(call, rows, chain)
             except torch.OutOfMemoryError:
                 raise
             except equivalence.LoopRaised:
@@ -104,59 +111,78 @@ class Group:
                 self._verdicts[kind] = None
         return self._verdicts[kind]
 
+    def _check(self, call: Call, rows: np.ndarray | None, chain: Chain | None) -> None:
+        signatures = self.signatures if rows is None else [self.signatures[row] for row in rows]
+
+        def fused(columns: Sequence[Tensor], call: Call, size: int) -> Any:
+            if chain is None:
+                with with_rates(signatures[0], self._rates):
+                    return vmap.run(signatures[0], columns, call, Layout(size))
+            x, leading = _as_blocks(call, chain, size)
+            steps = tuple(step for step in chain.steps if not isinstance(step, chains.Dropout))
+            return products.evaluate(chain._replace(steps=steps), columns, x).view(size, *leading, -1)
+
+        equivalence.check(signatures, call, fused)
+
+    def on_device(self, values: np.ndarray) -> Tensor:
+        """Kept, so that a step copies nothing from the host."""
+        key = values.tobytes()
+        if key not in self._indices:
+            if len(self._indices) >= _MAX_KINDS:
+                self._indices.clear()
+            with recording.paused(), torch.inference_mode(False):
+                self._indices[key] = memory.on_device(values.copy(), self.stack.weights.flat)
+        return self._indices[key]
+
     def run(
-        self, call: Call, rows: np.ndarray | None, dense: Dense | None, separately: bool = False
+        self, call: Call, rows: np.ndarray | None, chain: Chain | None, separately: bool = False
     ) -> tuple[Any, str]:
-        """The outputs of `rows` of the group (None for all), on axis 0 or as a list, and the kernel's name.
+        """The outputs of `rows` of the group (None for all), on axis 0 or as a list, and the kernel's description.
 
         Unfusable leaves no change.
         """
-        size = self.stack.size if rows is None else len(rows)
-        reach = Reach(self.stack, rows)
-        index = None if rows is None else torch.as_tensor(rows, device=self.stack.flat.device)
-        try:
-            if dense is None:
-                output, how = self._run_general(call, reach, index, size, separately), GENERAL
-            else:
-                x, leading = _as_blocks(call, dense, size)
-                x = reach.gate(x) if separately else x
-                if index is None and dense.compiled is not None and dense.compiled.suits(x, x.shape[1], x.shape[1]):
-                    output, how = dense.compiled(reach, x), COMPILED
-                else:
-                    (output,), how = dense(reach, [x], [index]), DENSE
-                output = output if len(leading) == 1 else output.view(size, *leading, -1)
-        except (torch.OutOfMemoryError, _StopRecomputationError):  # the second is how checkpointing ends a forward
-            raise
-        except Exception as error:
-            raise Unfusable(_in_plain_words(error)) from error
-        return reach.separate(output, size) if separately else output, how
-
-    def _run_general(self, call: Call, reach: Reach, index: Tensor | None, size: int, separately: bool) -> Any:
-        stack = self.stack
-        columns = weights(stack.port(), reach, index)
-        for k in self._buffers:  # they move on copies, which count only once the whole call has worked
-            columns[k] = columns[k].clone()
-        python_state = random.getstate()
-        try:
-            output = general.run(self._first, columns, call, size, reach.gate if separately else None)
-            if self._watch.changed():
-                raise Unfusable(equivalence.KEEPS_STATE)
-            if random.getstate() != python_state:
-                raise Unfusable(equivalence.PYTHON_RANDOM)
-        except Exception:
-            self._watch.restore()
-            random.setstate(python_state)
-            raise
-        with torch.no_grad():
-            for k in self._buffers:
-                stack.columns[k][... if index is None else index] = columns[k]
-        return reach.guarded(output)
+        if self.stack_rows is not None:
+            rows = self.stack_rows if rows is None else self.stack_rows[rows]
+        layout = Layout(len(self.members)) if rows is None else Layout(len(rows), self.on_device(rows))
+        mask, given = GradMask(self.stack, rows), call
+        mask.gated = separately
+        if chain is not None:
+            x, leading = _as_blocks(call, chain, layout.size)
+            call = Call((mask.gate(x) if separately else x,), {}, True)
+        kernel = self.kernels.choose(chain, call, layout)
+        assert kernel is not None
+        output = compute(kernel, call, layout, mask)
+        if chain is not None and len(leading) != 1:
+            output = output.view(layout.size, *leading, -1)
+        if separately:
+            output = mask.separate(output, layout.size, any(t.requires_grad for t in trees.tensors(given)))
+        return output, kernel.description
 
 
-def _as_blocks(call: Call, dense: Dense, size: int) -> tuple[Tensor, Sequence[int]]:
+def compute(kernel: Kernel, call: Call, layout: Layout, mask: GradMask) -> Any:
+    """Raises Unfusable where the kernel fails, so that the loop can run and raise what it would."""
+    try:
+        return kernel(call, layout, mask)
+    except (torch.OutOfMemoryError, StopRecomputation, InputError):
+        raise
+    except Exception as error:
+        raise Unfusable(_in_plain_words(error)) from error
+
+
+def _rates(signatures: Sequence[ModuleSignature], rows: Sequence[int], size: int) -> dict[int, Rates]:
+    """For each dropout layer whose rate differs between the members."""
+    found = {}
+    for n, layers in enumerate(zip(*(signature.dropouts for signature in signatures))):
+        if any(layer.p != layers[0].p for layer in layers):
+            by_row = {row: layer.p for row, layer in zip(rows, layers)}
+            found[n] = Rates([by_row.get(row, 0.0) for row in range(size)])
+    return found
+
+
+def _as_blocks(call: Call, chain: Chain, size: int) -> tuple[Tensor, Sequence[int]]:
     """The input as M x B x features, and the axes that B stands for."""
     x = call.args[0]
-    if dense.chain.flatten:
+    if chain.flatten:
         x = x.flatten(1 + call.split)
     leading = x.shape[call.split : -1]
     if len(leading) != 1:
@@ -164,19 +190,17 @@ def _as_blocks(call: Call, dense: Dense, size: int) -> tuple[Tensor, Sequence[in
     return (x if call.split else x.expand(size, -1, -1)), leading
 
 
-def _kind(call: Call, dense: Dense | None) -> Any:
+def _kind(call: Call, chain: Chain | None) -> Any:
     """What may send a forward down another path, short of the values and sizes of tensors."""
     leaves = [leaf for argument in (*call.args, *call.kwargs.values()) for leaf in trees.flatten(argument)[0]]
-    described = tuple(
-        (leaf.dim(), leaf.dtype, leaf.requires_grad, leaf.numel() == 0)
-        if isinstance(leaf, Tensor)
-        else leaf
-        if leaf is None or isinstance(leaf, bool | str)
-        else type(leaf)
-        for leaf in leaves
-    )
     modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
-    return described, tuple(call.kwargs), call.split, modes, dense and dense.chain
+    return tuple(map(_kind_of_leaf, leaves)), tuple(call.kwargs), call.split, modes, chain
+
+
+def _kind_of_leaf(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return leaf.dim(), leaf.dtype, leaf.requires_grad, leaf.numel() == 0
+    return leaf if leaf is None or isinstance(leaf, bool | str) else type(leaf)
 
 
 def _in_plain_words(error: Exception) -> str:
@@ -189,5 +213,7 @@ def _in_plain_words(error: Exception) -> str:
         )
     if "autograd.Function" in text:
         return "uses a custom autograd.Function"
+    if "Rates" in text or "rates differ" in text:
+        return "reads the rate of a dropout layer, which differs between the members"
     first_line = text.partition("\n")[0][:200]
     return f"uses an operation that cannot be batched ({type(error).__name__}: {first_line})"

@@ -1,149 +1,236 @@
 """Sorting a container's members into groups, and keeping that up to date."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from operator import is_
 
 from torch import Tensor, nn
 
+from orchestrator import recording
+from orchestrator.analysis import partition
 from orchestrator.analysis.signature import ModuleSignature, difference
 from orchestrator.analysis.watch import PythonWatch, TensorWatch
+from orchestrator.compat.modules import HOOKS, inside_functional_call
+from orchestrator.compat.tensors import have_hooks
+from orchestrator.containers import policy
 from orchestrator.containers.group import Group
-from orchestrator.storage.stack import Stack
+from orchestrator.storage import memory
+from orchestrator.storage.intercept import quietly, settle
+from orchestrator.storage.stack import Stack, stack_of
 
 _REMEMBERED = 4  # groupings, so that going between train and eval does not repeat the checks
 _MAX_CHURN = 8  # calls in a row that needed a new grouping, which costs more than the loop
+_FIRST_PAUSE = 256  # calls in the loop after that, before fusing is tried again; doubled each time
+_PINNED = (
+    "shares the memory of `{}` with a tensor or array that could not follow it into a stack; "
+    "to fuse, drop that, or give the weight its own memory with `p.data = p.data.clone()`"
+)
+
+
+@dataclass(frozen=True)
+class Options:
+    cuda_graphs: bool = False
+    forced: bool = False  # fuse even where the loop is faster
+    lone: bool = False  # may one member be a group?
+    guest: bool = False  # a slice, which gives up its members to any other container
+
+
+def _is_trained(tensor: Tensor) -> bool:
+    """A parameter that is frozen for a while keeps its place in the buffer, so that freezing regroups nothing."""
+    return tensor.requires_grad or ((stack := stack_of(tensor)) is not None and id(tensor) in stack.trainable_ids)
+
+
+class Survey:
+    """The members' signatures, the stacks that they are in, and what keeps some from being moved."""
+
+    def __init__(self, members: Sequence[nn.Module]) -> None:
+        shared = partition.shared_constants(members)
+        self.signatures = signatures = [ModuleSignature(member, _is_trained, shared) for member in members]
+        self.reasons = {i: s.reason for i, s in enumerate(signatures) if s.reason} | partition.tied(signatures)
+        usable = {i: s for i, s in enumerate(signatures) if i not in self.reasons}
+        homes = {i: _home(s) for i, s in usable.items()}
+        whole = {stack for stack in set(homes.values()) if stack is not None and not stack.detached()}
+        self.homes = {i: stack for i, stack in homes.items() if stack is not None and stack in whole}
+        pinned = memory.pinned([tensor for s in usable.values() for tensor in s.tensors])
+        self.pinned = {
+            i: _PINNED.format(s.name(tensor)) for i, s in usable.items() for tensor in s.tensors if id(tensor) in pinned
+        }
+
+
+def _home(signature: ModuleSignature) -> Stack | None:
+    """The stack that has exactly this member's tensors as a row."""
+    stack = stack_of(signature.tensors[0]) if signature.tensors else None
+    row = None if stack is None else stack.row_of.get(id(signature.tensors[0]))
+    if stack is None or row is None:
+        return None
+    tensors = stack.weights.rows[row]
+    same = len(tensors) == len(signature.tensors) and all(map(is_, tensors, signature.tensors))
+    return stack if same and len(signature.trainable) == len(stack.weights.shapes) else None
 
 
 class Grouping:
     """The groups of a list of members, and the reason for each member that is in none."""
 
-    def __init__(
-        self,
-        members: Sequence[nn.Module],
-        stacks: Sequence[Stack],
-        barred: dict[int, str],
-        cuda_graphs: bool,
-        lone: bool,
-    ) -> None:
-        self.members = list(members)
-        self.signatures = signatures = [ModuleSignature(member) for member in members]
-        self.reasons = {i: a.reason for i, a in enumerate(signatures) if a.reason} | _tied(signatures)
+    def __init__(self, members: Sequence[nn.Module], barred: dict[int, str], options: Options, owner: object) -> None:
+        self.members, self._options = list(members), options
+        survey = Survey(members)
+        self.signatures, self.reasons = survey.signatures, survey.reasons
         self.reasons |= {i: barred[id(member)] for i, member in enumerate(members) if id(member) in barred}
-        alike = defaultdict(list)
-        for i, signature in enumerate(signatures):
-            if i not in self.reasons:
-                alike[tuple(signature.key.items())].append(i)
-        self.groups: list[Group] = []
-        for indices in alike.values():
-            if len(indices) == 1 and not lone:
-                other = next((j for j in range(len(members)) if j != indices[0]), None)
-                how = "" if other is None else f": it differs from member {other} in "
-                how += "" if other is None else difference(signatures[indices[0]], signatures[other])
-                self.reasons[indices[0]] = f"has no look-alike to fuse with{how}"
-                continue
-            parts = [signatures[i] for i in indices]
-            stack = next((stack for stack in stacks if stack.holds(parts)), None) or Stack(parts)
-            self.groups.append(Group(indices, parts, stack, cuda_graphs))
         # A member that cannot fuse may change itself at every call; only what could let it fuse again is watched.
-        fusable = [signatures[i] for indices in alike.values() for i in indices]
-        self._python = PythonWatch(fusable)
-        stacked = {id(parameter) for group in self.groups for parameter in group.stack.parameters}
-        self._tensors = TensorWatch([t for signature in signatures for t in signature.tensors if id(t) not in stacked])
-        self._stacked = [(group.stack, TensorWatch(group.stack.parameters)) for group in self.groups]
-        self._others = [signature for signature in signatures if signature.reason]
-        self._others_then = self._obstacles()
+        fusable = {i: signature for i, signature in enumerate(self.signatures) if i not in self.reasons}
+        stuck = {i: reason for i, reason in survey.pinned.items() if i in fusable and i not in survey.homes}
+        self.reasons |= stuck
+        self.groups: list[Group] = []
+        for indices in partition.look_alikes({i: s for i, s in fusable.items() if i not in stuck}):
+            if reason := None if options.forced else policy.against_stacking([fusable[i] for i in indices]):
+                self.reasons |= dict.fromkeys(indices, reason)
+            else:
+                self._add_groups(indices, survey, owner)
+        self.stacks = list(dict.fromkeys(group.stack for group in self.groups))
 
-    def _obstacles(self) -> list[object]:
-        return [
-            (
-                type(m),
-                len(m._forward_hooks),
-                len(m._forward_pre_hooks),
-                len(m._backward_hooks),
-                len(m._backward_pre_hooks),
-            )
-            for signature in self._others
-            for m in signature.modules
-        ]
+        self.python = PythonWatch(list(fusable.values()))
+        stacked = {id(parameter) for stack in self.stacks for parameter in stack.weights.parameters}
+        tensors = [t for signature in self.signatures for t in (*signature.tensors, *signature.shared)]
+        self._tensors = TensorWatch([tensor for tensor in tensors if id(tensor) not in stacked])
+        self._stacked = [(g.stack, [p for s in g.signatures for p in s.trainable]) for g in self.groups]
+        self._stuck = [tensor for i in stuck for tensor in fusable[i].tensors]
+        self._refused = [module for signature in self.signatures if signature.reason for module in signature.modules]
+        self._obstacles_then = self._obstacles()
+
+    def _add_groups(self, indices: list[int], survey: Survey, owner: object) -> None:
+        """Members stay in a stack that another container is using, or that something pins. The others get a new one."""
+        fixed = {survey.homes.get(i) for i in survey.pinned}
+        by_stack: dict[Stack | None, list[int]] = defaultdict(list)
+        for i in indices:
+            home = survey.homes.get(i)
+            stays = home is not None and (home in fixed or home.owner() not in (None, owner))
+            by_stack[home if stays else None].append(i)
+        for stack, own in by_stack.items():
+            parts = [self.signatures[i] for i in own]
+            if len(own) == 1 and not self._options.lone:
+                self.reasons[own[0]] = self._why_alone(own[0], indices)
+                continue
+            home = survey.homes.get(own[0])
+            if stack is None and home is not None and all(i in survey.homes for i in own) and _is_exactly(home, parts):
+                stack = home
+            elif stack is None:
+                for signature in parts:
+                    for tensor in signature.trainable:
+                        settle(tensor)
+                stack = Stack(parts)
+            if stack.owner() is None and not self._options.guest:
+                stack.claim(owner)
+            self.groups.append(Group(own, parts, stack, self._options.cuda_graphs))
+
+    def _why_alone(self, i: int, alike: list[int]) -> str:
+        if len(alike) > 1:
+            return "cannot join its look-alikes, whose weights are in a stack that something else is using"
+        other = next((j for j in range(len(self.members)) if j != i), None)
+        if other is None:
+            return "has no look-alike to fuse with"
+        what = difference(self.signatures[i], self.signatures[other])
+        return f"has no look-alike to fuse with: it differs from member {other} in {what}"
+
+    def _obstacles(self) -> object:
+        hooks = [(type(module), *(len(getattr(module, name)) for name in HOOKS)) for module in self._refused]
+        return hooks, memory.pinned(self._stuck) if self._stuck else None
 
     def describes(self, members: Sequence[nn.Module]) -> bool:
-        return (
-            len(members) == len(self.members)
-            and all(map(is_, members, self.members))
-            and not self._python.changed()
-            and not self._tensors.changed()
-            and all(stack.parked or not watch.changed() for stack, watch in self._stacked)
-            and self._obstacles() == self._others_then
-        )
+        if len(members) != len(self.members) or not all(map(is_, members, self.members)) or self.python.changed():
+            return False
+        with quietly():
+            return (
+                not self._tensors.changed()
+                and not any(not stack.fast_path.active and have_hooks(own) for stack, own in self._stacked)
+                and self._obstacles() == self._obstacles_then
+            )
 
-    def detached(self) -> list[Group]:
-        return [group for group in self.groups if group.stack.detached()]
+    def detached(self) -> list[Stack]:
+        return [stack for stack in self.stacks if stack.detached()]
 
 
-def _tied(signatures: Sequence[ModuleSignature]) -> dict[int, str]:
-    """Members that share a tensor, or its memory. A stack would turn it into separate copies."""
-
-    def identity(tensor: Tensor, signature: ModuleSignature) -> int:
-        return id(tensor) if signature.reason or not tensor.numel() else tensor.data_ptr()
-
-    listed = Counter(id(signature.member) for signature in signatures)
-    by_object = Counter(id(tensor) for signature in signatures for tensor in signature.tensors)
-    by_memory = Counter(identity(tensor, signature) for signature in signatures for tensor in signature.tensors)
-    reasons = {}
-    for i, signature in enumerate(signatures):
-        shared = [t for t in signature.tensors if by_object[id(t)] > 1 or by_memory[identity(t, signature)] > 1]
-        if listed[id(signature.member)] > 1:
-            reasons[i] = "is listed more than once"
-        elif shared:
-            reasons[i] = f"shares `{signature.name(shared[0])}` with another member or layer"
-    return reasons
+def _is_exactly(stack: Stack, signatures: Sequence[ModuleSignature]) -> bool:
+    return [stack.row_of.get(id(signature.tensors[0])) for signature in signatures] == list(range(stack.weights.size))
 
 
 class Groupings:
     """The current grouping of one container."""
 
-    def __init__(self, cuda_graphs: bool, lone: bool, trusted: bool) -> None:
-        self._cuda_graphs, self._lone, self._trusted = cuda_graphs, lone, trusted
+    def __init__(self, options: Options, trusted: bool) -> None:
+        self._options, self._trusted = options, trusted
         self._recent: list[Grouping] = []
-        self._barred: dict[int, str] = {}
-        self._churn = 0
+        self._barred: dict[int, str] = {}  # for good
+        self._paused: dict[int, str] = {}  # until `_pause_left` more calls
+        self._churn, self._pause_left, self._next_pause = 0, 0, _FIRST_PAUSE
         self.suspect = True  # on a worker, members are looked at only after a message changed them
 
     @property
     def stacks(self) -> list[Stack]:
-        return [group.stack for group in self._recent[0].groups] if self._recent else []
+        return self._recent[0].stacks if self._recent else []
 
-    def signatures(self, members: Sequence[nn.Module]) -> list[ModuleSignature] | None:
-        """Those of the current grouping, if they are all known to be up to date."""
+    def latest(self, members: Sequence[nn.Module]) -> Grouping | None:
+        """The grouping of the latest call, if it still holds and every member is in a group."""
         latest = self._recent[0] if self._recent else None
-        return latest.signatures if latest and not latest.reasons and latest.describes(members) else None
+        return latest if latest and not latest.reasons and latest.describes(members) else None
 
-    def bar(self, members: Sequence[nn.Module], reason: str) -> None:
-        """Keep `members` out of groups from now on."""
-        self._barred |= {id(member): reason for member in members}
+    def bar(self, members: Sequence[nn.Module], reason: str, for_good: bool = True) -> None:
+        """Keep `members` out of groups."""
+        (self._barred if for_good else self._paused).update({id(member): reason for member in members})
+        if not for_good:
+            self._pause_left, self._next_pause = self._next_pause, 2 * self._next_pause
         for stack in self.stacks:
-            stack.wake()
+            stack.fast_path.leave()
         self._recent, self.suspect = [], True
 
-    def current(self, members: Sequence[nn.Module]) -> Grouping:
+    def hidden_reasons(self, members: Sequence[nn.Module]) -> dict[int, str]:
+        """Those that a copy of the members would not show, by position."""
+        survey = Survey(members)
+        known = self._paused | self._barred
+        stuck = {i: reason for i, reason in survey.pinned.items() if i not in survey.homes}
+        return stuck | {i: known[id(member)] for i, member in enumerate(members) if id(member) in known}
+
+    def current(self, members: Sequence[nn.Module]) -> Grouping | None:
+        """None inside `functional_call`, whose tensors are lent for one call and must not be stacked."""
         if self._trusted and not self.suspect and self._recent:
             return self._recent[0]
-        found = next((grouping for grouping in self._recent if grouping.describes(members)), None)
-        moved = found.detached() if found else []
-        self._churn = self._churn + 1 if moved or found is None else 0
-        if self._churn >= _MAX_CHURN and moved:
-            losers = [signature.member for group in moved for signature in group.signatures]
-            self.bar(losers, "has weights that another container also holds, or that are replaced at every step")
-        elif self._churn >= _MAX_CHURN and self._recent and list(members) == self._recent[0].members:
-            edited = [a.member for a in self._recent[0].signatures if ModuleSignature(a.member).key != a.key]
-            self.bar(edited, "has attributes that change at every call; keep such a value in a buffer")
-        if found is None or moved:
-            stacks = [group.stack for grouping in self._recent for group in grouping.groups]
-            lone = self._lone or len(members) == 1
-            found = Grouping(members, stacks, self._barred, self._cuda_graphs, lone)
-            self._recent = [grouping for grouping in self._recent if not grouping.detached()]
+        if self._paused:
+            self._pause_left -= 1
+            if self._pause_left < 0:
+                self._paused, self._recent, self._churn = {}, [], 0
+        found = None
+        for grouping in self._recent:
+            if grouping.describes(members):
+                found = grouping
+                break
+        if found is None and inside_functional_call():
+            return None
+        if found is None or found.detached():
+            with recording.paused():
+                found = self._regroup(members, found)
+        else:
+            self._churn = 0
         if not self._recent or found is not self._recent[0]:
             self._recent = [found, *(other for other in self._recent if other is not found)][:_REMEMBERED]
         self.suspect = False
         return found
+
+    def _regroup(self, members: Sequence[nn.Module], outdated: Grouping | None) -> Grouping:
+        self._churn += 1
+        if self._churn >= _MAX_CHURN and outdated is not None:
+            moved = outdated.detached()
+            losers = [s.member for group in outdated.groups if group.stack in moved for s in group.signatures]
+            self.bar(losers, "has weights that are replaced at every step", for_good=False)
+        elif self._churn >= _MAX_CHURN and self._recent and list(members) == self._recent[0].members:
+            pairs = zip(self._recent[0].signatures, Survey(members).signatures)
+            edited = [now.member for then, now in pairs if now.key != then.key or not _same_tensors(now, then)]
+            self.bar(edited, "has attributes that change at every call; keep such a value in a buffer", for_good=False)
+        lone = self._options.lone or len(members) == 1
+        options = replace(self._options, lone=lone)
+        found = Grouping(members, self._paused | self._barred, options, self)
+        self._recent = [grouping for grouping in self._recent if not grouping.detached()]
+        return found
+
+
+def _same_tensors(one: ModuleSignature, other: ModuleSignature) -> bool:
+    return all(map(is_, one.tensors, other.tensors))

@@ -8,25 +8,24 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_modules
 
-from orchestrator import trees
+from orchestrator import recording, trees
 from orchestrator.analysis import equivalence
-from orchestrator.analysis.signature import HOOKS, Unfusable
+from orchestrator.analysis.signature import Unfusable
 from orchestrator.call import Call
-from orchestrator.containers import reference
+from orchestrator.compat.modules import GLOBAL_HOOKS, caching_parametrizations
+from orchestrator.compat.tensors import version
+from orchestrator.containers import policy, ragged, reference
 from orchestrator.containers.execution import Piece, Unit
-from orchestrator.containers.group import COMPILED, DENSE, GENERAL, LOOP_RAISES, Group
-from orchestrator.containers.grouping import Grouping, Groupings
+from orchestrator.containers.group import LOOP_RAISES, Group
+from orchestrator.containers.grouping import Grouping, Groupings, Options
 from orchestrator.containers.rows import in_sorted_order, rows_of
 from orchestrator.containers.streams import StreamPool, Streams
 from orchestrator.errors import FusionError, spans
-from orchestrator.kernels import routing
-from orchestrator.kernels.dense import Dense
 
-_LARGE_MEMBER = 4_000_000  # parameters; from here on a member's own kernels fill the device
 _FEWEST_ALIKE = 4  # routed members with the same number of rows, below which vmap costs more than it saves
-_GLOBAL_HOOKS = [getattr(torch_modules, f"_global{name}") for name in HOOKS]
+_LENT = "is lent other weights by functional_call"
+Task = tuple[np.ndarray, Callable[[], Any]]  # the members that it serves, and how to run it
 
 
 class Job:
@@ -35,15 +34,19 @@ class Job:
     def __init__(self, group: Group, rows: np.ndarray | None, call: Call) -> None:
         self.group, self.rows, self.call = group, rows, call
         self.members = group.members if rows is None else [group.members[row] for row in rows]
-        self.dense = group.dense(call)
+        self.chain = group.chain_for(call)
 
 
 class LocalExecution:
-    def __init__(self, mode: str, *, cuda_graphs: bool = False, numbers: Sequence[int] | None = None) -> None:
-        """`numbers`, on a worker, are the members' indices in the whole container."""
+    def __init__(
+        self, mode: str, *, cuda_graphs: bool = False, numbers: Sequence[int] | None = None, guest: bool = False
+    ) -> None:
+        """`numbers`, on a worker, are the members' indices in the whole container. A `guest` runs a slice."""
         self.mode, self._numbers = mode, numbers
-        self.groupings = Groupings(cuda_graphs, lone=numbers is not None, trusted=numbers is not None)
-        self._lanes: StreamPool | None = None
+        options = Options(cuda_graphs, forced=mode == "fused", lone=numbers is not None, guest=guest)
+        self.groupings = Groupings(options, trusted=numbers is not None)
+        self.strict = mode == "fused"  # is a member that cannot fuse an error?
+        self._pool: StreamPool | None = None
         self._editor: int | None = None
         self._fused: list[tuple[Sequence[int], str]] = []
         self._looped: dict[int, str] = {}
@@ -61,26 +64,43 @@ class LocalExecution:
         found += [Unit(tuple(map(self._number, sorted(i))), "loop", f"it {why}") for why, i in by_reason.items()]
         return sorted(found, key=lambda unit: unit.members)
 
+    def imitate(self, other: "LocalExecution", theirs: Sequence[nn.Module], copies: Sequence[nn.Module]) -> None:
+        """Run `copies` as `other` would run the members that they were copied from."""
+        self._editor = other._editor
+        for i, reason in other.groupings.hidden_reasons(theirs).items():
+            self.groupings.bar([copies[i]], reason)
+
     def _number(self, i: int) -> int:
         return i if self._numbers is None else self._numbers[i]
 
+    def grouping(self, members: Sequence[nn.Module]) -> Grouping | None:
+        grouping = None if self.mode == "loop" else self.groupings.current(members)
+        if grouping is not None and (listener := recording.active()) is not None and grouping not in listener.notes:
+            listener.notes[grouping] = True
+            listener.guards.append(partial(_changed, grouping))
+        return grouping
+
     def _begin(self, members: Sequence[nn.Module], strict: bool = True) -> Grouping | None:
         self._fused, self._looped = [], {}
+        everyone = range(len(members))
         if self.mode == "loop":
-            self._looped = dict.fromkeys(range(len(members)), 'was asked to, by execution="loop"')
-        elif any(_GLOBAL_HOOKS):
-            self._refuse(range(len(members)), "is watched by a global module hook", strict)
+            self._looped = dict.fromkeys(everyone, 'was asked to, by execution="loop"')
+        elif any(GLOBAL_HOOKS):
+            self._refuse(everyone, "is watched by a global module hook", strict)
+        elif caching_parametrizations():
+            self._refuse(everyone, "is called inside parametrize.cached()", strict)
         elif self._editor is not None:
-            self._refuse(range(len(members)), f"shares an input that member {self._editor} edits in place", strict)
+            self._refuse(everyone, f"shares an input that member {self._editor} edits in place", strict)
+        elif (grouping := self.grouping(members)) is None:
+            self._looped = dict.fromkeys(everyone, _LENT)
         else:
-            grouping = self.groupings.current(members)
             for i, reason in grouping.reasons.items():
                 self._refuse([i], reason, strict)
             return grouping
         return None
 
     def _refuse(self, indices: Sequence[int], reason: str, strict: bool = True) -> None:
-        if strict and self.mode == "fused" and reason != LOOP_RAISES:
+        if strict and self.strict and reason != LOOP_RAISES:
             raise FusionError(
                 f'execution="fused" cannot fuse member {spans(map(self._number, indices))}: it {reason}. '
                 'execution="auto" runs such members in the loop and fuses the rest.'
@@ -94,30 +114,30 @@ class LocalExecution:
             self._refuse(job.members, reason)
         return reason is None
 
-    def _worthwhile(self, job: Job) -> bool:
-        if self.mode != "fused" and job.dense is None and job.group.stack.width > _LARGE_MEMBER:
-            self._refuse(job.members, "is so large that batching would cost memory and save no time")
-            return False
-        return self._accepts(job, job.group.objection(job.call, job.rows, job.dense))
+    def _objection(self, job: Job) -> str | None:
+        group, reason = job.group, None
+        if self.mode != "fused" and job.chain is None:
+            reason = policy.against_vmap(group.template, group.stack.weights.width)
+        return reason or group.objection(job.call, job.rows, job.chain)
 
     def _run(self, tasks: Sequence[Callable[[], Any]], inputs: Any) -> list[Any]:
-        if self.mode != "streams":
+        if self.mode != "streams" or recording.capturing():  # a recording finds what can run side by side by itself
             return [task() for task in tasks]
-        if self._lanes is None:
-            self._lanes = StreamPool(Streams(next((t.device for t in trees.tensors(inputs)), torch.device("cpu"))))
-        return self._lanes.run(tasks, inputs)
+        if self._pool is None:
+            self._pool = StreamPool(Streams(next((t.device for t in trees.tensors(inputs)), torch.device("cpu"))))
+        return self._pool.run(tasks, inputs)
 
     def each(self, members: Sequence[nn.Module], call: Call, separately: bool) -> list[Piece]:
         grouping = self._begin(members)
         jobs = [job for group in (grouping.groups if grouping else ()) for job in self._jobs(group, call)]
-        jobs = [job for job in jobs if self._worthwhile(job)]
+        jobs = [job for job in jobs if self._accepts(job, self._objection(job))]
 
         def alone(i: int, call: Call) -> Piece:
             return Piece([i], reference.call_member(members[i], i, call, self._number(i)), False)
 
         def fused(job: Job) -> list[Piece]:
             try:
-                output, how = job.group.run(job.call, job.rows, job.dense, separately)
+                output, how = job.group.run(job.call, job.rows, job.chain, separately)
             except Unfusable as error:
                 reason = str(error)
             else:
@@ -134,13 +154,13 @@ class LocalExecution:
             # A member that edits a shared input changes what those after it see, so the loop's order matters.
             shared = (() if call.split else call.args, call.kwargs)
             watched = [tensor for tensor in trees.tensors(shared) if not tensor.is_inference()] if jobs else []
-            before, versions = trees.map_tensors(Tensor.clone, shared) if watched else shared, _versions(watched)
+            before, versions = trees.map_tensors(Tensor.clone, shared) if watched else shared, [*map(version, watched)]
 
             def in_order(i: int) -> Piece | None:
                 if self._editor is not None and watched:
                     return None
                 piece = alone(i, call)
-                self._editor = i if _versions(watched) != versions else self._editor
+                self._editor = i if [*map(version, watched)] != versions else self._editor
                 return piece
 
             pieces = [piece for piece in self._run([partial(in_order, i) for i in sorted(self._looped)], call) if piece]
@@ -162,97 +182,126 @@ class LocalExecution:
                 self._refuse([i], "is given a list entry that is not a tensor")
         jobs = []
         for rows in by_shape.values():
-            chosen = [group.members[row] for row in rows]
-            args = tuple(a[chosen] if isinstance(a, Tensor) else torch.stack([a[i] for i in chosen]) for a in call.args)
-            jobs.append(
-                Job(group, None if len(rows) == len(group.members) else np.array(rows), call._replace(args=args))
-            )
+            chosen = np.array([group.members[row] for row in rows])
+            args = tuple(_entries(argument, chosen, group) for argument in call.args)
+            whole = len(rows) == len(group.members)
+            jobs.append(Job(group, None if whole else np.array(rows), call._replace(args=args)))
         return jobs
+
+    def _ragged_plan(self, group: Group, rows: Sequence[Tensor], load: ragged.Load) -> ragged.Plan | str:
+        """How the group can take uneven rows in one go, or why it cannot."""
+        sample = Job(group, None, Call(tuple(x[:8] for x in rows), {}, False))
+        plan = ragged.plan(group, sample.chain, rows, load, self.mode == "fused")
+        return plan if isinstance(plan, str) else self._objection(sample) or plan
+
+    def device_plans(self, members: Sequence[nn.Module], inputs: Sequence[Tensor], slots: int) -> list[ragged.Plan]:
+        """For routing `slots` rows with no read of the labels: a plan for each group, or none if a member has none."""
+        grouping = self._begin(members)
+        if grouping is None or grouping.reasons or len(grouping.groups) > ragged.MOST_DEVICE_GROUPS:
+            recording.refuse("has Routed members that do not all fuse, so it reads their labels on the host")
+            return []
+        plans = []
+        for group in grouping.groups:
+            plan = self._ragged_plan(group, inputs, ragged.Load(slots, None))
+            if isinstance(plan, str):
+                recording.refuse(f"reads the labels of a Routed container on the host, because a member {plan}")
+                return []
+            plans.append(plan)
+        self._fused = [(plan.group.members, plan.description) for plan in plans]
+        return plans
 
     def routed(self, members: Sequence[nn.Module], rows: Sequence[Tensor], counts: np.ndarray) -> Any:
         grouping = self._begin(members)
-        tasks: list[Callable[[], Any]] = []
-        order: list[np.ndarray] = []  # the members that each task serves
+        tasks: list[Task] = []
         for group in grouping.groups if grouping else ():
             indices = np.array(group.members)
-            own = counts[indices]
-            if own.any():
-                for served, task in self._routed_tasks(group, indices, own, partial(rows_of, rows, counts)):
-                    tasks.append(task)
-                    order.append(served)
-        looped = [i for i in sorted(self._looped) if counts[i]]
-        if looped:
+            if (own := counts[indices]).any():
+                tasks += self._routed_tasks(group, indices, own, partial(rows_of, rows, counts))
+        runs, served = [run for _, run in tasks], [indices for indices, _ in tasks]
+        if looped := [i for i in sorted(self._looped) if counts[i]]:
             sizes = counts[looped].tolist()
             for i, *mine in zip(looped, *(x.split(sizes) for x in rows_of(rows, counts, np.array(looped)))):
-                tasks.append(partial(reference.call_on_rows, members[i], self._number(i), [x.clone() for x in mine]))
-            order.append(np.array(looped))
-        outputs = self._run(tasks, rows)
+                runs.append(partial(reference.call_on_rows, members[i], self._number(i), [x.clone() for x in mine]))
+            served.append(np.array(looped))
+        outputs = self._run(runs, rows)
         output = outputs[0] if len(outputs) == 1 else trees.combine(torch.cat, outputs)
-        served = np.concatenate(order)
-        return output if (np.diff(served) > 0).all() else in_sorted_order(output, served, counts)
+        order = np.concatenate(served)
+        return output if (np.diff(order) > 0).all() else in_sorted_order(output, order, counts)
 
     def _routed_tasks(
         self, group: Group, indices: np.ndarray, counts: np.ndarray, pick: Callable[[np.ndarray], Sequence[Tensor]]
-    ) -> list[tuple[np.ndarray, Callable[[], Any]]]:
-        forced = self.mode == "fused"
-        rows = pick(indices)
-        sample = Job(group, None, Call(tuple(x[:2] for x in rows), {}, False))
-        if sample.dense is not None and _suits(sample.dense, rows[0]):
-            x = rows[0].flatten(1) if sample.dense.chain.flatten else rows[0]
-            if routing.suits_compiled(sample.dense, x, counts):
-                if not self._worthwhile(sample):
-                    return []
-                self._fused.append((group.members, f"{COMPILED}, on each member's own rows"))
-                return [(indices, partial(routing.run_compiled, sample.dense, x, counts))]
-            shape = routing.choose(counts, group.stack.width)
-            if not forced and not routing.beats_the_loop(shape, counts, group.stack.width):
-                self._refuse(group.members, "is so wide that padding its rows would cost more than batching saves")
-            elif self._worthwhile(sample):
-                self._fused.append((group.members, f"{DENSE} on blocks of rows"))
-                return [(indices, partial(routing.run, sample.dense, x, counts, shape))]
+    ) -> list[Task]:
+        rows, forced = pick(indices), self.mode == "fused"
+        plan = self._ragged_plan(group, rows, ragged.Load(len(rows[0]), counts))
+        if not isinstance(plan, str):
+            return [(indices, partial(self._run_ragged, plan, rows, counts))]
+        if plan in ragged.SLOWER:
+            self._refuse(group.members, plan)
             return []
-        # Nothing says that these members treat rows independently, so no row is padded: equal counts go together.
-        tasks: list[tuple[np.ndarray, Callable[[], Any]]] = []
+        # No row may be padded, so only members with equal counts go together.
+        tasks: list[Task] = []
         for count in np.unique(counts[counts > 0]).tolist():
             alike = np.flatnonzero(counts == count)
-            if not forced and (len(alike) < _FEWEST_ALIKE or rows[0].dim() > 3):
-                why = "takes images" if rows[0].dim() > 3 else "has too few look-alikes with as many rows"
-                self._refuse(indices[alike].tolist(), f"{why}, for which batching is no faster")
+            if not forced and len(alike) < _FEWEST_ALIKE:
+                self._refuse(indices[alike].tolist(), f"{plan}, and has too few look-alikes with as many rows")
                 continue
             args = tuple(x.unflatten(0, (len(alike), count)) for x in pick(indices[alike]))
             job = Job(group, alike, Call(args, {}, True))
-            job.dense = None
-            if self._worthwhile(job):
+            job.chain = None
+            if self._accepts(job, self._objection(job)):
                 tasks.append((indices[alike], partial(self._run_alike, job, count)))
         return tasks
 
+    def _run_ragged(self, plan: ragged.Plan, rows: Sequence[Tensor], counts: np.ndarray) -> Any:
+        group = plan.group
+        try:
+            output = plan.run_counted(rows, counts)
+        except Unfusable as error:
+            own = zip(group.members, group.signatures, *(x.split(counts.tolist()) for x in rows))
+            outputs = [
+                reference.call_on_rows(signature.member, self._number(i), [x.clone() for x in mine])
+                for i, signature, *mine in own
+                if len(mine[0])
+            ]
+            self._refuse(group.members, str(error))
+            return trees.combine(torch.cat, outputs)
+        self._fused.append((group.members, plan.description))
+        return output
+
     def _run_alike(self, job: Job, count: int) -> Any:
         try:
-            output, _ = job.group.run(job.call, job.rows, None)
+            output, how = job.group.run(job.call, job.rows, None)
         except Unfusable as error:
             reason = str(error)
         else:
             for leaf in trees.tensors(output):
                 reference.require_rows(leaf[0], self._number(job.members[0]), count)
-            self._fused.append((job.members, f"{GENERAL}, for members with {count} rows"))
+            self._fused.append((job.members, f"{how}, for members with {count} rows"))
             return trees.map_tensors(lambda leaf: leaf.flatten(0, 1), output)
-        members = [signature.member for signature in job.group.signatures]
         assert job.rows is not None
         outputs = [
-            reference.call_on_rows(members[row], self._number(i), [x[n].clone() for x in job.call.args])
+            reference.call_on_rows(
+                job.group.signatures[row].member, self._number(i), [x[n].clone() for x in job.call.args]
+            )
             for n, (row, i) in enumerate(zip(job.rows, job.members))
         ]
         self._accepts(job, reason)
         return trees.combine(torch.cat, outputs)
 
 
-def _versions(tensors: Sequence[Tensor]) -> list[int]:
-    return [tensor._version for tensor in tensors]
+def _entries(argument: Any, chosen: np.ndarray, group: Group) -> Tensor:
+    """Some members' entries of an argument of Split."""
+    if not isinstance(argument, Tensor):
+        return torch.stack([argument[i] for i in chosen])
+    return argument.index_select(0, group.on_device(chosen).to(argument.device))
 
 
-def _suits(dense: Dense, x: Tensor) -> bool:
-    """If not, the loop will say what is wrong with the input."""
-    weight = next(iter(dense.layout.transposed.values()))
-    features = x[0].numel() if dense.chain.flatten else x.shape[-1]
-    typed = x.dtype == weight.dtype or torch.is_autocast_enabled(x.device.type)
-    return x.dim() > 1 and features == weight.shape[1] and typed and x.device == weight.device
+def _changed(grouping: Grouping) -> str | None:
+    """A guard. The recorder watches the members' attributes, but not the weights in a stack or the values of plain
+    tensors, for which the first member's stand in.
+    """
+    if grouping.detached():
+        return "a member's weights have been moved or replaced"
+    if grouping.python.has_contents and grouping.python.contents_changed():
+        return "a tensor attribute of a member has been edited"
+    return None

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator import trees
-from orchestrator.analysis.signature import HOOKS
 from orchestrator.call import Call
+from orchestrator.compat.modules import HOOKS
 from orchestrator.errors import InputError
 from orchestrator.randomness import RandomState
 
@@ -50,16 +50,20 @@ def call_on_rows(member: nn.Module, label: int, rows: Sequence[Tensor]) -> Any:
     except ValueError as error:
         if "more than 1 value per channel" not in str(error):
             raise
-        raise InputError(
-            f"Label {label} has {count} row in this batch, and its member's BatchNorm cannot train on one row. "
-            "Use LayerNorm or GroupNorm, or batches in which a label has no row or at least two."
-        ) from error
+        raise lone_row_error(label) from error
     except Exception as error:
         error.add_note(f"Raised by the member of label {label}, on {count} rows.")
         raise
     for leaf in trees.tensors(output):
         require_rows(leaf, label, count)
     return output
+
+
+def lone_row_error(label: int) -> InputError:
+    return InputError(
+        f"Label {label} has 1 row in this batch, and its member's BatchNorm cannot train on one row. "
+        "Use LayerNorm or GroupNorm, or batches in which a label has no row or at least two."
+    )
 
 
 def require_rows(output: Tensor, label: int, count: int) -> None:
@@ -86,6 +90,13 @@ def per_row(values: Tensor, like: Tensor) -> Tensor:
     return values.to(like).view(-1, *[1] * (like.dim() - 1))
 
 
+def weighted(output: Tensor, weights: Tensor) -> Tensor:
+    """Each row times its weight. Under autocast the product is as precise as the weights, as in a hand-written loop."""
+    if weights.is_floating_point() and torch.is_autocast_enabled(output.device.type):
+        output = output.to(torch.promote_types(output.dtype, weights.dtype))
+    return output * per_row(weights, output)
+
+
 def routed(members: Sequence[nn.Module], inputs: Sequence[Tensor], labels: Tensor, overlap: str) -> Any:
     calls = []
     for i, member in enumerate(members):
@@ -96,14 +107,14 @@ def routed(members: Sequence[nn.Module], inputs: Sequence[Tensor], labels: Tenso
         return zeros_for(members[0], inputs)
 
     def write_back(leaves: list[Tensor]) -> Tensor:
+        if labels.dim() == 2:
+            leaves = [weighted(leaf, labels[rows, i]) for (i, rows, _), leaf in zip(calls, leaves)]
         y = leaves[0].new_zeros(len(labels), *leaves[0].shape[1:])
-        for (i, rows, _), leaf in zip(calls, leaves):
-            if labels.dim() == 1:
+        for (_, rows, _), leaf in zip(calls, leaves):
+            if labels.dim() == 1 or overlap == "last":
                 y[rows] = leaf
-            elif overlap == "last":
-                y[rows] = leaf * per_row(labels[rows, i], leaf)
             else:
-                y[rows] += leaf * per_row(labels[rows, i], leaf)
+                y[rows] += leaf
         if labels.dim() == 2 and overlap == "mean":
             return y / per_row((labels != 0).sum(1).clamp(min=1), y)
         return y

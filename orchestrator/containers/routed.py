@@ -1,29 +1,44 @@
 """`Routed`: each row goes to the members that its labels name."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from orchestrator import trees
-from orchestrator.containers import reference
-from orchestrator.containers.base import MemberList
+from orchestrator import recording, trees
+from orchestrator.containers import device_routing, reference
+from orchestrator.containers.base import MemberList, Members
+from orchestrator.containers.labels import checked, rows_per_label
+from orchestrator.containers.local import LocalExecution
 from orchestrator.errors import InputError, one_of
 
 
 class Routed(MemberList):
-    """`y[r] = members[i](x[r], *(a[r] for a in more))`, where `r` are the rows with label `i`.
+    """One member for each label: `y[r] = members[i](x[r], *(a[r] for a in more))`, `r` being the rows with label `i`.
 
-    `labels` are B integers in [0, M), or B x M weights, of which zero means not called. Several labels on one row
-    follow `overlap`: "sum", "mean" or "last". A member with no row is not called and gets no gradient.
+    A member with no row is not called and gets no gradient.
+
+    Args:
+        members: M modules, as a list or a dict. Labels number them in order.
+        overlap: how several labels on one row combine: "sum", "mean" or "last".
+        execution: "auto", "fused", "loop" or "streams".
+
+    Shapes:
+        `x` and each of `more` are B x ..., and so is the output. `labels` are B integers in [0, M), or B x M weights,
+        of which zero means not called.
+
+    Example:
+        >>> experts = orc.Routed([nn.Linear(8, 2) for _ in range(3)])
+        >>> experts(torch.randn(5, 8), torch.tensor([0, 2, 2, 0, 0])).shape
+        torch.Size([5, 2])
     """
 
     _options = ("overlap",)
     tally: np.ndarray | None = None  # if set, each call in training adds its rows per label
 
-    def __init__(self, members: Iterable[nn.Module] = (), *, overlap: str = "sum", execution: str = "auto") -> None:
+    def __init__(self, members: Members = (), *, overlap: str = "sum", execution: str = "auto") -> None:
         one_of("overlap", overlap, reference.OVERLAPS)
         super().__init__(members, execution, False)
         self.overlap = overlap
@@ -34,15 +49,28 @@ class Routed(MemberList):
             return self._without_branches((x, *more), labels)
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.forward)(x, labels, *more)
-        labels = checked_labels(labels, (x, *more), size)
+        labels = checked(labels, (x, *more), size)
         if self.tally is not None and self.training:
-            self.tally += rows_per_label(labels, size)
+            recording.host_call(self._count, labels.detach())
         return self._dispatch(self._loop, self._run, (x, *more), labels)
+
+    def _count(self, labels: Tensor) -> None:
+        if self.tally is not None:
+            self.tally += rows_per_label(labels, len(self))
 
     def _loop(self, inputs: Sequence[Tensor], labels: Tensor) -> Any:
         return reference.routed(self.member_list(), inputs, labels, self.overlap)
 
     def _run(self, inputs: Sequence[Tensor], labels: Tensor) -> Any:
+        engine = self.engine()
+        # On a CPU the counts cost nothing to read, and they save padding.
+        if isinstance(engine, LocalExecution) and (recording.capturing() or not labels.is_cpu):
+            output = device_routing.route(engine, self.member_list(), inputs, labels, self.overlap)
+            if output is not NotImplemented:
+                return output
+        return self._run_counted(inputs, labels)
+
+    def _run_counted(self, inputs: Sequence[Tensor], labels: Tensor) -> Any:
         if labels.dim() == 1:
             owners, rows = labels.sort(stable=True)
         else:
@@ -61,9 +89,8 @@ class Routed(MemberList):
             output, rows, weights = trees.map_tensors(lambda leaf: leaf[kept], output), rows[kept], weights[kept]
 
         def write_back(leaf: Tensor) -> Tensor:
-            y = leaf.new_zeros(len(labels), *leaf.shape[1:]).index_add_(
-                0, rows, leaf * reference.per_row(weights, leaf)
-            )
+            terms = reference.weighted(leaf, weights)
+            y = terms.new_zeros(len(labels), *leaf.shape[1:]).index_add_(0, rows, terms)
             return y / reference.per_row((labels != 0).sum(1).clamp(min=1), y) if self.overlap == "mean" else y
 
         return trees.map_tensors(write_back, output)
@@ -83,39 +110,3 @@ class Routed(MemberList):
             return y / reference.per_row((weights != 0).sum(1).clamp(min=1), y) if self.overlap == "mean" else y
 
         return trees.combine(select, [member(*inputs) for member in self])
-
-
-def rows_per_label(labels: Tensor, size: int) -> np.ndarray:
-    return (labels.bincount(minlength=size) if labels.dim() == 1 else (labels != 0).sum(0)).cpu().numpy()
-
-
-def checked_labels(labels: Any, inputs: Sequence[Any], size: int) -> Tensor:
-    for n, x in enumerate(inputs):
-        if not isinstance(x, Tensor) or x.dim() == 0 or len(x) != len(inputs[0]):
-            given = f"has shape {tuple(x.shape)}" if isinstance(x, Tensor) else f"is a {type(x).__name__}"
-            raise InputError(f"Every input of Routed must be a tensor with the same rows, but input {n} {given}.")
-    rows = len(inputs[0])
-    try:
-        labels = torch.as_tensor(labels, device=inputs[0].device)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"Labels must be numbers, but got {labels!r:.80}. Map each name to an index first.") from error
-    if labels.shape not in ((rows,), (rows, size)):
-        raise InputError(
-            f"The labels have shape {tuple(labels.shape)}, but there are {rows} rows and {size} members. "
-            f"Give {rows} integers, or {rows} x {size} weights."
-        )
-    if labels.dim() == 2:
-        if labels.is_floating_point() and not labels.isfinite().all():
-            row, column = (~labels.isfinite()).nonzero()[0].tolist()
-            raise InputError(f"Label weight {labels[row, column].item()} in row {row}, column {column}, is not finite.")
-        return labels
-    values = labels.detach().cpu()
-    numbers = (values.double() if values.is_floating_point() else values).numpy()
-    bad = (numbers < 0) | (numbers >= size) | (numbers != np.floor(numbers) if values.is_floating_point() else False)
-    if bad.any():
-        row = int(bad.argmax())
-        raise InputError(
-            f"Label {values[row].item():g} in row {row} is not an integer from 0 to {size - 1}, one for each member. "
-            f"To weight members or leave a row out, give {rows} x {size} labels."
-        )
-    return labels.long()

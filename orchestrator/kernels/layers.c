@@ -4,29 +4,14 @@
  * activations through memory. Here a member goes through all its layers while it is in the cache, on exactly its own
  * rows. One thread does all of a member, so the result does not depend on the number of threads.
  *
- * native.py compiles this for AVX2, with BITS 32 or 64. compiled.py checks every shape before a call.
+ * native.py compiles this for AVX2, with BITS 32 or 64. c_kernel.py checks every shape before a call.
  */
-#include <immintrin.h>
-#include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 
-typedef int64_t size;
-#if BITS == 32
-typedef float real;
-typedef __m256 vector;
-#define V(name) _mm256_##name##_ps
-#else
-typedef double real;
-typedef __m256d vector;
-#define V(name) _mm256_##name##_pd
-#endif
-#define INLINE static inline __attribute__((always_inline))
-#define EACH(i, count) _Pragma("GCC unroll 8") for (int i = 0; i < (count); i++)
-#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#include "vectors.h"
 
 enum {
-    LANES = 256 / BITS,
     BLOCK = 128,       /* rows in one sweep of the backward */
     FEW_ROWS = 8,      /* fewer do not repay transposing the weights */
     MEMBER_COST = 8,   /* of reading a member's weights, in rows */
@@ -41,10 +26,11 @@ typedef struct {
 
 typedef struct {
     const Layer *layers;
-    size depth, members, grad_stride;
+    size depth, layers_stride;   /* to the next member's layers: 0 unless the members differ in width */
+    size members, grad_stride;
+    size inputs, outputs;        /* the row lengths of x_grad and y, of which a narrow member uses the start */
     size hidden_width, widest, most_weights;
-    void (*parallel)(void (*)(void *), void *, unsigned, unsigned);   /* torch's own OpenMP pool */
-    int (*thread)(void), (*threads)(void);
+    Pool pool;
 } Net;
 
 typedef struct {
@@ -58,7 +44,7 @@ typedef struct {
     int backward, failed;
 } Call;
 
-/* c (m x n) = start + a (m x k) b (k x n), then ReLU, or ReLU's derivative at `gate`. b, c and gate are contiguous. */
+/* c (m x n) = start + a (m x k) b (k x n), then ReLU, or ReLU's derivative at `gate`. Rows of b and c are contiguous. */
 typedef struct {
     size m, n, k;
     const real *a;
@@ -69,24 +55,8 @@ typedef struct {
     const real *start;
     size start_row;
     const real *gate;
-    size relu;
+    size relu, c_row;
 } Product;
-
-INLINE __m256i first_lanes(size count) {
-    return _mm256_cmpgt_epi32(_mm256_set1_epi32(count * (BITS / 32)), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
-}
-
-INLINE vector load(const real *from, int masked, __m256i mask) {
-    return masked ? V(maskload)(from, mask) : V(loadu)(from);
-}
-
-INLINE void store(real *to, vector value, size count) {
-    if (count == LANES) {
-        V(storeu)(to, value);
-    } else {   /* a masked store is very slow on AMD */
-        EACH(lane, LANES) if (lane < count) to[lane] = value[lane];
-    }
-}
 
 /* `rows` x `vectors` of c, from row i and column j, held in registers. A single vector may be partial. */
 INLINE void tile(const Product *p, size i, size j, const int rows, const int vectors) {
@@ -117,8 +87,8 @@ INLINE void tile(const Product *p, size i, size j, const int rows, const int vec
             sum[r][v] = V(andnot)(V(cmp)(gate, zero, _CMP_LE_OQ), sum[r][v]);
         }
     }
-    real *c = p->c + i * n + j;
-    EACH(r, rows) EACH(v, vectors) store(c + r * n + v * LANES, sum[r][v], count);
+    real *c = p->c + i * p->c_row + j;
+    EACH(r, rows) EACH(v, vectors) store(c + r * p->c_row + v * LANES, sum[r][v], count);
 }
 
 static __attribute__((noinline)) void multiply(const Product *given) {
@@ -193,21 +163,22 @@ static void forward_member(const Call *call, Share share, real *scratch) {
     const real *x = share.x;
     real *hidden = call->hidden + share.first * net->hidden_width;
     size x_row = call->row_stride;
-    for (const Layer *layer = net->layers, *last = layer + net->depth - 1; layer <= last; layer++) {
-        const size in = layer->in, out = layer->out, rows = share.rows;
+    const Layer *first = net->layers + share.member * net->layers_stride, *last = first + net->depth - 1;
+    for (const Layer *layer = first; layer <= last; layer++) {
+        const size in = layer->in, out = layer->out, rows = share.rows, y_row = layer == last ? net->outputs : out;
         const real *weight = layer->weight + share.member * layer->weight_stride;
         const real *bias = layer->bias ? layer->bias + share.member * layer->bias_stride : NULL;
-        real *y = layer == last ? call->y + share.first * out : hidden;
+        real *y = layer == last ? call->y + share.first * y_row : hidden;
         if (rows >= FEW_ROWS && out > 2) {
             transpose(weight, out, in, scratch);
-            multiply(&(Product){rows, out, in, x, x_row, 1, scratch, out, y, bias, 0, NULL, layer->relu});
+            multiply(&(Product){rows, out, in, x, x_row, 1, scratch, out, y, bias, 0, NULL, layer->relu, y_row});
         } else {
             if (rows > out) {
-                for (size o = 0; o < out; o++) dots(weight + o * in, x, x_row, rows, in, y + o, out);
+                for (size o = 0; o < out; o++) dots(weight + o * in, x, x_row, rows, in, y + o, y_row);
             } else {
-                for (size r = 0; r < rows; r++) dots(x + r * x_row, weight, in, out, in, y + r * out, 1);
+                for (size r = 0; r < rows; r++) dots(x + r * x_row, weight, in, out, in, y + r * y_row, 1);
             }
-            for (real *row = y; row < y + rows * out; row += out) {
+            for (real *row = y; row < y + rows * y_row; row += y_row) {
                 for (size o = 0; o < out; o += LANES) {
                     const size count = MIN(out - o, LANES);
                     vector value = V(maskload)(row + o, first_lanes(count));
@@ -223,7 +194,9 @@ static void forward_member(const Call *call, Share share, real *scratch) {
 static void backward_member(const Call *call, Share share, real *scratch) {
     static const real one = 1;
     const Net *net = call->net;
-    const Layer *first = net->layers, *last = first + net->depth - 1;
+    const Layer *first = net->layers + share.member * net->layers_stride, *last = first + net->depth - 1;
+    size hidden_width = 0;
+    for (const Layer *layer = first; layer < last; layer++) hidden_width += layer->out;
     real *grad = call->grad ? call->grad + share.member * net->grad_stride : NULL;
     for (const Layer *layer = first; grad && !share.rows && layer <= last; layer++) {
         if (layer->weight_grad >= 0) memset(grad + layer->weight_grad, 0, layer->out * layer->in * sizeof(real));
@@ -231,8 +204,9 @@ static void backward_member(const Call *call, Share share, real *scratch) {
     }
     for (size done = 0; done < share.rows; done += BLOCK) {
         const size rows = MIN(share.rows - done, BLOCK);
-        const real *g = call->y + (share.first + done) * last->out;
-        const real *hidden = call->hidden + (share.first + share.rows) * net->hidden_width;
+        const real *g = call->y + (share.first + done) * net->outputs;
+        size g_row = net->outputs;
+        const real *hidden = call->hidden + share.first * net->hidden_width + share.rows * hidden_width;
         for (size depth = net->depth; depth--;) {
             const Layer *layer = first + depth;
             const size in = layer->in, out = layer->out, x_row = depth ? in : call->row_stride;
@@ -240,18 +214,19 @@ static void backward_member(const Call *call, Share share, real *scratch) {
             const real *x = (depth ? hidden : share.x) + done * x_row;
             if (grad && layer->weight_grad >= 0) {
                 real *to = grad + layer->weight_grad;
-                multiply(&(Product){out, in, rows, g, 1, out, x, x_row, to, done ? to : NULL, in, NULL, 0});
+                multiply(&(Product){out, in, rows, g, 1, g_row, x, x_row, to, done ? to : NULL, in, NULL, 0, in});
             }
             if (grad && layer->bias_grad >= 0) {
                 real *to = grad + layer->bias_grad;
-                multiply(&(Product){1, out, rows, &one, 0, 0, g, out, to, done ? to : NULL, 0, NULL, 0});
+                multiply(&(Product){1, out, rows, &one, 0, 0, g, g_row, to, done ? to : NULL, 0, NULL, 0, out});
             }
             if (!depth && !call->x_grad) break;
-            real *to = depth ? scratch + depth % 2 * BLOCK * net->widest : call->x_grad + (share.first + done) * in;
+            const size to_row = depth ? in : net->inputs;
+            real *to = depth ? scratch + depth % 2 * BLOCK * net->widest : call->x_grad + (share.first + done) * to_row;
             const real *weight = layer->weight + share.member * layer->weight_stride;
             const real *gate = depth && layer[-1].relu ? x : NULL;
-            multiply(&(Product){rows, in, out, g, out, 1, weight, in, to, NULL, 0, gate, 0});
-            g = to;
+            multiply(&(Product){rows, in, out, g, g_row, 1, weight, in, to, NULL, 0, gate, 0, to_row});
+            g = to, g_row = to_row;
         }
     }
 }
@@ -282,15 +257,15 @@ static void work(Call *call, size thread, size threads) {
 
 static void work_in_pool(void *data) {
     Call *call = data;
-    work(call, call->net->thread(), call->net->threads());
+    work(call, call->net->pool.thread(), call->net->pool.threads());
 }
 
 /* Returns 1 if memory ran out. */
 int run(const Net *net, int backward, int threads, const size *starts, size rows, const real *x, size member_stride,
         size row_stride, real *hidden, real *y, real *grad, real *x_grad) {
     Call call = {net, starts, rows, x, member_stride, row_stride, hidden, y, grad, x_grad, backward, 0};
-    if (threads > 1 && net->parallel) {
-        net->parallel(work_in_pool, &call, threads, 0);
+    if (threads > 1 && net->pool.parallel) {
+        net->pool.parallel(work_in_pool, &call, threads, 0);
     } else {
         work(&call, 0, 1);
     }

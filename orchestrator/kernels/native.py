@@ -1,4 +1,4 @@
-"""Building and loading layers.c. It is optional: where it cannot be had, chains run as batched matrix products."""
+"""Building and loading layers.c and adam.c. They are optional: without them, torch's own kernels run."""
 
 import ctypes
 import hashlib
@@ -18,7 +18,8 @@ import torch
 from orchestrator.errors import StorageError
 from orchestrator.files import whole_file
 
-_SOURCE = Path(__file__).with_name("layers.c")
+_SOURCES = [Path(__file__).with_name(name) for name in ("layers.c", "adam.c")]
+_HEADER = Path(__file__).with_name("vectors.h")
 _FLAGS = ("-O2", "-mavx2", "-mfma", "-shared", "-fPIC")
 _BUILD_SECONDS = 60
 _BITS = {torch.float32: 32, torch.float64: 64}
@@ -34,23 +35,37 @@ class Layer(ctypes.Structure):
     )
 
 
+class Pool(ctypes.Structure):
+    _fields_ = tuple((name, c_void_p) for name in ("parallel", "thread", "threads"))
+
+
 class Net(ctypes.Structure):
     _fields_ = (
         ("layers", ctypes.POINTER(Layer)),
-        *((name, c_int64) for name in ("depth", "members", "grad_stride", "hidden_width", "widest", "most_weights")),
-        *((name, c_void_p) for name in ("parallel", "thread", "threads")),
+        *((name, c_int64) for name in ("depth", "layers_stride", "members", "grad_stride", "inputs", "outputs")),
+        *((name, c_int64) for name in ("hidden_width", "widest", "most_weights")),
+        ("pool", Pool),
+    )
+
+
+class AdamCall(ctypes.Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("weights", "first", "second", "options", "steps")),
+        *((name, c_int64) for name in ("rows", "width", "stride", "columns", "steps_stride", "decoupled", "maximize")),
+        ("pool", Pool),
+        *((name, c_void_p) for name in ("grads", "active")),
     )
 
 
 @cache
-def thread_pool() -> tuple[int | None, ...]:
+def thread_pool() -> Pool:
     """The OpenMP functions that torch itself calls. A second pool would spin on the cores that torch's needs."""
     try:
         own = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"))
         functions = own.GOMP_parallel, own.omp_get_thread_num, own.omp_get_num_threads
     except (OSError, AttributeError):
-        return None, None, None
-    return tuple(ctypes.cast(function, c_void_p).value for function in functions)
+        return Pool()
+    return Pool(*(ctypes.cast(function, c_void_p).value for function in functions))
 
 
 def supported() -> bool:
@@ -59,19 +74,21 @@ def supported() -> bool:
 
 @cache
 def kernel(dtype: torch.dtype) -> Any:
-    """The function `run` for this dtype, or None."""
+    """The library for this dtype, with its functions `run` and `adam`, or None."""
     if dtype not in _BITS or not supported():
         return None
     try:
-        run = _library([*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS, f"-DBITS={_BITS[dtype]}"]).run
+        library = _library([*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS, f"-DBITS={_BITS[dtype]}"])
     except (OSError, ValueError, StorageError, subprocess.SubprocessError):
         return None
-    run.argtypes = c_void_p, c_int, c_int, c_void_p, c_int64, c_void_p, c_int64, c_int64, *[c_void_p] * 4
-    return run
+    library.adam.argtypes, library.adam.restype = (c_void_p, c_int, c_void_p, c_void_p), None
+    library.run.argtypes = c_void_p, c_int, c_int, c_void_p, c_int64, c_void_p, c_int64, c_int64, *[c_void_p] * 4
+    return library
 
 
 def _library(command: list[str]) -> ctypes.CDLL:
-    name = f"layers-{hashlib.sha256(_SOURCE.read_bytes() + repr(command).encode()).hexdigest()[:16]}.so"
+    sources = b"".join(path.read_bytes() for path in (*_SOURCES, _HEADER))
+    name = f"layers-{hashlib.sha256(sources + repr(command).encode()).hexdigest()[:16]}.so"
     with suppress(OSError, RuntimeError, StorageError):  # no home, or one that is read-only or not executable
         kept = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "orchestrator" / name
         with suppress(OSError):
@@ -83,5 +100,6 @@ def _library(command: list[str]) -> ctypes.CDLL:
 
 def _built(command: list[str], path: Path) -> ctypes.CDLL:
     with whole_file(path) as temporary:
-        subprocess.run([*command, _SOURCE, "-o", temporary], capture_output=True, check=True, timeout=_BUILD_SECONDS)
+        command = [*command, *map(str, _SOURCES), "-o", str(temporary), "-lm"]
+        subprocess.run(command, capture_output=True, check=True, timeout=_BUILD_SECONDS)
     return ctypes.CDLL(str(path))

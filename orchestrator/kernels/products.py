@@ -1,22 +1,31 @@
-"""A chain as batched matrix products in ordinary operators: for autocast, the check and second derivatives."""
+"""A chain as batched matrix products in ordinary operators: for autocast, second derivatives and padded widths."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from orchestrator.analysis.chain import FORMULAS, Activation, Chain, Linear, mask_for
-from orchestrator.kernels.reach import Reach
+from orchestrator.analysis.chain import Activation, Chain, Linear
+from orchestrator.call import Call
+from orchestrator.kernels.columns import columns
+from orchestrator.kernels.dropout import mask_for
+from orchestrator.kernels.elementwise import FORMULAS
+from orchestrator.kernels.interface import Kernel, Layout, Members
+from orchestrator.kernels.mask import GradMask
+from orchestrator.storage.parameters import FlatParameters
+
+SECOND_ORDER_CALLS = 8  # after a backward that built a graph, so many forwards are expected to get one too
 
 
-class Layout:
+class Operands:
     """Views of a chain's weights in the shapes that the products take."""
 
-    def __init__(self, chain: Chain, columns: Sequence[Tensor]) -> None:
+    def __init__(self, chain: Chain, weights: Sequence[Tensor]) -> None:
         linears = [step for step in chain.steps if isinstance(step, Linear)]
-        self.columns = columns
-        self.transposed = {step.weight: _transposed(columns[step.weight]) for step in linears}
-        self.biases = {step.bias: columns[step.bias].unsqueeze(1) for step in linears if step.bias is not None}
+        self.columns = weights
+        self.transposed = {step.weight: _transposed(weights[step.weight]) for step in linears}
+        self.biases = {step.bias: weights[step.bias].unsqueeze(1) for step in linears if step.bias is not None}
 
     def product(self, x: Tensor, step: Linear) -> Tensor:
         if step.bias is None:
@@ -29,32 +38,51 @@ def _transposed(weight: Tensor) -> Tensor:
     return weight.squeeze(1).unsqueeze(2) if weight.shape[1] == 1 else weight.mT
 
 
-def differentiable(chain: Chain, columns: Sequence[Tensor], x: Tensor, masks: Sequence[Tensor] = ()) -> Tensor:
-    """`masks` are those of an earlier run's dropout, to use again."""
-    layout, earlier = Layout(chain, columns), iter(masks)
+def evaluate(
+    chain: Chain,
+    weights: Sequence[Tensor],
+    x: Tensor,
+    index: Tensor | None = None,
+    masks: Sequence[Tensor] = (),
+    stored: FlatParameters | None = None,
+) -> Tensor:
+    """`masks` are those of an earlier run's dropout, to use again. `stored` says which units are only padding."""
+    operands, earlier = Operands(chain, weights), iter(masks)
+    real = stored.split(stored.padding[1]) if stored is not None and stored.ragged else None
     for step in chain.steps:
         if isinstance(step, Linear):
-            x = layout.product(x, step)
+            x = operands.product(x, step)
+            if real is not None:  # a padded unit is zero times the input, which is NaN for an infinite one
+                units = real[step.weight][:, None, :, 0]
+                x = torch.where(units if index is None else units[index], x, 0)
         elif isinstance(step, Activation):
             x = FORMULAS[step.name].apply(x, step.option)
         else:
-            x = x * (next(earlier) if masks else mask_for(x, step))
-    return x.clone()
+            x = x * (next(earlier) if masks else mask_for(x, step.p, index))
+    return x if isinstance(chain.steps[-1], Linear) else x.clone()  # an activation may have saved its result
 
 
-def backward_through(
-    forward: Callable[[Tensor, Sequence[Tensor]], Sequence[Tensor]],
-    port: Tensor,
-    reach: Reach,
-    inputs: Sequence[Tensor],
-    grads: Sequence[Tensor],
-) -> list[Tensor | None]:
-    """Inside a kernel's backward: the gradients of the port and the inputs, by autograd on `forward(port, inputs)`."""
-    create_graph = torch.is_grad_enabled()
-    with torch.enable_grad():
-        leaves = [tensor.view_as(tensor) for tensor in (port, *inputs)]
-        outputs = forward(leaves[0], leaves[1:])
-    wanted = [tensor for tensor in leaves if tensor.requires_grad]
-    found = iter(torch.autograd.grad(outputs, wanted, grads, create_graph=create_graph))
-    reach.record()
-    return [next(found) if tensor.requires_grad else None for tensor in leaves]
+class AutogradKernel(Kernel):
+    description = "batched matrix products under autograd"
+
+    def __init__(self, members: Members, chain: Chain) -> None:
+        self._members, self._chain = members, chain
+
+    @classmethod
+    def build(cls, members: Members, chain: Chain | None) -> Self | None:
+        return None if chain is None else cls(members, chain)
+
+    def suits(self, call: Call, layout: Layout) -> bool:
+        return layout.starts is None
+
+    def __call__(self, call: Call, layout: Layout, mask: GradMask) -> Tensor:
+        members, x = self._members, call.args[0]
+        y = evaluate(self._chain, columns(mask, layout.index), x, layout.index, stored=members.stack.weights)
+        if members.second_order_calls and x.requires_grad and y.grad_fn is not None:
+            members.second_order_calls -= 1
+            y.grad_fn.register_prehook(self._note_order)
+        return mask.guarded(y)
+
+    def _note_order(self, _: Any) -> None:
+        if torch.is_grad_enabled():
+            self._members.second_order_calls = SECOND_ORDER_CALLS

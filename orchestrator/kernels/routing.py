@@ -1,18 +1,18 @@
-"""Running chains on rows that are spread unevenly over the members.
+"""Running chains on the CPU, without the compiled kernel, on rows that are spread unevenly over the members.
 
 Padding every member to the largest label costs M x B under skew, and gathering weights for fixed blocks copies them
 all. So there are two passes. Each member's first rows go through the stack as it lies, with nothing gathered; what is
 left of the large labels goes in blocks, with gathered weights. The sizes of both are chosen from the counts.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from orchestrator.kernels.dense import Dense
-from orchestrator.kernels.reach import Reach
+from orchestrator.kernels.interface import Layout
 
 # Costs in units of one row through one member.
 _IN_PLACE_COST = 8  # reading a member's weights and writing its gradient
@@ -49,23 +49,8 @@ def beats_the_loop(shape: Shape, counts: np.ndarray, width: int) -> bool:
     return bool(shape.cost < loop)
 
 
-def suits_compiled(dense: Dense, x: Tensor, counts: np.ndarray) -> bool:
-    inner = x.shape[1:-1].numel()
-    rows, most = inner * len(x) // int(np.count_nonzero(counts)), inner * int(counts.max())
-    return dense.compiled is not None and dense.compiled.suits(x, rows, most)
-
-
-def run_compiled(dense: Dense, x: Tensor, counts: np.ndarray) -> Tensor:
-    """Like `run`, with the kernel that needs no blocks."""
-    assert dense.compiled is not None
-    starts = np.zeros(len(counts) + 1, np.int64)
-    np.cumsum(counts * x.shape[1:-1].numel(), out=starts[1:])
-    y = dense.compiled(Reach(dense.stack, counts.nonzero()[0]), x if x.dim() == 2 else x.flatten(0, -2), starts)
-    return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[-1])
-
-
-def run(dense: Dense, x: Tensor, counts: np.ndarray, shape: Shape) -> Tensor:
-    """`x` holds the rows sorted by member, flattened if the chain says so; the result is in the same order."""
+def run(compute: Callable[[Tensor, Layout], Tensor], x: Tensor, counts: np.ndarray, shape: Shape) -> Tensor:
+    """`x` is rows x features, sorted by member; the result is in the same order. `compute` runs one pass."""
     members, total = len(counts), len(x)
     starts = np.cumsum(counts) - counts
     owner = np.repeat(np.arange(members), counts)
@@ -87,13 +72,10 @@ def run(dense: Dense, x: Tensor, counts: np.ndarray, shape: Shape) -> Tensor:
     def on_device(array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(x.device)
 
-    inputs: list[Tensor] = []
-    indices: list[Tensor | None] = []
+    outputs = []
     for part, index in zip(np.split(source, [members * shape.first]), (None, block_owner)):
         if len(part):
-            blocks = members if index is None else len(index)
-            inputs.append(x.index_select(0, on_device(part)).view(blocks, -1, x.shape[-1]))
-            indices.append(None if index is None else on_device(index))
-    outputs = dense(Reach(dense.stack, np.flatnonzero(counts)), inputs, indices)
-    slots = [output.view(-1, *x.shape[1:-1], output.shape[-1]) for output in outputs]
-    return (torch.cat(slots) if len(slots) > 1 else slots[0]).index_select(0, on_device(slot))
+            layout = Layout(members) if index is None else Layout(len(index), on_device(index))
+            blocks = x.index_select(0, on_device(part)).view(layout.size, -1, x.shape[-1])
+            outputs.append(compute(blocks, layout).flatten(0, 1))
+    return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).index_select(0, on_device(slot))

@@ -1,6 +1,6 @@
 """Operator rules for the general kernel, where vmap alone is wrong, slow or raises.
 
-A rule sees one member's view of each tensor. `Batch.open` gives the real tensor, with the members on axis 0.
+A rule sees one member's view of each tensor. `OperatorRules.open` gives the real tensor, with the members on axis 0.
 """
 
 from collections.abc import Callable
@@ -10,32 +10,35 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._C import _functorch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
+from orchestrator import recording
+from orchestrator.analysis.equivalence import DROPOUTS
 from orchestrator.analysis.signature import Unfusable
-from orchestrator.kernels import recurrent
+from orchestrator.analysis.substitution import Rates
+from orchestrator.compat.autograd import add_batch_dim, is_batched, remove_batch_dim
+from orchestrator.kernels import block_norm, recurrent
+from orchestrator.kernels.dropout import mask_for
+from orchestrator.kernels.interface import Layout
 
-DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout)
 
+class OperatorRules(TorchFunctionMode):
+    """Applies the rules inside one vmap level over `layout.size` members or blocks."""
 
-class Batch(TorchFunctionMode):
-    """Applies the rules inside one vmap level over `size` members."""
-
-    def __init__(self, level: int, size: int) -> None:
+    def __init__(self, level: int, layout: Layout) -> None:
         super().__init__()
-        self.level, self.size = level, size
+        self.level, self.layout, self.size = level, layout, layout.size
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         rule = _RULES.get(func)
         return func(*args, **kwargs or {}) if rule is None else rule(self, func, *args, **kwargs or {})
 
     def open(self, tensor: Tensor) -> Tensor:
-        return _functorch._remove_batch_dim(tensor, self.level, self.size, 0)
+        return remove_batch_dim(tensor, self.level, self.size, 0)
 
     def close(self, tensor: Tensor, axis: int = 0) -> Tensor:
-        return _functorch._add_batch_dim(tensor, axis, self.level)
+        return add_batch_dim(tensor, axis, self.level)
 
     def joined(self, tensor: Tensor | None) -> Any:
         """Each member's C x ... as (M C) x ..."""
@@ -52,25 +55,25 @@ class Batch(TorchFunctionMode):
         return self.close(y.unflatten(1, (self.size, -1)), 1)
 
 
-def _linear(batch: Batch, func: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def _linear(batch: OperatorRules, func: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     device = input.device.type
     if torch.is_autocast_enabled(device) and weight.dtype != torch.float64:
         dtype = torch.get_autocast_dtype(device)
         return func(input.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
-    if weight.dim() != 2 or bias is None or bias.dim() != 1 or not input.numel():
+    if weight.dim() != 2 or bias is None or bias.dim() != 1 or not input.numel() or not is_batched(weight):
         return func(input, weight, bias)
     x = batch.open(input)
     y = torch.baddbmm(batch.open(bias).unsqueeze(1), x.reshape(batch.size, -1, x.shape[-1]), batch.open(weight).mT)
     return batch.close(y.view(*x.shape[:-1], -1))
 
 
-def _convolution(names: tuple[str, ...], batch: Batch, func: Any, *args: Any, **kwargs: Any) -> Tensor:
+def _convolution(names: tuple[str, ...], batch: OperatorRules, func: Any, *args: Any, **kwargs: Any) -> Tensor:
     options = dict(zip(names, args), **kwargs)
     x, weight, bias, groups = (options.pop(name, None) for name in ("input", "weight", "bias", "groups"))
     groups = groups or 1
     if x.dim() != weight.dim():
         return _convolution(names, batch, func, x.unsqueeze(0), weight, bias, groups=groups, **options).squeeze(0)
-    if groups == 1 and names is _CONV and not _functorch.is_batchedtensor(x):
+    if groups == 1 and names is _CONV and not is_batched(x):
         wide = x  # one input for all: an ordinary convolution with M times the filters
     else:
         wide, groups = batch.into_channels(x), groups * batch.size
@@ -80,14 +83,14 @@ def _convolution(names: tuple[str, ...], batch: Batch, func: Any, *args: Any, **
     return batch.out_of_channels(func(wide, filters, batch.joined(bias), groups=groups, **options))
 
 
-def _statistics(batch: Batch, running: Tensor | None) -> Tensor | None:
-    if running is not None and not _functorch.is_batchedtensor(running):
+def _statistics(batch: OperatorRules, running: Tensor | None) -> Tensor | None:
+    if running is not None and not is_batched(running):
         raise Unfusable("normalises with running statistics that are not its own buffers")
     return None if running is None else batch.open(running).view(-1)
 
 
 def _normalise(
-    batch: Batch,
+    batch: OperatorRules,
     func: Any,
     input: Tensor,
     running_mean: Tensor | None = None,
@@ -98,19 +101,32 @@ def _normalise(
     **kwargs: Any,
 ) -> Tensor:
     mean, variance = _statistics(batch, running_mean), _statistics(batch, running_var)
+    if batch.layout.blocks is not None and func is F.batch_norm and kwargs["training"]:
+        running = (
+            None if mean is None or variance is None else (mean.view(batch.size, -1), variance.view(batch.size, -1))
+        )
+        affine = [None if tensor is None else batch.open(tensor) for tensor in (weight, bias)]
+        options = kwargs["momentum"], kwargs["eps"]
+        return batch.close(block_norm.batch_norm(batch.open(input), batch.layout.blocks, running, *affine, *options))  # type: ignore[call-arg]
     y = func(batch.into_channels(input), mean, variance, batch.joined(weight), batch.joined(bias), *args, **kwargs)
     return batch.out_of_channels(y)
 
 
 def _group_norm(
-    batch: Batch, func: Any, input: Tensor, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
+    batch: OperatorRules,
+    func: Any,
+    input: Tensor,
+    num_groups: int,
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
 ) -> Tensor:
     wide = batch.into_channels(input).contiguous()
     return batch.out_of_channels(func(wide, num_groups * batch.size, batch.joined(weight), batch.joined(bias), eps))
 
 
-def _pool(batch: Batch, func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    if input.dim() != 4 or not _functorch.is_batchedtensor(input):
+def _pool(batch: OperatorRules, func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    if input.dim() != 4 or not is_batched(input):
         return func(input, *args, **kwargs)
     y = func(batch.into_channels(input), *args, **kwargs)
     if y.requires_grad:  # a Flatten sends its gradient channels first, for which the backward would copy all it has
@@ -122,18 +138,28 @@ def _channels_last(grad: Tensor | None) -> Tensor | None:
     return None if grad is None else grad.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
 
 
-def _table_rows(batch: Batch, indices: Tensor, weight: Tensor, max_norm: float | None, sparse: bool) -> Tensor:
+def _table_rows(batch: OperatorRules, indices: Tensor, weight: Tensor, max_norm: float | None, sparse: bool) -> Tensor:
     """Each member's indices into all the members' tables, laid end to end."""
     if max_norm is not None or sparse:
         raise Unfusable("has an embedding with max_norm or sparse gradients")
     rows = batch.open(indices)
-    if rows.numel() and (rows.min() < 0 or rows.max() >= len(weight)):  # it would read another member's table
-        raise IndexError("index out of range in an embedding")
+    if rows.numel():  # an index out of range would read another member's table
+        recording.validate(rows, partial(_out_of_range, len(weight)), partial(_refuse_out_of_range, len(weight)))
+        rows = rows.clamp(0, len(weight) - 1) if recording.capturing() else rows
     return rows + torch.arange(batch.size, device=rows.device).view(-1, *[1] * indices.dim()) * len(weight)
 
 
+def _out_of_range(size: int, rows: Tensor) -> Tensor:
+    return ((rows < 0) | (rows >= size)).any()
+
+
+def _refuse_out_of_range(size: int, rows: Tensor) -> None:
+    if _out_of_range(size, rows):
+        raise IndexError("index out of range in an embedding")
+
+
 def _embedding(
-    batch: Batch,
+    batch: OperatorRules,
     func: Any,
     input: Tensor,
     weight: Tensor,
@@ -149,7 +175,7 @@ def _embedding(
 
 
 def _embedding_bag(
-    batch: Batch, func: Any, input: Tensor, weight: Tensor, offsets: Tensor | None = None, **options: Any
+    batch: OperatorRules, func: Any, input: Tensor, weight: Tensor, offsets: Tensor | None = None, **options: Any
 ) -> Tensor:
     rows = _table_rows(batch, input, weight, options.get("max_norm"), options.get("sparse", False))
     if options.get("scale_grad_by_freq"):
@@ -170,18 +196,23 @@ def _embedding_bag(
     return batch.close(y.unflatten(0, (batch.size, -1)))
 
 
-def _attention(batch: Batch, func: Any, *args: Any, **kwargs: Any) -> Any:
+def _attention(batch: OperatorRules, func: Any, *args: Any, **kwargs: Any) -> Any:
     with sdpa_kernel(SDPBackend.MATH):
         return func(*args, **kwargs)
 
 
-def _dropout(batch: Batch, func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    if not _functorch.is_batchedtensor(input) and not kwargs.get("inplace"):
+def _dropout(batch: OperatorRules, func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    if isinstance(rates := kwargs.get("p"), Rates):
+        if not kwargs["training"]:
+            return input
+        mask = batch.close(mask_for(batch.open(input), rates, batch.layout.index))
+        return input.mul_(mask) if kwargs["inplace"] else input * mask
+    if not is_batched(input) and not kwargs.get("inplace"):
         input = batch.close(batch.open(input))  # a shared input still gets one mask per member
     return func(input, *args, **kwargs)
 
 
-def _view(batch: Batch, func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _view(batch: OperatorRules, func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     try:
         return func(input, *args, **kwargs)
     except RuntimeError:  # channels last, where the member's own tensor would have been contiguous

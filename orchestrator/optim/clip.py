@@ -1,14 +1,25 @@
-"""`orc.clip_grad_norm_`: gradient clipping that reaches stacked and placed members."""
+"""`orc.clip_grad_norm_`: gradient clipping that reaches stacked and placed members, and reads nothing on the host."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 import torch
 from torch import Tensor, nn
 
+from orchestrator import recording
+from orchestrator.compat.modules import children, own_parameters
+from orchestrator.compat.tensors import foreach_mul_, foreach_norm
 from orchestrator.containers.base import MemberList
 from orchestrator.errors import InputError
 from orchestrator.storage.stack import Stack
+
+
+@lru_cache(64)
+def _index(numbers: tuple[int, ...], device: torch.device) -> Tensor:
+    """Kept, so that a step copies nothing from the host."""
+    with recording.paused(), torch.inference_mode(False):
+        return torch.tensor(numbers, device="cpu").to(device)
 
 
 class Gradients:
@@ -16,37 +27,56 @@ class Gradients:
 
     def __init__(self, lists: Sequence[Sequence[Tensor]], stacks: Sequence[Stack]) -> None:
         self._size = len(lists)
+        self._stacked: list[tuple[Tensor, tuple[int, ...], Tensor | None]] = []  # buffer, its rows' lists, live rows
+        self._single: dict[int, list[Tensor]] = {}
         owner = {id(parameter): n for n, parameters in enumerate(lists) for parameter in parameters}
-        self._stacked: list[tuple[Tensor, list[int]]] = []
-        for stack in stacks:
-            owners, count = [owner.get(id(parameter)) for parameter in stack.parameters], len(stack.shapes)
-            rows = [n for n in owners[:: max(count, 1)] if n is not None]
-            attached = stack.attached() if count and owners == [n for n in rows for _ in range(count)] else False
-            if (attached is True or (attached is not False and stack.parked)) and stack.grad is not None:
-                if attached is not True:  # what the buffer holds for a parameter with no gradient means nothing
-                    for column, present in zip(stack.grad_columns(stack.grad), attached.T):
-                        column[torch.from_numpy(~present)] = 0
-                self._stacked.append((stack.grad[:, : stack.offsets[-1]], rows))  # a NaN in the padding would stay
-                for parameter in stack.parameters:
+        for stack in dict.fromkeys(stacks):
+            owners, count = [owner.get(id(p), -1) for p in stack.weights.parameters], len(stack.weights.shapes)
+            rows = tuple(owners[:: max(count, 1)])
+            if -1 not in rows and owners == [n for n in rows for _ in range(count)] and self.add_stack(stack, rows):
+                for parameter in stack.weights.parameters:
                     del owner[id(parameter)]
-        self._single = [(p.grad, owner[id(p)]) for one in lists for p in one if id(p) in owner and p.grad is not None]
+        for n, parameters in enumerate(lists):
+            if grads := [p.grad for p in parameters if id(p) in owner and p.grad is not None]:
+                self._single[n] = grads
 
-    def squared_norms(self) -> Tensor:
-        squares = torch.zeros(self._size, dtype=torch.float64)
-        for grad, rows in self._stacked:
-            squares[rows] += grad.norm(dim=1).cpu().double().square()
+    def add_stack(self, stack: Stack, rows: tuple[int, ...]) -> bool:
+        """Take the stack's buffer whole, each row for one list. False if its gradients must be taken one by one."""
+        stack.enter_recording()
+        presence, flat = stack.grads.presence(), stack.grads.flat
+        if presence is None or flat is None or not (stack.fast_path.active or presence.cells is None):
+            return False
+        if presence.cells is None or presence.cells.any():
+            live = presence.rows
+            if presence.cells is not None:  # what the buffer holds for a parameter with no gradient means nothing
+                flat.masked_fill_(~stack.grads.element_mask(presence.cells), 0)
+            elif stack.weights.ragged:  # an earlier step's NaN would stay in the padding
+                flat.masked_fill_(stack.weights.unused, 0)
+            self._stacked.append((flat[:, : stack.weights.offsets[-1]], rows, live))
+        return True
+
+    def squared_norms(self, device: torch.device | None = None) -> Tensor:
+        """In float64, on `device` or else where the gradients are."""
+        some = [grad for grad, _, _ in self._stacked] + [grads[0] for grads in self._single.values()]
+        device = device or (some[0].device if some else torch.device("cpu"))
+        squares = torch.zeros(self._size, dtype=torch.float64, device=device)
+        for grad, rows, live in self._stacked:
+            own = torch.linalg.vector_norm(grad, dim=1).double().square()
+            squares.index_add_(0, _index(rows, device), (own if live is None else own.masked_fill(~live, 0)).to(device))
         if self._single:
-            norms = torch._foreach_norm([g.coalesce().values() if g.is_sparse else g for g, _ in self._single])
-            gathered = torch.stack([norm.to(norms[0].device) for norm in norms]).cpu().double()
-            squares.index_add_(0, torch.tensor([n for _, n in self._single]), gathered.square())
+            grads = [g.coalesce().values() if g.is_sparse else g for own in self._single.values() for g in own]
+            norms = torch.stack([norm.to(device) for norm in foreach_norm(grads)]).double().square()
+            totals = [part.sum() for part in norms.split(list(map(len, self._single.values())))]
+            squares.index_add_(0, _index(tuple(self._single), device), torch.stack(totals))
         return squares
 
     def scale(self, factors: Tensor) -> None:
-        for grad, rows in self._stacked:
-            grad.mul_(factors[rows].to(grad).unsqueeze(1))
-        if self._single:
-            values = factors.tolist()
-            torch._foreach_mul_([grad for grad, _ in self._single], [values[n] for _, n in self._single])
+        for grad, rows, live in self._stacked:
+            own = factors.index_select(0, _index(rows, factors.device)).to(grad)
+            grad.mul_((own if live is None else own.masked_fill(~live, 1)).unsqueeze(1))
+        for n, grads in self._single.items():
+            for device in dict.fromkeys(grad.device for grad in grads):
+                foreach_mul_([grad for grad in grads if grad.device == device], factors[n].to(device))
 
 
 def _walk(module: nn.Module, holders: dict[int, MemberList]) -> Iterator[Tensor]:
@@ -54,17 +84,57 @@ def _walk(module: nn.Module, holders: dict[int, MemberList]) -> Iterator[Tensor]
     if isinstance(module, MemberList):
         holders[id(module)] = module
     else:
-        for child in module.children():
-            yield from _walk(child, holders)
-    yield from (parameter for parameter in module._parameters.values() if parameter is not None)
+        for child in children(module).values():
+            if child is not None:
+                yield from _walk(child, holders)
+    yield from (parameter for parameter in own_parameters(module).values() if parameter is not None)
+
+
+def _gradients(holders: Sequence[MemberList], outside: list[Tensor]) -> Gradients:
+    """One list for each member of each container, and a last one for the rest of the model."""
+    groupings = [None if holder.site else holder.latest_grouping() for holder in holders]
+    whole = [group for grouping in groupings if grouping for group in grouping.groups if group.stack_rows is None]
+    stacks = [group.stack for group in whole]
+    # The usual case needs no look at single parameters: every member has a row, and nothing is tied to one.
+    if (
+        len(holders) == 1
+        and groupings[0] is not None
+        and len(whole) == len(groupings[0].groups)
+        and not any(id(parameter) in stack.trainable_ids for stack in stacks for parameter in outside)
+        and all(not stack.weights.frozen and stack.fast_path.active for stack in stacks)
+    ):
+        found = Gradients([*[()] * len(holders[0]), list({id(p): p for p in outside}.values())], [])
+        if all(found.add_stack(group.stack, tuple(group.members)) for group in whole):
+            return found
+    lists: list[list[Tensor]] = []
+    for holder, grouping in zip(holders, groupings):
+        if grouping is not None:
+            lists += [s.trainable + [t for t in s.constant if isinstance(t, nn.Parameter)] for s in grouping.signatures]
+        else:
+            lists += [[] if holder.site else list(member.parameters()) for member in holder]
+    uses = Counter(map(id, [*outside, *(parameter for own in lists for parameter in own)]))
+    if uses and max(uses.values()) > 1:  # a parameter that is shared counts once, with the rest
+        shared = [parameter for own in lists for parameter in own if uses[id(parameter)] > 1]
+        outside = list({id(parameter): parameter for parameter in (*outside, *shared)}.values())
+        lists = [[parameter for parameter in own if uses[id(parameter)] == 1] for own in lists]
+    return Gradients([*lists, outside], [stack for holder in holders for stack in holder.stacks()])
 
 
 @torch.no_grad()
 def clip_grad_norm_(model: nn.Module, max_norm: float, *, per_member: bool = False) -> Tensor:
     """Scale the gradients so that their 2-norm is at most `max_norm`, and return the norm before.
 
-    With `per_member`, each member is clipped by its own norm and the rest of the model by one more, so that a member
-    that diverges cannot harm the others. The result then has the members' norms in order, and the rest's last.
+    Args:
+        model: the whole model, not its parameters.
+        max_norm: zero or more.
+        per_member: clip each member by its own norm and the rest of the model by one more, so that a member that
+            diverges cannot harm the others. The result then has M + 1 norms: the members' in order, and the rest's.
+
+    Example:
+        >>> ensemble = orc.Ensemble([nn.Linear(8, 2) for _ in range(3)])
+        >>> ensemble(torch.randn(5, 8)).square().mean().backward()
+        >>> orc.clip_grad_norm_(ensemble, 1.0, per_member=True).shape
+        torch.Size([4])
     """
     if not isinstance(model, nn.Module):
         raise InputError(f"clip_grad_norm_ takes the model itself, not a {type(model).__name__}.")
@@ -73,25 +143,23 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, *, per_member: bool = Fal
     found: dict[int, MemberList] = {}
     outside = list(_walk(model, found))
     holders = list(found.values())
-    lists = [own for c in holders for own in ([[]] * len(c) if c.site else c.member_parameters())]
-    uses = Counter(map(id, [*outside, *(parameter for own in lists for parameter in own)]))
-    if uses and max(uses.values()) > 1:  # a parameter that is shared counts once, with the rest
-        outside = list(
-            {id(p): p for own in (outside, *lists) for p in own if own is outside or uses[id(p)] > 1}.values()
-        )
-        lists = [[parameter for parameter in own if uses[id(parameter)] == 1] for own in lists]
-    here = Gradients([*lists, outside], [stack for container in holders for stack in container.stacks()])
-    squares, sizes = here.squared_norms(), [*map(len, holders), 1]
+    like = _any_parameter(model, outside, holders)
+    here = _gradients(holders, outside)
+    squares, sizes = here.squared_norms(like.device), [*map(len, holders), 1]
     for container, part in zip(holders, squares.split(sizes)):
         if container.site is not None:
-            part += container.site.squared_norms(container)
+            part += container.site.squared_norms(container).to(part.device)
     norms = squares.sqrt() if per_member else squares.sum().sqrt()
     factors = (max_norm / (norms + 1e-6)).clamp(max=1.0).expand(len(squares))
     here.scale(factors)
     for container, part in zip(holders, factors.split(sizes)):
         if container.site is not None:
             container.site.scale_grads(container, part)
-    like = next((p for own in (outside, *lists) for p in own), None)
-    if like is None:
-        like = next(model.parameters(), None)
-    return norms if like is None else norms.to(like.device, like.dtype if like.is_floating_point() else None)
+    return norms.to(like.dtype) if like.is_floating_point() else norms
+
+
+def _any_parameter(model: nn.Module, outside: Sequence[Tensor], holders: Sequence[MemberList]) -> Tensor:
+    """For the result's dtype and device. `model.parameters()` comes last, as it ends the fast path."""
+    stacked = [stack.weights.flat for holder in holders for stack in holder.stacks() if stack.weights.shapes]
+    found = [*outside[:1], *stacked]
+    return found[0] if found else next(model.parameters(), torch.empty(0, dtype=torch.float64, device="cpu"))

@@ -1,13 +1,24 @@
 """`per_member` values, and their expansion into stock parameter groups."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor, nn, optim
 
 from orchestrator.containers.base import MemberList, containers
 from orchestrator.errors import InputError
+
+_NOT_OPTIONS = ("params", "param_names")
+
+
+class OptimizerSpec(NamedTuple):
+    kind: Callable[..., optim.Optimizer]
+    options: dict[str, Any]
+
+
+def options_of(group: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in group.items() if name not in _NOT_OPTIONS}
 
 
 @dataclass(frozen=True)
@@ -20,7 +31,16 @@ class PerMember:
 def per_member(values: Iterable[Any], *, of: nn.Module | None = None, default: Any = None) -> PerMember:
     """An option of `orc.optimizer` with one value for each member.
 
-    `of` is the container, if the model has several. `default` is the value for parameters outside it.
+    Args:
+        values: M values, in the members' order.
+        of: the container, if the model has several.
+        default: the value for parameters outside that container.
+
+    Example:
+        >>> ensemble = orc.Ensemble([nn.Linear(8, 2) for _ in range(3)])
+        >>> optimizer = orc.optimizer(ensemble, torch.optim.Adam, lr=orc.per_member([0.1, 0.01, 0.001]))
+        >>> [group["lr"] for group in optimizer.param_groups]
+        [0.1, 0.01, 0.001]
     """
     if not isinstance(values, Iterable) or isinstance(values, str):
         raise InputError(f"per_member takes a list with one value for each member, not {values!r}.")

@@ -1,30 +1,40 @@
 """`orc.optimizer`: a torch Optimizer that steps stacked and placed members where they are.
 
-Its groups and its `state` are those of the stock optimiser, parameter by parameter. Between reads, the state lives in
-blocks (see stepper.py) or on the workers; reading it gathers it, and the next step spreads it again.
+Its groups and its `state` are those of the stock optimiser, parameter by parameter. The state of stacked members lives
+in flat buffers (see flat.py), of which `state` has views. That of placed members lives on the workers: reading `state`
+gathers it, and the next step spreads it again.
 """
 
-import copy
 import itertools
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from operator import is_, itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn, optim
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+from orchestrator import recording
+from orchestrator.compat.autograd import profiler_enabled
+from orchestrator.compat.modules import GLOBAL_STEP_HOOKS, step_hooks
+from orchestrator.compat.tensors import set_grads
 from orchestrator.containers.base import Container, containers
 from orchestrator.containers.execution import Site
 from orchestrator.errors import InputError
-from orchestrator.optim.groups import expand
-from orchestrator.optim.stepper import STACKABLE, Recipe, Stepper, options_of
-from orchestrator.storage.stack import Stack, set_grads
+from orchestrator.optim.formulas import FORMULAS
+from orchestrator.optim.groups import OptimizerSpec, expand
+from orchestrator.optim.stepper import Stepper
+from orchestrator.storage.stack import Stack
 
 # These treat each parameter by itself, so each worker can step its own.
-_SEPARABLE = (*STACKABLE, optim.ASGD, optim.Rprop, optim.Adafactor, optim.Muon, optim.SparseAdam)
-_GLOBAL_HOOKS = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
+_SEPARABLE = (*FORMULAS, optim.ASGD, optim.Rprop, optim.Adafactor, optim.Muon, optim.SparseAdam)
+_PARAMS = itemgetter("params")
 _keys = itertools.count()
+_UNSHARED = 2  # references to a dict that only the optimiser holds: its own, and the argument of getrefcount
+# The note by which a recording says that Python in it, such as a scheduler's step, has had the chance to set options.
+OPTIONS_MAY_HAVE_CHANGED = "options may have changed"
 
 
 def optimizer(
@@ -32,7 +42,17 @@ def optimizer(
 ) -> optim.Optimizer:
     """`kind(model.parameters(), **options)`, made fast for the containers in `model`.
 
-    `params` are stock parameters or groups, if not all of the model's. Any option may be an `orc.per_member` value.
+    Args:
+        model: the whole model, with its containers anywhere in it.
+        kind: an optimiser class, such as `torch.optim.Adam`.
+        params: stock parameters or groups, if not all of the model's.
+        options: those of `kind`. Any may be an `orc.per_member` value.
+
+    Example:
+        >>> ensemble = orc.Ensemble([nn.Linear(8, 2) for _ in range(3)])
+        >>> optimizer = orc.optimizer(ensemble, torch.optim.AdamW, lr=1e-3)
+        >>> ensemble(torch.randn(5, 8)).square().mean().backward()
+        >>> optimizer.step()
     """
     found = list(containers(model).values())
     if not (isinstance(kind, type) and issubclass(kind, optim.Optimizer)):
@@ -43,47 +63,81 @@ def optimizer(
     if kind not in _SEPARABLE:
         # It may couple parameters or keep state of its own, so it is used as it is. That is right, placed or not.
         return kind(groups, **options)
-    return Optimizer(found, Recipe(kind, options), groups)
+    return Optimizer(found, OptimizerSpec(kind, options), groups)
 
 
 class Optimizer(optim.Optimizer):
-    def __init__(self, holders: Sequence[Any], recipe: Recipe, groups: list[dict]) -> None:
+    def __init__(self, holders: Sequence[Any], spec: OptimizerSpec, groups: list[dict]) -> None:
         self._holders: Sequence[Container] = holders
-        self._recipe, self.key = recipe, next(_keys)
+        self._recipe = spec  # the name is part of released pickles
+        self._forget()
+        # The stock optimiser checks the options and makes the first state.
+        entries = [entry for group in groups for entry in group["params"]]
+        unique = {id(p): p for p in (entry[1] if isinstance(entry, tuple) else entry for entry in entries)}
+        stock = spec.kind([{"params": list(unique.values())}], **spec.options)
+        super().__init__(groups[:1], stock.defaults)
+        # Torch compares each new group with all before it, which takes quadratic time.
+        added = self.param_groups
+        for group in groups[1:]:
+            self.param_groups = []
+            self.add_param_group(group)
+            added += self.param_groups
+        self.param_groups = added
+        if sum(len(set(map(id, group["params"]))) for group in added) > len(unique):
+            raise ValueError("some parameters appear in more than one parameter group")
+        vars(self)["state"].update(stock.state)
+
+    def _forget(self) -> None:
+        self.key = next(_keys)
         self._stepper: Stepper | None = None
         self._sites: list[Site] | None = None
-        stock = recipe.kind(groups, **recipe.options)
-        super().__init__(stock.param_groups, stock.defaults)
-        self.state.update(stock.state)
+        self._listed: list[Tensor] = []
+        self._sizes: list[int] = []
+        self._state_was_read = False
 
     @property
     def state(self) -> Any:
         self.gather_state()
+        if self._stepper is not None:
+            self._stepper.publish()
+        self._state_was_read = True
         return vars(self)["state"]
 
     @state.setter
     def state(self, value: Any) -> None:
         self.gather_state()
+        self._drop_stepper()
         vars(self)["state"] = value
 
     def gather_state(self) -> None:
-        stepper, sites = self._stepper, self._sites or []
-        self._stepper = self._sites = None
-        if stepper is not None:
-            vars(self)["state"].update(stepper.release())
-        for site in sites:
-            vars(self)["state"].update(site.stop_optimizer(self.key))
+        """Bring back what is on workers."""
+        if sites := self._sites:
+            self._sites = None
+            for site in sites:
+                vars(self)["state"].update(site.stop_optimizer(self.key))
+
+    def _drop_stepper(self) -> None:
+        if self._stepper is not None:
+            self._stepper.publish()
+            self._stepper = None
+
+    def _same_parameters(self) -> bool:
+        lists = list(map(_PARAMS, self.param_groups))
+        return list(map(len, lists)) == self._sizes and all(
+            map(is_, itertools.chain.from_iterable(lists), self._listed)
+        )
 
     def _spread(self) -> list[Site]:
-        """Send the workers their share of the state, if they do not have it."""
+        """Divide the parameters between this process and the workers, and send those their state if they lack it."""
         sites = list({id(holder.site): holder.site for holder in self._holders if holder.site is not None}.values())
-        sizes = [len(group["params"]) for group in self.param_groups]
-        if sites != self._sites or sizes != self._sizes:
+        if sites != self._sites or not self._same_parameters():
             self.gather_state()
-            self._sizes: list[int] = sizes
-            self._sent: list[dict] | None = None
-            self._here = [[p for p in g["params"] if not any(s.holds(p) for s in sites)] for g in self.param_groups]
-            self._all_here = [parameter for group in self._here for parameter in group]
+            here = [[p for p in g["params"] if not any(s.holds(p) for s in sites)] for g in self.param_groups]
+            if list(map(_ids, here)) != list(map(_ids, getattr(self, "_here", ()))):
+                self._drop_stepper()
+            self._here: list[list[Tensor]] = here
+            self._listed = [parameter for group in self.param_groups for parameter in group["params"]]
+            self._sizes = [len(group["params"]) for group in self.param_groups]
             for site in sites:
                 site.start_optimizer(self.key, self, self._recipe, self.param_groups, vars(self)["state"])
             self._sites = sites
@@ -91,8 +145,7 @@ class Optimizer(optim.Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         # Torch's wrapper for hooks and the profiler costs as much as the update of a small model.
-        watched = any((self._optimizer_step_pre_hooks, self._optimizer_step_post_hooks, *_GLOBAL_HOOKS))
-        if watched or torch.autograd._profiler_enabled():
+        if any(step_hooks(self)) or any(GLOBAL_STEP_HOOKS) or profiler_enabled():
             return self.profile_hook_step(Optimizer._step_with)(self, closure)
         return self._step_with(closure)
 
@@ -108,37 +161,97 @@ class Optimizer(optim.Optimizer):
             self._step()
         return None if closure is None else loss
 
+    def _stacks(self) -> list[Stack]:
+        return list(dict.fromkeys([stack for holder in self._holders for stack in holder.stacks()]))
+
+    def _follows_user(self) -> bool:
+        """Bring the Stepper up to date with the options and the state. False if it cannot be."""
+        if self._stepper is None or not self._stepper.refresh(self.param_groups):
+            return False
+        # Whoever holds the dict itself can change it without asking for `state` again.
+        if self._state_was_read or self._state_is_held():
+            self._state_was_read = False
+            if not self._stepper.follows_state():
+                self._state_was_read = True
+                return False
+        return True
+
+    def _state_is_held(self) -> bool:
+        return sys.getrefcount(vars(self)["state"]) > self._state_users
+
     def _step(self) -> None:
-        sites = self._spread()
-        if sites:
-            options = [options_of(group) for group in self.param_groups]
-            changed = options != self._sent
-            for site in sites:
-                site.step(self.key, options if changed else None)
-            if changed:
-                self._sent = copy.deepcopy(options)
-        stacks: list[Stack] = [stack for holder in self._holders for stack in holder.stacks()]
+        with recording.paused():
+            sites = self._spread()
+        for site in sites:
+            site.step(self.key)
+        stacks = self._stacks()
         with torch.no_grad():
-            grads = None if self._stepper is None else self._stepper.gradients(stacks)
-            if self._stepper is None or grads is None:
-                states = vars(self)["state"]
-                if self._stepper is not None:
-                    states.update(self._stepper.release())
-                self._stepper = Stepper(self._recipe, self._here, stacks, states)
-                grads = self._stepper.gradients(stacks)
-                assert grads is not None
-            self._stepper.step(self.param_groups, grads)
+            stepper = self._stepper
+            presences = stepper.presences(stacks) if stepper is not None and self._follows_user() else None
+            if stepper is None or presences is None:
+                del stepper
+                stepper = self._new_stepper(stacks)
+                presences = stepper.presences(stacks)
+                assert presences is not None
+            if (listener := recording.active()) is not None:
+                self._tell(listener, stepper)
+            stepper.step(self.param_groups, presences)
+        if self._state_is_held():
+            stepper.publish()
+
+    def _new_stepper(self, stacks: list[Stack]) -> Stepper:
+        with recording.paused():
+            self._drop_stepper()
+            self._state_was_read, before = False, sys.getrefcount(vars(self)["state"])
+            self._stepper = Stepper(self._recipe, self.param_groups, self._here, stacks, vars(self)["state"])
+            self._state_users = _UNSHARED + sys.getrefcount(vars(self)["state"]) - before
+        if (listener := recording.active()) is not None:
+            listener.settled = False
+        return self._stepper
+
+    def _tell(self, listener: recording.Listener, stepper: Stepper) -> None:
+        """Make a replay follow the options, and notice everything else."""
+        hooks, groups = [list(table.values()) for table in step_hooks(self)], self.param_groups
+
+        def changed() -> str | None:
+            if self._stepper is not stepper or self._sites is None or self.param_groups is not groups:
+                return "the optimiser's state has been replaced"
+            if not self._same_parameters() or hooks != [list(table.values()) for table in step_hooks(self)]:
+                return "the optimiser's parameters or hooks have changed"
+            return None if self._follows_user() else "the optimiser's options or state have changed"
+
+        listener.guards.append(changed)
+        if stepper.tables and (listener.notes.get(OPTIONS_MAY_HAVE_CHANGED) or stepper.has_tensor_options):
+            recording.host_call(partial(_refresh, stepper, groups), stepper.tables)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        for site in self._spread():
+        with recording.paused():
+            sites = self._spread()
+        for site in sites:
             site.zero_grad(self.key, set_to_none)
         if set_to_none and self._stepper is not None:
             self._stepper.clear_grads()
         else:
-            zero_grads(self._all_here, set_to_none)
+            zero_grads([parameter for own in self._here for parameter in own], set_to_none)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The stock optimiser's. Of placed members' state it has copies, so that their recordings stay valid."""
+        sites, own = self._sites, vars(self)["state"]
+        if not sites:
+            return super().state_dict()
+        copies = {parameter: state for site in sites for parameter, state in site.copy_state(self.key).items()}
+        self._sites = []
+        own.update(copies)
+        try:
+            return super().state_dict()
+        finally:
+            self._sites = sites
+            for parameter in copies:
+                del own[parameter]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.gather_state()
+        self._drop_stepper()
         super().load_state_dict(state_dict)
         for group in self.param_groups:
             for name, value in self.defaults.items():
@@ -148,8 +261,17 @@ class Optimizer(optim.Optimizer):
         return super().__getstate__() | {"_holders": self._holders, "_recipe": self._recipe}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.key, self._stepper, self._sites = next(_keys), None, None
+        self._forget()
         super().__setstate__(state | {"state": defaultdict(dict, state["state"])})
+
+
+def _refresh(stepper: Stepper, groups: Sequence[dict], _: Any) -> None:
+    if not stepper.refresh(groups):
+        raise InputError("An option that is not a number was changed inside a captured step. Set it outside the step.")
+
+
+def _ids(parameters: Sequence[Tensor]) -> list[int]:
+    return list(map(id, parameters))
 
 
 def zero_grads(parameters: Sequence[Tensor], set_to_none: bool) -> None:

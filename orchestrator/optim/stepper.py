@@ -1,169 +1,218 @@
-"""Stepping parameters in this process with a stock optimiser, in blocks where they are stacked."""
+"""Stepping the parameters that are in this process: a stack at a time where they are stacked, else one by one."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from operator import attrgetter, itemgetter
+from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor, optim
+from torch import Tensor
 
-from orchestrator.optim import blocks as blocking
-from orchestrator.storage.stack import GRAD, Stack, set_grads
+from orchestrator import recording
+from orchestrator.compat.tensors import set_grads
+from orchestrator.optim import flat, formulas
+from orchestrator.optim.flat import FlatState, States
+from orchestrator.optim.groups import OptimizerSpec, options_of
+from orchestrator.optim.singles import Singles
+from orchestrator.storage.gradients import GRAD, Presence
+from orchestrator.storage.stack import Stack
 
-# Exact types: a subclass may look at a whole parameter.
-STACKABLE = (optim.SGD, optim.Adam, optim.AdamW, optim.RMSprop, optim.Adagrad, optim.NAdam, optim.RAdam)
-STACKABLE += (optim.Adamax, optim.Adadelta)  # type: ignore[assignment]
-_ONE = torch.tensor(1.0, device="cpu")
-_NOT_OPTIONS = ("params", "param_names")
+Recipe = OptimizerSpec  # the name in pickles of released optimisers
+_KIND = attrgetter("dtype", "device", "shape")
+_LEAST_SHARE = 0.25  # of a stack's parameters, for state of the whole stack's size to be worth keeping
 
 
-class Recipe(NamedTuple):
-    kind: Callable[..., optim.Optimizer]
-    options: dict[str, Any]
-
-
-def options_of(group: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in group.items() if name not in _NOT_OPTIONS}
+def replays_on_host(device: torch.device) -> bool:
+    """On a CPU a replay can simply call the stock optimiser. On a GPU that would split the graph."""
+    return device.type == "cpu"
 
 
 class Stepper:
-    """Owns the state of `groups`' parameters until `release`. It lasts as long as its blocks fit the gradients."""
+    """Lasts as long as the parameters, the stacks and the options that are not numbers stay as they are."""
 
     def __init__(
-        self, recipe: Recipe, groups: Sequence[Sequence[Tensor]], stacks: Sequence[Stack], states: dict
+        self,
+        spec: OptimizerSpec,
+        groups: Sequence[dict],
+        parameters: Sequence[Sequence[Tensor]],
+        stacks: Sequence[Stack],
+        states: States,
     ) -> None:
-        self._stacks = list(stacks)
-        group_of = {parameter: n for n, group in enumerate(groups) for parameter in group}
-        self._stepped = [stack for stack in stacks if any(parameter in group_of for parameter in stack.parameters)]
-        usable = [s for s in self._stepped if recipe.kind in STACKABLE and not s.detached() and not s.flat.is_complex()]
-        attached = [stack.attached() for stack in usable]
-        self._elsewhere = [stack for stack, where in zip(usable, attached) if where is False]
-        found = [blocking.coarsest(stack, where, group_of, states) for stack, where in zip(usable, attached)]
-        self._blocks = [blocks for blocks in found if blocks is not None]
-        stacked = {parameter for blocks in self._blocks for parameter in blocks.stack.parameters}
-        self._single = [parameter for parameter in group_of if parameter not in stacked]
-        self._all = [block for blocks in self._blocks for block in blocks.blocks]
-
-        # Everything that is stepped, and for each group where its tensors are in that list.
-        self._tensors = [block.weights for block in self._all] + self._single
-        owners = [group_of[block.parameters[0]] for block in self._all] + [group_of[p] for p in self._single]
-        self._places: dict[int, list[int]] = {}
-        for place, owner in enumerate(owners):
-            self._places.setdefault(owner, []).append(place)
-        self._stock = None
-        if self._tensors:
-            own_groups = [{"params": [self._tensors[place] for place in places]} for places in self._places.values()]
-            self._stock = recipe.kind(own_groups, **recipe.options)
-            own = [blocking.join(block, states) for block in self._all] + [states.pop(p, {}) for p in self._single]
-            self._stock.state.update({tensor: state for tensor, state in zip(self._tensors, own) if state})
-        self._adam = recipe.kind in (optim.Adam, optim.AdamW) and all(
-            t.is_contiguous() and t.is_floating_point() and t.device.type in ("cpu", "cuda") for t in self._tensors
-        )
-        self._kinds = self._single_kinds()
-        self._adam = self._adam and len({(t.dtype, t.device) for t in self._tensors}) == 1
-        self._moments: list[tuple[Tensor, Tensor, Tensor] | None] = [None] * len(self._tensors)
-
-    def _single_kinds(self) -> list[Any]:
-        return [(p.dtype, p.device, p.is_contiguous()) for p in self._single]
-
-    def gradients(self, stacks: Sequence[Stack]) -> list[Tensor | None] | None:
-        """The blocks' gradients, or None if a new Stepper is needed."""
-        if stacks != self._stacks or self._single_kinds() != self._kinds:
-            return None
-        if any(stack.attached() is not False for stack in self._elsewhere):
-            return None
-        grads: list[Tensor | None] = []
-        for blocks in self._blocks:
-            moved = not blocks.stack.parked and blocks.stack.detached()
-            own = None if moved else blocks.gradients(blocks.stack.attached())
-            if own is None:
-                return None
-            grads += own
-        return grads
-
-    def step(self, groups: Sequence[dict], block_grads: list[Tensor | None]) -> None:
-        """Step with the options now in `groups`."""
-        if self._stock is None:
-            return
-        for stack in self._stepped:
-            stack.updates += 1
-        grads = block_grads + list(map(GRAD, self._single))
-        if not (self._adam and self._fused_adam(groups, grads)):
-            self._stock_step(groups, block_grads)
-        for blocks in self._blocks:
-            blocks.stack.stepped()
-
-    def clear_grads(self) -> None:
-        for blocks in self._blocks:
-            blocks.stack.clear_grads()
-        set_grads(self._single)
-
-    def _stock_step(self, groups: Sequence[dict], block_grads: list[Tensor | None]) -> None:
-        assert self._stock is not None
-        self._moments = [None] * len(self._tensors)
-        weights = self._tensors[: len(block_grads)]
-        for owner, own in zip(self._places, self._stock.param_groups):
-            own.update(options_of(groups[owner]))
-            if own.get("fused") and weights:
-                own["fused"] = None  # it ignores strides, and a column is not contiguous
-        set_grads(weights, block_grads)
-        self._stock.step()
-        set_grads(weights)
-
-    def _fused_adam(self, groups: Sequence[dict], grads: list[Tensor | None]) -> bool:
-        """Torch's own fused kernel, without the Python around it. False if it does not apply."""
-        assert self._stock is not None
-        for owner in self._places:
-            if groups[owner]["amsgrad"] or groups[owner]["differentiable"] or groups[owner]["capturable"]:
-                return False
-        if not all(grad is None or (not grad.is_sparse and grad.is_contiguous()) for grad in grads[len(self._all) :]):
-            return False
-        for owner, places in self._places.items():
-            group, present = groups[owner], [place for place in places if grads[place] is not None]
-            if not present:
-                continue
-            steps, first, second = zip(*[self._moments[place] or self._start(place) for place in present])
-            tensors: Any = [self._tensors[place] for place in present]
-            if steps[0].is_cpu:  # a Python 1 would be made into a tensor once for each step count
-                torch._foreach_add_(steps, _ONE, alpha=1.0)
+        """`parameters` are those of each group that are in this process."""
+        self._formula, self._stacks, self._states = formulas.FORMULAS.get(spec.kind), list(stacks), states
+        self._capturing = recording.capturing()
+        group_of = {id(parameter): n for n, own in enumerate(parameters) for parameter in own}
+        # The stock optimiser steps a parameter as often as it is listed.
+        twice = {key for key, count in Counter(id(p) for own in parameters for p in own).items() if count > 1}
+        self._options: list[Any] = []
+        self._switches = self._switches_of(groups)
+        self._flat: dict[Stack, FlatState] = {}
+        self._elsewhere: list[Stack] = []  # whose gradients are not in their buffers
+        for stack in stacks if self._formula is not None else ():
+            own = [-1 if id(p) in twice else group_of.get(id(p), -1) for p in stack.weights.parameters]
+            self._add_stack(stack, np.array(own, dtype=int).reshape(stack.grads.shape))
+        self._partly = {
+            stack: [p for p in stack.weights.parameters if id(p) in group_of and id(p) not in twice]
+            for stack, state in self._flat.items()
+            if not state.complete
+        }
+        stacked = {id(p) for stack in self._flat for p in stack.weights.parameters} - twice
+        self._alone: list[tuple[Tensor, FlatState]] = []
+        left: dict[int, list[Tensor]] = defaultdict(list)
+        for n, parameter in ((n, p) for n, own in enumerate(parameters) for p in own if id(p) not in stacked):
+            if id(parameter) not in twice and self._steps_on_device(parameter, n):
+                self._alone.append((parameter, self._flat_state(flat.of_one(parameter), np.array([[n]]))))
             else:
-                torch._foreach_add_(steps, 1)
-            kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
-            kernel(
-                tensors,
-                [grads[place] for place in present],  # type: ignore[misc]
-                first,
-                second,
-                [],
-                steps,
-                lr=float(group["lr"]),
-                beta1=float(group["betas"][0]),
-                beta2=float(group["betas"][1]),
-                weight_decay=group["weight_decay"],
-                eps=group["eps"],
-                amsgrad=False,
-                maximize=group["maximize"],
-            )
-        torch.autograd.graph.increment_version(
-            [p for p, g in zip(self._single, grads[len(self._all) :]) if g is not None]
+                left[n].append(parameter)
+        self._singles = Singles(spec, left, states)
+        self._unstacked = [parameter for parameter, _ in self._alone] + self._singles.parameters
+        self._places = self._places_now()
+        self._flat_states = [*self._flat.values(), *(state for _, state in self._alone)]
+        self.refresh(groups)
+
+    def _switches_of(self, groups: Sequence[dict]) -> list[dict[str, Any] | None]:
+        """For each group, or None if its rows cannot be stepped flat."""
+        if (formula := self._formula) is None:
+            return []
+        decays = any(group["weight_decay"] != 0 for group in groups)
+        return [None if g.get("differentiable") else formula.switches(g) | {"decays": decays} for g in groups]
+
+    def _flat_state(self, buffer: flat.Buffer, groups: np.ndarray) -> FlatState:
+        assert self._formula is not None
+        return FlatState(self._formula, self._switches[groups.max()] or {}, buffer, groups, self._states)
+
+    def _add_stack(self, stack: Stack, groups: np.ndarray) -> None:
+        weights, used = stack.weights, np.unique(groups[groups >= 0]).tolist()
+        if not used or (groups >= 0).mean() < _LEAST_SHARE or weights.flat.is_complex() or stack.detached():
+            return
+        if any(self._switches[n] is None or self._switches[n] != self._switches[used[0]] for n in used):
+            return
+        if stack.grads.presence() is None:
+            self._elsewhere.append(stack)
+            return
+        offsets = [*weights.offsets[:-1], weights.width]
+        self._flat[stack] = self._flat_state(
+            flat.Buffer(weights.flat, offsets, weights.parameters, weights.cells), groups
         )
+
+    def _steps_on_device(self, parameter: Tensor, group: int) -> bool:
+        if not self._capturing or self._formula is None or self._switches[group] is None:
+            return False
+        dense = parameter.grad is None or not parameter.grad.is_sparse
+        usable = parameter.is_contiguous() and parameter.is_floating_point() and parameter.numel() > 0
+        return dense and usable and not replays_on_host(parameter.device)
+
+    def _places_now(self) -> list[Any]:
+        return [list(map(read, self._unstacked)) for read in (_KIND, Tensor.is_contiguous, Tensor.data_ptr)]
+
+    def presences(self, stacks: Sequence[Stack]) -> list[Presence] | None:
+        """Which of each stack's parameters have a gradient, or None if a new Stepper is needed."""
+        if stacks != self._stacks or self._places_now() != self._places:
+            return None
+        if recording.capturing() and not self._capturing:
+            if not all(replays_on_host(parameter.device) for parameter in self._unstacked):
+                return None
+            self._capturing = True
+        if any(stack.grads.presence() is not None for stack in self._elsewhere):
+            return None
+        found = []
+        for stack in self._flat:
+            presence = None if not stack.fast_path.active and stack.detached() else stack.grads.presence()
+            if presence is None:
+                return None
+            found.append(presence)
+        return found
+
+    def refresh(self, groups: Sequence[dict]) -> bool:
+        """Put the options that have changed on the device. False if one has that needs a new Stepper."""
+        if self._formula is None or not self._flat_states:
+            return True
+        if not self._options:
+            self._read_options = itemgetter(*(name for name in options_of(groups[0]) if all(name in g for g in groups)))
+        options = list(map(self._read_options, groups))
+        if self._options and self._plain and _equal(options, self._options):
+            return True
+        if self._switches_of(groups) != self._switches:
+            return False
+        # A tensor or a list can change in place, so with one of those nothing is taken as known.
+        self._plain = not any(_is_mutable(value) for own in options for value in own)
+        self._options = options
+        with recording.paused():
+            numbers = np.array([formulas.numbers_of(self._formula, group) for group in groups])
+            for state in self._flat_states:
+                state.set_numbers(numbers)
         return True
 
-    def _start(self, place: int) -> tuple[Tensor, Tensor, Tensor]:
-        assert self._stock is not None
-        tensor = self._tensors[place]
-        state = self._stock.state[tensor]
-        state["step"] = torch.as_tensor(state.get("step", 0.0), dtype=torch.float32, device=tensor.device)
-        for name in ("exp_avg", "exp_avg_sq"):
-            state[name] = state[name].to(tensor).contiguous() if name in state else torch.zeros_like(tensor)
-        moments = self._moments[place] = state["step"], state["exp_avg"], state["exp_avg_sq"]
-        return moments
+    @property
+    def has_tensor_options(self) -> bool:
+        return bool(self._options) and not self._plain
 
-    def release(self) -> dict[Tensor, dict[str, Any]]:
-        """The state of each parameter that has one."""
-        if self._stock is None:
-            return {}
-        states = self._stock.state
-        released = {parameter: states[parameter] for parameter in self._single if states.get(parameter)}
-        for block in self._all:
-            released |= blocking.divide(block, states.pop(block.weights, {}))
-        return released
+    @property
+    def tables(self) -> list[Tensor]:
+        return [table for state in self._flat_states for table in state.tables]
+
+    def step(self, groups: Sequence[dict], presences: Sequence[Presence]) -> None:
+        for (stack, state), presence in zip(self._flat.items(), presences):
+            stack.enter_recording()
+            if stack.grads.flat is None or (presence.cells is not None and not presence.cells.any()):
+                continue
+            state.step(stack.grads.flat, presence)
+            if state.complete:
+                stack.edited()
+                recording.after_replay(stack.edited)
+                stack.fast_path.stepped()
+            else:
+                torch.autograd.graph.increment_version(self._partly[stack])
+        for parameter, state in self._alone:
+            if parameter.grad is not None:
+                flat.step_one(state, parameter.grad)
+                torch.autograd.graph.increment_version(parameter)
+        if self._singles.parameters:
+            grads = list(map(GRAD, self._singles.parameters))
+            if recording.active() is None:
+                self._singles.step(groups, grads, attached=True)
+            else:
+                recording.host_call(_RecordedSingles(self._singles, groups), grads)
+
+    def clear_grads(self) -> None:
+        for stack, state in self._flat.items():
+            stack.enter_recording(clearing=state.complete)
+            if state.complete:
+                stack.grads.clear()
+            else:
+                set_grads(self._partly[stack])
+        set_grads(self._unstacked)
+
+    def publish(self) -> None:
+        """Make `states` complete, for the user to read."""
+        for state in self._flat_states:
+            state.publish(self._states)
+
+    def follows_state(self) -> bool:
+        """After the user has had `states`: False if they changed it so that a new Stepper is needed."""
+        self._singles.forget_state()
+        return all(state.still_published(self._states) and state.has_even_history() for state in self._flat_states)
+
+
+class _RecordedSingles:
+    """The first call is the recorded step's own, whose gradients are the parameters'. A replay's are not."""
+
+    def __init__(self, singles: Singles, groups: Sequence[dict]) -> None:
+        self._singles, self._groups, self._attached = singles, groups, True
+
+    def __call__(self, grads: Sequence[Tensor | None]) -> None:
+        with torch.no_grad():
+            self._singles.step(self._groups, grads, self._attached)
+        self._attached = False
+
+
+def _is_mutable(value: Any) -> bool:
+    return isinstance(value, Tensor | list) or (isinstance(value, tuple) and any(map(_is_mutable, value)))
+
+
+def _equal(options: list[Any], known: list[Any]) -> bool:
+    try:
+        return options == known
+    except RuntimeError:  # one has become a tensor with several elements
+        return False

@@ -11,10 +11,11 @@ from orchestrator.cluster.plan import Plan
 from orchestrator.cluster.shares import WorkerShare
 from orchestrator.containers.base import Container, containers
 from orchestrator.containers.execution import Unit
-from orchestrator.containers.group import DENSE
+from orchestrator.containers.local import LocalExecution
 from orchestrator.containers.sharded import Sharded
 from orchestrator.errors import spans
 from orchestrator.kernels import native
+from orchestrator.kernels.bmm import BmmKernel
 from orchestrator.placement.copies import copy_of
 
 
@@ -54,21 +55,30 @@ class Report:
 def explain(model: nn.Module, *example: Any, **kwargs: Any) -> Report:
     """Which members fuse, which run in the loop and why, and where. Changes nothing.
 
-    With an example, a copy of the model is called on it. Without one, the report is of the latest call.
+    Args:
+        model: any module with containers in it.
+        example, kwargs: arguments to call a copy of the model on. Without any, the report is of the latest call.
+
+    Example:
+        >>> report = orc.explain(orc.Ensemble([nn.Linear(8, 2) for _ in range(3)]), torch.randn(5, 8))
+        >>> report.containers[0].groups[0].execution
+        'fused'
     """
     real = tried = containers(model)
     if example or kwargs:
         with copy_of(model) as spare, torch.enable_grad():
             tried = containers(spare)
-            for container in tried.values():
-                container.execution = "auto" if container.execution == "fused" else container.execution
+            for name, container in tried.items():
+                _imitate(container, real[name])
             args, named = trees.map_tensors(torch.clone, (example, kwargs))
             spare(*args, **named)
     entries = tuple(_entry(name, container, tried[name]) for name, container in real.items())
     advice = [] if real else ["The model has no container, so nothing is fused or placed."]
     site: Any = next((container.site for container in real.values() if container.site is not None), None)
     fused = any(unit.execution == "fused" for entry in entries for unit in entry.groups)
-    if any(unit.reason.startswith(DENSE) for entry in entries for unit in entry.groups) and _lacks_compiler(model):
+    if any(
+        unit.reason.startswith(BmmKernel.description) for entry in entries for unit in entry.groups
+    ) and _lacks_compiler(model):
         advice.append("Small MLPs on the CPU run faster with a C compiler, and `cc` (or $CC) is missing or failed.")
     if (fused or site) and not any(container.has_optimizer for container in real.values()):
         cost = "fetches the members from their workers at every step" if site else "steps them one by one"
@@ -76,6 +86,15 @@ def explain(model: nn.Module, *example: Any, **kwargs: Any) -> Report:
             f"A stock optimiser is correct here, but it {cost}, which costs most of the speed-up. Use orc.optimizer."
         )
     return Report(entries, site.plan if site else None, tuple(advice))
+
+
+def _imitate(copy: Container, original: Container) -> None:
+    """A copy has neither the original's history nor the tensors that share its memory, and both decide what fuses."""
+    ours, theirs = copy.engine(), original.engine()
+    if isinstance(ours, LocalExecution):
+        ours.strict = False
+        if isinstance(theirs, LocalExecution) and not isinstance(copy, Sharded):
+            ours.imitate(theirs, original.member_list(), copy.member_list())
 
 
 def _lacks_compiler(model: nn.Module) -> bool:

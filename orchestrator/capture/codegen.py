@@ -1,0 +1,176 @@
+"""Turning some of a trace's nodes into one Python function, with nothing in it but their calls."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from orchestrator.capture.trace import Buffer, Kind, Node, Origin, Trace, View, views_in
+from orchestrator.compat.dispatch import negated_view
+from orchestrator.compat.tensors import borrowed_storage
+from orchestrator.errors import CaptureError
+
+Values = dict[int, Tensor]  # by buffer: the tensor by which it is held
+Function = Callable[[Values], Any]
+
+
+def live_nodes(trace: Trace) -> list[Node]:
+    """Without those whose results nothing uses."""
+    needed, kept = {view.buffer for view in views_in((trace.results, trace.gradients))}, []
+    for node in reversed(trace.nodes):
+        if not node.pure or node.writes & needed:
+            kept.append(node)
+            needed |= node.reads
+    return kept[::-1]
+
+
+def _tensor_at(storage: torch.UntypedStorage, offset: int, view: View) -> Tensor:
+    tensor = torch.empty(0, dtype=view.dtype, device=view.device).set_(storage, offset, view.size, view.stride)
+    tensor = tensor.conj() if view.conjugated else tensor
+    return negated_view(tensor) if view.negated else tensor
+
+
+def _reinterpreted(held: Tensor, base: View, view: View) -> Tensor:
+    shift = (held.storage_offset() - base.offset) * base.dtype.itemsize // view.dtype.itemsize
+    return _tensor_at(held.untyped_storage(), view.offset + shift, view)
+
+
+def _as_recorded(tensor: Tensor, view: View, name: str) -> Tensor:
+    """Torch's own operators give the same shapes and strides each time. Other functions are held to that."""
+    if (tensor.shape, tensor.dtype, tensor.device) != (view.size, view.dtype, view.device):
+        raise CaptureError(
+            f"{name} returned {tuple(tensor.shape)} {tensor.dtype} in a replay, and {view.size} {view.dtype} when it "
+            "was recorded. A step whose shapes depend on values cannot be replayed: call it without orc.capture."
+        )
+    if tensor.stride() == view.stride:
+        return tensor.detach() if tensor.requires_grad else tensor
+    return tensor.new_empty_strided(view.size, view.stride).copy_(tensor.detach())
+
+
+class Writer:
+    """Writes a function of the Values. It takes from them the buffers that it needs, and puts back those in `keep`."""
+
+    def __init__(self, buffers: Sequence[Buffer], keep: Collection[int]) -> None:
+        self._buffers, self._keep = buffers, keep
+        self._scope: dict[str, Any] = {}
+        self.lines: list[str] = []
+        self._names: dict[View, str] = {}
+        self._locals: dict[int, list[str]] = {}  # by buffer
+
+    def constant(self, value: Any) -> str:
+        name = f"c{len(self._scope)}"
+        self._scope[name] = value
+        return name
+
+    def _local(self, view: View) -> str:
+        name = self._names[view] = f"t{len(self._names)}"
+        self._locals.setdefault(view.buffer, []).append(name)
+        return name
+
+    def spell(self, value: Any) -> str:
+        if isinstance(value, View):
+            return self._names.get(value) or self._view(value)
+        if isinstance(value, list | tuple) and not all(map(self._is_fixed, views_in(value))):
+            items = "".join(f"{self.spell(item)}, " for item in value)
+            return f"[{items}]" if isinstance(value, list) else f"({items})"
+        return self.constant(self._evaluated(value))
+
+    def _is_fixed(self, view: View) -> bool:
+        return view.buffer < 0 or self._buffers[view.buffer].origin is Origin.EXTERNAL
+
+    def _evaluated(self, value: Any) -> Any:
+        if isinstance(value, View):
+            return self._scope[self.spell(value)]
+        return type(value)(map(self._evaluated, value)) if type(value) in (list, tuple) else value
+
+    def _view(self, view: View) -> str:
+        if view.buffer < 0:
+            self._names[view] = self.constant(torch.empty(view.size, dtype=view.dtype, device=view.device))
+            return self._names[view]
+        buffer = self._buffers[view.buffer]
+        if buffer.storage is not None:
+            self._names[view] = self.constant(_tensor_at(borrowed_storage(buffer.storage()), view.offset, view))  # type: ignore[arg-type]
+            return self._names[view]
+        if view == buffer.base:
+            self.lines.append(f"{self._local(view)} = values[{view.buffer}]")
+            return self._names[view]
+        base, held = buffer.base, self.spell(buffer.base)
+        if view[4:] != base[4:]:
+            made = f"{self.constant(_reinterpreted)}({held}, {self.constant(base)}, {self.constant(view)})"
+        elif buffer.origin is Origin.OPERATOR:
+            made = f"{held}.as_strided({view.size}, {view.stride}, {view.offset})"
+        else:
+            shift = view.offset - base.offset
+            offset = f", {held}.storage_offset() + {shift}" if shift else ""
+            made = f"{held}.as_strided({view.size}, {view.stride}{offset})"
+        self.lines.append(f"{self._local(view)} = {made}")
+        return self._names[view]
+
+    def _target(self, result: Any) -> str:
+        if isinstance(result, list):
+            return "[" + ", ".join(map(self._target, result)) + "]"
+        return "_" if result is None else self._local(result)
+
+    def call(self, node: Node) -> None:
+        given = [*map(self.spell, node.args), *(f"{name}={self.spell(value)}" for name, value in node.kwargs.items())]
+        made = list(views_in(node.result))
+        line = f"{self._target(node.result)} = " * bool(made) + f"{self.constant(node.function)}({', '.join(given)})"
+        if node.grad_mode is not None:
+            line = f"with {self.constant(torch.set_grad_enabled)}({node.grad_mode}): {line}"
+        self.lines.append(line)
+        for view in made:
+            name = self._names[view]
+            if node.kind is Kind.HOST or node.foreign:
+                self.lines.append(
+                    f"{name} = {self.constant(_as_recorded)}({name}, {self.constant(view)}, {node.name!r})"
+                )
+            if view.buffer in self._keep:
+                self.lines.append(f"values[{view.buffer}] = {name}")
+
+    def release(self, buffer: int) -> None:
+        """The buffer is not used again in this function, so its memory can serve the next."""
+        if names := self._locals.pop(buffer, None):
+            self.lines.append(f"del {', '.join(names)}")
+
+    def held(self, buffer: int) -> str:
+        return self.spell(self._buffers[buffer].base)
+
+    def function(self) -> Function:
+        source = "\n    ".join(["def replay(values):", *self.lines, "pass"])
+        exec(compile(source, "<recording>", "exec"), self._scope)
+        return self._scope.pop("replay")
+
+
+def last_uses(nodes: Sequence[Node]) -> list[list[int]]:
+    """For each node, the buffers that no later one touches."""
+    last = {buffer: n for n, node in enumerate(nodes) for buffer in node.reads | node.writes}
+    found: list[list[int]] = [[] for _ in nodes]
+    for buffer, n in last.items():
+        found[n].append(buffer)
+    return found
+
+
+def in_order(trace: Trace, nodes: Sequence[Node], keep: Collection[int]) -> Function:
+    writer = Writer(trace.buffers, keep)
+    for node, finished in zip(nodes, last_uses(nodes)):
+        writer.call(node)
+        for buffer in finished:
+            writer.release(buffer)
+    return writer.function()
+
+
+def outputs(trace: Trace, lasting: bool) -> Function:
+    """A function that returns the results' leaves and the new gradients, which are the caller's to keep.
+
+    If the buffers are `lasting`, as a CUDA graph's are, that takes copies.
+    """
+    writer = Writer(trace.buffers, ())
+
+    def fresh(value: Any) -> str:
+        own = isinstance(value, View) and value.buffer >= 0 and trace.buffers[value.buffer].origin is Origin.OPERATOR
+        return writer.spell(value) + ".clone()" * (isinstance(value, View) and (lasting or not own))
+
+    results, gradients = ", ".join(map(fresh, trace.results)), ", ".join(map(fresh, trace.gradients))
+    writer.lines.append(f"return [{results}], [{gradients}]")
+    return writer.function()

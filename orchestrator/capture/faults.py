@@ -1,0 +1,67 @@
+"""Bad input that a replay finds on the device, such as a label out of range, where nothing can raise."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from orchestrator.errors import InputError
+
+REPLAYS_BETWEEN_LOOKS = 16  # each look waits for the device
+Site = tuple[Callable[[Tensor], None], Tensor]  # what raises for bad values, and the values that it last saw
+
+
+class Faults:
+    """One flag for each captured function. Once it is down, `orc.optimizer` steps nothing until it is reported."""
+
+    def __init__(self) -> None:
+        self._healthy: Tensor | None = None
+        self._evidence: dict[tuple[int, torch.Size, torch.dtype], Tensor] = {}
+        self._open: dict[int, Sequence[Site]] = {}  # the sites of the recordings that ran since the last look
+        self._replays = 0
+
+    def defers(self, device: torch.device) -> bool:
+        return device.type != "cpu" and (self._healthy is None or self._healthy.device == device)
+
+    def place_for(self, site: int, values: Tensor) -> tuple[Tensor, Tensor]:
+        """The flag, and where to keep the values for the report. Both keep their addresses from call to call."""
+        key = site, values.shape, values.dtype
+        with torch.inference_mode(False):
+            if self._healthy is None:
+                self._healthy = torch.ones((), dtype=torch.bool, device=values.device)
+            if key not in self._evidence:
+                if len(self._evidence) >= 256:
+                    del self._evidence[next(iter(self._evidence))]
+                self._evidence[key] = values.clone()
+        return self._healthy, self._evidence[key]
+
+    def replaying(self, sites: Sequence[Site]) -> None:
+        if self._replays >= REPLAYS_BETWEEN_LOOKS - 1:
+            self.look()
+        self._open[id(sites)] = sites
+        self._replays += 1
+
+    def look(self, keep_open: bool = False) -> None:
+        """Raise what a replay could not."""
+        if not self._open:
+            return
+        sites = [site for own in self._open.values() for site in own]
+        if not keep_open:
+            self._open, self._replays = {}, 0
+        assert self._healthy is not None
+        if self._healthy.item():
+            return
+        self._healthy.fill_(True)
+        try:
+            for report, evidence in sites:
+                report(evidence)
+        except Exception as error:
+            error.add_note(
+                f"This was in one of the last {REPLAYS_BETWEEN_LOOKS} calls of a captured step. "
+                "No weight has changed from that call on."
+            )
+            raise
+        finally:
+            for _, evidence in sites:
+                evidence.zero_()
+        raise InputError("A replayed step was given a label or an index out of range. No weight has changed since.")

@@ -1,0 +1,271 @@
+"""Recording the operators of one real call. The call computes as it always does, whatever is found."""
+
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from orchestrator import recording, trees
+from orchestrator.capture import host_reads
+from orchestrator.capture.faults import Faults
+from orchestrator.capture.sparsity import Sparsity
+from orchestrator.capture.trace import Buffer, Kind, Node, Origin, Trace, View, views_in
+from orchestrator.compat.autograd import backward_id
+from orchestrator.compat.dispatch import DispatchMode, Schema, direct, schema_of
+from orchestrator.compat.tensors import is_symbolic_zero, without_interception
+
+_UNINITIALISED = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "empty_permuted")
+_UNSEEN_KERNEL = (
+    "uses memory from torch.empty that no operator has filled; "
+    "a kernel of your own has to be registered with torch.library to be recorded"
+)
+
+
+class _Unrecordable(Exception):
+    pass
+
+
+class Recorder(DispatchMode, recording.Listener):
+    def __init__(self, faults: Faults, bounds: dict[View, int]) -> None:
+        DispatchMode.__init__(self)
+        recording.Listener.__init__(self)
+        self.trace, self.sparsity = Trace(), Sparsity(bounds)
+        self.ran_backward = False
+        self.leaves: dict[int, Tensor] = {}  # the Parameters that operators were given
+        self.modules: dict[int, Any] = {}  # that were called, and optimisers that stepped
+        self.sites: list[Any] = []  # the checks that replays defer
+        self._faults = faults
+        # By storage: the buffer's number, or for a gradient that no operator has used yet, its position.
+        self._known: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
+        self._gradients: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[int, View]] = weakref.WeakKeyDictionary()
+        self._random = _random_state()
+
+    def refuse(self, reason: str) -> None:
+        self.refusal = self.refusal or reason + host_reads.users_line()
+
+    def saw(self, value: Any) -> bool:
+        return id(value) in self.modules or id(value) in self.leaves
+
+    def add_argument(self, tensor: Tensor, position: int) -> None:
+        self._add(tensor, Origin.ARGUMENT).position = position
+
+    def add_gradient(self, tensor: Tensor, position: int) -> None:
+        self._gradients[tensor.untyped_storage()] = position, _describe(tensor, -1)
+
+    def _add(self, tensor: Tensor, origin: Origin) -> Buffer:
+        number = self._known[tensor.untyped_storage()] = len(self.trace.buffers)
+        self.trace.buffers.append(Buffer(origin, _describe(tensor, number)))
+        return self.trace.buffers[-1]
+
+    def view(self, tensor: Tensor) -> View:
+        """Where the tensor lies. Memory that is not known yet is from outside the call."""
+        ordinary = type(tensor) is Tensor or isinstance(tensor, torch.nn.Parameter) or hasattr(tensor, "report_use")
+        dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+        if not (ordinary and dense and tensor.device.type in ("cpu", "cuda")) or is_symbolic_zero(tensor):
+            raise _Unrecordable("uses a tensor that is not an ordinary dense one on a CPU or a CUDA device")
+        if not tensor.numel():
+            return _describe(tensor, -1)
+        storage = tensor.untyped_storage()
+        if storage not in self._known and storage in self._gradients:
+            buffer = self._add(tensor, Origin.GRADIENT)
+            buffer.position, base = self._gradients[storage]
+            buffer.base = base._replace(buffer=buffer.base.buffer)
+        elif storage not in self._known:
+            buffer = self._add(tensor, Origin.EXTERNAL)
+            buffer.storage, buffer.address, buffer.size = weakref.ref(storage), storage.data_ptr(), storage.nbytes()
+        number = self._known[storage]
+        if isinstance(tensor, torch.nn.Parameter) and self.trace.buffers[number].origin is Origin.EXTERNAL:
+            self.leaves[id(tensor)] = tensor
+        return _describe(tensor, number)
+
+    def _views(self, tree: Any) -> Any:
+        if isinstance(tree, Tensor):
+            return self.view(tree)
+        if isinstance(tree, list | tuple):
+            return (list if isinstance(tree, list) else tuple)(map(self._views, tree))
+        if isinstance(tree, torch.ScriptObject | torch.UntypedStorage):
+            raise _Unrecordable("passes an operator an object that is not a tensor or a number")
+        return {key: self._views(item) for key, item in tree.items()} if type(tree) is dict else tree
+
+    def _new_buffers(self, result: Any, origin: Origin) -> Any:
+        if isinstance(result, list | tuple):
+            return [self._new_buffers(item, origin) for item in result]
+        if not isinstance(result, Tensor):
+            return None
+        if result.layout != torch.strided or result.is_nested or is_symbolic_zero(result):
+            self.view(result)
+        if not result.numel() or (origin is Origin.OPERATOR and result.untyped_storage() in self._known):
+            return None
+        return self._add(result, origin).base
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.paused or self.refusal:
+            return func(*args, **kwargs)
+        schema = schema_of(func)
+        if schema.namespace == "profiler":
+            return func(*args, **kwargs)
+        if schema.composite:  # in inference mode such operators arrive whole
+            with self:
+                return func.decompose(*args, **kwargs)
+        self.ran_backward |= backward_id() != -1
+        try:
+            with without_interception():
+                node = self._node(func, schema, args, kwargs)
+        except _Unrecordable as error:
+            self.refuse(str(error))
+            node = None
+        if node is None:
+            return func(*args, **kwargs)
+        result = _watching_for_waits(node, func, args, kwargs)
+        try:
+            with without_interception():
+                self._finish(node, func, schema, (args, kwargs), result)
+        except _Unrecordable as error:
+            self.refuse(str(error))
+        return result
+
+    def _node(self, func: Any, schema: Schema, args: Any, kwargs: dict[str, Any]) -> Node | None:
+        if reason := host_reads.objection(func, schema, args, kwargs):
+            raise _Unrecordable(reason)
+        if schema.name == "lift_fresh" and args[0].numel():
+            shares_memory = not args[0].untyped_storage().resizable()  # as the result of from_numpy does
+            literal = self._add(args[0], Origin.LITERAL)
+            literal.value = args[0].data if shares_memory else args[0].clone()
+            literal.address, literal.size = literal.value.data_ptr(), literal.value.nbytes * shares_memory
+            return None
+        if torch.Tag.inplace_view in func.tags:
+            return None
+        seeded = torch.Tag.nondeterministic_seeded in func.tags
+        if seeded:
+            self.check_random_state()
+        own_args, own_kwargs = self._views(args), self._views(kwargs)
+        named = dict(zip(schema.arguments, own_args)) | own_kwargs
+        # These two update running statistics without saying so in their signatures.
+        written = schema.written | ({"running_mean", "running_var"} if named.get("training") is True else set())
+        reads = {view.buffer for view in views_in(named)} - {-1}
+        writes = {view.buffer for name in written & named.keys() for view in views_in(named[name])} - {-1}
+        node = Node(Kind.OPERATOR, schema.name, direct(func), own_args, own_kwargs, None, reads, writes, "")
+        node.foreign = schema.namespace != "aten"
+        node.pure = not (seeded or writes or node.foreign)
+        node.grad_mode = torch.is_grad_enabled() if "rnn" in schema.name or node.foreign else None
+        return node
+
+    def _finish(self, node: Node, func: Any, schema: Schema, given: Any, result: Any) -> None:
+        if schema.written and self._views(given) != (node.args, node.kwargs):
+            raise _Unrecordable(f"lets {schema.name} resize its `out` tensor")
+        node.result = self._new_buffers(result, Origin.OPERATOR)
+        made = {view.buffer for view in views_in(node.result)}
+        if node.pure and not made:
+            if result is not None:  # a view, or a question about shapes
+                return
+            node.pure = False  # a check, which may raise
+        if not schema.name.endswith("_like") and not schema.name.startswith("new_"):
+            self.require_written(node.reads - node.writes)
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            self._random = _random_state()
+        node.writes |= made
+        self._append(node, unwritten=schema.name in _UNINITIALISED)
+
+    def require_written(self, buffers: set[int]) -> None:
+        if any(self.trace.buffers[number].unwritten for number in buffers):
+            raise _Unrecordable(_UNSEEN_KERNEL)
+
+    def _append(self, node: Node, unwritten: bool = False) -> None:
+        for number in node.writes:
+            self.trace.buffers[number].unwritten = unwritten
+        node.where = host_reads.users_line()
+        self.sparsity.follow(node)
+        self.trace.nodes.append(node)
+
+    def check_random_state(self) -> None:
+        """Setting a generator's state is no operator, so it shows only as a jump between two draws."""
+        if not all(map(torch.equal, _random_state(), self._random)):
+            self.refuse("sets the state of a random generator, as manual_seed and activation checkpointing do")
+
+    def add_call(
+        self, function: Callable[..., Any], args: Sequence[Any], result: Any, on_host: bool, writes: Sequence[Tensor]
+    ) -> None:
+        if self.refusal:
+            return
+        try:
+            with recording.paused(), without_interception():
+                own_args = self._views(tuple(args))
+                reads = {view.buffer for view in views_in(own_args)} - {-1}
+                written = set(reads) if on_host else {self.view(tensor).buffer for tensor in writes} - {-1}
+                outputs = self._new_buffers(result, Origin.CALL)
+                self._random = _random_state() if on_host else self._random
+        except _Unrecordable as error:
+            self.refuse(str(error))
+            return
+        inner = getattr(function, "func", function)
+        name = getattr(inner, "__qualname__", type(inner).__qualname__)
+        written |= {view.buffer for view in views_in(outputs)}
+        node = Node(Kind.HOST if on_host else Kind.KERNEL, name, function, own_args, {}, outputs, reads, written, "")
+        node.grad_mode = torch.is_grad_enabled() if on_host else None
+        self._append(node)
+
+    def finish(self, result: Any) -> None:
+        """Call when the function has returned."""
+        self.check_random_state()
+        leaves, self.trace.result_spec = trees.flatten(result)
+        try:
+            for leaf in leaves:
+                if not (leaf is None or isinstance(leaf, Tensor | bool | int | float | str)):
+                    raise _Unrecordable(f"returns a {type(leaf).__name__}; return tensors, or tuples and dicts of them")
+                if isinstance(leaf, Tensor) and leaf.grad_fn is not None and not self.ran_backward:
+                    raise _Unrecordable("returns a tensor with an autograd graph; call backward inside, or use no_grad")
+            with without_interception():
+                self.trace.results = self._views(leaves)
+            self.require_written({view.buffer for view in views_in(self.trace.results)} - {-1})
+        except _Unrecordable as error:
+            self.refuse(str(error))
+
+    def validate(self, values: Tensor, is_bad: Callable[[Tensor], Tensor], report: Callable[[Tensor], None]) -> None:
+        if not self._faults.defers(values.device):
+            self.add_call(report, [values], None, True, ())
+            return
+        with recording.paused():
+            self.healthy, evidence = self._faults.place_for(len(self.sites), values)
+        torch.where(self.healthy, values, evidence, out=evidence)
+        self.healthy.logical_and_(~is_bad(values))
+        self.sites.append((report, evidence))
+
+    def nonzeros_per_row(self, matrix: Tensor) -> int | None:
+        if self.refusal:
+            return None
+        view = self.view(matrix)
+        buffer = self.trace.buffers[view.buffer]
+        if buffer.origin is Origin.ARGUMENT and view == buffer.base and view.buffer not in self.trace.written():
+            with recording.paused():
+                return self.sparsity.of_argument(view, buffer.position, matrix)
+        return self.sparsity.of(view)
+
+
+def _describe(tensor: Tensor, buffer: int) -> View:
+    place = tensor.storage_offset() if tensor.numel() else 0, tuple(tensor.shape), tensor.stride()
+    return View(buffer, *place, tensor.dtype, tensor.device, tensor.is_conj(), tensor.is_neg())
+
+
+def _random_state() -> list[Tensor]:
+    cuda = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+    return [generator.get_state() for generator in (torch.default_generator, *cuda)]
+
+
+def _watching_for_waits(node: Node, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run the operator. One that waits for the GPU inside would end a CUDA capture, so it is kept out of the graph."""
+    if not any(view.device.type == "cuda" for view in views_in(node.args)):
+        return func(*args, **kwargs)
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            result = func(*args, **kwargs)
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
+    node.waits = any("called a synchronizing" in str(warning.message) for warning in caught)
+    return result

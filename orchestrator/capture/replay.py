@@ -1,0 +1,45 @@
+"""The back end for any device: call the recorded operators again, one after another."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from orchestrator.capture import codegen
+from orchestrator.capture.codegen import Values
+from orchestrator.capture.trace import Kind, Node, Origin, Trace, views_in
+
+
+class Backend(Protocol):
+    def __call__(self, given: Values) -> tuple[list[Any], list[Tensor]]:
+        """From the arguments and the gradients that it reads, the results' leaves and the new gradients."""
+
+
+def literals(trace: Trace) -> Values:
+    return {buffer.base.buffer: buffer.value for buffer in trace.buffers if buffer.value is not None}
+
+
+def live_nodes(trace: Trace, before_host: Callable[[], None] | None) -> list[Node]:
+    """`before_host` is called ahead of each host call, which might change weights."""
+    nodes = []
+    for node in codegen.live_nodes(trace):
+        if node.kind is Kind.HOST and before_host is not None:
+            nodes.append(Node(Kind.HOST, "a check", before_host, (), {}, None, set(), set(), ""))
+        nodes.append(node)
+    return nodes
+
+
+class OperatorReplay:
+    def __init__(self, trace: Trace, nodes: Sequence[Node]) -> None:
+        keep = {view.buffer for view in views_in((trace.results, trace.gradients))}
+        self._run, self._outputs = codegen.in_order(trace, nodes, keep), codegen.outputs(trace, lasting=False)
+        self._literals = literals(trace)
+        written = {buffer for node in nodes for buffer in node.writes}
+        # A literal that the step edits starts afresh each time, unless it is a NumPy array's memory.
+        self._edited = [n for n in written if trace.buffers[n].origin is Origin.LITERAL and not trace.buffers[n].size]
+
+    def __call__(self, given: Values) -> tuple[list[Any], list[Tensor]]:
+        if self._literals:
+            given = given | self._literals | {n: self._literals[n].clone() for n in self._edited}
+        self._run(given)
+        return self._outputs(given)

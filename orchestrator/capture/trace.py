@@ -1,0 +1,141 @@
+"""A recorded call as plain data: buffers, views of them, and the operators that ran on those views.
+
+Tensors are followed by their memory, not by their identity. So a view operator leaves no node, and an alias that no
+operator made (`p.data`, a saved tensor) is still recognised.
+"""
+
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from orchestrator.analysis.signature import bytes_of
+
+
+class Origin(Enum):
+    ARGUMENT = auto()  # a tensor argument of the call
+    GRADIENT = auto()  # a `.grad` that was there when the call began
+    EXTERNAL = auto()  # memory that outlives the call, such as a weight. A replay uses its address.
+    LITERAL = auto()  # made from Python values in the call, as by torch.tensor([1, 2])
+    OPERATOR = auto()
+    CALL = auto()  # the result of a host call
+
+
+class View(NamedTuple):
+    """A tensor, by its place in a buffer. A tensor with no elements has the buffer -1."""
+
+    buffer: int
+    offset: int
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    conjugated: bool = False
+    negated: bool = False
+
+
+@dataclass
+class Buffer:
+    origin: Origin
+    base: View  # the tensor by which a replay gets hold of it
+    position: int = 0  # among the arguments, or the gradients
+    storage: "weakref.ref[torch.UntypedStorage] | None" = None  # of an external one
+    address: int = 0
+    size: int = 0  # in bytes
+    value: Tensor | None = None  # of a literal
+    unwritten: bool = False  # from torch.empty, and not filled yet
+
+
+class Kind(Enum):
+    OPERATOR = auto()
+    KERNEL = auto()  # one of our own, which a CUDA graph can hold
+    HOST = auto()  # Python that must run at each replay
+
+
+@dataclass
+class Node:
+    kind: Kind
+    name: str
+    function: Callable[..., Any]
+    args: tuple[Any, ...]  # with Views in place of tensors
+    kwargs: dict[str, Any]
+    result: Any  # the same, with None for all that is not a new buffer
+    reads: set[int]
+    writes: set[int]
+    where: str
+    grad_mode: bool | None = None  # if the function looks at it
+    pure: bool = False  # may it be dropped if nothing uses its result?
+    waits: bool = False  # does it wait for the device?
+    foreign: bool = False  # not torch's, so the shapes of its results are not known to be fixed
+
+
+def views_in(tree: Any) -> Iterator[View]:
+    if isinstance(tree, View):
+        yield tree
+    elif isinstance(tree, list | tuple | dict):
+        for item in tree.values() if isinstance(tree, dict) else tree:
+            yield from views_in(item)
+
+
+@dataclass
+class Trace:
+    buffers: list[Buffer] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    results: list[Any] = field(default_factory=list)  # the leaves of what the call returned
+    result_spec: Any = None
+    gradients: list[View] = field(default_factory=list)  # the new `.grad`s that the call left
+
+    def written(self) -> set[int]:
+        """The buffers that operators and kernels edit."""
+        return {buffer for node in self.nodes if node.kind is not Kind.HOST for buffer in node.writes}
+
+
+def difference(one: Trace, other: Trace) -> str | None:
+    """How two calls differed, worded to follow 'it'; None if a replay of one is the other."""
+    for first, second in zip(one.nodes, other.nodes):
+        if (first.kind, first.name) != (second.kind, second.name):
+            return f"ran other operators from one call to the next: {first.name}, then {second.name}{second.where}"
+        if not _same_arguments(first, second):
+            return f"gave {second.name} other numbers or shapes from one call to the next{second.where}"
+        for view in views_in((second.args, second.kwargs)):
+            if view.buffer >= 0 and not _same_buffer(one.buffers[view.buffer], other.buffers[view.buffer]):
+                return f"gave {second.name} another tensor from outside from one call to the next{second.where}"
+    if len(one.nodes) != len(other.nodes):
+        extra = max(one.nodes, other.nodes, key=len)[min(len(one.nodes), len(other.nodes))]
+        return f"ran {extra.name} in one call and not in the next{extra.where}"
+    ends = [(trace.results, trace.result_spec, trace.gradients) for trace in (one, other)]
+    if not _same_value(*ends) or not all(map(_same_buffer, one.buffers, other.buffers)):
+        return "returned other Python values or outside tensors from one call to the next"
+    return None
+
+
+def _same_arguments(one: Node, other: Node) -> bool:
+    if one.kind is Kind.HOST:  # its other arguments are its own affair
+        return list(views_in((one.args, one.result))) == list(views_in((other.args, other.result)))
+    return _same_value((one.args, one.kwargs, one.result), (other.args, other.kwargs, other.result))
+
+
+def _same_value(one: Any, other: Any) -> bool:
+    if type(one) is not type(other):
+        return False
+    if isinstance(one, list | tuple) and not isinstance(one, View):
+        return len(one) == len(other) and all(map(_same_value, one, other))
+    if isinstance(one, dict):
+        return _same_value(list(one.items()), list(other.items()))
+    if isinstance(one, torch.Generator):  # torch wraps it anew for each operator
+        return one.initial_seed() == other.initial_seed()
+    return bool(one == other) or (one != one and other != other)
+
+
+def _same_buffer(one: Buffer, other: Buffer) -> bool:
+    if (one.origin, one.position) != (other.origin, other.position):
+        return False
+    if one.value is not None and other.value is not None:
+        return one.address == other.address or bytes_of(one.value) == bytes_of(other.value)
+    if one.storage is None or other.storage is None:
+        return True
+    return one.storage() is other.storage() is not None and one.address == other.address

@@ -1,0 +1,49 @@
+"""The state of the autograd engine and of function transforms, which torch keeps to itself."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from orchestrator.compat.lookup import private
+
+# Tells one backward from another that runs inside it or in another thread. It is -1 outside any.
+backward_id = private("torch._C:_current_graph_task_id")
+# Inside a backward: is it a plain one, not `autograd.grad` or `backward(inputs=...)`?
+accumulating = private("torch.autograd:_is_checkpoint_valid")
+# Inside a backward: was it given retain_graph=True?
+keeps_graph = private("torch._C:_autograd._get_current_graph_task_keep_graph")
+profiler_enabled = private("torch.autograd:_profiler_enabled")
+# Activation checkpointing ends a repeated forward with this exception, which must not be taken for a failure.
+StopRecomputation = private("torch.utils.checkpoint:_StopRecomputationError")
+
+# torch.vmap does not tell its level, which operator rules need to look inside a batched tensor.
+enter_vmap = private("torch._C:_functorch._vmap_increment_nesting")
+leave_vmap = private("torch._C:_functorch._vmap_decrement_nesting")
+add_batch_dim = private("torch._C:_functorch._add_batch_dim")
+remove_batch_dim = private("torch._C:_functorch._remove_batch_dim")
+is_batched = private("torch._C:_functorch.is_batchedtensor")
+
+_transforms_active = private("torch._C:_are_functorch_transforms_active")
+_is_legacy_batched = private("torch._C:_functorch.is_legacy_batchedtensor")
+_is_wrapped = private("torch._C:_functorch.is_functorch_wrapped_tensor")
+
+
+def under_transform() -> bool:
+    """Is a torch.func transform or forward-mode differentiation in progress?"""
+    return _transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def any_transformed(tensors: Sequence[Tensor]) -> bool:
+    """Is one a batch of gradients, as under `is_grads_batched` or vmap?"""
+    return any(_is_legacy_batched(tensor) or _is_wrapped(tensor) for tensor in tensors)
+
+
+def is_custom_function(node: Any) -> bool:
+    return isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
+def backward_can_be_intercepted() -> bool:
+    """Does `backward(inputs=...)` tell the tensors in `inputs`, as `autograd.grad` does?"""
+    return "handle_torch_function" in torch.autograd.backward.__code__.co_names

@@ -1,0 +1,89 @@
+"""Who shares a tensor's memory, and the tensor state that torch does not expose."""
+
+from collections import deque
+from collections.abc import Iterable, Sequence
+from itertools import repeat
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from orchestrator.compat.lookup import private
+
+# Inside this context a tensor subclass is not told about its uses.
+without_interception = private("torch._C:DisableTorchFunctionSubclass")
+# The count of in-place edits, by which autograd refuses a backward through changed values.
+version = attrgetter("_version")
+# How many owners a tensor has in C++, such as a parameter whose `.grad` it is.
+tensor_users = private("torch:Tensor._use_count")
+# These take lists of tensors in one call. Torch's own optimisers and clipping are built on them.
+foreach_add_ = private("torch:_foreach_add_")
+foreach_copy_ = private("torch:_foreach_copy_")
+foreach_lerp_ = private("torch:_foreach_lerp_")
+foreach_mul_ = private("torch:_foreach_mul_")
+foreach_norm = private("torch:_foreach_norm")
+# Adam's kernels without the Python around them, which costs more than the update of a small model.
+fused_adam_ = private("torch:_fused_adam_")
+fused_adamw_ = private("torch:_fused_adamw_")
+
+_storage_users = private("torch._C:_storage_Use_Count")
+_storage_at = private("torch._C:_construct_storage_from_data_pointer")
+_lazy_clone = private("torch:_lazy_clone")
+_dispatch_keys = private("torch._C:_dispatch_keys")
+_set_grad = private("torch._C:TensorBase.grad.__set__")
+_PRE_HOOKS, _POST_HOOKS = attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad_hooks")
+_PLAIN_KEYS = _dispatch_keys(torch.empty(0, device="cpu"))
+
+# Before torch 2.12 a storage cannot be moved, so weights that something else points at cannot be stacked.
+CAN_MOVE_STORAGE = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+
+
+def storage_users(tensor: Tensor) -> int:
+    """How many tensors share this one's storage, itself included."""
+    return _storage_users(tensor.untyped_storage()._cdata) - 1  # the storage's Python object counts too
+
+
+def swap_memory(one: torch.UntypedStorage, other: torch.UntypedStorage) -> None:
+    """Exchange the memory of two storages, so that every view of each follows."""
+    one._swap_data_ptr_(other)  # type: ignore[attr-defined, unused-ignore]
+
+
+def allocated_by_torch(tensor: Tensor) -> bool:
+    """False for memory that belongs to a NumPy array, a buffer or a file. Only torch's own can be cloned lazily."""
+    if tensor.untyped_storage().resizable():
+        return True
+    try:
+        _lazy_clone(tensor.detach())
+    except RuntimeError:
+        return False
+    tensor.data_ptr()  # ends the copy-on-write state, without a copy now that the clone is gone
+    return True
+
+
+def borrowed_storage(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+    """The same memory, without keeping it alive or counting as one of its users."""
+    return _storage_at(storage.data_ptr(), storage.device, storage.nbytes())
+
+
+def is_plain_memory(tensor: Tensor) -> bool:
+    """On the CPU, and not a subclass, a batch under vmap, a negated view or autograd's symbolic zero."""
+    return type(tensor) is Tensor and (_dispatch_keys(tensor) | _PLAIN_KEYS) == _PLAIN_KEYS
+
+
+def is_symbolic_zero(tensor: Tensor) -> bool:
+    """Autograd has zeros with no memory behind them."""
+    return tensor._is_zerotensor()
+
+
+def set_grads(parameters: Iterable[Tensor], grads: Iterable[Tensor | None] = repeat(None)) -> None:
+    """Assign each `.grad` in one pass in C."""
+    deque(map(_set_grad, parameters, grads), maxlen=0)
+
+
+def have_hooks(tensors: Sequence[Tensor]) -> bool:
+    return any(map(_PRE_HOOKS, tensors)) or any(map(_POST_HOOKS, tensors))
+
+
+def hooks_of(tensor: Tensor) -> list[Any]:
+    return [hook for table in (_PRE_HOOKS(tensor), _POST_HOOKS(tensor)) for hook in (table or {}).values()]

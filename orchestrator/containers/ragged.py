@@ -1,0 +1,174 @@
+"""Running a group on rows that are sorted by member and spread unevenly, and choosing how.
+
+There are three ways, all exact. A C or Triton kernel takes each member's own rows. Chains on the CPU otherwise go in
+two passes, sized from the counts (kernels/routing.py). Anything else that treats rows independently goes in padded
+blocks (kernels/blocks.py). The first and the last need only the shapes, so they also serve when the labels stay on the
+device.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from orchestrator import recording, trees
+from orchestrator.analysis.chain import Chain, Linear
+from orchestrator.analysis.rows import RowFacts
+from orchestrator.call import Call
+from orchestrator.containers import reference
+from orchestrator.containers.group import Group, compute
+from orchestrator.kernels import blocks, routing
+from orchestrator.kernels.interface import Kernel, Layout
+from orchestrator.kernels.mask import GradMask
+
+MOST_DEVICE_GROUPS = 4  # each one makes room for all the rows
+TOO_WIDE = "is so wide that padding its rows would cost more than batching saves"
+TOO_FEW = "has too few look-alikes with rows for batching to repay its padding"
+SLOWER = (TOO_WIDE, TOO_FEW)
+_BLOCK_SIZES = np.array([1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 4096])
+# A training step's costs on a CPU, in multiply-adds of the forward.
+_GATHER_COST = 30  # of one weight, for one block
+_LOOP_OPERATOR, _VMAP_OPERATOR = 250_000, 700_000  # of calling one operator
+_ROUTING_COST = 3_000_000  # of cutting the blocks
+_BATCHED, _BATCHED_CONVOLUTION = 1.3, 2.0  # how much slower the arithmetic is than in the loop
+
+
+class Load(NamedTuple):
+    rows: int
+    counts: np.ndarray | None  # for each member of the group; None if they stay on the device
+
+
+@dataclass
+class Plan:
+    group: Group
+    chain: Chain | None
+    description: str
+    work: float  # the cost of a row that belongs to nobody
+    kernel: Kernel | None = None  # one that takes each member's own rows
+    passes: routing.Shape | None = None
+    block: int = 0
+    fewest_rows: int = 1
+
+    def run_counted(self, rows: Sequence[Tensor], counts: np.ndarray) -> Any:
+        """`counts` are the group's members' rows."""
+        if self.group.stack_rows is not None:
+            own, counts = counts, np.zeros(self.group.stack.weights.size, counts.dtype)
+            counts[self.group.stack_rows] = own
+        starts = np.zeros(len(counts) + 1, np.int64)
+        np.cumsum(counts, out=starts[1:])
+        return self.run(rows, torch.from_numpy(starts).to(rows[0].device), False, counts)
+
+    def run(self, rows: Sequence[Tensor], starts: Tensor, spare: bool, counts: np.ndarray | None = None) -> Any:
+        """`starts` are by row of the stack. If `spare`, rows may follow the last member's, with any result."""
+        sizes = starts.diff()
+        mask, total = GradMask(self.group.stack, routed=sizes > 0), len(rows[0])
+        if self.chain is not None:
+            x = rows[0].flatten(1) if self.chain.flatten else rows[0]
+            inner = x.shape[1:-1].numel()  # a chain takes these axes as more rows
+            if x.dim() == 2:
+                return self._run_chain(x, starts, spare, counts, mask)
+            y = self._run_chain(
+                x.flatten(0, -2), starts * inner, spare, None if counts is None else counts * inner, mask
+            )
+            return y.view(*x.shape[:-1], y.shape[-1])
+        if self.fewest_rows > 1 and counts is None:
+            recording.validate(sizes, _has_lone_row, partial(_refuse_lone_row, self.group))
+        cut = self._cut(starts, total, counts)
+        return trees.map_tensors(cut.scatter, self._run_blocks(rows, cut, mask))
+
+    def _run_chain(self, x: Tensor, starts: Tensor, spare: bool, counts: np.ndarray | None, mask: GradMask) -> Tensor:
+        if self.kernel is not None:
+            return compute(self.kernel, Call((x,), {}, True), Layout(len(starts) - 1, None, starts, 0, spare), mask)
+        if self.passes is not None and counts is not None:
+            return routing.run(lambda x, layout: self._compute((x,), layout, mask), x, counts, self.passes)
+        cut = self._cut(starts, len(x), counts)
+        return cut.scatter(self._run_blocks([x], cut, mask))
+
+    def _cut(self, starts: Tensor, rows: int, counts: np.ndarray | None) -> blocks.Blocks:
+        return blocks.cut(starts, rows, self.block, None if counts is None else int((-(-counts // self.block)).sum()))
+
+    def _run_blocks(self, rows: Sequence[Tensor], cut: blocks.Blocks, mask: GradMask) -> Any:
+        return self._compute(tuple(map(cut.gather, rows)), Layout(len(cut.owner), cut.owner, blocks=cut), mask)
+
+    def _compute(self, args: tuple[Tensor, ...], layout: Layout, mask: GradMask) -> Any:
+        call = Call(args, {}, True)
+        kernel = self.group.kernels.choose(self.chain, call, layout)
+        assert kernel is not None
+        return compute(kernel, call, layout, mask)
+
+
+def _has_lone_row(sizes: Tensor) -> Tensor:
+    return (sizes == 1).any()
+
+
+def _refuse_lone_row(group: Group, sizes: Tensor) -> None:
+    for row in (sizes == 1).nonzero()[:1, 0].tolist():
+        position = row if group.stack_rows is None else group.stack_rows.tolist().index(row)
+        raise reference.lone_row_error(group.members[position])
+
+
+def plan(group: Group, chain: Chain | None, rows: Sequence[Tensor], load: Load, forced: bool) -> Plan | str:
+    """How to run the group, or why it cannot take padding, or (one of SLOWER) why that would not pay."""
+    weights = group.stack.weights
+    if group.stack_rows is not None and (np.diff(group.stack_rows) < 0).any():
+        return "is in another container's stack, in another order"
+    if chain is not None:
+        return _plan_chain(group, chain, rows[0], load, forced)
+    facts = "differs in width from the others" if weights.ragged else group.row_facts(rows)
+    if isinstance(facts, str):
+        return facts
+    if load.counts is not None and facts.fewest_rows > 1 and (load.counts == 1).any():
+        return "has a BatchNorm, which cannot train on one row"
+    block, pays = _block_size(facts, weights.width, len(group.members), load)
+    if not (pays or forced or not rows[0].is_cpu):
+        return TOO_FEW
+    description = "vmap of its own forward, on blocks of rows"
+    return Plan(group, None, description, facts.work, block=block, fewest_rows=facts.fewest_rows)
+
+
+def _plan_chain(group: Group, chain: Chain, x: Tensor, load: Load, forced: bool) -> Plan | str:
+    weights, counts = group.stack.weights, load.counts
+    first = weights.columns[next(step.weight for step in chain.steps if isinstance(step, Linear))]
+    x = x.flatten(1) if chain.flatten else x
+    typed = x.dtype == first.dtype or torch.is_autocast_enabled(x.device.type)
+    if x.dim() < 2 or x.shape[-1] != first.shape[2] or not typed or x.device != first.device:
+        return "is given an input that does not fit its first layer"  # the loop will say what is wrong
+    inner = x.shape[1:-1].numel()
+    load = Load(load.rows * inner, None if counts is None else counts * inner)
+    busy = min(len(group.members), load.rows) if load.counts is None else int(np.count_nonzero(load.counts))
+    most = load.rows if load.counts is None else int(load.counts.max())
+    # The kernels are asked about a stand-in of the right shape, as the rows have not been sorted yet.
+    sample = x.reshape(-1, x.shape[-1])[:1] if x.dim() > 2 else x[:1]
+    own_rows = Layout(busy, None, sample, most)
+    kernel = group.kernels.choose(chain, Call((sample.expand(load.rows, -1),), {}, True), own_rows)
+    if kernel is not None:
+        return Plan(group, chain, f"{kernel.description}, on each member's own rows", 16 * x.shape[-1], kernel)
+    kernel = group.kernels.choose(chain, Call((sample[None],), {}, True), Layout(1, sample))
+    assert kernel is not None
+    found = Plan(group, chain, f"{kernel.description} on blocks of rows", weights.width)
+    if load.counts is not None and x.is_cpu:
+        found.passes = routing.choose(load.counts, weights.width)
+        pays = routing.beats_the_loop(found.passes, load.counts, weights.width)
+    else:
+        facts = RowFacts(weights.width, len(chain.steps), False, 1)
+        found.block, pays = _block_size(facts, weights.width, len(group.members), load)
+    return found if pays or forced or not x.is_cpu else TOO_WIDE
+
+
+def _block_size(facts: RowFacts, width: int, members: int, load: Load) -> tuple[int, bool]:
+    """The cheapest number of rows for a block, and whether that beats the loop on a CPU."""
+    if load.counts is None:
+        busy = min(members, load.rows)
+        counts = np.array([blocks.most_blocks(load.rows, members, size) for size in _BLOCK_SIZES.tolist()])
+    else:
+        values, repeats = np.unique(load.counts[load.counts > 0], return_counts=True)
+        busy, counts = repeats.sum(), -(-values // _BLOCK_SIZES[:, None]) @ repeats
+    slowdown = _BATCHED_CONVOLUTION if facts.convolves else _BATCHED
+    costs = counts * (_BLOCK_SIZES * facts.work * slowdown + _GATHER_COST * width)
+    fused = costs.min() + _ROUTING_COST + facts.operators * _VMAP_OPERATOR
+    loop = load.rows * facts.work + busy * (facts.operators * _LOOP_OPERATOR + _GATHER_COST / 4 * width)
+    return int(_BLOCK_SIZES[costs.argmin()]), bool(fused < loop)

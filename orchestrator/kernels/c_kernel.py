@@ -1,0 +1,119 @@
+"""The kernel for small chains on the CPU: each segment is one call into layers.c."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from orchestrator import recording
+from orchestrator.analysis.chain import Chain
+from orchestrator.call import Call
+from orchestrator.compat.dispatch import active_modes, mode_count
+from orchestrator.compat.tensors import is_plain_memory
+from orchestrator.kernels import native
+from orchestrator.kernels.interface import Layout, Members
+from orchestrator.kernels.segments import Layers, SegmentKernel, layers_fit, new_rows
+from orchestrator.storage.parameters import FlatParameters
+
+# Beyond these BLAS is as fast, and can put several threads on one member.
+_MOST_WEIGHTS = 1 << 15
+_MOST_RAGGED_WEIGHTS = 1 << 17  # BLAS would have to pad these
+_MOST_WORK = 1 << 22  # multiply-adds in one member's forward
+_MOST_ROWS = 1 << 15  # of one member: its blocks of rows are summed in turn, and the rounding grows with their number
+_WORK_PER_THREAD = 1 << 17
+
+
+class CSegment:
+    def __init__(self, layers: Layers, weights: FlatParameters) -> None:
+        def place(k: int | None) -> tuple[int | None, int, int]:
+            if k is None:
+                return None, 0, -1
+            column = weights.columns[k]
+            return column.data_ptr(), column.stride(0), weights.offsets[k] if k < len(weights.shapes) else -1
+
+        def described(shapes: Sequence[torch.Size]) -> list[native.Layer]:
+            found = []
+            for step, relu in layers:
+                places = [field for pair in zip(place(step.weight), place(step.bias)) for field in pair]
+                found.append(native.Layer(*places, shapes[step.weight][1], shapes[step.weight][0], relu))
+            return found
+
+        largest = described([column.shape[1:] for column in weights.columns])
+        table = [layer for shapes in weights.cell_shapes for layer in described(shapes)] if weights.ragged else largest
+        self._inputs, self._outputs = largest[0].in_, largest[-1].out
+        self._hidden_width = sum(layer.out for layer in largest[:-1])
+        sizes = [layer.in_ * layer.out for layer in largest]
+        self._net = native.Net(
+            (native.Layer * len(table))(*table),
+            *(len(layers), len(layers) * weights.ragged, weights.size, weights.width, self._inputs, self._outputs),
+            *(self._hidden_width, max(layer.out for layer in largest), max(sizes), native.thread_pool()),
+        )
+        self._address, self._weight_count = ctypes.addressof(self._net), sum(sizes)
+        self._run = native.kernel(weights.flat.dtype).run
+        self._memory, self._ragged = [weights.flat, *weights.constants], weights.ragged
+
+    def forward(self, x: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+        x = x if x.stride(-1) == 1 else x.contiguous()
+        hidden, y = new_rows(x, self._hidden_width, False), new_rows(x, self._outputs, layout.spare or self._ragged)
+        recording.device_call(self._call, 0, layout.starts, x, hidden, y, None, None, self._memory, writes=(hidden, y))
+        return y, hidden
+
+    def backward(
+        self, grad: Tensor, x: Tensor, hidden: Tensor, layout: Layout, into: Tensor | None, for_input: bool
+    ) -> Tensor | None:
+        x = x if x.stride(-1) == 1 else x.contiguous()
+        x_grad = new_rows(x, self._inputs, layout.spare or self._ragged) if for_input else None
+        written = [tensor for tensor in (into, x_grad) if tensor is not None]
+        recording.device_call(self._call, 1, layout.starts, x, hidden, grad, into, x_grad, self._memory, writes=written)
+        return x_grad
+
+    def _call(
+        self, backward: int, starts: Any, x: Tensor, hidden: Tensor, y: Tensor, into: Any, x_grad: Any, _: Any
+    ) -> None:
+        strides, work = x.stride(), x.numel() // self._inputs * self._weight_count
+        # The pool always runs whole, as in torch: OpenMP ends and restarts threads when the count changes.
+        failed = self._run(
+            self._address,
+            backward,
+            torch.get_num_threads() if work >= 2 * _WORK_PER_THREAD else 1,
+            None if starts is None else starts.data_ptr(),
+            x.shape[-2],
+            x.data_ptr(),
+            strides[0],
+            strides[-2],
+            hidden.data_ptr(),
+            y.data_ptr(),
+            None if into is None else into.data_ptr(),
+            None if x_grad is None else x_grad.data_ptr(),
+        )
+        if failed:
+            raise MemoryError("No memory is left for the compiled kernel. Lower the batch size.")
+
+
+class CKernel(SegmentKernel):
+    description = "a compiled kernel"
+
+    @classmethod
+    def build(cls, members: Members, chain: Chain | None) -> Self | None:
+        weights = members.stack.weights
+        if chain is None or not layers_fit(chain, weights) or not all(map(is_plain_memory, weights.columns)):
+            return None
+        size = sum(column[0].numel() for column in weights.columns if column.dim() == 3)
+        small = size <= (_MOST_RAGGED_WEIGHTS if weights.ragged else _MOST_WEIGHTS)
+        return cls(members, chain) if small and native.kernel(weights.flat.dtype) is not None else None
+
+    def segment(self, layers: Layers) -> CSegment:
+        return CSegment(layers, self.weights)
+
+    def suits(self, call: Call, layout: Layout) -> bool:
+        x = call.args[0]
+        typical, most = (x.shape[1],) * 2 if layout.starts is None else (len(x) // layout.size, layout.most)
+        # Any other mode, such as a FLOP counter, has to see the operators.
+        unwatched = not mode_count() or all(isinstance(mode, recording.Listener) for mode in active_modes())
+        small = (typical * self.weight_count <= _MOST_WORK or self.weights.ragged) and most <= _MOST_ROWS
+        return small and unwatched and is_plain_memory(x) and super().suits(call, layout)
+
+    def can_read(self, tensors: Sequence[Tensor]) -> bool:
+        return all(map(is_plain_memory, tensors))

@@ -1,0 +1,76 @@
+"""The weights as one tensor for each parameter name, for kernels that are made of ordinary operators."""
+
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from orchestrator.kernels.blocks import pick, sum_by_owner
+from orchestrator.kernels.mask import GradMask, may_write_in_place
+from orchestrator.storage.parameters import FlatParameters
+
+
+def columns(mask: GradMask, index: Tensor | None) -> list[Tensor]:
+    """The rows `index` of every column. Their backward reports to `mask`."""
+    weights = mask.stack.weights
+    if weights.ragged:
+        return plain_columns(weights, _Reported.apply(mask.handle, mask), index)
+    return [*(_Columns.apply(mask.handle, mask, index) if weights.shapes else ()), *_constants(weights, index)]
+
+
+def plain_columns(weights: FlatParameters, flat: Tensor, index: Tensor | None) -> list[Tensor]:
+    """The same with no autograd.Function, which could not run under vmap. Ragged cells are padded with zeros."""
+    if weights.ragged:
+        source, real = weights.padding
+        flat = torch.where(real, flat.gather(1, source), 0)
+    flat = flat if index is None else pick(flat, index)
+    parts = flat.split([b - a for a, b in pairwise([*weights.offsets, weights.width])], 1)
+    return [*(part.view(len(flat), *shape) for part, shape in zip(parts, weights.shapes)), *_constants(weights, index)]
+
+
+def _constants(weights: FlatParameters, index: Tensor | None) -> list[Tensor]:
+    return weights.constants if index is None else [column.index_select(0, index) for column in weights.constants]
+
+
+class _Reported(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, handle: Tensor, mask: GradMask) -> Tensor:
+        ctx.mask = mask
+        return handle.data
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        ctx.mask.record()
+        return ctx.mask.restricted(grad), None
+
+
+class _Columns(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, handle: Tensor, mask: GradMask, index: Tensor | None) -> tuple[Tensor, ...]:
+        ctx.mask, ctx.index = mask, index
+        ctx.set_materialize_grads(False)
+        weights = mask.stack.weights
+        count = len(weights.shapes)
+        if index is None:
+            found = [column.data for column in weights.columns[:count]]
+        else:
+            found = [column.index_select(0, index) for column in weights.columns[:count]]
+        if mask.trainable is not None:
+            ctx.mark_non_differentiable(*(c for c, wanted in zip(found, mask.trainable.any(0)) if not wanted))
+        return tuple(found)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        mask: GradMask = ctx.mask
+        weights = mask.stack.weights
+        mask.record(grads)
+        parts = []
+        for grad, start, end in zip([*grads, None], weights.offsets, [*weights.offsets[1:], weights.width]):
+            if grad is None:
+                parts.append(weights.flat.new_zeros(weights.size, end - start))
+                continue
+            grad = grad.reshape(len(grad), end - start)
+            parts.append(grad if ctx.index is None else sum_by_owner(grad, ctx.index, weights.size))
+        total = torch.cat(parts, 1, out=mask.stack.grads.blank() if may_write_in_place(parts) else None)
+        return mask.restricted(total), None, None

@@ -1,0 +1,98 @@
+"""The one autograd node of all chain kernels that have their backward written out."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from orchestrator.analysis.chain import Chain, Linear
+from orchestrator.call import Call
+from orchestrator.errors import FusionError
+from orchestrator.kernels import blocks, products
+from orchestrator.kernels.columns import plain_columns
+from orchestrator.kernels.interface import Kernel, Layout, Members
+from orchestrator.kernels.mask import GradMask, may_write_in_place
+
+_BLOCK = 16  # rows, when routed rows are computed again for a second derivative
+
+
+class ChainKernel(Kernel):
+    """A subclass gives a first derivative on plain tensors. Any other backward is left to autograd."""
+
+    def __init__(self, members: Members, chain: Chain) -> None:
+        self.members, self.chain, self.weights = members, chain, members.stack.weights
+        self.linears = [step for step in chain.steps if isinstance(step, Linear)]
+        self.weight_count = sum(self.weights.columns[step.weight].shape[1:].numel() for step in self.linears)
+
+    def suits(self, call: Call, layout: Layout) -> bool:
+        x = call.args[0]
+        twice = self.members.second_order_calls and x.requires_grad
+        return not twice and not torch.is_autocast_enabled(x.device.type)
+
+    def __call__(self, call: Call, layout: Layout, mask: GradMask) -> Tensor:
+        return _Node.apply(mask.handle, call.args[0], (self, layout, mask))
+
+    @abstractmethod
+    def forward(self, x: Tensor, layout: Layout, for_input: bool) -> tuple[Tensor, list[Tensor], Any]:
+        """The output, the tensors that the backward needs with `x` first, and anything else that it needs."""
+
+    @abstractmethod
+    def backward(
+        self, grad: Tensor, saved: list[Tensor], extra: Any, layout: Layout, into: Tensor | None, for_input: bool
+    ) -> Tensor | None:
+        """Write the weights' gradient `into` that M x P tensor, if there is one. Return the input's if asked."""
+
+    @abstractmethod
+    def dropout_masks(self, saved: Sequence[Tensor]) -> list[Tensor]:
+        """Those among the saved tensors."""
+
+    def can_read(self, tensors: Sequence[Tensor]) -> bool:
+        return True
+
+
+class _Node(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, handle: Tensor, x: Tensor, call: tuple[ChainKernel, Layout, GradMask]) -> Tensor:
+        kernel, layout, _ = ctx.call = call
+        y, saved, ctx.extra = kernel.forward(x, layout, ctx.needs_input_grad[1])
+        ctx.save_for_backward(*saved)
+        ctx.input_kind = x.shape, x.dtype
+        return y.clone() if y is saved[-1] else y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        kernel, layout, mask = ctx.call
+        saved = list(ctx.saved_tensors)
+        if ctx.input_kind != (saved[0].shape, saved[0].dtype):
+            raise FusionError("The members' input was given another shape or dtype between forward and backward.")
+        if not (may_write_in_place([grad]) and kernel.can_read([grad, *saved])):
+            return *_through_autograd(kernel, layout, mask, saved, grad), None
+        mask.record()
+        for_weights, for_input, _ = ctx.needs_input_grad
+        total = mask.stack.grads.blank() if for_weights else None
+        x_grad = kernel.backward(grad, saved, ctx.extra, layout, total, for_input)
+        return mask.restricted(total), x_grad, None
+
+
+def _through_autograd(
+    kernel: ChainKernel, layout: Layout, mask: GradMask, saved: list[Tensor], grad: Tensor
+) -> tuple[Tensor | None, Tensor | None]:
+    """The forward again in ordinary operators, for second derivatives and for gradients that are not plain memory."""
+    create_graph = torch.is_grad_enabled()
+    if create_graph and saved[0].requires_grad:
+        kernel.members.second_order_calls = products.SECOND_ORDER_CALLS
+    with torch.enable_grad():
+        flat, x = mask.handle.view_as(mask.handle), saved[0].view_as(saved[0])
+        inputs, index = [x, *kernel.dropout_masks(saved)], layout.index
+        if layout.starts is not None:
+            cut = blocks.cut(layout.starts, len(x), _BLOCK)
+            inputs, index = list(map(cut.gather, inputs)), cut.owner
+        columns = plain_columns(kernel.weights, flat, index)
+        y = products.evaluate(kernel.chain, columns, inputs[0], index, inputs[1:], kernel.weights)
+        y = y if layout.starts is None else cut.scatter(y)
+    wanted = [tensor for tensor in (flat, x) if tensor.requires_grad]
+    found = iter(torch.autograd.grad(y, wanted, grad, create_graph=create_graph))
+    mask.record()
+    return mask.restricted(next(found)) if flat.requires_grad else None, next(found) if x.requires_grad else None

@@ -1,0 +1,175 @@
+"""The kernel for float32 chains on a GPU: one Triton launch for each product, on exactly each member's rows."""
+
+import os
+import warnings
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from importlib import import_module
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from orchestrator import recording
+from orchestrator.analysis.chain import Chain, Dropout
+from orchestrator.call import Call
+from orchestrator.compat.dispatch import matmul_allows_tf32
+from orchestrator.compat.tensors import is_symbolic_zero
+from orchestrator.kernels import products
+from orchestrator.kernels.interface import Layout, Members
+from orchestrator.kernels.segments import Layers, SegmentKernel, layers_fit, new_rows
+from orchestrator.storage.parameters import FlatParameters
+
+# With equal rows, cuBLAS is at its best, and only saving launches on small members can beat it.
+_MOST_WEIGHTS, _MOST_ROWS = 1 << 15, 256
+# One program sums all of a member's rows for the weights' gradient, which is slow and rounds badly past this.
+_MOST_ROUTED_ROWS = 1 << 15
+_TILE_ROWS = 16
+_PROGRAMS = 4096  # enough to fill any GPU
+
+
+@cache
+def programs(device: torch.device) -> Any:
+    """The module of Triton programs, if they can run on this device. On the CPU that takes Triton's interpreter."""
+    if device.type == "cuda":
+        usable = torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 0)
+    else:
+        usable = device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
+    try:
+        return import_module("orchestrator.kernels.triton_programs") if usable else None
+    except ImportError:
+        return None
+
+
+def launching_on(device: torch.device) -> AbstractContextManager[Any]:
+    """Triton launches on the current device, whatever the tensors'."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def _tile(size: int) -> int:
+    return min(64, max(16, 1 << (size - 1).bit_length()))
+
+
+def _product(
+    x: Tensor,
+    weight: Tensor,
+    bias: Any,
+    y: Tensor,
+    gate: Any,
+    starts: Any,
+    transposed: bool,
+    relu: bool,
+    precision: str,
+) -> None:
+    members, k, n = len(weight), x.shape[-1], y.shape[-1]
+    rows, n_tiles = x.shape[-2], -(-n // _tile(n))
+    row_programs = max(1, min(-(-rows // _TILE_ROWS), max(4, _PROGRAMS // (members * n_tiles))))
+    with launching_on(x.device):
+        programs(x.device).product[members, n_tiles, row_programs](
+            *(x, weight, bias, y, gate, starts, rows, weight.stride(0), 0 if bias is None else bias.stride(0)),
+            *(k, n, transposed, relu, precision, _TILE_ROWS, _tile(k), _tile(n)),
+        )
+
+
+def _weight_gradient(x: Tensor, grad: Tensor, weight_grad: Any, bias_grad: Any, starts: Any, precision: str) -> None:
+    into = bias_grad if weight_grad is None else weight_grad
+    k, n = x.shape[-1], grad.shape[-1]
+    with launching_on(x.device):
+        programs(x.device).weight_gradient[len(into), -(-n // _tile(n)), -(-k // _tile(k))](
+            *(x, grad, weight_grad, bias_grad, starts, x.shape[-2], into.stride(0)),
+            *(k, n, precision, 2 * _TILE_ROWS, _tile(k), _tile(n)),
+        )
+
+
+class TritonSegment:
+    def __init__(self, layers: Layers, weights: FlatParameters) -> None:
+        self._layers, self._weights = layers, weights
+        self._widths = [weights.columns[step.weight].shape[1] for step, _ in layers]
+
+    def _activations(self, x: Tensor, hidden: Tensor) -> list[Tensor]:
+        """`hidden` holds each layer's output but the last, one after another."""
+        rows, widths = x.shape[:-1], self._widths[:-1]
+        parts = hidden.view(-1).split([rows.numel() * width for width in widths]) if widths else []
+        return [x, *(part.view(*rows, width) for part, width in zip(parts, widths))]
+
+    def forward(self, x: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+        hidden, y = new_rows(x, sum(self._widths[:-1]), False), new_rows(x, self._widths[-1], layout.spare)
+        values, columns = [*self._activations(x.contiguous(), hidden), y], self._weights.columns
+        for (step, relu), given, made in zip(self._layers, values, values[1:]):
+            operands = given, columns[step.weight], None if step.bias is None else columns[step.bias], made
+            recording.device_call(_product, *operands, None, layout.starts, True, relu, _precision(), writes=[made])
+        return y, hidden
+
+    def backward(
+        self, grad: Tensor, x: Tensor, hidden: Tensor, layout: Layout, into: Tensor | None, for_input: bool
+    ) -> Tensor | None:
+        values, weights, starts = self._activations(x.contiguous(), hidden), self._weights, layout.starts
+        columns = dict(enumerate([] if into is None else weights.split(into)))
+        for depth, (step, _) in reversed(list(enumerate(self._layers))):
+            given, targets = (
+                values[depth],
+                [columns.get(step.weight), columns.get(-1 if step.bias is None else step.bias)],
+            )
+            if written := [target for target in targets if target is not None]:
+                recording.device_call(_weight_gradient, given, grad, *targets, starts, _precision(), writes=written)
+            if not depth and not for_input:
+                return None
+            gate = given if depth and self._layers[depth - 1][1] else None
+            earlier = new_rows(given, given.shape[-1], layout.spare and not depth)
+            operands = grad, weights.columns[step.weight], None, earlier, gate
+            recording.device_call(_product, *operands, starts, False, False, _precision(), writes=[earlier])
+            grad = earlier
+        return grad
+
+
+def _precision() -> str:
+    """Triton's own default is TF32, whatever torch has been told."""
+    return "tf32" if matmul_allows_tf32() else "ieee"
+
+
+class TritonKernel(SegmentKernel):
+    description = "a Triton kernel"
+
+    @classmethod
+    def build(cls, members: Members, chain: Chain | None) -> Self | None:
+        weights = members.stack.weights
+        if chain is None or weights.ragged or weights.flat.dtype != torch.float32 or not layers_fit(chain, weights):
+            return None
+        if programs(weights.flat.device) is None:
+            return None
+        try:
+            without_dropout = chain._replace(steps=tuple(s for s in chain.steps if not isinstance(s, Dropout)))
+            cls(members, without_dropout)._check()
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # Triton needs a C compiler and a driver that suits it
+            cause = str(error).strip().partition("\n")[0][:200]
+            warnings.warn(f"The Triton kernel cannot be used here ({cause}), so torch's own are.", stacklevel=2)
+            return None
+        return cls(members, chain)
+
+    @torch.no_grad()
+    def _check(self) -> None:
+        flat, (features, _) = self.weights.flat, self._input_kind
+        x = torch.linspace(-1, 1, len(flat) * 3 * features, device=flat.device).view(len(flat), 3, features)
+        with torch.autocast(flat.device.type, enabled=False):
+            expected = products.evaluate(self.chain, self.weights.columns, x)
+            y, saved, _ = self.forward(x, Layout(len(flat)), True)
+            self.backward(y, saved, None, Layout(len(flat)), torch.zeros_like(flat), True)
+        slack = 1e-2 * expected.nan_to_num(0, 0, 0).abs().max().item()
+        if not torch.allclose(y, expected, rtol=0, atol=slack, equal_nan=True):
+            raise ArithmeticError("its result is not torch's")
+
+    def segment(self, layers: Layers) -> TritonSegment:
+        return TritonSegment(layers, self.weights)
+
+    def suits(self, call: Call, layout: Layout) -> bool:
+        x = call.args[0]
+        if layout.starts is None:
+            wins = self.weight_count <= _MOST_WEIGHTS and x.shape[1] <= _MOST_ROWS
+        else:
+            wins = layout.most <= _MOST_ROUTED_ROWS
+        return wins and self.can_read([x]) and super().suits(call, layout)
+
+    def can_read(self, tensors: Any) -> bool:
+        return all(type(t) is Tensor and not t.is_neg() and not is_symbolic_zero(t) for t in tensors)

@@ -1,0 +1,111 @@
+"""The general kernel: one member's own forward, run under vmap on all the members' weights."""
+
+import random
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from orchestrator import recording, trees
+from orchestrator.analysis import equivalence
+from orchestrator.analysis.chain import Chain
+from orchestrator.analysis.signature import ModuleSignature, Unfusable
+from orchestrator.analysis.substitution import standing_in, with_rates
+from orchestrator.analysis.watch import PythonWatch
+from orchestrator.call import Call
+from orchestrator.compat.autograd import enter_vmap, leave_vmap
+from orchestrator.kernels.columns import columns
+from orchestrator.kernels.interface import Kernel, Layout, Members
+from orchestrator.kernels.mask import GradMask
+from orchestrator.kernels.rules import OperatorRules
+
+
+class VmapKernel(Kernel):
+    description = "vmap of its own forward"
+
+    def __init__(self, members: Members) -> None:
+        self._members, template = members, members.template
+        self._watch = PythonWatch([template])
+        constants = enumerate(template.constant, len(template.trainable))
+        self._buffers = [k for k, tensor in constants if not isinstance(tensor, nn.Parameter)]
+
+    @classmethod
+    def build(cls, members: Members, chain: Chain | None) -> Self | None:
+        return cls(members) if chain is None and not members.stack.weights.ragged else None
+
+    def suits(self, call: Call, layout: Layout) -> bool:
+        return layout.starts is None
+
+    def __call__(self, call: Call, layout: Layout, mask: GradMask) -> Any:
+        members, tensors = self._members, columns(mask, layout.index)
+        for k in self._buffers:  # they move on copies, which count only once the whole call has worked
+            tensors[k] = tensors[k].clone()
+        python_state = random.getstate()
+        try:
+            with with_rates(members.template, members.rates):
+                output = run(members.template, tensors, call, layout, mask.gate if mask.gated else None)
+            if self._watch.changed():
+                raise Unfusable(equivalence.KEEPS_STATE)
+            if random.getstate() != python_state:
+                raise Unfusable(equivalence.PYTHON_RANDOM)
+        except Exception:
+            self._watch.restore()
+            random.setstate(python_state)
+            raise
+        with torch.no_grad():
+            for k in self._buffers:
+                _write_back(members.stack.weights.columns[k], tensors[k], layout)
+        return mask.guarded(output)
+
+
+def _write_back(column: Tensor, moved: Tensor, layout: Layout) -> None:
+    if layout.blocks is None:
+        column[... if layout.index is None else layout.index] = moved
+        return
+    called = layout.blocks.counts > 0  # all of a member's blocks have computed the same
+    if (healthy := recording.healthy()) is not None:
+        called &= healthy
+    torch.where(
+        called.view(-1, *[1] * (column.dim() - 1)), moved.index_select(0, layout.blocks.first), column, out=column
+    )
+
+
+def run(
+    signature: ModuleSignature,
+    tensors: Sequence[Tensor],
+    call: Call,
+    layout: Layout,
+    gate: Callable[[Tensor], Tensor] | None = None,
+) -> Any:
+    """The outputs of `layout.size` members, whose parameters and buffers are `tensors`, with the members on axis 0."""
+    gated: set[int] = set()
+
+    def through_gate(tensor: Tensor, split: bool) -> Tensor:
+        if gate is not None and tensor.requires_grad:
+            tensor = gate(tensor if split else tensor.expand(layout.size, *tensor.shape))
+            gated.add(id(tensor))
+        return tensor
+
+    args = trees.map_tensors(lambda tensor: through_gate(tensor, call.split), call.args)
+    kwargs = trees.map_tensors(lambda tensor: through_gate(tensor, False), call.kwargs)
+    level = enter_vmap(layout.size, "different")
+    try:
+        batch = OperatorRules(level, layout)
+        args = trees.map_tensors(lambda t: batch.close(t) if call.split or id(t) in gated else t, args)
+        kwargs = trees.map_tensors(lambda t: batch.close(t) if id(t) in gated else t, kwargs)
+        with standing_in(signature, [batch.close(tensor) for tensor in tensors]), batch:
+            output = signature.member(*args, **kwargs)
+        leaves, spec = trees.flatten(output)
+        if not all(leaf is None or isinstance(leaf, Tensor) for leaf in leaves):
+            raise Unfusable("returns something other than tensors, or tuples and dicts of them")
+        leaves = [None if leaf is None else batch.open(leaf) for leaf in leaves]
+    finally:
+        leave_vmap()
+    # A copy, as torch.stack makes: the result may be edited in place, and may so far be a weight or an input.
+    return trees.unflatten([None if leaf is None else _fresh(leaf) for leaf in leaves], spec)
+
+
+def _fresh(tensor: Tensor) -> Tensor:
+    contiguous = tensor.contiguous()
+    return tensor.clone() if contiguous is tensor else contiguous

@@ -1,0 +1,187 @@
+"""An optimiser's state for an M x P buffer of weights, in buffers of the same shape.
+
+Each parameter has its own step count (M x K), because a member that missed a step has another. Each parameter's entry
+in `optimizer.state` is a view of these buffers, so it is live, as a stock optimiser's is. Columns whose parameters
+have the same groups and history are stepped together, and usually that is all of them.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from orchestrator import recording
+from orchestrator.optim import formulas
+from orchestrator.optim.formulas import Formula
+from orchestrator.optim.update import Update
+from orchestrator.storage import memory
+from orchestrator.storage.gradients import ALL, Presence
+
+States = dict[Tensor, dict[str, Any]]
+
+
+class Buffer(NamedTuple):
+    """What a FlatState steps."""
+
+    weights: Tensor  # M x P
+    offsets: Sequence[int]  # of the K columns, and P
+    parameters: Sequence[Tensor]  # M x K
+    cells: Callable[[Tensor], list[Tensor]]  # M x P as one view for each parameter
+
+
+class Span(NamedTuple):
+    """Columns that are stepped together."""
+
+    first: int
+    start: int
+    end: int
+    update: Update
+    table: Tensor
+
+
+class FlatState:
+    def __init__(
+        self, formula: Formula, switches: Mapping[str, Any], buffer: Buffer, groups: np.ndarray, states: States
+    ) -> None:
+        """`groups` (M x K) has each parameter's group, or -1 for one that the optimiser lacks."""
+        self._formula, self._switches, self._buffer, self._groups = formula, switches, buffer, groups
+        self.complete = bool((groups >= 0).all())
+        like = buffer.weights
+        self._state = {name: torch.zeros_like(like) for name in formula.state(SimpleNamespace(**switches))}
+        # SGD keeps no count, but it has to know its first step.
+        self._steps = torch.zeros(groups.shape, dtype=torch.float32, device=like.device)
+        self._scalars = {} if formula is formulas.SGD else {"step": self._steps}
+        if formula is formulas.NADAM:
+            dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
+            self._scalars["mu_product"] = torch.ones(groups.shape, dtype=dtype, device=like.device)
+        self._published = np.zeros(groups.shape, dtype=bool)
+        self._entries: list[tuple[Tensor, dict[str, Any], dict[str, Tensor]]] = []
+        self._masks: dict[bytes, Tensor] = {}
+        self._numbers: np.ndarray | None = None
+        self._spans: list[Span] = []
+        history = self._take_over(states)
+        self._boundaries = _changes(groups) | _changes(history)
+        self._cut()
+
+    def _take_over(self, states: States) -> np.ndarray:
+        """Copy in the state that the parameters have, and return their step counts."""
+        names, parameters = [*self._state, *self._scalars], self._buffer.parameters
+        known = [
+            n
+            for n in np.flatnonzero(self._groups >= 0).tolist()
+            if names and states.get(parameters[n], {}).get(names[0]) is not None
+        ]
+        counts = np.zeros(self._groups.shape)
+        if known:
+            counts.flat[known] = [float(states[parameters[n]].get("step", 1)) for n in known]
+            self._steps.copy_(torch.from_numpy(counts))
+            for n, views in zip(known, self._views(known)):
+                for name, view in views.items():
+                    if name != "step" and (value := states[parameters[n]].get(name)) is not None:
+                        view.copy_(torch.as_tensor(value))
+            self._publish(states, known)
+        return counts
+
+    def _views(self, positions: Sequence[int]) -> list[dict[str, Tensor]]:
+        columns = {name: flat.view(-1).unbind() for name, flat in self._scalars.items()}
+        cells = columns | {name: self._buffer.cells(flat) for name, flat in self._state.items()}
+        return [{name: views[n] for name, views in cells.items()} for n in positions]
+
+    def _publish(self, states: States, positions: Sequence[int]) -> None:
+        for n, views in zip(positions, self._views(positions)):
+            parameter = self._buffer.parameters[n]
+            entry = states.setdefault(parameter, {})
+            entry.update(views)
+            self._entries.append((parameter, entry, views))
+        self._published.flat[positions] = True
+
+    def publish(self, states: States) -> None:
+        """Give an entry to each parameter that has been stepped. This reads the counts on the host."""
+        if not self._published.all() and (self._state or self._scalars):
+            with recording.paused():
+                stepped = np.array(self._steps.tolist()) > 0
+                if new := np.flatnonzero(stepped & ~self._published).tolist():
+                    self._publish(states, new)
+
+    def still_published(self, states: States) -> bool:
+        """False if the user has replaced or removed any of the entries, or put in one of their own."""
+        for parameter, entry, views in self._entries:
+            if states.get(parameter) is not entry or any(entry.get(name) is not views[name] for name in views):
+                return False
+        unpublished = np.flatnonzero(~self._published & (self._groups >= 0)).tolist()
+        entries = (states.get(self._buffer.parameters[n], {}) for n in unpublished)
+        return not any(entry.get(name) is not None for entry in entries for name in self._state)
+
+    def has_even_history(self) -> bool:
+        """False if the user has edited step counts so that those within a span differ."""
+        with recording.paused():
+            return _changes(np.array(self._steps.tolist())) <= self._boundaries
+
+    def _cut(self) -> None:
+        offsets, weights, self._spans = self._buffer.offsets, self._buffer.weights, []
+        for first, last in pairwise([0, *sorted(self._boundaries), self._groups.shape[1]]):
+            start, end = offsets[first], offsets[last]
+            state = {name: flat[:, start:end] for name, flat in self._state.items()}
+            state |= {name: flat[:, first:last] for name, flat in self._scalars.items() if name != "step"}
+            table = torch.zeros(len(weights), len(self._formula.numbers), dtype=torch.float64, device=weights.device)
+            parts = weights[:, start:end], state, self._steps[:, first:last], table
+            self._spans.append(Span(first, start, end, Update(self._formula, self._switches, *parts), table))
+        if self._numbers is not None:
+            self.set_numbers(self._numbers)
+
+    @property
+    def tables(self) -> list[Tensor]:
+        return [span.table for span in self._spans]
+
+    def set_numbers(self, numbers: np.ndarray) -> None:
+        """`numbers` has a row of options for each group."""
+        self._numbers = numbers
+        for span in self._spans:
+            span.table.copy_(torch.from_numpy(numbers[self._groups[:, span.first]]), non_blocking=True)
+
+    def step(self, grad: Tensor, presence: Presence) -> None:
+        cells, rows = presence.cells, presence.rows
+        if (healthy := recording.healthy()) is not None:
+            rows = healthy.expand(len(grad)).contiguous() if rows is None else rows & healthy
+        if not self.complete:
+            cells = self._groups >= 0 if cells is None else cells & (self._groups >= 0)
+        if cells is not None and not (changes := _changes(cells)) <= self._boundaries:
+            self._boundaries |= changes
+            with recording.paused():
+                self._cut()
+        for span in self._spans:
+            active = rows
+            if cells is not None and not (own := cells[:, span.first]).all():
+                if not own.any():
+                    continue
+                active = self._on_device(own) if rows is None else self._on_device(own) & rows
+            span.update(grad if len(self._spans) == 1 else grad[:, span.start : span.end], active)
+
+    def _on_device(self, mask: np.ndarray) -> Tensor:
+        key = mask.tobytes()
+        if key not in self._masks:
+            if len(self._masks) > 16:
+                self._masks.clear()
+            with recording.paused():
+                self._masks[key] = memory.on_device(mask.copy(), self._steps)
+        return self._masks[key]
+
+
+def _changes(values: np.ndarray) -> set[int]:
+    """The columns that differ from the one before them."""
+    return set((np.flatnonzero((values[:, 1:] != values[:, :-1]).any(0)) + 1).tolist())
+
+
+def of_one(parameter: Tensor) -> Buffer:
+    """A parameter by itself, as a buffer of one row. It must be contiguous."""
+    return Buffer(
+        parameter.data.view(1, -1), [0, parameter.numel()], [parameter], lambda flat: [flat.view(parameter.shape)]
+    )
+
+
+def step_one(state: FlatState, grad: Tensor) -> None:
+    state.step(grad.contiguous().view(1, -1), ALL)

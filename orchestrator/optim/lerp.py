@@ -1,0 +1,97 @@
+"""`orc.lerp_`: moving averages and target networks, a stack at a time."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from orchestrator import recording
+from orchestrator.compat.modules import children, own_parameters
+from orchestrator.compat.tensors import foreach_lerp_
+from orchestrator.containers.base import MemberList
+from orchestrator.containers.group import Group
+from orchestrator.errors import InputError
+from orchestrator.storage.stack import Stack
+
+_REMEDY = "lerp_ needs two models with the same parameters, such as a model and its copy.deepcopy."
+
+
+@torch.no_grad()
+def lerp_(target: nn.Module, source: nn.Module, weight: float | Tensor) -> None:
+    """`p.lerp_(q, weight)` for each parameter `p` of `target` and its counterpart `q` in `source`. Buffers stay.
+
+    Args:
+        target: the model to move, such as a target network or a moving average.
+        source: a model with parameters of the same names and shapes.
+        weight: how far to move, from 0 (not at all) to 1 (a copy): a number, or a tensor with no axes.
+
+    Example:
+        >>> critics = orc.Ensemble([nn.Linear(8, 1) for _ in range(3)])
+        >>> targets = copy.deepcopy(critics).requires_grad_(False)
+        >>> orc.lerp_(targets, critics, 0.005)
+    """
+    for name, model in (("target", target), ("source", source)):
+        if not isinstance(model, nn.Module):
+            raise InputError(f"lerp_ takes the {name} model itself, not a {type(model).__name__}.")
+    if isinstance(weight, Tensor) and weight.dim():
+        raise InputError(f"weight must be one number, not a tensor of shape {tuple(weight.shape)}.")
+    stacks: list[Stack] = []
+    # Everything is checked before anything is moved, and a tied parameter moves once.
+    pairs = list({id(pair[0]): pair for pair in _pairs(target, source, "", stacks)}.values())
+    if (healthy := recording.healthy()) is not None:
+        weight = healthy * weight
+    if isinstance(weight, Tensor):
+        for ours, theirs in pairs:
+            ours.lerp_(theirs, weight.to(ours))
+    elif pairs:
+        foreach_lerp_(*zip(*pairs), weight)
+    for stack in stacks:
+        stack.edited()
+        recording.after_replay(stack.edited)
+
+
+def _pairs(target: nn.Module, source: nn.Module, path: str, stacks: list[Stack]) -> Iterator[tuple[Tensor, Tensor]]:
+    """The stacks that are edited as a whole go into `stacks`."""
+    tables = [
+        {n: v for n, v in read(m).items() if v is not None}
+        for read in (own_parameters, children)
+        for m in (target, source)
+    ]
+    for ours, theirs in (tables[:2], tables[2:]):
+        for name in ours.keys() ^ theirs.keys():
+            only = (ours | theirs)[name]
+            if isinstance(only, Tensor) or next(only.parameters(), None) is not None:
+                raise InputError(f"Only the {'target' if name in ours else 'source'} has `{path}{name}`. {_REMEDY}")
+    for name, ours in tables[0].items():
+        theirs = tables[1][name]
+        if (ours.shape, ours.dtype, ours.device) != (theirs.shape, theirs.dtype, theirs.device):
+            kinds = [f"{tuple(t.shape)} {t.dtype} on {t.device}" for t in (ours, theirs)]
+            raise InputError(f"`{path}{name}` is {kinds[0]} in the target and {kinds[1]} in the source. {_REMEDY}")
+        yield ours, theirs
+    done: set[str] = set()
+    if isinstance(target, MemberList) and isinstance(source, MemberList) and target.keys() == source.keys():
+        names, others = target.keys(), {tuple(group.members): group for group in source.whole_groups()}
+        for group in target.whole_groups():
+            if (other := others.get(tuple(group.members))) is not None and (columns := _columns(group, other)):
+                yield from columns
+                stacks.append(group.stack)
+                done.update(names[i] for i in group.members)
+    for name, child in tables[2].items():
+        if name not in done and name in tables[3]:
+            yield from _pairs(child, tables[3][name], f"{path}{name}.", stacks)
+
+
+def _columns(ours: Group, theirs: Group) -> list[tuple[Tensor, Tensor]]:
+    """The two stacks' parameters in pairs, if they match. One may be frozen, and so lie in another order."""
+    found = []
+    for group in (ours, theirs):
+        template, weights = group.template, group.stack.weights
+        pairs = zip(template.tensors, weights.columns)
+        found.append({template.name(t): column for t, column in pairs if isinstance(t, nn.Parameter)})
+    kinds = [{name: (c.shape, c.dtype, c.device) for name, c in columns.items()} for columns in found]
+    one, other = ours.stack.weights, theirs.stack.weights
+    if kinds[0] != kinds[1] or ours.template.shared or theirs.template.shared:
+        return []
+    if list(found[0]) == list(found[1]) and one.cell_shapes == other.cell_shapes and not (one.frozen or other.frozen):
+        return [(one.flat, other.flat)]
+    return [] if one.ragged or other.ragged else [(column, found[1][name]) for name, column in found[0].items()]

@@ -1,0 +1,165 @@
+"""Leaving the single Parameters out of a step, for as long as nobody looks at them.
+
+Each Parameter costs a few microseconds at each step: its autograd edge, its `.grad`, and a look at whether anyone has
+changed it. For many small members that is most of the step. So after a few plain steps of `orc.optimizer` all three are
+dropped. The Parameters report any use instead (see intercept.py), and the first use puts everything back.
+"""
+
+import weakref
+from collections.abc import Callable
+from enum import Enum, auto
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from orchestrator import recording
+from orchestrator.compat.autograd import backward_can_be_intercepted
+from orchestrator.compat.tensors import have_hooks, version
+from orchestrator.storage import memory
+from orchestrator.storage.gradients import GradientBuffer
+from orchestrator.storage.intercept import quietly, reporting
+from orchestrator.storage.parameters import FlatParameters
+
+_PLAIN_STEPS = 3  # before entering; doubled whenever the fast path is left at once
+_MOST_PLAIN_STEPS = 1024
+_REQUIRES_GRAD = attrgetter("requires_grad")
+
+
+class State(Enum):
+    ORDINARY = auto()  # plain Parameters, with their gradients attached
+    FAST = auto()  # the Parameters report their use, and the buffer holds their gradients
+    DRAINING = auto()  # gradients are attached, but a forward without edges may still be asked for some
+
+
+class Event(Enum):
+    ENTER = auto()
+    USE_WITH_OPEN_FORWARD = auto()
+    RELEASE = auto()  # any other use, or the step that ends the open forwards
+
+
+TRANSITIONS = {
+    (State.ORDINARY, Event.ENTER): State.FAST,
+    (State.FAST, Event.USE_WITH_OPEN_FORWARD): State.DRAINING,
+    (State.FAST, Event.RELEASE): State.ORDINARY,
+    (State.DRAINING, Event.RELEASE): State.ORDINARY,
+}
+
+
+class FastPath:
+    def __init__(self, weights: FlatParameters, grads: GradientBuffer, **intercepts: Any) -> None:
+        """`intercepts` are further attributes for the class that the Parameters have meanwhile."""
+        self._weights, self._grads, self._intercepts = weights, grads, intercepts
+        self.state = State.ORDINARY
+        self.open_forwards: weakref.WeakSet[Any] = weakref.WeakSet()  # since the last step, and without edges
+        self._plain_steps, self._patience = 0, _PLAIN_STEPS
+        self.left_inside_capture = False
+        # What cannot change unreported while FAST. The versions can, if another tensor shares a Parameter's memory.
+        self._trainable: np.ndarray | None = None
+        self._versions: list[int] | None = None
+        self._alarms: list[Any] = []
+
+    @property
+    def active(self) -> bool:
+        return self.state is State.FAST
+
+    def trainable(self) -> np.ndarray | None:
+        """Which parameters (M x K) need a gradient; None for all."""
+        if self.state is State.FAST:
+            return self._trainable
+        with quietly():
+            flags = list(map(_REQUIRES_GRAD, self._weights.parameters))
+        return None if all(flags) else np.array(flags).reshape(self._grads.shape)
+
+    def versions(self) -> list[int]:
+        if self._versions is not None:
+            return self._versions
+        with quietly():
+            return list(map(version, self._weights.parameters))
+
+    def stepped(self) -> None:
+        """`orc.optimizer` has stepped the whole buffer."""
+        self._plain_steps += 1
+        if self.open_forwards:
+            self.open_forwards.clear()
+        if self.state is State.FAST:
+            return
+        self.release()
+        # A recording needs the same state before and after its step, so there is no waiting and no second try.
+        ready = not self.left_inside_capture if recording.capturing() else self._plain_steps >= self._patience
+        if ready and not self.enter():
+            self._plain_steps = 0
+
+    def enter(self) -> bool:
+        """Take the fast path now, if nothing needs the single Parameters."""
+        if self.state is State.DRAINING and not self.open_forwards:
+            self.release()
+        if self.state is State.ORDINARY and self._may_enter():
+            with recording.paused(), torch.no_grad():
+                if self._grads.start_holding():
+                    self._fire(Event.ENTER)
+        return self.state is State.FAST
+
+    def _may_enter(self) -> bool:
+        parameters = self._weights.parameters
+        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()  # DDP needs the edges
+        return (
+            not distributed
+            and backward_can_be_intercepted()
+            and all(type(parameter) is nn.Parameter for parameter in parameters)
+            and not have_hooks(parameters)
+            and not self._weights.parameters_moved()
+        )
+
+    def leave(self, use: str = "value") -> None:
+        """Something is about to use a Parameter."""
+        if self.state is not State.ORDINARY:
+            self._fire(Event.USE_WITH_OPEN_FORWARD if self.open_forwards else Event.RELEASE)
+
+    def release(self) -> None:
+        self._fire(Event.RELEASE)
+
+    def _fire(self, event: Event) -> None:
+        old, new = self.state, TRANSITIONS.get((self.state, event), self.state)
+        if old is State.FAST and new is not old:
+            self._on_leaving()
+        if new is State.FAST and new is not old:
+            self._on_entering()
+        if new is State.ORDINARY and new is not old:
+            for parameter in self._weights.parameters:
+                parameter.__class__ = nn.Parameter
+        self.state = new
+
+    def _on_entering(self) -> None:
+        parameters = self._weights.parameters
+        self._plain_steps, self._trainable = 0, self.trainable()
+        self._versions = None if any(map(memory.is_aliased, parameters)) else self.versions()
+        # TorchScript, or a view taken earlier, can give a Parameter a gradient without using it from Python.
+        alarm = _alarm(weakref.ref(self))
+        with torch.inference_mode(False):
+            nodes = [torch.autograd.graph.get_gradient_edge(p).node for p in parameters if p.requires_grad]
+        self._alarms = [(node, node.register_prehook(alarm)) for node in nodes]
+        intercepting = reporting(nn.Parameter, self.leave, fast_path=self, stacked=True, **self._intercepts)
+        for parameter in parameters:
+            parameter.__class__ = intercepting
+
+    def _on_leaving(self) -> None:
+        for _, hook in self._alarms:
+            hook.remove()
+        soon = self._plain_steps < self._patience
+        self._patience = min(2 * self._patience, _MOST_PLAIN_STEPS) if soon else _PLAIN_STEPS
+        self._plain_steps, self._versions, self._alarms = 0, None, []
+        if (listener := recording.active()) is not None:
+            listener.settled, self.left_inside_capture = False, True
+        with quietly():
+            self._grads.stop_holding()
+
+
+def _alarm(reference: "weakref.ref[FastPath]") -> Callable[[tuple[Tensor | None]], None]:
+    def leave_for_gradient(grads: tuple[Tensor | None]) -> None:
+        if grads[0] is not None and (fast_path := reference()) is not None:
+            fast_path.leave()
+
+    return leave_for_gradient

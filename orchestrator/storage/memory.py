@@ -1,0 +1,70 @@
+"""Moving a weight into a buffer without cutting it off from anything that shares its memory."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from orchestrator.compat import tensors as compat
+
+
+def has_storage(tensor: Tensor) -> bool:
+    """Out-of-tree devices may have no storages to look at."""
+    return tensor.device.type in ("cpu", "cuda") and tensor.numel() > 0
+
+
+def alias(tensor: Tensor) -> Tensor:
+    """The same memory under a storage of its own.
+
+    A plain view would carry the whole buffer into a pickle, and safetensors refuses views of one storage.
+    """
+    if not has_storage(tensor):
+        return tensor
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    start, item = tensor.storage_offset(), tensor.element_size()
+    storage = tensor.untyped_storage()[start * item : (start + span) * item]
+    return tensor.new_empty(0).set_(storage, 0, tensor.shape, tensor.stride())
+
+
+def is_aliased(tensor: Tensor) -> bool:
+    """Does another tensor share its storage, as in a state_dict() that is still held?"""
+    return has_storage(tensor) and compat.storage_users(tensor) > 1
+
+
+def _can_take_aliases_along(tensor: Tensor) -> bool:
+    storage = tensor.untyped_storage()
+    whole = tensor.is_contiguous() and storage.nbytes() == tensor.nbytes
+    # Torch marks a storage as not resizable once NumPy has seen it, and an array cannot be moved.
+    return whole and storage.resizable() and compat.CAN_MOVE_STORAGE
+
+
+def pinned(tensors: Sequence[Tensor]) -> set[int]:
+    """The ids of those that must stay where they are, because something that cannot follow shares their memory."""
+    tensors = [tensor for tensor in tensors if has_storage(tensor)]
+    known_users = Counter(tensor.untyped_storage().data_ptr() for tensor in tensors)
+    found = set()
+    for tensor in tensors:
+        storage = tensor.untyped_storage()
+        if compat.storage_users(tensor) > known_users[storage.data_ptr()]:
+            movable = _can_take_aliases_along(tensor)
+        else:
+            movable = hasattr(storage, "in_buffer") or compat.allocated_by_torch(tensor)
+        if not movable:
+            found.add(id(tensor))
+    return found
+
+
+def move(tensor: Tensor, place: Tensor) -> None:
+    """Make `place`, which is part of a buffer, the memory of a tensor that is not pinned."""
+    moved = alias(place.copy_(tensor))
+    if moved is not place and is_aliased(tensor) and _can_take_aliases_along(tensor):
+        compat.swap_memory(tensor.untyped_storage(), moved.untyped_storage())
+    else:
+        tensor.data = moved
+    if moved is not place:
+        tensor.untyped_storage().in_buffer = True  # type: ignore[attr-defined]
+
+
+def on_device(values: object, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    return torch.as_tensor(values, dtype=dtype, device="cpu").to(like.device)
