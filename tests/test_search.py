@@ -15,12 +15,12 @@ import torch.nn.functional as F
 from commands import refusal, result_of, script, started, train, until, weights
 from torch import nn
 
+import orchestrator as orc
 from orchestrator.cli import ranges
 from orchestrator.cli.main import main
 from orchestrator.data.rows import DatasetInfo
 from orchestrator.jobs import build
 from orchestrator.jobs.checkpoints import Checkpoints
-from orchestrator.jobs.load import load
 from orchestrator.jobs.objective import Objective
 from orchestrator.jobs.search import command, pack, preparation, sampling
 from orchestrator.jobs.search.config import SearchConfig
@@ -126,13 +126,15 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_each_trial_has_the_weights_of_a_plain_loop(case):
+def test_each_trial_has_the_weights_of_a_plain_loop(case, monkeypatch):
+    monkeypatch.setattr("orchestrator.jobs.search.step._WORTH_RECORDING", 16)  # the last rung
     arguments, make, optimizer_for = CASES[case]
     result = search("run", *arguments, "train.epochs=8", "search.trials=12", "search.halving=2")
     config, trials = ranges.load(arguments).config, trials_of("run")
     data, healthy = build.data(config), [trial for trial in trials if trial.status != "diverged"]
     assert {trial.epochs for trial in healthy} == {2, 4, 8}
     assert [t.number for t in trials if t not in healthy] == [t.number for t in trials if 1e30 in t.options.values()]
+    assert result["recorded"]
     # A trial that has ended takes no further step.
     assert result["steps"] == sum(trial.epochs for trial in trials) * math.ceil(len(data.train) / 16)
     for trial in healthy:
@@ -181,7 +183,7 @@ def test_the_winner_of_folds_predicts_what_was_scored(loss):
     assert main(["predict", "run=run", "data.path=unseen.csv", "output=out.csv", "placement=local"]) == 0
     predicted = pd.read_csv("out.csv").prediction
     assert np.sqrt(((predicted - unseen.price) ** 2).mean()) == pytest.approx(result["test"]["rmse"], rel=1e-4)
-    run = load("run")
+    run = orc.load("run")
     np.testing.assert_allclose(run.predict(unseen).prediction, predicted, rtol=1e-5)
 
     # Each fold's part of the stored model gives, for the rows it did not train on, what the trial was ranked by.
@@ -210,14 +212,23 @@ def test_test_rows_decide_nothing():
     torch.testing.assert_close(weights("run1"), weights("run2"), atol=0, rtol=0)
 
 
-RESUMED = [*FLATS, "data.folds=2", "train.epochs=6", "model.dropout=0.1,0.2", "model.hidden=8", "model.bins=4"]
+RESUMED = [
+    *FLATS,
+    "train.batch_size=8",
+    "data.folds=2",
+    "train.epochs=6",
+    "model.dropout=0.1,0.2",
+    "model.hidden=8",
+    "model.bins=4",
+]
 RESUMED += ["optimizer.lr=tag(log,interval(1e-3,1e3))", "search.trials=12", "search.wave=6", "search.sampler=tpe"]
 
 
 @pytest.mark.slow
 def test_an_interrupted_search_resumes_to_the_same_leaderboard(monkeypatch, capsys):
     flats()
-    whole = search("whole", *RESUMED)
+    whole = search("whole", *RESUMED, "train.capture=true")
+    assert whole["recorded"]
     monkeypatch.setattr(pack, "SLICE_SECONDS", 0)
     take, taken = Halving.take, []
 

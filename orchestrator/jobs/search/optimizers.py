@@ -23,36 +23,28 @@ class PackOptimizer:
     ) -> None:
         kinds, arguments = zip(*(optimizer_arguments(config, own) for own in options))
         parameters = [list(member.parameters()) for member in container.children()]
-        self._optimizers: list[optim.Optimizer] = []
+        self.optimizers: list[optim.Optimizer] = []
         if config.placement.name != "baseline":
             groups = [own | {"params": params} for own, params in zip(arguments, parameters)]
             fused = optimizer(container, kinds[0], params=groups, **arguments[0])
-            self._optimizers = [fused] if isinstance(fused, Optimizer) else []
-        if not self._optimizers:  # an optimiser of the user's may couple its parameters, so each trial has its own
-            self._optimizers = [kinds[0](params, **own) for own, params in zip(arguments, parameters)]
+            self.optimizers = [fused] if isinstance(fused, Optimizer) else []
+        if not self.optimizers:  # an optimiser of the user's may couple its parameters, so each trial has its own
+            self.optimizers = [kinds[0](params, **own) for own, params in zip(arguments, parameters)]
         self._rates = [group["lr"] for group in self._groups()]
         if states[0] is not None:
             self._load(states)
 
     def _groups(self) -> list[dict[str, Any]]:
-        return [group for one in self._optimizers for group in one.param_groups]
+        return [group for one in self.optimizers for group in one.param_groups]
 
     def scale_rates(self, factor: float) -> None:
         for group, rate in zip(self._groups(), self._rates):
             group["lr"] = rate * factor
 
-    def zero_grad(self) -> None:
-        for one in self._optimizers:
-            one.zero_grad()
-
-    def step(self) -> None:
-        for one in self._optimizers:
-            one.step()
-
     def states(self) -> list[dict[str, Any]]:
         """For each member, its group's options and the state of each of its parameters."""
         found = []
-        for one in self._optimizers:
+        for one in self.optimizers:
             saved = one.state_dict()
             for group in saved["param_groups"]:
                 own = [_copied(saved["state"].get(n, {})) for n in group["params"]]
@@ -61,7 +53,7 @@ class PackOptimizer:
 
     def _load(self, states: Sequence[Any]) -> None:
         remaining = iter(states)
-        for one in self._optimizers:
+        for one in self.optimizers:
             joined: dict[str, Any] = {"state": {}, "param_groups": []}
             first = 0
             for _, state in zip(one.param_groups, remaining):

@@ -8,9 +8,7 @@ effect on the result.
 import math
 import time
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -26,7 +24,7 @@ from orchestrator.jobs.search.optimizers import PackOptimizer
 from orchestrator.jobs.search.scoring import Scorer
 from orchestrator.jobs.search.space import Options
 from orchestrator.jobs.search.state import Fit, Status
-from orchestrator.optim.clip import clip_grad_norm_
+from orchestrator.jobs.search.step import PackStep, precision
 from orchestrator.placement.settings import applied
 
 SLICE_SECONDS = 10.0  # a call returns at the first epoch's end after this, so that its work can be saved
@@ -106,7 +104,8 @@ class _Training:
             for fit, loss in zip(self.fits, self._validate()[1]):
                 fit.first_loss = loss
         self.container.train()
-        step = self._step
+        steps = (self.pack.until - first) * self.batches.per_epoch
+        step = PackStep(self.config, self.container, self.optimizer, self.batches, self.objective, self.device, steps)
         while epoch < self.pack.until and all(fit.status == Status.RUNNING for fit in self.fits):
             if epoch > first and time.monotonic() - began > SLICE_SECONDS:
                 break
@@ -118,6 +117,7 @@ class _Training:
                 step(*arguments)
                 if stop():
                     return None
+            step.flush()
             epoch += 1
             if options.patience or epoch == self.pack.until or epoch % math.ceil(options.epochs / _VALIDATIONS) == 0:
                 self._judge(epoch)
@@ -127,31 +127,7 @@ class _Training:
             fit.epoch = epoch
             fit.weights, fit.optimizer = (_weights(member), state) if going_on else (None, None)
         done = epoch - first
-        return Outcome(self.fits, done * self.batches.per_epoch, done * self.batches.rows, False)
-
-    def _precision(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.config.train.precision == "bf16")
-
-    def _step(self, *arguments: Any) -> None:
-        *inputs, target = self.batches.gather(*arguments)
-        self.optimizer.zero_grad()
-        with self._precision():
-            outputs = self.container(*inputs)
-        self._summed_loss(outputs, target).backward()
-        if self.config.train.clip is not None:
-            clip_grad_norm_(self.container, self.config.train.clip, per_member=True)
-        self.optimizer.step()
-
-    def _summed_loss(self, outputs: Tensor, target: Tensor) -> Tensor:
-        """The sum of the members' losses, which gives each member the gradient of its own."""
-        objective = self.objective
-        if objective.own is not None:
-            targets = [target] * len(outputs) if self.batches.shared else target
-            return torch.stack([objective.losses(output, own) for output, own in zip(outputs, targets)]).sum()
-        outputs = outputs.unsqueeze(-1) if outputs.dim() == 2 else outputs
-        if self.batches.shared:
-            return objective.losses(outputs, target).sum()
-        return objective.losses(outputs.flatten(0, 1), target.flatten(0, 1)) * len(outputs)
+        return Outcome(self.fits, done * self.batches.per_epoch, done * self.batches.rows, step.recorded)
 
     @torch.no_grad()
     def _validate(self) -> tuple[Tensor, list[float]]:
@@ -159,7 +135,7 @@ class _Training:
         self.container.eval()
         parts, targets = [], []
         for inputs, by_fold in self.batches.validation():
-            with self._precision():
+            with precision(self.config, self.device):
                 part = self.container(*inputs)
             parts.append(part.reshape(*part.shape[:2], -1).cpu())
             targets.append(by_fold)
