@@ -34,6 +34,7 @@ class Batches:
         self._orders = {seed: Order(self.rows, self._size, seed) for _, seed in sources}
         self.per_epoch = self._orders[sources[0][1]].per_epoch
         self._tensors = resident(_end_to_end(list(self._train.values())), device)
+        self.resident = self._tensors is not None
 
     def of_epoch(self, epoch: int) -> Iterator[list[Any]]:
         """The arguments of each step, for `gather`."""
@@ -70,7 +71,7 @@ class Batches:
 
     def validation(self) -> Iterator[tuple[list[Any], dict[int, Tensor]]]:
         """For each batch, the container's inputs and each fold's target."""
-        for batches in zip(*(rows.batches(2 * self._size) for rows in self._validation.values())):
+        for batches in zip(*(rows.batches(4 * self._size) for rows in self._validation.values())):
             by_fold = dict(zip(self._validation, batches))
             inputs = self._for_members([by_fold[fold][:-1] for fold, _ in self._sources])
             yield inputs, {fold: batch[-1] for fold, batch in by_fold.items()}

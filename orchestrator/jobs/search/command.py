@@ -1,5 +1,6 @@
 """The `search` command: prepare a search, place it, and record its winner."""
 
+import gc
 import shlex
 import time
 from contextlib import ExitStack
@@ -64,6 +65,8 @@ def _search(request: Request, path: Path, signals: Signals) -> dict[str, Any]:
         with collector.paused():  # torch's first optimiser imports its compiler
             halving.start_wave()  # now, so that a model that cannot be built leaves no folder behind
     with ExitStack() as stack:
+        gc.freeze()  # building members makes the collector run often, and it would walk all the libraries each time
+        stack.callback(gc.unfreeze)
         runner = runners.start(Trainer(config, folds), device, stack)
         stack.enter_context(folder.claimed(path, bool(config.resume)))
         say(f"Run folder: {path}")

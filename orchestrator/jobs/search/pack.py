@@ -113,11 +113,8 @@ class _Training:
             build.seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
             cosine = (1 + math.cos(math.pi * epoch / options.epochs)) / 2
             self.optimizer.scale_rates(cosine if options.schedule == "cosine" else 1.0)
-            for arguments in self.batches.of_epoch(epoch):
-                step(*arguments)
-                if stop():
-                    return None
-            step.flush()
+            if not step.epoch(epoch, stop):
+                return None
             epoch += 1
             if options.patience or epoch == self.pack.until or epoch % math.ceil(options.epochs / _VALIDATIONS) == 0:
                 self._judge(epoch)
