@@ -76,7 +76,7 @@ def _bins(data: Data) -> int:
 
 def _space(config: Config, data: Data, mlp: bool, bins: int) -> Space:
     name = "own" if "optimizer" in config.targets else config.optimizer.name
-    rates = {"sgd": (3e-3, 0.3), "own": (1e-4, 0.1)}.get(name, (1e-3, 2e-2) if mlp else (1e-4, 2e-2))
+    rates = {"sgd": (3e-3, 0.3), "own": (1e-4, 0.1)}.get(name, (3e-4, 2e-2))
     space: Space = {"optimizer.lr": Interval(*rates, log=True)}
     if name != "own":
         space["optimizer.weight_decay"] = Interval(*(1e-3, 1.0) if name == "adamw" else (1e-6, 1e-2), log=True)
