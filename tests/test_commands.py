@@ -22,6 +22,7 @@ from orchestrator.cli.main import main
 from orchestrator.data import images
 
 
+@pytest.mark.slow
 def test_the_main_job_stays_on_this_machine_and_leaves_nothing(work, child_env):
     tracer = [
         "strace",
@@ -42,6 +43,7 @@ def test_the_main_job_stays_on_this_machine_and_leaves_nothing(work, child_env):
         assert not list(Path("/tmp").glob(f"orc-{command.process.pid}-*"))
     result = result_of("out")
     assert result["test"]["accuracy"] >= 0.95
+    assert result["recorded"] and "The step is recorded" in output
     assert (result["placement"], len(result["train_loss"]), len(result["mlflow_run_id"])) == ("fractional", 20, 32)
     assert "http://127.0.0.1:" in output.split("Ray dashboard: ")[1] and "rows/s" in output
     assert ("No GPU was found" in output) == (not torch.cuda.is_available())
@@ -64,6 +66,7 @@ def test_every_placement_has_the_baselines_losses_and_the_same_metric_names(work
             *["placement.workers=2"] * (placement != "per_gpu"),
         )
         assert result["train_loss"] == pytest.approx(expected, rel=1e-4)
+        assert result["recorded"]
     assert (result["placement"], result["predicted_step_seconds"] > 0) == ("local", True)
 
     def names(run):
@@ -86,6 +89,7 @@ def test_routed_digits(work, ray_session):
     assert sum(entry["rows"] for entry in result["labels"]) == 20 * 1437
 
 
+@pytest.mark.slow
 def test_a_users_own_files_in_the_working_directory(work, child_env):
     shutil.copy(ROOT / "tests" / "users_own.py", "mine.py")
     Path("conf/model").mkdir(parents=True)
@@ -122,6 +126,7 @@ def test_independent_training_gives_the_coupled_weights(work, ray_session, capfd
     job += ["train.schedule=cosine", "data.validation_fraction=0.1", "train.patience=1"]
     coupled = train("coupled", *job)
     alone = train("alone", *job, "placement=cpu_workers", "placement.workers=2", "train.independent=true")
+    assert alone["recorded"] and coupled["recorded"]
     assert alone["train_loss"] == pytest.approx(coupled["train_loss"], rel=1e-5)
     assert_close(weights("alone"), weights("coupled"), rtol=1e-3, atol=1e-4)
     assert "lr_scheduler" not in capfd.readouterr().err
@@ -167,11 +172,13 @@ def test_bad_options_are_refused_and_leave_nothing(work, capsys, argument, messa
         ),
     ],
 )
+@pytest.mark.slow
 def test_what_is_not_imported(work, child_env, code, unwanted):
     check = f"{code}; import sys; assert not set({unwanted.split()}) & set(sys.modules)"
     assert subprocess.run([sys.executable, "-c", check], env=child_env, timeout=120, check=False).returncode == 0
 
 
+@pytest.mark.slow
 def test_the_gpu_tests_and_benchmarks_need_only_torch_and_numpy(child_env):
     code = """
 import sys
@@ -187,6 +194,7 @@ assert set(training.measure(command.WORKLOADS["tiny"], makers, "cpu", rounds=1)[
     )
 
 
+@pytest.mark.slow
 def test_the_wheel_runs_outside_the_checkout(work, child_env):
     subprocess.run(
         [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", work], cwd=ROOT, check=True, timeout=120
@@ -217,6 +225,7 @@ def test_multirun(work):
     assert [result_of(f"o/{n}")["placement"] for n in (0, 1)] == ["baseline", "local"]
 
 
+@pytest.mark.slow
 def test_bf16(work):
     assert train("out", "train.precision=bf16", "train.epochs=6", "optimizer.lr=0.003")["test"]["accuracy"] > 0.85
 
@@ -228,12 +237,14 @@ needs_fashion = pytest.mark.skipif(
 
 @needs_fashion
 @pytest.mark.parametrize("model", ["branches", "ensemble", "routed"])
+@pytest.mark.slow
 def test_fashion_mnist_with_every_model(work, model):
     job = ["data=fashion_mnist", f"model={model}", "train.epochs=1", "train.batch_size=128", "optimizer.lr=0.003"]
     assert train("out", *job)["test"]["accuracy"] > 0.78
 
 
 @needs_fashion
+@pytest.mark.slow
 def test_fashion_mnist_is_downloaded_and_checked(work, monkeypatch, capsys):
     shutil.copytree(images.FASHION_DEBIAN, "served")
     server = http.server.HTTPServer(
@@ -249,6 +260,7 @@ def test_fashion_mnist_is_downloaded_and_checked(work, monkeypatch, capsys):
     assert len(list(work.glob("cache/orchestrator/fashion-mnist/*"))) == 3
 
 
+@pytest.mark.slow
 def test_predict_on_images_and_arrays(work, capsys):
     from sklearn.datasets import load_digits
 
@@ -268,6 +280,7 @@ def test_predict_on_images_and_arrays(work, capsys):
 
 
 @pytest.mark.parametrize("example", ["branches.py", "per_label.py", "sharded_operator.py", "uneven_solve.py 32"])
+@pytest.mark.slow
 def test_examples(work, child_env, example):
     if example.startswith("sharded") and not shutil.which("c++"):
         pytest.skip("a C++ compiler is missing")

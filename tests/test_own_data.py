@@ -30,6 +30,7 @@ PRICES = ["model=ensemble", "data=table", f"data.path={TABLE}", "data.target=pri
 IMAGES = ["data=images", "model=ensemble", "model.members=2", "train.batch_size=8", "optimizer.lr=0.01"]
 
 
+@pytest.mark.slow
 def test_an_untidy_folder_trains_and_predicts_a_csv(work, capsys):
     pictures.untidy_folder("photos")
     result = train("run", *IMAGES, "data.path=photos", "train.epochs=4", "data.flip=true", "data.crop=1")
@@ -93,6 +94,7 @@ def test_flips_and_crops_are_those_of_padding_and_slicing():
         assert torch.equal(made, padded[:, 2 - down : 7 - down, 2 - right : 9 - right])
 
 
+@pytest.mark.slow
 def test_prediction_goes_through_the_users_preprocessing_or_is_refused(work, capsys):
     pictures.tidy_folder("photos")
     pictures.tidy_folder("new", 10, seed=5)
@@ -139,6 +141,7 @@ def test_loader_processes_change_no_bit_and_slow_loading_is_named(work, capsys, 
     assert_close(weights("helped"), weights("alone"), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_three_splits_and_a_metric_to_stop_by(work, capsys):
     job = ["model._target_=users_own.Net", "data._target_=users_own.three_splits", "train.batch_size=16"]
     job += ["optimizer.lr=0.05", "train.patience=2", "train.epochs=40"]
@@ -171,6 +174,7 @@ def test_folds_are_disjoint_stratified_and_share_their_test_rows(seed):
     assert np.ptp([np.bincount(classes[parts[1]], minlength=3) for parts in splits], axis=0).max() <= 1
 
 
+@pytest.mark.slow
 def test_folds_rank_the_members_and_predict_together(work, capsys):
     result = train("run", *PRICES, "data.folds=3", "optimizer.lr=[1e-6,0.02,1e6]", "train.patience=5")
     folds = [result_of(f"run/fold-{n}") for n in range(3)]

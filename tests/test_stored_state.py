@@ -59,6 +59,7 @@ def test_a_state_too_large_for_a_header_is_saved(work):
     assert_close(tensor_files.load(work / "state"), state)
 
 
+@pytest.mark.slow
 def test_extra_state_and_unusual_buffers_are_saved_resumed_and_readable(work, capsys):
     before = os.umask(0o027)
     try:

@@ -1,5 +1,6 @@
 """MLflow, the Ray dashboard and Prometheus, for real."""
 
+import itertools
 import json
 import os
 import re
@@ -16,8 +17,9 @@ import pytest
 from commands import OWN, ROOT, refusal, result_of, script, started, train, until
 
 from orchestrator.cli.main import main
-from orchestrator.tracking import events, mlflow_sink
+from orchestrator.tracking import events, mlflow_sink, plots
 
+pytestmark = pytest.mark.slow
 PANELS = json.loads((ROOT / "dashboards/grafana/dashboards/orchestrator.json").read_text())["panels"]
 
 
@@ -112,19 +114,44 @@ def test_compare_and_its_link_to_mlflow(work, child_env, request):
     with started(script("compare", *job), child_env) as command:
         output = command.wait()
     assert re.search(r"baseline +[\d,]+ +1\.00x", output) and Path("out/comparison.png").exists()
+    assert re.search(r"local +[\d,]+ +[\d.]+x +yes", output) and re.search(r"local-eager +[\d,]+ +[\d.]+x +no", output)
+    one_after_another = sorted(runs(), key=lambda run: run.info.start_time)
+    assert [run.info.run_name.split(":")[0] for run in one_after_another] == ["baseline", "local", "local eager"]
+    assert all(a.info.end_time < b.info.start_time for a, b in itertools.pairwise(one_after_another))
+    for run in one_after_another:
+        parts = [value for name, value in run.data.metrics.items() if name.startswith("result/step_ms_")]
+        assert len(parts) == 5 and sum(parts) == pytest.approx(1000 * run.data.metrics["result/step_seconds"])
     page, port = request.getfixturevalue("page"), free_port()
     link = re.search(r"Comparison: (\S+)", output)[1].replace(":5000", f":{port}")
     env = child_env | mlflow_sink._SETTINGS | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     with started([sys.executable, "-m", "mlflow", "ui", "--port", str(port), "--workers", "1"], env):
         until(lambda: fetch(f"http://127.0.0.1:{port}/health"))
         page.goto(link)
+        cards = page.locator("[data-testid=experiment-view-compare-runs-card]")
+        cards.nth(1).locator("img").first.wait_for()
+        for n, name in ((0, "samples_per_second"), (2, "step_ms_members"), (3, "peak_memory_mb")):
+            assert f"result/{name}" in cards.nth(n).inner_text()
+        keep(page, "mlflow.png")
         page.get_by_placeholder("Search metric charts").fill("result/(samples|startup|test_acc)")
         chart = page.locator("[data-testid=experiment-view-compare-runs-card]", has_text="result/samples_per_second")
         for name in ("baseline", "local"):
             speed = result_of(f"out/{name}")["samples_per_second"]
             chart.get_by_text(str(int(speed))).first.wait_for()
             assert name in chart.inner_text()
-        keep(page, "mlflow.png")
+
+
+def test_an_ensembles_learning_curves_are_means_beside_named_members(work, monkeypatch):
+    drawn = []
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, *_, **__: drawn.append(figure))
+    curves = {"train": [9.0, 4.0], "validation, member 0": [3.0, 2.0], "validation, member 1": [2.0, 1.0]}
+    members = [
+        {"member": n, "status": status, "ended_epoch": 2, "options": {"lr": 10**n}}
+        for n, status in enumerate(["trained", "stopped", "diverged"])
+    ]
+    plots.learning_curves(work / "curves.png", curves | {"validation, member 2": [4.0]}, members)
+    means, each = ({line.get_label(): list(line.get_ydata()) for line in axes.lines} for axes in drawn[0].axes)
+    assert means == {"train": [3, 2], "validation": [3, 1.5]}
+    assert list(each) == ["member 1, lr 10, stopped", "member 0, lr 1", "member 2, lr 100, diverged"]
 
 
 @pytest.fixture(scope="module")

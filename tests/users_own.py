@@ -62,6 +62,11 @@ def smoothed(output, target, amount=0.1):
     return nn.functional.cross_entropy(output, target, label_smoothing=amount)
 
 
+def branching(output, target):
+    loss = nn.functional.cross_entropy(output, target)
+    return loss if loss.item() < 1 else loss / 2
+
+
 def strike(who, where):
     """Carry out, once, each fault in faults.json that is due: {"who", "where", "step", "how"}."""
     for n, fault in enumerate(json.loads(Path("faults.json").read_text())):

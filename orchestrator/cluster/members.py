@@ -22,8 +22,8 @@ from orchestrator.cluster.remote import RemoteExecution
 from orchestrator.cluster.server import WorkerServer
 from orchestrator.containers.base import containers
 from orchestrator.errors import ActorLost, PlacementError
-from orchestrator.optim.optimizer import zero_grads
 from orchestrator.optim.groups import options_of
+from orchestrator.optim.optimizer import zero_grads
 from orchestrator.storage.intercept import quietly
 from orchestrator.transport.packing import pack
 

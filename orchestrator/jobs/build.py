@@ -31,7 +31,8 @@ _BYTES_IN_TRAINING = 16  # of a parameter: itself, its gradient and Adam's two m
 
 
 def seed(value: int) -> None:
-    torch.manual_seed(value)
+    if torch.accelerator.is_available():  # else it spends a millisecond on devices that are not there
+        torch.manual_seed(value)
     RandomState.seed(value)
 
 

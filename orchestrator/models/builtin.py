@@ -57,8 +57,9 @@ class Branches(nn.Module):
         self.head = nn.Linear(members * _BRANCH_OUTPUTS, outputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        chosen = x.flatten(1).t().index_select(0, self.features.flatten())
-        return self.head(self.members(chosen.unflatten(0, self.features.shape).transpose(1, 2)))
+        # Each member's features stay next to each other in memory, so the kernels read them without a copy.
+        chosen = x.flatten(1).index_select(1, self.features.flatten())
+        return self.head(self.members(chosen.unflatten(1, self.features.shape).transpose(0, 1)))
 
 
 class RoutedImages(nn.Module):

@@ -11,12 +11,15 @@ from torch import nn, optim
 
 from orchestrator.cluster.plan import Plan
 from orchestrator.data.rows import Data
+from orchestrator.errors import RemoteError
 from orchestrator.jobs import build
 from orchestrator.jobs.checkpoints import Checkpoints
 from orchestrator.jobs.config import Config
 from orchestrator.jobs.objective import Objective
 from orchestrator.jobs.training.loop import Loop
 from orchestrator.jobs.training.setup import Setup
+from orchestrator.jobs.training.step import RecordingFailed
+from orchestrator.jobs.training.stopping import copy_of_weights
 from orchestrator.placement.settings import applied, on_workers
 from orchestrator.tracking.events import Event, Message
 
@@ -37,6 +40,32 @@ class Job:
     def __call__(
         self, device: torch.device, emit: Callable[[Event], None], stop: Callable[[], bool], workers: Sequence[Any]
     ) -> dict[str, Any]:
+        capture = "false" if self.plan.placement == "baseline" else self.config.train.capture
+        if capture != "auto":
+            return self._attempt(capture, device, emit, stop, workers)
+        first_weights = copy_of_weights(self.model)
+        trainable = [parameter.requires_grad for parameter in self.model.parameters()]
+        try:
+            return self._attempt(capture, device, emit, stop, workers)
+        except (RecordingFailed, RemoteError) as error:
+            # An independent worker's exception arrives as text.
+            if isinstance(error, RemoteError) and RecordingFailed.__name__ not in str(error):
+                raise
+            cause = str(error).strip().splitlines()[-1 if isinstance(error, RemoteError) else 0]
+            emit(Message(f"The step failed under capture ({cause}). Going back to try it without."))
+        self.model.load_state_dict(first_weights, strict=False)  # a checkpoint replaces them, if there is one
+        for parameter, wanted in zip(self.model.parameters(), trainable):
+            parameter.requires_grad_(wanted)
+        return self._attempt("false", device, emit, stop, workers)
+
+    def _attempt(
+        self,
+        capture: str,
+        device: torch.device,
+        emit: Callable[[Event], None],
+        stop: Callable[[], bool],
+        workers: Sequence[Any],
+    ) -> dict[str, Any]:
         checkpoints = Checkpoints(self.folder, self.config.train.keep_checkpoints)
         saved = checkpoints.latest(lambda text: emit(Message(text)))
         if saved is not None:
@@ -51,19 +80,18 @@ class Job:
                 site = stack.enter_context(on_workers(self.model, workers, self.plan, timeout, device))
             else:
                 self.model.to(device)
-            baseline = self.plan.placement == "baseline"
             setup = Setup(
                 config=self.config,
                 data=self.data,
                 model=self.model,
                 objective=self.objective,
-                optimizer=self.make_optimizer(self.model, baseline),
+                optimizer=self.make_optimizer(self.model, self.plan.placement == "baseline"),
                 placement=self.plan.placement,
                 folder=self.folder,
                 seed=self.seed,
                 device=device,
                 site=site,
-                capture="false" if baseline else self.config.train.capture,
+                capture=capture,
             )
             loop = Loop(setup, checkpoints, emit)
             if saved is not None:

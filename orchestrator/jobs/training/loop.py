@@ -7,11 +7,8 @@ from contextlib import closing
 from functools import partial
 from typing import Any
 
-import numpy as np
 from torch import optim
 
-from orchestrator.containers.base import containers
-from orchestrator.containers.routed import Routed
 from orchestrator.data.loader import read_ahead
 from orchestrator.data.rows import Rows
 from orchestrator.files import write_json
@@ -20,13 +17,14 @@ from orchestrator.jobs.meter import Meter
 from orchestrator.jobs.training.batches import Order, bootstrap_draws
 from orchestrator.jobs.training.epochs import Evaluator
 from orchestrator.jobs.training.independent import Independent
-from orchestrator.jobs.training.progress import Reporter
+from orchestrator.jobs.training.progress import Replays, Reporter
 from orchestrator.jobs.training.results import results
 from orchestrator.jobs.training.setup import Setup
 from orchestrator.jobs.training.state import TrainingState, dump_optimizer, load_optimizer
 from orchestrator.jobs.training.step import Step, StepRunner
 from orchestrator.jobs.training.stopping import PartState
 from orchestrator.jobs.training.strategies import Strategy, strategy_for
+from orchestrator.jobs.training.tallies import counting, empty_tallies
 from orchestrator.randomness import RandomState
 from orchestrator.tracking.events import Event, Progress
 
@@ -62,16 +60,14 @@ class Loop:
         self._order = Order(len(setup.data.train), options.batch_size, setup.seed)
         self._steps = self._order.per_epoch * options.epochs
         self._strategy = strategy_for(model, setup.data.facts)
-        self.state = TrainingState([PartState() for _ in self._strategy.parts], {})
-        for name, container in containers(model, outermost=True).items():
-            if isinstance(container, Routed):
-                container.tally = self.state.tallies[name] = np.zeros(len(container), np.int64)
+        self.state = TrainingState([PartState() for _ in self._strategy.parts], empty_tallies(model, setup.device))
         step = _step_for(setup, self._strategy)
         self._runner: StepRunner | Independent
         if site is not None and options.independent:
             self._runner = Independent(site, step)
         else:
             self._runner = StepRunner(step, model, setup.optimizer, setup.device)
+        self._replays, self._odd_batches = Replays(emit), 0
         self._scheduler = optim.lr_scheduler.LambdaLR(setup.optimizer, self._rate)
         self._meter = Meter(model, setup.device, site.client if site else None)
         self._evaluator = Evaluator(setup, self.state, self._strategy, step, emit, lambda: self._reporter.show())
@@ -84,7 +80,7 @@ class Loop:
 
     def save(self) -> None:
         setup, site = self.setup, self.setup.site
-        self._reporter.add_up()
+        self._settle()
         self.state.samples_per_second = self._meter.samples_per_second or self.state.samples_per_second
         saved = self.state.dump(setup.placement) | dump_optimizer(setup.model, setup.optimizer)
         saved["model"], saved["scheduler"] = setup.model.state_dict(), self._scheduler.state_dict()
@@ -111,8 +107,8 @@ class Loop:
         self._meter.report()
         setup, remaining = self.setup, range(self.state.step, self._steps)
         read = partial(_read, setup.data.train, self._order)
-        workers = setup.config.data.workers
-        with closing(read_ahead(read, remaining, workers, pin=setup.device.type == "cuda")) as self._loaded:
+        self._loaded = read_ahead(read, remaining, setup.config.data.workers, pin=setup.device.type == "cuda")
+        with closing(self._loaded), counting(setup.model, self.state.tallies):
             finished = self._take_steps(stop)
         if finished:
             self._emit(Progress(self.state.step, self.state.step, self.state.curves["train"][-1], self._speed()))
@@ -133,8 +129,8 @@ class Loop:
             rows, waited = self._advance(chunk, sample or first == measured_from or meter.spans is not None)
             reporter.show()
             if state.step % per_epoch == 0 or state.step % every == 0:
-                reporter.add_up()  # waits for a GPU, whose work would otherwise not count as the steps' time
-            if first >= measured_from:
+                self._settle()  # waits for a GPU, whose work would otherwise not count as the steps' time
+            if first >= measured_from and not self._is_new_shape(rows, state.step - first):
                 sample = reporter.report_if_due()
                 spent = time.perf_counter() - began
                 meter.count(rows, state.step - first, spent, waited)
@@ -153,6 +149,13 @@ class Loop:
             meter.skip()
         return True
 
+    def _is_new_shape(self, rows: int, steps: int) -> bool:
+        """An epoch's last batch may have its own size, and then has its own warm-up."""
+        if steps > 1 or rows == self._options.batch_size or self._order.per_epoch < 3:
+            return False
+        self._odd_batches += 1
+        return self._odd_batches <= _WARM_UP_STEPS
+
     def _advance(self, chunk: int, sampled: bool) -> tuple[int, float]:
         """One step, or up to `chunk` on independent workers. Returns the rows, and the seconds of waiting for them."""
         state, runner = self.state, self._runner
@@ -162,6 +165,7 @@ class Loop:
             batches = [self._order[step] for step in range(state.step, state.step + count)]
             for losses, (indices, _) in zip(runner(self.setup.optimizer, batches), batches):
                 self._reporter.add(losses, len(indices))
+            self._replays.count(count, runner.recorded, runner.reason)
             state.step += count
             return sum(len(indices) for indices, _ in batches), 0.0
         batch, rows, waited = self._order[state.step], None, 0.0
@@ -174,10 +178,17 @@ class Loop:
                 losses = runner.sampled(batch, rows, mark)
         else:
             losses = runner(batch, rows)
+            self._replays.count(1, runner.recorded, runner.reason)
         size = batch[0].shape[0]
         self._reporter.add(losses, size)
         state.step += 1
         return size, waited
+
+    def _settle(self) -> None:
+        """Take in the losses and any error of the steps so far."""
+        self._reporter.add_up()
+        if isinstance(self._runner, StepRunner):
+            self._runner.flush()
 
     def _train_mode(self) -> None:
         self.setup.model.train()
@@ -196,7 +207,9 @@ class Loop:
 
     def _finish(self) -> dict[str, Any]:
         self._reporter.report()
+        if not self._replays.most:
+            self._replays.say_why_not()
         self._evaluator.stopping.restore_best()
         result = results(self.setup, self.state, self._strategy, self._evaluator)
         save_weights(self.setup.folder / "model.safetensors", self.setup.model.state_dict())
-        return result | self._meter.summary() | {"samples_per_second": self._speed(), "recorded": self._runner.recorded}
+        return result | self._meter.summary() | {"samples_per_second": self._speed(), "recorded": self._replays.most}

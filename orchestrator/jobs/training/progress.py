@@ -12,7 +12,38 @@ from orchestrator.jobs.training.state import TrainingState
 from orchestrator.tracking.events import Event, Message, Metrics, Progress
 
 _PROGRESS_SECONDS, _REPORT_SECONDS = 0.25, 2.0
+_PATIENCE = 20  # eager calls in a row, which is more than warming up takes
 _LOADING_SHARE, _LOADING_SECONDS = 0.5, 1.0  # waiting for data is the limit above this share, once it adds up to this
+
+
+class Replays:
+    """Counts the steps that were replays, and tells the user whether the step is recorded."""
+
+    def __init__(self, emit: Callable[[Event], None]) -> None:
+        self._emit = emit
+        self._replayed = self._eager = self._eager_in_a_row = 0
+        self._reason: str | None = None
+        self._said_why_not = False
+
+    @property
+    def most(self) -> bool:
+        return self._replayed > self._eager
+
+    def count(self, steps: int, recorded: bool, reason: str | None) -> None:
+        """`reason` is None if recording is turned off."""
+        if recorded:
+            if not self._replayed:
+                self._emit(Message("The step is recorded, and is replayed from here on."))
+            self._replayed, self._eager_in_a_row = self._replayed + steps, 0
+            return
+        self._eager, self._eager_in_a_row, self._reason = self._eager + steps, self._eager_in_a_row + 1, reason
+        if self._eager_in_a_row == _PATIENCE:
+            self.say_why_not()
+
+    def say_why_not(self) -> None:
+        if self._reason is not None and not self._said_why_not:
+            self._said_why_not = True
+            self._emit(Message(f"The step is {'no longer' if self._replayed else 'not'} recorded: {self._reason}."))
 
 
 class Reporter:

@@ -74,9 +74,9 @@ def _labels(
     (tally,) = state.tallies.values()
     names = setup.data.facts.labels or []
     entries = []
-    for n, rows in enumerate(tally):
+    for n, rows in enumerate(tally.tolist()):
         own_test = test and test.of_label(n)
-        entry = {"label": names[n] if len(names) == len(tally) else str(n), "rows": int(rows)}
+        entry = {"label": names[n] if len(names) == len(tally) else str(n), "rows": rows}
         entry |= {**endings[n], "options": _options(setup, n)} if endings else {}
         entry["validation"] = _scores(validation and validation.of_label(n), state.noise, [])
         entry["test"] = own_test.metrics(state.noise) if own_test else {}

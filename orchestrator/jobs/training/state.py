@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
+import torch
 from torch import Tensor, nn, optim
 
 from orchestrator.jobs.training.stopping import PartState
@@ -14,7 +14,7 @@ class TrainingState:
     """How far training has come. The weights, the optimiser, the scheduler and the generators keep their own."""
 
     parts: list[PartState]
-    tallies: dict[str, np.ndarray]  # rows per label so far, by the name of each Routed
+    tallies: dict[str, Tensor]  # rows per label so far, by the name of each Routed
     step: int = 0
     totals: Tensor | None = None  # this epoch's losses, each times its rows
     curves: dict[str, list[float]] = field(default_factory=lambda: {"train": []})
@@ -38,7 +38,7 @@ class TrainingState:
         self.noise, self.samples_per_second = saved["noise"], saved["throughput"][1]
         self.parts[:] = [PartState(**part) for part in saved["stopping"]]
         for name, tally in saved["tallies"].items():
-            self.tallies[name][:] = tally
+            self.tallies[name].copy_(torch.tensor(tally))
 
 
 def _parameter_names(model: nn.Module, optimizer: optim.Optimizer) -> list[str]:

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn, optim
 
+from orchestrator.capture.function import capture
 from orchestrator.data.augment import Augment
 from orchestrator.data.rows import Rows
+from orchestrator.errors import CaptureError, OrchestratorError
 from orchestrator.jobs.objective import Objective
 from orchestrator.jobs.training.batches import Batch, resident, to_device
 from orchestrator.optim.clip import clip_grad_norm_
@@ -32,6 +34,10 @@ class Step:
         return torch.autocast(device.type, torch.bfloat16) if self.bf16 else nullcontext()
 
 
+class RecordingFailed(Exception):
+    """A step under capture raised, perhaps halfway through. Only an eager run can show whose fault that is."""
+
+
 def _no_mark() -> None:
     pass
 
@@ -46,8 +52,9 @@ class StepRunner:
         self._step, self._model, self._optimizer, self._device = step, model, optimizer, device
         self._resident = resident(step.rows, device)
         self._draws = None if step.draws is None else step.draws.to(device)
-        self.recorded = False
-        self.reason: str | None = None
+        self._captured = None if step.capture == "false" else capture(self._train, require=step.capture == "true")
+        self.recorded = False  # was the latest call, other than a sampled one, a replay?
+        self.reason: str | None = None  # if not, why
 
     @property
     def needs_rows(self) -> bool:
@@ -56,29 +63,57 @@ class StepRunner:
 
     def __call__(self, batch: Batch, rows: list[Any] | None = None) -> Tensor:
         """`rows` are the batch's `(*inputs, target)`, if a loader has read them already."""
-        return self._train(*self._arguments(batch, rows))
+        arguments, captured = self._arguments(batch, rows), self._captured
+        if captured is None:
+            return self._train(*arguments)
+        try:
+            losses = captured(*arguments)
+        except CaptureError as error:
+            if self._step.capture != "true":
+                raise RecordingFailed(str(error)) from error
+            raise CaptureError(
+                f"train.capture=true, but the step cannot be recorded: {captured.reason or error}. Change that, or "
+                "set train.capture=auto."
+            ) from error
+        except OrchestratorError:
+            raise
+        except Exception as error:
+            if self._step.capture == "true":
+                raise
+            raise RecordingFailed(f"{type(error).__name__}: {error}") from error
+        self.recorded, self.reason = captured.recorded, captured.reason
+        return losses
 
     def sampled(self, batch: Batch, rows: list[Any] | None, mark: Callable[[], Any]) -> Tensor:
         """The same step, never replayed. `mark` is called at the end of each phase."""
-        return self._train(*self._arguments(batch, rows), mark=mark)
+        train = self._train if self._captured is None else self._captured.eager
+        return train(*self._arguments(batch, rows), mark=mark)
+
+    def flush(self) -> None:
+        """Raise any error that a replay on a GPU has put off, such as that of a bad label."""
+        if self._captured is not None:
+            self._captured.flush()
 
     def _arguments(self, batch: Batch, rows: list[Any] | None) -> list[Any]:
+        """The row numbers, then the rows unless they are resident, then the draws of any augmentation."""
         indices, seed = batch
-        if self._resident is not None:
-            rows = []
-        elif rows is None:
-            rows = self._step.rows.take(indices, seed)
-        moves = None if self._step.augment is None else self._step.augment.draw(len(indices), seed)
-        return to_device([indices, moves, *rows], self._device)
+        arguments = [indices]
+        if self._resident is None:
+            arguments += self._step.rows.take(indices, seed) if rows is None else rows
+        if self._step.augment is not None:
+            arguments.append(self._step.augment.draw(len(indices), seed))
+        return to_device(arguments, self._device)
 
-    def _train(self, indices: Tensor, moves: Tensor | None, *rows: Any, mark: Callable[[], Any] = _no_mark) -> Tensor:
+    def _train(self, indices: Tensor, *given: Any, mark: Callable[[], Any] = _no_mark) -> Tensor:
         """The part that is recorded. All that differs between steps is in its arguments, and it reads no value."""
         step, model, optimizer = self._step, self._model, self._optimizer
+        _ = step.objective.own  # capture watches the state of what this code names, and a user's loss may have some
+        rows = list(given if step.augment is None else given[:-1])
         if self._resident is not None:
-            rows = tuple(tensor.index_select(0, indices) for tensor in self._resident)
+            rows = [tensor.index_select(0, indices) for tensor in self._resident]
         *inputs, target = rows
-        if step.augment is not None and moves is not None:
-            inputs[0] = step.augment.apply(inputs[0], moves)
+        if step.augment is not None:
+            inputs[0] = step.augment.apply(inputs[0], given[-1])
         weights = None if self._draws is None else self._draws.index_select(0, indices).t()
         mark()
         optimizer.zero_grad()
