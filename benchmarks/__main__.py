@@ -3,6 +3,7 @@
 import argparse
 import json
 import sys
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -21,16 +22,28 @@ def show(name: str, values: dict[str, Any]) -> None:
     )
 
 
+def table(results: dict[str, Any]) -> None:
+    """The training workloads, in Markdown."""
+    rows = {name: result for name, result in results.items() if name in WORKLOADS}
+    columns = list(dict.fromkeys(who for result in rows.values() for who in result["speed_up"] if who != "loop"))
+    if rows:
+        print("| workload | loop, ms | floors |", " | ".join(columns), "| recording |\n" + "|---" * (len(columns) + 4) + "|")
+    for name, result in rows.items():
+        cells = [f"{result['speed_up'][who]:.3g}" if who in result["speed_up"] else "" for who in columns]
+        floors = ", ".join(f"{floor:g}" for floor in result["floors"].values())
+        print(f"| `{name}` | {result['ms']['loop']:.1f} | {floors} |", " | ".join(cells), f"| {result['recording']} |")
+
+
 def chart(results: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
     rows = {name: result["speed_up"] for name, result in results.items() if name in WORKLOADS}
-    figure = Figure(figsize=(8.5, 5), layout="constrained")
+    figure = Figure(figsize=(8.5, 7), layout="constrained")
     axes = figure.add_subplot(xscale="log", xlabel="speed-up of a training step over the loop")
-    for who, marker in zip(["ours", *peers.PEERS], "osD^vPX"):
+    for who, marker in zip(["recorded", "eager", *peers.PEERS], "o*sD^vPX<>"):
         points = [(row[who], name) for name, row in rows.items() if who in row]
         if points:
-            axes.scatter(*zip(*points), label=who, marker=marker, s=90 if who == "ours" else 30)
+            axes.scatter(*zip(*points), label=f"ours, {who}" if who in ("recorded", "eager") else who, marker=marker, s=90 if who in ("recorded", "eager") else 30)
     axes.set_xticks([1, 2, 5, 10, 20, 50, 100], ["1x", "2x", "5x", "10x", "20x", "50x", "100x"])
     axes.invert_yaxis()
     axes.grid(alpha=0.3)
@@ -43,11 +56,13 @@ def main() -> int:
         "table": jobs.table,
         "memory": memory.run,
         "auto": lambda: training.automatic(list(WORKLOADS)),
+        "routed-auto": training.routed_choice,
+        "recipes": lambda: import_module("benchmarks.recipes").run(),
         "features": lambda: inference.features(given.iterations),
         "uneven": inference.uneven,
         "job": jobs.default_job,
         "tracking": jobs.tracking,
-        "independent": jobs.training.independent,
+        "independent": jobs.independent,
     }
     parser = argparse.ArgumentParser("python -m benchmarks")
     parser.add_argument(
@@ -82,8 +97,9 @@ def main() -> int:
             continue
         results[name] = result = training.run(name, device, given.peers, with_ray=not given.gpu)
         show(name, {"loop ms": result["ms"]["loop"]} | {k: v for k, v in result["speed_up"].items() if k != "loop"})
-        show("  warm-up s", result["warm_up_seconds"] | {"(our GFLOP/s)": result["gflops"]})
-        missed += [name] if result["speed_up"]["ours"] < result["floor"] else []
+        show("  warm-up s", result["warm_up_seconds"] | {"(our GFLOP/s)": result["gflops"], "recording": result["recording"]})
+        missed += [f"{name} ({who})" for who, floor in result["floors"].items() if result["speed_up"][who] < floor]
+    table(results)
     if given.output:
         given.output.mkdir(parents=True, exist_ok=True)
         (given.output / "results.json").write_text(json.dumps(results, indent=1))

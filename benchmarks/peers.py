@@ -10,50 +10,93 @@ from typing import Any
 import torch
 from torch import nn
 
-from benchmarks.workloads import Plain, Workload, training_step
+from benchmarks.workloads import Plain, Step, Workload, fed, step_function
 
-Step = Callable[[], Any]
 _MOST_COMPILED = 32  # members; compiling takes over a second for each
+_GRAPH_WARM_UP = 3
 
 
-def loop(workload: Workload, device: str, stack: ExitStack, fused: bool | None = None) -> Step:
+def _stepping(workload: Workload, model: Any, weights: Any, device: str, graph: bool = False, **adam: Any) -> Step:
+    step = step_function(workload, model, torch.optim.Adam(weights, capturable=graph, **adam))
+    return fed(_in_a_graph(step) if graph else step, workload.batches(device))
+
+
+def _in_a_graph(step: Callable[..., Any]) -> Callable[..., Any]:
+    """A whole-step CUDA graph as one writes it by hand, with no guards. Every call is one real step."""
+    stream, graph, state = torch.cuda.Stream(), torch.cuda.CUDAGraph(), {"calls": 0}
+
+    def run(*batch: torch.Tensor) -> torch.Tensor:
+        state["calls"] += 1
+        if state["calls"] <= _GRAPH_WARM_UP:
+            torch.cuda.synchronize()
+            with torch.cuda.stream(stream):
+                loss = step(*batch)
+            torch.cuda.synchronize()
+            return loss
+        if "loss" not in state:
+            state["batch"] = [tensor.clone() for tensor in batch]
+            with torch.cuda.graph(graph, stream=stream):
+                state["loss"] = step(*state["batch"])
+        for fixed, new in zip(state["batch"], batch):
+            fixed.copy_(new)
+        graph.replay()
+        return state["loss"]
+
+    return run
+
+
+def loop(workload: Workload, device: str, stack: ExitStack, **options: Any) -> Step:
     model = Plain(workload).to(device)
-    return training_step(model, torch.optim.Adam(model.parameters(), fused=fused), workload.batch(device))
+    return _stepping(workload, model, model.parameters(), device, **options)
 
 
 def fused_adam(workload: Workload, device: str, stack: ExitStack) -> Step | None:
     return None if workload.stock else loop(workload, device, stack, fused=True)
 
 
+def loop_graph(workload: Workload, device: str, stack: ExitStack) -> Step | None:
+    applies = device == "cuda" and not workload.stock and workload.kind != "routed"
+    return loop(workload, device, stack, fused=True, graph=True) if applies else None
+
+
 def compiled(workload: Workload, device: str, stack: ExitStack) -> Step | None:
     if workload.stock or workload.kind != "split" or workload.members > _MOST_COMPILED:
         return None
     torch.compiler.reset()
-    model = Plain(workload).to(device)
-    return training_step(torch.compile(model), torch.optim.Adam(model.parameters(), fused=True), workload.batch(device))
+    model, mode = Plain(workload).to(device), "reduce-overhead" if device == "cuda" else None
+    return _stepping(workload, torch.compile(model, mode=mode), model.parameters(), device, fused=True)
 
 
-def _batched(workload: Workload, model: Plain, members: Any, weights: list, device: str) -> Step:
+def _can_be_batched(workload: Workload) -> bool:
+    recurrent = any(isinstance(layer, nn.RNNBase) for layer in workload.member(0).modules())
+    return workload.alike and not (workload.stock or workload.random or recurrent or workload.kind == "routed")
+
+
+def _batched(workload: Workload, model: Plain, members: Any, weights: list, device: str, graph: bool = False) -> Step:
     def forward(x: torch.Tensor) -> torch.Tensor:
         y = members(x)
-        return y if workload.kind == "split" else model.head(y.transpose(0, 1).flatten(1))
+        return model.head(y.transpose(0, 1).flatten(1)) if workload.kind == "headed" else y
 
-    optimizer = torch.optim.Adam([*weights, *model.head.parameters()], fused=True)
-    return training_step(forward, optimizer, workload.batch(device))
+    return _stepping(workload, forward, [*weights, *model.head.parameters()], device, graph, fused=True)
 
 
-def vmap(workload: Workload, device: str, stack: ExitStack) -> Step | None:
-    if workload.stock or workload.kind == "routed":
+def vmap(workload: Workload, device: str, stack: ExitStack, graph: bool = False) -> Step | None:
+    if not _can_be_batched(workload):
         return None
     model = Plain(workload).to(device)
     weights, buffers = torch.func.stack_module_state(list(model.members))
     template = copy.deepcopy(model.members[0]).to("meta")
-    members = torch.vmap(lambda w, b, x: torch.func.functional_call(template, (w, b), x))
-    return _batched(workload, model, lambda x: members(weights, buffers, x), list(weights.values()), device)
+    axes = 0, 0, None if workload.kind == "ensemble" else 0
+    members = torch.vmap(lambda w, b, x: torch.func.functional_call(template, (w, b), x), axes)
+    return _batched(workload, model, lambda x: members(weights, buffers, x), list(weights.values()), device, graph)
+
+
+def vmap_graph(workload: Workload, device: str, stack: ExitStack) -> Step | None:
+    return vmap(workload, device, stack, graph=True) if device == "cuda" else None
 
 
 def modelbatch(workload: Workload, device: str, stack: ExitStack) -> Step | None:
-    if workload.stock or workload.kind == "routed" or not importlib.util.find_spec("modelbatch"):
+    if not _can_be_batched(workload) or workload.kind == "ensemble" or not importlib.util.find_spec("modelbatch"):
         return None
     from modelbatch import ModelBatch
 
@@ -65,14 +108,16 @@ def modelbatch(workload: Workload, device: str, stack: ExitStack) -> Step | None
 def jax_vmap(workload: Workload, device: str, stack: ExitStack) -> Step | None:
     if workload.stock or workload.kind != "split" or not workload.widths or not importlib.util.find_spec("optax"):
         return None
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     os.environ.setdefault("JAX_PLATFORMS", "cuda" if device == "cuda" else "cpu")
     import jax
     import optax
 
+    jax.config.update("jax_default_matmul_precision", "float32")  # as torch's; on a GPU JAX would use TF32
     layers = zip(*([layer for layer in member if isinstance(layer, nn.Linear)] for member in Plain(workload).members))
     stacked = [(torch.stack([x.weight.t() for x in same]), torch.stack([x.bias for x in same])) for same in layers]
-    (x,), target = workload.batch("cpu")
-    weights, x, target = jax.tree.map(lambda tensor: jax.numpy.array(tensor.detach().numpy()), (stacked, x, target))
+    given = stacked, workload.batches("cpu")
+    weights, batches = jax.tree.map(lambda tensor: jax.numpy.array(tensor.detach().numpy()), given)
     adam = optax.adam(1e-3)
 
     def member(weights: Any, h: Any) -> Any:
@@ -87,11 +132,11 @@ def jax_vmap(workload: Workload, device: str, stack: ExitStack) -> Step | None:
 
     state, jitted = [weights, adam.init(weights)], jax.jit(update, donate_argnums=(0, 1))
 
-    def step() -> Any:
+    def step(x: Any, target: Any) -> Any:
         *state[:], loss = jitted(*state, x, target)
-        return loss.block_until_ready()
+        return loss
 
-    return step
+    return fed(step, batches)
 
 
 def ray_actors(workload: Workload, device: str, stack: ExitStack) -> Step | None:
@@ -120,13 +165,13 @@ def ray_actors(workload: Workload, device: str, stack: ExitStack) -> Step | None
             self.y.backward(torch.tensor(grad))
             self.optimizer.step()
 
-    model, ((x,), target), half = Plain(workload), workload.batch("cpu"), workload.members // 2
+    model, half = Plain(workload), workload.members // 2
     actors = [Half.remote(model.members[:half]), Half.remote(model.members[half:])]
     for actor in actors:
         stack.callback(ray.kill, actor)
     optimizer = torch.optim.Adam(model.head.parameters(), fused=True)
 
-    def step() -> torch.Tensor:
+    def step(x: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
         outputs = ray.get([actor.forward.remote(own.numpy()) for actor, own in zip(actors, x.chunk(2))], timeout=120)
         ys = [torch.tensor(y, requires_grad=True) for y in outputs]
         optimizer.zero_grad()
@@ -137,11 +182,13 @@ def ray_actors(workload: Workload, device: str, stack: ExitStack) -> Step | None
         optimizer.step()
         return loss.detach()
 
-    return step
+    return fed(step, workload.batches("cpu"))
 
 
 PEERS = {
     "fused Adam": fused_adam,
+    "loop, graph": loop_graph,
+    "vmap, graph": vmap_graph,
     "compile": compiled,
     "vmap": vmap,
     "ModelBatch": modelbatch,

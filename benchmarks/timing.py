@@ -4,21 +4,29 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 
 from orchestrator.placement.backends import synchronise
 
+_CALLS_AHEAD = 16  # of the device, for torch and JAX alike
+
+
+def _wait_for(result: object) -> None:
+    getattr(result, "block_until_ready", synchronise)()
+
 
 def seconds_per_call(function: Callable[[], object], budget: float) -> float:
     """The mean over at least two calls, after one that wakes the caches and threads."""
-    function()
-    synchronise()
+    _wait_for(function())
     calls, began = 0, time.perf_counter()
     while calls < 2 or time.perf_counter() - began < budget:
-        function()
+        result = function()
         calls += 1
-    synchronise()
+        if calls % _CALLS_AHEAD == 0:
+            _wait_for(result)
+    _wait_for(result)
     return (time.perf_counter() - began) / calls
 
 
@@ -32,7 +40,7 @@ def race(
         return seconds_per_call(contenders[name], budget)
 
     before = torch.get_num_threads()
-    best = {name: min(threads, key=lambda count, name=name: timed(name, count)) for name in contenders}
+    best = {name: min(threads, key=partial(timed, name)) if len(threads) > 1 else threads[0] for name in contenders}
     # Shuffled, as a contender's time depends a little on which one ran before it.
     orders = [random.Random(seed).sample(list(contenders), len(contenders)) for seed in range(rounds)]
     times = [{name: timed(name, best[name]) for name in order} for order in orders]

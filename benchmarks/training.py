@@ -1,9 +1,12 @@
 """A whole training step, as a speed-up over the loop."""
 
+import itertools
 import math
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,22 +14,27 @@ import torch
 import orchestrator as orc
 from benchmarks import peers
 from benchmarks.timing import race, seconds_per_call
-from benchmarks.workloads import WORKLOADS, Ours, Workload, training_step
+from benchmarks.workloads import WORKLOADS, Ours, Step, Workload, fed, step_function
 from orchestrator.tracking.hardware import granted_cpus
 
-_CHECKED_STEPS = 5
+_CHECKED_STEPS = 6
 _JOB_STEPS = 1_000_000  # what "auto" is told lies ahead: so many that only the step time counts, as here
+_SLOW_STEP = 0.5  # seconds; a workload whose loop is slower gets fewer rounds, and all the cores
 
 
-def ours(workload: Workload, device: str, stack: ExitStack, placement: str = "local", **options: Any) -> peers.Step:
-    model, batch = Ours(workload, **options).to(device), workload.batch(device)
-    extra = {"auto": {"example": batch[0], "steps": _JOB_STEPS}, "cpu_workers": {"workers": 2, "example": batch[0]}}
+def ours(
+    workload: Workload, device: str, stack: ExitStack, placement: str = "local", recorded: bool = False, **options: Any
+) -> Step:
+    model, batches = Ours(workload, **options).to(device), workload.batches(device)
+    example = batches[0][:-1]
+    extra = {"auto": {"example": example, "steps": _JOB_STEPS}, "cpu_workers": {"workers": 2, "example": example}}
     if placement != "local":  # which an unplaced model already is, without the packages that orc.place needs
         plan = stack.enter_context(orc.place(model, placement, **extra[placement]))
         if placement == "auto":
             print("  chose", plan.placement, *(reason for reason in plan.reasons if "auto" in reason), flush=True)
     optimizer = torch.optim.Adam(model.parameters()) if workload.stock else orc.optimizer(model, torch.optim.Adam)
-    return training_step(model, optimizer, batch)
+    step = step_function(workload, model, optimizer)
+    return fed(orc.capture(step) if recorded else step, batches)
 
 
 def measure(workload: Workload, makers: dict[str, Any], device: str, rounds: int = 7) -> dict[str, Any]:
@@ -39,11 +47,26 @@ def measure(workload: Workload, makers: dict[str, Any], device: str, rounds: int
                 losses[name] = [float(step()) for _ in range(_CHECKED_STEPS)][-1]
                 steps[name], warm_up[name] = step, time.perf_counter() - began
         for name, loss in losses.items():
-            if not math.isclose(loss, losses["loop"], rel_tol=2e-3):
+            deep = workload.make is not None and len(workload.shape) > 1  # rounding grows, and a GPU uses TF32
+            if not math.isclose(loss, losses["loop"], rel_tol=5e-2 if workload.random or deep else 2e-3):
                 raise AssertionError(f"{name} does not compute what the loop does: loss {loss}, not {losses['loop']}")
-        seconds = race(steps, sorted({1, granted_cpus()}), rounds)
-    speed_up = {name: seconds["loop"] / own for name, own in seconds.items()}
-    return {"ms": {name: own * 1000 for name, own in seconds.items()}, "speed_up": speed_up, "warm_up_seconds": warm_up}
+        slow = warm_up["loop"] > _CHECKED_STEPS * _SLOW_STEP
+        threads = [granted_cpus()] if slow or device == "cuda" else sorted({1, granted_cpus()})
+        seconds = race(steps, threads, 3 if slow else rounds)
+        captured = getattr(steps.get("recorded"), "function", None)
+    return {
+        "ms": {name: own * 1000 for name, own in seconds.items()},
+        "speed_up": {name: seconds["loop"] / own for name, own in seconds.items()},
+        "warm_up_seconds": warm_up,
+        "recording": captured and (captured.reason or _size_of(captured)),
+    }
+
+
+def _size_of(step: Any) -> str:
+    """A step that is replayed reads no value on the host, except in its host calls."""
+    (recording, *_), *_ = [signature.recordings for signature in step._signatures.values() if signature.recordings]
+    host_calls = sum(node.kind.name == "HOST" for node in recording.trace.nodes)
+    return f"{recording.operators} operators, {host_calls} host calls"
 
 
 def matmul_rate(device: str) -> float:
@@ -55,15 +78,29 @@ def matmul_rate(device: str) -> float:
 
 def run(name: str, device: str, chosen_peers: Sequence[str], with_ray: bool) -> dict[str, Any]:
     workload = WORKLOADS[name]
-    makers = {"loop": peers.loop, "ours": ours} | {peer: peers.PEERS[peer] for peer in chosen_peers}
-    if device == "cuda" and workload.kind == "split" and workload.widths:
-        makers["ours, graphs"] = lambda *args: ours(*args, cuda_graphs=True)
+    makers = {"loop": peers.loop, "eager": ours, "recorded": partial(ours, recorded=True)}
+    makers |= {peer: peers.PEERS[peer] for peer in chosen_peers}
     with ExitStack() as stack:
         if workload.kind == "headed" and with_ray:
-            stack.enter_context(_ray())
-            makers |= {"ours": lambda *args: ours(*args, "cpu_workers"), "ours, local": ours}
+            stack.enter_context(_ray(crews=2))
+            makers["recorded, local"] = makers["recorded"]
+            makers |= {who: partial(makers[who], placement="cpu_workers") for who in ("eager", "recorded")}
         result = measure(workload, makers, device)
-    return result | {"floor": workload.floor, "gflops": workload.flops() / result["ms"]["ours"] / 1e6}
+    floors = workload.floors
+    floors = {"recorded": floors.gpu} if device == "cuda" else {"eager": floors.eager, "recorded": floors.recorded}
+    return result | {"floors": floors, "gflops": workload.flops() / result["ms"]["recorded"] / 1e6}
+
+
+def routed_choice() -> dict[str, Any]:
+    """`execution="auto"` over the better of "fused" and "loop", from 4 to 1,000 labels."""
+    found = {}
+    for name, labels, skew in itertools.product(("routed", "routed-normed"), (4, 16, 100, 1000), (0, 1.5)):
+        workload = replace(WORKLOADS[name], members=labels, skew=skew)
+        makers = {how: partial(ours, execution=how) for how in ("loop", "fused", "auto")}
+        times = measure(workload, makers, "cpu", rounds=5)["ms"]
+        over = times["auto"] / min(times["loop"], times["fused"])
+        found[f"{name}, {labels} {'skewed' if skew else 'even'}"] = times | {"auto over best": over}
+    return found
 
 
 def _ray(crews: int = 1) -> Any:

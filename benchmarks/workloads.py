@@ -1,53 +1,64 @@
 """The training workloads, each as unmodified members and as the plain loop over them."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 import orchestrator as orc
+from benchmarks import members as nets
+
+Step = Callable[[], Any]
+_BATCHES = 4
 
 
-def mlp(*widths: int) -> nn.Module:
-    layers = [layer for a, b in itertools.pairwise(widths) for layer in (nn.Linear(a, b), nn.ReLU())]
-    return nn.Sequential(*layers[:-1])
+class Floors(NamedTuple):
+    """The least speed-ups that we accept."""
 
-
-def convnet() -> nn.Module:
-    def block(a: int, b: int) -> list[nn.Module]:
-        return [nn.Conv2d(a, b, 3, padding=1), nn.BatchNorm2d(b), nn.ReLU(), nn.MaxPool2d(2)]
-
-    return nn.Sequential(*block(1, 8), *block(8, 16), nn.Flatten(), nn.Linear(16 * 7 * 7, 10))
+    eager: float = 0.95
+    recorded: float = 0.95
+    gpu: float = 0.95  # recorded, on an H200
 
 
 @dataclass(frozen=True)
 class Workload:
     members: int
     rows: int
-    widths: tuple[int, ...] | None  # of an MLP; None for the convolutional net
-    floor: float
-    kind: str = "split"  # "split", "headed" (a Split under a shared head) or "routed"
+    floors: Floors
+    widths: tuple[int, ...] | None = None  # of a plain MLP
+    make: Callable[[int], nn.Module] | None = None  # any other member, from its number
+    shape: tuple[int, ...] = ()  # of one row, for such a member
+    outputs: int = 10
+    kind: str = "split"  # or "ensemble", "headed" (a Split under a shared head), "routed"
     stock: bool = False
+    forces: bool = False  # is there a loss on the gradient in the input?
+    alike: bool = True
+    random: bool = False  # with dropout, so that losses only roughly agree
+    skew: float = 1.0  # label i has weight 1 / i ** skew
 
-    def member(self) -> nn.Module:
-        return convnet() if self.widths is None else mlp(*self.widths)
+    def member(self, i: int) -> nn.Module:
+        return nets.mlp(*self.widths) if self.make is None else self.make(i)
 
     @property
-    def outputs(self) -> int:
-        return 10 if self.widths is None else self.widths[-1]
+    def width(self) -> int:
+        return self.outputs if self.widths is None else self.widths[-1]
 
-    def batch(self, device: str) -> tuple[tuple[Tensor, ...], Tensor]:
+    def batches(self, device: str) -> list[tuple[Tensor, ...]]:
+        """Each is (*inputs, target)."""
         torch.manual_seed(1)
-        shape = (1, 28, 28) if self.widths is None else self.widths[:1]
+        return [tuple(tensor.to(device) for tensor in self._batch()) for _ in range(_BATCHES)]
+
+    def _batch(self) -> list[Tensor]:
+        shape = self.shape or self.widths[:1]
+        own_rows = (self.members,) * (self.kind in ("split", "headed"))
+        inputs = [torch.randn(*own_rows, self.rows, *shape)]
         if self.kind == "routed":
-            labels = torch.multinomial(1 / torch.arange(1.0, self.members + 1), self.rows, True)
-            inputs = torch.randn(self.rows, *shape), labels
-        else:
-            inputs = (torch.randn(self.members, self.rows, *shape),)
-        target = torch.randn((self.members, self.rows, self.outputs) if self.kind == "split" else (self.rows, 10))
-        return tuple(tensor.to(device) for tensor in inputs), target.to(device)
+            inputs.append(torch.multinomial(torch.arange(1.0, self.members + 1) ** -self.skew, self.rows, True))
+        shared_head = self.kind in ("headed", "routed")
+        return [*inputs, torch.randn((self.rows, 10) if shared_head else (self.members, self.rows, self.width))]
 
     def flops(self) -> float:
         """Of the products in one step: a forward and two backwards, less the input's gradient."""
@@ -61,15 +72,15 @@ class Plain(nn.Module):
     def __init__(self, workload: Workload) -> None:
         super().__init__()
         torch.manual_seed(0)
-        self.kind, self.width = workload.kind, workload.outputs
-        self.members = nn.ModuleList(workload.member() for _ in range(workload.members))
+        self.kind, self.width = workload.kind, workload.width
+        self.members = nn.ModuleList(map(workload.member, range(workload.members)))
         heads = {"headed": workload.members * self.width, "routed": self.width}
         self.head = nn.Linear(heads[self.kind], 10) if self.kind in heads else nn.Identity()
 
     def forward(self, x: Tensor, labels: Tensor | None = None) -> Tensor:
         if labels is None:
-            outputs = [member(x[i]) for i, member in enumerate(self.members)]
-            return self.head(torch.stack(outputs) if self.kind == "split" else torch.cat(outputs, 1))
+            outputs = [member(x if self.kind == "ensemble" else x[i]) for i, member in enumerate(self.members)]
+            return self.head(torch.cat(outputs, 1) if self.kind == "headed" else torch.stack(outputs))
         y = x.new_zeros(len(x), self.width)
         for i, member in enumerate(self.members):
             rows = (labels == i).nonzero().squeeze(1)
@@ -79,24 +90,24 @@ class Plain(nn.Module):
 
 
 class Ours(Plain):
-    def __init__(self, workload: Workload, **options: object) -> None:
+    def __init__(self, workload: Workload, **options: Any) -> None:
         super().__init__(workload)
-        if self.kind == "routed":
-            self.members = orc.Routed(self.members)
-        else:
-            merge = {"merge": "cat", "merge_dim": 1} if self.kind == "headed" else {}
-            self.members = orc.Split(self.members, **merge, **options)
+        container = {"routed": orc.Routed, "ensemble": orc.Ensemble}.get(self.kind, orc.Split)
+        merge = {"merge": "cat", "merge_dim": 1} if self.kind == "headed" else {}
+        self.members = container(self.members, **merge, **options)
 
     def forward(self, *inputs: Tensor) -> Tensor:
         return self.head(self.members(*inputs))
 
 
-def training_step(model: Callable[..., Tensor], optimizer: torch.optim.Optimizer, batch: tuple) -> Callable[[], Tensor]:
-    inputs, target = batch
-
-    def step() -> Tensor:
+def step_function(workload: Workload, model: Callable[..., Tensor], optimizer: Any) -> Callable[..., Tensor]:
+    def step(x: Tensor, *rest: Tensor) -> Tensor:
         optimizer.zero_grad()
-        loss = nn.functional.mse_loss(model(*inputs), target)
+        x = x.detach().requires_grad_() if workload.forces else x
+        output = model(x, *rest[:-1])
+        loss = nn.functional.mse_loss(output, rest[-1])
+        if workload.forces:
+            loss = loss + torch.autograd.grad(output.sum(), x, create_graph=True)[0].square().mean()
         loss.backward()
         optimizer.step()
         return loss.detach()
@@ -104,17 +115,63 @@ def training_step(model: Callable[..., Tensor], optimizer: torch.optim.Optimizer
     return step
 
 
+def fed(function: Callable[..., Any], batches: Sequence[Sequence[Any]]) -> Step:
+    """Each call gets the next batch."""
+    upcoming = itertools.cycle(batches)
+
+    def step() -> Any:
+        return function(*next(upcoming))
+
+    step.function = function
+    return step
+
+
+def _unlike(i: int) -> nn.Module:
+    return nets.mlp(16, 24 + 4 * i, 32, 10)
+
+
+def _with_dropout(i: int) -> nn.Module:
+    return nets.mlp(16, 24 + 4 * i, 32, 10, between=lambda width: [nn.ReLU(), nn.Dropout(0.05 + 0.01 * i)])
+
+
+def _critic(_: int) -> nn.Module:
+    return nets.mlp(23, 256, 256, 10, between=lambda width: [nn.LayerNorm(width), nn.ReLU()])
+
+
+def _normed(_: int) -> nn.Module:
+    return nets.mlp(*_ROUTED, between=lambda width: [nn.LayerNorm(width), nn.CELU()])
+
+
+def _smooth(_: int) -> nn.Module:
+    return nets.mlp(*_ROUTED, between=lambda width: [nn.SiLU()])
+
+
+def _ensemble(members: int, rows: int, floors: Floors, make: Any, *shape: int, **more: Any) -> Workload:
+    return Workload(members, rows, floors, make=make, shape=shape, kind="ensemble", **more)
+
+
+_TINY, _ROUTED, _IMAGE = (16, 32, 32, 1), (32, 64, 64, 16), (1, 28, 28)
 WORKLOADS = {
-    "tiny": Workload(32, 32, (16, 32, 32, 1), 10),
-    "many": Workload(320, 32, (16, 32, 32, 1), 30),
-    "medium": Workload(32, 128, (784, 128, 128, 10), 1.7),
-    "large": Workload(8, 256, (512, 512, 512, 10), 0.95),
-    "conv": Workload(16, 32, None, 1.4),
-    "stock": Workload(32, 32, (16, 32, 32, 1), 1.0, stock=True),
-    "routed": Workload(32, 256, (32, 64, 64, 16), 5, "routed"),
-    "routed-many": Workload(256, 1024, (32, 64, 64, 16), 5, "routed"),
-    "routed-wide": Workload(8, 1024, (512, 512, 512, 16), 0.95, "routed"),
-    "routed-conv": Workload(8, 128, None, 0.95, "routed"),
-    "placed": Workload(32, 64, (16, 32, 32, 8), 6, "headed"),
-    "placed-large": Workload(8, 256, (512, 512, 512, 16), 0.85, "headed"),
+    "tiny": Workload(32, 32, Floors(10, 40, 150), _TINY),
+    "many": Workload(320, 32, Floors(30, 85, 900), _TINY),
+    "medium": Workload(32, 128, Floors(1.7, 1.7, 75), (784, 128, 128, 10)),
+    "large": Workload(8, 256, Floors(gpu=17), (512, 512, 512, 10)),
+    "conv": Workload(16, 32, Floors(1.4, 1.4, 30), make=lambda _: nets.convnet(), shape=_IMAGE),
+    "stock": Workload(32, 32, Floors(1, 1, 1), _TINY, stock=True),
+    "unlike": _ensemble(32, 32, Floors(recorded=6, gpu=50), _unlike, 16, alike=False),
+    "unlike-dropout": _ensemble(32, 32, Floors(6, 6), _with_dropout, 16, alike=False, random=True),
+    "critics": _ensemble(10, 256, Floors(gpu=35), _critic, 23),
+    "encoder": _ensemble(16, 32, Floors(gpu=35), lambda _: nets.Encoder(), 32, 64, random=True),
+    "points": _ensemble(16, 32, Floors(gpu=9), lambda _: nets.Points(), 3, 256),
+    "lstm": _ensemble(16, 32, Floors(gpu=11), lambda _: nets.Recurrent(), 50, 16),
+    "resnet20": _ensemble(8, 64, Floors(gpu=10), lambda _: nets.resnet((16, 32, 64), 3), 3, 32, 32),
+    "resnet18": _ensemble(4, 64, Floors(gpu=3), lambda _: nets.resnet((64, 128, 256, 512), 2), 3, 32, 32),
+    "routed": Workload(32, 256, Floors(5, 13, 120), _ROUTED, kind="routed"),
+    "routed-many": Workload(256, 1024, Floors(5, 22, 500), _ROUTED, kind="routed"),
+    "routed-wide": Workload(8, 1024, Floors(0.95, 1, 12), (512, 512, 512, 16), kind="routed"),
+    "routed-conv": Workload(8, 128, Floors(0.95, 1, 9), make=lambda _: nets.convnet(), shape=_IMAGE, kind="routed"),
+    "routed-normed": Workload(32, 256, Floors(4, 4, 50), make=_normed, shape=(32,), outputs=16, kind="routed"),
+    "forces": Workload(32, 256, Floors(3, 3, 25), make=_smooth, shape=(32,), outputs=16, kind="routed", forces=True),
+    "placed": Workload(32, 64, Floors(6, 6), (16, 32, 32, 8), kind="headed"),
+    "placed-large": Workload(8, 256, Floors(0.85, 0.85), (512, 512, 512, 16), kind="headed"),
 }

@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import os
 import random
 import weakref
 from types import SimpleNamespace
@@ -339,8 +340,6 @@ def test_python_that_a_replay_would_skip_keeps_the_step_eager(device):
 
 
 def test_state_that_no_guard_sees_is_caught_by_the_recheck(device, monkeypatch):
-    import os
-
     step, x = orc.capture(lambda x: x * float(os.getenv("FACTOR", "1"))), torch.ones(2, device=device)
     race(step, lambda x: x, lambda: (x,), device)
     monkeypatch.setenv("FACTOR", "3")
@@ -446,12 +445,27 @@ def test_replays_give_the_eager_calls_bits(device):
     assert_close(replayed, mixed, rtol=0, atol=0)
 
 
-def live_bytes():
+@pytest.mark.parametrize("rates", [(0.3, 0.3), (0.1, 0.5)])
+@pytest.mark.parametrize("layer", [nn.ReLU, nn.Softsign])
+def test_dropout_in_members_draws_anew_at_each_replay(layer, rates, device):
+    def outputs(wrap):
+        torch.manual_seed(0)
+        model = orc.Ensemble([nn.Sequential(nn.Linear(4, 64), layer(), nn.Dropout(p)) for p in rates]).to(device)
+        step, x = wrap(orc.capture(torch.no_grad()(model.forward))), torch.randn(3, 4, device=device)
+        return [step(x) for _ in range(8)], step
+
+    (replayed, step), (eager, _) = outputs(lambda step: step), outputs(lambda step: step.eager)
+    assert step.recorded, step.reason
+    assert_close(replayed, eager, rtol=0, atol=0)
+    assert not torch.equal(*replayed[-2:])
+
+
+def live_tensors():
     gc.collect()
-    tensors = [value for value in gc.get_objects() if type(value) is torch.Tensor and value.layout == torch.strided]
-    return len(tensors), sum(tensor.numel() for tensor in tensors)
+    return sum(type(value) is torch.Tensor for value in gc.get_objects())
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_replays_and_over_ever_changing_shapes(device):
     model = orc.Ensemble([mlp() for _ in range(2)]).to(device)
     step, seen = orc.capture(training_step(model, orc.optimizer(model, optim.Adam))), []
@@ -461,7 +475,7 @@ def test_memory_is_flat_over_replays_and_over_ever_changing_shapes(device):
                 step(rand(rows, 4).to(device))
         for _ in range(100):
             step(rand(100, 4).to(device))
-        seen.append(live_bytes()[0])
+        seen.append(live_tensors())
     assert step.recorded and seen[2] <= seen[1] * 1.02
 
 

@@ -11,21 +11,17 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from orchestrator import recording
 from orchestrator.analysis.signature import ModuleSignature, bytes_of
-from orchestrator.compat.modules import TABLES, dict_version
+from orchestrator.compat.modules import HOOKS, TABLES, dict_version
 from orchestrator.compat.tensors import have_hooks
 
 REQUIRES_GRAD = attrgetter("requires_grad")
 hooked = have_hooks
+_MANY_MODULES, _PARTS = 128, 32
 _SCALARS = (bool, int, float, str)
-
-
-def tables_of(modules: Sequence[nn.Module]) -> list[Any]:
-    """The dicts that hold these modules' attributes, layers, tensors and hooks."""
-    tables = [table for module in modules for name in TABLES if isinstance(table := getattr(module, name), dict)]
-    return tables + [vars(module) for module in modules]
 
 
 def same_value(one: Any, other: Any) -> bool:
@@ -40,9 +36,16 @@ def same_value(one: Any, other: Any) -> bool:
 
 
 class TableWatch:
-    """Dicts, lists and sets, as they were when this was made."""
+    """Dicts, lists and sets, and those that hold modules' attributes, layers, tensors and hooks, as they are now."""
 
-    def __init__(self, tables: Sequence[Any]) -> None:
+    def __init__(self, tables: Sequence[Any], modules: Sequence[nn.Module] = ()) -> None:
+        own = [(name, m, table) for m in modules for name in TABLES if isinstance(table := getattr(m, name), dict)]
+        # Most tables are empty, and looking at each takes a third of a step for hundreds of small members.
+        many = len(modules) > _MANY_MODULES
+        self._quiet = [table for name, m, table in own if many and not table and (name in HOOKS or _is_leaf_layer(m))]
+        self._hooks_made, self._turn = RemovableHandle.next_id, 0
+        quiet = set(map(id, self._quiet))
+        tables = [*tables, *(table for _, _, table in own if id(table) not in quiet), *map(vars, modules)]
         self._empty = [table for table in tables if not table]
         self._dicts = [table for table in tables if table and isinstance(table, dict)]
         self._others = [table for table in tables if table and not isinstance(table, dict)]
@@ -51,7 +54,7 @@ class TableWatch:
         self._versions = list(map(dict_version, self._dicts))
 
     def changed(self) -> bool:
-        if any(self._empty):
+        if any(self._empty) or (self._quiet and self._quiet_changed()):
             return True
         for table, copy in zip(self._others, self._other_copies):
             if len(table) != len(copy) or not (all(map(is_, table, copy)) or all(map(same_value, table, copy))):
@@ -64,12 +67,26 @@ class TableWatch:
             self._versions = versions
         return False
 
+    def _quiet_changed(self) -> bool:
+        """Torch counts the hooks that are registered anywhere. For a direct write, a part is looked at in each call."""
+        if self._hooks_made != RemovableHandle.next_id:
+            if any(self._quiet):
+                return True
+            self._hooks_made = RemovableHandle.next_id
+        self._turn = (self._turn + 1) % _PARTS
+        return any(self._quiet[self._turn :: _PARTS])
+
     def restore(self) -> None:
-        for table in self._empty:
+        for table in (*self._empty, *self._quiet):
             table.clear()
         for table, original in chain(zip(self._dicts, self._dict_copies), zip(self._others, self._other_copies)):
             table.clear()
             (table.extend if isinstance(table, list) else table.update)(original)
+
+
+def _is_leaf_layer(module: nn.Module) -> bool:
+    """Is it one of torch's own, whose forward would ignore a new layer, parameter or buffer?"""
+    return type(module).__module__ in ("torch.nn.modules.linear", "torch.nn.modules.activation", "torch.nn.modules.dropout")
 
 
 def _same_items(table: dict, copy: dict) -> bool:
@@ -83,7 +100,7 @@ class PythonWatch:
 
     def __init__(self, signatures: Sequence[ModuleSignature]) -> None:
         modules = [module for signature in signatures for module in signature.modules]
-        self._tables = TableWatch(tables_of(modules) + [item for one in signatures for item in one.mutable])
+        self._tables = TableWatch([item for one in signatures for item in one.mutable], modules)
         # An edit through `.data` or NumPy leaves no mark on a tensor, so the values themselves are compared.
         self._tensors = list({id(t): t for signature in signatures for t in signature.plain_tensors}.values())
         self._arrays = [array for signature in signatures for array in signature.arrays]

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, optim
 
-from orchestrator.analysis.watch import TableWatch, same_value, tables_of
+from orchestrator.analysis.watch import TableWatch, same_value
 from orchestrator.capture.surroundings import MISSING, Surroundings, content
 from orchestrator.compat.modules import GLOBAL_HOOKS
 from orchestrator.compat.tensors import have_hooks, hooks_of, without_interception
@@ -26,7 +26,7 @@ class SurroundingsWatch:
         entries = {(id(table), name): table for name, table in found.entries if name in table}
         self._names, self._dicts = [name for _, name in entries], list(entries.values())
         self._values = self._values_now()
-        self._modules = TableWatch(tables_of(found.modules) + GLOBAL_HOOKS)
+        self._modules = TableWatch(GLOBAL_HOOKS, found.modules)
         self._tables = [(name, TableWatch([table])) for name, table in found.tables]
         self._all_tables = TableWatch([table for _, table in found.tables])
         self._bulk = self._bulk_now()

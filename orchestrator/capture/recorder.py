@@ -163,7 +163,7 @@ class Recorder(DispatchMode, recording.Listener):
             if result is not None:  # a view, or a question about shapes
                 return
             node.pure = False  # a check, which may raise
-        if not schema.name.endswith("_like") and not schema.name.startswith("new_"):
+        if not (schema.name.endswith(("_like", "bernoulli")) or schema.name.startswith("new_")):  # only shapes matter
             self.require_written(node.reads - node.writes)
         if torch.Tag.nondeterministic_seeded in func.tags:
             self._random = _random_state()

@@ -63,6 +63,8 @@ class Container(nn.Module, Holder):
         traced = traced or under_transform()
         if traced and self.remote is not None:
             raise PlacementError("A placed container cannot be exported, traced or transformed. Leave orc.place first.")
+        for stack in self.stacks() if traced else ():  # a tracer would record the Parameters' first use as ours
+            stack.fast_path.release()
         if traced or (self.execution == "loop" and self.remote is None):
             return loop(*args)
         # Threads take turns: an engine keeps notes on the call, and vmap lends a member the whole group's weights.

@@ -36,7 +36,7 @@ static Factors factors_for(const AdamCall *call, const double *options, double s
 }
 
 INLINE void update(const AdamCall *call, const Factors *f, size at, size count, const int masked, const int decays) {
-    const __m256i mask = first_lanes(count);
+    const Mask mask = first_lanes(count);
     const vector weight = load(call->weights + at, masked, mask) * f->shrink;
     vector grad = load(call->grads + at, masked, mask) * f->sign;
     if (decays) grad = V(fmadd)(f->decay, weight, grad);

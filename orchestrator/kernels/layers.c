@@ -4,7 +4,7 @@
  * activations through memory. Here a member goes through all its layers while it is in the cache, on exactly its own
  * rows. One thread does all of a member, so the result does not depend on the number of threads.
  *
- * native.py compiles this for AVX2, with BITS 32 or 64. c_kernel.py checks every shape before a call.
+ * native.py compiles this for AVX2 or AVX-512, with BITS 32 or 64. c_kernel.py checks every shape before a call.
  */
 #include <stdlib.h>
 #include <string.h>
@@ -62,7 +62,7 @@ typedef struct {
 INLINE void tile(const Product *p, size i, size j, const int rows, const int vectors) {
     const int masked = vectors == 1;
     const size count = masked ? MIN(p->n - j, LANES) : LANES, n = p->n, a_row = p->a_row;
-    const __m256i mask = first_lanes(count);
+    const Mask mask = first_lanes(count);
     const vector zero = V(setzero)();
     vector sum[8][4];
     EACH(r, rows) EACH(v, vectors) sum[r][v] = zero;
@@ -83,8 +83,7 @@ INLINE void tile(const Product *p, size i, size j, const int rows, const int vec
         EACH(r, rows) EACH(v, vectors) sum[r][v] = V(max)(zero, sum[r][v]);
     } else if (p->gate) {
         EACH(r, rows) EACH(v, vectors) {
-            const vector gate = load(p->gate + (i + r) * n + j + v * LANES, masked, mask);
-            sum[r][v] = V(andnot)(V(cmp)(gate, zero, _CMP_LE_OQ), sum[r][v]);
+            sum[r][v] = gated(sum[r][v], load(p->gate + (i + r) * n + j + v * LANES, masked, mask));
         }
     }
     real *c = p->c + i * p->c_row + j;
@@ -95,12 +94,14 @@ static __attribute__((noinline)) void multiply(const Product *given) {
     const Product own = *given, *p = &own;
     size i, j = 0;
     for (; j + 4 * LANES <= p->n; j += 4 * LANES) {
-        for (i = 0; i + 3 <= p->m; i += 3) tile(p, i, j, 3, 4);
+        for (i = 0; WIDE && i + 6 <= p->m; i += 6) tile(p, i, j, 6, 4);   /* AVX-512 has twice the registers */
+        for (; i + 3 <= p->m; i += 3) tile(p, i, j, 3, 4);
         if (p->m - i == 2) tile(p, i, j, 2, 4);
         if (p->m - i == 1) tile(p, i, j, 1, 4);
     }
     for (; j + 2 * LANES <= p->n; j += 2 * LANES) {
-        for (i = 0; i + 4 <= p->m; i += 4) tile(p, i, j, 4, 2);
+        for (i = 0; WIDE && i + 8 <= p->m; i += 8) tile(p, i, j, 8, 2);
+        for (; i + 4 <= p->m; i += 4) tile(p, i, j, 4, 2);
         for (; i < p->m; i++) tile(p, i, j, 1, 2);
     }
     for (; j < p->n; j += LANES) {
@@ -112,7 +113,7 @@ static __attribute__((noinline)) void multiply(const Product *given) {
 /* to[n * to_stride] = one . many[n * many_stride], for n below count. */
 static void dots(const real *one, const real *many, size many_stride, size count, size k, real *to, size to_stride) {
     const size whole = k - k % LANES;
-    const __m256i mask = first_lanes(k % LANES);
+    const Mask mask = first_lanes(k % LANES);
     for (size n = 0; n < count; n += 4) {
         const real *row[4];
         vector sum[4];
@@ -121,14 +122,10 @@ static void dots(const real *one, const real *many, size many_stride, size count
             EACH(r, 4) sum[r] = V(fmadd)(V(loadu)(one + i), V(loadu)(row[r] + i), sum[r]);
         }
         if (whole < k) {
-            EACH(r, 4) sum[r] = V(fmadd)(V(maskload)(one + whole, mask), V(maskload)(row[r] + whole, mask), sum[r]);
+            EACH(r, 4) sum[r] = V(fmadd)(load(one + whole, 1, mask), load(row[r] + whole, 1, mask), sum[r]);
         }
-        const vector low = V(hadd)(sum[0], sum[1]), high = V(hadd)(sum[2], sum[3]);
-#if BITS == 32
-        const vector halves = V(hadd)(low, high), total = halves + V(permute2f128)(halves, halves, 1);
-#else
-        const vector total = V(permute2f128)(low, high, 0x20) + V(permute2f128)(low, high, 0x31);
-#endif
+        real total[4];
+        add_up(sum, total);
         EACH(r, 4) if (n + r < count) to[(n + r) * to_stride] = total[r];
     }
 }
@@ -181,8 +178,8 @@ static void forward_member(const Call *call, Share share, real *scratch) {
             for (real *row = y; row < y + rows * y_row; row += y_row) {
                 for (size o = 0; o < out; o += LANES) {
                     const size count = MIN(out - o, LANES);
-                    vector value = V(maskload)(row + o, first_lanes(count));
-                    if (bias) value += V(maskload)(bias + o, first_lanes(count));
+                    vector value = load(row + o, 1, first_lanes(count));
+                    if (bias) value += load(bias + o, 1, first_lanes(count));
                     store(row + o, layer->relu ? V(max)(V(setzero)(), value) : value, count);
                 }
             }

@@ -77,8 +77,9 @@ def kernel(dtype: torch.dtype) -> Any:
     """The library for this dtype, with its functions `run` and `adam`, or None."""
     if dtype not in _BITS or not supported():
         return None
+    wide = ["-mavx512f"] if torch.backends.cpu.get_cpu_capability() == "AVX512" else []
     try:
-        library = _library([*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS, f"-DBITS={_BITS[dtype]}"])
+        library = _library([*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS, *wide, f"-DBITS={_BITS[dtype]}"])
     except (OSError, ValueError, StorageError, subprocess.SubprocessError):
         return None
     library.adam.argtypes, library.adam.restype = (c_void_p, c_int, c_void_p, c_void_p), None
