@@ -12,9 +12,10 @@ from helpers import Headed, mlp, rand
 from test_planner import equal, machine
 
 import orchestrator as orc
-from orchestrator.cluster import ownership, runtime
+from orchestrator.cluster import ownership, runtime, torch_settings
 from orchestrator.cluster.ownership import Event, Gradients, Ownership, Weights
 from orchestrator.cluster.plan import CUDA_CONTEXT, GB, Gpu, Node
+from orchestrator.compat.torch_placement import settings_mark
 from orchestrator.placement import growth, probe, survey
 from orchestrator.placement.options import Placement
 from orchestrator.placement.planner import Workload, plan
@@ -37,6 +38,16 @@ HEAD = Node("head", 0, 8 * GB)
 def test_which_cluster_is_joined(monkeypatch, asked, variable, joined):
     monkeypatch.setenv("RAY_ADDRESS", variable)
     assert runtime.cluster_address(asked) == joined
+
+
+def test_short_work_does_not_depend_on_the_cluster_of_ray_address(monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "127.0.0.1:1")
+    monkeypatch.setattr(runtime, "is_running", lambda: False)
+    monkeypatch.setattr(runtime, "session", None)
+    monkeypatch.setattr(probe, "_QUICK_SECONDS", 0)
+    model, x = orc.Ensemble([mlp(), mlp()]), rand(5, 4)
+    with orc.place(model, example=x, steps=10) as made:
+        assert made.placement == "local" and len(list(orc.predict(model, [x, x]))) == 2
 
 
 @pytest.mark.parametrize(
@@ -193,3 +204,22 @@ def test_the_ownership_tables_never_leave_a_reader_with_stale_data(events):
                 assert grads[side] == sum(grads.values())
             if event in (Event.USE_VALUE, Event.USE_GRAD, Event.BACKWARD):
                 grads[side] += 1
+
+
+@pytest.mark.parametrize("position", range(len(torch_settings.current())))
+def test_the_mark_of_torchs_settings_changes_with_each(position):
+    saved, mark = torch_settings.current(), settings_mark()
+    other = {
+        torch.float32: torch.float64,
+        (False, False): (True, True),
+        "highest": "high",
+        "none": "tf32",
+        "tf32": "ieee",
+    }
+    value = not saved[position] if isinstance(saved[position], bool) else other[saved[position]]
+    try:
+        torch_settings.apply([value if n == position else None for n in range(len(saved))])
+        assert settings_mark() != mark
+    finally:
+        torch_settings.apply(saved)
+    assert (torch_settings.current(), settings_mark()) == (saved, mark)

@@ -113,11 +113,13 @@ def test_explain_names_members_and_reasons():
 
 
 def test_verify_catches_a_wrong_kernel(monkeypatch, kernel):
-    from orchestrator.analysis import chain
+    from orchestrator.kernels import elementwise
 
     model = orc.Ensemble(
         [mlp(activation=nn.Tanh), mlp(activation=nn.Tanh), Own(lambda s, x: s.a(x), a=nn.Linear(4, 3))]
     )
-    monkeypatch.setitem(chain.FORMULAS, "tanh", chain.FORMULAS["tanh"]._replace(derivative=lambda grad, *_: grad))
+    monkeypatch.setitem(
+        elementwise.FORMULAS, "tanh", elementwise.FORMULAS["tanh"]._replace(derivative=lambda grad, *_: grad)
+    )
     with pytest.raises(orc.OrchestratorError, match=r"gradient of 0\.0\.weight differs"):
         orc.verify(model, rand(5, 4))

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import mlp, rand
+from helpers import looped, mlp, rand
 from torch import nn
 from torch.testing import assert_close
 
@@ -51,3 +51,23 @@ def test_between_batches_the_containers_have_their_own_options(options):
 def test_onnx_says_so_when_it_moves_a_model_to_the_cpu():
     with pytest.warns(UserWarning, match="is on cuda:1, but .* runs it on the CPU"):
         backends._warn_if_moved(torch.device("cuda", 1), ["CPUExecutionProvider"])
+
+
+def test_batches_of_one_shape_are_replayed_and_follow_the_weights():
+    model = nn.Sequential(orc.Ensemble([mlp() for _ in range(3)], merge="mean"), nn.Dropout())
+    batches = [rand(rows, 4) for rows in [5] * 12 + [2] + [5] * 3]
+    predictions, recorded, ours, loops = orc.predict(model, batches), [], [], []
+    for x, output in zip(batches, predictions):
+        ours.append(output)
+        loops.append(looped(model).eval()(x))
+        recorded.append(predictions.notes["recorded"])
+        with torch.no_grad():
+            model[0][1][0].weight.mul_(0.9)
+    assert_close(ours, loops)
+    assert recorded[-6:] == [True, True, False, True, True, True]
+
+
+def test_a_hook_sees_every_batch(capsys):
+    model = mlp()
+    model[0].register_forward_hook(lambda *_: print("seen"))
+    assert len(list(orc.predict(model, rand(20, 5, 4).unbind()))) == capsys.readouterr().out.count("seen") == 20

@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from orchestrator.compat.ray_jobs import JOB_CONFIG
 from orchestrator.errors import PlacementError
 
 
@@ -38,7 +39,7 @@ def test_a_submitted_jobs_own_resources_are_found_as_ray_stores_them(internals, 
     assert internals.entrypoint_resources() == {"CPU": 0, "GPU": 0}
     info = JobInfo(JobStatus.RUNNING, "true", entrypoint_num_cpus=2, entrypoint_num_gpus=1)
     _internal_kv_put(JobInfoStorageClient.JOB_DATA_KEY.format(job_id="j"), json.dumps(info.to_json()), namespace="job")
-    monkeypatch.setenv(internals.JOB_CONFIG, json.dumps({"metadata": {"job_submission_id": "j"}}))
+    monkeypatch.setenv(JOB_CONFIG, json.dumps({"metadata": {"job_submission_id": "j"}}))
     assert internals.entrypoint_resources() == {"CPU": 2, "GPU": 1}
 
 

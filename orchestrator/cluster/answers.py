@@ -19,8 +19,8 @@ class NodeLost(ActorLost):
 
 
 def require_own_node() -> None:
-    if runtime.node_died():
-        raise NodeLost("Ray's node process on this machine (the raylet) died.")
+    if (name := runtime.dead_process()) is not None:
+        raise NodeLost(f"Ray's {name} died.")
 
 
 def answer(reference: Any, timeout: float, who: str) -> Any:

@@ -5,12 +5,14 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar
 
+from torch import Tensor
+
 from orchestrator.cluster.plan import Plan
 from orchestrator.cluster.protocol import Reply, Request, WireCall, request
 from orchestrator.cluster.server import Span, WorkerServer
 from orchestrator.errors import ActorLost, OrchestratorError
 from orchestrator.transport.control import Closed
-from orchestrator.transport.link import Link
+from orchestrator.transport.link import Link, Mailbox, Posted
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -118,6 +120,23 @@ class WorkerClient:
         self._owed[worker] = number
         return Ticket(worker, number)
 
+    def post(
+        self, worker: int, mailbox: Mailbox, tensors: Sequence[Tensor], place: tuple[int, int], answered: bool
+    ) -> Ticket[list[Tensor]]:
+        """Give a worker's program the tensors for its call at `place`, which is the program and the position."""
+        if worker in self._owed:  # an interrupted replay's tensors may still be unread in this mailbox
+            self._reply(worker, self._owed[worker], self.timeout)
+        if self._queued[worker] or self.lost is not None:
+            self._send(worker, None, None)
+        number = next(self._tickets)
+        try:
+            self.links[worker].post(mailbox, tensors, (number if answered else None, *place))
+        except (Closed, TimeoutError) as error:
+            raise self._lose(worker, error) from None
+        if answered:
+            self._owed[worker] = number
+        return Ticket(worker, number)
+
     def finish(self, ticket: Ticket[R], setup: bool = False) -> R:
         reply = self._reply(*ticket, max(self.timeout, SETUP_SECONDS) if setup else self.timeout)
         if reply.failure is not None:
@@ -131,9 +150,10 @@ class WorkerClient:
     def _reply(self, worker: int, number: int, timeout: float) -> Reply:
         while True:  # an earlier wait may have been interrupted, and its answer comes first
             try:
-                reply = Reply._make(self.links[worker].receive(timeout))
+                message = self.links[worker].receive(timeout)
             except (Closed, TimeoutError) as error:
                 raise self._lose(worker, error) from None
+            reply = _posted_reply(message) if isinstance(message, Posted) else Reply(*message)
             if reply.ticket == number:
                 self._owed.pop(worker, None)
                 self.spent[worker], self.busy[worker] = reply.spent, reply.busy
@@ -164,3 +184,10 @@ class WorkerClient:
         for link in self.links:
             link.close()
         self.lost = self.lost or "The workers are gone: the orc.place block has ended."
+
+
+def _posted_reply(posted: Posted) -> Reply:
+    ticket, spent, busy = posted.note
+    tensors = [tensor.clone() for tensor in posted.mailbox.tensors]
+    posted.mailbox.buffer.release()
+    return Reply(ticket, None, tensors, spent, busy)

@@ -32,6 +32,8 @@ class HostedMembers(Ensemble):
     Whatever that container is, the `run_` methods give the outputs that it merges on the coordinator.
     """
 
+    transient = (*Ensemble.transient, "_engine")  # type: ignore[assignment]
+
     def __init__(self, members: dict[int, nn.Module], execution: str, cuda_graphs: bool) -> None:
         super().__init__(members.values(), execution=execution, cuda_graphs=cuda_graphs)
         self.numbers = list(members)

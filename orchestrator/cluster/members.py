@@ -1,54 +1,41 @@
 """A model's members on workers: moving them out, keeping both sides in step, and bringing them back."""
 
-import copy
 import hashlib
-import weakref
-from dataclasses import dataclass
-from threading import RLock
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from orchestrator import recording
+from orchestrator.analysis.watch import PythonWatch
+from orchestrator.capture.recorder import Recorder
 from orchestrator.cluster import torch_settings
 from orchestrator.cluster.client import WorkerClient
-from orchestrator.cluster.mirror import Mirror
 from orchestrator.cluster.obstacles import obstacle
+from orchestrator.cluster.optimizers import RemoteOptimizers
 from orchestrator.cluster.ownership import Event
 from orchestrator.cluster.placed import Change, PlacedContainer
 from orchestrator.cluster.plan import Plan
-from orchestrator.cluster.protocol import request, step_request
+from orchestrator.cluster.protocol import request
 from orchestrator.cluster.remote import RemoteExecution
 from orchestrator.cluster.server import WorkerServer
+from orchestrator.compat.tensors import without_interception
+from orchestrator.compat.torch_placement import settings_mark
 from orchestrator.containers.base import containers
 from orchestrator.errors import ActorLost, PlacementError
-from orchestrator.optim.groups import options_of
-from orchestrator.optim.optimizer import zero_grads
-from orchestrator.storage.intercept import quietly
 from orchestrator.transport.packing import pack
 
 
-@dataclass
-class _RemoteOptimizer:
-    """The part of an optimiser that is on the workers."""
-
-    optimizer: weakref.ref[Any]
-    workers: list[int]
-    parameters: list[Tensor]
-    options: list[dict]  # each group's, as the workers have them
-
-
-class RemoteMembers:
-    """The members of all of a model's containers, from `open` to `close`. To the optimiser, this is a `Site`."""
+class RemoteMembers(RemoteOptimizers):
+    """The members of all of a model's containers, from `open` to `close`."""
 
     def __init__(self, model: nn.Module, client: WorkerClient) -> None:
-        self.client, self._model, self.turn = client, model, RLock()
         found = containers(model, outermost=True)
-        self.placed = {name: PlacedContainer(name, found[name], hosts) for name, hosts in client.plan.members.items()}
-        self._has_replicas = any(placed.replica for placed in self.placed.values())
-        self._mirror = Mirror(self.placed, client)
-        self._optimizers: dict[int, _RemoteOptimizer] = {}
-        self._settings: torch_settings.Settings = ()
+        placed = {name: PlacedContainer(name, found[name], hosts) for name, hosts in client.plan.members.items()}
+        super().__init__(placed, client)
+        self._model = model
+        self._settings_mark: list[Any] = []
 
     @property
     def plan(self) -> Plan:
@@ -81,10 +68,8 @@ class RemoteMembers:
     def _take_back(self) -> None:
         """Make the coordinator's tensors ordinary again, with all that the workers know if they can still be asked."""
         try:
-            with quietly():
-                for remote in list(self._optimizers.values()):
-                    if (optimizer := remote.optimizer()) is not None:
-                        optimizer.gather_state()
+            with without_interception():
+                self._gather_states()
             self._mirror.fetch_all()
         finally:
             self._mirror.detach()
@@ -101,16 +86,41 @@ class RemoteMembers:
                 placed.container.remote = placed.container.site = None
             self.client.close()
 
-    def before_computing(self, name: str | None = None) -> None:
+    def before_computing(self, name: str) -> None:
         """Tell the workers what the user has changed since they last computed, and in the container `name`."""
-        if name is not None:
-            self._send_settings()
-            self._send_changes(self.placed[name])
+        placed = self.placed[name]
+        with recording.paused():
+            state = self._bring_up_to_date(placed, look=True)
+        if (listener := recording.active()) is not None and listener.notes.get((self, name)) != state:
+            listener.notes[self, name] = state
+            # Capture's own guard sees any change to the modules that were called, though not to a tensor's values.
+            watched = isinstance(listener, Recorder) and listener.saw(placed.container)
+            unchanged = placed.watch if watched and not placed.watch.has_contents else None
+            recording.guard(partial(self._change_since, placed, state, unchanged))
+
+    def _bring_up_to_date(self, placed: PlacedContainer, look: bool) -> tuple[Any, ...]:
+        """Returns what decides which operations the workers will do."""
+        self._send_settings()
+        if look:
+            self._send_changes(placed)
         self._mirror.weights.on(Event.COMPUTE)
+        return self._mirror.version, placed.flags, self._settings_mark
+
+    def _change_since(self, placed: PlacedContainer, state: tuple, unchanged: PythonWatch | None) -> str | None:
+        """The guard of a recording. It also sends the workers what an eager call would.
+
+        The members are known to be as `unchanged` saw them, so if the workers have that, there is no need to look.
+        """
+        if self.client.lost is not None:
+            return "the members are no longer on their workers"
+        with self.turn:
+            if self._bring_up_to_date(placed, look=placed.watch is not unchanged) != state:
+                return "a placed member, its mode or one of torch's settings changed"
+        return None
 
     def _send_settings(self) -> None:
-        if (settings := torch_settings.current()) != self._settings:
-            self._settings = settings
+        if (mark := settings_mark()) != self._settings_mark:
+            self._settings_mark, settings = mark, torch_settings.current()
             for worker in range(len(self.client)):
                 self.client.queue(worker, request(WorkerServer.set_torch_settings, settings))
 
@@ -131,83 +141,4 @@ class RemoteMembers:
 
     def before_backward(self) -> None:
         self._mirror.gradients.on(Event.BACKWARD)
-
-    def holds(self, parameter: Tensor) -> bool:
-        return parameter in self._mirror.keys
-
-    def start_optimizer(self, key: int, optimizer: Any, recipe: Any, groups: list[dict], states: dict) -> None:
-        mirror, options = self._mirror, copy.deepcopy([options_of(group) for group in groups])
-        held = [[mirror.keys[p] for p in group["params"] if p in mirror.keys] for group in groups]
-        requests = {}
-        for worker in range(len(self.client)):
-            own = [[k for k in keys if worker in mirror.hosts(k)] for keys in held]
-            saved = {k: states[mirror.tensors[k]] for keys in own for k in keys if mirror.tensors[k] in states}
-            if any(own):
-                requests[worker] = request(WorkerServer.start_optimizer, key, recipe, own, options, saved)
-        self.client.ask(requests, setup=True)
-        parameters = [mirror.tensors[k] for keys in held for k in keys]
-        self._optimizers[key] = _RemoteOptimizer(weakref.ref(optimizer), list(requests), parameters, options)
-        for parameter in parameters:
-            states.pop(parameter, None)
-
-    def stop_optimizer(self, key: int) -> dict[Tensor, dict]:
-        try:
-            return self.copy_state(key)
-        finally:
-            for worker in self._optimizers.pop(key).workers:
-                self.client.queue(worker, request(WorkerServer.stop_optimizer, key))
-
-    def copy_state(self, key: int) -> dict[Tensor, dict]:
-        workers, states = self._optimizers[key].workers, {}
-        for own in self.client.ask(dict.fromkeys(workers, request(WorkerServer.optimizer_state, key))).values():
-            for k, state in own.items():
-                parameter = self._mirror.tensors[k]
-                states[parameter] = {
-                    name: value.to(parameter.device) if isinstance(value, Tensor) and value.dim() else value
-                    for name, value in state.items()
-                }
-        return states
-
-    def send_options(self, key: int) -> None:
-        """Pass on what a scheduler, or the user, has set in the optimiser's groups."""
-        remote = self._optimizers[key]
-        optimizer: Any = remote.optimizer()
-        options = [options_of(group) for group in optimizer.param_groups]
-        if options != remote.options:
-            remote.options = copy.deepcopy(options)
-            for worker in remote.workers:
-                self.client.queue(worker, request(WorkerServer.set_options, key, remote.options))
-
-    def step(self, key: int, options: list[dict] | None = None) -> None:
-        self.before_computing()
-        self.send_options(key)
-        self._mirror.gradients.on(Event.NEED_GRADS)
-        if self._has_replicas:
-            self._mirror.lend_replica_grads()
-        self.client.tell_soon(dict.fromkeys(self._optimizers[key].workers, step_request(WorkerServer.step, key)))
-        self._mirror.steps += 1
-
-    def zero_grad(self, key: int, set_to_none: bool) -> None:
-        remote = self._optimizers[key]
-        for worker in remote.workers:
-            self.client.queue(worker, step_request(WorkerServer.zero_grad, key, set_to_none))
-        if self._has_replicas or (self._mirror.may_have_grads() and self._mirror.has_grads()):
-            with quietly():
-                zero_grads(remote.parameters, set_to_none)
-
-    def _find(self, container: nn.Module) -> PlacedContainer:
-        return next(placed for placed in self.placed.values() if placed.container is container)
-
-    def squared_norms(self, container: nn.Module) -> Tensor:
-        placed = self._find(container)
-        self._mirror.gradients.on(Event.NEED_GRADS)
-        answers = self.client.ask(dict.fromkeys(placed.hosts, step_request(WorkerServer.squared_norms, placed.name)))
-        squares = torch.zeros(len(placed.members), dtype=torch.float64)
-        for worker, own in answers.items():
-            squares[list(placed.hosts[worker])] = own.cpu()
-        return squares
-
-    def scale_grads(self, container: nn.Module, factors: Tensor) -> None:
-        placed = self._find(container)
-        for worker, held in placed.hosts.items():
-            self.client.queue(worker, step_request(WorkerServer.scale_grads, placed.name, factors[list(held)]))
+        recording.before_replay(self.before_backward)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from orchestrator import recording
 from orchestrator.cluster import ownership
 from orchestrator.cluster.client import WorkerClient
 from orchestrator.cluster.hosted import Key, named_tensors, simple_attributes
@@ -17,10 +18,12 @@ from orchestrator.cluster.ownership import Event, Gradients, Ownership, Weights
 from orchestrator.cluster.placed import PlacedContainer
 from orchestrator.cluster.protocol import request, step_request
 from orchestrator.cluster.server import WorkerServer
+from orchestrator.compat.tensors import without_interception
 from orchestrator.errors import PlacementError
-from orchestrator.storage.intercept import quietly, reporting
+from orchestrator.storage.intercept import reporting
 
 _GRAD = attrgetter("grad")
+_KIND = attrgetter("shape", "dtype", "requires_grad")
 
 
 class Mirror:
@@ -31,6 +34,8 @@ class Mirror:
         self.keys: dict[Tensor, Key] = {}
         self.weights = Ownership(ownership.WEIGHTS, Weights.BOTH, self._fetch_values, self._send_values)
         self.gradients = Ownership(ownership.GRADIENTS, Gradients.NEITHER, self._fetch_grads, self._send_grads)
+        self.version = 0  # counts the changes after which the members would do other operations
+        self._kinds: list[tuple] = []
         self.steps = 0  # of optimisers, in this placement
         self._note_state()
 
@@ -43,13 +48,14 @@ class Mirror:
             for own, tensor in named_tensors(member).items()
         }
         self.keys = {tensor: key for key, tensor in self.tensors.items()}
-        self.weights.state = Weights.BOTH
+        self.weights.state, self._kinds = Weights.BOTH, list(map(_KIND, self.keys))
+        self.version += 1
         self.gradients.state = Gradients.COORDINATOR if self.has_grads() else Gradients.NEITHER
         for tensor in self.keys:
             tensor.__class__ = self._types[type(tensor)]
 
     def fetch_all(self) -> None:
-        with quietly():
+        with without_interception():
             self.gradients.on(Event.USE_GRAD)
             self.weights.on(Event.USE_VALUE)
 
@@ -67,7 +73,7 @@ class Mirror:
 
     def has_grads(self) -> bool:
         """Does any of the coordinator's copies have one?"""
-        with quietly():
+        with without_interception():
             return any(grad is not None for grad in map(_GRAD, self.keys))
 
     def _report_use(self, use: str) -> None:
@@ -77,8 +83,10 @@ class Mirror:
                 'Call backward() and read .grad, or use the "local" placement.'
             )
         event = Event.USE_GRAD if use == "grad" else Event.USE_VALUE
-        self.weights.on(event)
-        self.gradients.on(event)
+        recording.refuse("uses the parameters of placed members in this process, as a stock optimiser does")
+        with recording.paused():
+            self.weights.on(event)
+            self.gradients.on(event)
 
     def _note_state(self) -> None:
         self._client.state_of_model = (
@@ -113,7 +121,9 @@ class Mirror:
 
     def _send_values(self) -> None:
         values: dict[int, dict[Key, Tensor]] = {worker: {} for worker in range(len(self._client))}
-        with quietly():
+        with without_interception():
+            kinds = list(map(_KIND, self.keys))
+            self._kinds, self.version = kinds, self.version + (kinds != self._kinds)
             for key, tensor in self.tensors.items():
                 for worker in self.hosts(key):
                     values[worker][key] = tensor.detach().requires_grad_(tensor.requires_grad)
@@ -138,7 +148,7 @@ class Mirror:
 
     def _add_grads(self, replicas: bool) -> None:
         grads: dict[int, dict[Key, Tensor]] = {}
-        with quietly():
+        with without_interception():
             for key, parameter in self.tensors.items():
                 if parameter.grad is not None and self._placed[key[0]].replica == replicas:
                     for worker in self.hosts(key):

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from torch import Tensor, nn
 
-from orchestrator.analysis.signature import HOOKS
-from orchestrator.analysis.watch import hooked
 from orchestrator.cluster.hosted import named_tensors
+from orchestrator.compat.modules import HOOKS
+from orchestrator.compat.tensors import have_hooks
 from orchestrator.containers.base import Container, containers
 from orchestrator.storage.intercept import settle
 
@@ -25,7 +25,7 @@ def obstacle(model: nn.Module) -> str | None:
     remedy = 'Remove that, or use the "local" placement.'
     for where, member in members:
         module_hooks = any(getattr(module, hooks) for module in member.modules() for hooks in HOOKS)
-        if module_hooks or hooked([*member.parameters()]):
+        if module_hooks or have_hooks([*member.parameters()]):
             return f"There is a hook on {where}, which would run on a worker, out of your sight. {remedy}"
         for name, tensor in named_tensors(member).items():
             settle(tensor)

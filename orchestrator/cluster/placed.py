@@ -21,6 +21,10 @@ class PlacedContainer:
     def __init__(self, name: str, container: Container, hosts: tuple[tuple[int, ...], ...]) -> None:
         self.name, self.container, self.replica = name, container, isinstance(container, Sharded)
         self.hosts = {worker: held for worker, held in enumerate(hosts) if held}
+        self.picks = {worker: _selector(held) for worker, held in self.hosts.items()}  # of axis 0, for its members
+        listed = [i for held in self.hosts.values() for i in held]
+        self.positions = sorted(range(len(listed)), key=listed.__getitem__)  # of each member among the workers'
+        self.in_order = listed == sorted(listed)
         self.members = container.member_list()
         self.look()
 
@@ -58,3 +62,7 @@ class PlacedContainer:
     def _set_flags(self, flags: list[bool]) -> None:
         for module, flag in zip(self._modules, flags):
             vars(module)["training"] = flag
+
+
+def _selector(held: tuple[int, ...]) -> slice | list[int]:
+    return slice(held[0], held[-1] + 1) if held[-1] - held[0] + 1 == len(held) else list(held)

@@ -10,18 +10,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from orchestrator import trees
+from orchestrator import recording, trees
 from orchestrator.call import Call
 from orchestrator.cluster.client import WorkerClient
 from orchestrator.cluster.placed import PlacedContainer
-from orchestrator.cluster.protocol import request, step_request
+from orchestrator.cluster.programs import StepClient
+from orchestrator.cluster.protocol import Request, request, step_request
 from orchestrator.cluster.server import Kind, WorkerServer
 from orchestrator.cluster.shares import Shares
+from orchestrator.compat.autograd import accumulating, backward_id, keeps_graph
+from orchestrator.compat.tensors import without_interception
 from orchestrator.containers.execution import Piece, Unit
 from orchestrator.containers.rows import in_sorted_order, rows_of
 from orchestrator.errors import InputError, PlacementError
-from orchestrator.storage.intercept import quietly
-from orchestrator.storage.stack import accumulating
 
 _calls = itertools.count()
 
@@ -30,6 +31,7 @@ class Owner(Protocol):
     """What keeps the workers' members in step with the coordinator's."""
 
     client: WorkerClient
+    steps: StepClient
     turn: RLock
 
     def holds(self, parameter: Tensor) -> bool: ...
@@ -42,7 +44,6 @@ class Owner(Protocol):
 class RemoteExecution:
     def __init__(self, owner: Owner, placed: PlacedContainer) -> None:
         self.owner, self.client, self._placed, self.hosts = owner, owner.client, placed, placed.hosts
-        self._picks = {worker: _selector(held) for worker, held in self.hosts.items()}
         speeds = {worker: self.client.plan.workers[worker].speed for worker in self.hosts}
         self.shares = Shares(speeds) if placed.replica else None
         self.dropped: list[tuple[int, int]] = []
@@ -54,7 +55,9 @@ class RemoteExecution:
         for worker, held in self.hosts.items():
             args = call.args
             if call.split:
-                args = tuple(a[self._picks[worker]] if isinstance(a, Tensor) else [a[i] for i in held] for a in args)
+                args = tuple(
+                    a[self._placed.picks[worker]] if isinstance(a, Tensor) else [a[i] for i in held] for a in args
+                )
             payloads[worker] = (args, call.kwargs, call.split, separately)
         return [
             Piece([self.hosts[worker][n] for n in own], output, stacked)
@@ -63,13 +66,15 @@ class RemoteExecution:
         ]
 
     def routed(self, members: Sequence[nn.Module], rows: Sequence[Tensor], counts: np.ndarray) -> Any:
-        called = {w: np.array(held) for w, held in self.hosts.items() if counts[self._picks[w]].any()}
+        recording.refuse("calls a placed Routed container, whose workers get varying numbers of rows")
+        called = {w: np.array(held) for w, held in self.hosts.items() if counts[self._placed.picks[w]].any()}
         payloads = {w: (list(rows_of(rows, counts, held)), counts[held].tolist()) for w, held in called.items()}
         output = trees.combine(torch.cat, list(self._exchange("routed", payloads).values()))
         return in_sorted_order(output, np.concatenate(list(called.values())), counts)
 
     def sharded(self, args: Sequence[Any], kwargs: dict, dims: Sequence[int | None], rows: int, out_dim: int) -> Any:
         assert self.shares is not None
+        recording.refuse("calls a placed Sharded container, whose shares of the rows change from step to step")
         sizes = self.shares.divide(rows)
         parts = [[a] * len(sizes) if dim is None else a.split(list(sizes.values()), dim) for a, dim in zip(args, dims)]
         payloads = {worker: (tuple(part[n] for part in parts), kwargs) for n, worker in enumerate(sizes)}
@@ -99,14 +104,14 @@ class RemoteExecution:
         device = next((own[0].device for own in inputs.values() if own), torch.device("cpu"))
         autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
         pending = _Pending(self, list(payloads)) if torch.is_grad_enabled() else None
-        recomputing = torch._C._current_graph_task_id() != -1
+        recomputing = backward_id() != -1
         call = None if pending is None else pending.id
         requests = {
             worker: step_request(WorkerServer.forward, self._placed.name, call, kind, payload, autocast, recomputing)
             for worker, payload in payloads.items()
         }
-        with quietly():
-            outputs = self.client.ask(requests)
+        with without_interception():
+            outputs = self._ask_forward(requests, call)
             self.measure(list(outputs))
             if pending is None:
                 return trees.map_tensors(lambda tensor: tensor.detach().to(device), outputs)
@@ -121,15 +126,24 @@ class RemoteExecution:
             )
         return trees.map_tensors(lambda _: next(attached), outputs)
 
+    def _ask_forward(self, requests: dict[int, Request[Any]], call: int | None) -> dict[int, Any]:
+        if (program := self.owner.steps.program()) is None:
+            return self.owner.steps.ask(requests)
+        program.forwards.add(call)
+        # A recording fixes the outputs' shapes, and only the workers can see whether those depend on values.
+        for worker in requests:
+            self.client.queue(worker, request(WorkerServer.watch_next_forward))
+        outputs = self.owner.steps.ask(requests)
+        for worker, found in self.client.ask(dict.fromkeys(requests, request(WorkerServer.end_watch))).items():
+            if found is not None:
+                recording.refuse(f"has a member on worker {worker} that {found}, in the call")
+        return outputs
+
     def measure(self, workers: Sequence[int]) -> None:
         if self.shares is not None:
             self.shares.measured(
                 {worker: (self.client.spent[worker], self.client.round_trip[worker]) for worker in workers}
             )
-
-
-def _selector(held: Sequence[int]) -> Any:
-    return slice(held[0], held[-1] + 1) if held[-1] - held[0] + 1 == len(held) else list(held)
 
 
 class _Pending:
@@ -147,8 +161,10 @@ class _Pending:
     def backward(self, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
         if torch.is_grad_enabled():
             raise PlacementError('Second derivatives cannot pass through placed members. Use the "local" placement.')
-        execution, keep = self.execution, torch._C._autograd._get_current_graph_task_keep_graph()
+        execution, keep = self.execution, keeps_graph()
         accumulate, remaining = accumulating() and execution.shares is None, iter(grads)
+        if (program := execution.owner.steps.program()) is not None and self.id not in program.forwards:
+            recording.refuse("goes backward through a call of placed members that was made outside it")
         requests = {}
         for worker, size in zip(self.workers, self.sizes):
             own = list(itertools.islice(remaining, size))
@@ -160,9 +176,9 @@ class _Pending:
         if accumulate:
             execution.owner.before_backward()
         if not any(self.devices):
-            execution.client.tell_soon(requests)
+            execution.owner.steps.tell_soon(requests)
             return []
-        answers = execution.client.ask(requests)
+        answers = execution.owner.steps.ask(requests)
         execution.measure(list(answers))
         return [
             None if grad is None else grad.to(device)

@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 
 from orchestrator.cluster.startup import environment, keeping_signals, load_ray, own_code, private_settings
+from orchestrator.compat.ray_jobs import submitted_job
 from orchestrator.errors import PlacementError
 
 _OBJECT_STORE_BYTES = 512 << 20  # steps do not use it, and what does not fit goes to disk
@@ -25,6 +26,7 @@ class Session:
     dashboard: str | None = None
     token_hint: str | None = "ray get-auth-token"  # the command that prints the dashboard's token, if it wants one
     raylet: psutil.Process | None = None  # this node's, where it is known
+    gcs: psutil.Process | None = None  # of a private Ray
 
 
 _current: Session | None = None
@@ -35,9 +37,15 @@ def is_running() -> bool:
     return "ray" in sys.modules and sys.modules["ray"].is_initialized()
 
 
+def dead_process() -> str | None:
+    """One of Ray's own without which this process's calls to Ray neither work nor fail."""
+    session = _current or Session()
+    vital = {"node process (the raylet)": session.raylet, "control store (the GCS)": session.gcs}
+    return next((name for name, process in vital.items() if process is not None and not _alive(process)), None)
+
+
 def node_died() -> bool:
-    """Without its raylet, a process's calls to Ray neither work nor fail."""
-    return _current is not None and _current.raylet is not None and not _alive(_current.raylet)
+    return dead_process() is not None
 
 
 def cluster_address(asked: str | None) -> str | None:
@@ -115,8 +123,9 @@ def _private(cpus: int, gpus: int | None, dashboard: bool) -> Iterator[Session]:
         token = os.environ.get("RAY_AUTH_TOKEN_PATH") if os.environ.get("RAY_AUTH_MODE") == "token" else None
         _list_metrics_ports(Path(token).parent if token else Path.home() / ".ray", stack)
         url = context.dashboard_url
-        raylet = next((process for process in started if _alive(process) and process.name() == "raylet"), None)
-        yield Session(f"http://{url}" if url else None, token and f"cat {token}", raylet)
+        named = {process.name(): process for process in started if _alive(process)}
+        hint = token and f"cat {token}"
+        yield Session(f"http://{url}" if url else None, hint, named.get("raylet"), named.get("gcs_server"))
 
 
 def _list_metrics_ports(folder: Path, stack: ExitStack) -> None:
@@ -179,9 +188,7 @@ def _kill(processes: set[psutil.Process]) -> None:
 
 def _modules_to_ship() -> list[str]:
     """Our own code, after the `py_modules` of a submitted job. What came with the job is on every node already."""
-    from orchestrator.compat import ray_internals
-
-    of_job = (ray_internals.submitted_job().get("runtime_env") or {}).get("py_modules") or []
+    of_job = (submitted_job().get("runtime_env") or {}).get("py_modules") or []
     return [*of_job, *(path for path in own_code() if "runtime_resources" not in Path(path).parts)]
 
 

@@ -3,14 +3,17 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from orchestrator import trees
+from orchestrator.capture.faults import Faults
+from orchestrator.capture.recorder import Recorder
 from orchestrator.cluster import torch_settings
 from orchestrator.cluster.hosted import HostedMembers, Key, named_tensors, simple_attributes
+from orchestrator.compat.tensors import set_grads, version
 from orchestrator.containers.base import containers
 from orchestrator.containers.execution import Unit
 from orchestrator.errors import PlacementError
@@ -18,13 +21,21 @@ from orchestrator.kernels import native
 from orchestrator.optim.clip import Gradients
 from orchestrator.optim.optimizer import Optimizer
 from orchestrator.randomness import RandomState
-from orchestrator.storage.stack import set_grads
 from orchestrator.tracking import hardware
+from orchestrator.transport.frames import Layout
 from orchestrator.transport.packing import unpack
 
 Kind = Literal["each", "routed", "sharded"]
 Span = tuple[str, float, float]  # what was done, when it began, and for how many seconds
 MemberValues = tuple[dict[str, Tensor], list[dict[str, Any]]]  # its tensors, and its modules' simple attributes
+
+
+class ProgramCall(NamedTuple):
+    """One request of a recorded step."""
+
+    body: bytes  # the request without its tensors
+    posted: bool  # does it wait for the coordinator to post them?
+    answer: Layout | None = None  # of the tensors that it sends back, if it answers
 
 
 class WorkerServer:
@@ -37,9 +48,12 @@ class WorkerServer:
         self.scratch: dict[str, Any] = {}  # for requests that are defined elsewhere
         self.spans: list[Span] | None = None
         self.calls: dict[int, tuple[list[Tensor], list[Tensor]]] = {}  # inputs and outputs, until their backward
+        self.programs: dict[int, list[ProgramCall]] = {}
+        self.capturing = False  # is the coordinator in a captured function?
         self.replay_reason: str | None = "The coordinator has not replayed a step."
         self._parameters: dict[Key, Tensor] = {}
         self._replicas: list[Tensor] = []
+        self._watch: Recorder | None = None
 
     def load(self, name: str, packed: bytes, execution: str, cuda_graphs: bool, replica: bool) -> None:
         members = {i: member.to(self.device) for i, member in unpack(packed, self.device).items()}
@@ -75,13 +89,14 @@ class WorkerServer:
     ) -> Any:
         """`payload` has the arguments of `HostedMembers.run_<kind>`. The graph is kept as `call`, if that is given."""
         hosted, inputs = self.hosted[name], trees.tensors(payload)
-        state, versions = RandomState() if recomputing else None, [tensor._version for tensor in inputs]
+        state, versions = RandomState() if recomputing else None, list(map(version, inputs))
         with (
             torch.set_grad_enabled(call is not None),
             torch.autocast(self.device.type, autocast) if autocast else nullcontext(),
+            nullcontext() if self._watch is None else self._watch,
         ):
             output = getattr(hosted, f"run_{kind}")(*payload)
-        if any(tensor._version != version for tensor, version in zip(inputs, versions)):
+        if list(map(version, inputs)) != versions:
             raise PlacementError(
                 "A member edits its input in place, and on a worker nothing else would see the edit. "
                 "Use the out-of-place form, such as nn.ReLU(inplace=False), for its first operation."
@@ -166,10 +181,10 @@ class WorkerServer:
         return Gradients([lists[i] for i in self.hosted[name].numbers], self.hosted[name].stacks())
 
     def squared_norms(self, name: str) -> Tensor:
-        return self._gradients(name).squared_norms()
+        return self._gradients(name).squared_norms(self.device)
 
     def scale_grads(self, name: str, factors: Tensor) -> None:
-        self._gradients(name).scale(factors.cpu())
+        self._gradients(name).scale(factors)
 
     def take_grads(self) -> dict[Key, Tensor]:
         grads = {key: parameter.grad for key, parameter in self._parameters.items() if parameter.grad is not None}
@@ -214,6 +229,23 @@ class WorkerServer:
         """Start or stop noting what is done, and return the notes so far."""
         spans, self.spans = self.spans, [] if on else None
         return spans or []
+
+    def watch_next_forward(self) -> None:
+        self._watch = Recorder(Faults(), {})
+
+    def end_watch(self) -> str | None:
+        """What that forward did that a recording cannot repeat."""
+        watch, self._watch = self._watch, None
+        return None if watch is None else watch.refusal
+
+    def set_capturing(self, capturing: bool) -> None:
+        self.capturing = capturing
+
+    def add_program(self, number: int, calls: list[ProgramCall]) -> None:
+        self.programs[number] = calls
+
+    def drop_program(self, number: int) -> None:
+        del self.programs[number]
 
     def why_not_replaying(self) -> str | None:
         return self.replay_reason

@@ -2,55 +2,115 @@
 
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
+from torch import Tensor
+
+from orchestrator import recording
 from orchestrator.cluster import protocol
 from orchestrator.cluster.protocol import Failure, WireCall
+from orchestrator.cluster.replay import ProgramRunner
 from orchestrator.cluster.server import WorkerServer
+from orchestrator.errors import PlacementError
 from orchestrator.transport.control import Closed
-from orchestrator.transport.link import Link
+from orchestrator.transport.link import Link, Mailbox, Posted
+
+_REPLAY = "a replayed step"
+
+
+class _Abandoned(Exception):
+    """The coordinator has left a replay half-way, because of an exception or Ctrl-C."""
 
 
 class ServingLoop:
     def __init__(self, server: WorkerServer, link: Link) -> None:
         self._server, self._link = server, link
         self._failure: Failure | None = None  # until an answer has reported it, nothing more is carried out
-        self._spent = self._busy = 0.0
+        self._ticket: int | None = None  # that is still to be answered
+        self._began = self._spent = self._busy = 0.0
+        self._runners: dict[int, ProgramRunner] = {}
+        self._program = -1  # that is running
+        self._unexpected: Any = None  # the message that showed a replay to be abandoned
 
     def run(self) -> None:
         """Until the coordinator goes."""
         with suppress(Closed):
             while True:
-                ticket, bulk, calls = self._link.receive(None)
-                result = self._carry_out(calls)
-                if ticket is not None:
-                    self._answer(ticket, result, bulk)
+                message, self._unexpected = self._unexpected or self._link.receive(None), None
+                result, bulk = None, False
+                if isinstance(message, Posted):
+                    self._run_program(message)
+                else:
+                    self._ticket, bulk, calls = message
+                    result = self._carry_out(calls)
+                if self._ticket is not None:
+                    self._send_result(result, bulk)
 
     def _carry_out(self, calls: Sequence[WireCall]) -> Any:
-        result = None
+        result, server = None, self._server
         for call in calls:
-            if self._failure is not None:
-                return None
-            began = time.perf_counter()
+            name = protocol.name_of(call)
+            if self._failure is not None and name not in protocol.ALWAYS:
+                continue
+            self._began = time.perf_counter()
             try:
-                result = protocol.carry_out(self._server, call)
+                with recording.as_captured() if server.capturing else nullcontext():
+                    result = protocol.carry_out(server, call)
             except Exception as error:
-                result, self._failure = None, Failure.of(error, protocol.name_of(call))
-            self._count(protocol.name_of(call), began)
-        return result
+                self._failure = self._failure or Failure.of(error, name)
+            self._count(name)
+        if self._runners:
+            for number in self._runners.keys() - server.programs.keys():
+                self._runners.pop(number).close()
+        return result if self._failure is None else None
 
-    def _count(self, name: str, began: float) -> None:
-        self._spent = time.perf_counter() - began
+    def _count(self, name: str) -> None:
+        now = time.perf_counter()
+        self._spent, self._began = now - self._began, now
         self._busy += self._spent
         if self._server.spans is not None:
             self._server.spans.append((name, time.time() - self._spent, self._spent))
 
-    def _answer(self, ticket: int, result: Any, bulk: bool) -> None:
-        failure, self._failure = self._failure, None
+    def _send_result(self, result: Any, bulk: bool) -> None:
+        ticket, failure, self._ticket, self._failure = self._ticket, self._failure, None, None
         try:
             self._link.send((ticket, failure, result, self._spent, self._busy), bulk)
         except (Closed, TimeoutError):
             raise
         except Exception as error:
             self._link.send((ticket, Failure.of(error, "sending its result"), None, self._spent, self._busy))
+
+    def _run_program(self, posted: Posted) -> None:
+        self._ticket, self._program, position = posted.note
+        if self._failure is not None:
+            return
+        self._began = time.perf_counter()
+        try:
+            if self._program not in self._runners:
+                calls = self._server.programs[self._program]
+                self._runners[self._program] = ProgramRunner(calls, self._server, self._link, self)
+            if position != self._runners[self._program].start:
+                raise PlacementError("A hook or a thread used placed members in the middle of a replayed step.")
+            self._runners[self._program](posted.mailbox)
+        except _Abandoned:
+            return
+        except Closed:
+            raise
+        except Exception as error:
+            self._failure = Failure.of(error, _REPLAY)
+        self._count(_REPLAY)
+
+    def wait_for(self, position: int) -> Mailbox:
+        self._count(_REPLAY)
+        message = self._link.receive(None)
+        if not isinstance(message, Posted) or message.note[1:] != (self._program, position):
+            self._unexpected = message
+            raise _Abandoned
+        self._ticket, self._began = message.note[0], time.perf_counter()
+        return message.mailbox
+
+    def answer(self, mailbox: Mailbox, tensors: Sequence[Tensor]) -> None:
+        self._count(_REPLAY)
+        ticket, self._ticket = self._ticket, None
+        self._link.post(mailbox, tensors, (ticket, self._spent, self._busy))

@@ -20,6 +20,7 @@ from typing import Any
 
 import psutil
 
+from orchestrator.compat.ray_jobs import JOB_CONFIG
 from orchestrator.errors import PlacementError
 
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
@@ -120,7 +121,7 @@ def private_settings() -> Iterator[tuple[Path, Path]]:
             "PYTHONUSERBASE": site.getuserbase(),
             # Inside a submitted job, these would tie the private Ray to that job's cluster and its files.
             "RAY_ADDRESS": None,
-            ray_internals.JOB_CONFIG: None,
+            JOB_CONFIG: None,
         }
         # This process's Ray has read the mode already. Its nodes must agree with it.
         if os.environ.get("RAY_AUTH_MODE", "token").lower() == "token" and ray_internals.has_tokens():

@@ -2,7 +2,6 @@
 
 import atexit
 import json
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from operator import attrgetter
@@ -10,9 +9,8 @@ from typing import Any
 
 import ray
 
+from orchestrator.compat.ray_jobs import submitted_job
 from orchestrator.errors import PlacementError
-
-JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"  # how `ray job submit` tells `ray.init` about the job
 
 
 def _private(path: str) -> Any:
@@ -106,11 +104,6 @@ def has_autoscaler() -> bool:
     first_version = _stored("__autoscaling_status").get("autoscaler_report") or {}
     types = [node.ray_node_type_name for node in nodes] + list(first_version.get("active_nodes", ()))
     return any(name and not name.startswith("node_") and name != "ray.head.default" for name in types)
-
-
-def submitted_job() -> dict[str, Any]:
-    """The `runtime_env` and `metadata` of the job that `ray job submit` is running here, if there is one."""
-    return json.loads(os.environ.get(JOB_CONFIG) or "{}")
 
 
 def entrypoint_resources() -> dict[str, float]:

@@ -56,7 +56,7 @@ class Site(Protocol):
     def copy_state(self, key: int) -> dict[Tensor, dict]:
         """A copy of the state, which stays on the workers."""
 
-    def step(self, key: int, options: list[dict] | None = None) -> None:
+    def step(self, key: int) -> None:
         """Step with the options that the optimiser's groups have now."""
 
     def zero_grad(self, key: int, set_to_none: bool) -> None: ...

@@ -5,6 +5,8 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
+from orchestrator.compat.modules import BatchNorm
+from orchestrator.compat.torch_placement import NAME_TABLES, NormBase, convert_tensors, load_own_state
 from orchestrator.containers.base import EXECUTIONS, Container
 from orchestrator.errors import InputError, one_of
 
@@ -12,8 +14,17 @@ from orchestrator.errors import InputError, one_of
 class Sharded(Container):
     """`cat([module(*piece) for piece in pieces], out_dim)`, one piece per worker. Unplaced, just `module(*args)`.
 
-    `in_dims` is the axis of the rows: one for all arguments or one for each, with None for "send whole".
     The module's parameters keep their own names, with no prefix.
+
+    Args:
+        module: treats each row by itself, and returns tensors with B rows.
+        in_dims: the axis of the B rows: one for all arguments, or one for each, with None for "send whole".
+        out_dim: the axis of the rows in each output.
+
+    Example:
+        >>> sharded = orc.Sharded(nn.Linear(8, 2))
+        >>> sharded(torch.randn(5, 8)).shape
+        torch.Size([5, 2])
     """
 
     module: nn.Module
@@ -33,8 +44,7 @@ class Sharded(Container):
             )
         self.in_dims, self.out_dim, self.execution = in_dims, out_dim, execution
         # Sharing the module's own tables is what leaves out the prefix.
-        tables = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "training")
-        vars(self).update({name: vars(module)[name] for name in tables}, module=module)
+        vars(self).update({name: vars(module)[name] for name in (*NAME_TABLES, "training")}, module=module)
 
     def member_list(self) -> list[nn.Module]:
         return [vars(self)["module"]]
@@ -78,20 +88,20 @@ class Sharded(Container):
         return self
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self.member_list()[0]._apply(fn, recurse)
+        convert_tensors(self.member_list()[0], fn, recurse)
         return self
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self.member_list()[0].state_dict(*args, **kwargs)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self.member_list()[0]._load_from_state_dict(*args, **kwargs)
+        load_own_state(self.member_list()[0], *args, **kwargs)
 
 
 def refuse_batch_statistics(module: nn.Module) -> None:
     for name, layer in module.named_modules():
-        batch_norm = isinstance(layer, nn.modules.batchnorm._BatchNorm)
-        if isinstance(layer, nn.modules.batchnorm._NormBase) and (
+        batch_norm = isinstance(layer, BatchNorm)
+        if isinstance(layer, NormBase) and (
             (layer.training and (batch_norm or layer.track_running_stats))
             or (batch_norm and layer.running_mean is None)
         ):

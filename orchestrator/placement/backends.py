@@ -17,6 +17,8 @@ from torch import Tensor, nn
 
 from orchestrator import trees
 from orchestrator.analysis import equivalence
+from orchestrator.capture.function import capture
+from orchestrator.compat.modules import GLOBAL_HOOKS, HOOKS
 from orchestrator.containers.routed import Routed
 from orchestrator.errors import InputError, OrchestratorError
 
@@ -25,6 +27,7 @@ Runner = Callable[..., Any]
 _SETUP_SECONDS = {"onnx": 5.0, "compile": 60.0}  # typical
 _HOPED_SAVING = 0.4  # of the time that is left; a backend is tried only if that would repay its set-up
 _MARGIN = 0.95
+_FEWEST_TO_RECORD, _RECORDING_CALLS = 10, 5  # batches
 _ONNX_ON_GPU = "CUDAExecutionProvider"
 
 
@@ -119,30 +122,43 @@ def batch_seconds(runner: Runner, example: Sequence[Any]) -> float:
 
 
 class Backend:
-    """Runs batches. With "auto" it starts eager, and tries another way once the work ahead could repay its set-up.
+    """Runs batches. "auto" starts eager, replaying batches of one shape, and tries another way once the work ahead
+    could repay its set-up.
 
     If the number of batches is unknown, as much work is taken to lie ahead as has been done.
     """
 
     def __init__(self, model: nn.Module, name: str, batches: int | None, replay: bool = True) -> None:
         self._model, self._batches, self._asked = model, batches, name
-        self.name, self.recorded = "eager", False
+        self.name = "eager"
         self._runner: Runner = model
+        # A forward hook is there for its side effects, which a replay would skip.
+        hooked = any(GLOBAL_HOOKS) or any(getattr(module, name) for module in model.modules() for name in HOOKS)
+        if name == "auto" and replay and not hooked and (batches is None or batches >= _FEWEST_TO_RECORD):
+            self._runner = capture(lambda *args: model(*args))
         self._untried = dict(_SETUP_SECONDS) if name == "auto" else {}
         if any(isinstance(module, Routed) for module in model.modules()):
             self._untried.pop("onnx", None)  # exported, it would not refuse a bad label
         self._done, self._fastest = 0, float("inf")
         self.notes: list[str] = []
 
+    @property
+    def recorded(self) -> bool:
+        """Was the latest batch a replay?"""
+        return getattr(self._runner, "recorded", False) is True
+
     @torch.no_grad()
     def __call__(self, *args: Any) -> Any:
         if self._asked in _SETUP_SECONDS and not self._done:
             self.name, self._runner = self._asked, _checked(self._asked, self._model, args)
         ahead = self._done if self._batches is None else self._batches - self._done
-        while self._done > 1 and self._untried and ahead * self._fastest * _HOPED_SAVING > min(self._untried.values()):
+        settled = self._done > (1 if self._runner is self._model else _RECORDING_CALLS)
+        while settled and self._untried and ahead * self._fastest * _HOPED_SAVING > min(self._untried.values()):
             self._try(min(self._untried, key=self._untried.__getitem__), args)
         began = time.perf_counter()
         output = self._runner(*args)
+        if self.recorded:  # a bad label must raise before its batch's output is handed on
+            self._runner.flush()  # type: ignore[attr-defined]
         if self._untried:
             synchronise()
             self._fastest = min(self._fastest, time.perf_counter() - began)

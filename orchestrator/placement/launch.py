@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from orchestrator.cluster import runtime
 from orchestrator.cluster.plan import Node, Plan, Slot
+from orchestrator.compat.ray_jobs import submitted_job
 from orchestrator.errors import PlacementError
 from orchestrator.placement import growth, planner, survey
 from orchestrator.placement.options import IN_PROCESS, Placement
@@ -39,6 +40,11 @@ def ray_session(options: Placement, dashboard: bool = True) -> AbstractContextMa
 def has_cluster(options: Placement) -> bool:
     """Is Ray running, or is there a cluster to join?"""
     return runtime.is_running() or runtime.cluster_address(options.address) is not None
+
+
+def is_on_cluster(options: Placement) -> bool:
+    """Like `has_cluster`, but RAY_ADDRESS alone does not count. It may be stale, and short work should not need it."""
+    return runtime.is_running() or (has_cluster(options) and (options.address is not None or bool(submitted_job())))
 
 
 def nodes(part: str = "all", without: Sequence[str] = ()) -> list[Node]:

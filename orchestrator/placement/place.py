@@ -43,9 +43,11 @@ def place(
         **options: `workers`, `fraction`, `execution`, `address`, `require_gpu`, `timeout`, `wait` and `cuda_graphs`.
 
     Example:
-        with orc.place(model, "fractional", fraction=0.25) as plan:
-            print(plan)
-            train(model)
+        >>> model = orc.Ensemble([nn.Linear(8, 2) for _ in range(3)])
+        >>> with orc.place(model, "local") as plan:
+        ...     model(torch.randn(5, 8)).sum().backward()
+        >>> plan.placement
+        'local'
     """
     asked = parse(placement, options)
     if any(container.site is not None for container in containers(model).values()):

@@ -1,6 +1,7 @@
 """`orc.predict`: a frozen model over many batches, in order and in bounded memory."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sized
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from orchestrator import trees
 from orchestrator.analysis import equivalence
+from orchestrator.cluster import runtime
 from orchestrator.containers.base import containers
 from orchestrator.errors import InputError, one_of
 from orchestrator.placement import launch, probe, survey
@@ -37,7 +39,9 @@ def predict(
         **options: those of `orc.place`.
 
     Example:
-        features = torch.cat(list(orc.predict(model, images.split(256))))
+        >>> outputs = orc.predict(nn.Linear(8, 2), torch.randn(100, 8).split(32))
+        >>> torch.cat(list(outputs)).shape
+        torch.Size([100, 2])
     """
     containers(model)
     one_of("backend", backend, BACKENDS)
@@ -125,17 +129,20 @@ def _run(model: nn.Module, batches: Iterable[Any], options: Placement, backend: 
 def _automatic(model: nn.Module, example: Arguments, count: int | None, options: Placement, stack: ExitStack) -> str:
     """Replicas pay only with more devices than one process can use, and enough work to repay their start."""
     own_gpus = len(survey.this_node().gpus)
-    if launch.has_cluster(options):
+
+    def seconds_saved() -> float:
+        each = batch_seconds(lambda *args: _evaluated(model, model, args), example)
+        return math.inf if count is None else count * each / 2
+
+    may_join = count is not None and runtime.cluster_address(options.address) is not None
+    if launch.is_on_cluster(options) or (may_join and seconds_saved() > probe.START_SECONDS):
         stack.enter_context(launch.ray_session(options))
     machine = launch.nodes()
     gpus = sum(len(node.gpus) for node in machine)
-    on_workers = "per_gpu" if gpus or options.require_gpu else "cpu_workers"
-    if not machine[0].cpus or (options.require_gpu and not own_gpus):
-        return on_workers
-    if gpus < 2 and len(machine) == 1:
-        return "local"
-    seconds = batch_seconds(lambda *args: _evaluated(model, model, args), example)
-    return "local" if count is not None and count * seconds / 2 < probe.START_SECONDS else on_workers
+    cannot_run_here = not machine[0].cpus or (options.require_gpu and not own_gpus)
+    if cannot_run_here or ((gpus > 1 or len(machine) > 1) and seconds_saved() > probe.START_SECONDS):
+        return "per_gpu" if gpus or options.require_gpu else "cpu_workers"
+    return "local"
 
 
 def _row_wise(model: nn.Module, example: Arguments) -> bool:

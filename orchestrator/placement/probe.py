@@ -71,7 +71,7 @@ def choose(
         return Choice(replace(options, name="local"), (reason,))
     probe = _Probe(model, options, example, device, say, capture)
     with ExitStack() as ray:
-        if launch.has_cluster(options) and obstacle(model) is None:
+        if launch.is_on_cluster(options) and obstacle(model) is None:
             ray.enter_context(launch.ray_session(options))
         probe.time_here()
         if probe.workers_may_pay(steps):

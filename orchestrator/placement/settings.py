@@ -10,6 +10,7 @@ from torch import nn
 
 from orchestrator.cluster.members import RemoteMembers
 from orchestrator.cluster.plan import Plan
+from orchestrator.compat.torch_placement import convert_tensors
 from orchestrator.containers.base import Container, containers
 from orchestrator.placement.options import Placement
 
@@ -57,4 +58,4 @@ def _move_shared(module: nn.Module, device: torch.device) -> None:
     if not isinstance(module, Container):
         for child in module.children():
             _move_shared(child, device)
-        module._apply(lambda tensor: tensor.to(device), recurse=False)
+        convert_tensors(module, lambda tensor: tensor.to(device), recurse=False)

@@ -9,9 +9,12 @@ import torch
 from torch import nn
 
 from orchestrator import trees
+from orchestrator.capture.function import capture
 from orchestrator.optim.optimizer import optimizer
 
 _WARM_UP, _FEWEST, _MOST = 4, 3, 60  # steps
+_WARM_UP_RECORDED = 12  # the coordinator records first, and then its workers
+_LONG_SECONDS = 0.5
 
 
 def step_seconds(model: nn.Module, example: Sequence[Any], budget: float, recorded: bool = False) -> float:
@@ -29,11 +32,14 @@ def step_seconds(model: nn.Module, example: Sequence[Any], budget: float, record
             adam.step()
 
     gpus = {tensor.device for tensor in trees.tensors(example) if tensor.is_cuda}
+    run, warm_up = (capture(step), _WARM_UP_RECORDED) if recorded else (step, _WARM_UP)
     times: list[float] = []
-    while len(times) < _WARM_UP + _FEWEST or (len(times) < _MOST and sum(times[_WARM_UP:]) < budget):
+    while len(times) < warm_up + _FEWEST or (len(times) < warm_up + _MOST and sum(times[warm_up:]) < budget):
         began = time.perf_counter()
-        step(*example)
+        run(*example)
         for gpu in gpus:
             torch.cuda.synchronize(gpu)
         times.append(time.perf_counter() - began)
-    return statistics.median(times[_WARM_UP:])
+        if len(times) == _WARM_UP and min(times) > _LONG_SECONDS:  # recording saves nothing of such a step
+            run, warm_up = step, _WARM_UP
+    return statistics.median(times[warm_up:])

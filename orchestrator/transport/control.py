@@ -46,9 +46,20 @@ class ControlChannel:
         if self._half_sent:
             raise Closed
         size = sum(map(len, parts))
-        pieces = [_LENGTH.pack(size), *parts]
-        self._half_sent = size > _SMALL
-        for piece in pieces if size > _SMALL else [b"".join(pieces)]:
+        if size > _SMALL:
+            self._send_all(_LENGTH.pack(size), *parts)
+            return
+        whole = b"".join((_LENGTH.pack(size), *parts))
+        try:
+            sent = self._socket.send(whole)
+        except OSError:  # the socket is full or closed, and the general way tells which
+            sent = 0
+        if sent < len(whole):
+            self._send_all(whole[sent:])
+
+    def _send_all(self, *pieces: bytes | memoryview) -> None:
+        self._half_sent = True
+        for piece in pieces:
             left = memoryview(piece)
             while left:
                 try:
@@ -59,7 +70,7 @@ class ControlChannel:
                     raise Closed from error
         self._half_sent = False
 
-    def receive(self, timeout: float | None) -> bytearray:
+    def receive(self, timeout: float | None) -> bytes | bytearray:
         """The next message. Raises Closed, or TimeoutError once nothing has come for `timeout` seconds."""
         unread = self._unread
         while True:
@@ -77,6 +88,8 @@ class ControlChannel:
                 raise Closed from error
             if not chunk:
                 raise Closed
+            if not unread and len(chunk) >= _LENGTH.size and _LENGTH.unpack_from(chunk)[0] == len(chunk) - _LENGTH.size:
+                return chunk[_LENGTH.size :]  # exactly one message, as is usual
             unread += chunk
 
     def is_readable(self) -> bool:

@@ -35,10 +35,13 @@ class Mailbox:
         self.handle = handle  # until the other end has been sent it
         self.last_message = 0
         self.tensors: list[Tensor] = []  # at the receiving end of `post`: what was posted, on the link's device
+        self.fixed: tuple[list[Tensor], int] | None = None  # the views for `post`, whose layout is sent only once
         self._views: dict[Layout, tuple[list[Tensor], int]] = {}
 
-    def views(self, layout: Layout) -> tuple[list[Tensor], int]:
+    def views(self, layout: Layout | None) -> tuple[list[Tensor], int]:
         """The tensors, and their size in bytes."""
+        if layout is None:
+            return self.fixed  # type: ignore[return-value]
         if (found := self._views.get(layout)) is None:
             if len(self._views) == _MOST_LAYOUTS:
                 self._views.clear()
@@ -86,7 +89,11 @@ class Link:
 
     def post(self, mailbox: Mailbox, tensors: Sequence[Tensor], note: tuple[Any, ...]) -> None:
         """Send tensors of the same layout as ever, with a note of built-in values. The last must have been read."""
-        self._fill(mailbox, frames.layout_of(tensors), tensors, note)
+        layout = None
+        if mailbox.fixed is None:
+            layout = frames.layout_of(tensors)
+            mailbox.fixed = mailbox.views(layout)
+        self._fill(mailbox, layout, tensors, note)
 
     def discard(self, mailbox: Mailbox) -> None:
         self._discarded.append(mailbox.number)
@@ -104,7 +111,7 @@ class Link:
         self._pool.append(self.reserve(max(_SMALLEST, size + size // 2)))  # with room for routed rows to vary
         return self._pool[-1]
 
-    def _fill(self, mailbox: Mailbox, layout: Layout, tensors: Sequence[Tensor], content: Any) -> None:
+    def _fill(self, mailbox: Mailbox, layout: Layout | None, tensors: Sequence[Tensor], content: Any) -> None:
         views, size = mailbox.views(layout)
         mailbox.buffer.acquire()
         _copy(views, tensors)
@@ -113,7 +120,9 @@ class Link:
         self._announce(mailbox.number, mailbox.handle, layout, content)
         mailbox.handle = None
 
-    def _announce(self, number: int | None, handle: Any, layout: Layout, content: Any, *bulk: memoryview) -> None:
+    def _announce(
+        self, number: int | None, handle: Any, layout: Layout | None, content: Any, *bulk: memoryview
+    ) -> None:
         self._sent += 1
         head = pickle.dumps((self._sent, self._read, self._discarded, number, handle, layout, content), protocol=5)
         self.control.send(_HEAD_SIZE.pack(len(head)), head, *bulk)
@@ -151,9 +160,9 @@ class Link:
             tensors = [view.to(self.device, copy=True) for view in views]
             mailbox.buffer.release()
             return Encoded(content, tensors)
-        if not mailbox.tensors:
-            mailbox.tensors = [view.to(self.device) for view in views]
-        elif mailbox.buffer.data.device.type != self.device.type:
+        if layout is not None:
+            mailbox.fixed, mailbox.tensors = (views, size), [view.to(self.device) for view in views]
+        elif views and mailbox.tensors[0] is not views[0]:  # the buffer is on another device
             _copy(mailbox.tensors, views)
         return Posted(content, mailbox)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from orchestrator.cluster.members import RemoteMembers
 from orchestrator.cluster.protocol import request
 from orchestrator.cluster.server import WorkerServer
+from orchestrator.compat.torch_placement import mark_stepped
 from orchestrator.jobs.training.batches import Batch
 from orchestrator.jobs.training.step import Step, StepRunner
 from orchestrator.transport.packing import pack, unpack
@@ -38,7 +39,7 @@ class Independent:
         self._remote.send_options(optimizer.key)
         plain = [(indices.numpy(), seed) for indices, seed in batches]
         answers = self._remote.client.ask(dict.fromkeys(self._hosts, request(_steps, optimizer.key, plain)))
-        optimizer._opt_called = True  # else a scheduler warns that it was stepped first
+        mark_stepped(optimizer)
         losses, recorded, reasons = zip(*answers.values())
         self.recorded, self.reason = all(recorded), next(filter(None, reasons), None)
         return torch.cat(losses, 1)[:, self._order]

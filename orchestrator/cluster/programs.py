@@ -1,0 +1,153 @@
+"""A step's requests under `orc.capture`, on the coordinator.
+
+While the coordinator records a step, each worker's requests are noted as its *program*. In a replay no request is made.
+Each exchange is a host call that only puts tensors into fixed buffers, and each worker goes through its program by
+itself, as one recorded function (replay.py). Requests without tensors, such as an optimiser's step, cost nothing here.
+"""
+
+import itertools
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from orchestrator import recording
+from orchestrator.cluster.client import WorkerClient
+from orchestrator.cluster.protocol import Request, request
+from orchestrator.cluster.server import ProgramCall, WorkerServer
+from orchestrator.transport import frames
+from orchestrator.transport.link import Mailbox
+
+R = TypeVar("R")
+Requests = Mapping[int, Request[Any]]
+_numbers = itertools.count()
+
+
+class Program:
+    """What each worker does in one recording. It lives as long as that recording."""
+
+    def __init__(self, client: WorkerClient, ended: list[tuple[int, dict[int, dict[int, Mailbox]]]]) -> None:
+        self.client, self.number = client, next(_numbers)
+        self.calls: dict[int, list[ProgramCall]] = defaultdict(list)  # by worker
+        self.sizes: dict[int, dict[int, int]] = defaultdict(dict)  # by worker and position: the bytes that are sent
+        self.mailboxes: dict[int, dict[int, Mailbox]] = {}  # likewise, from the first replay on
+        self.forwards: set[int | None] = set()  # the ids of the graphs that it makes
+        weakref.finalize(self, ended.append, (self.number, self.mailboxes))
+
+    def install(self) -> None:
+        """Not before the first replay, since most recordings are only compared with the next and then dropped."""
+        if self.mailboxes:
+            return
+        for worker, calls in self.calls.items():
+            link = self.client.links[worker]
+            sizes = self.sizes[worker] or {-1: 0}  # one that is sent no tensors still has to be started
+            self.mailboxes[worker] = {position: link.reserve(size) for position, size in sizes.items()}
+            self.client.queue(worker, request(WorkerServer.add_program, self.number, calls))
+
+    def start_the_rest(self) -> None:
+        for worker, own in self.mailboxes.items():
+            if -1 in own:
+                self.client.post(worker, own[-1], (), (self.number, -1), answered=False)
+
+
+class _Exchange:
+    """A host call. The first time it makes the requests, and after that it posts their tensors."""
+
+    def __init__(self, program: Program, positions: dict[int, int], first: Callable[[], Any], answered: bool) -> None:
+        self._program, self._positions, self._answered = program, positions, answered
+        self._first: Callable[[], Any] | None = first
+
+    def __call__(self, *tensors: list[Tensor]) -> list[Tensor] | None:
+        """`tensors` has a list for each worker. The result has all their answers' tensors in one."""
+        if self._first is not None:
+            first, self._first = self._first, None
+            return first()
+        program, client = self._program, self._program.client
+        tickets = [
+            client.post(worker, program.mailboxes[worker][position], own, (program.number, position), self._answered)
+            for (worker, position), own in zip(self._positions.items(), tensors)
+        ]
+        return [tensor for ticket in tickets for tensor in client.finish(ticket)] if self._answered else None
+
+
+class StepClient:
+    """WorkerClient's ways of making requests, for those that are part of a step and so belong in a recording."""
+
+    def __init__(self, client: WorkerClient) -> None:
+        self._client = client
+        self._ended: list[tuple[int, dict[int, dict[int, Mailbox]]]] = []
+        self._capturing = False
+
+    def program(self) -> Program | None:
+        """Of the recording that is being made."""
+        if (listener := recording.active()) is None:
+            return None
+        if self not in listener.notes:
+            program = listener.notes[self] = Program(self._client, self._ended)
+            recording.before_replay(program.install)
+            recording.after_replay(program.start_the_rest)
+        return listener.notes[self]
+
+    def ask(self, requests: Mapping[int, Request[R]]) -> dict[int, R]:
+        self._prepare()
+        if (program := self.program()) is None:
+            return self._client.ask(requests)
+        answers: dict[int, frames.Encoded] = {}
+
+        def first() -> list[Tensor]:
+            answers.update({worker: frames.encode(own) for worker, own in self._client.ask(requests).items()})
+            return [tensor.detach() for answer in answers.values() for tensor in answer.tensors]
+
+        tensors = iter(self._record(program, requests, first, answered=True))
+        results = {}
+        for worker, answer in answers.items():
+            calls = program.calls[worker]
+            calls[-1] = ProgramCall(calls[-1].body, True, frames.layout_of(answer.tensors))
+            results[worker] = frames.decode(answer.body, list(itertools.islice(tensors, len(answer.tensors))))
+        return results
+
+    def tell_soon(self, requests: Requests) -> None:
+        self._without_answer(requests, self._client.tell_soon)
+
+    def queue(self, requests: Requests) -> None:
+        self._without_answer(requests, self._queue)
+
+    def _queue(self, requests: Requests) -> None:
+        for worker, asked in requests.items():
+            self._client.queue(worker, asked)
+
+    def _without_answer(self, requests: Requests, send: Callable[[Requests], None]) -> None:
+        self._prepare()
+        if (program := self.program()) is None:
+            send(requests)
+        else:
+            self._record(program, requests, lambda: send(requests), answered=False)
+
+    def _record(self, program: Program, requests: Requests, first: Callable[[], Any], answered: bool) -> Any:
+        encoded = {worker: frames.encode(asked.call) for worker, asked in requests.items()}
+        posted = answered or any(own.tensors for own in encoded.values())
+        positions = {}
+        for worker, own in encoded.items():
+            positions[worker] = len(program.calls[worker])
+            program.calls[worker].append(ProgramCall(own.body, posted))
+            if posted:
+                program.sizes[worker][positions[worker]] = frames.size_of(frames.layout_of(own.tensors))
+        if not posted:
+            with recording.paused():
+                return first()
+        exchange = _Exchange(program, positions, first, answered)
+        return recording.host_call(exchange, *(own.tensors for own in encoded.values()))
+
+    def _prepare(self) -> None:
+        client = self._client
+        if recording.capturing() != self._capturing:
+            self._capturing = not self._capturing
+            self._queue(dict.fromkeys(range(len(client)), request(WorkerServer.set_capturing, self._capturing)))
+        while self._ended:
+            number, mailboxes = self._ended.pop()
+            for worker, own in mailboxes.items():
+                client.queue(worker, request(WorkerServer.drop_program, number))
+                for mailbox in own.values():
+                    client.links[worker].discard(mailbox)

@@ -1,0 +1,78 @@
+"""A worker's side of a replayed step: its program of requests, as one captured function. See programs.py."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from torch import Tensor
+
+from orchestrator import recording
+from orchestrator.capture.function import capture
+from orchestrator.cluster import protocol
+from orchestrator.cluster.server import ProgramCall, WorkerServer
+from orchestrator.errors import PlacementError
+from orchestrator.transport import frames
+from orchestrator.transport.link import Link, Mailbox
+
+
+class Coordinator(Protocol):
+    """The coordinator, as a running program meets it."""
+
+    def wait_for(self, position: int) -> Mailbox:
+        """The mailbox with the tensors of the program's call at `position`, once they have come."""
+
+    def answer(self, mailbox: Mailbox, tensors: Sequence[Tensor]) -> None: ...
+
+
+class ProgramRunner:
+    def __init__(self, calls: list[ProgramCall], server: WorkerServer, link: Link, coordinator: Coordinator) -> None:
+        self._calls, self._server, self._link, self._coordinator = calls, server, link, coordinator
+        self.start = next((position for position, call in enumerate(calls) if call.posted), -1)
+        self._inboxes: dict[int, Mailbox] = {}
+        self._outboxes = {
+            position: link.reserve(frames.size_of(call.answer))
+            for position, call in enumerate(calls)
+            if call.answer is not None
+        }
+        self._step = capture(self._run)
+
+    def __call__(self, first: Mailbox) -> None:
+        self._inboxes[self.start] = first
+        self._step()
+        self._server.replay_reason = None if self._step.recorded else self._step.reason or "It is warming up."
+
+    def _run(self) -> None:
+        before = set(self._server.calls)
+        try:
+            for position, call in enumerate(self._calls):
+                if call.posted and position != self.start:
+                    recording.host_call(self._receive, position)
+                # A mailbox's tensors never move, so the recording reads them where they arrive. It keeps copies,
+                # because the next step's may arrive while this step's backward is still running.
+                tensors = [tensor.clone() for tensor in self._inboxes[position].tensors] if call.posted else []
+                result = protocol.carry_out(self._server, frames.decode(call.body, tensors))
+                if call.answer is not None:
+                    recording.host_call(self._answer, position, self._checked(frames.encode(result).tensors, call))
+        finally:
+            for made in set(self._server.calls) - before:
+                self._server.drop(made)
+
+    @staticmethod
+    def _checked(tensors: list[Tensor], call: ProgramCall) -> list[Tensor]:
+        if (layout := frames.layout_of(tensors)) != call.answer:
+            raise PlacementError(
+                f"The members gave {layout} where they gave {call.answer} when the step was recorded, from inputs of "
+                "the same shapes. Do not use orc.capture on this step."
+            )
+        return tensors
+
+    def _receive(self, position: int) -> None:
+        self._inboxes[position] = self._coordinator.wait_for(position)
+
+    def _answer(self, position: int, tensors: list[Tensor]) -> None:
+        for inbox in self._inboxes.values():  # the coordinator fills one again only after an answer
+            inbox.buffer.release()
+        self._coordinator.answer(self._outboxes[position], tensors)
+
+    def close(self) -> None:
+        for outbox in self._outboxes.values():
+            self._link.discard(outbox)
