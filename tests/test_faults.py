@@ -36,9 +36,10 @@ def identical(one, other):
 
 
 def test_every_fault_in_one_run(work, child_env, ray_session):
-    train("calm", *JOB, *PLACED)
+    assert train("calm", *JOB, *PLACED)["recorded"]
+    eager = ["train.capture=false", "train.restarts=6"]  # the faults are in Python that a replay would skip
     Path("faults.json").write_text(json.dumps(FAULTS))
-    with started(script("train", *JOB, *PLACED, *QUIET, "train.restarts=6", "output_dir=out"), child_env) as command:
+    with started(script("train", *JOB, *PLACED, *QUIET, *eager, "output_dir=out"), child_env) as command:
         Path("driver").write_text(str(command.process.pid))
         output = command.wait(-signal.SIGKILL)
         until(lambda: all("agent" in " ".join(p.cmdline()).lower() for p in command.processes()), 30)
@@ -50,6 +51,7 @@ def test_every_fault_in_one_run(work, child_env, ray_session):
     identical("out", "calm")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "placement"), [(signal.SIGINT, PLACED), (signal.SIGTERM, PLACED), (signal.SIGTERM, ["placement=local"])]
 )
@@ -66,6 +68,7 @@ def test_a_signal_to_the_whole_group_ends_in_a_checkpoint(work, child_env, numbe
     assert f"train.py resume={work / 'out'}" in output
 
 
+@pytest.mark.slow
 def test_an_exception_in_a_member_is_shown_and_not_retried(work, child_env):
     with started(script("train", *JOB, *PLACED, *QUIET, "model.broken=true"), child_env) as command:
         output = command.wait(1)
