@@ -13,7 +13,7 @@ from test_planner import equal, machine
 
 import orchestrator as orc
 from orchestrator.cluster import ownership, runtime, torch_settings
-from orchestrator.cluster.ownership import Event, Gradients, Ownership, Weights
+from orchestrator.cluster.ownership import Access, GradientOwner, Ownership, WeightOwner
 from orchestrator.cluster.plan import CUDA_CONTEXT, GB, Gpu, Node
 from orchestrator.compat.torch_placement import settings_mark
 from orchestrator.placement import growth, probe, survey
@@ -176,33 +176,33 @@ def test_auto_survives_running_out_of_gpu_memory_and_frees_it(monkeypatch, no_la
     assert choice.options.name != "local" and "ran out of GPU memory" in choice.reasons[1] and len(freed) == 2
 
 
-@pytest.mark.parametrize("events", list(itertools.product(Event, repeat=2)))
+@pytest.mark.parametrize("events", list(itertools.product(Access, repeat=2)))
 def test_the_ownership_tables_never_leave_a_reader_with_stale_data(events):
     """Against a plain account of who has written what, for every sequence of four events that begins so."""
-    for rest in itertools.product(Event, repeat=2):
+    for rest in itertools.product(Access, repeat=2):
         values, grads = {"here": 0, "there": 0}, {"here": 0, "there": 0}
         weights = Ownership(
             ownership.WEIGHTS,
-            Weights.BOTH,
+            WeightOwner.BOTH,
             lambda v=values: v.update(here=v["there"]),
             lambda v=values: v.update(there=v["here"]),
         )
         gradients = Ownership(
             ownership.GRADIENTS,
-            Gradients.NEITHER,
+            GradientOwner.NEITHER,
             lambda g=grads: g.update(here=sum(g.values()), there=0),
             lambda g=grads: g.update(there=sum(g.values()), here=0),
         )
         for event in (*events, *rest):
             weights.on(event)
             gradients.on(event)
-            side = "here" if event in (Event.USE_VALUE, Event.USE_GRAD) else "there"
-            if event in (Event.COMPUTE, Event.USE_VALUE):
+            side = "here" if event in (Access.USE_VALUE, Access.USE_GRAD) else "there"
+            if event in (Access.COMPUTE, Access.USE_VALUE):
                 assert values[side] == max(values.values())
                 values[side] += 1
-            if event in (Event.USE_GRAD, Event.NEED_GRADS):
+            if event in (Access.USE_GRAD, Access.NEED_GRADS):
                 assert grads[side] == sum(grads.values())
-            if event in (Event.USE_VALUE, Event.USE_GRAD, Event.BACKWARD):
+            if event in (Access.USE_VALUE, Access.USE_GRAD, Access.BACKWARD):
                 grads[side] += 1
 
 

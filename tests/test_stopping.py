@@ -77,6 +77,16 @@ def test_a_closed_stdout_costs_nothing_and_a_hang_up_ends_in_a_checkpoint(work, 
     assert checkpoints.Checkpoints(work / "out", 2).latest(print)["step"] > 0
 
 
+@pytest.mark.slow
+def test_sigterm_between_the_runs_of_a_sweep(work, child_env):
+    sweep = ["-m", "seed=1,2,3,4,5,6", *OWN, "placement=local", "train.epochs=1", "tracking.enabled=false"]
+    with started(script("train", *sweep, "output_dir=out"), child_env) as command:
+        until(Path("out/0/result.json").exists)
+        command.process.terminate()
+        assert "Interrupted" in command.wait(143, seconds=30)
+    assert not Path("out/5").exists()
+
+
 def test_a_signal_that_comes_too_late_for_one_run_stops_the_sweep():
     with pytest.raises(Interrupted) as raised, Signals() as signals:
         signals.deferring = True

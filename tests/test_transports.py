@@ -22,7 +22,7 @@ from orchestrator.cluster.serving import ServingLoop
 from orchestrator.compat import torch_transport
 from orchestrator.errors import PlacementError
 from orchestrator.transport import control, negotiation, shared
-from orchestrator.transport.base import Buffer
+from orchestrator.transport.base import LinkBuffer
 from orchestrator.transport.negotiation import Location, candidates
 from orchestrator.transport.packing import pack, unpack
 
@@ -147,7 +147,7 @@ def raising(*_):
     ("opening", "why"),
     [
         (raising, "invalid device context"),
-        (lambda *_: Buffer(torch.zeros(4096, dtype=torch.uint8)), "other bytes arrived"),
+        (lambda *_: LinkBuffer(torch.zeros(4096, dtype=torch.uint8)), "other bytes arrived"),
         (lambda *_: time.sleep(2), "no result within 0.5 s"),
     ],
 )

@@ -8,7 +8,7 @@ from typing import Any
 import ray
 
 from orchestrator.cluster import runtime
-from orchestrator.cluster.actors import ActorInfo, Coordinator, Fallback, Surroundings, Worker, Workers
+from orchestrator.cluster.actors import ActorInfo, Coordinator, DriverContext, Fallback, Worker, Workers
 from orchestrator.cluster.answers import answer, require_own_node, silent_nodes, unanswered
 from orchestrator.cluster.client import SETUP_SECONDS
 from orchestrator.cluster.inventory import Grant, own_node
@@ -49,7 +49,7 @@ class ActorGroup:
     def start(self) -> None:
         """Start the actors that are missing, and wait until they are ready."""
         roles = [role for role in self._slots if role not in self._actors]
-        surroundings, suffix = Surroundings(own_node()), secrets.token_hex(2)
+        driver, suffix = DriverContext(own_node()), secrets.token_hex(2)
         for role in roles:
             slot = self._slots[role]
             if role == COORDINATOR:
@@ -60,7 +60,7 @@ class ActorGroup:
                 name=f"{role}-{suffix}", max_concurrency=2, **self.reservation.actor_options(role)
             )
             label = f"{role} on {slot}: {hosted}"
-            self._actors[role] = configured.remote(label, slot, surroundings, self.reservation.borrowed_gpu(role))
+            self._actors[role] = configured.remote(label, slot, driver, self.reservation.borrowed_gpu(role))
         for role in roles:
             self.found[role] = answer(self._actors[role].describe.remote(), SETUP_SECONDS, f"{role}, while starting,")
         runtime.note_processes()

@@ -66,7 +66,7 @@ class Fallback(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class DriverContext:
     """What an actor takes over from the process that starts it."""
 
     node: str
@@ -88,28 +88,28 @@ def _operator_libraries() -> dict[str, bytes]:
 class ActorProcess:
     """An actor's process, set up for its slot."""
 
-    def __init__(self, slot: Slot, surroundings: Surroundings, borrowed_gpu: str | None) -> None:
+    def __init__(self, slot: Slot, driver: DriverContext, borrowed_gpu: str | None) -> None:
         """`borrowed_gpu` is the id of a GPU that the caller holds, which Ray therefore cannot assign."""
         if slot.gpu is None or borrowed_gpu is not None:
             os.environ["CUDA_VISIBLE_DEVICES"] = borrowed_gpu or ""  # Ray shows every GPU to an actor that has none
-        os.environ.update(surroundings.variables)
+        os.environ.update(driver.variables)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=lambda: signal.pthread_sigmask(signal.SIG_SETMASK, ()))
         self.node = ray.get_runtime_context().get_node_id()
-        if self.node == surroundings.node:
-            sys.path[:0] = [entry for entry in surroundings.path if entry not in sys.path]
-            os.chdir(surroundings.folder)
-            os.environ.update({"HOME": surroundings.home} if surroundings.home else {})
-        for path, content in surroundings.libraries.items():
+        if self.node == driver.node:
+            sys.path[:0] = [entry for entry in driver.path if entry not in sys.path]
+            os.chdir(driver.folder)
+            os.environ.update({"HOME": driver.home} if driver.home else {})
+        for path, content in driver.libraries.items():
             with tempfile.NamedTemporaryFile(suffix=Path(path).suffix) as copy:
                 Path(copy.name).write_bytes(content)
                 torch.ops.load_library(path if os.path.exists(path) else copy.name)
-        self._slot, self._surroundings = slot, surroundings
+        self._slot, self._surroundings = slot, driver
         self.device, self._gpu = torch.device("cpu"), None
         if slot.gpu is not None and hardware.usable_device().type == "cuda":
             self.device = torch.device("cuda", 0)
             self._gpu = Gpu(*hardware.gpus()[0], exclusive=hardware.admits_one_process(0))
-        torch_settings.apply(surroundings.settings)
+        torch_settings.apply(driver.settings)
         with collector.paused():  # the first optimiser imports a great deal; not within a step's deadline
             torch.optim.SGD([torch.zeros(1)])
             gc.freeze()
@@ -142,9 +142,9 @@ def memory_fraction(slot: Slot, gpu: Gpu) -> float:
 class Worker:
     """Serves on one thread, and answers `describe` on another, which shows that it is not frozen."""
 
-    def __init__(self, label: str, slot: Slot, surroundings: Surroundings, borrowed_gpu: str | None) -> None:
-        self._label, self._process = label, ActorProcess(slot, surroundings, borrowed_gpu)
-        self._listener: control.Listener | None = None
+    def __init__(self, label: str, slot: Slot, driver: DriverContext, borrowed_gpu: str | None) -> None:
+        self._label, self._process = label, ActorProcess(slot, driver, borrowed_gpu)
+        self._listener: control.ControlListener | None = None
         self._idle = threading.Lock()
 
     def __repr__(self) -> str:
@@ -184,8 +184,8 @@ def _own_ip() -> str:
 class Coordinator:
     """Runs a job on one thread, and hands its events to the driver on another."""
 
-    def __init__(self, label: str, slot: Slot, surroundings: Surroundings, borrowed_gpu: str | None) -> None:
-        self._label, self._process = label, ActorProcess(slot, surroundings, borrowed_gpu)
+    def __init__(self, label: str, slot: Slot, driver: DriverContext, borrowed_gpu: str | None) -> None:
+        self._label, self._process = label, ActorProcess(slot, driver, borrowed_gpu)
         self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._stop, self._saving = threading.Event(), False
         self._gauges: dict[str, Gauge] = {}

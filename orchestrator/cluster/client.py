@@ -8,8 +8,8 @@ from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar
 from torch import Tensor
 
 from orchestrator.cluster.plan import Plan
-from orchestrator.cluster.protocol import Reply, Request, WireCall, request
-from orchestrator.cluster.server import Span, WorkerServer
+from orchestrator.cluster.protocol import Reply, WireCall, WorkerRequest, request
+from orchestrator.cluster.server import TraceSpan, WorkerServer
 from orchestrator.errors import ActorLost, OrchestratorError
 from orchestrator.transport.control import Closed
 from orchestrator.transport.link import Link, Mailbox, Posted
@@ -66,7 +66,7 @@ class WorkerClient:
     def start_trace(self) -> None:
         self.run(WorkerServer.trace, True)
 
-    def end_trace(self) -> list[list[Span]]:
+    def end_trace(self) -> list[list[TraceSpan]]:
         """What each worker did since `start_trace`."""
         return [[span for span in spans if span[0] != "trace"] for spans in self.run(WorkerServer.trace, False)]
 
@@ -74,18 +74,18 @@ class WorkerClient:
         """For each worker, why it ran its part of the latest replayed step eagerly, or None if it replayed it."""
         return self.run(WorkerServer.why_not_replaying)
 
-    def queue(self, worker: int, asked: Request[Any]) -> None:
+    def queue(self, worker: int, asked: WorkerRequest[Any]) -> None:
         """Send with the next message, to save a wake-up."""
         self._queued[worker].append(asked.call)
         if len(self._queued[worker]) > _MOST_QUEUED:
             self._send(worker, None, None)
 
-    def tell(self, requests: Mapping[int, Request[Any]]) -> None:
+    def tell(self, requests: Mapping[int, WorkerRequest[Any]]) -> None:
         """Send without waiting. A failure surfaces at that worker's next answer."""
         for worker, asked in requests.items():
             self._send(worker, None, asked)
 
-    def tell_soon(self, requests: Mapping[int, Request[Any]]) -> None:
+    def tell_soon(self, requests: Mapping[int, WorkerRequest[Any]]) -> None:
         """Like `tell`, but a worker whose work is too short to be worth a wake-up hears it with its next message."""
         for worker, asked in requests.items():
             if self.spent[worker] < _SHORT_SECONDS:
@@ -93,7 +93,7 @@ class WorkerClient:
             else:
                 self._send(worker, None, asked)
 
-    def ask(self, requests: Mapping[int, Request[R]], setup: bool = False) -> dict[int, R]:
+    def ask(self, requests: Mapping[int, WorkerRequest[R]], setup: bool = False) -> dict[int, R]:
         """Send to all, then wait for all. `setup` allows the time that loading takes."""
         began = time.perf_counter()
         tickets = [self.begin(worker, asked) for worker, asked in requests.items()]
@@ -110,10 +110,10 @@ class WorkerClient:
             raise failures[0]
         return results
 
-    def ask_all(self, asked: Request[R], setup: bool = False) -> list[R]:
+    def ask_all(self, asked: WorkerRequest[R], setup: bool = False) -> list[R]:
         return list(self.ask(dict.fromkeys(range(len(self)), asked), setup).values())
 
-    def begin(self, worker: int, asked: Request[R]) -> Ticket[R]:
+    def begin(self, worker: int, asked: WorkerRequest[R]) -> Ticket[R]:
         """A worker can have one request under way."""
         number = next(self._tickets)
         self._send(worker, number, asked)
@@ -159,7 +159,7 @@ class WorkerClient:
                 self.spent[worker], self.busy[worker] = reply.spent, reply.busy
                 return reply
 
-    def _send(self, worker: int, ticket: int | None, asked: Request[Any] | None) -> None:
+    def _send(self, worker: int, ticket: int | None, asked: WorkerRequest[Any] | None) -> None:
         if self.lost is not None:
             raise ActorLost(self.lost)
         link, calls = self.links[worker], self._queued[worker]

@@ -14,7 +14,7 @@ from orchestrator.cluster import torch_settings
 from orchestrator.cluster.client import WorkerClient
 from orchestrator.cluster.obstacles import obstacle
 from orchestrator.cluster.optimizers import RemoteOptimizers
-from orchestrator.cluster.ownership import Event
+from orchestrator.cluster.ownership import Access
 from orchestrator.cluster.placed import Change, PlacedContainer
 from orchestrator.cluster.plan import Plan
 from orchestrator.cluster.protocol import request
@@ -103,7 +103,7 @@ class RemoteMembers(RemoteOptimizers):
         self._send_settings()
         if look:
             self._send_changes(placed)
-        self._mirror.weights.on(Event.COMPUTE)
+        self._mirror.weights.on(Access.COMPUTE)
         return self._mirror.version, placed.flags, self._settings_mark
 
     def _change_since(self, placed: PlacedContainer, state: tuple, unchanged: PythonWatch | None) -> str | None:
@@ -140,5 +140,5 @@ class RemoteMembers(RemoteOptimizers):
             self._load()
 
     def before_backward(self) -> None:
-        self._mirror.gradients.on(Event.BACKWARD)
+        self._mirror.gradients.on(Access.BACKWARD)
         recording.before_replay(self.before_backward)

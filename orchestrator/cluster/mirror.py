@@ -14,7 +14,7 @@ from orchestrator import recording
 from orchestrator.cluster import ownership
 from orchestrator.cluster.client import WorkerClient
 from orchestrator.cluster.hosted import Key, named_tensors, simple_attributes
-from orchestrator.cluster.ownership import Event, Gradients, Ownership, Weights
+from orchestrator.cluster.ownership import Access, GradientOwner, Ownership, WeightOwner
 from orchestrator.cluster.placed import PlacedContainer
 from orchestrator.cluster.protocol import request, step_request
 from orchestrator.cluster.server import WorkerServer
@@ -32,8 +32,8 @@ class Mirror:
         self._types = {plain: reporting(plain, self._report_use) for plain in (nn.Parameter, Tensor)}
         self.tensors: dict[Key, Tensor] = {}
         self.keys: dict[Tensor, Key] = {}
-        self.weights = Ownership(ownership.WEIGHTS, Weights.BOTH, self._fetch_values, self._send_values)
-        self.gradients = Ownership(ownership.GRADIENTS, Gradients.NEITHER, self._fetch_grads, self._send_grads)
+        self.weights = Ownership(ownership.WEIGHTS, WeightOwner.BOTH, self._fetch_values, self._send_values)
+        self.gradients = Ownership(ownership.GRADIENTS, GradientOwner.NEITHER, self._fetch_grads, self._send_grads)
         self.version = 0  # counts the changes after which the members would do other operations
         self._kinds: list[tuple] = []
         self.steps = 0  # of optimisers, in this placement
@@ -48,16 +48,16 @@ class Mirror:
             for own, tensor in named_tensors(member).items()
         }
         self.keys = {tensor: key for key, tensor in self.tensors.items()}
-        self.weights.state, self._kinds = Weights.BOTH, list(map(_KIND, self.keys))
+        self.weights.state, self._kinds = WeightOwner.BOTH, list(map(_KIND, self.keys))
         self.version += 1
-        self.gradients.state = Gradients.COORDINATOR if self.has_grads() else Gradients.NEITHER
+        self.gradients.state = GradientOwner.COORDINATOR if self.has_grads() else GradientOwner.NEITHER
         for tensor in self.keys:
             tensor.__class__ = self._types[type(tensor)]
 
     def fetch_all(self) -> None:
         with without_interception():
-            self.gradients.on(Event.USE_GRAD)
-            self.weights.on(Event.USE_VALUE)
+            self.gradients.on(Access.USE_GRAD)
+            self.weights.on(Access.USE_VALUE)
 
     def detach(self) -> None:
         """Make the tensors ordinary again."""
@@ -69,7 +69,7 @@ class Mirror:
         return [worker for worker, held in self._placed[key[0]].hosts.items() if key[1] in held]
 
     def may_have_grads(self) -> bool:
-        return self.gradients.state in (Gradients.COORDINATOR, Gradients.BOTH)
+        return self.gradients.state in (GradientOwner.COORDINATOR, GradientOwner.BOTH)
 
     def has_grads(self) -> bool:
         """Does any of the coordinator's copies have one?"""
@@ -82,7 +82,7 @@ class Mirror:
                 "Gradient hooks, autograd.grad and backward(inputs=...) cannot reach the parameters of placed members. "
                 'Call backward() and read .grad, or use the "local" placement.'
             )
-        event = Event.USE_GRAD if use == "grad" else Event.USE_VALUE
+        event = Access.USE_GRAD if use == "grad" else Access.USE_VALUE
         recording.refuse("uses the parameters of placed members in this process, as a stock optimiser does")
         with recording.paused():
             self.weights.on(event)

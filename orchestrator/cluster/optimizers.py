@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from orchestrator import recording
 from orchestrator.cluster.client import WorkerClient
 from orchestrator.cluster.mirror import Mirror
-from orchestrator.cluster.ownership import Event
+from orchestrator.cluster.ownership import Access
 from orchestrator.cluster.placed import PlacedContainer
 from orchestrator.cluster.programs import StepClient
 from orchestrator.cluster.protocol import request, step_request
@@ -97,7 +97,7 @@ class RemoteOptimizers:
         self._guard_optimizer(key)
         self._refuse_moving_options(key)
         with recording.paused():
-            self._mirror.weights.on(Event.COMPUTE)
+            self._mirror.weights.on(Access.COMPUTE)
             self.send_options(key)
         self._need_grads()
         if self._has_replicas:
@@ -134,7 +134,7 @@ class RemoteOptimizers:
 
     def _need_grads(self) -> None:
         with recording.paused():
-            self._mirror.gradients.on(Event.NEED_GRADS)
+            self._mirror.gradients.on(Access.NEED_GRADS)
 
     def _guard_optimizer(self, key: int) -> None:
         if (listener := recording.active()) is not None and (self, key) not in listener.notes:
@@ -147,7 +147,7 @@ class RemoteOptimizers:
         if self._mirror.may_have_grads() and self._mirror.has_grads():
             return "the gradients of placed members were fetched"
         version = self._mirror.version
-        self._mirror.weights.on(Event.COMPUTE)
+        self._mirror.weights.on(Access.COMPUTE)
         self.send_options(key)
         return None if version == self._mirror.version else "a placed parameter's shape or requires_grad changed"
 

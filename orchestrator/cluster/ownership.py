@@ -9,7 +9,7 @@ from enum import Enum, auto
 from typing import Generic, TypeVar
 
 
-class Event(Enum):
+class Access(Enum):
     COMPUTE = auto()  # the workers are about to run the members, or step them
     BACKWARD = auto()  # gradients are about to appear on the workers
     USE_VALUE = auto()  # the user's code is about to use the coordinator's copy of a tensor
@@ -23,7 +23,7 @@ class Transfer(Enum):
     SEND = auto()
 
 
-class Weights(Enum):
+class WeightOwner(Enum):
     """Whose values are the true ones."""
 
     BOTH = auto()
@@ -31,7 +31,7 @@ class Weights(Enum):
     COORDINATOR = auto()  # any use may have been an edit
 
 
-class Gradients(Enum):
+class GradientOwner(Enum):
     """Who may have some. A parameter's gradient is the sum of both sides'."""
 
     NEITHER = auto()
@@ -42,43 +42,43 @@ class Gradients(Enum):
 
 # A pair that is not listed changes nothing.
 WEIGHTS = {
-    (Weights.BOTH, Event.COMPUTE): (Weights.WORKERS, Transfer.NONE),
-    (Weights.BOTH, Event.USE_VALUE): (Weights.COORDINATOR, Transfer.NONE),
-    (Weights.WORKERS, Event.USE_VALUE): (Weights.COORDINATOR, Transfer.FETCH),
-    (Weights.COORDINATOR, Event.COMPUTE): (Weights.WORKERS, Transfer.SEND),
+    (WeightOwner.BOTH, Access.COMPUTE): (WeightOwner.WORKERS, Transfer.NONE),
+    (WeightOwner.BOTH, Access.USE_VALUE): (WeightOwner.COORDINATOR, Transfer.NONE),
+    (WeightOwner.WORKERS, Access.USE_VALUE): (WeightOwner.COORDINATOR, Transfer.FETCH),
+    (WeightOwner.COORDINATOR, Access.COMPUTE): (WeightOwner.WORKERS, Transfer.SEND),
 }
 # A value that was used may be in a graph, whose backward can leave a gradient with the coordinator at any later time
 # and without notice. So the coordinator, once it may have gradients, always may.
 GRADIENTS = {
-    (Gradients.NEITHER, Event.BACKWARD): (Gradients.WORKERS, Transfer.NONE),
-    (Gradients.NEITHER, Event.USE_VALUE): (Gradients.COORDINATOR, Transfer.NONE),
-    (Gradients.NEITHER, Event.USE_GRAD): (Gradients.COORDINATOR, Transfer.NONE),
-    (Gradients.WORKERS, Event.USE_VALUE): (Gradients.BOTH, Transfer.NONE),
-    (Gradients.WORKERS, Event.USE_GRAD): (Gradients.COORDINATOR, Transfer.FETCH),
-    (Gradients.COORDINATOR, Event.BACKWARD): (Gradients.BOTH, Transfer.NONE),
-    (Gradients.COORDINATOR, Event.NEED_GRADS): (Gradients.BOTH, Transfer.SEND),
-    (Gradients.BOTH, Event.USE_GRAD): (Gradients.COORDINATOR, Transfer.FETCH),
-    (Gradients.BOTH, Event.NEED_GRADS): (Gradients.BOTH, Transfer.SEND),
+    (GradientOwner.NEITHER, Access.BACKWARD): (GradientOwner.WORKERS, Transfer.NONE),
+    (GradientOwner.NEITHER, Access.USE_VALUE): (GradientOwner.COORDINATOR, Transfer.NONE),
+    (GradientOwner.NEITHER, Access.USE_GRAD): (GradientOwner.COORDINATOR, Transfer.NONE),
+    (GradientOwner.WORKERS, Access.USE_VALUE): (GradientOwner.BOTH, Transfer.NONE),
+    (GradientOwner.WORKERS, Access.USE_GRAD): (GradientOwner.COORDINATOR, Transfer.FETCH),
+    (GradientOwner.COORDINATOR, Access.BACKWARD): (GradientOwner.BOTH, Transfer.NONE),
+    (GradientOwner.COORDINATOR, Access.NEED_GRADS): (GradientOwner.BOTH, Transfer.SEND),
+    (GradientOwner.BOTH, Access.USE_GRAD): (GradientOwner.COORDINATOR, Transfer.FETCH),
+    (GradientOwner.BOTH, Access.NEED_GRADS): (GradientOwner.BOTH, Transfer.SEND),
 }
 
-State = TypeVar("State", Weights, Gradients)
+OwnerState = TypeVar("OwnerState", WeightOwner, GradientOwner)
 
 
-class Ownership(Generic[State]):
+class Ownership(Generic[OwnerState]):
     """One of the two machines, with the functions that make its transfers."""
 
     def __init__(
         self,
-        table: Mapping[tuple[State, Event], tuple[State, Transfer]],
-        state: State,
+        table: Mapping[tuple[OwnerState, Access], tuple[OwnerState, Transfer]],
+        state: OwnerState,
         fetch: Callable[[], None],
         send: Callable[[], None],
     ) -> None:
-        self._table: Mapping[tuple[State, Event], tuple[State, Transfer]] = table
-        self.state: State = state
+        self._table: Mapping[tuple[OwnerState, Access], tuple[OwnerState, Transfer]] = table
+        self.state: OwnerState = state
         self._transfers = {Transfer.NONE: lambda: None, Transfer.FETCH: fetch, Transfer.SEND: send}
 
-    def on(self, event: Event) -> None:
+    def on(self, event: Access) -> None:
         """If the transfer raises, the state stays."""
         if (found := self._table.get((self.state, event))) is not None:
             self._transfers[found[1]]()

@@ -15,13 +15,13 @@ from torch import Tensor
 
 from orchestrator import recording
 from orchestrator.cluster.client import WorkerClient
-from orchestrator.cluster.protocol import Request, request
+from orchestrator.cluster.protocol import WorkerRequest, request
 from orchestrator.cluster.server import ProgramCall, WorkerServer
 from orchestrator.transport import frames
 from orchestrator.transport.link import Mailbox
 
 R = TypeVar("R")
-Requests = Mapping[int, Request[Any]]
+Requests = Mapping[int, WorkerRequest[Any]]
 _numbers = itertools.count()
 
 
@@ -90,11 +90,11 @@ class StepClient:
             recording.after_replay(program.start_the_rest)
         return listener.notes[self]
 
-    def ask(self, requests: Mapping[int, Request[R]]) -> dict[int, R]:
+    def ask(self, requests: Mapping[int, WorkerRequest[R]]) -> dict[int, R]:
         self._prepare()
         if (program := self.program()) is None:
             return self._client.ask(requests)
-        answers: dict[int, frames.Encoded] = {}
+        answers: dict[int, frames.EncodedMessage] = {}
 
         def first() -> list[Tensor]:
             answers.update({worker: frames.encode(own) for worker, own in self._client.ask(requests).items()})

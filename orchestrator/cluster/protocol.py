@@ -21,7 +21,7 @@ WireCall = tuple[str | Callable[..., Any], tuple[Any, ...]]  # a method goes by 
 ALWAYS = {"set_training", "set_torch_settings", "set_options", "set_capturing", "add_program", "drop_program", "drop"}
 
 
-class Request(NamedTuple, Generic[R]):
+class WorkerRequest(NamedTuple, Generic[R]):
     """A call that a worker makes, with a result of type R. Make one with `request` or `step_request`."""
 
     call: WireCall
@@ -33,17 +33,17 @@ def _on_the_wire(function: Callable[..., Any], args: tuple[Any, ...]) -> WireCal
     return function.__name__ if is_method else function, args
 
 
-def request(function: Callable[Concatenate[WorkerServer, P], R], *args: P.args, **_: P.kwargs) -> Request[R]:
+def request(function: Callable[Concatenate[WorkerServer, P], R], *args: P.args, **_: P.kwargs) -> WorkerRequest[R]:
     """`function(server, *args)` on a worker: a method of WorkerServer, or any function. Tensors go by the host.
 
     Example: `client.ask_all(request(WorkerServer.units, "members"))`.
     """
-    return Request(_on_the_wire(function, args), True)
+    return WorkerRequest(_on_the_wire(function, args), True)
 
 
-def step_request(function: Callable[Concatenate[WorkerServer, P], R], *args: P.args, **_: P.kwargs) -> Request[R]:
+def step_request(function: Callable[Concatenate[WorkerServer, P], R], *args: P.args, **_: P.kwargs) -> WorkerRequest[R]:
     """A request that is part of a step. Its tensors, and its result's, take the link's transport between devices."""
-    return Request(_on_the_wire(function, args), False)
+    return WorkerRequest(_on_the_wire(function, args), False)
 
 
 def name_of(call: WireCall) -> str:

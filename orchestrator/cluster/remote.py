@@ -15,8 +15,8 @@ from orchestrator.call import Call
 from orchestrator.cluster.client import WorkerClient
 from orchestrator.cluster.placed import PlacedContainer
 from orchestrator.cluster.programs import StepClient
-from orchestrator.cluster.protocol import Request, request, step_request
-from orchestrator.cluster.server import Kind, WorkerServer
+from orchestrator.cluster.protocol import WorkerRequest, request, step_request
+from orchestrator.cluster.server import CallKind, WorkerServer
 from orchestrator.cluster.shares import Shares
 from orchestrator.compat.autograd import accumulating, backward_id, keeps_graph
 from orchestrator.compat.tensors import without_interception
@@ -92,15 +92,15 @@ class RemoteExecution:
         answers = self.client.ask(dict.fromkeys(self.hosts, request(WorkerServer.units, self._placed.name)))
         return [dataclasses.replace(unit, worker=worker) for worker, units in answers.items() for unit in units]
 
-    def _exchange(self, kind: Kind, payloads: dict[int, Any]) -> dict[int, Any]:
+    def _exchange(self, kind: CallKind, payloads: dict[int, Any]) -> dict[int, Any]:
         inputs = {worker: trees.tensors(payload) for worker, payload in payloads.items()}
         for tensor in itertools.chain(*inputs.values()):
             if self.owner.holds(tensor):
                 tensor.detach()  # a member's own weight, passed as an input, must be current
         self.owner.before_computing(self._placed.name)
         while self.dropped:
-            worker, call = self.dropped.pop()
-            self.client.queue(worker, request(WorkerServer.drop, call))
+            worker, dropped = self.dropped.pop()
+            self.client.queue(worker, request(WorkerServer.drop, dropped))
         device = next((own[0].device for own in inputs.values() if own), torch.device("cpu"))
         autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
         pending = _Pending(self, list(payloads)) if torch.is_grad_enabled() else None
@@ -126,7 +126,7 @@ class RemoteExecution:
             )
         return trees.map_tensors(lambda _: next(attached), outputs)
 
-    def _ask_forward(self, requests: dict[int, Request[Any]], call: int | None) -> dict[int, Any]:
+    def _ask_forward(self, requests: dict[int, WorkerRequest[Any]], call: int | None) -> dict[int, Any]:
         if (program := self.owner.steps.program()) is None:
             return self.owner.steps.ask(requests)
         program.forwards.add(call)

@@ -14,7 +14,7 @@ from orchestrator.transport import frames
 from orchestrator.transport.link import Link, Mailbox
 
 
-class Coordinator(Protocol):
+class ProgramPeer(Protocol):
     """The coordinator, as a running program meets it."""
 
     def wait_for(self, position: int) -> Mailbox:
@@ -24,7 +24,7 @@ class Coordinator(Protocol):
 
 
 class ProgramRunner:
-    def __init__(self, calls: list[ProgramCall], server: WorkerServer, link: Link, coordinator: Coordinator) -> None:
+    def __init__(self, calls: list[ProgramCall], server: WorkerServer, link: Link, coordinator: ProgramPeer) -> None:
         self._calls, self._server, self._link, self._coordinator = calls, server, link, coordinator
         self.start = next((position for position, call in enumerate(calls) if call.posted), -1)
         self._inboxes: dict[int, Mailbox] = {}

@@ -22,11 +22,11 @@ from orchestrator.optim.clip import Gradients
 from orchestrator.optim.optimizer import Optimizer
 from orchestrator.randomness import RandomState
 from orchestrator.tracking import hardware
-from orchestrator.transport.frames import Layout
+from orchestrator.transport.frames import TensorLayout
 from orchestrator.transport.packing import unpack
 
-Kind = Literal["each", "routed", "sharded"]
-Span = tuple[str, float, float]  # what was done, when it began, and for how many seconds
+CallKind = Literal["each", "routed", "sharded"]
+TraceSpan = tuple[str, float, float]  # what was done, when it began, and for how many seconds
 MemberValues = tuple[dict[str, Tensor], list[dict[str, Any]]]  # its tensors, and its modules' simple attributes
 
 
@@ -35,7 +35,7 @@ class ProgramCall(NamedTuple):
 
     body: bytes  # the request without its tensors
     posted: bool  # does it wait for the coordinator to post them?
-    answer: Layout | None = None  # of the tensors that it sends back, if it answers
+    answer: TensorLayout | None = None  # of the tensors that it sends back, if it answers
 
 
 class WorkerServer:
@@ -46,7 +46,7 @@ class WorkerServer:
         self.hosted: dict[str, HostedMembers] = {}  # by the container's name
         self.optimizers: dict[int, Optimizer] = {}
         self.scratch: dict[str, Any] = {}  # for requests that are defined elsewhere
-        self.spans: list[Span] | None = None
+        self.spans: list[TraceSpan] | None = None
         self.calls: dict[int, tuple[list[Tensor], list[Tensor]]] = {}  # inputs and outputs, until their backward
         self.programs: dict[int, list[ProgramCall]] = {}
         self.capturing = False  # is the coordinator in a captured function?
@@ -85,7 +85,13 @@ class WorkerServer:
         self.hosted[name].look_again()
 
     def forward(
-        self, name: str, call: int | None, kind: Kind, payload: tuple, autocast: torch.dtype | None, recomputing: bool
+        self,
+        name: str,
+        call: int | None,
+        kind: CallKind,
+        payload: tuple,
+        autocast: torch.dtype | None,
+        recomputing: bool,
     ) -> Any:
         """`payload` has the arguments of `HostedMembers.run_<kind>`. The graph is kept as `call`, if that is given."""
         hosted, inputs = self.hosted[name], trees.tensors(payload)
@@ -225,7 +231,7 @@ class WorkerServer:
     def usage(self) -> dict[str, Any]:
         return hardware.usage(self.device)
 
-    def trace(self, on: bool) -> list[Span]:
+    def trace(self, on: bool) -> list[TraceSpan]:
         """Start or stop noting what is done, and return the notes so far."""
         spans, self.spans = self.spans, [] if on else None
         return spans or []

@@ -15,7 +15,7 @@ from orchestrator.placement.planner import Workload
 from orchestrator.tracking.console import say
 
 
-class Outcome(NamedTuple):
+class SupervisedRun(NamedTuple):
     result: Any  # what the job returned
     restarts: int
     ready_at: float  # the `time.monotonic()` at which the actors were first ready
@@ -33,7 +33,7 @@ def supervise(
     emit: Callable[[Any], None],
     signals: Signals,
     stack: ExitStack,
-) -> Outcome:
+) -> SupervisedRun:
     """Run `job(device, emit, stop, workers)` in the coordinator, and again after each of up to `restarts` lost actors.
 
     The job must continue from its own last checkpoint. `on_plan` gets each new plan before the job does.
@@ -71,7 +71,7 @@ def supervise(
                 )
                 on_plan(actors.plan)
             signals.deferring, ready_at = True, ready_at or time.monotonic()
-            return Outcome(actors.run(job, folder.name, pass_on, signals, options.timeout), used, ready_at)
+            return SupervisedRun(actors.run(job, folder.name, pass_on, signals, options.timeout), used, ready_at)
         except ActorLost as error:
             what = str(error).partition(" The placed members")[0]
             if signals():

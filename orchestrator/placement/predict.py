@@ -19,11 +19,9 @@ from orchestrator.placement import launch, probe, survey
 from orchestrator.placement.backends import BACKENDS, Backend, batch_seconds
 from orchestrator.placement.options import IN_PROCESS, Placement
 from orchestrator.placement.place import parse
-from orchestrator.placement.replicas import replicas
+from orchestrator.placement.replicas import Arguments, replicas
 from orchestrator.placement.settings import applied
 from orchestrator.transport.packing import pack
-
-Arguments = tuple[Any, ...]
 
 
 def predict(

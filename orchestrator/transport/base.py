@@ -15,7 +15,7 @@ class End(NamedTuple):
     timeout: float
 
 
-class Buffer:
+class LinkBuffer:
     """Bytes that go one way. Both ends have an object for it, and `data` never moves.
 
     The sender calls `acquire`, writes to `data`, calls `publish`, and says so on the control channel. The receiver then
@@ -51,10 +51,10 @@ class Transport(Protocol):
     def connect(self, address: Any) -> None:
         """`address` is the other end's."""
 
-    def create(self, size: int) -> tuple[Buffer, Any]:
+    def create(self, size: int) -> tuple[LinkBuffer, Any]:
         """A buffer to send from, and a picklable handle to it."""
 
-    def open(self, handle: Any) -> Buffer:
+    def open(self, handle: Any) -> LinkBuffer:
         """The receiving side of a buffer that the other end has created."""
 
     def close(self) -> None: ...

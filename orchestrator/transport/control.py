@@ -122,7 +122,7 @@ class TcpAddress(NamedTuple):
 Address = str | TcpAddress  # a unix socket's is its path
 
 
-class Listener(Protocol):
+class ControlListener(Protocol):
     """Where one connection can be made."""
 
     @property

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from orchestrator.compat import torch_transport
-from orchestrator.transport.base import Buffer, End
+from orchestrator.transport.base import End, LinkBuffer
 
 
-class _DeviceBuffer(Buffer):
+class _DeviceBuffer(LinkBuffer):
     def __init__(self, data: Tensor, device: torch.device, written: Any, read: Any) -> None:
         self.data, self._device, self._written, self._read = data, device, written, read
 
@@ -38,7 +38,7 @@ class CudaIpc:
     def connect(self, address: Any) -> None:
         pass
 
-    def create(self, size: int) -> tuple[Buffer, Any]:
+    def create(self, size: int) -> tuple[LinkBuffer, Any]:
         data = torch.empty(size, dtype=torch.uint8, device=self._device)
         events = [torch.cuda.Event(interprocess=True) for _ in range(2)]
         for event in events:
@@ -46,7 +46,7 @@ class CudaIpc:
         handle = torch_transport.export_cuda_tensor(data), [event.ipc_handle() for event in events]
         return _DeviceBuffer(data, self._device, *events), handle
 
-    def open(self, handle: Any) -> Buffer:
+    def open(self, handle: Any) -> LinkBuffer:
         exported, event_handles = handle
         events = [torch.cuda.Event.from_ipc_handle(self._device, own) for own in event_handles]
         return _DeviceBuffer(torch_transport.import_cuda_tensor(exported, self._device), self._device, *events)

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from orchestrator.compat import torch_transport
-from orchestrator.transport.base import Buffer, End
+from orchestrator.transport.base import End, LinkBuffer
 from orchestrator.transport.control import Closed
 
 
@@ -30,7 +30,7 @@ class _Pair:
             server = socket.create_server((end.ip, 0), family=socket.AF_INET6 if ":" in end.ip else socket.AF_INET)
             self.address = end.ip, server.getsockname()[1]
             self._store = dist.TCPStore(
-                *self.address, is_master=True, wait_for_workers=False, master_listen_fd=server.detach()
+                end.ip, self.address[1], is_master=True, wait_for_workers=False, master_listen_fd=server.detach()
             )
 
     def _join(self, store: Any) -> Any:
@@ -41,7 +41,8 @@ class _Pair:
 
     def connect(self, address: Any) -> None:
         if self._store is None:
-            self._store = dist.TCPStore(*address, is_master=False, timeout=timedelta(seconds=self._end.timeout))
+            ip, port = address
+            self._store = dist.TCPStore(ip, port, is_master=False, timeout=timedelta(seconds=self._end.timeout))
         self._group = self._join(self._store)
         # NCCL's first transfer in each direction blocks until the other end takes part. Later ones do not.
         greeting = torch.zeros(1, dtype=torch.uint8, device=self._device)
@@ -72,14 +73,14 @@ class _Pair:
             late = time.monotonic() - began >= 0.99 * self._end.timeout
             raise (TimeoutError if late else Closed)(str(error)) from error
 
-    def create(self, size: int) -> tuple[Buffer, Any]:
+    def create(self, size: int) -> tuple[LinkBuffer, Any]:
         return self.open(size), size
 
-    def open(self, handle: Any) -> Buffer:
+    def open(self, handle: Any) -> LinkBuffer:
         return _CopiedBuffer(torch.empty(handle, dtype=torch.uint8, device=self._device), self)
 
 
-class _CopiedBuffer(Buffer):
+class _CopiedBuffer(LinkBuffer):
     def __init__(self, data: Tensor, pair: _Pair) -> None:
         self.data, self._pair = data, pair
         self._sending: Any = None

@@ -17,10 +17,10 @@ _NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in vars(torch).valu
 _DTYPES = {name: dtype for dtype, name in _NAMES.items()}
 _decoding = threading.local()
 
-Layout = tuple[tuple[str, tuple[int, ...]], ...]  # each tensor's dtype and shape
+TensorLayout = tuple[tuple[str, tuple[int, ...]], ...]  # each tensor's dtype and shape
 
 
-class Encoded(NamedTuple):
+class EncodedMessage(NamedTuple):
     """A message. `body` is its pickle, in which each tensor is only its position in `tensors`."""
 
     body: bytes
@@ -63,15 +63,15 @@ class _GeneralPickler(CodePickler):
         return super().reducer_override(value)
 
 
-def _encode_with(kind: type[_StepPickler | _GeneralPickler], message: Any) -> Encoded:
+def _encode_with(kind: type[_StepPickler | _GeneralPickler], message: Any) -> EncodedMessage:
     body = io.BytesIO()
     pickler = kind(body, protocol=5)
     pickler.tensors = []
     pickler.dump(message)
-    return Encoded(body.getvalue(), pickler.tensors)
+    return EncodedMessage(body.getvalue(), pickler.tensors)
 
 
-def encode(message: Any) -> Encoded:
+def encode(message: Any) -> EncodedMessage:
     try:
         return _encode_with(_StepPickler, message)
     except _Unusual:
@@ -87,7 +87,7 @@ def decode(body: bytes, tensors: Sequence[Tensor]) -> Any:
         _decoding.tensors = ()
 
 
-def layout_of(tensors: Sequence[Tensor]) -> Layout:
+def layout_of(tensors: Sequence[Tensor]) -> TensorLayout:
     return tuple([(_NAMES[tensor.dtype], tuple(tensor.shape)) for tensor in tensors])
 
 
@@ -95,12 +95,12 @@ def _aligned(size: int) -> int:
     return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
-def size_of(layout: Layout) -> int:
+def size_of(layout: TensorLayout) -> int:
     """In bytes."""
     return sum(_aligned(math.prod(shape) * _DTYPES[name].itemsize) for name, shape in layout)
 
 
-def views(data: Tensor, layout: Layout) -> list[Tensor]:
+def views(data: Tensor, layout: TensorLayout) -> list[Tensor]:
     """The tensors of `layout`, as views of the bytes in `data`."""
     found, offset = [], 0
     for name, shape in layout:

@@ -17,9 +17,9 @@ import torch
 from torch import Tensor
 
 from orchestrator.transport import frames
-from orchestrator.transport.base import Buffer, Transport
+from orchestrator.transport.base import LinkBuffer, Transport
 from orchestrator.transport.control import ControlChannel
-from orchestrator.transport.frames import Encoded, Layout
+from orchestrator.transport.frames import EncodedMessage, TensorLayout
 
 _SMALLEST = 1 << 18
 _MOST_LAYOUTS = 8  # whose views a buffer remembers
@@ -30,15 +30,15 @@ _BULK = -1  # in place of a buffer's number
 class Mailbox:
     """One of a link's buffers, as tensors."""
 
-    def __init__(self, number: int, buffer: Buffer, handle: Any = None) -> None:
+    def __init__(self, number: int, buffer: LinkBuffer, handle: Any = None) -> None:
         self.number, self.buffer = number, buffer
         self.handle = handle  # until the other end has been sent it
         self.last_message = 0
         self.tensors: list[Tensor] = []  # at the receiving end of `post`: what was posted, on the link's device
         self.fixed: tuple[list[Tensor], int] | None = None  # the views for `post`, whose layout is sent only once
-        self._views: dict[Layout, tuple[list[Tensor], int]] = {}
+        self._views: dict[TensorLayout, tuple[list[Tensor], int]] = {}
 
-    def views(self, layout: Layout | None) -> tuple[list[Tensor], int]:
+    def views(self, layout: TensorLayout | None) -> tuple[list[Tensor], int]:
         """The tensors, and their size in bytes."""
         if layout is None:
             return self.fixed  # type: ignore[return-value]
@@ -71,7 +71,7 @@ class Link:
         """Does not wait for the other end, unless the control channel is full. Raises Closed or TimeoutError."""
         self.send_encoded(frames.encode(message), bulk)
 
-    def send_encoded(self, message: Encoded, bulk: bool = False) -> None:
+    def send_encoded(self, message: EncodedMessage, bulk: bool = False) -> None:
         layout = frames.layout_of(message.tensors)
         if not layout:
             self._announce(None, None, layout, message.body)
@@ -99,7 +99,7 @@ class Link:
         self._discarded.append(mailbox.number)
         self._retired.append(mailbox)
 
-    def _free_mailbox(self, layout: Layout) -> Mailbox:
+    def _free_mailbox(self, layout: TensorLayout) -> Mailbox:
         size = frames.size_of(layout)
         free = [mailbox for mailbox in self._pool if mailbox.last_message <= self._read_by_peer]
         for mailbox in free:
@@ -111,7 +111,7 @@ class Link:
         self._pool.append(self.reserve(max(_SMALLEST, size + size // 2)))  # with room for routed rows to vary
         return self._pool[-1]
 
-    def _fill(self, mailbox: Mailbox, layout: Layout | None, tensors: Sequence[Tensor], content: Any) -> None:
+    def _fill(self, mailbox: Mailbox, layout: TensorLayout | None, tensors: Sequence[Tensor], content: Any) -> None:
         views, size = mailbox.views(layout)
         mailbox.buffer.acquire()
         _copy(views, tensors)
@@ -121,7 +121,7 @@ class Link:
         mailbox.handle = None
 
     def _announce(
-        self, number: int | None, handle: Any, layout: Layout | None, content: Any, *bulk: memoryview
+        self, number: int | None, handle: Any, layout: TensorLayout | None, content: Any, *bulk: memoryview
     ) -> None:
         self._sent += 1
         head = pickle.dumps((self._sent, self._read, self._discarded, number, handle, layout, content), protocol=5)
@@ -131,9 +131,9 @@ class Link:
     def receive(self, timeout: float | None) -> Any:
         """The next message, or a `Posted`. Raises Closed or TimeoutError."""
         found = self.receive_encoded(timeout)
-        return frames.decode(*found) if isinstance(found, Encoded) else found
+        return frames.decode(*found) if isinstance(found, EncodedMessage) else found
 
-    def receive_encoded(self, timeout: float | None) -> Encoded | Posted:
+    def receive_encoded(self, timeout: float | None) -> EncodedMessage | Posted:
         raw = self.control.receive(timeout)
         end = _HEAD_SIZE.size + _HEAD_SIZE.unpack_from(raw)[0]
         head = pickle.loads(memoryview(raw)[_HEAD_SIZE.size : end])
@@ -143,12 +143,12 @@ class Link:
         if self._retired:
             self._drop_retired()
         if number is None:
-            return Encoded(content, [])
+            return EncodedMessage(content, [])
         if number == _BULK:
             data = torch.empty(len(raw) - end, dtype=torch.uint8, device="cpu")
             data.numpy().data[:] = memoryview(raw)[end:]
             del raw
-            return Encoded(content, [view.clone() for view in frames.views(data, layout)])
+            return EncodedMessage(content, [view.clone() for view in frames.views(data, layout)])
         if handle is not None:
             with torch.inference_mode(False):
                 self._incoming[number] = Mailbox(number, self.transport.open(handle))
@@ -159,7 +159,7 @@ class Link:
             # Copies, because a later message may overwrite the buffer before these tensors' backward.
             tensors = [view.to(self.device, copy=True) for view in views]
             mailbox.buffer.release()
-            return Encoded(content, tensors)
+            return EncodedMessage(content, tensors)
         if layout is not None:
             mailbox.fixed, mailbox.tensors = (views, size), [view.to(self.device) for view in views]
         elif views and mailbox.tensors[0] is not views[0]:  # the buffer is on another device

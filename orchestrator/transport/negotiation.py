@@ -10,7 +10,7 @@ import torch
 
 from orchestrator.errors import PlacementError
 from orchestrator.transport import shared
-from orchestrator.transport.base import Buffer, End, Transport
+from orchestrator.transport.base import End, LinkBuffer, Transport
 from orchestrator.transport.control import ControlChannel
 from orchestrator.transport.cuda_ipc import CudaIpc
 from orchestrator.transport.distributed import Gloo, Nccl
@@ -48,7 +48,7 @@ class _CheckFailed(Exception):
 
 def negotiate(control: ControlChannel, names: Sequence[str], end: End) -> tuple[Transport, list[str]]:
     """The first of `names` that works, and why each one before it did not. Both ends call this with the same names."""
-    failures = []
+    failures: list[str] = []
     for name in names:
         check = _Check(control, end)
         try:
@@ -66,7 +66,7 @@ class _Check:
     def __init__(self, control: ControlChannel, end: End) -> None:
         self._control, self._end = control, end
         self.transport: Any = None
-        self._outgoing: Buffer
+        self._outgoing: LinkBuffer
 
     def run(self, kind: Callable[[End], Transport]) -> Transport:
         address = self._together(self._make, kind)

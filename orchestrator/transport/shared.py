@@ -10,15 +10,15 @@ from typing import Any
 
 import torch
 
-from orchestrator.transport.base import Buffer, End
+from orchestrator.transport.base import End, LinkBuffer
 
 
 def available() -> bool:
     return hasattr(os, "memfd_create")
 
 
-def _mapped(descriptor: int) -> Buffer:
-    return Buffer(torch.frombuffer(mmap.mmap(descriptor, 0), dtype=torch.uint8))
+def _mapped(descriptor: int) -> LinkBuffer:
+    return LinkBuffer(torch.frombuffer(mmap.mmap(descriptor, 0), dtype=torch.uint8))
 
 
 class SharedMemory:
@@ -30,14 +30,14 @@ class SharedMemory:
     def connect(self, address: Any) -> None:
         pass
 
-    def create(self, size: int) -> tuple[Buffer, Any]:
+    def create(self, size: int) -> tuple[LinkBuffer, Any]:
         descriptor = os.memfd_create("orchestrator")
         os.ftruncate(descriptor, size)
         buffer = _mapped(descriptor)
         weakref.finalize(buffer, os.close, descriptor)
         return buffer, f"/proc/{os.getpid()}/fd/{descriptor}"  # which only this user can open
 
-    def open(self, handle: Any) -> Buffer:
+    def open(self, handle: Any) -> LinkBuffer:
         # In another PID namespace, that path is some other process's file.
         if not os.readlink(handle).startswith("/memfd:orchestrator"):
             raise OSError(f"{handle} is not the other process's memory")
