@@ -27,7 +27,11 @@ def table(results: dict[str, Any]) -> None:
     rows = {name: result for name, result in results.items() if name in WORKLOADS}
     columns = list(dict.fromkeys(who for result in rows.values() for who in result["speed_up"] if who != "loop"))
     if rows:
-        print("| workload | loop, ms | floors |", " | ".join(columns), "| recording |\n" + "|---" * (len(columns) + 4) + "|")
+        print(
+            "| workload | loop, ms | floors |",
+            " | ".join(columns),
+            "| recording |\n" + "|---" * (len(columns) + 4) + "|",
+        )
     for name, result in rows.items():
         cells = [f"{result['speed_up'][who]:.3g}" if who in result["speed_up"] else "" for who in columns]
         floors = ", ".join(f"{floor:g}" for floor in result["floors"].values())
@@ -43,7 +47,12 @@ def chart(results: dict[str, Any], path: Path) -> None:
     for who, marker in zip(["recorded", "eager", *peers.PEERS], "o*sD^vPX<>"):
         points = [(row[who], name) for name, row in rows.items() if who in row]
         if points:
-            axes.scatter(*zip(*points), label=f"ours, {who}" if who in ("recorded", "eager") else who, marker=marker, s=90 if who in ("recorded", "eager") else 30)
+            axes.scatter(
+                *zip(*points),
+                label=f"ours, {who}" if who in ("recorded", "eager") else who,
+                marker=marker,
+                s=90 if who in ("recorded", "eager") else 30,
+            )
     axes.set_xticks([1, 2, 5, 10, 20, 50, 100], ["1x", "2x", "5x", "10x", "20x", "50x", "100x"])
     axes.invert_yaxis()
     axes.grid(alpha=0.3)
@@ -97,7 +106,10 @@ def main() -> int:
             continue
         results[name] = result = training.run(name, device, given.peers, with_ray=not given.gpu)
         show(name, {"loop ms": result["ms"]["loop"]} | {k: v for k, v in result["speed_up"].items() if k != "loop"})
-        show("  warm-up s", result["warm_up_seconds"] | {"(our GFLOP/s)": result["gflops"], "recording": result["recording"]})
+        show(
+            "  warm-up s",
+            result["warm_up_seconds"] | {"(our GFLOP/s)": result["gflops"], "recording": result["recording"]},
+        )
         missed += [f"{name} ({who})" for who, floor in result["floors"].items() if result["speed_up"][who] < floor]
     table(results)
     if given.output:

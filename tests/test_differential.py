@@ -150,7 +150,9 @@ def call_a_slice(w, rng):
 
 def functional(w, rng):
     lent = {name: nn.Parameter(p.detach() * 0.5) for name, p in w.model.named_parameters()}
-    return torch.autograd.grad(score(torch.func.functional_call(w.model, lent, batch(w))), [*lent.values()], None, allow_unused=True)
+    return torch.autograd.grad(
+        score(torch.func.functional_call(w.model, lent, batch(w))), [*lent.values()], None, allow_unused=True
+    )
 
 
 def edit(w, rng):

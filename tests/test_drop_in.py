@@ -35,7 +35,9 @@ def as_in_the_loop(scenario):
     found = []
     for execution, optimizer in (("auto", orc.optimizer), ("loop", stock)):
         torch.manual_seed(0)
-        found.append(scenario(lambda members, how=execution, **more: orc.Ensemble(members, execution=how, **more), optimizer))
+        found.append(
+            scenario(lambda members, how=execution, **more: orc.Ensemble(members, execution=how, **more), optimizer)
+        )
     assert_close(*found, **TIGHT)
 
 
@@ -305,7 +307,9 @@ def test_members_of_different_widths_fuse_and_padding_never_shows(kind, activati
     model = kind([unlike(i, activation) for i in range(6)], execution="fused")
     twin = looped(model)
     rows = {orc.Ensemble: (5,), orc.Split: (6, 5), orc.Routed: (9,)}[kind]
-    ours, theirs = train_both(model, twin, lambda: (rand(*rows, 4, grad=True), ids(9, high=6))[: 1 + (kind is orc.Routed)], 8, look=False)
+    ours, theirs = train_both(
+        model, twin, lambda: (rand(*rows, 4, grad=True), ids(9, high=6))[: 1 + (kind is orc.Routed)], 8, look=False
+    )
     assert [unit.members for unit in units(model)] == [tuple(range(6))]
     assert_close(orc.clip_grad_norm_(model, 0.1), nn.utils.clip_grad_norm_(twin.parameters(), 0.1), **TIGHT)
     assert_close((grads(model), ours.state_dict()["state"]), (grads(twin), theirs.state_dict()["state"]), **TIGHT)
@@ -323,7 +327,9 @@ def test_an_infinite_input_makes_no_nan_of_the_padding(kernel):
 def test_each_member_drops_at_its_own_rate(last, kind, kernel):
     rates = [0.0, 0.005, 0.3, 0.8, 1.0][:: 2 if kind is orc.Routed else 1]
     model = kind([nn.Sequential(nn.Linear(1, 300), last(), nn.Dropout(p)) for p in rates], execution="fused")
-    args = (torch.ones(200 * len(rates), 1), torch.arange(len(rates)).repeat_interleave(200))[: 1 + (kind is orc.Routed)]
+    args = (torch.ones(200 * len(rates), 1), torch.arange(len(rates)).repeat_interleave(200))[
+        : 1 + (kind is orc.Routed)
+    ]
     y, whole = model(*args).view(len(rates), -1), model.eval()(*args).view(len(rates), -1)
     assert len(units(model)) == 1 and is_fused(model)
     assert (y == 0).float().mean(1).tolist() == pytest.approx(rates, abs=0.01)
@@ -367,7 +373,10 @@ def test_auto_leaves_a_few_lstms_to_torchs_kernel():
 
 def test_many_members_load_and_report_as_a_module_list_does():
     model, plain = (kind([nn.BatchNorm1d(2) for _ in range(70)]) for kind in (orc.Ensemble, nn.ModuleList))
-    state = {f"0.{name}": value + len(name) for name, value in plain.state_dict().items()} | {"0.70.bias": X, "0.3.x": X}
+    state = {f"0.{name}": value + len(name) for name, value in plain.state_dict().items()} | {
+        "0.70.bias": X,
+        "0.3.x": X,
+    }
     del state["0.11.weight"]
     assert len({str(nn.Sequential(net).load_state_dict(state, strict=False)) for net in (model, plain)}) == 1
     same_state(model, plain)
@@ -382,7 +391,9 @@ def test_a_hook_on_one_of_many_members_is_noticed():
 
 
 @pytest.mark.parametrize("frozen", [False, True])
-@pytest.mark.parametrize("member", [lambda i: mlp(), unlike, lambda i: nn.Sequential(mlp(), nn.BatchNorm1d(3).double())])
+@pytest.mark.parametrize(
+    "member", [lambda i: mlp(), unlike, lambda i: nn.Sequential(mlp(), nn.BatchNorm1d(3).double())]
+)
 def test_lerp(member, frozen):
     source, target = (nn.Sequential(orc.Ensemble([*map(member, range(4)), mlp(4, 3)]), mlp(3, 2)) for _ in range(2))
     twin = looped(target.requires_grad_(not frozen))

@@ -90,7 +90,11 @@ def test_random_members_over_changing_labels(seed, recorded, device):
     rng = random.Random(seed)
     names = rng.sample(list(ROW_WISE), 2) + rng.sample(list(MIXING), seed % 3 == 0)
     rng.shuffle(names)
-    size, rows, kind = rng.randint(2, 9), rng.randint(1, 24), rng.choice(["integer", "integer", "multi_hot", "weighted"])
+    size, rows, kind = (
+        rng.randint(2, 9),
+        rng.randint(1, 24),
+        rng.choice(["integer", "integer", "multi_hot", "weighted"]),
+    )
     members = [nn.Sequential(*((ROW_WISE | MIXING)[name]() for name in names)).double() for _ in range(size)]
     model = Headed(orc.Routed(members, overlap=rng.choice(["sum", "mean", "last"]), execution="fused"), 6)
     twin, ours, theirs = pair(model, device, optim.AdamW)

@@ -59,6 +59,12 @@ def test_a_state_too_large_for_a_header_is_saved(work):
     assert_close(tensor_files.load(work / "state"), state)
 
 
+def test_a_run_folder_that_ray_will_delete_gets_a_warning(work, capsys):
+    for name, warned in (("kept", False), ("runtime_resources/working_dir_files/out", True)):
+        train(name, *JOB, "train.epochs=1", "data.test_fraction=0")
+        assert ("Set output_dir" in capsys.readouterr().out) == warned
+
+
 @pytest.mark.slow
 def test_extra_state_and_unusual_buffers_are_saved_resumed_and_readable(work, capsys):
     before = os.umask(0o027)

@@ -86,7 +86,11 @@ class TableWatch:
 
 def _is_leaf_layer(module: nn.Module) -> bool:
     """Is it one of torch's own, whose forward would ignore a new layer, parameter or buffer?"""
-    return type(module).__module__ in ("torch.nn.modules.linear", "torch.nn.modules.activation", "torch.nn.modules.dropout")
+    return type(module).__module__ in (
+        "torch.nn.modules.linear",
+        "torch.nn.modules.activation",
+        "torch.nn.modules.dropout",
+    )
 
 
 def _same_items(table: dict, copy: dict) -> bool:

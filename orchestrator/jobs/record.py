@@ -40,6 +40,8 @@ class Record:
         self._sink: MlflowSink | None = None
         self._known_run, self._sent_earlier = stored.get("mlflow_run_id"), stored.pop("mlflow_complete", False)
         self._store()
+        if "runtime_resources" in folder.parts:
+            console.say("Warning: Ray deletes a job's working directory, and this run folder with it. Set output_dir.")
         if config.tracking.enabled:
             options, name = config.tracking, run_name(config, "search" in stored)
             self._sink = MlflowSink(options.uri, options.experiment, name, self._known_run, console.say)

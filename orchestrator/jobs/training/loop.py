@@ -28,7 +28,7 @@ from orchestrator.jobs.training.tallies import counting, empty_tallies
 from orchestrator.randomness import RandomState
 from orchestrator.tracking.events import Event, Progress
 
-_WARM_UP_STEPS = 5
+_WARM_UP_STEPS, _WARM_UP_ON_WORKERS = 5, 9  # workers record during the coordinator's first replays
 _INDEPENDENT_SECONDS = 0.5  # between exchanges, so that a stop is not kept waiting
 
 
@@ -67,6 +67,7 @@ class Loop:
             self._runner = Independent(site, step)
         else:
             self._runner = StepRunner(step, model, setup.optimizer, setup.device)
+        self._warm_up = _WARM_UP_STEPS if site is None else _WARM_UP_ON_WORKERS
         self._replays, self._odd_batches = Replays(emit), 0
         self._scheduler = optim.lr_scheduler.LambdaLR(setup.optimizer, self._rate)
         self._meter = Meter(model, setup.device, site.client if site else None)
@@ -120,7 +121,7 @@ class Loop:
         state, meter, reporter = self.state, self._meter, self._reporter
         per_epoch, every = self._order.per_epoch, self._options.checkpoint_every
         timeline = self.setup.config.tracking.timeline
-        measured_from = state.step + min(_WARM_UP_STEPS, (self._steps - state.step) // 2)
+        measured_from = state.step + min(self._warm_up, (self._steps - state.step) // 2)
         training, chunk, sample = bool(self._evaluator.stopping.having("training")), 1, False
         while training and state.step < self._steps:
             began, first = time.perf_counter(), state.step
@@ -154,7 +155,7 @@ class Loop:
         if steps > 1 or rows == self._options.batch_size or self._order.per_epoch < 3:
             return False
         self._odd_batches += 1
-        return self._odd_batches <= _WARM_UP_STEPS
+        return self._odd_batches <= self._warm_up
 
     def _advance(self, chunk: int, sampled: bool) -> tuple[int, float]:
         """One step, or up to `chunk` on independent workers. Returns the rows, and the seconds of waiting for them."""
