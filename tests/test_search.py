@@ -167,6 +167,7 @@ def test_train_repeats_the_best_trial(data):
     torch.testing.assert_close(found, weights("alone"), atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", ["mse", "gaussian_nll"])
 def test_the_winner_of_folds_predicts_what_was_scored(loss):
     frame, unseen = flats(), flats("unseen.csv", 40, seed=1)
