@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from operator import attrgetter
 from typing import Any
 
+import psutil
 import ray
 
 from orchestrator.compat.ray_jobs import submitted_job
@@ -96,14 +97,25 @@ def _stored(key: str, namespace: str | None = None) -> dict[str, Any]:
 
 
 def has_autoscaler() -> bool:
-    """Does something add nodes on demand? Every cluster runs a monitor, but only an autoscaler's nodes have types."""
+    """Does something add nodes on demand? Ray does not say, and runs a monitor even where nothing does.
+
+    But only an autoscaler's monitor is given a config, and only an autoscaler's nodes have types of their own.
+    """
     from ray.autoscaler.v2.sdk import get_cluster_resource_state
     from ray.experimental import internal_kv
 
     nodes = get_cluster_resource_state(internal_kv.internal_kv_get_gcs_client()).node_states
     first_version = _stored("__autoscaling_status").get("autoscaler_report") or {}
     types = [node.ray_node_type_name for node in nodes] + list(first_version.get("active_nodes", ()))
-    return any(name and not name.startswith("node_") and name != "ray.head.default" for name in types)
+    if any(name and not name.startswith("node_") for name in types):
+        return True
+    # A head that was started by hand has no type. Its monitor can be seen from the head, where jobs usually run.
+    port = ray.get_runtime_context().gcs_address.rpartition(":")[2]
+    for process in psutil.process_iter(["cmdline"]):
+        options = dict(word.split("=", 1) for word in process.info["cmdline"] or () if "=" in word)
+        if "--autoscaling-config" in options and options.get("--gcs-address", "").endswith(f":{port}"):
+            return True
+    return False
 
 
 def entrypoint_resources() -> dict[str, float]:
