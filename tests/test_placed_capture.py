@@ -3,6 +3,7 @@
 import copy
 import gc
 import random
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch import nn, optim
 from torch.testing import assert_close
 
 import orchestrator as orc
+from orchestrator import recording
 from orchestrator.transport import negotiation
 
 EXACT = {"rtol": 0, "atol": 0}
@@ -207,6 +209,33 @@ def test_an_error_in_a_replay_is_reported_and_the_next_step_works(placed):
                 with pytest.raises(orc.OrchestratorError, match=r"(?s)Worker 0.*index"):
                     step(torch.full((6,), 9))
             assert_close(step(x := ids(6, high=5)), loop(x), **TIGHT)
+        assert step.recorded and remote.client.replay_reasons() == [None, None]
+    same_state(model, twin)
+
+
+def test_a_replay_that_the_coordinator_leaves_half_way_steps_nothing(placed):
+    model, interrupts = plain(), iter([n == 12 for n in range(20)])
+    twin = looped(model)
+
+    def interrupt():
+        if next(interrupts):
+            raise KeyboardInterrupt
+
+    with placed(model) as remote:
+        optimizer, loop = orc.optimizer(model, optim.SGD, lr=1e-3), step_of(twin, optim.SGD(twin.parameters(), lr=1e-3))
+
+        @orc.capture
+        def step(x):
+            optimizer.zero_grad()
+            loss = score(model(x))
+            recording.host_call(interrupt)
+            loss.backward()
+            optimizer.step()
+
+        for n in range(20):
+            with pytest.raises(KeyboardInterrupt) if n == 12 else nullcontext():
+                step(x := rand(6, 4))
+                loop(x)
         assert step.recorded and remote.client.replay_reasons() == [None, None]
     same_state(model, twin)
 

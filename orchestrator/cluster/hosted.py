@@ -5,9 +5,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from orchestrator import recording
 from orchestrator.call import Call
 from orchestrator.containers.ensemble import Ensemble
 from orchestrator.containers.local import LocalExecution
+from orchestrator.optim.clip import Gradients
 
 Key = tuple[str, int, str]  # container, member, name within the member
 _SIMPLE = (bool, int, float, str, Tensor, type(None))
@@ -51,6 +53,17 @@ class HostedMembers(Ensemble):
     def look_again(self) -> None:
         """A worker's engine does not watch for changes to the members, since only requests make them."""
         self._engine.groupings.suspect = True
+
+    def gradients(self, parameters: dict[tuple[int, str], Tensor]) -> Gradients:
+        """Member by member. `parameters` are by member and name, since walking the modules would end the fast path."""
+        lists: dict[int, list[Tensor]] = {i: [] for i in self.numbers}
+        for (i, _), parameter in parameters.items():
+            lists[i].append(parameter)
+        # A replay is always on the fast path, where a norm is summed in another order. An eager step must round alike.
+        for stack in self.stacks() if recording.capturing() else ():
+            if not stack.fast_path.left_inside_capture:
+                stack.fast_path.enter()
+        return Gradients(list(lists.values()), self.stacks())
 
     def run_each(self, args: tuple, kwargs: dict[str, Any], split: bool, separately: bool) -> list[tuple]:
         """The fields of each Piece. Built-in types pickle fastest, and a range is one leaf where a list is many."""

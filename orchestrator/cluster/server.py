@@ -1,6 +1,5 @@
 """What a worker can be asked: it holds some members and their optimiser state, and each method is one request."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any, Literal, NamedTuple
@@ -179,18 +178,14 @@ class WorkerServer:
     def zero_grad(self, key: int, set_to_none: bool) -> None:
         self.optimizers[key].zero_grad(set_to_none)
 
-    def _gradients(self, name: str) -> Gradients:
-        lists: dict[int, list[Tensor]] = defaultdict(list)
-        for (container, i, _), parameter in self._parameters.items():
-            if container == name:
-                lists[i].append(parameter)
-        return Gradients([lists[i] for i in self.hosted[name].numbers], self.hosted[name].stacks())
-
     def squared_norms(self, name: str) -> Tensor:
         return self._gradients(name).squared_norms(self.device)
 
     def scale_grads(self, name: str, factors: Tensor) -> None:
         self._gradients(name).scale(factors)
+
+    def _gradients(self, name: str) -> Gradients:
+        return self.hosted[name].gradients({key[1:]: p for key, p in self._parameters.items() if key[0] == name})
 
     def take_grads(self) -> dict[Key, Tensor]:
         grads = {key: parameter.grad for key, parameter in self._parameters.items() if parameter.grad is not None}
