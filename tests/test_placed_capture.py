@@ -174,6 +174,20 @@ def test_what_cannot_be_replayed_runs_eagerly_and_says_why(placed, make, batches
     assert not step.recorded and step.reason and reason in step.reason
 
 
+def counting(self, x):
+    self.calls += 1
+    return self.a(x) * (1 + self.calls // 9)
+
+
+def test_a_member_with_python_state_runs_eagerly_on_its_worker(placed):
+    model = orc.Ensemble([Own(counting, a=nn.Linear(4, 3), calls=0) for _ in range(4)])
+    twin = looped(model)
+    with placed(model) as remote:
+        train(model, twin, batch, steps=20)
+        assert None not in remote.client.replay_reasons()
+    assert [member.calls for member in model] == [20] * 4
+
+
 def accumulating(model, optimizer):
     return lambda x: score(model(x)).backward()
 
