@@ -83,6 +83,7 @@ def test_replays_are_the_eager_steps_whatever_happens_between_them(placed, monke
         model, seen, replayed = copy.deepcopy(first), [], 0
         torch.manual_seed(1)
         with placed(model) as remote:
+            remote.client._may_hold = [transport is None, False]  # as where the workers fill the cores
             optimizer = orc.optimizer(model, optim.Adam, lr=0.01)
             step = orc.capture(step_of(model, optimizer, clip))
             for change in [*random.Random(clip).sample(CHANGES, len(CHANGES)), evaluate]:

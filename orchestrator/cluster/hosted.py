@@ -34,11 +34,12 @@ class HostedMembers(Ensemble):
     Whatever that container is, the `run_` methods give the outputs that it merges on the coordinator.
     """
 
-    transient = (*Ensemble.transient, "_engine")  # type: ignore[assignment]
+    transient = (*Ensemble.transient, "_engine", "_attributes")  # type: ignore[assignment]
 
     def __init__(self, members: dict[int, nn.Module], execution: str, cuda_graphs: bool) -> None:
         super().__init__(members.values(), execution=execution, cuda_graphs=cuda_graphs)
         self.numbers = list(members)
+        self._attributes = {i: [vars(module) for module in member.modules()] for i, member in members.items()}
         self._engine = LocalExecution(execution, cuda_graphs=cuda_graphs, numbers=self.numbers)
 
     def engine(self) -> LocalExecution:
@@ -49,6 +50,13 @@ class HostedMembers(Ensemble):
 
     def numbered(self) -> list[tuple[int, nn.Module]]:
         return list(zip(self.numbers, self.member_list()))
+
+    def set_training(self, flags: dict[int, list[bool]]) -> None:
+        """By member, the flag of each of its modules."""
+        for i, own in flags.items():
+            for attributes, flag in zip(self._attributes[i], own):
+                attributes["training"] = flag
+        self.look_again()
 
     def look_again(self) -> None:
         """A worker's engine does not watch for changes to the members, since only requests make them."""

@@ -78,10 +78,7 @@ class WorkerServer:
         torch_settings.apply(settings)
 
     def set_training(self, name: str, flags: dict[int, list[bool]]) -> None:
-        for i, member in self.hosted[name].numbered():
-            for module, flag in zip(member.modules(), flags[i]):
-                module.training = flag
-        self.hosted[name].look_again()
+        self.hosted[name].set_training(flags)
 
     def forward(
         self,

@@ -40,16 +40,21 @@ class ControlChannel:
                 self._writable.register(self._pidfd, select.POLLIN)
         self._unread = bytearray()  # kept between calls, so that Ctrl-C during a wait loses nothing
         self._half_sent = False
+        self._held = b""
+
+    def hold(self, *parts: bytes | memoryview) -> None:
+        """Keep a small message until the next `send`, which saves the other end a wake-up."""
+        self._held += b"".join((_LENGTH.pack(sum(map(len, parts))), *parts))
 
     def send(self, *parts: bytes | memoryview) -> None:
         """Send the parts as one message. Raises Closed or TimeoutError."""
         if self._half_sent:
             raise Closed
-        size = sum(map(len, parts))
+        size, held, self._held = sum(map(len, parts)), self._held, b""
         if size > _SMALL:
-            self._send_all(_LENGTH.pack(size), *parts)
+            self._send_all(held, _LENGTH.pack(size), *parts)
             return
-        whole = b"".join((_LENGTH.pack(size), *parts))
+        whole = b"".join((held, _LENGTH.pack(size), *parts))
         try:
             sent = self._socket.send(whole)
         except OSError:  # the socket is full or closed, and the general way tells which
