@@ -344,7 +344,7 @@ def test_state_that_no_guard_sees_is_caught_by_the_recheck(device, monkeypatch):
     race(step, lambda x: x, lambda: (x,), device)
     monkeypatch.setenv("FACTOR", "3")
     with pytest.warns(RuntimeWarning, match="may have been wrong"):
-        results = [step(x) for _ in range(70)]
+        results = [step(x) for _ in range(110)]
     assert not step.recorded and "no longer" in step.reason and torch.equal(results[-1], 3 * x)
 
 

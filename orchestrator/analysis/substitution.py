@@ -1,10 +1,9 @@
 """Letting one member run with other tensors, and with the dropout rates of its whole group."""
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 
-import torch
 from torch import Tensor, nn
 
 from orchestrator.analysis.signature import ModuleSignature, Unfusable
@@ -20,7 +19,7 @@ class Rates:
 
     def __init__(self, values: Sequence[float]) -> None:
         self.values = values
-        self.tables: dict[tuple[torch.device, torch.dtype], Tensor] = {}  # kept by the kernels
+        self.tables: dict[Hashable, Tensor] = {}  # kept by the kernels
 
     def __bool__(self) -> bool:
         raise TypeError("the members' dropout rates differ")

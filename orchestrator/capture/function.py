@@ -23,7 +23,7 @@ _MOST_REFUSALS = 3  # in a row; the first calls may read values while they set t
 _MOST_ATTEMPTS = 10  # recorded calls that replays have not repaid
 _REPLAYS_PER_ATTEMPT = 8
 _FIRST_REST = 256  # eager calls before recording is tried again; four times as many each time
-_FIRST_RECHECK = 64  # replays; four times as many each time
+_FIRST_RECHECK = 100  # replays; ten times as many each time
 _WARMING_UP = "it is warming up"
 _VALUES = (bool, int, float, str, bytes, type(None), torch.dtype, torch.device)
 
@@ -149,11 +149,13 @@ class Captured:
         signature.candidates = [other for other in signature.candidates if other is not earlier and not other.expired]
         if call.refusal is not None:
             self.reason = f"it {call.refusal}"
+        elif not call.settled and signature.attempts > _MOST_REFUSALS:
+            self.reason = "it sets up new state, such as an optimiser's or a gradient's memory, at every call"
         elif call.settled and signature.calls > 1:
             self._compare(signature, earlier, call)
         if signature.refusals >= _MOST_REFUSALS or signature.disagreements > 1 or signature.attempts > _MOST_ATTEMPTS:
-            if call.refusal is None and not signature.disagreements:
-                self.reason = f"it would need a new recording too often: {objection or 'its state never settles'}"
+            if call.refusal is None and call.settled and not signature.disagreements:
+                self.reason = f"it would need a new recording too often: {objection or 'its tensors are replaced'}"
             assert self.reason is not None
             signature.reason, signature.candidates = self.reason, []
             signature.rest, signature.next_rest = signature.next_rest, 4 * signature.next_rest
@@ -185,8 +187,8 @@ class Captured:
         """Run the function in place of a replay, to see whether Python state that no guard sees has changed it."""
         known.forget_inputs()
         self.flush()
-        known.next_check *= 4
-        call = RecordedCall(self._function, signature.others, self._memory)
+        known.next_check *= 10
+        call = known.twin()
         result = call.record(run, tensors)
         if how := call.refusal or difference(known.trace, call.trace):
             self._distrusted = f"it no longer does what was recorded: it {how}"

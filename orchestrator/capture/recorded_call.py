@@ -1,5 +1,6 @@
 """One recorded call: its trace, the guards under which that may be replayed, and the replay."""
 
+import copy
 import random
 import warnings
 from collections.abc import Callable, Sequence
@@ -53,6 +54,10 @@ class RecordedCall:
         self._backend: replay.Backend | None = None
         self.agreements = 0  # earlier calls in a row that ran the same operators
         self.replays = self.next_check = 0
+
+    def twin(self) -> "RecordedCall":
+        """For recording the function once more, right after the guards have passed."""
+        return copy.copy(self)
 
     def record(self, run: Callable[[Sequence[Tensor]], Any], tensors: Sequence[Tensor]) -> Any:
         """Make the real call, `run(tensors)`, and return its result."""

@@ -124,7 +124,7 @@ class MemberList(Container, nn.ModuleList):
     def _name(self, index: Any) -> str:
         if isinstance(index, str):
             return index
-        return self.keys()[index] if self._named else self._get_abs_string_index(index)
+        return self.keys()[index] if self._named else str(range(len(self))[index])
 
     def __getitem__(self, index: Any) -> Any:
         if not isinstance(index, slice):

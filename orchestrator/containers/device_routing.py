@@ -40,7 +40,9 @@ def route(
     try:
         if labels.dim() == 1:
             # A replay on a GPU goes on after a bad label, although it changes no weight.
-            return _run(plans, inputs, labels if labels.is_cpu else labels.clamp(0, size - 1), size, False)
+            return _run(
+                plans, inputs, labels if recording.healthy() is None else labels.clamp(0, size - 1), size, False
+            )
         return _weighted(plans, inputs, labels, slots, overlap)
     except Unfusable:
         return NotImplemented

@@ -116,7 +116,8 @@ class Group:
 
         def fused(columns: Sequence[Tensor], call: Call, size: int) -> Any:
             if chain is None:
-                with with_rates(signatures[0], self._rates):
+                # The check is made without dropout, but a forward that reads a rate must still be found out.
+                with with_rates(signatures[0], {n: Rates([0.0] * size) for n in self._rates}):
                     return vmap.run(signatures[0], columns, call, Layout(size))
             x, leading = _as_blocks(call, chain, size)
             steps = tuple(step for step in chain.steps if not isinstance(step, chains.Dropout))

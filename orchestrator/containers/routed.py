@@ -36,7 +36,7 @@ class Routed(MemberList):
     """
 
     _options = ("overlap",)
-    tally: np.ndarray | None = None  # if set, each call in training adds its rows per label
+    tally: np.ndarray | None = None  # if set, each call in training adds its rows per label; for the planner
 
     def __init__(self, members: Members = (), *, overlap: str = "sum", execution: str = "auto") -> None:
         one_of("overlap", overlap, reference.OVERLAPS)
@@ -51,12 +51,8 @@ class Routed(MemberList):
             return torch.compiler.disable(self.forward)(x, labels, *more)
         labels = checked(labels, (x, *more), size)
         if self.tally is not None and self.training:
-            recording.host_call(self._count, labels.detach())
+            self.tally += rows_per_label(labels, size)
         return self._dispatch(self._loop, self._run, (x, *more), labels)
-
-    def _count(self, labels: Tensor) -> None:
-        if self.tally is not None:
-            self.tally += rows_per_label(labels, len(self))
 
     def _loop(self, inputs: Sequence[Tensor], labels: Tensor) -> Any:
         return reference.routed(self.member_list(), inputs, labels, self.overlap)

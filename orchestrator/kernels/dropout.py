@@ -9,12 +9,15 @@ from orchestrator.analysis.substitution import Rates
 _LEVELS = 1 << 16
 
 
-def mask_for(x: Tensor, rate: float | Rates, index: Tensor | None) -> Tensor:
-    """What dropout multiplies by. `x` has the rows `index` of the stack (None for all) on axis 0."""
+def mask_for(x: Tensor, rate: float | Rates, index: Tensor | None, draws: Tensor | None = None) -> Tensor:
+    """What dropout multiplies by. `x` has the rows `index` of the stack (None for all) on axis 0.
+
+    `draws` are uniform numbers to use, for a caller under vmap.
+    """
     # On a CPU the generator costs more than a small member's products, so each draw serves four elements. The rate is
     # then a multiple of 1 / 65536, which is close enough except near 0 and 1.
     values = rate.values if isinstance(rate, Rates) else [rate]
-    coarse = x.is_cpu and all(p == 0 or 0.01 <= p <= 0.99 for p in values)
+    coarse = draws is None and x.is_cpu and all(p == 0 or 0.01 <= p <= 0.99 for p in values)
     dtype = torch.promote_types(x.dtype, torch.float32)
     if isinstance(rate, Rates):
         table = _table(rate, x.device, dtype, coarse)
@@ -24,7 +27,7 @@ def mask_for(x: Tensor, rate: float | Rates, index: Tensor | None) -> Tensor:
     if coarse:
         bits = torch.empty(-(-x.numel() // 4), dtype=torch.int64, device="cpu").random_(-(2**63), None)
         draws = bits.view(torch.int16)[: x.numel()].view(x.shape).to(dtype)
-    else:
+    elif draws is None:
         draws = torch.empty(x.shape, dtype=dtype, device=x.device).uniform_()
     return draws.ge_(threshold).mul_(scale).to(x.dtype)
 
@@ -35,8 +38,8 @@ def _threshold_and_scale(rate: float, coarse: bool) -> tuple[float, float]:
 
 
 def _table(rates: Rates, device: torch.device, dtype: torch.dtype, coarse: bool) -> Tensor:
-    if (device, dtype) not in rates.tables:
+    if (device, dtype, coarse) not in rates.tables:
         with recording.paused(), torch.inference_mode(False):
             pairs = [_threshold_and_scale(rate, coarse) for rate in rates.values]
-            rates.tables[device, dtype] = torch.tensor(pairs, dtype=dtype, device="cpu").to(device)
-    return rates.tables[device, dtype]
+            rates.tables[device, dtype, coarse] = torch.tensor(pairs, dtype=dtype, device="cpu").to(device)
+    return rates.tables[device, dtype, coarse]

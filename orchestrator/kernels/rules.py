@@ -145,7 +145,7 @@ def _table_rows(batch: OperatorRules, indices: Tensor, weight: Tensor, max_norm:
     rows = batch.open(indices)
     if rows.numel():  # an index out of range would read another member's table
         recording.validate(rows, partial(_out_of_range, len(weight)), partial(_refuse_out_of_range, len(weight)))
-        rows = rows.clamp(0, len(weight) - 1) if recording.capturing() else rows
+        rows = rows.clamp(0, len(weight) - 1) if recording.healthy() is not None else rows
     return rows + torch.arange(batch.size, device=rows.device).view(-1, *[1] * indices.dim()) * len(weight)
 
 
@@ -205,7 +205,8 @@ def _dropout(batch: OperatorRules, func: Any, input: Tensor, *args: Any, **kwarg
     if isinstance(rates := kwargs.get("p"), Rates):
         if not kwargs["training"]:
             return input
-        mask = batch.close(mask_for(batch.open(input), rates, batch.layout.index))
+        draws = batch.open(torch.rand(input.shape, dtype=torch.float32, device=input.device)).contiguous()
+        mask = batch.close(mask_for(batch.open(input), rates, batch.layout.index, draws))
         return input.mul_(mask) if kwargs["inplace"] else input * mask
     if not is_batched(input) and not kwargs.get("inplace"):
         input = batch.close(batch.open(input))  # a shared input still gets one mask per member
