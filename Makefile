@@ -3,10 +3,14 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 RAY_HOME := $(HOME)/.ray
 
-.PHONY: train test lint bench soak gpu prometheus grafana
+.PHONY: train quick test lint bench soak gpu prometheus grafana
 
 train: .venv/.installed
 	$(BIN)/python scripts/train.py +placement=fractional $(ARGS)
+
+# All that needs no Ray, browser, compiler or server.
+quick: .venv/.dev
+	CC=false $(BIN)/python -m pytest -m "not slow" --numprocesses auto --maxprocesses 8 $(ARGS)
 
 test: lint
 	$(BIN)/python -m pytest $(ARGS)
@@ -16,6 +20,7 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python tests/private_names.py
 
 bench: .venv/.peers
 	$(BIN)/python -m benchmarks --output runs/benchmarks $(ARGS)
@@ -23,9 +28,9 @@ bench: .venv/.peers
 soak: .venv/.installed
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
-# With the Python at hand: it needs only torch, NumPy and pytest.
+# With the Python at hand: it needs only torch, NumPy and pytest. The commands are tested too if Ray is there.
 gpu:
-	$(PYTHON) -m pytest tests/test_gpu.py
+	$(PYTHON) -m pytest tests/test_gpu*.py
 	$(PYTHON) -m benchmarks --gpu
 
 # Prometheus reads paths relative to its configuration, so that goes beside Ray's token.

@@ -66,6 +66,9 @@ class _Package(ModuleType):
         if not (name in _HOMES and isinstance(value, ModuleType)):
             super().__setattr__(name, value)
 
+    def __reduce__(self) -> tuple[Any, ...]:  # cloudpickle sends only plain modules by name
+        return import_module, (self.__name__,)
+
 
 sys.modules[__name__].__class__ = _Package
 

@@ -16,7 +16,10 @@ from torch.utils.flop_counter import FlopCounterMode
 import orchestrator as orc
 from orchestrator.kernels import native
 
-pytestmark = pytest.mark.skipif(not (shutil.which("cc") and native.supported()), reason="needs a C compiler and AVX2")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not (shutil.which("cc") and native.supported()), reason="needs a C compiler and AVX2"),
+]
 WIDTHS = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 57, 64, 71]
 ROWS = [1, 2, 3, 4, 5, 7, 8, 9, 10, 17, 128, 129, 259]
 

@@ -2,9 +2,11 @@
 
 import copy
 import gc
+import pickle
 import warnings
 from pathlib import Path
 
+import cloudpickle
 import numpy as np
 import pytest
 import torch
@@ -427,6 +429,10 @@ def test_named_members_keep_their_keys_and_their_order(kind, given):
     train_both(model, looped(model), lambda: args)
     with pytest.raises(orc.OrchestratorError, match=r"container\[name\]"):
         model.append(mlp())
+
+
+def test_a_script_that_uses_the_package_can_be_sent_to_another_process():
+    assert pickle.loads(cloudpickle.dumps(lambda: orc))() is orc
 
 
 def test_what_the_first_release_pickled_trains_on():

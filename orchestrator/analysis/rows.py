@@ -84,7 +84,7 @@ class _RowCount:
 @cache
 def _is_pointwise(name: str) -> bool:
     packet = getattr(torch.ops.aten, name, None) if name not in _ALONG else None
-    overloads = getattr(packet, "overloads", list)()
+    overloads: list[str] = getattr(packet, "overloads", list)()
     return name in _ELEMENTWISE or any(torch.Tag.pointwise in getattr(packet, one).tags for one in overloads)
 
 

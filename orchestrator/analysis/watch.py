@@ -19,7 +19,6 @@ from orchestrator.compat.modules import HOOKS, TABLES, dict_version
 from orchestrator.compat.tensors import have_hooks
 
 REQUIRES_GRAD = attrgetter("requires_grad")
-hooked = have_hooks
 _MANY_MODULES, _PARTS = 128, 32
 _SCALARS = (bool, int, float, str)
 
@@ -61,8 +60,8 @@ class TableWatch:
                 return True
         versions = list(map(dict_version, self._dicts))
         if versions != self._versions:  # a write may have put the old value back
-            for table, copy, now, then in zip(self._dicts, self._dict_copies, versions, self._versions):
-                if now != then and not _same_items(table, copy):
+            for table, items, now, then in zip(self._dicts, self._dict_copies, versions, self._versions):
+                if now != then and not _same_items(table, items):
                     return True
             self._versions = versions
         return False

@@ -219,7 +219,8 @@ def _against_recording(tensors: Sequence[Tensor]) -> str | None:
 def _kind(leaf: Any) -> Hashable:
     if isinstance(leaf, Tensor):
         return leaf.shape, leaf.stride(), leaf.dtype, leaf.device
-    return (type(leaf), leaf) if isinstance(leaf, _VALUES) else id(leaf)
+    kind: Any = type(leaf)
+    return (kind, leaf) if isinstance(leaf, _VALUES) else id(leaf)
 
 
 def _modes(autocast: tuple[bool, bool]) -> Hashable:

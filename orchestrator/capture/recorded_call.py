@@ -52,6 +52,8 @@ class RecordedCall:
         self._memory, self._found = memory, Surroundings(function, [*others, *memory.unseen])
         self._watch = SurroundingsWatch(self._found)
         self._backend: replay.Backend | None = None
+        self.refusal: str | None = None
+        self._edited: list[int] = []  # the arguments that the call edits in place
         self.agreements = 0  # earlier calls in a row that ran the same operators
         self.replays = self.next_check = 0
 

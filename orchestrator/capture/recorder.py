@@ -246,7 +246,7 @@ class Recorder(DispatchMode, recording.Listener):
 
 
 def _describe(tensor: Tensor, buffer: int) -> View:
-    place = tensor.storage_offset() if tensor.numel() else 0, tuple(tensor.shape), tensor.stride()
+    place = int(tensor.storage_offset()) if tensor.numel() else 0, tuple(tensor.shape), tensor.stride()
     return View(buffer, *place, tensor.dtype, tensor.device, tensor.is_conj(), tensor.is_neg())
 
 

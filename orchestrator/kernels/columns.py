@@ -57,7 +57,7 @@ class _Columns(torch.autograd.Function):
         else:
             found = [column.index_select(0, index) for column in weights.columns[:count]]
         if mask.trainable is not None:
-            ctx.mark_non_differentiable(*(c for c, wanted in zip(found, mask.trainable.any(0)) if not wanted))
+            ctx.mark_non_differentiable(*(c for c, wanted in zip(found, mask.trainable.T) if not wanted.any()))
         return tuple(found)
 
     @staticmethod

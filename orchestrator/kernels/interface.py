@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from torch import Tensor
 
@@ -26,7 +26,8 @@ class Members:
     second_order_calls: int = 0  # how many more forwards are expected to be differentiated twice
 
 
-class Layout(NamedTuple):
+@dataclass(slots=True)
+class Layout:
     """Which part of the input goes to which row of the stack.
 
     Without `starts`, axis 0 has `size` equal blocks, and block n goes to `index[n]` (or to n, if there is no index).

@@ -91,7 +91,7 @@ class GradMask:
         leaves, spec = trees.flatten(output)
         frozen = [False] * count
         if self.trainable is not None and not input_needs_grad:
-            frozen = (~self.trainable[... if self.rows is None else self.rows].any(1)).tolist()
+            frozen = [not row.any() for row in self.trainable[... if self.rows is None else self.rows]]
         parts = iter(_Separate.apply(self, frozen, *trees.tensors(output)))
         return [
             trees.unflatten([next(parts) if isinstance(leaf, Tensor) else leaf for leaf in leaves], spec)

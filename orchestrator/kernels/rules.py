@@ -105,9 +105,9 @@ def _normalise(
         running = (
             None if mean is None or variance is None else (mean.view(batch.size, -1), variance.view(batch.size, -1))
         )
-        affine = [None if tensor is None else batch.open(tensor) for tensor in (weight, bias)]
-        options = kwargs["momentum"], kwargs["eps"]
-        return batch.close(block_norm.batch_norm(batch.open(input), batch.layout.blocks, running, *affine, *options))  # type: ignore[call-arg]
+        scale, shift = (None if tensor is None else batch.open(tensor) for tensor in (weight, bias))
+        x, blocks = batch.open(input), batch.layout.blocks
+        return batch.close(block_norm.batch_norm(x, blocks, running, scale, shift, kwargs["momentum"], kwargs["eps"]))
     y = func(batch.into_channels(input), mean, variance, batch.joined(weight), batch.joined(bias), *args, **kwargs)
     return batch.out_of_channels(y)
 

@@ -44,7 +44,10 @@ class Gradients:
         """Take the stack's buffer whole, each row for one list. False if its gradients must be taken one by one."""
         stack.enter_recording()
         presence, flat = stack.grads.presence(), stack.grads.flat
-        if presence is None or flat is None or not (stack.fast_path.active or presence.cells is None):
+        if presence is None or flat is None:
+            return False
+        # Under orc.capture an eager call must add up its norms as a replay does, on the fast path or off it.
+        if not (stack.fast_path.active or presence.cells is None or recording.capturing()):
             return False
         if presence.cells is None or presence.cells.any():
             live = presence.rows

@@ -26,7 +26,7 @@ def lent_gradients(parameters: Sequence[Tensor], grads: Sequence[Tensor | None])
 
 
 class Singles:
-    def __init__(self, spec: OptimizerSpec, groups: dict[int, list[Tensor]], states: dict) -> None:
+    def __init__(self, spec: OptimizerSpec, groups: dict[int, list[Tensor]], states: Any) -> None:
         """`groups` has the parameters by the number of their group. Their state stays in `states`."""
         self._groups, self._states = groups, states
         self.parameters = [parameter for own in groups.values() for parameter in own]

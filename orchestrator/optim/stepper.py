@@ -46,6 +46,7 @@ class Stepper:
         # The stock optimiser steps a parameter as often as it is listed.
         twice = {key for key, count in Counter(id(p) for own in parameters for p in own).items() if count > 1}
         self._options: list[Any] = []
+        self._plain = True  # is no option a tensor or a list?
         self._switches = self._switches_of(groups)
         self._flat: dict[Stack, FlatState] = {}
         self._elsewhere: list[Stack] = []  # whose gradients are not in their buffers

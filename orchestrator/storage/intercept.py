@@ -52,7 +52,7 @@ def reporting(plain: type, report: Callable[[str], None], **attributes: Any) -> 
         detached = Tensor.detach(self)
         if called_by_parameter_constructor():
             detached = nn.Parameter(detached, False)
-            detached.__class__ = type(self)
+            detached.__class__ = type(self)  # type: ignore[assignment]
         return detached
 
     members = {

@@ -18,15 +18,13 @@ from torch import Tensor
 from orchestrator import recording
 from orchestrator.analysis.signature import ModuleSignature
 from orchestrator.compat.autograd import accumulating, backward_id
-from orchestrator.compat.tensors import have_hooks, set_grads, version
+from orchestrator.compat.tensors import have_hooks, version
 from orchestrator.errors import FusionError
 from orchestrator.storage import replay
 from orchestrator.storage.fast_path import FastPath, State
 from orchestrator.storage.gradients import ALL, GradientBuffer, Presence, selectors
 from orchestrator.storage.intercept import quietly
 from orchestrator.storage.parameters import FlatParameters
-
-__all__ = ["Stack", "accumulating", "set_grads", "stack_of"]
 
 _BY_TENSOR: "weakref.WeakValueDictionary[int, Stack]" = weakref.WeakValueDictionary()
 
@@ -184,7 +182,7 @@ def _gradients(outputs: Any, inputs: Sequence[Any], stacks: Sequence[Stack], opt
     stacks = [stack for stack in stacks if stack.edgeless_handle is not None]
     hooks = [handle.register_hook(note_reached(stack)) for stack, handle in zip(stacks, handles)]
     try:
-        lenient = options | {"allow_unused": True, "materialize_grads": False}
+        lenient: Any = options | {"allow_unused": True, "materialize_grads": False}
         found = list(torch.autograd.grad(outputs, [*inputs, *handles], **lenient))
     finally:
         for hook in hooks:
