@@ -279,7 +279,9 @@ def test_predict_on_images_and_arrays(work, capsys):
     assert not list(work.glob("*half*"))
 
 
-@pytest.mark.parametrize("example", ["branches.py", "per_label.py", "sharded_operator.py", "uneven_solve.py 32"])
+@pytest.mark.parametrize(
+    "example", ["branches.py", "per_label.py", "experts.py", "forces.py", "sharded_operator.py", "uneven_solve.py 32"]
+)
 @pytest.mark.slow
 def test_examples(work, child_env, example):
     if example.startswith("sharded") and not shutil.which("c++"):
@@ -291,7 +293,7 @@ def test_examples(work, child_env, example):
         assert not command.processes()
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/library.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/library.md", "docs/capture.md"])
 def test_the_python_in_the_docs_runs(page, ray_session):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks

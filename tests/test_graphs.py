@@ -10,7 +10,7 @@ from test_capture import pair, race, training_step
 
 import orchestrator as orc
 from orchestrator.capture import graphs, schedule
-from orchestrator.capture.trace import Buffer, Kind, Node, Origin
+from orchestrator.capture.trace import Buffer, NodeKind, Origin, TraceNode
 
 
 def captured_ensemble(stock=False, execution="auto"):
@@ -59,7 +59,16 @@ def test_nodes_that_touch_the_same_memory_are_ordered(seed):
     buffers = [Buffer(Origin.EXTERNAL, None, 0, lambda: None, *span) for span in spans]
     buffers += [Buffer(Origin.OPERATOR, None) for _ in range(40)]
     nodes = [
-        Node(Kind.OPERATOR, "", None, (), {}, None, *({*rng.sample(range(52), rng.randint(0, n))} for n in (3, 2)), "")
+        TraceNode(
+            NodeKind.OPERATOR,
+            "",
+            None,
+            (),
+            {},
+            None,
+            *({*rng.sample(range(52), rng.randint(0, n))} for n in (3, 2)),
+            "",
+        )
         for _ in range(80)
     ]
 

@@ -13,7 +13,7 @@ import orchestrator as orc
 from orchestrator.cluster.plan import GB, Gpu, Node
 from orchestrator.placement import probe
 from orchestrator.placement.options import Placement
-from orchestrator.placement.planner import Load, Member, plan
+from orchestrator.placement.planner import Load, MemberCost, plan
 from orchestrator.tracking import hardware
 
 
@@ -22,7 +22,7 @@ def machine(*gpus, cpus=64):
 
 
 def equal(count, memory=1 << 20):
-    return {"c": Load((Member(1e8, memory),) * count)}
+    return {"c": Load((MemberCost(1e8, memory),) * count)}
 
 
 @pytest.mark.parametrize("gpus", [1, 2, 8])
@@ -44,7 +44,7 @@ def test_few_workers_are_spread_and_none_is_empty():
 
 def test_unequal_members_on_unequal_gpus():
     rng = random.Random(0)
-    members = tuple(Member(rng.uniform(1e8, 9e8), 1) for _ in range(100))
+    members = tuple(MemberCost(rng.uniform(1e8, 9e8), 1) for _ in range(100))
     made = plan(machine(Gpu(16 * GB, 1.0), Gpu(16 * GB, 2.2)), {"c": Load(members)}, Placement("per_gpu"))
     times = [sum(members[i].cost for i in held) / slot.speed for held, slot in zip(made.members["c"], made.workers)]
     assert max(times) < 1.02 * min(times)
@@ -57,7 +57,7 @@ def test_memory_outranks_speed():
 
 @pytest.mark.parametrize(("cost", "together"), [(1e4, True), (1e9, False)])
 def test_groups_stay_together_when_that_is_faster(cost, together):
-    members = tuple(Member(cost, 1, group) for group in [0] * 6 + [1] * 2)
+    members = tuple(MemberCost(cost, 1, group) for group in [0] * 6 + [1] * 2)
     made = plan(machine(cpus=2), {"c": Load(members)}, Placement("cpu_workers"))
     assert sorted(map(len, made.members["c"])) == ([2, 6] if together else [4, 4])
 

@@ -41,10 +41,12 @@ ROW_WISE = {
     "reshaped": layer(lambda s, x: s.a(x).view(x.size(0), 2, 3).transpose(1, 2).reshape(x.shape[0], -1)),
     "product": layer(lambda s, x: torch.einsum("bi,ij->bj", x, s.a.weight) + x @ s.a.weight.t() + s.a.bias),
     "attention": layer(
-        lambda s, x: s.b(*[s.a(x).view(-1, 3, 2)] * 3)[0].flatten(1), b=lambda: nn.MultiheadAttention(2, 1, batch_first=True)
+        lambda s, x: s.b(*[s.a(x).view(-1, 3, 2)] * 3)[0].flatten(1),
+        b=lambda: nn.MultiheadAttention(2, 1, batch_first=True)
     ),
     "conv_norm": layer(
-        lambda s, x: s.c(s.b(s.a(x).unflatten(1, (2, 3)))).flatten(1), b=lambda: nn.Conv1d(2, 2, 1), c=lambda: nn.BatchNorm1d(2)
+        lambda s, x: s.c(s.b(s.a(x).unflatten(1, (2, 3)))).flatten(1),
+        b=lambda: nn.Conv1d(2, 2, 1), c=lambda: nn.BatchNorm1d(2)
     ),
     "counter": with_counter,
 }  # fmt: skip

@@ -265,7 +265,7 @@ def start_wave(self, start=halving.Halving.start_wave):
     return start(self)
 
 halving.Halving.start_wave = start_wave
-progress.Progress._save_if_due = progress.Progress._save
+progress.SearchProgress._save_if_due = progress.SearchProgress._save
 main(sys.argv[1:])
 """
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from orchestrator.capture.trace import Buffer, Kind, Node, Origin, Trace, View, views_in
+from orchestrator.capture.trace import Buffer, NodeKind, Origin, Trace, TraceNode, View, views_in
 from orchestrator.compat.dispatch import negated_view
 from orchestrator.compat.tensors import borrowed_storage
 from orchestrator.errors import CaptureError
@@ -15,7 +15,7 @@ Values = dict[int, Tensor]  # by buffer: the tensor by which it is held
 Function = Callable[[Values], Any]
 
 
-def live_nodes(trace: Trace) -> list[Node]:
+def live_nodes(trace: Trace) -> list[TraceNode]:
     """Without those whose results nothing uses."""
     needed, kept = {view.buffer for view in views_in((trace.results, trace.gradients))}, []
     for node in reversed(trace.nodes):
@@ -112,7 +112,7 @@ class Writer:
             return "[" + ", ".join(map(self._target, result)) + "]"
         return "_" if result is None else self._local(result)
 
-    def call(self, node: Node) -> None:
+    def call(self, node: TraceNode) -> None:
         given = [*map(self.spell, node.args), *(f"{name}={self.spell(value)}" for name, value in node.kwargs.items())]
         made = list(views_in(node.result))
         line = f"{self._target(node.result)} = " * bool(made) + f"{self.constant(node.function)}({', '.join(given)})"
@@ -121,7 +121,7 @@ class Writer:
         self.lines.append(line)
         for view in made:
             name = self._names[view]
-            if node.kind is Kind.HOST or node.foreign:
+            if node.kind is NodeKind.HOST or node.foreign:
                 self.lines.append(
                     f"{name} = {self.constant(_as_recorded)}({name}, {self.constant(view)}, {node.name!r})"
                 )
@@ -142,7 +142,7 @@ class Writer:
         return self._scope.pop("replay")
 
 
-def last_uses(nodes: Sequence[Node]) -> list[list[int]]:
+def last_uses(nodes: Sequence[TraceNode]) -> list[list[int]]:
     """For each node, the buffers that no later one touches."""
     last = {buffer: n for n, node in enumerate(nodes) for buffer in node.reads | node.writes}
     found: list[list[int]] = [[] for _ in nodes]
@@ -151,7 +151,7 @@ def last_uses(nodes: Sequence[Node]) -> list[list[int]]:
     return found
 
 
-def in_order(trace: Trace, nodes: Sequence[Node], keep: Collection[int]) -> Function:
+def in_order(trace: Trace, nodes: Sequence[TraceNode], keep: Collection[int]) -> Function:
     writer = Writer(trace.buffers, keep)
     for node, finished in zip(nodes, last_uses(nodes)):
         writer.call(node)

@@ -22,7 +22,7 @@ def in_stack(grad: Tensor) -> bool:
     return grad.layout == torch.strided and hasattr(grad.untyped_storage(), "holds_gradients")
 
 
-class Gradients:
+class LeafGradients:
     """The `.grad`s that a call found, which a replay must find too, and those that it left."""
 
     def __init__(self, leaves: Sequence[Tensor], recorder: Recorder) -> None:

@@ -19,13 +19,13 @@ from orchestrator.capture.codegen import Function, Values, Writer
 from orchestrator.capture.cuda import CudaDevice
 from orchestrator.capture.replay import OperatorReplay, literals
 from orchestrator.capture.schedule import schedule
-from orchestrator.capture.trace import Kind, Node, Origin, Trace, views_in
+from orchestrator.capture.trace import NodeKind, Origin, Trace, TraceNode, views_in
 from orchestrator.compat.tensors import foreach_copy_
 
 _MOST_GRAPHS = 32
 
 
-def device_for(nodes: Sequence[Node]) -> CudaDevice | None:
+def device_for(nodes: Sequence[TraceNode]) -> CudaDevice | None:
     """The GPU that most of the nodes run on."""
     devices = [
         view.device for node in nodes for view in views_in((node.args, node.result)) if view.device.type == "cuda"
@@ -44,7 +44,7 @@ class Part:
 
 
 class GraphReplay:
-    def __init__(self, trace: Trace, nodes: Sequence[Node], device: CudaDevice) -> None:
+    def __init__(self, trace: Trace, nodes: Sequence[TraceNode], device: CudaDevice) -> None:
         self._device, self._plain = device, OperatorReplay(trace, nodes)
         self._outputs = codegen.outputs(trace, lasting=True)
         runs = [(fits, list(run)) for fits, run in groupby(nodes, partial(_fits_a_graph, device.device))]
@@ -114,14 +114,14 @@ def _is_dense(tensor: Tensor) -> bool:
     return all(stride or size == 1 for size, stride in zip(tensor.shape, tensor.stride()))
 
 
-def _fits_a_graph(device: torch.device, node: Node) -> bool:
+def _fits_a_graph(device: torch.device, node: TraceNode) -> bool:
     views = list(views_in((node.args, node.kwargs, node.result)))
     own_generator = any(isinstance(value, torch.Generator) for value in (*node.args, *node.kwargs.values()))
     there = all(view.device == device for view in views)
-    return there and not (node.kind is Kind.HOST or node.waits or own_generator)
+    return there and not (node.kind is NodeKind.HOST or node.waits or own_generator)
 
 
-def _on_streams(trace: Trace, nodes: Sequence[Node], keep: Collection[int], device: CudaDevice) -> Function:
+def _on_streams(trace: Trace, nodes: Sequence[TraceNode], keep: Collection[int], device: CudaDevice) -> Function:
     writer, placed = Writer(trace.buffers, keep), schedule(nodes, trace.buffers)
     switch_to, mark, wait, record = map(writer.constant, (device.switch_to, device.mark, device.wait, device.keep))
     branches = sorted({stream for stream, _ in placed} - {0})

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, optim
 
 from orchestrator.analysis.watch import TableWatch, same_value
-from orchestrator.capture.surroundings import MISSING, Surroundings, content
+from orchestrator.capture.surroundings import MISSING, Reachable, content
 from orchestrator.compat.modules import GLOBAL_HOOKS
 from orchestrator.compat.tensors import have_hooks, hooks_of, without_interception
 from orchestrator.optim.groups import options_of
@@ -17,10 +17,10 @@ _LARGEST_ARRAY = 1 << 16  # bytes; of a larger one, only its place in memory is 
 _DESCRIPTIONS = (Tensor.data_ptr, Tensor.stride, attrgetter("shape", "dtype", "requires_grad"))
 
 
-class SurroundingsWatch:
+class ReachableWatch:
     """Each test is a pass in C over a list made beforehand. Only when one fails is the culprit looked for."""
 
-    def __init__(self, found: Surroundings) -> None:
+    def __init__(self, found: Reachable) -> None:
         self._found = found
         self._cells = [cell for _, cell in found.cells]
         entries = {(id(table), name): table for name, table in found.entries if name in table}

@@ -19,7 +19,7 @@ from orchestrator.capture import host_reads
 from orchestrator.capture.gradients import in_stack
 from orchestrator.capture.guards import OptionsWatch
 from orchestrator.capture.recorder import Recorder
-from orchestrator.capture.surroundings import Surroundings
+from orchestrator.capture.surroundings import Reachable
 from orchestrator.compat.dispatch import patched
 from orchestrator.optim.optimizer import OPTIONS_MAY_HAVE_CHANGED, Optimizer
 from orchestrator.optim.singles import lent_gradients
@@ -101,7 +101,7 @@ def _is_stacked(grad: Tensor | None) -> bool:
 
 
 @contextmanager
-def intercepted(found: Surroundings, recorder: Recorder) -> Iterator[None]:
+def intercepted(found: Reachable, recorder: Recorder) -> Iterator[None]:
     options = OptionsWatch(found.optimizers)
 
     def as_host_call(function: Callable[..., Any], *args: Any) -> Any:

@@ -18,12 +18,12 @@ from orchestrator import trees
 from orchestrator.capture import graphs, replay
 from orchestrator.capture.codegen import Values
 from orchestrator.capture.faults import Faults
-from orchestrator.capture.gradients import Gradients
-from orchestrator.capture.guards import OptionsWatch, SurroundingsWatch
+from orchestrator.capture.gradients import LeafGradients
+from orchestrator.capture.guards import OptionsWatch, ReachableWatch
 from orchestrator.capture.interception import intercepted
 from orchestrator.capture.recorder import Recorder
 from orchestrator.capture.sparsity import most_nonzeros
-from orchestrator.capture.surroundings import Surroundings
+from orchestrator.capture.surroundings import Reachable
 from orchestrator.capture.trace import Origin, View
 from orchestrator.compat.tensors import without_interception
 from orchestrator.optim.optimizer import OPTIONS_MAY_HAVE_CHANGED
@@ -49,9 +49,9 @@ def call_under_recorder(function: Callable[[], Any]) -> Any:
 class RecordedCall:
     def __init__(self, function: Callable[..., Any], others: Sequence[Any], memory: Memory) -> None:
         """`others` are the arguments that are not tensors."""
-        self._memory, self._found = memory, Surroundings(function, [*others, *memory.unseen])
-        self._watch = SurroundingsWatch(self._found)
-        self._backend: replay.Backend | None = None
+        self._memory, self._found = memory, Reachable(function, [*others, *memory.unseen])
+        self._watch = ReachableWatch(self._found)
+        self._backend: replay.ReplayBackend | None = None
         self.refusal: str | None = None
         self._edited: list[int] = []  # the arguments that the call edits in place
         self.agreements = 0  # earlier calls in a row that ran the same operators
@@ -70,7 +70,7 @@ class RecordedCall:
             if tensor.numel():
                 recorder.add_argument(tensor, position)
         leaves = [t for t in self._watch.tensors if t.is_leaf and (t.requires_grad or t.grad is not None)]
-        self._gradients, python_random = Gradients(leaves, recorder), _python_random_state()
+        self._gradients, python_random = LeafGradients(leaves, recorder), _python_random_state()
         with intercepted(found, recorder), recorder:
             result = call_under_recorder(partial(run, own))
         recorder.finish(result)

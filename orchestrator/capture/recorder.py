@@ -12,7 +12,7 @@ from orchestrator import recording, trees
 from orchestrator.capture import host_reads
 from orchestrator.capture.faults import Faults
 from orchestrator.capture.sparsity import Sparsity
-from orchestrator.capture.trace import Buffer, Kind, Node, Origin, Trace, View, views_in
+from orchestrator.capture.trace import Buffer, NodeKind, Origin, Trace, TraceNode, View, views_in
 from orchestrator.compat.autograd import backward_id
 from orchestrator.compat.dispatch import DispatchMode, Schema, direct, schema_of
 from orchestrator.compat.tensors import is_symbolic_zero, without_interception
@@ -128,7 +128,7 @@ class Recorder(DispatchMode, recording.Listener):
             self.refuse(str(error))
         return result
 
-    def _node(self, func: Any, schema: Schema, args: Any, kwargs: dict[str, Any]) -> Node | None:
+    def _node(self, func: Any, schema: Schema, args: Any, kwargs: dict[str, Any]) -> TraceNode | None:
         if reason := host_reads.objection(func, schema, args, kwargs):
             raise _Unrecordable(reason)
         if schema.name == "lift_fresh" and args[0].numel():
@@ -148,13 +148,13 @@ class Recorder(DispatchMode, recording.Listener):
         written = schema.written | ({"running_mean", "running_var"} if named.get("training") is True else set())
         reads = {view.buffer for view in views_in(named)} - {-1}
         writes = {view.buffer for name in written & named.keys() for view in views_in(named[name])} - {-1}
-        node = Node(Kind.OPERATOR, schema.name, direct(func), own_args, own_kwargs, None, reads, writes, "")
+        node = TraceNode(NodeKind.OPERATOR, schema.name, direct(func), own_args, own_kwargs, None, reads, writes, "")
         node.foreign = schema.namespace != "aten"
         node.pure = not (seeded or writes or node.foreign)
         node.grad_mode = torch.is_grad_enabled() if "rnn" in schema.name or node.foreign else None
         return node
 
-    def _finish(self, node: Node, func: Any, schema: Schema, given: Any, result: Any) -> None:
+    def _finish(self, node: TraceNode, func: Any, schema: Schema, given: Any, result: Any) -> None:
         if schema.written and self._views(given) != (node.args, node.kwargs):
             raise _Unrecordable(f"lets {schema.name} resize its `out` tensor")
         node.result = self._new_buffers(result, Origin.OPERATOR)
@@ -174,7 +174,7 @@ class Recorder(DispatchMode, recording.Listener):
         if any(self.trace.buffers[number].unwritten for number in buffers):
             raise _Unrecordable(_UNSEEN_KERNEL)
 
-    def _append(self, node: Node, unwritten: bool = False) -> None:
+    def _append(self, node: TraceNode, unwritten: bool = False) -> None:
         for number in node.writes:
             self.trace.buffers[number].unwritten = unwritten
         node.where = host_reads.users_line()
@@ -204,7 +204,9 @@ class Recorder(DispatchMode, recording.Listener):
         inner = getattr(function, "func", function)
         name = getattr(inner, "__qualname__", type(inner).__qualname__)
         written |= {view.buffer for view in views_in(outputs)}
-        node = Node(Kind.HOST if on_host else Kind.KERNEL, name, function, own_args, {}, outputs, reads, written, "")
+        node = TraceNode(
+            NodeKind.HOST if on_host else NodeKind.KERNEL, name, function, own_args, {}, outputs, reads, written, ""
+        )
         node.grad_mode = torch.is_grad_enabled() if on_host else None
         self._append(node)
 
@@ -255,7 +257,7 @@ def _random_state() -> list[Tensor]:
     return [generator.get_state() for generator in (torch.default_generator, *cuda)]
 
 
-def _watching_for_waits(node: Node, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _watching_for_waits(node: TraceNode, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Run the operator. One that waits for the GPU inside would end a CUDA capture, so it is kept out of the graph."""
     if not any(view.device.type == "cuda" for view in views_in(node.args)):
         return func(*args, **kwargs)

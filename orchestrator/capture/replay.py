@@ -7,10 +7,10 @@ from torch import Tensor
 
 from orchestrator.capture import codegen
 from orchestrator.capture.codegen import Values
-from orchestrator.capture.trace import Kind, Node, Origin, Trace, views_in
+from orchestrator.capture.trace import NodeKind, Origin, Trace, TraceNode, views_in
 
 
-class Backend(Protocol):
+class ReplayBackend(Protocol):
     def __call__(self, given: Values) -> tuple[list[Any], list[Tensor]]:
         """From the arguments and the gradients that it reads, the results' leaves and the new gradients."""
 
@@ -19,18 +19,18 @@ def literals(trace: Trace) -> Values:
     return {buffer.base.buffer: buffer.value for buffer in trace.buffers if buffer.value is not None}
 
 
-def live_nodes(trace: Trace, before_host: Callable[[], None] | None) -> list[Node]:
+def live_nodes(trace: Trace, before_host: Callable[[], None] | None) -> list[TraceNode]:
     """`before_host` is called ahead of each host call, which might change weights."""
     nodes = []
     for node in codegen.live_nodes(trace):
-        if node.kind is Kind.HOST and before_host is not None:
-            nodes.append(Node(Kind.HOST, "a check", before_host, (), {}, None, set(), set(), ""))
+        if node.kind is NodeKind.HOST and before_host is not None:
+            nodes.append(TraceNode(NodeKind.HOST, "a check", before_host, (), {}, None, set(), set(), ""))
         nodes.append(node)
     return nodes
 
 
 class OperatorReplay:
-    def __init__(self, trace: Trace, nodes: Sequence[Node]) -> None:
+    def __init__(self, trace: Trace, nodes: Sequence[TraceNode]) -> None:
         keep = {view.buffer for view in views_in((trace.results, trace.gradients))}
         self._run, self._outputs = codegen.in_order(trace, nodes, keep), codegen.outputs(trace, lasting=False)
         self._literals = literals(trace)

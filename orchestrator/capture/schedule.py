@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from orchestrator.capture.trace import Buffer, Node
+from orchestrator.capture.trace import Buffer, TraceNode
 
 STREAMS = 16
 
 
-class Placed(NamedTuple):
+class Assignment(NamedTuple):
     stream: int
     waits_for: list[int]  # earlier nodes on other streams
 
@@ -24,7 +24,7 @@ def regions(buffers: Sequence[Buffer]) -> list[int]:
     return region
 
 
-def dependencies(nodes: Sequence[Node], region: Sequence[int]) -> list[set[int]]:
+def dependencies(nodes: Sequence[TraceNode], region: Sequence[int]) -> list[set[int]]:
     """For each node, the earlier ones that must have finished: writers of what it touches, readers of what it edits."""
     writer: dict[int, int] = {}
     readers: dict[int, list[int]] = {}
@@ -40,7 +40,7 @@ def dependencies(nodes: Sequence[Node], region: Sequence[int]) -> list[set[int]]
     return found
 
 
-def schedule(nodes: Sequence[Node], buffers: Sequence[Buffer]) -> list[Placed]:
+def schedule(nodes: Sequence[TraceNode], buffers: Sequence[Buffer]) -> list[Assignment]:
     """A node continues the stream of something that it depends on, or else takes the one that has waited longest."""
     needs = dependencies(nodes, regions(buffers))
     streams: list[int | None] = [None] * len(nodes)
@@ -54,7 +54,7 @@ def schedule(nodes: Sequence[Node], buffers: Sequence[Buffer]) -> list[Placed]:
         for earlier in needs[n]:
             if streams[earlier] is None:
                 streams[earlier] = stream
-    placed: list[Placed] = []
+    placed: list[Assignment] = []
     seen = [[-1] * STREAMS for _ in range(STREAMS)]  # the latest node of each stream that each has waited for
     for n, chosen in enumerate(streams):
         stream, waits = chosen or 0, []
@@ -63,5 +63,5 @@ def schedule(nodes: Sequence[Node], buffers: Sequence[Buffer]) -> list[Placed]:
             if other != stream and earlier > seen[stream][other]:
                 seen[stream][other] = earlier
                 waits.append(earlier)
-        placed.append(Placed(stream, waits))
+        placed.append(Assignment(stream, waits))
     return placed

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from orchestrator.capture.trace import Kind, Node, View, views_in
+from orchestrator.capture.trace import NodeKind, TraceNode, View, views_in
 
 _FILLS = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "zero_": 0}
 _FILL_ARGUMENT = {"full": 1, "full_like": 1, "new_full": 2, "fill_": 1}
@@ -37,8 +37,8 @@ class Sparsity:
         self._seen[view] = self.argument_bounds[position] = max(self._seen.get(view, 1), most_nonzeros(matrix))
         return self._seen[view]
 
-    def follow(self, node: Node) -> None:
-        if node.kind is Kind.HOST:  # it only looks at its arguments, or is an optimiser, which no gate goes through
+    def follow(self, node: TraceNode) -> None:
+        if node.kind is NodeKind.HOST:  # it only looks at its arguments, or is an optimiser, which no gate goes through
             return
         target = node.result if isinstance(node.result, View) else next(views_in(node.args), None)
         fact = self._after(node, target) if target is not None and len(target.size) == 2 else None
@@ -47,7 +47,7 @@ class Sparsity:
         if fact is not None and target is not None and target.buffer in node.writes:
             self._facts[target.buffer] = target, *fact
 
-    def _after(self, node: Node, target: View) -> tuple[Any, int] | None:
+    def _after(self, node: TraceNode, target: View) -> tuple[Any, int] | None:
         name, args = node.name, node.args
         if name in _FILLS or name in _FILL_ARGUMENT:
             return _FILLS[name] if name in _FILLS else args[_FILL_ARGUMENT[name]], 0

@@ -42,7 +42,7 @@ def content(cell: types.CellType) -> Any:
         return MISSING
 
 
-class Surroundings:
+class Reachable:
     def __init__(self, function: Any, roots: Iterable[Any]) -> None:
         self.cells: list[tuple[str, types.CellType]] = []
         self.entries: list[tuple[str, Any]] = []  # a name in the dict of a module's globals or an object's attributes

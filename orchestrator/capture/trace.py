@@ -50,15 +50,15 @@ class Buffer:
     unwritten: bool = False  # from torch.empty, and not filled yet
 
 
-class Kind(Enum):
+class NodeKind(Enum):
     OPERATOR = auto()
     KERNEL = auto()  # one of our own, which a CUDA graph can hold
     HOST = auto()  # Python that must run at each replay
 
 
 @dataclass
-class Node:
-    kind: Kind
+class TraceNode:
+    kind: NodeKind
     name: str
     function: Callable[..., Any]
     args: tuple[Any, ...]  # with Views in place of tensors
@@ -84,14 +84,14 @@ def views_in(tree: Any) -> Iterator[View]:
 @dataclass
 class Trace:
     buffers: list[Buffer] = field(default_factory=list)
-    nodes: list[Node] = field(default_factory=list)
+    nodes: list[TraceNode] = field(default_factory=list)
     results: list[Any] = field(default_factory=list)  # the leaves of what the call returned
     result_spec: Any = None
     gradients: list[View] = field(default_factory=list)  # the new `.grad`s that the call left
 
     def written(self) -> set[int]:
         """The buffers that operators and kernels edit."""
-        return {buffer for node in self.nodes if node.kind is not Kind.HOST for buffer in node.writes}
+        return {buffer for node in self.nodes if node.kind is not NodeKind.HOST for buffer in node.writes}
 
 
 def difference(one: Trace, other: Trace) -> str | None:
@@ -113,8 +113,8 @@ def difference(one: Trace, other: Trace) -> str | None:
     return None
 
 
-def _same_arguments(one: Node, other: Node) -> bool:
-    if one.kind is Kind.HOST:  # its other arguments are its own affair
+def _same_arguments(one: TraceNode, other: TraceNode) -> bool:
+    if one.kind is NodeKind.HOST:  # its other arguments are its own affair
         return list(views_in((one.args, one.result))) == list(views_in((other.args, other.result)))
     return _same_value((one.args, one.kwargs, one.result), (other.args, other.kwargs, other.result))
 

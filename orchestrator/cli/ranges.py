@@ -17,7 +17,7 @@ from orchestrator.jobs import folder
 from orchestrator.jobs.config import Config
 from orchestrator.jobs.search import space as spaces
 from orchestrator.jobs.search.config import MAX_TRIALS, Request, SearchConfig
-from orchestrator.jobs.search.space import Choice, Interval, Space
+from orchestrator.jobs.search.space import Categorical, Interval, Space
 
 # The built-in keys that can vary: the type of a value, and a valid range.
 _VARIABLE = {
@@ -71,7 +71,7 @@ def load(arguments: Sequence[str], own: Path | None = None) -> Request:
         space[key] = _checked(config, key, values)
     for name in ("lr", "weight_decay"):  # train's list of values per member means the same here
         if len(listed := getattr(config.optimizer, name)) > 1:
-            space[f"optimizer.{name}"] = Choice(list(dict.fromkeys(listed)))
+            space[f"optimizer.{name}"] = Categorical(list(dict.fromkeys(listed)))
     config = spaces.at_first_values(config, space)
     space = dict(sorted((spaces.parse(stored.get("space", {})) | space).items()))
     search = SearchConfig(**stored.get("options", {}) | {name: _setting(name, v) for name, v in settings.items()})
@@ -125,7 +125,7 @@ def _parsed(key: str, value: str) -> Override:
         raise InputError(f"Could not understand {key}={value}: {cause}. See --help.") from None
 
 
-def _range(key: str, value: str, maybe_own: set[str]) -> Choice | Interval | None:
+def _range(key: str, value: str, maybe_own: set[str]) -> Categorical | Interval | None:
     """None if the value is an ordinary one."""
     parsed = _parsed(key, value)
     section, _, name = key.partition(".")
@@ -167,7 +167,7 @@ def _interval(key: str, low: float, high: float, log: bool) -> Interval:
     return Interval(low, high, log, whole=isinstance(low, int))
 
 
-def _stepped(key: str, sweep: Any) -> Choice | Interval:
+def _stepped(key: str, sweep: Any) -> Categorical | Interval:
     numbers = sweep.start, sweep.stop, sweep.step
     if not sweep.step or not all(map(math.isfinite, numbers)):
         raise _refusal(key, "needs finite ends and a step other than 0")
@@ -178,14 +178,14 @@ def _stepped(key: str, sweep: Any) -> Choice | Interval:
     return _choice(key, list(itertools.islice(sweep.range(), MAX_TRIALS + 1)))
 
 
-def _choice(key: str, values: list[Any]) -> Choice:
+def _choice(key: str, values: list[Any]) -> Categorical:
     if not values:
         raise _refusal(key, "is empty")
     if len(values) > MAX_TRIALS:
         raise _refusal(key, f"has more than {MAX_TRIALS} values")
     if any(isinstance(value, float) and not math.isfinite(value) for value in values):
         raise _refusal(key, "has a value that is not a finite number")
-    return Choice(list({repr(value): value for value in values}.values()))
+    return Categorical(list({repr(value): value for value in values}.values()))
 
 
 def _plain(value: Any) -> Any:
@@ -196,7 +196,7 @@ def _plain(value: Any) -> Any:
     return value.text if isinstance(value, QuotedString) else value
 
 
-def _checked(config: Config, key: str, values: Choice | Interval) -> Choice | Interval:
+def _checked(config: Config, key: str, values: Categorical | Interval) -> Categorical | Interval:
     """The range in the key's own type, if `train` would take each of its values."""
     if spaces.is_own(config, key):
         return values

@@ -15,7 +15,7 @@ from orchestrator import recording, trees
 from orchestrator.analysis.signature import Unfusable
 from orchestrator.containers import reference
 from orchestrator.containers.local import LocalExecution
-from orchestrator.containers.ragged import Plan
+from orchestrator.containers.ragged import RoutingPlan
 
 # A slot for every member on every row is cheap up to so many multiply-adds.
 _DENSE_WORK = {"cpu": 5e7, "cuda": 4e9}
@@ -55,7 +55,7 @@ def _most_labels(weights: Tensor) -> int | None:
     return int((weights != 0).sum(1).max()) if len(weights) else 0
 
 
-def _run(plans: Sequence[Plan], inputs: Sequence[Tensor], labels: Tensor, size: int, spare: bool) -> Any:
+def _run(plans: Sequence[RoutingPlan], inputs: Sequence[Tensor], labels: Tensor, size: int, spare: bool) -> Any:
     """Rows with the label `size` get zeros."""
     outputs = []
     for plan in plans:
@@ -81,7 +81,7 @@ def _only(output: Any, kept: Tensor) -> Any:
     return trees.map_tensors(lambda leaf: leaf.masked_fill(~kept.view(-1, *[1] * (leaf.dim() - 1)), 0), output)
 
 
-def _weighted(plans: Sequence[Plan], inputs: Sequence[Tensor], weights: Tensor, slots: int, overlap: str) -> Any:
+def _weighted(plans: Sequence[RoutingPlan], inputs: Sequence[Tensor], weights: Tensor, slots: int, overlap: str) -> Any:
     rows, size = weights.shape
     if slots == size:
         chosen = torch.arange(size, device=weights.device).expand(rows, size)

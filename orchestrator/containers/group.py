@@ -23,7 +23,7 @@ from orchestrator.compat.autograd import StopRecomputation
 from orchestrator.errors import InputError
 from orchestrator.kernels import products, vmap
 from orchestrator.kernels.choice import Kernels
-from orchestrator.kernels.interface import Kernel, Layout, Members
+from orchestrator.kernels.interface import GroupContext, Kernel, Layout
 from orchestrator.kernels.mask import GradMask
 from orchestrator.storage import memory
 from orchestrator.storage.stack import Stack
@@ -42,7 +42,7 @@ class Group:
         # The members' rows of the stack; None if they are all its rows, in order.
         self.stack_rows = None if rows == list(range(stack.weights.size)) else np.array(rows)
         self._rates = _rates(signatures, rows, stack.weights.size)
-        self.kernels = Kernels(Members(template, stack, self._rates, cuda_graphs))
+        self.kernels = Kernels(GroupContext(template, stack, self._rates, cuda_graphs))
         self._watch = PythonWatch([template])
         self._stock = chains.is_stock(template)
         with with_rates(template, self._rates):

@@ -28,7 +28,7 @@ _LENT = "is lent other weights by functional_call"
 Task = tuple[np.ndarray, Callable[[], Any]]  # the members that it serves, and how to run it
 
 
-class Job:
+class FusedCall:
     """Members of one group that can run in one fused call."""
 
     def __init__(self, group: Group, rows: np.ndarray | None, call: Call) -> None:
@@ -107,14 +107,14 @@ class LocalExecution:
             )
         self._looped |= dict.fromkeys(indices, reason)
 
-    def _accepts(self, job: Job, reason: str | None) -> bool:
+    def _accepts(self, job: FusedCall, reason: str | None) -> bool:
         if reason == equivalence.KEEPS_STATE:
             self.groupings.bar([signature.member for signature in job.group.signatures], reason)
         if reason is not None:
             self._refuse(job.members, reason)
         return reason is None
 
-    def _objection(self, job: Job) -> str | None:
+    def _objection(self, job: FusedCall) -> str | None:
         group, reason = job.group, None
         if self.mode != "fused" and job.chain is None:
             reason = policy.against_vmap(group.template, group.stack.weights.width)
@@ -135,7 +135,7 @@ class LocalExecution:
         def alone(i: int, call: Call) -> Piece:
             return Piece([i], reference.call_member(members[i], i, call, self._number(i)), False)
 
-        def fused(job: Job) -> list[Piece]:
+        def fused(job: FusedCall) -> list[Piece]:
             try:
                 output, how = job.group.run(job.call, job.rows, job.chain, separately)
             except Unfusable as error:
@@ -170,9 +170,9 @@ class LocalExecution:
                 return pieces + [alone(i, earlier if i < self._editor else call) for i in left]
         return pieces + [piece for some in self._run([partial(fused, job) for job in jobs], call) for piece in some]
 
-    def _jobs(self, group: Group, call: Call) -> list[Job]:
+    def _jobs(self, group: Group, call: Call) -> list[FusedCall]:
         if not call.split or all(isinstance(a, Tensor) and len(a) == len(group.members) for a in call.args):
-            return [Job(group, None, call)]
+            return [FusedCall(group, None, call)]
         by_shape = defaultdict(list)
         lists = [argument for argument in call.args if not isinstance(argument, Tensor)]
         for row, i in enumerate(group.members):
@@ -185,16 +185,18 @@ class LocalExecution:
             chosen = np.array([group.members[row] for row in rows])
             args = tuple(_entries(argument, chosen, group) for argument in call.args)
             whole = len(rows) == len(group.members)
-            jobs.append(Job(group, None if whole else np.array(rows), call._replace(args=args)))
+            jobs.append(FusedCall(group, None if whole else np.array(rows), call._replace(args=args)))
         return jobs
 
-    def _ragged_plan(self, group: Group, rows: Sequence[Tensor], load: ragged.Load) -> ragged.Plan | str:
+    def _ragged_plan(self, group: Group, rows: Sequence[Tensor], load: ragged.RowLoad) -> ragged.RoutingPlan | str:
         """How the group can take uneven rows in one go, or why it cannot."""
-        sample = Job(group, None, Call(tuple(x[:8] for x in rows), {}, False))
+        sample = FusedCall(group, None, Call(tuple(x[:8] for x in rows), {}, False))
         plan = ragged.plan(group, sample.chain, rows, load, self.mode == "fused")
         return plan if isinstance(plan, str) else self._objection(sample) or plan
 
-    def device_plans(self, members: Sequence[nn.Module], inputs: Sequence[Tensor], slots: int) -> list[ragged.Plan]:
+    def device_plans(
+        self, members: Sequence[nn.Module], inputs: Sequence[Tensor], slots: int
+    ) -> list[ragged.RoutingPlan]:
         """For routing `slots` rows with no read of the labels: a plan for each group, or none if a member has none."""
         grouping = self._begin(members)
         if grouping is None or grouping.reasons or len(grouping.groups) > ragged.MOST_DEVICE_GROUPS:
@@ -202,7 +204,7 @@ class LocalExecution:
             return []
         plans = []
         for group in grouping.groups:
-            plan = self._ragged_plan(group, inputs, ragged.Load(slots, None))
+            plan = self._ragged_plan(group, inputs, ragged.RowLoad(slots, None))
             if isinstance(plan, str):
                 recording.refuse(f"reads the labels of a Routed container on the host, because a member {plan}")
                 return []
@@ -232,7 +234,7 @@ class LocalExecution:
         self, group: Group, indices: np.ndarray, counts: np.ndarray, pick: Callable[[np.ndarray], Sequence[Tensor]]
     ) -> list[Task]:
         rows, forced = pick(indices), self.mode == "fused"
-        plan = self._ragged_plan(group, rows, ragged.Load(len(rows[0]), counts))
+        plan = self._ragged_plan(group, rows, ragged.RowLoad(len(rows[0]), counts))
         if not isinstance(plan, str):
             return [(indices, partial(self._run_ragged, plan, rows, counts))]
         if plan in ragged.SLOWER:
@@ -246,13 +248,13 @@ class LocalExecution:
                 self._refuse(indices[alike].tolist(), f"{plan}, and has too few look-alikes with as many rows")
                 continue
             args = tuple(x.unflatten(0, (len(alike), count)) for x in pick(indices[alike]))
-            job = Job(group, alike, Call(args, {}, True))
+            job = FusedCall(group, alike, Call(args, {}, True))
             job.chain = None
             if self._accepts(job, self._objection(job)):
                 tasks.append((indices[alike], partial(self._run_alike, job, count)))
         return tasks
 
-    def _run_ragged(self, plan: ragged.Plan, rows: Sequence[Tensor], counts: np.ndarray) -> Any:
+    def _run_ragged(self, plan: ragged.RoutingPlan, rows: Sequence[Tensor], counts: np.ndarray) -> Any:
         group = plan.group
         try:
             output = plan.run_counted(rows, counts)
@@ -268,7 +270,7 @@ class LocalExecution:
         self._fused.append((group.members, plan.description))
         return output
 
-    def _run_alike(self, job: Job, count: int) -> Any:
+    def _run_alike(self, job: FusedCall, count: int) -> Any:
         try:
             output, how = job.group.run(job.call, job.rows, None)
         except Unfusable as error:

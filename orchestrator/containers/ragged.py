@@ -37,13 +37,13 @@ _ROUTING_COST = 3_000_000  # of cutting the blocks
 _BATCHED, _BATCHED_CONVOLUTION = 1.3, 2.0  # how much slower the arithmetic is than in the loop
 
 
-class Load(NamedTuple):
+class RowLoad(NamedTuple):
     rows: int
     counts: np.ndarray | None  # for each member of the group; None if they stay on the device
 
 
 @dataclass
-class Plan:
+class RoutingPlan:
     group: Group
     chain: Chain | None
     description: str
@@ -111,7 +111,7 @@ def _refuse_lone_row(group: Group, sizes: Tensor) -> None:
         raise reference.lone_row_error(group.members[position])
 
 
-def plan(group: Group, chain: Chain | None, rows: Sequence[Tensor], load: Load, forced: bool) -> Plan | str:
+def plan(group: Group, chain: Chain | None, rows: Sequence[Tensor], load: RowLoad, forced: bool) -> RoutingPlan | str:
     """How to run the group, or why it cannot take padding, or (one of SLOWER) why that would not pay."""
     weights = group.stack.weights
     if group.stack_rows is not None and (np.diff(group.stack_rows) < 0).any():
@@ -127,10 +127,10 @@ def plan(group: Group, chain: Chain | None, rows: Sequence[Tensor], load: Load, 
     if not (pays or forced or not rows[0].is_cpu):
         return TOO_FEW
     description = "vmap of its own forward, on blocks of rows"
-    return Plan(group, None, description, facts.work, block=block, fewest_rows=facts.fewest_rows)
+    return RoutingPlan(group, None, description, facts.work, block=block, fewest_rows=facts.fewest_rows)
 
 
-def _plan_chain(group: Group, chain: Chain, x: Tensor, load: Load, forced: bool) -> Plan | str:
+def _plan_chain(group: Group, chain: Chain, x: Tensor, load: RowLoad, forced: bool) -> RoutingPlan | str:
     weights, counts = group.stack.weights, load.counts
     first = weights.columns[next(step.weight for step in chain.steps if isinstance(step, Linear))]
     x = x.flatten(1) if chain.flatten else x
@@ -138,7 +138,7 @@ def _plan_chain(group: Group, chain: Chain, x: Tensor, load: Load, forced: bool)
     if x.dim() < 2 or x.shape[-1] != first.shape[2] or not typed or x.device != first.device:
         return "is given an input that does not fit its first layer"  # the loop will say what is wrong
     inner = x.shape[1:-1].numel()
-    load = Load(load.rows * inner, None if counts is None else counts * inner)
+    load = RowLoad(load.rows * inner, None if counts is None else counts * inner)
     busy = min(len(group.members), load.rows) if load.counts is None else int(np.count_nonzero(load.counts))
     most = load.rows if load.counts is None else int(load.counts.max())
     # The kernels are asked about a stand-in of the right shape, as the rows have not been sorted yet.
@@ -146,10 +146,10 @@ def _plan_chain(group: Group, chain: Chain, x: Tensor, load: Load, forced: bool)
     own_rows = Layout(busy, None, sample, most)
     kernel = group.kernels.choose(chain, Call((sample.expand(load.rows, -1),), {}, True), own_rows)
     if kernel is not None:
-        return Plan(group, chain, f"{kernel.description}, on each member's own rows", 16 * x.shape[-1], kernel)
+        return RoutingPlan(group, chain, f"{kernel.description}, on each member's own rows", 16 * x.shape[-1], kernel)
     kernel = group.kernels.choose(chain, Call((sample[None],), {}, True), Layout(1, sample))
     assert kernel is not None
-    found = Plan(group, chain, f"{kernel.description} on blocks of rows", weights.width)
+    found = RoutingPlan(group, chain, f"{kernel.description} on blocks of rows", weights.width)
     if load.counts is not None and x.is_cpu:
         found.passes = routing.choose(load.counts, weights.width)
         pays = routing.beats_the_loop(found.passes, load.counts, weights.width)
@@ -159,7 +159,7 @@ def _plan_chain(group: Group, chain: Chain, x: Tensor, load: Load, forced: bool)
     return found if pays or forced or not x.is_cpu else TOO_WIDE
 
 
-def _block_size(facts: RowFacts, width: int, members: int, load: Load) -> tuple[int, bool]:
+def _block_size(facts: RowFacts, width: int, members: int, load: RowLoad) -> tuple[int, bool]:
     """The cheapest number of rows for a block, and whether that beats the loop on a CPU."""
     if load.counts is None:
         busy = min(members, load.rows)

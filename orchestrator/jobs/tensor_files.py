@@ -24,7 +24,7 @@ _ENTRY_BYTES = 120  # of the header for each tensor, beside its name
 _SEQUENCES = {"list": list, "tuple": tuple, "set": set}
 
 
-class Encoder:
+class TreeEncoder:
     """Turns a value into JSON, and collects its tensors by name."""
 
     def __init__(self) -> None:
@@ -76,7 +76,7 @@ def is_plain(value: Any) -> bool:
 
 def require_storable(state_dict: dict[str, Any]) -> None:
     """Refuse now what a checkpoint would refuse later."""
-    Encoder()({name: value for name, value in state_dict.items() if not isinstance(value, Tensor)})
+    TreeEncoder()({name: value for name, value in state_dict.items() if not isinstance(value, Tensor)})
 
 
 def _decode(value: Any, tensors: dict[str, Tensor]) -> Any:
@@ -131,7 +131,7 @@ def _unpacked(packed: dict[str, Tensor]) -> tuple[dict[str, Tensor], str]:
 
 def save(path: Path, state: dict[str, Any]) -> None:
     """A dict of ordinary tensors needs no `structure`, and loads without this package."""
-    encode = Encoder()
+    encode = TreeEncoder()
     structure = json.dumps(encode(state))
     structure = "" if all(map(is_plain, state.values())) else structure
     # Copies, because safetensors refuses tensors that share memory, as tied weights do.

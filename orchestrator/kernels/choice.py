@@ -8,7 +8,7 @@ from orchestrator.call import Call
 from orchestrator.kernels.bmm import BmmKernel
 from orchestrator.kernels.c_kernel import CKernel
 from orchestrator.kernels.graphs import GraphKernel
-from orchestrator.kernels.interface import Kernel, Layout, Members
+from orchestrator.kernels.interface import GroupContext, Kernel, Layout
 from orchestrator.kernels.products import AutogradKernel
 from orchestrator.kernels.triton_kernel import TritonKernel
 from orchestrator.kernels.vmap import VmapKernel
@@ -20,7 +20,7 @@ _MOST_CHAINS = 64
 class Kernels:
     """The kernels of one group, each built when it is first needed."""
 
-    def __init__(self, members: Members) -> None:
+    def __init__(self, members: GroupContext) -> None:
         self._members = members
         self._built: dict[Chain | None, list[Kernel]] = {}
 

@@ -14,7 +14,7 @@ aten = torch.ops.aten
 _relu_backward = aten.threshold_backward.default
 
 
-class Formula(NamedTuple):
+class ActivationFormula(NamedTuple):
     """An activation: out of place, in place if its derivative can be had from the result, and that derivative."""
 
     apply: Callable[..., Tensor]
@@ -23,20 +23,26 @@ class Formula(NamedTuple):
 
 
 FORMULAS = {
-    "relu": Formula(lambda x, _: x.relu(), lambda x, _: x.relu_(), lambda g, y, _: _relu_backward(g, y, 0)),
-    "tanh": Formula(lambda x, _: x.tanh(), lambda x, _: x.tanh_(), lambda g, y, _: aten.tanh_backward.default(g, y)),
-    "sigmoid": Formula(
+    "relu": ActivationFormula(lambda x, _: x.relu(), lambda x, _: x.relu_(), lambda g, y, _: _relu_backward(g, y, 0)),
+    "tanh": ActivationFormula(
+        lambda x, _: x.tanh(), lambda x, _: x.tanh_(), lambda g, y, _: aten.tanh_backward.default(g, y)
+    ),
+    "sigmoid": ActivationFormula(
         lambda x, _: x.sigmoid(), lambda x, _: x.sigmoid_(), lambda g, y, _: aten.sigmoid_backward.default(g, y)
     ),
-    "silu": Formula(lambda x, _: F.silu(x), None, lambda g, x, _: aten.silu_backward.default(g, x)),
-    "gelu": Formula(
+    "silu": ActivationFormula(lambda x, _: F.silu(x), None, lambda g, x, _: aten.silu_backward.default(g, x)),
+    "gelu": ActivationFormula(
         lambda x, how: F.gelu(x, approximate=how),
         None,
         lambda g, x, how: aten.gelu_backward.default(g, x, approximate=how),
     ),
-    "leaky_relu": Formula(F.leaky_relu, None, lambda g, x, slope: aten.leaky_relu_backward.default(g, x, slope, False)),
-    "celu": Formula(F.celu, None, lambda g, x, alpha: aten.elu_backward.default(g, alpha, 1, 1 / alpha, False, x)),
-    "elu": Formula(F.elu, None, lambda g, x, alpha: aten.elu_backward.default(g, alpha, 1, 1, False, x)),
+    "leaky_relu": ActivationFormula(
+        F.leaky_relu, None, lambda g, x, slope: aten.leaky_relu_backward.default(g, x, slope, False)
+    ),
+    "celu": ActivationFormula(
+        F.celu, None, lambda g, x, alpha: aten.elu_backward.default(g, alpha, 1, 1 / alpha, False, x)
+    ),
+    "elu": ActivationFormula(F.elu, None, lambda g, x, alpha: aten.elu_backward.default(g, alpha, 1, 1, False, x)),
 }
 
 

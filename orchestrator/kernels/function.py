@@ -12,7 +12,7 @@ from orchestrator.call import Call
 from orchestrator.errors import FusionError
 from orchestrator.kernels import blocks, products
 from orchestrator.kernels.columns import plain_columns
-from orchestrator.kernels.interface import Kernel, Layout, Members
+from orchestrator.kernels.interface import GroupContext, Kernel, Layout
 from orchestrator.kernels.mask import GradMask, may_write_in_place
 
 _BLOCK = 16  # rows, when routed rows are computed again for a second derivative
@@ -21,7 +21,7 @@ _BLOCK = 16  # rows, when routed rows are computed again for a second derivative
 class ChainKernel(Kernel):
     """A subclass gives a first derivative on plain tensors. Any other backward is left to autograd."""
 
-    def __init__(self, members: Members, chain: Chain) -> None:
+    def __init__(self, members: GroupContext, chain: Chain) -> None:
         self.members, self.chain, self.weights = members, chain, members.stack.weights
         self.linears = [step for step in chain.steps if isinstance(step, Linear)]
         self.weight_count = sum(self.weights.columns[step.weight].shape[1:].numel() for step in self.linears)

@@ -15,7 +15,7 @@ from orchestrator import recording
 from orchestrator.analysis.chain import Chain, Dropout
 from orchestrator.call import Call
 from orchestrator.kernels.bmm import BmmKernel
-from orchestrator.kernels.interface import Layout, Members
+from orchestrator.kernels.interface import GroupContext, Layout
 
 # Runs a function once and returns its result, with a callable that recomputes that result in place.
 GraphMaker = Callable[[Callable[[], Any]], tuple[Any, Callable[[], None]]]
@@ -70,13 +70,13 @@ class GraphPair:
 
 
 class GraphKernel(BmmKernel):
-    def __init__(self, members: Members, chain: Chain, record: GraphMaker) -> None:
+    def __init__(self, members: GroupContext, chain: Chain, record: GraphMaker) -> None:
         super().__init__(members, chain)
         self._record = record
         self._pairs: dict[tuple[torch.Size, bool], GraphPair] = {}
 
     @classmethod
-    def build(cls, members: Members, chain: Chain | None) -> Self | None:
+    def build(cls, members: GroupContext, chain: Chain | None) -> Self | None:
         weights = members.stack.weights
         if not members.cuda_graphs or chain is None or weights.ragged:
             return None

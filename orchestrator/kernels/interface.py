@@ -16,7 +16,7 @@ from orchestrator.storage.stack import Stack
 
 
 @dataclass
-class Members:
+class GroupContext:
     """What the kernels of one group share."""
 
     template: ModuleSignature  # the member whose Python stands for all
@@ -49,7 +49,7 @@ class Kernel(ABC):
 
     @classmethod
     @abstractmethod
-    def build(cls, members: Members, chain: Chain | None) -> Self | None:
+    def build(cls, members: GroupContext, chain: Chain | None) -> Self | None:
         """The kernel, or None if it can never serve these members. `chain` is their forward, if that is one."""
 
     @abstractmethod

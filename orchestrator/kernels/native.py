@@ -35,7 +35,7 @@ class Layer(ctypes.Structure):
     )
 
 
-class Pool(ctypes.Structure):
+class OpenMpPool(ctypes.Structure):
     _fields_ = tuple((name, c_void_p) for name in ("parallel", "thread", "threads"))
 
 
@@ -44,7 +44,7 @@ class Net(ctypes.Structure):
         ("layers", ctypes.POINTER(Layer)),
         *((name, c_int64) for name in ("depth", "layers_stride", "members", "grad_stride", "inputs", "outputs")),
         *((name, c_int64) for name in ("hidden_width", "widest", "most_weights")),
-        ("pool", Pool),
+        ("pool", OpenMpPool),
     )
 
 
@@ -52,20 +52,20 @@ class AdamCall(ctypes.Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("weights", "first", "second", "options", "steps")),
         *((name, c_int64) for name in ("rows", "width", "stride", "columns", "steps_stride", "decoupled", "maximize")),
-        ("pool", Pool),
+        ("pool", OpenMpPool),
         *((name, c_void_p) for name in ("grads", "active")),
     )
 
 
 @cache
-def thread_pool() -> Pool:
+def thread_pool() -> OpenMpPool:
     """The OpenMP functions that torch itself calls. A second pool would spin on the cores that torch's needs."""
     try:
         own = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"))
         functions = own.GOMP_parallel, own.omp_get_thread_num, own.omp_get_num_threads
     except (OSError, AttributeError):
-        return Pool()
-    return Pool(*(ctypes.cast(function, c_void_p).value for function in functions))
+        return OpenMpPool()
+    return OpenMpPool(*(ctypes.cast(function, c_void_p).value for function in functions))
 
 
 def supported() -> bool:

@@ -15,7 +15,7 @@ from orchestrator.analysis.substitution import Rates
 from orchestrator.call import Call
 from orchestrator.kernels.elementwise import elementwise, elementwise_derivative
 from orchestrator.kernels.function import ChainKernel
-from orchestrator.kernels.interface import Layout, Members
+from orchestrator.kernels.interface import GroupContext, Layout
 from orchestrator.storage.parameters import FlatParameters
 
 Layers = list[tuple[Linear, bool]]  # each with whether a ReLU follows it, which the last never has
@@ -39,7 +39,7 @@ def layers_fit(chain: Chain, weights: FlatParameters) -> bool:
 
 
 class SegmentKernel(ChainKernel):
-    def __init__(self, members: Members, chain: Chain) -> None:
+    def __init__(self, members: GroupContext, chain: Chain) -> None:
         super().__init__(members, chain)
         self._stages: list[Segment | Activation | Dropout] = []
         steps = list(chain.steps)

@@ -16,7 +16,7 @@ from orchestrator.analysis.watch import PythonWatch
 from orchestrator.call import Call
 from orchestrator.compat.autograd import enter_vmap, leave_vmap
 from orchestrator.kernels.columns import columns
-from orchestrator.kernels.interface import Kernel, Layout, Members
+from orchestrator.kernels.interface import GroupContext, Kernel, Layout
 from orchestrator.kernels.mask import GradMask
 from orchestrator.kernels.rules import OperatorRules
 
@@ -24,14 +24,14 @@ from orchestrator.kernels.rules import OperatorRules
 class VmapKernel(Kernel):
     description = "vmap of its own forward"
 
-    def __init__(self, members: Members) -> None:
+    def __init__(self, members: GroupContext) -> None:
         self._members, template = members, members.template
         self._watch = PythonWatch([template])
         constants = enumerate(template.constant, len(template.trainable))
         self._buffers = [k for k, tensor in constants if not isinstance(tensor, nn.Parameter)]
 
     @classmethod
-    def build(cls, members: Members, chain: Chain | None) -> Self | None:
+    def build(cls, members: GroupContext, chain: Chain | None) -> Self | None:
         return cls(members) if chain is None and not members.stack.weights.ragged else None
 
     def suits(self, call: Call, layout: Layout) -> bool:

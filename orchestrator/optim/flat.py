@@ -24,7 +24,7 @@ from orchestrator.storage.gradients import ALL, Presence
 States = dict[Tensor, dict[str, Any]]
 
 
-class Buffer(NamedTuple):
+class FlatWeights(NamedTuple):
     """What a FlatState steps."""
 
     weights: Tensor  # M x P
@@ -45,7 +45,7 @@ class Span(NamedTuple):
 
 class FlatState:
     def __init__(
-        self, formula: Formula, switches: Mapping[str, Any], buffer: Buffer, groups: np.ndarray, states: States
+        self, formula: Formula, switches: Mapping[str, Any], buffer: FlatWeights, groups: np.ndarray, states: States
     ) -> None:
         """`groups` (M x K) has each parameter's group, or -1 for one that the optimiser lacks."""
         self._formula, self._switches, self._buffer, self._groups = formula, switches, buffer, groups
@@ -176,9 +176,9 @@ def _changes(values: np.ndarray) -> set[int]:
     return set((np.flatnonzero((values[:, 1:] != values[:, :-1]).any(0)) + 1).tolist())
 
 
-def of_one(parameter: Tensor) -> Buffer:
+def of_one(parameter: Tensor) -> FlatWeights:
     """A parameter by itself, as a buffer of one row. It must be contiguous."""
-    return Buffer(
+    return FlatWeights(
         parameter.data.view(1, -1), [0, parameter.numel()], [parameter], lambda flat: [flat.view(parameter.shape)]
     )
 

@@ -79,7 +79,7 @@ class Stepper:
         decays = any(group["weight_decay"] != 0 for group in groups)
         return [None if g.get("differentiable") else formula.switches(g) | {"decays": decays} for g in groups]
 
-    def _flat_state(self, buffer: flat.Buffer, groups: np.ndarray) -> FlatState:
+    def _flat_state(self, buffer: flat.FlatWeights, groups: np.ndarray) -> FlatState:
         assert self._formula is not None
         return FlatState(self._formula, self._switches[groups.max()] or {}, buffer, groups, self._states)
 
@@ -94,7 +94,7 @@ class Stepper:
             return
         offsets = [*weights.offsets[:-1], weights.width]
         self._flat[stack] = self._flat_state(
-            flat.Buffer(weights.flat, offsets, weights.parameters, weights.cells), groups
+            flat.FlatWeights(weights.flat, offsets, weights.parameters, weights.cells), groups
         )
 
     def _steps_on_device(self, parameter: Tensor, group: int) -> bool:

@@ -18,7 +18,7 @@ _CPU_WORKERS_PER_NODE = 8
 
 
 @dataclass(frozen=True)
-class Member:
+class MemberCost:
     cost: float  # multiply-adds in a step
     memory: int  # bytes, with gradients and optimiser state
     group: int = 0
@@ -28,7 +28,7 @@ class Member:
 class Load:
     """One container. A replicated one has one member, which every worker holds."""
 
-    members: tuple[Member, ...]
+    members: tuple[MemberCost, ...]
     replicated: bool = False
 
 
@@ -203,7 +203,7 @@ def assign(plan: Plan, loads: Mapping[str, Load]) -> Plan:
 
 
 def _spread(
-    parts: list[list[int]], members: Sequence[Member], slots: Sequence[Slot], used: list[int]
+    parts: list[list[int]], members: Sequence[MemberCost], slots: Sequence[Slot], used: list[int]
 ) -> tuple[float, list[list[int]], list[int]] | None:
     held: list[list[int]] = [[] for _ in slots]
     work = [0.0] * len(slots)
@@ -224,7 +224,7 @@ def _spread(
     return max((own + GROUP_COST * count) / slot.speed for own, count, slot in zip(work, calls, slots)), held, used
 
 
-def _in_runs(held: list[list[int]], members: Sequence[Member]) -> tuple[tuple[int, ...], ...]:
+def _in_runs(held: list[list[int]], members: Sequence[MemberCost]) -> tuple[tuple[int, ...], ...]:
     """Swap equal members so that each worker's are neighbours, whose inputs are a slice and need no gather."""
     equal = defaultdict(list)
     for i in reversed(range(len(members))):

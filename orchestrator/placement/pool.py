@@ -14,7 +14,7 @@ from orchestrator.cluster.server import WorkerServer
 from orchestrator.errors import ActorLost
 from orchestrator.placement.launch import Say, launch
 from orchestrator.placement.options import Placement
-from orchestrator.placement.planner import Load, Member, Workload
+from orchestrator.placement.planner import Load, MemberCost, Workload
 from orchestrator.transport.packing import pack, unpack
 
 _POLL_SECONDS = 0.01
@@ -63,7 +63,7 @@ def _run(server: WorkerServer, packed: bytes) -> bytes:
 @contextmanager
 def pool(options: Placement, dashboard: bool = True, say: Say | None = None) -> Iterator[Pool]:
     """The workers of `options` for the length of the block. Leaving it ends their tasks."""
-    work = Workload({"": Load((Member(1.0, 0),), replicated=True)})
+    work = Workload({"": Load((MemberCost(1.0, 0),), replicated=True)})
     with launch(options, work, dashboard=dashboard, say=say) as actors:
         from orchestrator.cluster.connect import connected
 

@@ -16,7 +16,7 @@ from orchestrator.cluster.shares import Shares
 from orchestrator.placement.backends import Backend, synchronise
 from orchestrator.placement.launch import launch
 from orchestrator.placement.options import Placement
-from orchestrator.placement.planner import Load, Member, Workload
+from orchestrator.placement.planner import Load, MemberCost, Workload
 from orchestrator.transport.packing import unpack
 
 Arguments = tuple[Any, ...]
@@ -74,7 +74,7 @@ def _infer(server: WorkerServer, args: Arguments, timed: bool) -> Answer:
 @contextmanager
 def replicas(options: Placement, size: int, device: torch.device) -> Iterator[Replicas]:
     """Workers with room for a model of `size` bytes, whose outputs arrive on `device`."""
-    with launch(options, Workload({"": Load((Member(1.0, size),), replicated=True)})) as actors:
+    with launch(options, Workload({"": Load((MemberCost(1.0, size),), replicated=True)})) as actors:
         from orchestrator.cluster.connect import connected
 
         with connected(actors.workers, actors.plan, options.timeout, device) as client:

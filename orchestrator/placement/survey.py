@@ -16,7 +16,7 @@ from orchestrator.containers.routed import Routed
 from orchestrator.containers.sharded import Sharded
 from orchestrator.errors import PlacementError
 from orchestrator.placement.copies import copy_of
-from orchestrator.placement.planner import Load, Member, Workload
+from orchestrator.placement.planner import Load, MemberCost, Workload
 from orchestrator.tracking import hardware
 
 _ROWS = 64  # assumed of a batch
@@ -68,7 +68,7 @@ def workload(model: nn.Module, example: Sequence[Any] | None = None) -> Workload
             rows = _ROWS * shares[name][i] if name in shares else _ROWS
             cost = 3 * sum(p.numel() for p in member.parameters()) * (rows + _UPDATE_ROWS * min(rows, 1))
             group = groups.setdefault(tuple(ModuleSignature(member).key.items()), len(groups))
-            members.append(Member(float(cost), training_memory(member), group))
+            members.append(MemberCost(float(cost), training_memory(member), group))
         if members:
             found[name] = Load(tuple(members), isinstance(container, Sharded))
     if not found:

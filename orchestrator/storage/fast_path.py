@@ -28,7 +28,7 @@ _MOST_PLAIN_STEPS = 1024
 _REQUIRES_GRAD = attrgetter("requires_grad")
 
 
-class State(Enum):
+class PathState(Enum):
     ORDINARY = auto()  # plain Parameters, with their gradients attached
     FAST = auto()  # the Parameters report their use, and the buffer holds their gradients
     DRAINING = auto()  # gradients are attached, but a forward without edges may still be asked for some
@@ -41,10 +41,10 @@ class Event(Enum):
 
 
 TRANSITIONS = {
-    (State.ORDINARY, Event.ENTER): State.FAST,
-    (State.FAST, Event.USE_WITH_OPEN_FORWARD): State.DRAINING,
-    (State.FAST, Event.RELEASE): State.ORDINARY,
-    (State.DRAINING, Event.RELEASE): State.ORDINARY,
+    (PathState.ORDINARY, Event.ENTER): PathState.FAST,
+    (PathState.FAST, Event.USE_WITH_OPEN_FORWARD): PathState.DRAINING,
+    (PathState.FAST, Event.RELEASE): PathState.ORDINARY,
+    (PathState.DRAINING, Event.RELEASE): PathState.ORDINARY,
 }
 
 
@@ -52,7 +52,7 @@ class FastPath:
     def __init__(self, weights: FlatParameters, grads: GradientBuffer, **intercepts: Any) -> None:
         """`intercepts` are further attributes for the class that the Parameters have meanwhile."""
         self._weights, self._grads, self._intercepts = weights, grads, intercepts
-        self.state = State.ORDINARY
+        self.state = PathState.ORDINARY
         self.open_forwards: weakref.WeakSet[Any] = weakref.WeakSet()  # since the last step, and without edges
         self._plain_steps, self._patience = 0, _PLAIN_STEPS
         self.left_inside_capture = False
@@ -63,11 +63,11 @@ class FastPath:
 
     @property
     def active(self) -> bool:
-        return self.state is State.FAST
+        return self.state is PathState.FAST
 
     def trainable(self) -> np.ndarray | None:
         """Which parameters (M x K) need a gradient; None for all."""
-        if self.state is State.FAST:
+        if self.state is PathState.FAST:
             return self._trainable
         with quietly():
             flags = list(map(_REQUIRES_GRAD, self._weights.parameters))
@@ -84,7 +84,7 @@ class FastPath:
         self._plain_steps += 1
         if self.open_forwards:
             self.open_forwards.clear()
-        if self.state is State.FAST:
+        if self.state is PathState.FAST:
             return
         self.release()
         # A recording needs the same state before and after its step, so there is no waiting and no second try.
@@ -94,13 +94,13 @@ class FastPath:
 
     def enter(self) -> bool:
         """Take the fast path now, if nothing needs the single Parameters."""
-        if self.state is State.DRAINING and not self.open_forwards:
+        if self.state is PathState.DRAINING and not self.open_forwards:
             self.release()
-        if self.state is State.ORDINARY and self._may_enter():
+        if self.state is PathState.ORDINARY and self._may_enter():
             with recording.paused(), torch.no_grad():
                 if self._grads.start_holding():
                     self._fire(Event.ENTER)
-        return self.state is State.FAST
+        return self.state is PathState.FAST
 
     def _may_enter(self) -> bool:
         parameters = self._weights.parameters
@@ -115,7 +115,7 @@ class FastPath:
 
     def leave(self, use: str = "value") -> None:
         """Something is about to use a Parameter."""
-        if self.state is not State.ORDINARY:
+        if self.state is not PathState.ORDINARY:
             self._fire(Event.USE_WITH_OPEN_FORWARD if self.open_forwards else Event.RELEASE)
 
     def release(self) -> None:
@@ -123,11 +123,11 @@ class FastPath:
 
     def _fire(self, event: Event) -> None:
         old, new = self.state, TRANSITIONS.get((self.state, event), self.state)
-        if old is State.FAST and new is not old:
+        if old is PathState.FAST and new is not old:
             self._on_leaving()
-        if new is State.FAST and new is not old:
+        if new is PathState.FAST and new is not old:
             self._on_entering()
-        if new is State.ORDINARY and new is not old:
+        if new is PathState.ORDINARY and new is not old:
             for parameter in self._weights.parameters:
                 parameter.__class__ = nn.Parameter
         self.state = new

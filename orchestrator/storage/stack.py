@@ -21,7 +21,7 @@ from orchestrator.compat.autograd import accumulating, backward_id
 from orchestrator.compat.tensors import have_hooks, version
 from orchestrator.errors import FusionError
 from orchestrator.storage import replay
-from orchestrator.storage.fast_path import FastPath, State
+from orchestrator.storage.fast_path import FastPath, PathState
 from orchestrator.storage.gradients import ALL, GradientBuffer, Presence, selectors
 from orchestrator.storage.intercept import quietly
 from orchestrator.storage.parameters import FlatParameters
@@ -157,7 +157,7 @@ def _differentiate(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     """`autograd.grad` or `backward(inputs=...)`, where a forward may have had no edges to the inputs."""
     inputs = args[1] if func is torch.autograd.grad else kwargs.get("inputs") or ()
     owners = dict.fromkeys(type(tensor).stack() for tensor in inputs if hasattr(type(tensor), "stack"))
-    stacks = [stack for stack in owners if stack is not None and stack.fast_path.state is State.DRAINING]
+    stacks = [stack for stack in owners if stack is not None and stack.fast_path.state is PathState.DRAINING]
     if not stacks:
         return func(*args, **kwargs)
     if func is torch.autograd.grad:

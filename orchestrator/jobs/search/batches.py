@@ -14,7 +14,7 @@ from orchestrator.jobs.config import Config
 from orchestrator.jobs.training.batches import Order, resident, to_device
 
 
-class Batches:
+class TrialBatches:
     """If the members share a fold and a seed, a batch's tensors are B x ...; if not, they are M x B x ...
 
     `folds` are those in the pack, which all have the same sizes, and `sources` has each member's fold and seed.

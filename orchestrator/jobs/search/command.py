@@ -16,7 +16,7 @@ from orchestrator.jobs.search import preparation, runners, winner
 from orchestrator.jobs.search.config import Request
 from orchestrator.jobs.search.halving import Halving
 from orchestrator.jobs.search.pack import Trainer
-from orchestrator.jobs.search.progress import Progress
+from orchestrator.jobs.search.progress import SearchProgress
 from orchestrator.jobs.search.space import describe
 from orchestrator.jobs.search.state import State
 from orchestrator.jobs.signals import Interrupted, Signals, resume_command
@@ -73,7 +73,7 @@ def _search(request: Request, path: Path, signals: Signals) -> dict[str, Any]:
         record, status, plan = Record(path, config, stored), "FAILED", runner.plan
         try:
             record.begin(plan)
-            progress = Progress(halving, path, record, device)
+            progress = SearchProgress(halving, path, record, device)
             stack.callback(progress.leaderboard.close)
             startup, signals.deferring = time.monotonic() - began, True
             progress.train(runner, signals)

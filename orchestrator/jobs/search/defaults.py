@@ -6,7 +6,15 @@ from dataclasses import replace
 from orchestrator.data.rows import Data
 from orchestrator.jobs.config import Config
 from orchestrator.jobs.search.config import Request
-from orchestrator.jobs.search.space import Choice, Interval, Options, Space, at_first_values, combinations, configured
+from orchestrator.jobs.search.space import (
+    Categorical,
+    Interval,
+    Options,
+    Space,
+    at_first_values,
+    combinations,
+    configured,
+)
 from orchestrator.models.embedding import learn_knots
 
 _TRIALS = 64
@@ -83,10 +91,10 @@ def _space(config: Config, data: Data, mlp: bool, bins: int) -> Space:
     if data.train.tensors is not None:  # else every seed would load batches of its own
         space["seed"] = Interval(config.seed, min(config.seed + _SEEDS, 2**32) - 1, whole=True)
     if "model" not in config.targets:
-        space["model.dropout"] = Choice([0.0, 0.1, 0.3])
+        space["model.dropout"] = Categorical([0.0, 0.1, 0.3])
     if mlp:
-        space["model.hidden"] = Choice([[64, 64], [128, 128], [128, 128, 128]])
-        space["model.activation"] = Choice(["relu", "silu"])
+        space["model.hidden"] = Categorical([[64, 64], [128, 128], [128, 128, 128]])
+        space["model.activation"] = Categorical(["relu", "silu"])
     if bins:
-        space["model.bins"] = Choice(sorted({0, max(2, bins // 4), bins}))
+        space["model.bins"] = Categorical(sorted({0, max(2, bins // 4), bins}))
     return space

@@ -19,7 +19,7 @@ from orchestrator.data.rows import Data
 from orchestrator.jobs import build
 from orchestrator.jobs.config import Config
 from orchestrator.jobs.search import members
-from orchestrator.jobs.search.batches import Batches
+from orchestrator.jobs.search.batches import TrialBatches
 from orchestrator.jobs.search.optimizers import PackOptimizer
 from orchestrator.jobs.search.scoring import Scorer
 from orchestrator.jobs.search.space import Options
@@ -92,7 +92,7 @@ class _Training:
                 self.scorers[entry.fold] = Scorer(build.objective(config, data.facts))
         self.objective = self.scorers[pack.entries[0].fold].objective  # training does not use a fold's units
         sources = [(entry.fold, entry.options.get("seed", config.seed)) for entry in pack.entries]
-        self.batches = Batches(read, sources, config, device)
+        self.batches = TrialBatches(read, sources, config, device)
         self.container = (Ensemble if self.batches.shared else Split)(self.members)
         options = [entry.options for entry in pack.entries]
         self.optimizer = PackOptimizer(config, self.container, options, [fit.optimizer for fit in self.fits])

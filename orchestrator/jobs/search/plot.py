@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.files import whole_file
-from orchestrator.jobs.search.space import Choice, Interval, Space, brief
+from orchestrator.jobs.search.space import Categorical, Interval, Space, brief
 from orchestrator.jobs.search.state import Status
 
 Row = dict[str, Any]  # of the leaderboard
@@ -52,7 +52,7 @@ def _scatter(axes: Any, places: list[float], rows: list[Row], score: str) -> Non
     axes.scatter(places[0], best, s=140, color="tab:orange", marker="*", label="best")
 
 
-def _x_axis(axes: Any, key: str, values: Choice | Interval, rows: list[Row]) -> list[float]:
+def _x_axis(axes: Any, key: str, values: Categorical | Interval, rows: list[Row]) -> list[float]:
     """Set up the axis, and return each row's place on it."""
     axes.set_xlabel(key)
     listed = [values.low, values.high] if isinstance(values, Interval) else values.values

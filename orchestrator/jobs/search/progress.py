@@ -27,7 +27,7 @@ _KEPT_CHECKPOINTS = 2
 _MLFLOW_STATUS: dict[str, str] = {Status.FINISHED: "FINISHED", Status.STOPPED: "KILLED"}
 
 
-class Progress:
+class SearchProgress:
     def __init__(self, halving: Halving, path: Path, record: Record, device: torch.device) -> None:
         self._halving, self._path, self._record, self._device = halving, path, record, device
         self._checkpoints = Checkpoints(path, _KEPT_CHECKPOINTS)

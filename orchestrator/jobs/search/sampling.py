@@ -9,7 +9,7 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
 from orchestrator.jobs.search.config import Request
-from orchestrator.jobs.search.space import Choice, Interval, Options, Space, combinations
+from orchestrator.jobs.search.space import Categorical, Interval, Options, Space, combinations
 from orchestrator.jobs.search.state import Trial, ranked
 
 _HISTORY = 256  # trials that TPE learns from. With all of them, its cost would grow with their square.
@@ -36,7 +36,9 @@ def proposals(request: Request, earlier: Sequence[Trial]) -> Iterator[Options]:
     repeats = 0
     while True:
         drawn = (study if repeats < _REPEATS else at_random).ask(distributions).params
-        options = {key: own.values[drawn[key]] if isinstance(own, Choice) else drawn[key] for key, own in space.items()}
+        options = {
+            key: own.values[drawn[key]] if isinstance(own, Categorical) else drawn[key] for key, own in space.items()
+        }
         name = repr(list(options.values()))
         repeats = repeats + 1 if name in tried else 0
         if not repeats:
@@ -44,12 +46,12 @@ def proposals(request: Request, earlier: Sequence[Trial]) -> Iterator[Options]:
             yield options
 
 
-def _listed(values: Choice | Interval) -> Sequence[Any]:
-    return values.values if isinstance(values, Choice) else range(values.low, values.high + 1)
+def _listed(values: Categorical | Interval) -> Sequence[Any]:
+    return values.values if isinstance(values, Categorical) else range(values.low, values.high + 1)
 
 
-def _distribution(values: Choice | Interval) -> BaseDistribution:
-    if isinstance(values, Choice):  # by position, because Optuna's choices may not be lists
+def _distribution(values: Categorical | Interval) -> BaseDistribution:
+    if isinstance(values, Categorical):  # by position, because Optuna's choices may not be lists
         return CategoricalDistribution(range(len(values.values)))
     return (IntDistribution if values.whole else FloatDistribution)(values.low, values.high, log=values.log)
 
@@ -62,7 +64,7 @@ def _informed(
     for rank, trial in enumerate(ranked(earlier)):
         if rank < _HISTORY // 8 or trial.number >= len(earlier) - _HISTORY:
             params = {
-                key: own.values.index(trial.options[key]) if isinstance(own, Choice) else trial.options[key]
+                key: own.values.index(trial.options[key]) if isinstance(own, Categorical) else trial.options[key]
                 for key, own in space.items()
             }
             study.add_trial(optuna.trial.create_trial(params=params, distributions=distributions, value=rank))

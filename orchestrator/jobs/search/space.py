@@ -12,7 +12,7 @@ Options = dict[str, Any]  # one trial's values, by dotted key
 
 
 @dataclass(frozen=True)
-class Choice:
+class Categorical:
     values: list[Any]
 
     def count(self) -> float:
@@ -40,7 +40,7 @@ class Interval:
         return f"tag(log,{plain})" if self.log else plain
 
 
-Space = dict[str, Choice | Interval]
+Space = dict[str, Categorical | Interval]
 
 
 def combinations(space: Space) -> float:
@@ -52,7 +52,7 @@ def dump(space: Space) -> dict[str, Any]:
 
 
 def parse(stored: dict[str, Any]) -> Space:
-    return {key: (Choice if "values" in fields else Interval)(**fields) for key, fields in stored.items()}
+    return {key: (Categorical if "values" in fields else Interval)(**fields) for key, fields in stored.items()}
 
 
 def text(value: Any) -> str:
@@ -98,5 +98,5 @@ def configured(config: Config, options: Options) -> Config:
 def at_first_values(config: Config, space: Space) -> Config:
     """A config that is a real point of the space, so that what is stored and logged for a varying key is one."""
     return configured(
-        config, {key: own.values[0] if isinstance(own, Choice) else own.low for key, own in space.items()}
+        config, {key: own.values[0] if isinstance(own, Categorical) else own.low for key, own in space.items()}
     )

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from orchestrator.capture.function import capture
 from orchestrator.jobs.config import Config
 from orchestrator.jobs.objective import Objective
-from orchestrator.jobs.search.batches import Batches
+from orchestrator.jobs.search.batches import TrialBatches
 from orchestrator.jobs.search.optimizers import PackOptimizer
 from orchestrator.optim.clip import clip_grad_norm_
 
@@ -33,7 +33,7 @@ class PackStep:
         config: Config,
         container: nn.Module,
         optimizer: PackOptimizer,
-        batches: Batches,
+        batches: TrialBatches,
         objective: Objective,
         device: torch.device,
         steps: int,

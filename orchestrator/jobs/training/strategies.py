@@ -75,7 +75,7 @@ class WholeModel(Strategy):
         return "validation/loss"
 
 
-class PerMember(Strategy):
+class PerMemberStrategy(Strategy):
     """A bare Ensemble: every member sees every row, and has its own loss."""
 
     has_members = True
@@ -117,5 +117,5 @@ class PerLabel(Strategy):
 
 def strategy_for(model: nn.Module, facts: DatasetInfo) -> Strategy:
     if own_losses(model):
-        return PerMember(model, facts)
+        return PerMemberStrategy(model, facts)
     return PerLabel(model, facts) if isinstance(model, Routed) else WholeModel(model, facts)
