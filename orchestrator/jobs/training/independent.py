@@ -20,7 +20,7 @@ from orchestrator.transport.packing import pack, unpack
 class Independent:
     """An Ensemble's workers, each with the data and its own members' losses: one exchange for many steps."""
 
-    recorded = False  # did every worker replay its latest step?
+    recorded = False  # did every worker replay most of its latest steps?
     reason: str | None = None  # if not, why
 
     def __init__(self, remote: RemoteMembers, step: Step) -> None:
@@ -55,5 +55,10 @@ def _steps(server: WorkerServer, key: int, batches: list[tuple[np.ndarray, int]]
         server.scratch["runner for"] = model, optimizer
         server.scratch["runner"] = StepRunner(server.scratch["step"], model, optimizer, server.device)
     runner = server.scratch["runner"]
-    losses = torch.stack([runner((torch.from_numpy(rows), seed)) for rows, seed in batches])
-    return losses, runner.recorded, runner.reason
+    losses, reasons = [], []
+    for rows, seed in batches:
+        losses.append(runner((torch.from_numpy(rows), seed)))
+        reasons += [] if runner.recorded else [runner.reason]
+    # The last of these steps is often an epoch's short batch, which says little about the others.
+    mostly = 2 * len(reasons) <= len(batches)
+    return torch.stack(losses), mostly, None if mostly else reasons[-1]
