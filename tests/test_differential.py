@@ -246,6 +246,9 @@ def live(seed, fused):
     return w.seen, w.model.state_dict(), grads(w.model), state
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("SEQUENCES", "40"))))
+HARD_SEEDS = {87, 101, 130}  # hooks that come and go around the fast path
+
+
+@pytest.mark.parametrize("seed", sorted({*range(int(os.environ.get("SEQUENCES", "40"))), *HARD_SEEDS}))
 def test_a_sequence_gives_the_loops_results(seed):
     assert_close(live(seed, True), live(seed, False), rtol=1e-6, atol=1e-8)

@@ -101,7 +101,9 @@ class Reachable:
             self._waiting.append((name, getattr(value, "__dict__", {}).get("__wrapped__")))
 
     def _visit_tensor(self, name: str, tensor: Tensor) -> None:
-        if not hasattr(type(tensor), "report_use"):  # its stack or its placement watches it
+        # A placement watches its own tensors, and so does a stack while it is on the fast path.
+        fast_path = getattr(type(tensor), "fast_path", None)
+        if not hasattr(type(tensor), "report_use") or (fast_path is not None and not fast_path.active):
             self.tensors.append(tensor)
             with without_interception():
                 self._waiting += [(name, hook) for hook in hooks_of(tensor)]

@@ -85,5 +85,21 @@ def have_hooks(tensors: Sequence[Tensor]) -> bool:
     return any(map(_PRE_HOOKS, tensors)) or any(map(_POST_HOOKS, tensors))
 
 
+class _UnlessNone:
+    def __init__(self, hook: Any) -> None:
+        self.__wrapped__ = hook
+
+    def __call__(self, grad: Tensor | None) -> Any:
+        return None if grad is None else self.__wrapped__(grad)
+
+
+def spare_hooks_from_none(tensor: Tensor) -> None:
+    """Autograd calls a hook with None along an edge that carries no gradient. In the loop there is no such edge."""
+    table = _PRE_HOOKS(tensor) or {}
+    for key, hook in table.items():
+        if not isinstance(hook, _UnlessNone):
+            table[key] = _UnlessNone(hook)
+
+
 def hooks_of(tensor: Tensor) -> list[Any]:
     return [hook for table in (_PRE_HOOKS(tensor), _POST_HOOKS(tensor)) for hook in (table or {}).values()]

@@ -18,7 +18,7 @@ from torch import Tensor
 from orchestrator import recording
 from orchestrator.analysis.signature import ModuleSignature
 from orchestrator.compat.autograd import accumulating, backward_id
-from orchestrator.compat.tensors import have_hooks, version
+from orchestrator.compat.tensors import have_hooks, spare_hooks_from_none, version
 from orchestrator.errors import FusionError
 from orchestrator.storage import replay
 from orchestrator.storage.fast_path import FastPath, PathState
@@ -138,6 +138,8 @@ class _Handle(torch.autograd.Function):
             return ctx.nothing
         grads = stack.gradient_cells(grad, presence)
         if ctx.has_edges:
+            for parameter in compress(parameters, [cell is None for cell in grads]):
+                spare_hooks_from_none(parameter)
             return None, None, *grads
         stack.fast_path.leave()
         reached = [cell is not None for cell in grads]
