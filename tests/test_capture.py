@@ -434,7 +434,7 @@ def test_replays_give_the_eager_calls_bits(device):
     def trained(choose):
         torch.manual_seed(0)
         members = [nn.Sequential(*mlp(4, 8, 3), nn.Dropout(0.3)) for _ in range(4)]
-        model = Headed(orc.Routed(members)).float().to(device)
+        model = Headed(orc.Routed(members, execution="fused")).float().to(device)
         step = orc.capture(training_step(model, orc.optimizer(model, optim.Adam)))
         for n in range(12):
             choose(step, n)(torch.randn(9, 4, device=device), ids(9, high=4).to(device))

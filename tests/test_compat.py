@@ -110,10 +110,10 @@ def test_operators_tell_what_they_edit():
 
 
 def test_the_precision_setting_is_seen():
-    before = dispatch.backend_flags()
-    torch.set_float32_matmul_precision("high")
-    try:
-        assert dispatch.matmul_allows_tf32() and dispatch.backend_flags() != before
-    finally:
-        torch.set_float32_matmul_precision("highest")
+    flags, before = dispatch.backend_flags(), torch.backends.cuda.matmul.fp32_precision
     assert not dispatch.matmul_allows_tf32()
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    try:
+        assert dispatch.matmul_allows_tf32() and dispatch.backend_flags() != flags
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = before

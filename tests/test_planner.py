@@ -103,6 +103,7 @@ def test_auto_explain_and_verify_change_nothing(ray_session):
     assert torch.equal(state, torch.get_rng_state()) and all(p.grad is None for p in model.parameters())
 
 
+@pytest.mark.slow  # without a compiler there is advice about that
 def test_explain_names_members_and_reasons():
     model = orc.Ensemble([mlp(), LOOPED["branch"][0](), mlp(), LOOPED["branch"][0]()])
     text = str(orc.explain(model, rand(5, 4)))
