@@ -138,6 +138,58 @@ def test_a_second_derivative_uses_the_forwards_dropout_masks(kind, kernel):
     assert_close(*(torch.autograd.grad(loss, wanted, None, True, graph) for graph in (False, True)), **TIGHT)
 
 
+def dropping(rates, widths):
+    between = [[nn.ReLU(), nn.Dropout(rate)] for rate in rates]
+    return [
+        nn.Sequential(nn.Linear(4, width), *own, nn.Linear(width, 19), *own, nn.Linear(19, 3)).double()
+        for own, width in zip(between, widths)
+    ]
+
+
+@pytest.mark.parametrize("rates", [(0.3,) * 4, (0.0, 0.2, 0.6, 0.1)])
+@pytest.mark.parametrize(
+    ("kind", "widths"), [(orc.Ensemble, (6,) * 4), (orc.Ensemble, (17, 20, 23, 18)), (orc.Routed, (6,) * 4)]
+)
+def test_dropout_inside_the_kernel_has_the_derivatives_of_its_own_draw(kind, widths, rates):
+    model, x, labels = kind(dropping(rates, widths)), rand(140, 4, grad=True), ids(140, high=4)
+
+    def loss():
+        torch.manual_seed(1)
+        return score(model(*(x, labels)[: 1 + (kind is orc.Routed)]))
+
+    wanted = [x, *model.parameters()]
+    found = torch.autograd.grad(loss(), wanted)
+    assert kind is orc.Routed or [unit.reason for unit in units(model)] == ["a compiled kernel"]
+    assert_close(torch.autograd.grad(loss(), wanted, create_graph=True), found, **TIGHT)
+    for tensor, grad in zip(wanted, found):
+        direction, ends = 1e-7 * torch.randn_like(tensor), []
+        for stride in (1, -2):
+            tensor.data += stride * direction
+            ends.append(loss().item())
+        tensor.data += direction
+        assert (ends[0] - ends[1]) / 2 == pytest.approx((grad * direction).sum().item(), rel=1e-4, abs=1e-12)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_kernels_draws_have_the_rate_and_are_independent(dtype):
+    rates, width = (0.001, 0.5, 0.5, 0.9), 70
+    members = [nn.Sequential(nn.Linear(1, width), nn.ReLU(), nn.Dropout(p), nn.Linear(width, width)) for p in rates]
+    for member in members:
+        member.load_state_dict(
+            {"0.weight": torch.ones(width, 1), "3.weight": torch.eye(width)}
+            | dict.fromkeys(["0.bias", "3.bias"], torch.zeros(width))
+        )
+    model, x = orc.Ensemble(members).to(dtype), torch.ones(800, 1, dtype=dtype)
+    y = torch.cat([model(x) for _ in range(10)], 1).detach()
+    assert units(model)[0].reason == "a compiled kernel"
+    for own, rate in zip(y, rates):
+        assert_close(own.unique(), torch.tensor([0, 1 / (1 - rate)], dtype=dtype))
+        assert abs((own == 0).double().mean() - rate) < 4 * (rate * (1 - rate) / own.numel()) ** 0.5
+    one, other = y[1], y[2]
+    columns = torch.cat([one, other, one.roll(1, 0), one.roll(800, 0)], 1)  # units, members, rows and calls
+    assert (columns.T.corrcoef() - torch.eye(4 * width)).abs().max() < 5.5 / len(one) ** 0.5
+
+
 def test_routed_second_derivatives(kernel):
     def penalised(net, x, labels):
         y = net(x, labels)

@@ -51,6 +51,7 @@ class TableWatch:
         self._dict_copies = [dict(table) for table in self._dicts]
         self._other_copies = [list(table) for table in self._others]
         self._versions = list(map(dict_version, self._dicts))
+        self._total = sum(self._versions)
 
     def changed(self) -> bool:
         if any(self._empty) or (self._quiet and self._quiet_changed()):
@@ -58,12 +59,13 @@ class TableWatch:
         for table, copy in zip(self._others, self._other_copies):
             if len(table) != len(copy) or not (all(map(is_, table, copy)) or all(map(same_value, table, copy))):
                 return True
-        versions = list(map(dict_version, self._dicts))
-        if versions != self._versions:  # a write may have put the old value back
+        # A step leaves the dicts out of the cache. Copying their list fetches them all at once, not one after another.
+        if sum(map(dict_version, self._dicts.copy())) != self._total:  # a version never falls
+            versions = list(map(dict_version, self._dicts))  # a write may have put the old value back
             for table, items, now, then in zip(self._dicts, self._dict_copies, versions, self._versions):
                 if now != then and not _same_items(table, items):
                     return True
-            self._versions = versions
+            self._versions, self._total = versions, sum(versions)
         return False
 
     def _quiet_changed(self) -> bool:

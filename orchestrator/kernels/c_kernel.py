@@ -9,6 +9,7 @@ from torch import Tensor
 
 from orchestrator import recording
 from orchestrator.analysis.chain import Chain
+from orchestrator.analysis.substitution import Rates
 from orchestrator.call import Call
 from orchestrator.compat.dispatch import active_modes, mode_count
 from orchestrator.compat.tensors import is_plain_memory
@@ -33,21 +34,28 @@ class CSegment:
             column = weights.columns[k]
             return column.data_ptr(), column.stride(0), weights.offsets[k] if k < len(weights.shapes) else -1
 
-        def described(shapes: Sequence[torch.Size]) -> list[native.Layer]:
+        def described(member: int, shapes: Sequence[torch.Size]) -> list[native.Layer]:
             found = []
-            for step, relu in layers:
+            for step, relu, rate in layers:
                 places = [field for pair in zip(place(step.weight), place(step.bias)) for field in pair]
-                found.append(native.Layer(*places, shapes[step.weight][1], shapes[step.weight][0], relu))
+                (outputs, inputs), room = shapes[step.weight], widest[step.weight][0]
+                own_rate = rate.values[member] if isinstance(rate, Rates) else rate
+                found.append(native.Layer(*places, inputs, outputs, relu, room, own_rate))
             return found
 
-        largest = described([column.shape[1:] for column in weights.columns])
-        table = [layer for shapes in weights.cell_shapes for layer in described(shapes)] if weights.ragged else largest
+        widest = [column.shape[1:] for column in weights.columns]
+        table = largest = described(0, widest)
+        differ = weights.ragged or any(isinstance(layer.dropout, Rates) for layer in layers)
+        if differ:
+            all_shapes = weights.cell_shapes if weights.ragged else [widest] * weights.size
+            table = [layer for member, shapes in enumerate(all_shapes) for layer in described(member, shapes)]
+        self._drops = any(layer.dropout for layer in table)
         self._inputs, self._outputs = largest[0].in_, largest[-1].out
         self._hidden_width = sum(layer.out for layer in largest[:-1])
         sizes = [layer.in_ * layer.out for layer in largest]
         self._net = native.Net(
             (native.Layer * len(table))(*table),
-            *(len(layers), len(layers) * weights.ragged, weights.size, weights.width, self._inputs, self._outputs),
+            *(len(layers), len(layers) * differ, weights.size, weights.width, self._inputs),
             *(self._hidden_width, max(layer.out for layer in largest), max(sizes), native.thread_pool()),
         )
         self._address, self._weight_count = ctypes.addressof(self._net), sum(sizes)
@@ -57,7 +65,9 @@ class CSegment:
     def forward(self, x: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
         x = x if x.stride(-1) == 1 else x.contiguous()
         hidden, y = new_rows(x, self._hidden_width, False), new_rows(x, self._outputs, layout.spare or self._ragged)
-        recording.device_call(self._call, 0, layout.starts, x, hidden, y, None, None, self._memory, writes=(hidden, y))
+        seed = torch.empty(1, dtype=torch.int64, device="cpu").random_() if self._drops else None
+        operands = layout.starts, x, hidden, y, seed, None, None, self._memory
+        recording.device_call(self._call, 0, *operands, writes=(hidden, y))
         return y, hidden
 
     def backward(
@@ -66,11 +76,12 @@ class CSegment:
         x = x if x.stride(-1) == 1 else x.contiguous()
         x_grad = new_rows(x, self._inputs, layout.spare or self._ragged) if for_input else None
         written = [tensor for tensor in (into, x_grad) if tensor is not None]
-        recording.device_call(self._call, 1, layout.starts, x, hidden, grad, into, x_grad, self._memory, writes=written)
+        operands = layout.starts, x, hidden, grad, None, into, x_grad, self._memory
+        recording.device_call(self._call, 1, *operands, writes=written)
         return x_grad
 
     def _call(
-        self, backward: int, starts: Any, x: Tensor, hidden: Tensor, y: Tensor, into: Any, x_grad: Any, _: Any
+        self, backward: int, starts: Any, x: Tensor, hidden: Tensor, y: Tensor, seed: Any, into: Any, x_grad: Any, _: Any
     ) -> None:
         strides, work = x.stride(), x.numel() // self._inputs * self._weight_count
         # The pool always runs whole, as in torch: OpenMP ends and restarts threads when the count changes.
@@ -85,6 +96,7 @@ class CSegment:
             strides[-2],
             hidden.data_ptr(),
             y.data_ptr(),
+            None if seed is None else seed.data_ptr(),
             None if into is None else into.data_ptr(),
             None if x_grad is None else x_grad.data_ptr(),
         )
@@ -94,6 +106,7 @@ class CSegment:
 
 class CKernel(SegmentKernel):
     description = "a compiled kernel"
+    draws_dropout = True
 
     @classmethod
     def build(cls, members: GroupContext, chain: Chain | None) -> Self | None:

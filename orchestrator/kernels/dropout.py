@@ -32,6 +32,13 @@ def mask_for(x: Tensor, rate: float | Rates, index: Tensor | None, draws: Tensor
     return draws.ge_(threshold).mul_(scale).to(x.dtype)
 
 
+def mask_from(kept: Tensor, rate: float | Rates, dtype: torch.dtype) -> Tensor:
+    """What dropout multiplied by, given which elements it kept. Axis 0 has all the rows of the stack."""
+    if isinstance(rate, Rates):
+        return kept * _table(rate, kept.device, dtype, False)[:, 1].view(-1, *[1] * (kept.dim() - 1))
+    return kept.to(dtype) * _threshold_and_scale(rate, False)[1]
+
+
 def _threshold_and_scale(rate: float, coarse: bool) -> tuple[float, float]:
     """An element is kept if its draw is at least the threshold."""
     return round(rate * _LEVELS) - _LEVELS // 2 if coarse else rate, 1 / (1 - rate) if rate < 1 else 0.0

@@ -21,6 +21,9 @@ _BLOCK = 16  # rows, when routed rows are computed again for a second derivative
 class ChainKernel(Kernel):
     """A subclass gives a first derivative on plain tensors. Any other backward is left to autograd."""
 
+    # Does it draw dropout in a way of its own? It then keeps its calls, so that a checkpoint's second run draws alike.
+    own_draws = False
+
     def __init__(self, members: GroupContext, chain: Chain) -> None:
         self.members, self.chain, self.weights = members, chain, members.stack.weights
         self.linears = [step for step in chain.steps if isinstance(step, Linear)]
@@ -28,7 +31,7 @@ class ChainKernel(Kernel):
 
     def suits(self, call: Call, layout: Layout) -> bool:
         x = call.args[0]
-        twice = self.members.second_order_calls and x.requires_grad
+        twice = self.members.second_order_calls and x.requires_grad and not self.own_draws
         return not twice and not torch.is_autocast_enabled(x.device.type)
 
     def __call__(self, call: Call, layout: Layout, mask: GradMask) -> Tensor:

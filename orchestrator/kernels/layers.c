@@ -1,4 +1,4 @@
-/* Linear layers with ReLUs between them, forward and backward, one member after another.
+/* Linear layers with ReLUs and dropout between them, forward and backward, one member after another.
  *
  * For small members BLAS spends longer entering a product than computing it, and every layer sends all members'
  * activations through memory. Here a member goes through all its layers while it is in the cache, on exactly its own
@@ -22,13 +22,15 @@ typedef struct {
     size weight_stride, bias_stride;   /* to the next member's */
     size weight_grad, bias_grad;       /* where in a member's row of the gradient; -1 if frozen */
     size in, out, relu;                /* the last layer has no ReLU */
+    size room;                         /* the largest `out` of this layer in any member */
+    double dropout;                    /* the rate, after the ReLU */
 } Layer;
 
 typedef struct {
     const Layer *layers;
-    size depth, layers_stride;   /* to the next member's layers: 0 unless the members differ in width */
+    size depth, layers_stride;   /* to the next member's layers: 0 unless they differ in width or dropout */
     size members, grad_stride;
-    size inputs, outputs;        /* the row lengths of x_grad and y, of which a narrow member uses the start */
+    size inputs;                 /* the row length of x_grad, of which a narrow member uses the start */
     size hidden_width, widest, most_weights;
     Pool pool;
 } Net;
@@ -36,15 +38,19 @@ typedef struct {
 typedef struct {
     const Net *net;
     const size *starts;   /* each member's first row, and the end; NULL if every member has `rows` */
-    size rows;
+    size rows, all_rows;
     const real *x;
     size member_stride, row_stride;   /* of x; all else is contiguous */
-    real *hidden, *y;                 /* in the backward, y is the output's gradient */
+    real *hidden;                     /* all_rows x room for each layer but the last, one after another */
+    real *y;                          /* in the backward, the output's gradient */
+    const uint64_t *seed;             /* for dropout */
     real *grad, *x_grad;              /* NULL if not wanted */
     int backward, failed;
 } Call;
 
-/* c (m x n) = start + a (m x k) b (k x n), then ReLU, or ReLU's derivative at `gate`. Rows of b and c are contiguous. */
+/* c (m x n) = start + a (m x k) b (k x n), then ReLU, or `scale` times ReLU's derivative at `gate`.
+ * Rows of b and c are contiguous, and `gate` is laid out like c.
+ */
 typedef struct {
     size m, n, k;
     const real *a;
@@ -56,12 +62,13 @@ typedef struct {
     size start_row;
     const real *gate;
     size relu, c_row;
+    real scale;
 } Product;
 
 /* `rows` x `vectors` of c, from row i and column j, held in registers. A single vector may be partial. */
 INLINE void tile(const Product *p, size i, size j, const int rows, const int vectors) {
     const int masked = vectors == 1;
-    const size count = masked ? MIN(p->n - j, LANES) : LANES, n = p->n, a_row = p->a_row;
+    const size count = masked ? MIN(p->n - j, LANES) : LANES, a_row = p->a_row;
     const Mask mask = first_lanes(count);
     const vector zero = V(setzero)();
     vector sum[8][4];
@@ -83,7 +90,7 @@ INLINE void tile(const Product *p, size i, size j, const int rows, const int vec
         EACH(r, rows) EACH(v, vectors) sum[r][v] = V(max)(zero, sum[r][v]);
     } else if (p->gate) {
         EACH(r, rows) EACH(v, vectors) {
-            sum[r][v] = gated(sum[r][v], load(p->gate + (i + r) * n + j + v * LANES, masked, mask));
+            sum[r][v] = gated(sum[r][v] * p->scale, load(p->gate + (i + r) * p->c_row + j + v * LANES, masked, mask));
         }
     }
     real *c = p->c + i * p->c_row + j;
@@ -149,7 +156,33 @@ static void transpose(const real *from, size rows, size columns, real *to) {
     }
 }
 
-/* One member's rows. Its part of `hidden` holds each layer's output but the last, one after another. */
+static real dropout_scale(const Layer *layer) { return layer->dropout < 1 ? 1 / (1 - layer->dropout) : 0; }
+
+/* Dropout in place. An element's draw is a hash of the seed and its place in `hidden`, so no mask has to be kept: after
+ * a ReLU, the backward's gate is closed wherever an element was dropped.
+ */
+static void drop(const Call *call, const Layer *layer, real *y, size rows) {
+    const uint32_t threshold = MIN(layer->dropout * 0x1p32, UINT32_MAX);
+    const real scale = dropout_scale(layer);
+    Words lanes;
+    for (int lane = 0; lane < LANES; lane++) lanes[lane] = lane;
+    for (real *row = y; row < y + rows * layer->room; row += layer->room) {
+        uint64_t key = *call->seed + (row - call->hidden) * 0x9e3779b97f4a7c15;   /* SplitMix64 */
+        key = (key ^ key >> 30) * 0xbf58476d1ce4e5b9;
+        key = (key ^ key >> 27) * 0x94d049bb133111eb;
+        key ^= key >> 31;
+        for (size o = 0; o < layer->out; o += LANES) {
+            Words draw = (lanes + (uint32_t)(o + key)) * 0x9e3779b9u ^ (uint32_t)(key >> 32);
+            draw = (draw ^ draw >> 16) * 0x85ebca6bu;   /* MurmurHash3's finaliser */
+            draw = (draw ^ draw >> 13) * 0xc2b2ae35u;
+            const vector kept = __builtin_convertvector(-(draw >= threshold), vector);
+            const size count = MIN(layer->out - o, LANES);
+            store(row + o, load(row + o, 1, first_lanes(count)) * (kept * scale), count);
+        }
+    }
+}
+
+/* One member's rows. */
 typedef struct {
     size member, first, rows;
     const real *x;
@@ -158,14 +191,14 @@ typedef struct {
 static void forward_member(const Call *call, Share share, real *scratch) {
     const Net *net = call->net;
     const real *x = share.x;
-    real *hidden = call->hidden + share.first * net->hidden_width;
+    real *hidden = call->hidden;
     size x_row = call->row_stride;
     const Layer *first = net->layers + share.member * net->layers_stride, *last = first + net->depth - 1;
     for (const Layer *layer = first; layer <= last; layer++) {
-        const size in = layer->in, out = layer->out, rows = share.rows, y_row = layer == last ? net->outputs : out;
+        const size in = layer->in, out = layer->out, rows = share.rows, y_row = layer->room;
         const real *weight = layer->weight + share.member * layer->weight_stride;
         const real *bias = layer->bias ? layer->bias + share.member * layer->bias_stride : NULL;
-        real *y = layer == last ? call->y + share.first * y_row : hidden;
+        real *y = (layer == last ? call->y : hidden) + share.first * y_row;
         if (rows >= FEW_ROWS && out > 2) {
             transpose(weight, out, in, scratch);
             multiply(&(Product){rows, out, in, x, x_row, 1, scratch, out, y, bias, 0, NULL, layer->relu, y_row});
@@ -184,7 +217,8 @@ static void forward_member(const Call *call, Share share, real *scratch) {
                 }
             }
         }
-        x = y, x_row = out, hidden += rows * out;
+        if (layer->dropout) drop(call, layer, y, rows);
+        x = y, x_row = y_row, hidden += call->all_rows * y_row;
     }
 }
 
@@ -192,8 +226,6 @@ static void backward_member(const Call *call, Share share, real *scratch) {
     static const real one = 1;
     const Net *net = call->net;
     const Layer *first = net->layers + share.member * net->layers_stride, *last = first + net->depth - 1;
-    size hidden_width = 0;
-    for (const Layer *layer = first; layer < last; layer++) hidden_width += layer->out;
     real *grad = call->grad ? call->grad + share.member * net->grad_stride : NULL;
     for (const Layer *layer = first; grad && !share.rows && layer <= last; layer++) {
         if (layer->weight_grad >= 0) memset(grad + layer->weight_grad, 0, layer->out * layer->in * sizeof(real));
@@ -201,14 +233,14 @@ static void backward_member(const Call *call, Share share, real *scratch) {
     }
     for (size done = 0; done < share.rows; done += BLOCK) {
         const size rows = MIN(share.rows - done, BLOCK);
-        const real *g = call->y + (share.first + done) * net->outputs;
-        size g_row = net->outputs;
-        const real *hidden = call->hidden + share.first * net->hidden_width + share.rows * hidden_width;
+        const real *g = call->y + (share.first + done) * last->room;
+        size g_row = last->room;
+        const real *hidden = call->hidden + call->all_rows * net->hidden_width;
         for (size depth = net->depth; depth--;) {
             const Layer *layer = first + depth;
-            const size in = layer->in, out = layer->out, x_row = depth ? in : call->row_stride;
-            if (depth) hidden -= share.rows * in;
-            const real *x = (depth ? hidden : share.x) + done * x_row;
+            const size in = layer->in, out = layer->out, x_row = depth ? layer[-1].room : call->row_stride;
+            if (depth) hidden -= call->all_rows * x_row;
+            const real *x = (depth ? hidden + share.first * x_row : share.x) + done * x_row;
             if (grad && layer->weight_grad >= 0) {
                 real *to = grad + layer->weight_grad;
                 multiply(&(Product){out, in, rows, g, 1, g_row, x, x_row, to, done ? to : NULL, in, NULL, 0, in});
@@ -218,11 +250,12 @@ static void backward_member(const Call *call, Share share, real *scratch) {
                 multiply(&(Product){1, out, rows, &one, 0, 0, g, g_row, to, done ? to : NULL, 0, NULL, 0, out});
             }
             if (!depth && !call->x_grad) break;
-            const size to_row = depth ? in : net->inputs;
+            const size to_row = depth ? x_row : net->inputs;
             real *to = depth ? scratch + depth % 2 * BLOCK * net->widest : call->x_grad + (share.first + done) * to_row;
             const real *weight = layer->weight + share.member * layer->weight_stride;
             const real *gate = depth && layer[-1].relu ? x : NULL;
-            multiply(&(Product){rows, in, out, g, g_row, 1, weight, in, to, NULL, 0, gate, 0, to_row});
+            const real scale = depth ? dropout_scale(layer - 1) : 1;
+            multiply(&(Product){rows, in, out, g, g_row, 1, weight, in, to, NULL, 0, gate, 0, to_row, scale});
             g = to, g_row = to_row;
         }
     }
@@ -259,8 +292,9 @@ static void work_in_pool(void *data) {
 
 /* Returns 1 if memory ran out. */
 int run(const Net *net, int backward, int threads, const size *starts, size rows, const real *x, size member_stride,
-        size row_stride, real *hidden, real *y, real *grad, real *x_grad) {
-    Call call = {net, starts, rows, x, member_stride, row_stride, hidden, y, grad, x_grad, backward, 0};
+        size row_stride, real *hidden, real *y, const uint64_t *seed, real *grad, real *x_grad) {
+    const size all_rows = starts ? rows : rows * net->members;
+    Call call = {net, starts, rows, all_rows, x, member_stride, row_stride, hidden, y, seed, grad, x_grad, backward, 0};
     if (threads > 1 && net->pool.parallel) {
         net->pool.parallel(work_in_pool, &call, threads, 0);
     } else {

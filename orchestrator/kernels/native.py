@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import suppress
-from ctypes import c_int, c_int64, c_void_p
+from ctypes import c_double, c_int, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -28,10 +28,9 @@ _BITS = {torch.float32: 32, torch.float64: 64}
 class Layer(ctypes.Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("weight", "bias")),
-        *(
-            (name, c_int64)
-            for name in ("weight_stride", "bias_stride", "weight_grad", "bias_grad", "in_", "out", "relu")
-        ),
+        *((name, c_int64) for name in ("weight_stride", "bias_stride", "weight_grad", "bias_grad")),
+        *((name, c_int64) for name in ("in_", "out", "relu", "room")),
+        ("dropout", c_double),
     )
 
 
@@ -42,7 +41,7 @@ class OpenMpPool(ctypes.Structure):
 class Net(ctypes.Structure):
     _fields_ = (
         ("layers", ctypes.POINTER(Layer)),
-        *((name, c_int64) for name in ("depth", "layers_stride", "members", "grad_stride", "inputs", "outputs")),
+        *((name, c_int64) for name in ("depth", "layers_stride", "members", "grad_stride", "inputs")),
         *((name, c_int64) for name in ("hidden_width", "widest", "most_weights")),
         ("pool", OpenMpPool),
     )
@@ -83,7 +82,7 @@ def kernel(dtype: torch.dtype) -> Any:
     except (OSError, ValueError, StorageError, subprocess.SubprocessError):
         return None
     library.adam.argtypes, library.adam.restype = (c_void_p, c_int, c_void_p, c_void_p), None
-    library.run.argtypes = c_void_p, c_int, c_int, c_void_p, c_int64, c_void_p, c_int64, c_int64, *[c_void_p] * 4
+    library.run.argtypes = c_void_p, c_int, c_int, c_void_p, c_int64, c_void_p, c_int64, c_int64, *[c_void_p] * 5
     return library
 
 

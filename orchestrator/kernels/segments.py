@@ -1,24 +1,35 @@
 """What the C and Triton kernels share: each runs *segments* of Linear layers and ReLUs on exactly a member's rows.
 
-Nothing is padded or gathered. Other activations and dropout are torch's own, between the segments.
+Nothing is padded or gathered. Other activations are torch's own, between the segments. So is dropout, unless it follows
+a ReLU and the kernel can draw it.
 """
 
 from abc import abstractmethod
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
 from orchestrator.analysis.chain import Activation, Chain, Dropout, Linear
 from orchestrator.analysis.substitution import Rates
 from orchestrator.call import Call
+from orchestrator.kernels.dropout import mask_from
 from orchestrator.kernels.elementwise import elementwise, elementwise_derivative
 from orchestrator.kernels.function import ChainKernel
 from orchestrator.kernels.interface import GroupContext, Layout
 from orchestrator.storage.parameters import FlatParameters
 
-Layers = list[tuple[Linear, bool]]  # each with whether a ReLU follows it, which the last never has
+
+class Layer(NamedTuple):
+    """A Linear and what follows it. Nothing follows a segment's last."""
+
+    linear: Linear
+    relu: bool = False
+    dropout: float | Rates = 0.0
+
+
+Layers = list[Layer]
 
 
 class Segment(Protocol):
@@ -39,16 +50,13 @@ def layers_fit(chain: Chain, weights: FlatParameters) -> bool:
 
 
 class SegmentKernel(ChainKernel):
+    draws_dropout = False
+
     def __init__(self, members: GroupContext, chain: Chain) -> None:
         super().__init__(members, chain)
-        self._stages: list[Segment | Activation | Dropout] = []
-        steps = list(chain.steps)
-        while steps:
-            length = _segment_length(steps)
-            pairs = zip(steps[:length], [*steps[1:length], None])
-            layers = [(step, isinstance(after, Activation)) for step, after in pairs if isinstance(step, Linear)]
-            self._stages.append(self.segment(layers) if layers else steps[0])  # type: ignore[arg-type]
-            del steps[: length or 1]
+        self._parts = _divided(chain, self.draws_dropout)
+        self.own_draws = any(_drops(layer) for part in self._parts if isinstance(part, list) for layer in part)
+        self._stages = [self.segment(part) if isinstance(part, list) else part for part in self._parts]
         self._rates_differ = any(isinstance(step, Dropout) and isinstance(step.p, Rates) for step in chain.steps)
         self._input_kind = self.weights.columns[self.linears[0].weight].shape[2], self.weights.flat.dtype
 
@@ -87,18 +95,44 @@ class SegmentKernel(ChainKernel):
         return grad
 
     def dropout_masks(self, saved: Sequence[Tensor]) -> list[Tensor]:
-        owners = [stage for stage in self._stages for _ in range(1 if isinstance(stage, Activation | Dropout) else 2)]
-        return [tensor for tensor, stage in zip(saved, owners) if isinstance(stage, Dropout)]
+        masks, remaining = [], iter(saved)
+        for part in self._parts:
+            tensor = next(remaining)
+            if isinstance(part, Dropout):
+                masks.append(tensor)
+            elif isinstance(part, list):
+                values = zip(part, activations(next(remaining), part, self.weights))
+                masks += [mask_from(value > 0, layer.dropout, value.dtype) for layer, value in values if _drops(layer)]
+        return masks
 
 
-def _segment_length(steps: Sequence[Any]) -> int:
-    length = 0
-    for n, step in enumerate(steps):
-        if isinstance(step, Linear):
-            length = n + 1
-        elif not (0 < n == length and isinstance(step, Activation) and step.name == "relu"):
-            break
-    return length
+def _drops(layer: Layer) -> bool:
+    return layer.dropout != 0
+
+
+def _divided(chain: Chain, draws_dropout: bool) -> list[Layers | Activation | Dropout]:
+    """The chain as segments, and the steps between them."""
+    parts: list[Any] = []
+    waiting: list[Any] = []  # the steps since the last Linear
+    for step in chain.steps:
+        if not isinstance(step, Linear):
+            waiting.append(step)
+            continue
+        relu = bool(waiting) and isinstance(waiting[0], Activation) and waiting[0].name == "relu"
+        drops = relu and draws_dropout and isinstance(waiting[-1], Dropout)
+        if parts and len(waiting) == relu + drops:
+            parts[-1][-1:] = Layer(parts[-1][-1].linear, relu, waiting[-1].p if drops else 0.0), Layer(step)
+        else:
+            parts += *waiting, [Layer(step)]
+        waiting = []
+    return parts + waiting
+
+
+def activations(hidden: Tensor, layers: Layers, weights: FlatParameters) -> list[Tensor]:
+    """The output of each layer but the last. They lie in `hidden` one after another."""
+    rows, widths = hidden.shape[:-1], [weights.columns[layer.linear.weight].shape[1] for layer in layers[:-1]]
+    parts = hidden.reshape(-1).split([rows.numel() * width for width in widths]) if widths else []
+    return [part.view(*rows, width) for part, width in zip(parts, widths)]
 
 
 def new_rows(like: Tensor, width: int, zeroed: bool) -> Tensor:

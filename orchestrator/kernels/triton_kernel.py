@@ -17,7 +17,7 @@ from orchestrator.compat.dispatch import matmul_allows_tf32
 from orchestrator.compat.tensors import is_symbolic_zero
 from orchestrator.kernels import products
 from orchestrator.kernels.interface import GroupContext, Layout
-from orchestrator.kernels.segments import Layers, SegmentKernel, layers_fit, new_rows
+from orchestrator.kernels.segments import Layers, SegmentKernel, activations, layers_fit, new_rows
 from orchestrator.storage.parameters import FlatParameters
 
 # With equal rows, cuBLAS is at its best, and only saving launches on small members can beat it.
@@ -84,18 +84,15 @@ def _weight_gradient(x: Tensor, grad: Tensor, weight_grad: Any, bias_grad: Any, 
 class TritonSegment:
     def __init__(self, layers: Layers, weights: FlatParameters) -> None:
         self._layers, self._weights = layers, weights
-        self._widths = [weights.columns[step.weight].shape[1] for step, _ in layers]
+        self._widths = [weights.columns[step.weight].shape[1] for step, *_ in layers]
 
     def _activations(self, x: Tensor, hidden: Tensor) -> list[Tensor]:
-        """`hidden` holds each layer's output but the last, one after another."""
-        rows, widths = x.shape[:-1], self._widths[:-1]
-        parts = hidden.view(-1).split([rows.numel() * width for width in widths]) if widths else []
-        return [x, *(part.view(*rows, width) for part, width in zip(parts, widths))]
+        return [x.contiguous(), *activations(hidden, self._layers, self._weights)]
 
     def forward(self, x: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
         hidden, y = new_rows(x, sum(self._widths[:-1]), False), new_rows(x, self._widths[-1], layout.spare)
-        values, columns = [*self._activations(x.contiguous(), hidden), y], self._weights.columns
-        for (step, relu), given, made in zip(self._layers, values, values[1:]):
+        values, columns = [*self._activations(x, hidden), y], self._weights.columns
+        for (step, relu, _), given, made in zip(self._layers, values, values[1:]):
             operands = given, columns[step.weight], None if step.bias is None else columns[step.bias], made
             recording.device_call(_product, *operands, None, layout.starts, True, relu, _precision(), writes=[made])
         return y, hidden
@@ -103,9 +100,9 @@ class TritonSegment:
     def backward(
         self, grad: Tensor, x: Tensor, hidden: Tensor, layout: Layout, into: Tensor | None, for_input: bool
     ) -> Tensor | None:
-        values, weights, starts = self._activations(x.contiguous(), hidden), self._weights, layout.starts
+        values, weights, starts = self._activations(x, hidden), self._weights, layout.starts
         columns = dict(enumerate([] if into is None else weights.split(into)))
-        for depth, (step, _) in reversed(list(enumerate(self._layers))):
+        for depth, (step, *_) in reversed(list(enumerate(self._layers))):
             given, targets = (
                 values[depth],
                 [columns.get(step.weight), columns.get(-1 if step.bias is None else step.bias)],
@@ -114,7 +111,7 @@ class TritonSegment:
                 recording.device_call(_weight_gradient, given, grad, *targets, starts, _precision(), writes=written)
             if not depth and not for_input:
                 return None
-            gate = given if depth and self._layers[depth - 1][1] else None
+            gate = given if depth and self._layers[depth - 1].relu else None
             earlier = new_rows(given, given.shape[-1], layout.spare and not depth)
             operands = grad, weights.columns[step.weight], None, earlier, gate
             recording.device_call(_product, *operands, starts, False, False, _precision(), writes=[earlier])

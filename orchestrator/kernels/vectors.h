@@ -78,6 +78,8 @@ INLINE void add_up(const vector sums[4], real totals[4]) {
 }
 #endif
 
+typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
+
 typedef struct {
     void (*parallel)(void (*)(void *), void *, unsigned, unsigned);
     int (*thread)(void), (*threads)(void);

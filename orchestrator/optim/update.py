@@ -14,7 +14,8 @@ from orchestrator.kernels import native, triton_kernel
 from orchestrator.optim import formulas
 from orchestrator.optim.formulas import Formula
 
-_ELEMENTS_PER_THREAD = 1 << 15
+# Low, because rows that a thread's backward has just written are slow for any other thread to read.
+_ELEMENTS_PER_THREAD = 1 << 13
 _TILE = 1024
 _MOST_TRITON_ROWS = 65_535
 
