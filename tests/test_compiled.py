@@ -138,6 +138,15 @@ def test_a_second_derivative_uses_the_forwards_dropout_masks(kind, kernel):
     assert_close(*(torch.autograd.grad(loss, wanted, None, True, graph) for graph in (False, True)), **TIGHT)
 
 
+@pytest.mark.parametrize("merge", [{}, {"merge": "cat", "merge_dim": 1}, {"merge": "mean"}, {"merge": "list"}])
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.Tanh])
+def test_members_cut_from_one_row_of_features(merge, activation):
+    model = orc.Split([mlp(activation=activation) for _ in range(3)], **merge)
+    x = rand(140, 3, 4).transpose(0, 1)
+    assert merge or model(x).is_contiguous()
+    train_both(model, looped(model), lambda: (rand(140, 3, 4, grad=True).transpose(0, 1),))
+
+
 def dropping(rates, widths):
     between = [[nn.ReLU(), nn.Dropout(rate)] for rate in rates]
     return [

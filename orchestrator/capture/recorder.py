@@ -149,7 +149,7 @@ class Recorder(DispatchMode, recording.Listener):
         reads = {view.buffer for view in views_in(named)} - {-1}
         writes = {view.buffer for name in written & named.keys() for view in views_in(named[name])} - {-1}
         node = TraceNode(NodeKind.OPERATOR, schema.name, direct(func), own_args, own_kwargs, None, reads, writes, "")
-        node.foreign = schema.namespace != "aten"
+        node.operator, node.foreign = func, schema.namespace != "aten"
         node.pure = not (seeded or writes or node.foreign)
         node.grad_mode = torch.is_grad_enabled() if "rnn" in schema.name or node.foreign else None
         return node

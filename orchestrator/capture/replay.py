@@ -1,11 +1,12 @@
 """The back end for any device: call the recorded operators again, one after another."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, Protocol
 
 from torch import Tensor
 
-from orchestrator.capture import codegen
+from orchestrator.capture import bindings, codegen
 from orchestrator.capture.codegen import Values
 from orchestrator.capture.trace import NodeKind, Origin, Trace, TraceNode, views_in
 
@@ -32,6 +33,7 @@ def live_nodes(trace: Trace, before_host: Callable[[], None] | None) -> list[Tra
 class OperatorReplay:
     def __init__(self, trace: Trace, nodes: Sequence[TraceNode]) -> None:
         keep = {view.buffer for view in views_in((trace.results, trace.gradients))}
+        nodes = [replace(node, function=bindings.quickest(node)) for node in nodes]
         self._run, self._outputs = codegen.in_order(trace, nodes, keep), codegen.outputs(trace, lasting=False)
         self._literals = literals(trace)
         written = {buffer for node in nodes for buffer in node.writes}

@@ -71,6 +71,7 @@ class TraceNode:
     pure: bool = False  # may it be dropped if nothing uses its result?
     waits: bool = False  # does it wait for the device?
     foreign: bool = False  # not torch's, so the shapes of its results are not known to be fixed
+    operator: Any = None  # as `torch.ops` has it
 
 
 def views_in(tree: Any) -> Iterator[View]:

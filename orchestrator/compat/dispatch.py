@@ -18,6 +18,7 @@ __all__ = ["DispatchMode", "Schema", "pytree"]
 active_modes = private("torch.utils._python_dispatch:_get_current_dispatch_mode_stack")
 mode_count = private("torch._C:_len_torch_dispatch_stack")
 negated_view = private("torch:_neg_view")
+_BINDINGS = [private(f"torch._C:{name}") for name in ("_VariableFunctions", "_nn", "TensorBase")]
 _has_kernel = private("torch._C:_dispatch_has_kernel_for_dispatch_key")
 
 
@@ -49,6 +50,11 @@ def schema_of(operator: Any) -> Schema:
 def direct(operator: Any) -> Callable[..., Any]:
     """The operator without the Python method that forwards to it."""
     return operator._op
+
+
+def bindings_named(name: str) -> list[Callable[..., Any]]:
+    """The compiled functions and tensor methods of that name, without the Python that torch wraps some in."""
+    return [getattr(owner, name) for owner in _BINDINGS if hasattr(owner, name)]
 
 
 def caller(depth: int) -> FrameType:

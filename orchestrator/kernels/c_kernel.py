@@ -64,7 +64,12 @@ class CSegment:
 
     def forward(self, x: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
         x = x if x.stride(-1) == 1 else x.contiguous()
-        hidden, y = new_rows(x, self._hidden_width, False), new_rows(x, self._outputs, layout.spare or self._ragged)
+        hidden, zeroed = new_rows(x, self._hidden_width, False), layout.spare or self._ragged
+        if x.dim() == 3 and 0 < x.stride(0) < x.stride(1) and not zeroed:
+            # Members that were cut from one row of features are usually joined into one again, now without a copy.
+            y = x.new_empty_strided((*x.shape[:2], self._outputs), (self._outputs, len(x) * self._outputs, 1))
+        else:
+            y = new_rows(x, self._outputs, zeroed)
         seed = torch.empty(1, dtype=torch.int64, device="cpu").random_() if self._drops else None
         operands = layout.starts, x, hidden, y, seed, None, None, self._memory
         recording.device_call(self._call, 0, *operands, writes=(hidden, y))
@@ -73,7 +78,7 @@ class CSegment:
     def backward(
         self, grad: Tensor, x: Tensor, hidden: Tensor, layout: Layout, into: Tensor | None, for_input: bool
     ) -> Tensor | None:
-        x = x if x.stride(-1) == 1 else x.contiguous()
+        x, grad = (tensor if tensor.stride(-1) == 1 else tensor.contiguous() for tensor in (x, grad))
         x_grad = new_rows(x, self._inputs, layout.spare or self._ragged) if for_input else None
         written = [tensor for tensor in (into, x_grad) if tensor is not None]
         operands = layout.starts, x, hidden, grad, None, into, x_grad, self._memory
@@ -83,7 +88,7 @@ class CSegment:
     def _call(
         self, backward: int, starts: Any, x: Tensor, hidden: Tensor, y: Tensor, seed: Any, into: Any, x_grad: Any, _: Any
     ) -> None:
-        strides, work = x.stride(), x.numel() // self._inputs * self._weight_count
+        x_strides, y_strides, work = x.stride(), y.stride(), x.numel() // self._inputs * self._weight_count
         # The pool always runs whole, as in torch: OpenMP ends and restarts threads when the count changes.
         failed = self._run(
             self._address,
@@ -92,10 +97,12 @@ class CSegment:
             None if starts is None else starts.data_ptr(),
             x.shape[-2],
             x.data_ptr(),
-            strides[0],
-            strides[-2],
-            hidden.data_ptr(),
+            x_strides[0],
+            x_strides[-2],
             y.data_ptr(),
+            y_strides[0],
+            y_strides[-2],
+            hidden.data_ptr(),
             None if seed is None else seed.data_ptr(),
             None if into is None else into.data_ptr(),
             None if x_grad is None else x_grad.data_ptr(),

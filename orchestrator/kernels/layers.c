@@ -36,13 +36,16 @@ typedef struct {
 } Net;
 
 typedef struct {
+    real *first;
+    size member_stride, row_stride;
+} Rows;
+
+typedef struct {
     const Net *net;
     const size *starts;   /* each member's first row, and the end; NULL if every member has `rows` */
     size rows, all_rows;
-    const real *x;
-    size member_stride, row_stride;   /* of x; all else is contiguous */
+    Rows x, y;                        /* in the backward, y is the output's gradient */
     real *hidden;                     /* all_rows x room for each layer but the last, one after another */
-    real *y;                          /* in the backward, the output's gradient */
     const uint64_t *seed;             /* for dropout */
     real *grad, *x_grad;              /* NULL if not wanted */
     int backward, failed;
@@ -185,20 +188,21 @@ static void drop(const Call *call, const Layer *layer, real *y, size rows) {
 /* One member's rows. */
 typedef struct {
     size member, first, rows;
-    const real *x;
+    real *x, *y;
 } Share;
 
 static void forward_member(const Call *call, Share share, real *scratch) {
     const Net *net = call->net;
     const real *x = share.x;
     real *hidden = call->hidden;
-    size x_row = call->row_stride;
+    size x_row = call->x.row_stride;
     const Layer *first = net->layers + share.member * net->layers_stride, *last = first + net->depth - 1;
     for (const Layer *layer = first; layer <= last; layer++) {
-        const size in = layer->in, out = layer->out, rows = share.rows, y_row = layer->room;
+        const size in = layer->in, out = layer->out, rows = share.rows;
+        const size y_row = layer == last ? call->y.row_stride : layer->room;
         const real *weight = layer->weight + share.member * layer->weight_stride;
         const real *bias = layer->bias ? layer->bias + share.member * layer->bias_stride : NULL;
-        real *y = (layer == last ? call->y : hidden) + share.first * y_row;
+        real *y = layer == last ? share.y : hidden + share.first * y_row;
         if (rows >= FEW_ROWS && out > 2) {
             transpose(weight, out, in, scratch);
             multiply(&(Product){rows, out, in, x, x_row, 1, scratch, out, y, bias, 0, NULL, layer->relu, y_row});
@@ -233,12 +237,12 @@ static void backward_member(const Call *call, Share share, real *scratch) {
     }
     for (size done = 0; done < share.rows; done += BLOCK) {
         const size rows = MIN(share.rows - done, BLOCK);
-        const real *g = call->y + (share.first + done) * last->room;
-        size g_row = last->room;
+        size g_row = call->y.row_stride;
+        const real *g = share.y + done * g_row;
         const real *hidden = call->hidden + call->all_rows * net->hidden_width;
         for (size depth = net->depth; depth--;) {
             const Layer *layer = first + depth;
-            const size in = layer->in, out = layer->out, x_row = depth ? layer[-1].room : call->row_stride;
+            const size in = layer->in, out = layer->out, x_row = depth ? layer[-1].room : call->x.row_stride;
             if (depth) hidden -= call->all_rows * x_row;
             const real *x = (depth ? hidden + share.first * x_row : share.x) + done * x_row;
             if (grad && layer->weight_grad >= 0) {
@@ -265,6 +269,10 @@ static size first_row(const Call *call, size member) {
     return call->starts ? call->starts[member] : member * call->rows;
 }
 
+static real *rows_of(const Call *call, Rows rows, size member) {
+    return rows.first + (call->starts ? call->starts[member] * rows.row_stride : member * rows.member_stride);
+}
+
 /* The members whose middle lies in this thread's part of the whole cost. */
 static void work(Call *call, size thread, size threads) {
     const Net *net = call->net;
@@ -279,8 +287,8 @@ static void work(Call *call, size thread, size threads) {
         const size first = first_row(call, member), rows = first_row(call, member + 1) - first;
         const size middle = (2 * first + rows + (2 * member + 1) * MEMBER_COST) * threads;
         if (middle < thread * total || middle >= (thread + 1) * total) continue;
-        const real *x = call->x + (call->starts ? first * call->row_stride : member * call->member_stride);
-        (call->backward ? backward_member : forward_member)(call, (Share){member, first, rows, x}, scratch);
+        const Share share = {member, first, rows, rows_of(call, call->x, member), rows_of(call, call->y, member)};
+        (call->backward ? backward_member : forward_member)(call, share, scratch);
     }
     free(scratch);
 }
@@ -291,10 +299,12 @@ static void work_in_pool(void *data) {
 }
 
 /* Returns 1 if memory ran out. */
-int run(const Net *net, int backward, int threads, const size *starts, size rows, const real *x, size member_stride,
-        size row_stride, real *hidden, real *y, const uint64_t *seed, real *grad, real *x_grad) {
+int run(const Net *net, int backward, int threads, const size *starts, size rows, real *x, size x_member, size x_row,
+        real *y, size y_member, size y_row, real *hidden, const uint64_t *seed, real *grad, real *x_grad) {
     const size all_rows = starts ? rows : rows * net->members;
-    Call call = {net, starts, rows, all_rows, x, member_stride, row_stride, hidden, y, seed, grad, x_grad, backward, 0};
+    Call call = {
+        net, starts, rows, all_rows, {x, x_member, x_row}, {y, y_member, y_row}, hidden, seed, grad, x_grad, backward, 0,
+    };
     if (threads > 1 && net->pool.parallel) {
         net->pool.parallel(work_in_pool, &call, threads, 0);
     } else {

@@ -82,7 +82,8 @@ def kernel(dtype: torch.dtype) -> Any:
     except (OSError, ValueError, StorageError, subprocess.SubprocessError):
         return None
     library.adam.argtypes, library.adam.restype = (c_void_p, c_int, c_void_p, c_void_p), None
-    library.run.argtypes = c_void_p, c_int, c_int, c_void_p, c_int64, c_void_p, c_int64, c_int64, *[c_void_p] * 5
+    rows = c_void_p, c_int64, c_int64
+    library.run.argtypes = c_void_p, c_int, c_int, c_void_p, c_int64, *rows, *rows, *[c_void_p] * 4
     return library
 
 

@@ -91,7 +91,7 @@ class SegmentKernel(ChainKernel):
                 grad = elementwise_derivative(stage, grad, last)
             else:
                 x = saved.pop()
-                grad = stage.backward(grad.contiguous(), x, last.contiguous(), layout, into, for_input or bool(saved))
+                grad = stage.backward(grad, x, last.contiguous(), layout, into, for_input or bool(saved))
         return grad
 
     def dropout_masks(self, saved: Sequence[Tensor]) -> list[Tensor]:

@@ -101,7 +101,7 @@ class TritonSegment:
         self, grad: Tensor, x: Tensor, hidden: Tensor, layout: Layout, into: Tensor | None, for_input: bool
     ) -> Tensor | None:
         values, weights, starts = self._activations(x, hidden), self._weights, layout.starts
-        columns = dict(enumerate([] if into is None else weights.split(into)))
+        grad, columns = grad.contiguous(), dict(enumerate([] if into is None else weights.split(into)))
         for depth, (step, *_) in reversed(list(enumerate(self._layers))):
             given, targets = (
                 values[depth],

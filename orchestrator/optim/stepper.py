@@ -11,6 +11,7 @@ from torch import Tensor
 
 from orchestrator import recording
 from orchestrator.compat.tensors import set_grads
+from orchestrator.kernels import native
 from orchestrator.optim import flat, formulas
 from orchestrator.optim.flat import FlatState, States
 from orchestrator.optim.groups import OptimizerSpec, options_of
@@ -20,6 +21,7 @@ from orchestrator.storage.stack import Stack
 
 Recipe = OptimizerSpec  # the name in pickles of released optimisers
 _KIND = attrgetter("dtype", "device", "shape")
+_FEW_ALONE = 16  # parameters outside stacks, for which a call of our Adam each replays faster than one of torch's
 _LEAST_SHARE = 0.25  # of a stack's parameters, for state of the whole stack's size to be worth keeping
 
 
@@ -61,7 +63,9 @@ class Stepper:
         stacked = {id(p) for stack in self._flat for p in stack.weights.parameters} - twice
         self._alone: list[tuple[Tensor, FlatState]] = []
         left: dict[int, list[Tensor]] = defaultdict(list)
-        for n, parameter in ((n, p) for n, own in enumerate(parameters) for p in own if id(p) not in stacked):
+        unstacked = [(n, p) for n, own in enumerate(parameters) for p in own if id(p) not in stacked]
+        self._few_for_adam = self._formula is formulas.ADAM and len(unstacked) <= _FEW_ALONE
+        for n, parameter in unstacked:
             if id(parameter) not in twice and self._steps_on_device(parameter, n):
                 self._alone.append((parameter, self._flat_state(flat.of_one(parameter), np.array([[n]]))))
             else:
@@ -102,7 +106,11 @@ class Stepper:
             return False
         dense = parameter.grad is None or not parameter.grad.is_sparse
         usable = parameter.is_contiguous() and parameter.is_floating_point() and parameter.numel() > 0
-        return dense and usable and not replays_on_host(parameter.device)
+        return dense and usable and not self._stays_with_torch(parameter)
+
+    def _stays_with_torch(self, parameter: Tensor) -> bool:
+        """Even in a recording."""
+        return replays_on_host(parameter.device) and not (self._few_for_adam and native.kernel(parameter.dtype))
 
     def _places_now(self) -> list[Any]:
         return [list(map(read, self._unstacked)) for read in (_KIND, Tensor.is_contiguous, Tensor.data_ptr)]
@@ -112,7 +120,7 @@ class Stepper:
         if stacks != self._stacks or self._places_now() != self._places:
             return None
         if recording.capturing() and not self._capturing:
-            if not all(replays_on_host(parameter.device) for parameter in self._unstacked):
+            if not all(map(self._stays_with_torch, self._unstacked)):
                 return None
             self._capturing = True
         if any(stack.grads.presence() is not None for stack in self._elsewhere):
