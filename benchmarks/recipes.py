@@ -95,9 +95,12 @@ def _sac(recipes: Any, rows: int) -> dict[str, float]:
 
     batch = [torch.randn(rows, width) for width in (17, 6, 1, 17)]
     updates = {"loop": stock_sac(recipes, *nets(Loop)), "eager": recipes.sac(*nets(orc.Ensemble))}
+    # What is left with one Linear for all the critics is the actor and the losses, which no container touches.
+    updates["one layer"] = stock_sac(recipes, Loop([nn.Linear(23, 1)]), recipes.mlp(17, 64, 12))
     updates["recorded"] = orc.capture(recipes.sac(*nets(orc.Ensemble)), require=True)
     seconds = race({who: lambda update=update: update(*batch) for who, update in updates.items()}, [1, 2])
-    return {"loop ms": 1000 * seconds["loop"]} | {who: seconds["loop"] / seconds[who] for who in ("eager", "recorded")}
+    loop = seconds.pop("loop")
+    return {"loop ms": 1000 * loop} | {who: loop / own for who, own in seconds.items()}
 
 
 def _stock_ways(recipes: Any) -> dict[str, float]:

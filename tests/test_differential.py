@@ -127,6 +127,19 @@ def frozen_call(w, rng):
     return x.grad, grads(w.model)
 
 
+def freeze_members(w, rng):
+    """Through the container's own method, at any point of a step."""
+    members, (x, *labels) = w.model.members, batch(w)
+    parts = [w.optimizer.zero_grad, lambda: losses.append(score(w.model(x.requires_grad_(), *labels)))]
+    parts += [lambda: losses.pop().backward(), w.optimizer.step]
+    losses, (start, end) = [], sorted(rng.choices(range(len(parts) + 1), k=2))
+    parts.insert(end, lambda: members.requires_grad_(True))
+    parts.insert(start, lambda: members.requires_grad_(False))
+    for part in parts:
+        part()
+    return x.grad
+
+
 def toggle(w, rng):
     parameter = weight(w, rng)
     parameter.requires_grad_(not parameter.requires_grad)
@@ -239,8 +252,9 @@ ACTIONS = [
 
 def live(seed, fused):
     w, rng = start(seed, fused), random.Random(seed)
+    actions = ACTIONS if seed in HARD_SEEDS else [*ACTIONS, freeze_members]  # those seeds keep their sequences
     for _ in range(5):
-        for action in (plain_steps, *rng.sample(ACTIONS, rng.randint(1, 2))):
+        for action in (plain_steps, *rng.sample(actions, rng.randint(1, 2))):
             w.seen.append({action.__name__: action(w, rng)})
     state = [w.optimizer.state.get(p) or None for p in w.model.parameters()]
     return w.seen, w.model.state_dict(), grads(w.model), state

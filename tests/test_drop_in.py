@@ -278,6 +278,72 @@ def test_what_must_not_regroup(between):
     assert_close(held, model.state_dict())
 
 
+@pytest.mark.parametrize("recorded", [False, True])
+def test_freezing_critics_for_a_part_of_each_step_keeps_the_fast_path(recorded):
+    def scenario(container, optimizer):
+        model, seen = container([mlp() for _ in range(3)]), []
+        stepper = optimizer(model, optim.Adam)
+
+        def step(x):
+            stepper.zero_grad()
+            score(model(x)).backward()
+            stepper.step()
+            model.requires_grad_(False)
+            x = x.clone().requires_grad_()
+            score(model(x)).backward()
+            model.requires_grad_(True)
+            return x.grad
+
+        step = orc.capture(step, require=True) if recorded else step
+        seen += [step(X * k) for k in range(10)]
+        assert all(stack.fast_path.active for stack in model.stacks())
+        assert not recorded or step.recorded
+        return seen, model.state_dict(), grads(model), [p.requires_grad for p in model.parameters()]
+
+    as_in_the_loop(scenario)
+
+
+def test_freezing_on_the_fast_path_between_a_forward_and_its_backward():
+    def scenario(container, optimizer):
+        model = container([mlp() for _ in range(3)])
+        stepper = optimizer(model, optim.Adam)
+        train(model, stepper)
+        stepper.zero_grad()
+        loss = score(model(X))
+        model.requires_grad_(False)
+        loss.backward()
+        stepper.step()
+        model.requires_grad_(True)
+        score(model(2 * X)).backward()
+        model.requires_grad_(False)
+        return grads(model), model.state_dict(), [p.requires_grad for p in model.parameters()]
+
+    as_in_the_loop(scenario)
+
+
+def test_a_captured_step_that_leaves_its_members_frozen_freezes_them_every_time():
+    model = orc.Ensemble([mlp() for _ in range(3)])
+    optimizer = orc.optimizer(model, optim.Adam)
+
+    @orc.capture
+    def step():
+        train(model, optimizer, 1)
+        model.requires_grad_(False)
+
+    for _ in range(12):
+        model.requires_grad_(True)
+        step()
+        assert not model(X).requires_grad
+
+
+def test_large_activations_stay_in_the_loop_and_small_ones_fuse():
+    model = orc.Ensemble([nn.Sequential(nn.Conv1d(1, 64, 1), nn.BatchNorm1d(64)).double() for _ in range(4)])
+    twin = looped(model)
+    for points, fused in ((8, True), (4096, False), (8, True)):
+        train_both(model, twin, lambda points=points: (rand(2, 1, points),), steps=1)
+        assert is_fused(model) == fused
+
+
 def test_members_that_were_changed_at_every_call_fuse_again_later():
     model = orc.Ensemble([Own(lambda s, x: s.a(x) * s.k, a=nn.Linear(4, 3), k=0) for _ in range(2)])
     for k in range(12):

@@ -147,7 +147,7 @@ def check(
 
 
 @contextmanager
-def _with_shared_copies(signature: ModuleSignature, cast: Callable[[Tensor], Tensor]) -> Iterator[None]:
+def with_shared_copies(signature: ModuleSignature, cast: Callable[[Tensor], Tensor]) -> Iterator[None]:
     """A group calls a shared layer once where the loop calls it M times, so that layer must not change."""
     originals = [table[name] for table, name in signature.shared_homes]
     given = [cast(tensor.detach().clone()) for tensor in originals]
@@ -177,7 +177,7 @@ def _compare(
         torch.set_grad_enabled(differentiate),
         torch.autograd.graph.saved_tensors_hooks(Tensor.detach, _itself),  # out of an enclosing checkpoint's sight
         DeterministicMode(),
-        _with_shared_copies(signatures[0], cast),
+        with_shared_copies(signatures[0], cast),
     ):
         trainable = len(signatures[0].trainable)
         _run_member(signatures[0], call, 0, state, cast)

@@ -32,6 +32,7 @@ _storage_at = private("torch._C:_construct_storage_from_data_pointer")
 _lazy_clone = private("torch:_lazy_clone")
 _dispatch_keys = private("torch._C:_dispatch_keys")
 _set_grad = private("torch._C:TensorBase.grad.__set__")
+_set_requires_grad = private("torch._C:TensorBase.requires_grad.__set__")
 _PRE_HOOKS, _POST_HOOKS = attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad_hooks")
 _PLAIN_KEYS = _dispatch_keys(torch.empty(0, device="cpu"))
 
@@ -79,6 +80,10 @@ def is_symbolic_zero(tensor: Tensor) -> bool:
 def set_grads(parameters: Iterable[Tensor], grads: Iterable[Tensor | None] = repeat(None)) -> None:
     """Assign each `.grad` in one pass in C."""
     deque(map(_set_grad, parameters, grads), maxlen=0)
+
+
+def set_requires_grad(parameters: Iterable[Tensor], flag: bool) -> None:
+    deque(map(_set_requires_grad, parameters, repeat(flag)), maxlen=0)
 
 
 def have_hooks(tensors: Sequence[Tensor]) -> bool:

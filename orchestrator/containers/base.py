@@ -9,7 +9,7 @@ from torch import nn
 
 from orchestrator.analysis.signature import Holder
 from orchestrator.compat.autograd import under_transform
-from orchestrator.compat.modules import children, feed_children_in_turn
+from orchestrator.compat.modules import children, feed_children_in_turn, own_parameters
 from orchestrator.containers.execution import Execution, Site
 from orchestrator.containers.group import Group
 from orchestrator.containers.grouping import Grouping
@@ -187,6 +187,17 @@ class MemberList(Container, nn.ModuleList):
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
         if len(self) > _MANY_MEMBERS:
             feed_children_in_turn(self, state_dict, prefix)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Critics are frozen for a part of every step. Torch's walk over their Parameters would end the fast path."""
+        switchable = isinstance(requires_grad, bool) and all(stack.fast_path.can_switch for stack in self.stacks())
+        grouping = self.latest_grouping() if switchable and not own_parameters(self) else None
+        if grouping is None or not all(group.owns_all_parameters for group in grouping.groups):
+            return super().requires_grad_(requires_grad)
+        for stack in grouping.stacks:
+            stack.enter_recording()
+            stack.fast_path.switch(requires_grad)
+        return self
 
     def latest_grouping(self) -> Grouping | None:
         """That of the latest call in this process, if it still holds and has every member in a group."""

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Hashable, Sequence
 from contextlib import nullcontext
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch.nn import Parameter
 
 from orchestrator import recording, trees
 from orchestrator.analysis import chain as chains
-from orchestrator.analysis import equivalence
+from orchestrator.analysis import equivalence, sizes
 from orchestrator.analysis import rows as row_analysis
 from orchestrator.analysis.chain import Chain
 from orchestrator.analysis.signature import ModuleSignature, Unfusable
@@ -51,7 +52,20 @@ class Group:
         self._never_a_chain = not all(isinstance(t, Parameter) for t in (*template.constant, *template.shared))
         self._verdicts: dict[Hashable, str | None] = {}  # by kind of call: why it cannot fuse
         self._row_facts: dict[Hashable, row_analysis.RowFacts | str] = {}
+        self._growth: dict[Hashable, tuple[int, int]] = {}  # by kind of call: an input's size, and an activation's
         self._indices: dict[bytes, Tensor] = {}
+
+    @cached_property
+    def owns_all_parameters(self) -> bool:
+        """Are the members' parameters exactly those of the stack's buffer?"""
+        others = (*self.template.constant, *self.template.shared)
+        return self.stack_rows is None and not any(isinstance(tensor, Parameter) for tensor in others)
+
+    @cached_property
+    def parameter_columns(self) -> dict[str, Tensor]:
+        """The stack's columns that hold parameters, by their names in a member."""
+        pairs = zip(self.template.tensors, self.stack.weights.columns)
+        return {self.template.name(tensor): column for tensor, column in pairs if isinstance(tensor, Parameter)}
 
     def chain_for(self, call: Call) -> Chain | None:
         """The members' forward as a chain, if it is one and the call suits that."""
@@ -87,6 +101,17 @@ class Group:
             with recording.paused():
                 self._row_facts[kind] = row_analysis.analyse(self.template, inputs)
         return self._row_facts[kind]
+
+    def largest_activation(self, call: Call) -> float:
+        """One member's, in bytes. It is taken to grow with the input, and is measured again when that has doubled."""
+        kind, size = _kind(call, None), sizes.input_size(call)
+        if kind not in self._growth or size > 2 * self._growth[kind][0]:
+            if len(self._growth) >= _MAX_KINDS:
+                self._growth.clear()
+            with recording.paused():
+                self._growth[kind] = size, sizes.largest_activation(self.template, call)
+        measured_at, activation = self._growth[kind]
+        return activation * size / measured_at if measured_at else activation
 
     def objection(self, call: Call, rows: np.ndarray | None, chain: Chain | None) -> str | None:
         """Why this call cannot run fused. The first call of each kind is checked against the loop."""

@@ -114,10 +114,13 @@ class LocalExecution:
             self._refuse(job.members, reason)
         return reason is None
 
-    def _objection(self, job: FusedCall) -> str | None:
+    def _objection(self, job: FusedCall, sized: bool = True) -> str | None:
+        """`sized` is False for a sample of the rows, whose size says nothing."""
         group, reason = job.group, None
         if self.mode != "fused" and job.chain is None:
             reason = policy.against_vmap(group.template, group.stack.weights.width)
+            if reason is None and sized and group.stack.weights.flat.is_cpu:
+                reason = policy.against_size(group.template, len(job.members), group.largest_activation(job.call))
         return reason or group.objection(job.call, job.rows, job.chain)
 
     def _run(self, tasks: Sequence[Callable[[], Any]], inputs: Any) -> list[Any]:
@@ -192,7 +195,7 @@ class LocalExecution:
         """How the group can take uneven rows in one go, or why it cannot."""
         sample = FusedCall(group, None, Call(tuple(x[:8] for x in rows), {}, False))
         plan = ragged.plan(group, sample.chain, rows, load, self.mode == "fused")
-        return plan if isinstance(plan, str) else self._objection(sample) or plan
+        return plan if isinstance(plan, str) else self._objection(sample, sized=False) or plan
 
     def device_plans(
         self, members: Sequence[nn.Module], inputs: Sequence[Tensor], slots: int

@@ -14,6 +14,9 @@ from orchestrator.analysis.signature import ModuleSignature
 
 _LARGE_MEMBER = 4_000_000  # parameters; from here on a member's own kernels fill the device
 _FEWEST_LSTMS, _WIDEST_LSTM = 16, 16  # for batching the time steps' small products to beat oneDNN's kernel
+# Bytes of a group's largest activation on a CPU. Beyond them it leaves the cache, where one member's would stay.
+_CACHED, _CACHED_CHANNELS_LAST = 8 << 20, 24 << 20
+_SMALL_ACTIVATION = 128 << 10  # of one member; below it the loop's calls cost more than any cache miss
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
@@ -39,4 +42,12 @@ def against_vmap(template: ModuleSignature, width: int) -> str | None:
         kernels = [layer.kernel_size for layer in template.modules if isinstance(layer, _CONVOLUTIONS)]
         if kernels and all(set(size) == {1} for size in kernels):
             return "has only pointwise convolutions, which run faster side by side in a CUDA graph than grouped"
+    return None
+
+
+def against_size(template: ModuleSignature, members: int, activation: float) -> str | None:
+    """The same on a CPU, by `activation`: the bytes of one member's largest."""
+    limit = _CACHED_CHANNELS_LAST if any(isinstance(layer, nn.Conv2d) for layer in template.modules) else _CACHED
+    if activation > _SMALL_ACTIVATION and members * activation >= limit:
+        return "has activations so large that the whole group's would not fit in the processor's cache"
     return None

@@ -86,7 +86,16 @@ class CSegment:
         return x_grad
 
     def _call(
-        self, backward: int, starts: Any, x: Tensor, hidden: Tensor, y: Tensor, seed: Any, into: Any, x_grad: Any, _: Any
+        self,
+        backward: int,
+        starts: Any,
+        x: Tensor,
+        hidden: Tensor,
+        y: Tensor,
+        seed: Any,
+        into: Any,
+        x_grad: Any,
+        _: Any,
     ) -> None:
         x_strides, y_strides, work = x.stride(), y.stride(), x.numel() // self._inputs * self._weight_count
         # The pool always runs whole, as in torch: OpenMP ends and restarts threads when the count changes.

@@ -83,11 +83,7 @@ def _pairs(target: nn.Module, source: nn.Module, path: str, stacks: list[Stack])
 
 def _columns(ours: Group, theirs: Group) -> list[tuple[Tensor, Tensor]]:
     """The two stacks' parameters in pairs, if they match. One may be frozen, and so lie in another order."""
-    found = []
-    for group in (ours, theirs):
-        template, weights = group.template, group.stack.weights
-        pairs = zip(template.tensors, weights.columns)
-        found.append({template.name(t): column for t, column in pairs if isinstance(t, nn.Parameter)})
+    found = ours.parameter_columns, theirs.parameter_columns
     kinds = [{name: (c.shape, c.dtype, c.device) for name, c in columns.items()} for columns in found]
     one, other = ours.stack.weights, theirs.stack.weights
     if kinds[0] != kinds[1] or ours.template.shared or theirs.template.shared:

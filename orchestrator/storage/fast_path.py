@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from orchestrator import recording
 from orchestrator.compat.autograd import backward_can_be_intercepted
-from orchestrator.compat.tensors import have_hooks, version
+from orchestrator.compat.tensors import have_hooks, set_requires_grad, version
 from orchestrator.storage import memory
 from orchestrator.storage.gradients import GradientBuffer
 from orchestrator.storage.intercept import quietly, reporting
@@ -73,6 +73,16 @@ class FastPath:
             flags = list(map(_REQUIRES_GRAD, self._weights.parameters))
         return None if all(flags) else np.array(flags).reshape(self._grads.shape)
 
+    @property
+    def can_switch(self) -> bool:
+        """Can all the parameters be frozen or unfrozen without leaving? One that came frozen has no alarm."""
+        return self.state is PathState.FAST and len(self._alarms) == len(self._weights.parameters)
+
+    def switch(self, trainable: bool) -> None:
+        with quietly():
+            set_requires_grad(self._weights.parameters, trainable)
+        self._trainable = None if trainable else np.zeros(self._grads.shape, bool)
+
     def versions(self) -> list[int]:
         if self._versions is not None:
             return self._versions
@@ -104,9 +114,8 @@ class FastPath:
 
     def _may_enter(self) -> bool:
         parameters = self._weights.parameters
-        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()  # DDP needs the edges
         return (
-            not distributed
+            not distributed()
             and backward_can_be_intercepted()
             and all(type(parameter) is nn.Parameter for parameter in parameters)
             and not have_hooks(parameters)
@@ -155,6 +164,11 @@ class FastPath:
             listener.settled, self.left_inside_capture = False, True
         with quietly():
             self._grads.stop_holding()
+
+
+def distributed() -> bool:
+    """DDP needs an edge to each Parameter."""
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def _alarm(reference: "weakref.ref[FastPath]") -> Callable[[tuple[Tensor | None]], None]:

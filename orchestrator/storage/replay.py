@@ -1,7 +1,5 @@
 """Keeping a stack's gradients in step with a recording of the operators that fill them."""
 
-import numpy as np
-
 from orchestrator.recording import Listener
 from orchestrator.storage.fast_path import FastPath
 from orchestrator.storage.gradients import GradientBuffer, Presence
@@ -25,11 +23,16 @@ class GradientState:
         self._left = self._grads.held
         if self._fast != self._fast_path.active or self._flat is not self._grads.flat:
             self._listener.settled = False
+        elif self._fast and not self._same_trainable():
+            self._listener.refuse("changes requires_grad of its members, and a replay runs no Python; change it back")
         elif self._fast:
             self._listener.after.append(self._leave_as_recorded)
         elif self._flat is not None:
             self._users = max(self._users, self._grads.users())
         del self._listener
+
+    def _same_trainable(self) -> bool:
+        return Presence(self._fast_path.trainable()).same_cells(Presence(self._trainable))
 
     def _leave_as_recorded(self) -> None:
         self._grads.held = self._left
@@ -46,8 +49,7 @@ class GradientState:
             return "a gradient from an earlier step is still in use" if kept else None
         if not (fast_path.active or fast_path.enter()) or grads.kept():
             return "a member's parameter has a new hook, has moved, or has a gradient that is still in use"
-        trainable = fast_path.trainable()
-        if trainable is not self._trainable and not np.array_equal(trainable, self._trainable):  # type: ignore[arg-type]
+        if not self._same_trainable():
             return "requires_grad of a member's parameter has changed"
         return None if self._cleared or _alike(grads.held, self._found) else "other members have gradients"
 

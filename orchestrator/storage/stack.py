@@ -21,7 +21,7 @@ from orchestrator.compat.autograd import accumulating, backward_id
 from orchestrator.compat.tensors import have_hooks, spare_hooks_from_none, version
 from orchestrator.errors import FusionError
 from orchestrator.storage import replay
-from orchestrator.storage.fast_path import FastPath, PathState
+from orchestrator.storage.fast_path import FastPath, PathState, distributed
 from orchestrator.storage.gradients import ALL, GradientBuffer, Presence, selectors
 from orchestrator.storage.intercept import quietly
 from orchestrator.storage.parameters import FlatParameters
@@ -127,12 +127,13 @@ class _Handle(torch.autograd.Function):
         if grad is None:
             return ctx.nothing
         presence, parameters = stack.grads.take_reached(backward_id()), stack.weights.parameters
-        if not stack.fast_path.active and (trainable := stack.fast_path.trainable()) is not None:
-            # Parameters may have been frozen since the forward.
+        if (trainable := stack.fast_path.trainable()) is not None:  # some may have been frozen since the forward
+            if stack.fast_path.active and not trainable.any():
+                return ctx.nothing
             cells = trainable if presence.cells is None else presence.cells & trainable
             presence = Presence(cells, presence.rows)
         plain = accumulating() and not torch.is_grad_enabled()
-        if plain and (stack.fast_path.active or not (_distributed() or have_hooks(parameters))):
+        if plain and (stack.fast_path.active or not (distributed() or have_hooks(parameters))):
             with stack.grads.lock:
                 stack.grads.add(grad, presence)
             return ctx.nothing
@@ -149,10 +150,6 @@ class _Handle(torch.autograd.Function):
             create_graph=torch.is_grad_enabled(),
         )
         return ctx.nothing
-
-
-def _distributed() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def _differentiate(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
