@@ -1,5 +1,8 @@
 """What we rely on in torch's private interfaces. If one fails on a new torch, compat/ is the place to mend."""
 
+import subprocess
+import sys
+
 import numpy as np
 import private_names
 import pytest
@@ -19,6 +22,23 @@ def test_every_private_name_is_there():
 def test_a_missing_name_gives_a_clear_error_when_it_is_used():
     with pytest.raises(orc.OrchestratorError, match=r"torch._C._gone.*2.11 to 2.14"):
         lookup.private("torch._C:_gone")()
+
+
+@pytest.mark.slow
+def test_an_optimiser_need_not_import_the_compiler(child_env):
+    program = """
+import sys, torch
+from orchestrator.compat.modules import spare_optimizers_the_compiler
+spare_optimizers_the_compiler()
+weight = torch.ones(2, requires_grad=True)
+optimizer = torch.optim.SGD([weight], 0.5)
+optimizer.load_state_dict(optimizer.state_dict())
+optimizer.zero_grad()
+assert "torch._dynamo" not in sys.modules
+torch.compile(lambda: (optimizer.zero_grad(), weight.sum().backward(), optimizer.step()), backend="eager")()
+assert weight.tolist() == [0.5, 0.5]
+"""
+    subprocess.run([sys.executable, "-c", program], env=child_env, check=True, timeout=120)
 
 
 def test_the_lint_finds_private_names_outside_compat(tmp_path):

@@ -426,10 +426,12 @@ def test_a_shared_layer_that_updates_its_statistics_runs_in_the_loop():
     train_both(model, looped(model), lambda: (rand(5, 4),))
 
 
-def test_weight_norm_fuses():
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("name", "dim"), [("weight", 0), ("weight", 1), ("weight", None), ("bias", 0)])
+def test_weight_norm_fuses(name, dim):
     model = orc.Ensemble([mlp() for _ in range(3)], execution="fused")
     for member in model:
-        nn.utils.parametrizations.weight_norm(member[0])
+        nn.utils.parametrizations.weight_norm(member[0], name, dim)
     train_both(model, looped(model), lambda: (rand(5, 4),))
 
 

@@ -59,6 +59,9 @@ def _job(command: str) -> Callable[[Any], Any]:
     """Imported only once the options are known to be good, because that takes seconds."""
     with collector.paused():
         job = getattr(import_module(f"orchestrator.jobs.{_COMMANDS[command].module}"), command)
+    from orchestrator.compat.modules import spare_optimizers_the_compiler
+
+    spare_optimizers_the_compiler()
     atexit.register(gc.freeze)  # or Python's last collections take seconds
     return job
 

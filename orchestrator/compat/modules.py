@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
+from functools import cache, wraps
 from operator import attrgetter
 from typing import Any
 
@@ -31,6 +32,25 @@ BatchNorm = private("torch.nn.modules.batchnorm:_BatchNorm")
 
 _FUNCTIONAL_CALL = getattr(private("torch.nn.utils.stateless:_functional_call"), "__code__", None)
 _LOADERS = nn.Module.load_state_dict.__code__.co_consts
+
+
+@cache
+def spare_optimizers_the_compiler() -> None:
+    """For a whole process. These methods hide from torch.compile, and take over a second to import it for that.
+
+    While nothing else has imported it, there is nothing to hide from.
+    """
+
+    def when_needed(hidden: Any) -> Any:
+        @wraps(hidden)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            return (hidden if "torch._dynamo" in sys.modules else hidden.__wrapped__)(*args, **kwargs)
+
+        return method
+
+    for name in ("add_param_group", "zero_grad", "state_dict", "load_state_dict"):
+        if hasattr(hidden := getattr(optim.Optimizer, name), "__wrapped__"):
+            setattr(optim.Optimizer, name, when_needed(hidden))
 
 
 def is_compiled(module: nn.Module) -> bool:

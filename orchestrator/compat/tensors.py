@@ -23,6 +23,8 @@ foreach_copy_ = private("torch:_foreach_copy_")
 foreach_lerp_ = private("torch:_foreach_lerp_")
 foreach_mul_ = private("torch:_foreach_mul_")
 foreach_norm = private("torch:_foreach_norm")
+# What weight_norm computes a weight with. vmap has no rule for it, and warns.
+weight_norm = private("torch:_weight_norm")
 # Adam's kernels without the Python around them, which costs more than the update of a small model.
 fused_adam_ = private("torch:_fused_adam_")
 fused_adamw_ = private("torch:_fused_adamw_")

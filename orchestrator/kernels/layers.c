@@ -143,6 +143,22 @@ static void dots(const real *one, const real *many, size many_stride, size count
 static void transpose(const real *from, size rows, size columns, real *to) {
     size r = 0;
 #if BITS == 32
+    /* LANES rows by 4 columns at a time. The last block of each kind may overlap the one before it. */
+    for (; rows >= LANES && columns >= 4 && r < rows; r += LANES) {
+        const size top = MIN(r, rows - LANES);
+        for (size c = 0; c < columns; c += 4) {
+            const size left = MIN(c, columns - 4);
+            vector line[4];
+            EACH(n, 4) line[n] = fours(from + (top + n) * columns + left, 4 * columns);
+            const vector low[2] = {V(unpacklo)(line[0], line[1]), V(unpacklo)(line[2], line[3])};
+            const vector high[2] = {V(unpackhi)(line[0], line[1]), V(unpackhi)(line[2], line[3])};
+            real *own = to + left * rows + top;
+            V(storeu)(own, V(shuffle)(low[0], low[1], 0x44));
+            V(storeu)(own + rows, V(shuffle)(low[0], low[1], 0xee));
+            V(storeu)(own + 2 * rows, V(shuffle)(high[0], high[1], 0x44));
+            V(storeu)(own + 3 * rows, V(shuffle)(high[0], high[1], 0xee));
+        }
+    }
     for (; r + 4 <= rows; r += 4) {
         size c = 0;
         for (; c + 4 <= columns; c += 4) {
@@ -167,20 +183,21 @@ static real dropout_scale(const Layer *layer) { return layer->dropout < 1 ? 1 / 
 static void drop(const Call *call, const Layer *layer, real *y, size rows) {
     const uint32_t threshold = MIN(layer->dropout * 0x1p32, UINT32_MAX);
     const real scale = dropout_scale(layer);
+    const size out = layer->out, room = layer->room;
     Words lanes;
     for (int lane = 0; lane < LANES; lane++) lanes[lane] = lane;
-    for (real *row = y; row < y + rows * layer->room; row += layer->room) {
+    for (real *row = y; row < y + rows * room; row += room) {
         uint64_t key = *call->seed + (row - call->hidden) * 0x9e3779b97f4a7c15;   /* SplitMix64 */
         key = (key ^ key >> 30) * 0xbf58476d1ce4e5b9;
         key = (key ^ key >> 27) * 0x94d049bb133111eb;
         key ^= key >> 31;
-        for (size o = 0; o < layer->out; o += LANES) {
+        for (size o = 0; o < out; o += LANES) {
             Words draw = (lanes + (uint32_t)(o + key)) * 0x9e3779b9u ^ (uint32_t)(key >> 32);
             draw = (draw ^ draw >> 16) * 0x85ebca6bu;   /* MurmurHash3's finaliser */
             draw = (draw ^ draw >> 13) * 0xc2b2ae35u;
             const vector kept = __builtin_convertvector(-(draw >= threshold), vector);
-            const size count = MIN(layer->out - o, LANES);
-            store(row + o, load(row + o, 1, first_lanes(count)) * (kept * scale), count);
+            const size count = MIN(out - o, LANES);
+            store(row + o, load(row + o, count < LANES, first_lanes(count)) * (kept * scale), count);
         }
     }
 }

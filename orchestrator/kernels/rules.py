@@ -18,6 +18,7 @@ from orchestrator.analysis.equivalence import DROPOUTS
 from orchestrator.analysis.signature import Unfusable
 from orchestrator.analysis.substitution import Rates
 from orchestrator.compat.autograd import add_batch_dim, is_batched, remove_batch_dim
+from orchestrator.compat.tensors import weight_norm
 from orchestrator.kernels import block_norm, recurrent
 from orchestrator.kernels.dropout import mask_for
 from orchestrator.kernels.interface import Layout
@@ -220,6 +221,11 @@ def _view(batch: OperatorRules, func: Any, input: Tensor, *args: Any, **kwargs: 
         return func(input.contiguous(), *args, **kwargs)
 
 
+def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
+    others = [axis for axis in range(v.dim()) if dim == -1 or axis != dim % v.dim()]  # -1 stands for the whole norm
+    return v * (g / (torch.linalg.vector_norm(v, dim=others, keepdim=True) if others else v.abs()))
+
+
 def _plain(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda batch, func, *args, **kwargs: function(*args, **kwargs)
 
@@ -238,5 +244,6 @@ _RULES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((F.scaled_dot_product_attention, F.multi_head_attention_forward), _attention),
     **dict.fromkeys(DROPOUTS, _dropout),
     Tensor.view: _view,
+    weight_norm: _plain(_weight_norm),
     **{func: _plain(function) for func, function in recurrent.OPERATORS.items()},
 }

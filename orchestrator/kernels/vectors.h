@@ -14,6 +14,14 @@ typedef float real;
 typedef __m512 vector;
 #define V(name) _mm512_##name##_ps
 #define COMPARE _mm512_cmp_ps_mask
+
+/* Four numbers from each of LANES / 4 places. */
+INLINE vector fours(const real *from, size stride) {
+    vector all = _mm512_castps128_ps512(_mm_loadu_ps(from));
+    all = _mm512_insertf32x4(all, _mm_loadu_ps(from + stride), 1);
+    all = _mm512_insertf32x4(all, _mm_loadu_ps(from + 2 * stride), 2);
+    return _mm512_insertf32x4(all, _mm_loadu_ps(from + 3 * stride), 3);
+}
 #else
 typedef double real;
 typedef __m512d vector;
@@ -44,6 +52,10 @@ enum { LANES = 256 / BITS, WIDE = 0 };
 typedef float real;
 typedef __m256 vector;
 #define V(name) _mm256_##name##_ps
+
+INLINE vector fours(const real *from, size stride) {
+    return _mm256_insertf128_ps(_mm256_castps128_ps256(_mm_loadu_ps(from)), _mm_loadu_ps(from + stride), 1);
+}
 #else
 typedef double real;
 typedef __m256d vector;
