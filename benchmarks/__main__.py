@@ -66,6 +66,7 @@ def main() -> int:
         "memory": memory.run,
         "auto": lambda: training.automatic(list(WORKLOADS)),
         "routed-auto": training.routed_choice,
+        "routed-scaling": training.routed_scaling,
         "recipes": lambda: import_module("benchmarks.recipes").run(),
         "features": lambda: inference.features(given.iterations),
         "uneven": inference.uneven,

@@ -30,6 +30,13 @@ def seconds_per_call(function: Callable[[], object], budget: float) -> float:
     return (time.perf_counter() - began) / calls
 
 
+def ratios(contenders: dict[str, Callable[[], object]], to: str, rounds: int = 40) -> dict[str, float]:
+    """Each contender's time over that of `to`, for differences of a few percent: short turns cancel the drift."""
+    orders = [random.Random(seed).sample(list(contenders), len(contenders)) for seed in range(rounds)]
+    times = [{name: seconds_per_call(contenders[name], 0.01) for name in order} for order in orders]
+    return {name: statistics.median(one[name] / one[to] for one in times) for name in contenders}
+
+
 def race(
     contenders: dict[str, Callable[[], object]], threads: Sequence[int], rounds: int = 7, budget: float = 0.2
 ) -> dict[str, float]:

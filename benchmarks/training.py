@@ -13,7 +13,7 @@ import torch
 
 import orchestrator as orc
 from benchmarks import peers
-from benchmarks.timing import race, seconds_per_call
+from benchmarks.timing import race, ratios, seconds_per_call
 from benchmarks.workloads import WORKLOADS, Ours, Step, Workload, fed, step_function
 from orchestrator.tracking.hardware import granted_cpus
 
@@ -94,13 +94,35 @@ def run(name: str, device: str, chosen_peers: Sequence[str], with_ray: bool) -> 
 def routed_choice() -> dict[str, Any]:
     """`execution="auto"` over the better of "fused" and "loop", from 4 to 1,000 labels."""
     found = {}
-    for name, labels, skew in itertools.product(("routed", "routed-normed"), (4, 16, 100, 1000), (0, 1.5)):
+    torch.set_num_threads(granted_cpus())
+    names = ("routed", "routed-normed", "routed-wide", "routed-conv")
+    for name, labels, skew in itertools.product(names, (4, 16, 100, 1000), (0, 1.5)):
         workload = replace(WORKLOADS[name], members=labels, skew=skew)
-        makers = {how: partial(ours, execution=how) for how in ("loop", "fused", "auto")}
-        times = measure(workload, makers, "cpu", rounds=5)["ms"]
-        over = times["auto"] / min(times["loop"], times["fused"])
+        if labels * workload.rows > 200_000 and name == "routed-wide":  # three times 8 GB of weights and state
+            continue
+        steps = {how: _warm(ours(workload, "cpu", ExitStack(), execution=how)) for how in ("loop", "fused", "auto")}
+        times = ratios(steps, "auto", 30 if name in names[:2] else 6)
+        over = 1 / min(times["loop"], times["fused"])
         found[f"{name}, {labels} {'skewed' if skew else 'even'}"] = times | {"auto over best": over}
     return found
+
+
+def routed_scaling() -> dict[str, Any]:
+    """What ten times the rows, or the labels, costs in time. "memory" has the same for memory."""
+    found = {}
+    torch.set_num_threads(granted_cpus())
+    cases = [("rows", 10_000), ("rows", 100_000), ("members", 10), ("members", 100)]
+    for name, (field, size) in itertools.product(("routed", "routed-normed"), cases):
+        workloads = {n: replace(WORKLOADS[name], **{field: n}) for n in (size, 10 * size)}
+        steps = {str(n): _warm(ours(workload, "cpu", ExitStack())) for n, workload in workloads.items()}
+        found[f"{name}, {size:,} {field}"] = {"ten times as many": ratios(steps, str(size), 3)[str(10 * size)]}
+    return found
+
+
+def _warm(step: Step) -> Step:
+    for _ in range(_CHECKED_STEPS):
+        step()
+    return step
 
 
 def _ray(crews: int = 1) -> Any:

@@ -36,7 +36,7 @@ _dispatch_keys = private("torch._C:_dispatch_keys")
 _set_grad = private("torch._C:TensorBase.grad.__set__")
 _set_requires_grad = private("torch._C:TensorBase.requires_grad.__set__")
 _PRE_HOOKS, _POST_HOOKS = attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad_hooks")
-_PLAIN_KEYS = _dispatch_keys(torch.empty(0, device="cpu"))
+_OTHER_KEYS = ~_dispatch_keys(torch.empty(0, device="cpu")).raw_repr()
 
 # Before torch 2.12 a storage cannot be moved, so weights that something else points at cannot be stacked.
 CAN_MOVE_STORAGE = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
@@ -71,7 +71,7 @@ def borrowed_storage(storage: torch.UntypedStorage) -> torch.UntypedStorage:
 
 def is_plain_memory(tensor: Tensor) -> bool:
     """On the CPU, and not a subclass, a batch under vmap, a negated view or autograd's symbolic zero."""
-    return type(tensor) is Tensor and (_dispatch_keys(tensor) | _PLAIN_KEYS) == _PLAIN_KEYS
+    return type(tensor) is Tensor and not _dispatch_keys(tensor).raw_repr() & _OTHER_KEYS
 
 
 def is_symbolic_zero(tensor: Tensor) -> bool:

@@ -174,7 +174,7 @@ class LocalExecution:
         return pieces + [piece for some in self._run([partial(fused, job) for job in jobs], call) for piece in some]
 
     def _jobs(self, group: Group, call: Call) -> list[FusedCall]:
-        if not call.split or all(isinstance(a, Tensor) and len(a) == len(group.members) for a in call.args):
+        if not call.split or all(isinstance(a, Tensor) and a.shape[0] == len(group.members) for a in call.args):
             return [FusedCall(group, None, call)]
         by_shape = defaultdict(list)
         lists = [argument for argument in call.args if not isinstance(argument, Tensor)]
@@ -231,7 +231,7 @@ class LocalExecution:
         outputs = self._run(runs, rows)
         output = outputs[0] if len(outputs) == 1 else trees.combine(torch.cat, outputs)
         order = np.concatenate(served)
-        return output if (np.diff(order) > 0).all() else in_sorted_order(output, order, counts)
+        return output if len(served) == 1 or (np.diff(order) > 0).all() else in_sorted_order(output, order, counts)
 
     def _routed_tasks(
         self, group: Group, indices: np.ndarray, counts: np.ndarray, pick: Callable[[np.ndarray], Sequence[Tensor]]

@@ -6,6 +6,7 @@ blocks (kernels/blocks.py). The first and the last need only the shapes, so they
 device.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -123,8 +124,8 @@ def plan(group: Group, chain: Chain | None, rows: Sequence[Tensor], load: RowLoa
         return facts
     if load.counts is not None and facts.fewest_rows > 1 and (load.counts == 1).any():
         return "has a BatchNorm, which cannot train on one row"
-    block, pays = _block_size(facts, weights.width, len(group.members), load)
-    if not (pays or forced or not rows[0].is_cpu):
+    block = _block_size(facts, weights.width, len(group.members), load, must_pay=rows[0].is_cpu and not forced)
+    if block is None:
         return TOO_FEW
     description = "vmap of its own forward, on blocks of rows"
     return RoutingPlan(group, None, description, facts.work, block=block, fewest_rows=facts.fewest_rows)
@@ -152,23 +153,24 @@ def _plan_chain(group: Group, chain: Chain, x: Tensor, load: RowLoad, forced: bo
     found = RoutingPlan(group, chain, f"{kernel.description} on blocks of rows", weights.width)
     if load.counts is not None and x.is_cpu:
         found.passes = routing.choose(load.counts, weights.width)
-        pays = routing.beats_the_loop(found.passes, load.counts, weights.width)
-    else:
-        facts = RowFacts(weights.width, len(chain.steps), False, 1)
-        found.block, pays = _block_size(facts, weights.width, len(group.members), load)
-    return found if pays or forced or not x.is_cpu else TOO_WIDE
+        return found if forced or routing.beats_the_loop(found.passes, load.counts, weights.width) else TOO_WIDE
+    facts = RowFacts(weights.width, len(chain.steps), False, 1)
+    found.block = _block_size(facts, weights.width, len(group.members), load, must_pay=x.is_cpu and not forced) or 0
+    return found if found.block else TOO_WIDE
 
 
-def _block_size(facts: RowFacts, width: int, members: int, load: RowLoad) -> tuple[int, bool]:
-    """The cheapest number of rows for a block, and whether that beats the loop on a CPU."""
+def _block_size(facts: RowFacts, width: int, members: int, load: RowLoad, must_pay: bool) -> int | None:
+    """The cheapest number of rows for a block, or None if that `must_pay` and would not beat the loop on a CPU."""
+    busy = min(members, load.rows) if load.counts is None else np.count_nonzero(load.counts)
+    loop = load.rows * facts.work + busy * (facts.operators * _LOOP_OPERATOR + _GATHER_COST / 4 * width)
+    budget = loop - _ROUTING_COST - facts.operators * _VMAP_OPERATOR if must_pay else math.inf
+    row = facts.work * (_BATCHED_CONVOLUTION if facts.convolves else _BATCHED)
+    if load.rows * row + busy * _GATHER_COST * width >= budget:  # even with no padding; the search would be felt too
+        return None
     if load.counts is None:
-        busy = min(members, load.rows)
         counts = np.array([blocks.most_blocks(load.rows, members, size) for size in _BLOCK_SIZES.tolist()])
     else:
         values, repeats = np.unique(load.counts[load.counts > 0], return_counts=True)
-        busy, counts = repeats.sum(), -(-values // _BLOCK_SIZES[:, None]) @ repeats
-    slowdown = _BATCHED_CONVOLUTION if facts.convolves else _BATCHED
-    costs = counts * (_BLOCK_SIZES * facts.work * slowdown + _GATHER_COST * width)
-    fused = costs.min() + _ROUTING_COST + facts.operators * _VMAP_OPERATOR
-    loop = load.rows * facts.work + busy * (facts.operators * _LOOP_OPERATOR + _GATHER_COST / 4 * width)
-    return int(_BLOCK_SIZES[costs.argmin()]), bool(fused < loop)
+        counts = -(-values // _BLOCK_SIZES[:, None]) @ repeats
+    costs = counts * (_BLOCK_SIZES * row + _GATHER_COST * width)
+    return int(_BLOCK_SIZES[costs.argmin()]) if costs.min() < budget else None

@@ -26,6 +26,10 @@ _MOST_ROWS = 1 << 15  # of one member: its blocks of rows are summed in turn, an
 _WORK_PER_THREAD = 1 << 17
 
 
+def _with_dense_rows(tensor: Tensor) -> Tensor:
+    return tensor if tensor.stride()[-1] == 1 else tensor.contiguous()
+
+
 class CSegment:
     def __init__(self, layers: Layers, weights: FlatParameters) -> None:
         def place(k: int | None) -> tuple[int | None, int, int]:
@@ -63,11 +67,11 @@ class CSegment:
         self._memory, self._ragged = [weights.flat, *weights.constants], weights.ragged
 
     def forward(self, x: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
-        x = x if x.stride(-1) == 1 else x.contiguous()
+        x = _with_dense_rows(x)
         hidden, zeroed = new_rows(x, self._hidden_width, False), layout.spare or self._ragged
-        if x.dim() == 3 and 0 < x.stride(0) < x.stride(1) and not zeroed:
+        if len(strides := x.stride()) == 3 and 0 < strides[0] < strides[1] and not zeroed:
             # Members that were cut from one row of features are usually joined into one again, now without a copy.
-            y = x.new_empty_strided((*x.shape[:2], self._outputs), (self._outputs, len(x) * self._outputs, 1))
+            y = x.new_empty_strided((*x.shape[:2], self._outputs), (self._outputs, x.shape[0] * self._outputs, 1))
         else:
             y = new_rows(x, self._outputs, zeroed)
         seed = torch.empty(1, dtype=torch.int64, device="cpu").random_() if self._drops else None
@@ -78,7 +82,7 @@ class CSegment:
     def backward(
         self, grad: Tensor, x: Tensor, hidden: Tensor, layout: Layout, into: Tensor | None, for_input: bool
     ) -> Tensor | None:
-        x, grad = (tensor if tensor.stride(-1) == 1 else tensor.contiguous() for tensor in (x, grad))
+        x, grad = _with_dense_rows(x), _with_dense_rows(grad)
         x_grad = new_rows(x, self._inputs, layout.spare or self._ragged) if for_input else None
         written = [tensor for tensor in (into, x_grad) if tensor is not None]
         operands = layout.starts, x, hidden, grad, None, into, x_grad, self._memory

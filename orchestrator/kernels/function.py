@@ -26,13 +26,13 @@ class ChainKernel(Kernel):
 
     def __init__(self, members: GroupContext, chain: Chain) -> None:
         self.members, self.chain, self.weights = members, chain, members.stack.weights
+        self._device_type = self.weights.flat.device.type
         self.linears = [step for step in chain.steps if isinstance(step, Linear)]
         self.weight_count = sum(self.weights.columns[step.weight].shape[1:].numel() for step in self.linears)
 
     def suits(self, call: Call, layout: Layout) -> bool:
-        x = call.args[0]
-        twice = self.members.second_order_calls and x.requires_grad and not self.own_draws
-        return not twice and not torch.is_autocast_enabled(x.device.type)
+        twice = self.members.second_order_calls and call.args[0].requires_grad and not self.own_draws
+        return not twice and not torch.is_autocast_enabled(self._device_type)
 
     def __call__(self, call: Call, layout: Layout, mask: GradMask) -> Tensor:
         return _Node.apply(mask.handle, call.args[0], (self, layout, mask))

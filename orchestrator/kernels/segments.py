@@ -58,7 +58,8 @@ class SegmentKernel(ChainKernel):
         self.own_draws = any(_drops(layer) for part in self._parts if isinstance(part, list) for layer in part)
         self._stages = [self.segment(part) if isinstance(part, list) else part for part in self._parts]
         self._rates_differ = any(isinstance(step, Dropout) and isinstance(step.p, Rates) for step in chain.steps)
-        self._input_kind = self.weights.columns[self.linears[0].weight].shape[2], self.weights.flat.dtype
+        first = self.weights.columns[self.linears[0].weight]
+        self._input_kind = first.shape[2], first.dtype, first.device
 
     @abstractmethod
     def segment(self, layers: Layers) -> Segment: ...
@@ -66,7 +67,7 @@ class SegmentKernel(ChainKernel):
     def suits(self, call: Call, layout: Layout) -> bool:
         """An input of the wrong kind is left for torch to refuse."""
         x = call.args[0]
-        fits = (x.shape[-1], x.dtype) == self._input_kind and x.device == self.weights.flat.device
+        fits = (x.shape[-1], x.dtype, x.device) == self._input_kind
         if layout.starts is not None and self._rates_differ:  # a row does not say whose it is
             return False
         return fits and layout.index is None and super().suits(call, layout)
@@ -137,4 +138,5 @@ def activations(hidden: Tensor, layers: Layers, weights: FlatParameters) -> list
 
 def new_rows(like: Tensor, width: int, zeroed: bool) -> Tensor:
     """`zeroed` if the kernel will leave some of it unwritten."""
-    return (like.new_zeros if zeroed else like.new_empty)(*like.shape[:-1], width)
+    *leading, _ = like.shape
+    return (like.new_zeros if zeroed else like.new_empty)((*leading, width))

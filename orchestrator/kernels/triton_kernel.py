@@ -147,7 +147,7 @@ class TritonKernel(SegmentKernel):
 
     @torch.no_grad()
     def _check(self) -> None:
-        flat, (features, _) = self.weights.flat, self._input_kind
+        flat, (features, *_) = self.weights.flat, self._input_kind
         x = torch.linspace(-1, 1, len(flat) * 3 * features, device=flat.device).view(len(flat), 3, features)
         with torch.autocast(flat.device.type, enabled=False):
             expected = products.evaluate(self.chain, self.weights.columns, x)

@@ -10,7 +10,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from operator import is_, itemgetter
+from operator import attrgetter, is_, itemgetter
 from typing import Any
 
 import torch
@@ -31,6 +31,7 @@ from orchestrator.storage.stack import Stack
 # These treat each parameter by itself, so each worker can step its own.
 _SEPARABLE = (*FORMULAS, optim.ASGD, optim.Rprop, optim.Adafactor, optim.Muon, optim.SparseAdam)
 _PARAMS = itemgetter("params")
+_SITE = attrgetter("site")
 _keys = itertools.count()
 _UNSHARED = 2  # references to a dict that only the optimiser holds: its own, and the argument of getrefcount
 # The note by which a recording says that Python in it, such as a scheduler's step, has had the chance to set options.
@@ -129,8 +130,10 @@ class Optimizer(optim.Optimizer):
 
     def _spread(self) -> list[Site]:
         """Divide the parameters between this process and the workers, and send those their state if they lack it."""
-        sites = list({id(holder.site): holder.site for holder in self._holders if holder.site is not None}.values())
-        if sites != self._sites or not self._same_parameters():
+        sites = list(dict.fromkeys(filter(None, map(_SITE, self._holders))))
+        if sites == self._sites and self._same_parameters():
+            return sites
+        with recording.paused():
             self.gather_state()
             here = [[p for p in g["params"] if not any(s.holds(p) for s in sites)] for g in self.param_groups]
             if list(map(_ids, here)) != list(map(_ids, getattr(self, "_here", ()))):
@@ -180,9 +183,7 @@ class Optimizer(optim.Optimizer):
         return sys.getrefcount(vars(self)["state"]) > self._state_users
 
     def _step(self) -> None:
-        with recording.paused():
-            sites = self._spread()
-        for site in sites:
+        for site in self._spread():
             site.step(self.key)
         stacks = self._stacks()
         with torch.no_grad():
@@ -225,9 +226,7 @@ class Optimizer(optim.Optimizer):
             recording.host_call(partial(_refresh, stepper, groups), stepper.tables)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        with recording.paused():
-            sites = self._spread()
-        for site in sites:
+        for site in self._spread():
             site.zero_grad(self.key, set_to_none)
         if set_to_none and self._stepper is not None:
             self._stepper.clear_grads()

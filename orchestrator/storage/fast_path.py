@@ -52,7 +52,7 @@ class FastPath:
     def __init__(self, weights: FlatParameters, grads: GradientBuffer, **intercepts: Any) -> None:
         """`intercepts` are further attributes for the class that the Parameters have meanwhile."""
         self._weights, self._grads, self._intercepts = weights, grads, intercepts
-        self.state = PathState.ORDINARY
+        self.state, self.active = PathState.ORDINARY, False  # the second says whether the first is FAST
         self.open_forwards: weakref.WeakSet[Any] = weakref.WeakSet()  # since the last step, and without edges
         self._plain_steps, self._patience = 0, _PLAIN_STEPS
         self.left_inside_capture = False
@@ -61,13 +61,9 @@ class FastPath:
         self._versions: list[int] | None = None
         self._alarms: list[Any] = []
 
-    @property
-    def active(self) -> bool:
-        return self.state is PathState.FAST
-
     def trainable(self) -> np.ndarray | None:
         """Which parameters (M x K) need a gradient; None for all."""
-        if self.state is PathState.FAST:
+        if self.active:
             return self._trainable
         with quietly():
             flags = list(map(_REQUIRES_GRAD, self._weights.parameters))
@@ -76,7 +72,7 @@ class FastPath:
     @property
     def can_switch(self) -> bool:
         """Can all the parameters be frozen or unfrozen without leaving? One that came frozen has no alarm."""
-        return self.state is PathState.FAST and len(self._alarms) == len(self._weights.parameters)
+        return self.active and len(self._alarms) == len(self._weights.parameters)
 
     def switch(self, trainable: bool) -> None:
         with quietly():
@@ -94,7 +90,7 @@ class FastPath:
         self._plain_steps += 1
         if self.open_forwards:
             self.open_forwards.clear()
-        if self.state is PathState.FAST:
+        if self.active:
             return
         self.release()
         # A recording needs the same state before and after its step, so there is no waiting and no second try.
@@ -110,7 +106,7 @@ class FastPath:
             with recording.paused(), torch.no_grad():
                 if self._grads.start_holding():
                     self._fire(Event.ENTER)
-        return self.state is PathState.FAST
+        return self.active
 
     def _may_enter(self) -> bool:
         parameters = self._weights.parameters
@@ -139,7 +135,7 @@ class FastPath:
         if new is PathState.ORDINARY and new is not old:
             for parameter in self._weights.parameters:
                 parameter.__class__ = nn.Parameter
-        self.state = new
+        self.state, self.active = new, new is PathState.FAST
 
     def _on_entering(self) -> None:
         parameters = self._weights.parameters
