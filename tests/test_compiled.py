@@ -217,7 +217,15 @@ def test_many_small_terms_do_not_drift(kind, rows):
     y.backward(torch.full_like(y, 0.1))
     expected = 0.1 * (rows if kind is orc.Ensemble else rows - 63)
     assert model[0].bias.grad.item() == pytest.approx(expected, rel=1e-5)
-    assert ("compiled" in units(model)[0].reason) == (rows == 30_000)
+    assert "compiled" in units(model)[0].reason
+
+
+@pytest.mark.parametrize("rows", [16_384, 16_385, 32_768, 40_000])
+def test_a_member_with_very_many_rows(rows):
+    model = orc.Routed([mlp(activation=nn.Tanh) for _ in range(3)])
+    labels = torch.cat([torch.zeros(rows).long(), torch.tensor([1, 1, 2])])
+    train_both(model, looped(model), lambda: (rand(rows + 3, 4, grad=True), labels), steps=2)
+    assert "compiled" in units(model)[0].reason
 
 
 def test_large_members_are_left_to_blas():

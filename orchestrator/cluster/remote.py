@@ -66,7 +66,6 @@ class RemoteExecution:
         ]
 
     def routed(self, members: Sequence[nn.Module], rows: Sequence[Tensor], counts: np.ndarray) -> Any:
-        recording.refuse("calls a placed Routed container, whose workers get varying numbers of rows")
         called = {w: np.array(held) for w, held in self.hosts.items() if counts[self._placed.picks[w]].any()}
         payloads = {w: (list(rows_of(rows, counts, held)), counts[held].tolist()) for w, held in called.items()}
         output = trees.combine(torch.cat, list(self._exchange("routed", payloads).values()))

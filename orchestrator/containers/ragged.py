@@ -35,7 +35,8 @@ _BLOCK_SIZES = np.array([1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256,
 _GATHER_COST = 30  # of one weight, for one block
 _LOOP_OPERATOR, _VMAP_OPERATOR = 250_000, 700_000  # of calling one operator
 _ROUTING_COST = 3_000_000  # of cutting the blocks
-_BATCHED, _BATCHED_CONVOLUTION = 1.3, 2.0  # how much slower the arithmetic is than in the loop
+_BATCHED, _BATCHED_CONVOLUTION = 1.3, 1.4  # how much slower the arithmetic is than in the loop
+_CONVOLUTION_CALLS = 3  # how much more the operators of a convolutional member cost to call
 
 
 class RowLoad(NamedTuple):
@@ -162,8 +163,9 @@ def _plan_chain(group: Group, chain: Chain, x: Tensor, load: RowLoad, forced: bo
 def _block_size(facts: RowFacts, width: int, members: int, load: RowLoad, must_pay: bool) -> int | None:
     """The cheapest number of rows for a block, or None if that `must_pay` and would not beat the loop on a CPU."""
     busy = min(members, load.rows) if load.counts is None else np.count_nonzero(load.counts)
-    loop = load.rows * facts.work + busy * (facts.operators * _LOOP_OPERATOR + _GATHER_COST / 4 * width)
-    budget = loop - _ROUTING_COST - facts.operators * _VMAP_OPERATOR if must_pay else math.inf
+    operators = facts.operators * (_CONVOLUTION_CALLS if facts.convolves else 1)
+    loop = load.rows * facts.work + busy * (operators * _LOOP_OPERATOR + _GATHER_COST / 4 * width)
+    budget = loop - _ROUTING_COST - operators * _VMAP_OPERATOR if must_pay else math.inf
     row = facts.work * (_BATCHED_CONVOLUTION if facts.convolves else _BATCHED)
     if load.rows * row + busy * _GATHER_COST * width >= budget:  # even with no padding; the search would be felt too
         return None

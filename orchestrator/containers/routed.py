@@ -59,8 +59,9 @@ class Routed(MemberList):
 
     def _run(self, inputs: Sequence[Tensor], labels: Tensor) -> Any:
         engine = self.engine()
-        # On a CPU the counts cost nothing to read, and they save padding.
-        if isinstance(engine, LocalExecution) and (recording.capturing() or not labels.is_cpu):
+        if not isinstance(engine, LocalExecution):
+            recording.refuse("calls a placed Routed container, whose workers get varying numbers of rows")
+        elif recording.capturing() or not labels.is_cpu:  # on a CPU the counts cost nothing to read, and save padding
             output = device_routing.route(engine, self.member_list(), inputs, labels, self.overlap)
             if output is not NotImplemented:
                 return output

@@ -22,7 +22,6 @@ from orchestrator.storage.parameters import FlatParameters
 _MOST_WEIGHTS = 1 << 15
 _MOST_RAGGED_WEIGHTS = 1 << 17  # BLAS would have to pad these
 _MOST_WORK = 1 << 22  # multiply-adds in one member's forward
-_MOST_ROWS = 1 << 15  # of one member: its blocks of rows are summed in turn, and the rounding grows with their number
 _WORK_PER_THREAD = 1 << 17
 
 
@@ -142,11 +141,13 @@ class CKernel(SegmentKernel):
 
     def suits(self, call: Call, layout: Layout) -> bool:
         x = call.args[0]
-        typical, most = (x.shape[1],) * 2 if layout.starts is None else (len(x) // layout.size, layout.most)
+        typical = x.shape[1] if layout.starts is None else len(x) // layout.size
+        # BLAS would have to pad routed rows, which costs more than a few idle threads do.
+        spread = layout.starts is not None and layout.most * torch.get_num_threads() <= 2 * len(x)
         # Any other mode, such as a FLOP counter, has to see the operators.
         unwatched = not mode_count() or all(isinstance(mode, recording.Listener) for mode in active_modes())
-        small = (typical * self.weight_count <= _MOST_WORK or self.weights.ragged) and most <= _MOST_ROWS
-        return small and unwatched and is_plain_memory(x) and super().suits(call, layout)
+        wins = typical * self.weight_count <= _MOST_WORK or self.weights.ragged or spread
+        return wins and unwatched and is_plain_memory(x) and super().suits(call, layout)
 
     def can_read(self, tensors: Sequence[Tensor]) -> bool:
         return all(map(is_plain_memory, tensors))

@@ -13,6 +13,8 @@
 
 enum {
     BLOCK = 128,       /* rows in one sweep of the backward */
+    RUN = 1024,        /* rows in one sweep of the forward, which stay in the cache from layer to layer */
+    SPAN = 1 << 14,    /* rows whose sweeps are summed in turn; rounding would grow with more */
     FEW_ROWS = 8,      /* fewer do not repay transposing the weights */
     MEMBER_COST = 8,   /* of reading a member's weights, in rows */
 };
@@ -243,6 +245,15 @@ static void forward_member(const Call *call, Share share, real *scratch) {
     }
 }
 
+/* to += from, in the parts of a row of the gradient that these layers write. */
+static void add_gradients(const Layer *first, const Layer *last, real *to, const real *from) {
+    for (const Layer *layer = first; layer <= last; layer++) {
+        const size weight = layer->weight_grad, bias = layer->bias_grad;
+        for (size n = 0; weight >= 0 && n < layer->out * layer->in; n++) to[weight + n] += from[weight + n];
+        for (size n = 0; bias >= 0 && n < layer->out; n++) to[bias + n] += from[bias + n];
+    }
+}
+
 static void backward_member(const Call *call, Share share, real *scratch) {
     static const real one = 1;
     const Net *net = call->net;
@@ -253,7 +264,8 @@ static void backward_member(const Call *call, Share share, real *scratch) {
         if (layer->bias_grad >= 0) memset(grad + layer->bias_grad, 0, layer->out * sizeof(real));
     }
     for (size done = 0; done < share.rows; done += BLOCK) {
-        const size rows = MIN(share.rows - done, BLOCK);
+        const size rows = MIN(share.rows - done, BLOCK), summed = done % SPAN;
+        real *sums = done < SPAN ? grad : scratch + 2 * BLOCK * net->widest;
         size g_row = call->y.row_stride;
         const real *g = share.y + done * g_row;
         const real *hidden = call->hidden + call->all_rows * net->hidden_width;
@@ -263,12 +275,12 @@ static void backward_member(const Call *call, Share share, real *scratch) {
             if (depth) hidden -= call->all_rows * x_row;
             const real *x = (depth ? hidden + share.first * x_row : share.x) + done * x_row;
             if (grad && layer->weight_grad >= 0) {
-                real *to = grad + layer->weight_grad;
-                multiply(&(Product){out, in, rows, g, 1, g_row, x, x_row, to, done ? to : NULL, in, NULL, 0, in});
+                real *to = sums + layer->weight_grad;
+                multiply(&(Product){out, in, rows, g, 1, g_row, x, x_row, to, summed ? to : NULL, in, NULL, 0, in});
             }
             if (grad && layer->bias_grad >= 0) {
-                real *to = grad + layer->bias_grad;
-                multiply(&(Product){1, out, rows, &one, 0, 0, g, g_row, to, done ? to : NULL, 0, NULL, 0, out});
+                real *to = sums + layer->bias_grad;
+                multiply(&(Product){1, out, rows, &one, 0, 0, g, g_row, to, summed ? to : NULL, 0, NULL, 0, out});
             }
             if (!depth && !call->x_grad) break;
             const size to_row = depth ? x_row : net->inputs;
@@ -279,6 +291,8 @@ static void backward_member(const Call *call, Share share, real *scratch) {
             multiply(&(Product){rows, in, out, g, g_row, 1, weight, in, to, NULL, 0, gate, 0, to_row, scale});
             g = to, g_row = to_row;
         }
+        const int span_ends = summed + rows == SPAN || done + rows == share.rows;
+        if (grad && sums != grad && span_ends) add_gradients(first, last, grad, sums);
     }
 }
 
@@ -294,7 +308,8 @@ static real *rows_of(const Call *call, Rows rows, size member) {
 static void work(Call *call, size thread, size threads) {
     const Net *net = call->net;
     const size total = 2 * (first_row(call, net->members) + net->members * MEMBER_COST);
-    const size room = call->backward ? 2 * BLOCK * net->widest : net->most_weights;
+    const size sums = call->rows > SPAN ? net->grad_stride : 0;
+    const size room = call->backward ? 2 * BLOCK * net->widest + sums : net->most_weights;
     real *scratch = aligned_alloc(64, (room * sizeof(real) / 64 + 1) * 64);
     if (!scratch) {
         __atomic_store_n(&call->failed, 1, __ATOMIC_RELAXED);
@@ -304,8 +319,12 @@ static void work(Call *call, size thread, size threads) {
         const size first = first_row(call, member), rows = first_row(call, member + 1) - first;
         const size middle = (2 * first + rows + (2 * member + 1) * MEMBER_COST) * threads;
         if (middle < thread * total || middle >= (thread + 1) * total) continue;
-        const Share share = {member, first, rows, rows_of(call, call->x, member), rows_of(call, call->y, member)};
-        (call->backward ? backward_member : forward_member)(call, share, scratch);
+        real *x = rows_of(call, call->x, member), *y = rows_of(call, call->y, member);
+        if (call->backward) backward_member(call, (Share){member, first, rows, x, y}, scratch);
+        for (size done = 0; !call->backward && done < rows; done += RUN) {
+            forward_member(call, (Share){member, first + done, MIN(rows - done, RUN), x, y}, scratch);
+            x += RUN * call->x.row_stride, y += RUN * call->y.row_stride;
+        }
     }
     free(scratch);
 }
