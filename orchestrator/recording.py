@@ -5,6 +5,7 @@ Outside a captured function they do nothing, or simply call the function that th
 """
 
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -17,7 +18,7 @@ Callback = Callable[[], Any]
 Guard = Callable[[], str | None]
 
 
-class Listener:
+class Listener(ABC):
     """The recorder, as the code that it records sees it."""
 
     def __init__(self) -> None:
@@ -31,20 +32,22 @@ class Listener:
         self.refusal: str | None = None
         self.healthy: Tensor | None = None  # see `validate`
 
-    def refuse(self, reason: str) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def refuse(self, reason: str) -> None: ...
 
+    @abstractmethod
     def add_call(
         self, function: Callable[..., Any], args: Sequence[Any], result: Any, on_host: bool, writes: Sequence[Tensor]
-    ) -> None:
-        raise NotImplementedError
+    ) -> None: ...
 
-    def validate(self, values: Tensor, is_bad: Callable[[Tensor], Tensor], report: Callable[[Tensor], None]) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def validate(
+        self, values: Tensor, is_bad: Callable[[Tensor], Tensor], report: Callable[[Tensor], None]
+    ) -> None: ...
 
+    @abstractmethod
     def nonzeros_per_row(self, matrix: Tensor) -> int | None:
         """A bound that holds at every replay, if there is one."""
-        raise NotImplementedError
 
 
 class _ThreadState(threading.local):

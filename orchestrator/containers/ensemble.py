@@ -1,17 +1,17 @@
 """`Ensemble` and `Split`: every member is called, and the outputs are merged."""
 
-from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from orchestrator import recording, trees
+from orchestrator import trees
 from orchestrator.call import Call
 from orchestrator.containers import reference
 from orchestrator.containers.base import MemberList, Members
 from orchestrator.containers.execution import Piece
 from orchestrator.errors import InputError, one_of
+from orchestrator.storage import memory
 
 _NOTHING: Any = object()
 
@@ -47,7 +47,7 @@ class Merging(MemberList):
             order = [i for piece in pieces for i in piece.members]
             if order == sorted(order):
                 return trees.combine(self._merge_axis, stacked)
-            return trees.combine(lambda parts: self._merge_axis([_in_order(torch.cat(parts), tuple(order))]), stacked)
+            return trees.combine(lambda parts: self._merge_axis([_in_order(torch.cat(parts), order)]), stacked)
         outputs: dict[int, Any] = {}
         for piece in pieces:
             outputs.update(zip(piece.members, _unbound(piece) if piece.stacked else [piece.output]))
@@ -70,15 +70,9 @@ class Merging(MemberList):
         return moved.flatten(dim, dim + 1) if self.merge == "cat" else moved
 
 
-def _in_order(outputs: Tensor, order: tuple[int, ...]) -> Tensor:
-    return outputs.index_select(0, _positions(order, outputs.device))
-
-
-@lru_cache(64)
-def _positions(order: tuple[int, ...], device: torch.device) -> Tensor:
-    """Kept, so that a step copies nothing from the host."""
-    with recording.paused(), torch.inference_mode(False):
-        return torch.tensor(order, device="cpu").argsort().to(device)
+def _in_order(outputs: Tensor, order: list[int]) -> Tensor:
+    positions = sorted(range(len(order)), key=order.__getitem__)
+    return outputs.index_select(0, memory.index(tuple(positions), outputs.device))
 
 
 def _one_shape(pieces: list[Piece]) -> bool:

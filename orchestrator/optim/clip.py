@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
 
 import torch
 from torch import Tensor, nn
@@ -12,14 +11,8 @@ from orchestrator.compat.modules import children, own_parameters
 from orchestrator.compat.tensors import foreach_mul_, foreach_norm
 from orchestrator.containers.base import MemberList
 from orchestrator.errors import InputError
+from orchestrator.storage import memory
 from orchestrator.storage.stack import Stack
-
-
-@lru_cache(64)
-def _index(numbers: tuple[int, ...], device: torch.device) -> Tensor:
-    """Kept, so that a step copies nothing from the host."""
-    with recording.paused(), torch.inference_mode(False):
-        return torch.tensor(numbers, device="cpu").to(device)
 
 
 class Gradients:
@@ -65,17 +58,19 @@ class Gradients:
         squares = torch.zeros(self._size, dtype=torch.float64, device=device)
         for grad, rows, live in self._stacked:
             own = torch.linalg.vector_norm(grad, dim=1).double().square()
-            squares.index_add_(0, _index(rows, device), (own if live is None else own.masked_fill(~live, 0)).to(device))
+            squares.index_add_(
+                0, memory.index(rows, device), (own if live is None else own.masked_fill(~live, 0)).to(device)
+            )
         if self._single:
             grads = [g.coalesce().values() if g.is_sparse else g for own in self._single.values() for g in own]
             norms = torch.stack([norm.to(device) for norm in foreach_norm(grads)]).double().square()
             totals = [part.sum() for part in norms.split(list(map(len, self._single.values())))]
-            squares.index_add_(0, _index(tuple(self._single), device), torch.stack(totals))
+            squares.index_add_(0, memory.index(tuple(self._single), device), torch.stack(totals))
         return squares
 
     def scale(self, factors: Tensor) -> None:
         for grad, rows, live in self._stacked:
-            own = factors.index_select(0, _index(rows, factors.device)).to(grad)
+            own = factors.index_select(0, memory.index(rows, factors.device)).to(grad)
             grad.mul_((own if live is None else own.masked_fill(~live, 1)).unsqueeze(1))
         for n, grads in self._single.items():
             for device in dict.fromkeys(grad.device for grad in grads):

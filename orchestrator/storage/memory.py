@@ -2,10 +2,12 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache
 
 import torch
 from torch import Tensor
 
+from orchestrator import recording
 from orchestrator.compat import tensors as compat
 
 
@@ -64,6 +66,13 @@ def move(tensor: Tensor, place: Tensor) -> None:
         tensor.data = moved
     if moved is not place:
         tensor.untyped_storage().in_buffer = True  # type: ignore[attr-defined]
+
+
+@lru_cache(64)
+def index(numbers: tuple[int, ...], device: torch.device) -> Tensor:
+    """Kept, so that a step copies nothing from the host."""
+    with recording.paused(), torch.inference_mode(False):
+        return torch.tensor(numbers, device="cpu").to(device)
 
 
 def on_device(values: object, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:

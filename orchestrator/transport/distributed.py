@@ -3,6 +3,7 @@
 import os
 import socket
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -17,7 +18,7 @@ from orchestrator.transport.base import End, LinkBuffer
 from orchestrator.transport.control import Closed
 
 
-class _Pair:
+class _Pair(ABC):
     """What the two back ends share. Each end has its own memory for a buffer, and the group copies between them."""
 
     def __init__(self, end: End, device: torch.device) -> None:
@@ -33,11 +34,11 @@ class _Pair:
                 end.ip, self.address[1], is_master=True, wait_for_workers=False, master_listen_fd=server.detach()
             )
 
-    def _join(self, store: Any) -> Any:
-        raise NotImplementedError
+    @abstractmethod
+    def _join(self, store: Any) -> Any: ...
 
-    def _finish(self, work: Any) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def _finish(self, work: Any) -> None: ...
 
     def connect(self, address: Any) -> None:
         if self._store is None:

@@ -1,5 +1,6 @@
 """What differs between kinds of model: which parts learn by themselves, and how each part is judged."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ def own_losses(model: nn.Module) -> bool:
     return isinstance(model, Ensemble) and (model.merge, model.merge_dim) == ("stack", 0)
 
 
-class Strategy:
+class Strategy(ABC):
     """`parts` stop early, diverge and are clipped each by itself."""
 
     parts: list[nn.Module]
@@ -35,15 +36,15 @@ class Strategy:
         """Is a batch's second input its labels?"""
         return self._labels is not None
 
-    def name(self, part: int) -> str:
-        raise NotImplementedError
+    @abstractmethod
+    def name(self, part: int) -> str: ...
 
-    def by_part(self, judged: Evaluation, measure: Measure) -> PerPart:
-        raise NotImplementedError
+    @abstractmethod
+    def by_part(self, judged: Evaluation, measure: Measure) -> PerPart: ...
 
+    @abstractmethod
     def training_losses(self, epoch_losses: Tensor, judge_some_rows: Callable[[], Evaluation]) -> PerPart:
         """Each part's loss in training, from the mean of the steps' losses or from a sample of the rows."""
-        raise NotImplementedError
 
     def left_out(self, diverged: Sequence[int]) -> list[int]:
         """The entries of the output's member axis that losses and predictions leave out."""
