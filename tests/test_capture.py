@@ -311,6 +311,25 @@ def test_what_cannot_be_recorded_runs_eagerly_and_names_the_line(name, device):
             strict(x)
 
 
+@pytest.mark.parametrize(("kind", "size"), [(list, 10_000), (list, 20_000), (np.array, 100_000), (np.array, 200_000)])
+def test_an_edit_of_a_large_table_is_never_missed(kind, size, device):
+    table, x = kind([1.0] * size), rand(3).to(device)
+    step = orc.capture(lambda x: x * float(table[-1]))
+    for k in range(3):
+        table[-1] = k
+        assert_close([step(x) for _ in range(5)], [x * k] * 5)
+    assert step.recorded if size in (10_000, 100_000) else "`table`, which is too large" in step.reason
+
+
+def test_a_large_array_that_a_module_only_carries_does_not_matter(device):
+    model = nn.Linear(3, 2).double().to(device)
+    model.training_rows = np.zeros(200_000)
+    step = orc.capture(torch.no_grad()(lambda x: model(x)), require=True)
+    for _ in range(5):
+        step(rand(3).to(device))
+    assert step.recorded
+
+
 def test_python_that_a_replay_would_skip_keeps_the_step_eager(device):
     count, history, state, numbers = 0, [], torch.zeros(()).to(device), iter(range(100))
 

@@ -13,7 +13,6 @@ from orchestrator.compat.modules import GLOBAL_HOOKS
 from orchestrator.compat.tensors import have_hooks, hooks_of, without_interception
 from orchestrator.optim.groups import options_of
 
-_LARGEST_ARRAY = 1 << 16  # bytes; of a larger one, only its place in memory is compared
 _DESCRIPTIONS = (Tensor.data_ptr, Tensor.stride, attrgetter("shape", "dtype", "requires_grad"))
 
 
@@ -43,8 +42,7 @@ class ReachableWatch:
             return [*map(content, self._cells), *(d.get(name, MISSING) for d, name in zip(self._dicts, self._names))]
 
     def _bulk_now(self) -> list[Any]:
-        arrays = [a.tobytes() if a.nbytes <= _LARGEST_ARRAY else a.shape for _, a in self._found.arrays]
-        return arrays + [len(table) for _, table in self._found.long_tables]
+        return [array.tobytes() for _, array in self._found.arrays] + [len(one) for _, one in self._found.too_large]
 
     def _descriptions_now(self) -> list[Any]:
         return [*(list(map(read, self.tensors)) for read in _DESCRIPTIONS), list(map(hooks_of, self._hooked))]
@@ -62,7 +60,7 @@ class ReachableWatch:
         if self._tables and self._all_tables.changed():
             return next(f"the contents of `{name}`" for name, watch in self._tables if watch.changed())
         if self._bulk and (bulk := self._bulk_now()) != self._bulk:
-            named = zip([*self._found.arrays, *self._found.long_tables], bulk, self._bulk)
+            named = zip([*self._found.arrays, *self._found.too_large], bulk, self._bulk)
             return next(f"the contents of `{name}`" for (name, _), now, then in named if now != then)
         if self.tensors:
             with without_interception():

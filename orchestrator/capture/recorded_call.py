@@ -81,6 +81,8 @@ class RecordedCall:
         self._take_over(recorder, stepped)
         if self.refusal is None and python_random != _python_random_state():
             self.refusal = "draws random numbers from Python or NumPy"
+        if self.refusal is None and (name := found.unwatchable()):
+            self.refusal = f"uses `{name}`, which is too large to check for edits; make it a tensor, outside the step"
         if self.refusal is None and self.settled and (what := self._watch.changed()):
             self.refusal = f"changes {what}, and a replay runs no Python; do that outside the step"
         torch.autograd.graph.increment_version([tensors[n] for n in self._edited if not tensors[n].is_inference()])

@@ -18,7 +18,8 @@ from orchestrator.capture.host_reads import is_users
 from orchestrator.compat.modules import HOOKS, children, own_buffers, own_parameters
 from orchestrator.compat.tensors import hooks_of, without_interception
 
-_MOST_ITEMS = 4096  # of a list or a dict; of a longer one only the length is watched
+# Beyond these, comparing a list, a dict or an array before each replay would cost more than most steps do.
+_MOST_ITEMS, _LARGEST_ARRAY = 1 << 14, 1 << 20
 _MOST_OBJECTS = 200_000
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), logging.Logger)
 _MODULE_STATE = frozenset(vars(nn.Module()))
@@ -47,13 +48,14 @@ class Reachable:
         self.cells: list[tuple[str, types.CellType]] = []
         self.entries: list[tuple[str, Any]] = []  # a name in the dict of a module's globals or an object's attributes
         self.tables: list[tuple[str, Any]] = []
-        self.long_tables: list[tuple[str, Any]] = []
+        self.too_large: list[tuple[str, Any]] = []  # tables and arrays, of which only the length is watched
         self.arrays: list[tuple[str, np.ndarray]] = []
         self.modules: list[nn.Module] = []
         self.tensors: list[Tensor] = []
         self.optimizers: list[optim.Optimizer] = []
         self.schedulers: list[Any] = []
         self.attributes: set[str] = {"__call__"}
+        self._of_modules: set[str] = set()  # the names of modules' attributes, which are followed even if unmentioned
         self._seen: dict[int, Any] = {}
         self._objects: list[tuple[Any, set[str]]] = []  # each with the attributes that have been followed
         self._waiting: list[tuple[str, Any]] = [("an argument", root) for root in roots]
@@ -67,6 +69,11 @@ class Reachable:
 
     def has(self, value: Any) -> bool:
         return id(value) in self._seen
+
+    def unwatchable(self) -> str | None:
+        """The name of something that the code mentions, and that could be edited unnoticed."""
+        mutable = (name for name, value in self.too_large if not isinstance(value, tuple))
+        return next((name for name in mutable if name in self.attributes or name not in self._of_modules), None)
 
     def _visit(self, name: str, value: Any) -> None:
         if isinstance(value, _PLAIN) or id(value) in self._seen or value is MISSING:
@@ -83,7 +90,7 @@ class Reachable:
             self.schedulers.append(value)
             self._waiting.append((name, value.optimizer))
         elif isinstance(value, np.ndarray):
-            self.arrays.append((name, value))
+            (self.arrays if value.nbytes <= _LARGEST_ARRAY else self.too_large).append((name, value))
         elif isinstance(value, types.FunctionType):
             self._visit_function(value)
         elif isinstance(value, types.MethodType):
@@ -110,7 +117,7 @@ class Reachable:
 
     def _visit_table(self, name: str, table: Any) -> None:
         if len(table) > _MOST_ITEMS:
-            self.long_tables.append((name, table))
+            self.too_large.append((name, table))
             return
         if not isinstance(table, tuple):
             self.tables.append((name, table))
@@ -124,6 +131,7 @@ class Reachable:
         attributes = vars(module)
         own = attributes.keys() - _MODULE_STATE - set(getattr(module, "transient", ()))
         self._waiting += [(name, attributes[name]) for name in own]
+        self._of_modules |= own
         if id(type(module)) not in self._seen:
             self._seen[id(type(module))] = type(module)
             self._objects.append((type(module), set()))
