@@ -5,6 +5,7 @@ import gc
 import io
 import os
 import random
+import time
 import weakref
 from types import SimpleNamespace
 
@@ -348,7 +349,8 @@ def test_python_that_a_replay_would_skip_keeps_the_step_eager(device):
         "`state`": rebinding,
         "`history`": lambda x: history.append(x + 1),
         "Python or NumPy": lambda x: x * (np.random.rand() < 2),
-        "other numbers": lambda x: x + next(numbers),
+        "`numbers`, an iterator": lambda x: x + next(numbers),
+        "other numbers": lambda x: x + time.perf_counter_ns(),
     }
     for cause, function in cases.items():
         step = orc.capture(function)

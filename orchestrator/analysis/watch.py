@@ -68,6 +68,13 @@ class TableWatch:
             self._versions, self._total = versions, sum(versions)
         return False
 
+    def changed_keys(self) -> list[Any]:
+        """For a message: those in the first dict that has changed, if one has."""
+        for table, then in zip(self._dicts, self._dict_copies):
+            if not _same_items(table, then):
+                return [key for key in table if key not in then or not same_value(table[key], then[key])]
+        return []
+
     def _quiet_changed(self) -> bool:
         """Torch counts the hooks that are registered anywhere. For a direct write, a part is looked at in each call."""
         if self._hooks_made != RemovableHandle.next_id:

@@ -163,12 +163,16 @@ def in_order(trace: Trace, nodes: Sequence[TraceNode], keep: Collection[int]) ->
 def outputs(trace: Trace, lasting: bool) -> Function:
     """A function that returns the results' leaves and the new gradients, which are the caller's to keep.
 
-    If the buffers are `lasting`, as a CUDA graph's are, that takes copies.
+    If the buffers are `lasting`, as a CUDA graph's are, that takes copies. A tensor from outside is returned in its
+    own memory, as the function returns it.
     """
     writer = Writer(trace.buffers, ())
 
     def fresh(value: Any) -> str:
-        own = isinstance(value, View) and value.buffer >= 0 and trace.buffers[value.buffer].origin is Origin.OPERATOR
+        buffer = trace.buffers[value.buffer] if isinstance(value, View) and value.buffer >= 0 else None
+        if buffer is not None and (storage := buffer.storage) is not None:
+            return writer.constant(lambda: _tensor_at(storage(), value.offset, value)) + "()"  # type: ignore[arg-type]
+        own = buffer is not None and buffer.origin is Origin.OPERATOR
         return writer.spell(value) + ".clone()" * (isinstance(value, View) and (lasting or not own))
 
     results, gradients = ", ".join(map(fresh, trace.results)), ", ".join(map(fresh, trace.gradients))

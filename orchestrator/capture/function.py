@@ -10,7 +10,9 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
-from orchestrator import recording, trees
+from orchestrator import recording
+from orchestrator.capture import arguments
+from orchestrator.capture.arguments import VALUES
 from orchestrator.capture.recorded_call import Memory, RecordedCall
 from orchestrator.capture.trace import difference
 from orchestrator.compat.autograd import under_transform
@@ -25,7 +27,8 @@ _REPLAYS_PER_ATTEMPT = 8
 _FIRST_REST = 256  # eager calls before recording is tried again; four times as many each time
 _FIRST_RECHECK = 100  # replays; ten times as many each time
 _WARMING_UP = "it is warming up"
-_VALUES = (bool, int, float, str, bytes, type(None), torch.dtype, torch.device)
+_NEW_OBJECT = "it is given a new {} at every call; pass its tensors by themselves, or in a dict or a dataclass"
+_RESEEDS = "it draws the same numbers from a generator of your own again; seed that outside the step"
 
 
 @dataclass
@@ -44,6 +47,17 @@ class _Signature:
     reason: str = _WARMING_UP
 
 
+@dataclass
+class _Bound:
+    """An instance's own captured method, kept among its attributes. A copy of the instance makes its own."""
+
+    instance: Any
+    method: "Captured"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
 class Captured:
     """A function under `orc.capture`."""
 
@@ -55,16 +69,23 @@ class Captured:
         self._signatures: dict[Hashable, _Signature] = {}
         self._memory = Memory()
         self._distrusted: str | None = None
+        self._strangers = 0  # calls in a row with a signature that was not known
 
     def __set_name__(self, owner: type, name: str) -> None:
-        self._attribute = name
+        # Not under `name` itself, where it would hide a subclass's method of that name.
+        self._attribute = f"{owner.__module__}.{owner.__qualname__}.{name}"
 
-    def __get__(self, instance: Any, owner: Any = None) -> "Captured":
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
         """As a method, each instance has its own recordings."""
-        if instance is None or not hasattr(self, "_attribute"):
+        if instance is None or not hasattr(self, "_attribute") or isinstance(self._function, staticmethod):
             return self
-        bound = vars(instance)[self._attribute] = Captured(types.MethodType(self._function, instance), self._require)
-        return bound
+        if not hasattr(instance, "__dict__"):
+            return types.MethodType(self, instance)
+        bound = vars(instance).get(self._attribute)
+        if bound is None or bound.instance is not instance:
+            method = Captured(types.MethodType(self._function, instance), self._require)
+            bound = vars(instance)[self._attribute] = _Bound(instance, method)
+        return bound.method
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Captured, (self._function, self._require)  # a copy has other addresses, so it records for itself
@@ -83,7 +104,7 @@ class Captured:
         if recording.capturing() or torch.compiler.is_compiling():  # part of a larger step
             return self._function(*args, **kwargs)
         simple = not kwargs and all(type(argument) is Tensor for argument in args)
-        leaves, spec = (args, None) if simple else trees.flatten((args, kwargs))
+        leaves, spec = (args, None) if simple else arguments.flatten((args, kwargs))
         tensors = args if simple else [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         autocast = torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
         if reason := self._distrusted or _against_recording(tensors):
@@ -92,11 +113,8 @@ class Captured:
         signature = self._signature((tuple(map(_kind, leaves)), spec, _modes(autocast)), leaves)
 
         def run(own: Sequence[Tensor]) -> Any:
-            remaining = iter(own)
-            filled = [next(remaining) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-            own_args, own_kwargs = (filled, {}) if simple else trees.unflatten(filled, spec)
             with recording.as_captured():
-                return self._function(*own_args, **own_kwargs)
+                return arguments.call_with(self._function, args, kwargs, own)
 
         objection = None
         for known in signature.recordings:
@@ -111,7 +129,12 @@ class Captured:
         signature.calls += 1
         # Arguments that are seen only once, such as ever-changing shapes, are not worth a recorded call.
         if signature.rest or (signature.calls == 1 and len(self._signatures) > 1):
-            self._note(signature.reason, final=signature.rest > 0)
+            if self._strangers > 2 * _MOST_SIGNATURES and (new := self._new_object(signature)):
+                self._note(_NEW_OBJECT.format(new), final=True)
+            elif self._strangers > 2 * _MOST_SIGNATURES:
+                self._note("its arguments have other shapes or numbers at every call; pass numbers as tensors", False)
+            else:
+                self._note(signature.reason, final=signature.rest > 0)
             signature.rest = max(0, signature.rest - 1)
             return run([tensor.detach() for tensor in tensors])
         return self._attempt(signature, run, tensors, objection)
@@ -121,10 +144,17 @@ class Captured:
         if final and self._require:
             raise CaptureError(f"The step cannot be recorded: {reason}. Change that, or leave out require=True.")
 
+    def _new_object(self, signature: _Signature) -> str | None:
+        """The type of an argument that no earlier call had."""
+        known = {id(value) for other in self._signatures.values() if other is not signature for value in other.others}
+        return next((type(value).__name__ for value in signature.others if id(value) not in known), None)
+
     def _signature(self, key: Hashable, leaves: Sequence[Any]) -> _Signature:
         signatures = self._signatures
-        if (found := signatures.pop(key, None)) is None:
-            found = _Signature([leaf for leaf in leaves if not isinstance(leaf, (Tensor, *_VALUES))])
+        found = signatures.pop(key, None)
+        self._strangers = self._strangers + 1 if found is None else 0
+        if found is None:
+            found = _Signature([leaf for leaf in leaves if not isinstance(leaf, (Tensor, *VALUES))])
             if len(signatures) >= _MOST_SIGNATURES:  # the oldest goes, of those without a recording if there are any
                 del signatures[min(signatures, key=lambda old: bool(signatures[old].recordings))]
         signatures[key] = found
@@ -166,8 +196,11 @@ class Captured:
         if earlier is not None and (how := difference(earlier.trace, call.trace)):
             signature.disagreements += 1
             self.reason = f"it {how}"
+        elif earlier is not None and not earlier.trace.draws.isdisjoint(call.trace.draws):
+            signature.disagreements, self.reason = 2, _RESEEDS
         elif earlier is not None:
             call.agreements = earlier.agreements + 1
+            signature.attempts -= bool(signature.disagreements)  # the further agreements that it takes are no failures
         # One disagreement may have been a cache that was being filled, but then more calls must agree.
         if call.agreements < (4 if signature.disagreements else 1):
             signature.candidates = [call, *signature.candidates][:_MOST_RECORDINGS]
@@ -220,7 +253,7 @@ def _kind(leaf: Any) -> Hashable:
     if isinstance(leaf, Tensor):
         return leaf.shape, leaf.stride(), leaf.dtype, leaf.device
     kind: Any = type(leaf)
-    return (kind, leaf) if isinstance(leaf, _VALUES) else id(leaf)
+    return (kind, leaf) if isinstance(leaf, VALUES) else id(leaf)
 
 
 def _modes(autocast: tuple[bool, bool]) -> Hashable:

@@ -22,6 +22,10 @@ def in_stack(grad: Tensor) -> bool:
     return grad.layout == torch.strided and hasattr(grad.untyped_storage(), "holds_gradients")
 
 
+def _place(grad: Tensor | None) -> tuple[int, tuple[int, ...]] | None:
+    return None if grad is None or grad.layout != torch.strided else (grad.data_ptr(), grad.stride())
+
+
 class LeafGradients:
     """The `.grad`s that a call found, which a replay must find too, and those that it left."""
 
@@ -37,6 +41,7 @@ class LeafGradients:
                     leaf.grad = grad = memory.alias(grad)  # so that each gradient can be told by its storage
                 recorder.add_gradient(grad, n)
         self._found = [None if leaf.grad is None else weakref.ref(leaf.grad) for leaf in leaves]
+        self._places = [_place(leaf.grad) for leaf in leaves]
 
     def finish(self, recorder: Recorder, stepped: bool) -> None:
         """`stepped` says whether an optimiser took part."""
@@ -44,12 +49,12 @@ class LeafGradients:
         self._attached: list[tuple[Tensor, weakref.ref[Tensor]]] = []
         self._computed: list[Tensor] = []
         with without_interception():
-            for leaf, absent, found in zip(self._leaves, self._absent, self._found):
+            for leaf, absent, found, place in zip(self._leaves, self._absent, self._found, self._places):
                 if (grad := leaf.grad) is None:
                     self._cleared += [] if absent else [leaf]
                 elif grad.requires_grad or grad.layout != torch.strided:
                     recorder.refuse("leaves a gradient that is sparse or has a graph of its own")
-                elif found is not None and found() is grad:
+                elif found is not None and found() is grad and _place(grad) == place:  # `.data` can be set
                     continue
                 elif in_stack(grad):
                     self._attached.append((leaf, weakref.ref(grad)))

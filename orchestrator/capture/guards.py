@@ -28,6 +28,7 @@ class ReachableWatch:
         self._modules = TableWatch(GLOBAL_HOOKS, found.modules)
         self._tables = [(name, TableWatch([table])) for name, table in found.tables]
         self._all_tables = TableWatch([table for _, table in found.tables])
+        self._sized = [value for _, value in (*found.too_large, *found.sized)]
         self._bulk = self._bulk_now()
         self.tensors = [t for t in found.tensors if _has_address(t)]
         with without_interception():
@@ -42,7 +43,7 @@ class ReachableWatch:
             return [*map(content, self._cells), *(d.get(name, MISSING) for d, name in zip(self._dicts, self._names))]
 
     def _bulk_now(self) -> list[Any]:
-        return [array.tobytes() for _, array in self._found.arrays] + [len(one) for _, one in self._found.too_large]
+        return [*(array.tobytes() for _, array in self._found.arrays), *map(len, self._sized)]
 
     def _descriptions_now(self) -> list[Any]:
         return [*(list(map(read, self.tensors)) for read in _DESCRIPTIONS), list(map(hooks_of, self._hooked))]
@@ -56,11 +57,12 @@ class ReachableWatch:
                 if not same_value(now, then):
                     return f"`{name}`"
         if self._modules.changed():
-            return "a module's mode, attributes, layers or hooks"
+            names = "".join(f" (`{name}`)" for name in self._modules.changed_keys()[:1])
+            return f"a module's mode, attributes, layers or hooks{names}"
         if self._tables and self._all_tables.changed():
             return next(f"the contents of `{name}`" for name, watch in self._tables if watch.changed())
         if self._bulk and (bulk := self._bulk_now()) != self._bulk:
-            named = zip([*self._found.arrays, *self._found.too_large], bulk, self._bulk)
+            named = zip([*self._found.arrays, *self._found.too_large, *self._found.sized], bulk, self._bulk)
             return next(f"the contents of `{name}`" for (name, _), now, then in named if now != then)
         if self.tensors:
             with without_interception():

@@ -63,9 +63,10 @@ def objection(operator: Any, schema: Schema, args: Any, kwargs: dict[str, Any]) 
 
 def _refusing(original: Callable[..., Any], name: str, reads: Callable[..., bool]) -> Callable[..., Any]:
     def method(*args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)  # first, as torch also tries these just to see whether they work
         if (listener := recording.active()) is not None and reads(caller(1).f_code.co_filename, *args):
             listener.refuse(f"{READS} ({name})")
-        return original(*args, **kwargs)
+        return result
 
     return method
 
@@ -86,6 +87,7 @@ def _from_tensors(_: str, data: Any = None, *__: Any) -> bool:
 def replacements() -> list[tuple[Any, dict[str, Any]]]:
     """These read a CPU tensor without any operator, so they are replaced while a call is being recorded."""
     methods = dict.fromkeys(("tolist", "numpy", "__dlpack__", "__repr__", "apply_"), _always)
+    methods |= dict.fromkeys(("__float__", "__index__"), _always)  # as every constructor reads tensors in a list
     return [
         (Tensor, {n: _refusing(getattr(Tensor, n), n, r) for n, r in (methods | {"data_ptr": _from_outside}).items()}),
         (

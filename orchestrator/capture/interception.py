@@ -3,7 +3,9 @@
 A stock optimiser or scheduler keeps its numbers in Python, so its `step` is not recorded. A replay calls it.
 """
 
+import dis
 import functools
+import inspect
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -20,6 +22,7 @@ from orchestrator.capture.gradients import in_stack
 from orchestrator.capture.guards import OptionsWatch
 from orchestrator.capture.recorder import Recorder
 from orchestrator.capture.surroundings import Reachable
+from orchestrator.capture.trace import NodeKind
 from orchestrator.compat.dispatch import patched
 from orchestrator.optim.optimizer import OPTIONS_MAY_HAVE_CHANGED, Optimizer
 from orchestrator.optim.singles import lent_gradients
@@ -103,6 +106,7 @@ def _is_stacked(grad: Tensor | None) -> bool:
 @contextmanager
 def intercepted(found: Reachable, recorder: Recorder) -> Iterator[None]:
     options = OptionsWatch(found.optimizers)
+    rebinding: list[int] = []  # the places in the trace of steps that may give parameters other memory
 
     def as_host_call(function: Callable[..., Any], *args: Any) -> Any:
         if options.changed():
@@ -126,6 +130,8 @@ def intercepted(found: Reachable, recorder: Recorder) -> Iterator[None]:
         call = _StockStep(optimizer, step, kwargs)
         _note(optimizer)
         recorder.guards.append(call.changed)
+        if _sets_data(type(optimizer)):
+            rebinding.append(len(recorder.trace.nodes))
         return as_host_call(call, call.grads, *args)
 
     with ExitStack() as stack:
@@ -137,6 +143,16 @@ def intercepted(found: Reachable, recorder: Recorder) -> Iterator[None]:
         yield
     if options.changed():
         recorder.refuse(_SETS_OPTIONS)
+    if rebinding and any(node.kind is not NodeKind.HOST for node in recorder.trace.nodes[rebinding[0] :]):
+        recorder.refuse("computes after the step of an optimiser that assigns to `.data`; let that use copy_")
+
+
+@functools.lru_cache(64)
+def _sets_data(kind: type) -> bool:
+    own = [base for base in kind.__mro__ if not base.__module__.startswith(("torch.", "builtins"))]
+    methods = [inspect.unwrap(value) for base in own for value in vars(base).values() if inspect.isfunction(value)]
+    instructions = (instruction for method in methods for instruction in dis.get_instructions(method))
+    return any((instruction.opname, instruction.argval) == ("STORE_ATTR", "data") for instruction in instructions)
 
 
 def _call_by_keywords(function: Callable[..., Any], names: list[str], args: Sequence[Any], values: list[Any]) -> None:

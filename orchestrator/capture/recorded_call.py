@@ -1,6 +1,7 @@
 """One recorded call: its trace, the guards under which that may be replayed, and the replay."""
 
 import copy
+import pickle
 import random
 import warnings
 from collections.abc import Callable, Sequence
@@ -70,7 +71,7 @@ class RecordedCall:
             if tensor.numel():
                 recorder.add_argument(tensor, position)
         leaves = [t for t in self._watch.tensors if t.is_leaf and (t.requires_grad or t.grad is not None)]
-        self._gradients, python_random = LeafGradients(leaves, recorder), _python_random_state()
+        self._gradients, python_random = LeafGradients(leaves, recorder), _python_random_state(found)
         with intercepted(found, recorder), recorder:
             result = call_under_recorder(partial(run, own))
         recorder.finish(result)
@@ -79,10 +80,9 @@ class RecordedCall:
         for callback in recorder.at_end:
             callback()
         self._take_over(recorder, stepped)
-        if self.refusal is None and python_random != _python_random_state():
+        if self.refusal is None and python_random != _python_random_state(found):
             self.refusal = "draws random numbers from Python or NumPy"
-        if self.refusal is None and (name := found.unwatchable()):
-            self.refusal = f"uses `{name}`, which is too large to check for edits; make it a tensor, outside the step"
+        self.refusal = self.refusal or found.unwatchable()
         if self.refusal is None and self.settled and (what := self._watch.changed()):
             self.refusal = f"changes {what}, and a replay runs no Python; do that outside the step"
         torch.autograd.graph.increment_version([tensors[n] for n in self._edited if not tensors[n].is_inference()])
@@ -194,6 +194,8 @@ def _acts_alone(optimizer: optim.Optimizer, stepped: Sequence[optim.Optimizer]) 
     return own_class and not any(optimizer is other for other in stepped)
 
 
-def _python_random_state() -> tuple[Any, ...]:
+def _python_random_state(found: Reachable) -> tuple[Any, ...]:
     _, keys, *rest = np.random.get_state()
-    return random.getstate(), np.asarray(keys).tobytes(), rest
+    # SystemRandom has no state, and draws anew every time.
+    own = [object() if isinstance(one, random.SystemRandom) else pickle.dumps(one) for one in found.generators]
+    return random.getstate(), np.asarray(keys).tobytes(), rest, own

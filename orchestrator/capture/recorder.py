@@ -13,7 +13,7 @@ from orchestrator.capture import host_reads
 from orchestrator.capture.faults import Faults
 from orchestrator.capture.sparsity import Sparsity
 from orchestrator.capture.trace import Buffer, NodeKind, Origin, Trace, TraceNode, View, views_in
-from orchestrator.compat.autograd import backward_id
+from orchestrator.compat.autograd import backward_id, spending_node
 from orchestrator.compat.dispatch import DispatchMode, Schema, direct, schema_of
 from orchestrator.compat.tensors import is_symbolic_zero, without_interception
 
@@ -34,6 +34,7 @@ class Recorder(DispatchMode, recording.Listener):
         recording.Listener.__init__(self)
         self.trace, self.sparsity = Trace(), Sparsity(bounds)
         self.ran_backward = False
+        self._spent: set[Any] = set()  # the autograd nodes whose saved tensors a backward has freed
         self.leaves: dict[int, Tensor] = {}  # the Parameters that operators were given
         self.modules: dict[int, Any] = {}  # that were called, and optimisers that stepped
         self.sites: list[Any] = []  # the checks that replays defer
@@ -111,7 +112,7 @@ class Recorder(DispatchMode, recording.Listener):
         if schema.composite:  # in inference mode such operators arrive whole
             with self:
                 return func.decompose(*args, **kwargs)
-        self.ran_backward |= backward_id() != -1
+        self._note_backward()
         try:
             with without_interception():
                 node = self._node(func, schema, args, kwargs)
@@ -142,6 +143,8 @@ class Recorder(DispatchMode, recording.Listener):
         seeded = torch.Tag.nondeterministic_seeded in func.tags
         if seeded:
             self.check_random_state()
+            for generator in (value for value in (*args, *kwargs.values()) if isinstance(value, torch.Generator)):
+                self._note_draw(generator)
         own_args, own_kwargs = self._views(args), self._views(kwargs)
         named = dict(zip(schema.arguments, own_args)) | own_kwargs
         # These two update running statistics without saying so in their signatures.
@@ -181,6 +184,30 @@ class Recorder(DispatchMode, recording.Listener):
         self.sparsity.follow(node)
         self.trace.nodes.append(node)
 
+    def _note_draw(self, generator: torch.Generator) -> None:
+        """Torch wraps a generator anew for each operator, so one that is set back is known by a state that recurs."""
+        state = generator.get_state().numpy().tobytes()
+        if state in self.trace.draws:
+            raise _Unrecordable("sets the state of a random generator of your own")
+        self.trace.draws.add(state)
+
+    def _note_backward(self) -> None:
+        if backward_id() != -1:
+            self.ran_backward = True
+            self._spent |= set(spending_node())
+
+    def _has_live_graph(self, tensor: Tensor) -> bool:
+        """Could the caller go backward through it? Not if a backward has freed a part, as it has of a loss."""
+        waiting: list[Any] = [tensor.grad_fn]
+        seen = set()
+        while waiting:
+            if (node := waiting.pop()) in self._spent:
+                return False
+            if node is not None and node not in seen:
+                seen.add(node)
+                waiting += [following for following, _ in node.next_functions]
+        return tensor.grad_fn is not None
+
     def check_random_state(self) -> None:
         """Setting a generator's state is no operator, so it shows only as a jump between two draws."""
         if not all(map(torch.equal, _random_state(), self._random)):
@@ -191,6 +218,7 @@ class Recorder(DispatchMode, recording.Listener):
     ) -> None:
         if self.refusal:
             return
+        self._note_backward()
         try:
             with recording.paused(), without_interception():
                 own_args = self._views(tuple(args))
@@ -218,13 +246,14 @@ class Recorder(DispatchMode, recording.Listener):
             for leaf in leaves:
                 if not (leaf is None or isinstance(leaf, Tensor | bool | int | float | str)):
                     raise _Unrecordable(f"returns a {type(leaf).__name__}; return tensors, or tuples and dicts of them")
-                if isinstance(leaf, Tensor) and leaf.grad_fn is not None and not self.ran_backward:
-                    raise _Unrecordable("returns a tensor with an autograd graph; call backward inside, or use no_grad")
+                if isinstance(leaf, Tensor) and self._has_live_graph(leaf):
+                    raise _Unrecordable("returns a tensor with an autograd graph; call backward inside, or detach it")
             with without_interception():
                 self.trace.results = self._views(leaves)
             self.require_written({view.buffer for view in views_in(self.trace.results)} - {-1})
         except _Unrecordable as error:
             self.refuse(str(error))
+        self._spent.clear()
 
     def validate(self, values: Tensor, is_bad: Callable[[Tensor], Tensor], report: Callable[[Tensor], None]) -> None:
         if not self._faults.defers(values.device):

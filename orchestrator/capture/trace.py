@@ -89,6 +89,7 @@ class Trace:
     results: list[Any] = field(default_factory=list)  # the leaves of what the call returned
     result_spec: Any = None
     gradients: list[View] = field(default_factory=list)  # the new `.grad`s that the call left
+    draws: set[bytes] = field(default_factory=set)  # the states in which it found generators that it was given
 
     def written(self) -> set[int]:
         """The buffers that operators and kernels edit."""

@@ -190,6 +190,7 @@ class _Remote(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, pending: _Pending, outputs: list[Tensor], device: torch.device, *inputs: Tensor) -> Any:
         ctx.pending = pending
+        ctx.save_for_backward(inputs[0])  # the anchor, by which a recording knows when this graph has been used up
         ctx.set_materialize_grads(False)
         here = [output.detach() if device.type == "cpu" else output.detach().to(device) for output in outputs]
         if fixed := [mine for mine, output in zip(here, outputs) if not output.requires_grad]:

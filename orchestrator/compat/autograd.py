@@ -1,6 +1,7 @@
 """The state of the autograd engine and of function transforms, which torch keeps to itself."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ add_batch_dim = private("torch._C:_functorch._add_batch_dim")
 remove_batch_dim = private("torch._C:_functorch._remove_batch_dim")
 is_batched = private("torch._C:_functorch.is_batchedtensor")
 
+_current_node = private("torch._C:_current_autograd_node")
 _transforms_active = private("torch._C:_are_functorch_transforms_active")
 _is_legacy_batched = private("torch._C:_functorch.is_legacy_batchedtensor")
 _is_wrapped = private("torch._C:_functorch.is_functorch_wrapped_tensor")
@@ -38,6 +40,22 @@ def under_transform() -> bool:
 def any_transformed(tensors: Sequence[Tensor]) -> bool:
     """Is one a batch of gradients, as under `is_grads_batched` or vmap?"""
     return any(_is_legacy_batched(tensor) or _is_wrapped(tensor) for tensor in tensors)
+
+
+def spending_node() -> list[Any]:
+    """Inside a backward: the node that is running, if it has saved tensors and they are about to be freed."""
+    node = _current_node()
+    if node is None or keeps_graph():
+        return []
+    try:
+        return [node] if (node._raw_saved_tensors if is_custom_function(node) else _saves_tensors(type(node))) else []
+    except RuntimeError:  # it has run before, so it needs nothing that is freed
+        return []
+
+
+@cache
+def _saves_tensors(kind: type) -> bool:
+    return any(name.startswith("_raw_saved_") for name in dir(kind))
 
 
 def is_custom_function(node: Any) -> bool:

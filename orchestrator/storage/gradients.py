@@ -155,6 +155,9 @@ class GradientBuffer:
             self._attach(cells)
         elif cells is None and self.presence() is ALL:
             self._owner += grad
+        elif self.start_holding():  # so that members that are new in this backward get cells of the buffer too
+            self.add(grad if cells is None else torch.where(self.element_mask(cells), grad, 0), Presence(cells))
+            self.stop_holding()
         else:
             for parameter, cell in compress(zip(parameters, self._weights.cells(grad)), selectors(cells)):
                 if parameter.grad is None:

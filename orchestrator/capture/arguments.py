@@ -1,0 +1,88 @@
+"""The tensors among a call's arguments, also inside lists, tuples, dicts and dataclasses.
+
+The function always gets the caller's own containers, so that an edit of one reaches the caller.
+"""
+
+import dataclasses
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Hashable, Sequence
+from operator import is_
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from orchestrator import recording
+
+VALUES = (bool, int, float, str, bytes, type(None), torch.dtype, torch.device)
+_DICTS, _SEQUENCES = (dict, OrderedDict, defaultdict), (list, tuple, deque)
+
+
+def _entries(node: Any) -> dict[Any, Any] | None:
+    """None for a leaf. A subclass may have state beside its items, so it is one."""
+    kind = type(node)
+    if kind in _DICTS:
+        return dict(node)
+    if kind in _SEQUENCES or (isinstance(node, tuple) and hasattr(kind, "_fields")):
+        return dict(enumerate(node))
+    if not dataclasses.is_dataclass(kind) or isinstance(node, nn.Module | dict):
+        return None
+    fields = {field.name: getattr(node, field.name, None) for field in dataclasses.fields(node)}
+    fields |= getattr(node, "__dict__", {})
+    tensors = [value for value in fields.values() if isinstance(value, Tensor)]
+    rest_is_data = all(isinstance(value, (Tensor, *VALUES, *_DICTS, *_SEQUENCES)) for value in fields.values())
+    # Only a batch is taken apart. Settings and trainers stay the same object, and are watched as a closure's are.
+    return fields if tensors and rest_is_data and not any(tensor.requires_grad for tensor in tensors) else None
+
+
+def flatten(tree: Any) -> tuple[list[Any], Hashable]:
+    """The leaves, and how they are arranged. A dataclass's type is a leaf too, as its methods may be called."""
+    leaves: list[Any] = []
+    seen: dict[int, int] = {}
+
+    def arrangement(node: Any) -> Hashable:
+        if isinstance(node, Tensor) or (entries := _entries(node)) is None:
+            return leaves.append(node)
+        if not isinstance(node, tuple):
+            if id(node) in seen:
+                return seen[id(node)]
+            seen[id(node)] = len(seen)
+        if dataclasses.is_dataclass(node):
+            leaves.append(type(node))
+        return type(node), tuple(entries), tuple(map(arrangement, entries.values()))
+
+    return leaves, arrangement(tree)
+
+
+def _swapped(node: Any, swap: Callable[[Tensor], Tensor], seen: set[int]) -> Any:
+    """In place, but for tuples."""
+    if isinstance(node, Tensor):
+        return swap(node)
+    if id(node) in seen or (entries := _entries(node)) is None:
+        return node
+    seen |= set() if isinstance(node, tuple) else {id(node)}
+    changes = {key: new for key, item in entries.items() if (new := _swapped(item, swap, seen)) is not item}
+    if isinstance(node, tuple):
+        items = (entries | changes).values()
+        return node if not changes else tuple(items) if type(node) is tuple else type(node)(*items)
+    for key, item in changes.items():
+        object.__setattr__(node, key, item) if dataclasses.is_dataclass(node) else node.__setitem__(key, item)
+    return node
+
+
+def call_with(function: Callable[..., Any], args: Any, kwargs: Any, stand_ins: Sequence[Tensor]) -> Any:
+    """`function(*args, **kwargs)`, with `stand_ins`, which share their memory, in place of the tensors."""
+    (leaves, arrangement), remaining = flatten((args, kwargs)), iter(stand_ins)
+    originals = dict(zip(map(id, stand_ins), (leaf for leaf in leaves if isinstance(leaf, Tensor))))
+    own = _swapped((args, kwargs), lambda _: next(remaining), set())
+    try:
+        return function(*own[0], **own[1])
+    finally:
+        after, arranged = flatten(_swapped(own, lambda tensor: originals.get(id(tensor), tensor), set()))
+        if arranged != arrangement or not all(map(is_, after, leaves)):
+            recording.refuse("edits a list, dict or dataclass among its arguments; return the new values instead")
+        for stand_in in stand_ins:
+            original = originals[id(stand_in)]
+            if (stand_in.shape, stand_in.stride()) != (original.shape, original.stride()) and stand_in.numel():
+                recording.refuse("changes the shape of an argument in place")
+                original.as_strided_(stand_in.shape, stand_in.stride())
