@@ -1,5 +1,6 @@
 """A user's own models, data, optimiser and metric, for searches."""
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils.data import Dataset, TensorDataset
@@ -18,6 +19,38 @@ class Net(nn.Module):
 
     def forward(self, x):
         return self.last(self.norm(self.first(x)).tanh() * self.gain)
+
+
+class Stateful(Net):
+    """It has state that its state_dict lacks, and an entry there that is no tensor."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
+        self.register_buffer("mean", torch.zeros(4), persistent=False)
+
+    def forward(self, x):
+        if self.training:
+            self.calls += 1
+            self.mean.lerp_(x.abs().mean(0), 0.1)
+        return super().forward(x - self.mean) * min(1, self.calls / 20)
+
+    def get_extra_state(self):
+        return {"version": 1}
+
+    def set_extra_state(self, state):
+        assert state == {"version": 1}
+
+
+class Fragile(Net):
+    def forward(self, x):
+        if self.gain == 2 and not self.training:
+            raise ValueError("not in eval mode")
+        return super().forward(x.mul_(2) if self.gain == 9 else x)
+
+
+def shuffled():
+    return TensorDataset(*points()[torch.from_numpy(np.random.default_rng().permutation(130))])
 
 
 def points(rows=130):
@@ -58,6 +91,25 @@ class Normalised(torch.optim.Optimizer):
         for group in self.param_groups:
             for parameter in group["params"]:
                 parameter -= group["lr"] * parameter.grad / norm
+
+
+class WarmingUp(torch.optim.Optimizer):
+    def __init__(self, params, lr):
+        super().__init__(params, {"lr": lr})
+        self.steps = 0
+
+    @torch.no_grad()
+    def step(self):
+        self.steps += 1
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                parameter -= group["lr"] * min(1, self.steps / 20) * parameter.grad
+
+
+def hits_when_sure(output, target):
+    """NaN while no prediction is."""
+    sure = output.softmax(1).amax(1) > 0.8
+    return hits(output[sure], target[sure])
 
 
 def hits(output, target):

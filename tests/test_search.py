@@ -122,6 +122,11 @@ CASES = {
         lambda _: search_own.Net(),
         lambda p, o: search_own.Normalised(p, o["optimizer.lr"]),
     ),
+    "state outside the state_dicts": (
+        [*POINTS, "model._target_=search_own.Stateful", RATES, "optimizer._target_=search_own.WarmingUp"],
+        lambda _: search_own.Stateful(),
+        lambda p, o: search_own.WarmingUp(p, o["optimizer.lr"]),
+    ),
 }
 
 
@@ -135,7 +140,7 @@ def test_each_trial_has_the_weights_of_a_plain_loop(case, monkeypatch):
     data, healthy = build.data(config), [trial for trial in trials if trial.status != "diverged"]
     assert {trial.epochs for trial in healthy} == {2, 4, 8}
     assert [t.number for t in trials if t not in healthy] == [t.number for t in trials if 1e30 in t.options.values()]
-    assert result["recorded"]
+    assert result["recorded"] != ("model._target_=search_own.Stateful" in arguments)
     # A trial that has ended takes no further step.
     assert result["steps"] == sum(trial.epochs for trial in trials) * math.ceil(len(data.train) / 16)
     for trial in healthy:
@@ -404,6 +409,13 @@ def test_a_bad_range_is_refused_with_its_key_and_an_example_that_works(argument,
     [
         ([*NET, "model.width=interval(4,9)"], "range(16,65)"),
         ([*NET, "model.depth=1,2"], "depth"),
+        ([*NET, "model.width=8..16"], "'model.width=range(16,65)'"),
+        ([*NET, "model.width="], "'model.width=range(16,65)'"),
+        ([*NET, "model.width=8,16", "model.gain=${model.width}"], "model.gain refers to model.width"),
+        ([*POINTS, RATES, "optimizer.weight_decay=${optimizer.lr}"], "weight_decay refers to optimizer.lr"),
+        ([*NET, "optimizer._target_=torch.optim.LBFGS"], "closure"),
+        ([*POINTS, "model._target_=search_own.Fragile", "model.gain=9"], "edits its input"),
+        (["data.path=a.csv,b.csv", "data.target=y"], "data.path cannot vary"),
         ([*POINTS, "model.bins=0,4"], "no table"),
         ([*POINTS, "data.repeats=2"], "data.repeats"),
         ([*POINTS, "search.trials=0"], "search.trials"),
@@ -414,6 +426,39 @@ def test_a_bad_range_is_refused_with_its_key_and_an_example_that_works(argument,
 def test_what_cannot_be_searched_leaves_no_folder(arguments, words, capsys):
     assert words in refusal(capsys, "search", *arguments)
     assert not Path("runs").exists()
+
+
+def test_an_interpolation_of_a_fixed_key_is_searched_with():
+    request = ranges.load([*NET, "model.width=8,16", RATES, "model.groups=2", "model.gain=${model.groups}"])
+    assert request.config.targets["model"]["gain"] == 2
+
+
+def test_data_that_shuffles_itself_keeps_its_test_rows_out_of_every_fold():
+    _, folds = preparation.prepared(ranges.load(["data._target_=search_own.shuffled", "data.folds=3", RATES]))
+    tested = set(folds[0].test.tensors[0][:, 0].tolist())
+    assert tested and all(tested.isdisjoint(fold.train.tensors[0][:, 0].tolist()) for fold in folds)
+
+
+def test_a_trial_that_raises_later_fails_alone(capsys):
+    fragile = [*POINTS, "model._target_=search_own.Fragile", "train.epochs=2", "search.halving=1"]
+    search("run", *fragile, "model.gain=1,2,3,4,5")
+    ends = {row["model.gain"]: (row["status"], row["error"]) for row in leaderboard("run")}
+    assert ends == dict.fromkeys("1345", ("finished", "")) | {"2": ("failed", "ValueError: not in eval mode")}
+    assert "not in eval mode" in refusal(capsys, "search", *QUIET, *fragile, "model.gain=2", "seed=0,1")
+
+
+def test_a_metric_that_is_nan_at_first_ends_no_trial(capsys):
+    arguments = [*NET, "metric._target_=search_own.hits_when_sure", "metric.mode=max", "search.halving=1"]
+    search("run", *arguments, "model.gain=0.1", "optimizer.lr=1e-6,0.05", "train.epochs=20")
+    rows = [(row["optimizer.lr"], row["status"], bool(row["validation_hits_when_sure"])) for row in leaderboard("run")]
+    assert rows == [("0.05", "finished", True), ("1e-06", "finished", False)]
+    message = refusal(capsys, "search", *QUIET, *arguments, "model.gain=0.1,0.2", "optimizer.lr=1e-6", "train.epochs=2")
+    assert "hits_when_sure is not a number" in message
+
+
+def test_unsaved_state_is_warned_of(capsys):
+    search("run", *POINTS, "model._target_=search_own.Stateful", "seed=0,1", "train.epochs=1")
+    assert re.findall(r"changes `(\w+)` as it trains", capsys.readouterr().out) == ["calls", "mean"]
 
 
 def test_a_search_in_which_all_diverge_says_so(capsys):

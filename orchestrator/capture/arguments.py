@@ -40,9 +40,10 @@ def flatten(tree: Any) -> tuple[list[Any], Hashable]:
     leaves: list[Any] = []
     seen: dict[int, int] = {}
 
-    def arrangement(node: Any) -> Hashable:
+    def arrangement(node: Any) -> Any:
         if isinstance(node, Tensor) or (entries := _entries(node)) is None:
-            return leaves.append(node)
+            leaves.append(node)
+            return None
         if not isinstance(node, tuple):
             if id(node) in seen:
                 return seen[id(node)]
@@ -60,13 +61,17 @@ def _swapped(node: Any, swap: Callable[[Tensor], Tensor], seen: set[int]) -> Any
         return swap(node)
     if id(node) in seen or (entries := _entries(node)) is None:
         return node
-    seen |= set() if isinstance(node, tuple) else {id(node)}
+    if not isinstance(node, tuple):
+        seen.add(id(node))
     changes = {key: new for key, item in entries.items() if (new := _swapped(item, swap, seen)) is not item}
     if isinstance(node, tuple):
         items = (entries | changes).values()
         return node if not changes else tuple(items) if type(node) is tuple else type(node)(*items)
     for key, item in changes.items():
-        object.__setattr__(node, key, item) if dataclasses.is_dataclass(node) else node.__setitem__(key, item)
+        if dataclasses.is_dataclass(node):
+            object.__setattr__(node, key, item)  # it may be frozen
+        else:
+            node[key] = item
     return node
 
 

@@ -57,8 +57,8 @@ class ReachableWatch:
                 if not same_value(now, then):
                     return f"`{name}`"
         if self._modules.changed():
-            names = "".join(f" (`{name}`)" for name in self._modules.changed_keys()[:1])
-            return f"a module's mode, attributes, layers or hooks{names}"
+            which = "".join(f" (`{name}`)" for name in self._modules.changed_keys()[:1])
+            return f"a module's mode, attributes, layers or hooks{which}"
         if self._tables and self._all_tables.changed():
             return next(f"the contents of `{name}`" for name, watch in self._tables if watch.changed())
         if self._bulk and (bulk := self._bulk_now()) != self._bulk:

@@ -147,7 +147,6 @@ def intercepted(found: Reachable, recorder: Recorder) -> Iterator[None]:
         recorder.refuse("computes after the step of an optimiser that assigns to `.data`; let that use copy_")
 
 
-@functools.lru_cache(64)
 def _sets_data(kind: type) -> bool:
     own = [base for base in kind.__mro__ if not base.__module__.startswith(("torch.", "builtins"))]
     methods = [inspect.unwrap(value) for base in own for value in vars(base).values() if inspect.isfunction(value)]

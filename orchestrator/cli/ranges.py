@@ -2,8 +2,10 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +33,8 @@ _VARIABLE = {
     "seed": (int, "range(0,10)"),
 }
 _STAND_INS = {"model.hidden": "[1]", "model.activation": "relu"}
+_OTHER_STAND_INS = {"model.hidden": "[2]", "model.activation": "tanh", "model.dropout": "0.5"}
+_OTHER_STAND_INS |= {"optimizer.momentum": "0.5", "model.bins": "2"}
 _DEFAULTS = asdict(SearchConfig())
 HELP = "\n".join(
     [
@@ -58,13 +62,17 @@ def load(arguments: Sequence[str], own: Path | None = None) -> Request:
     maybe_own = {g for g in ("model", "optimizer") if g in own_files or f"{g}._target_" in pairs or "resume" in pairs}
     space: Space = {}
     for key, value in pairs.items():
+        if key == "data.path" and "," in value and not Path(value.strip("'\"")).expanduser().exists():
+            raise _cannot_vary(key)
         if key not in grammar.LITERAL and (values := _range(key, value, maybe_own)) is not None:
             space[key] = values
     if not {"model", "model._target_", "resume"} & set(pairs):
         pairs = {"model": "ensemble"} | pairs
     # Hydra gets one valid value, only to know that the key was set. Each trial puts its own in that place.
     pairs |= {key: _STAND_INS.get(key, "0") for key in space}
-    config = compose.load([f"{key}={value}" for key, value in pairs.items()], own)
+    config = compose.load([f"{key}={value}" for key, value in pairs.items()], own, started=(now := datetime.now()))
+    if own is not None or any("${" in value for value in pairs.values()):
+        _refuse_interpolations(pairs, space, config, partial(compose.load, own=own, started=now))
 
     stored = _stored(config)
     for key, values in space.items():
@@ -76,6 +84,21 @@ def load(arguments: Sequence[str], own: Path | None = None) -> Request:
     space = dict(sorted((spaces.parse(stored.get("space", {})) | space).items()))
     search = SearchConfig(**stored.get("options", {}) | {name: _setting(name, v) for name, v in settings.items()})
     return Request(config, search, space, frozenset({*pairs, *(f"{group}.*" for group in own_files)}))
+
+
+def _refuse_interpolations(
+    pairs: dict[str, str], space: Space, config: Config, composed: Callable[[list[str]], Config]
+) -> None:
+    """A key that refers to a searched one would have the stand-in's value in every trial."""
+    first = config.flat()
+    for key in space:
+        other = pairs | {key: _OTHER_STAND_INS.get(key, "1")}
+        for name, value in composed([f"{name}={value}" for name, value in other.items()]).flat().items():
+            if first.get(name) != value and name != "output_dir" and not f"{key}.".startswith(f"{name}."):
+                raise InputError(
+                    f"{name} refers to {key}, which varies, and an interpolation cannot follow it from trial to trial. "
+                    f"Give {name} a value or a range of its own, or work it out inside your model."
+                )
 
 
 def _pairs(arguments: Sequence[str]) -> dict[str, str]:
@@ -102,7 +125,8 @@ def _setting(name: str, value: str) -> Any:
 
 def _refusal(key: str, problem: str) -> InputError:
     if key in _VARIABLE:
-        return InputError(f"The range of {key} {problem}. A valid one is '{key}={_VARIABLE[key][1]}'.")
+        needs = ", with optimizer=sgd" * (key == "optimizer.momentum")
+        return InputError(f"The range of {key} {problem}. A valid one is '{key}={_VARIABLE[key][1]}'{needs}.")
     examples = f"'{key}=16,32', '{key}=range(16,65)' and '{key}=interval(0.1,0.5)'"
     return InputError(f"The range of {key} {problem}. Valid ones are {examples}.")
 

@@ -45,10 +45,11 @@ def any_transformed(tensors: Sequence[Tensor]) -> bool:
 def spending_node() -> list[Any]:
     """Inside a backward: the node that is running, if it has saved tensors and they are about to be freed."""
     node = _current_node()
+    kind: Any = type(node)
     if node is None or keeps_graph():
         return []
     try:
-        return [node] if (node._raw_saved_tensors if is_custom_function(node) else _saves_tensors(type(node))) else []
+        return [node] if (node._raw_saved_tensors if is_custom_function(node) else _saves_tensors(kind)) else []
     except RuntimeError:  # it has run before, so it needs nothing that is freed
         return []
 

@@ -62,7 +62,19 @@ def own_data(config: Config) -> Any:
 def data(config: Config, repeat: int = 0, facts: DatasetInfo | None = None) -> Data:
     """The splits of one repeat or, with data.folds, of one fold. A resumed run gives its stored `facts`."""
     seed(config.data.split_seed)
-    made = _splits(config, repeat, facts)
+    return _completed(config, _splits(config, repeat, facts))
+
+
+def folds(config: Config) -> list[Data]:
+    """A `_target_` is called once. If it shuffles by itself, each call would put other rows among the test rows."""
+    if "data" not in config.targets:
+        return [data(config, fold) for fold in range(config.data.folds)]
+    seed(config.data.split_seed)
+    own = own_data(config)
+    return [_completed(config, from_datasets(own, config.data, fold)) for fold in range(config.data.folds)]
+
+
+def _completed(config: Config, made: Data) -> Data:
     if config.model.bins and made.facts.table is not None and made.train.tensors:
         table = made.facts.table | {"knots": learn_knots(made.train.tensors[0])}
         made = replace(made, facts=replace(made.facts, table=table))

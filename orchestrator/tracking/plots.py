@@ -11,6 +11,7 @@ from orchestrator.files import whole_file
 STEP_PARTS = ("data", "members", "transfer", "head", "optimiser")
 _MOST_NAMED = 10  # curves, which is the number of colours
 _MOST_DRAWN = 200
+_MOST_COUNTED = 15  # classes, for which the cells have room for numbers
 
 
 @contextmanager
@@ -53,7 +54,7 @@ def learning_curves(
             notes += [member["status"]] if member["status"] != "trained" else []
             parts[", ".join([name, *notes])] = parts.pop(name)
     with _figure(path, 12 if parts else 6.4, 4.2) as figure:
-        title = f"Mean loss of the {len(members)} members" if members else "Learning curves"
+        title = "Mean loss of the members that have not diverged" if members else "Learning curves"
         _draw_curves(figure.add_subplot(1, 1 + bool(parts), 1, title=title), whole)
         if parts:
             best_first = dict(sorted(parts.items(), key=lambda item: min(item[1])))
@@ -98,7 +99,11 @@ def predicted_against_true(
             axes.scatter(true, predicted, s=10, alpha=0.6)
             return
         edges = [n - 0.5 for n in range(len(classes) + 1)]
-        axes.figure.colorbar(axes.hist2d(true, predicted, [edges, edges], cmap="Blues")[3], label="rows")
+        counts, *_, image = axes.hist2d(true, predicted, [edges, edges], cmap="Blues")
+        axes.figure.colorbar(image, label="rows")
+        for x, y in zip(*counts.nonzero()) if len(classes) <= _MOST_COUNTED else ():  # one row is too pale to see
+            color = "white" if counts[x, y] > counts.max() / 2 else "black"
+            axes.text(x, y, f"{counts[x, y]:.0f}", color=color, fontsize="x-small", ha="center", va="center")
         if len(classes) <= 30:
             short = [name[:16] for name in classes]
             axes.set_xticks(range(len(classes)), short, rotation=45)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -11,11 +12,12 @@ from torch import Tensor
 from orchestrator.data.rows import Data
 from orchestrator.errors import InputError
 from orchestrator.jobs import build
+from orchestrator.jobs.config import Config
 from orchestrator.jobs.search import members, packing, sampling
 from orchestrator.jobs.search.config import Request
 from orchestrator.jobs.search.pack import Entry, Outcome, Pack
 from orchestrator.jobs.search.scoring import Scorer, rescaled, rescaled_output
-from orchestrator.jobs.search.space import describe
+from orchestrator.jobs.search.space import describe, is_own
 from orchestrator.jobs.search.state import Fit, State, Status, Trial, ranked
 from orchestrator.tracking.console import say
 
@@ -29,6 +31,7 @@ class Halving:
 
     def __init__(self, request: Request, folds: Sequence[Data], state: State) -> None:
         self.request, self.folds, self.state = request, folds, state
+        self._unsaved: set[str] = set()  # that the user has been warned of
         self.rungs = request.search.rungs(request.config.train.epochs)
         self.scorer = Scorer(build.objective(request.config, folds[0].facts))
         targets = [
@@ -55,7 +58,7 @@ class Halving:
             wave.append(trial)
         failed = [trial for trial in wave if trial.status == Status.FAILED]
         if not state.trials and len(failed) == len(wave):
-            raise _none_can_be_built(failed[0])
+            raise _none_can_be_built(failed[0], self.request.config)
         for trial in failed[:_SHOWN_FAILURES]:
             say(f"Trial {trial.number} ({describe(trial.options)}) is left out: {trial.error}")
         state.wave_start, state.rung = len(state.trials), 0
@@ -64,12 +67,19 @@ class Halving:
 
     def _measured(self, trial: Trial) -> Trial:
         try:
-            trial.parameters, trial.training_bytes = members.measure(self.request.config, trial.options, self.folds[0])
+            measures = members.measure(self.request.config, trial.options, self.folds[0])
         except Exception as error:  # such as a width that the number of heads does not divide
             kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
             trial.status, trial.error = Status.FAILED, f"{kind}{error}"
         else:
+            trial.parameters, trial.training_bytes, unsaved = measures
             trial.fits = [Fit() for _ in self.folds]
+            for name in (name for name in unsaved if name not in self._unsaved):
+                self._unsaved.add(name)
+                say(
+                    f"Warning: the model changes `{name}` as it trains, but its state_dict lacks that, so the saved "
+                    "model and its test scores will too. Keep it in a persistent buffer."
+                )
         return trial
 
     def packs(self) -> list[Callable[[], Pack | None]]:
@@ -89,8 +99,8 @@ class Halving:
     def take(self, pack: Pack, outcome: Outcome) -> None:
         for entry, fit in zip(pack.entries, outcome.fits):
             self.state.trials[entry.trial].fits[entry.fold] = fit
-        self.state.steps += outcome.steps * len(pack.entries)
-        self.state.rows += outcome.rows * len(pack.entries)
+        self.state.steps += outcome.steps
+        self.state.rows += outcome.rows
         self.state.recorded |= outcome.recorded
 
     def rung_progress(self) -> float:
@@ -110,25 +120,28 @@ class Halving:
             trial.status = Status.STOPPED
         for trial in entered:
             for fit in trial.fits if trial.status != Status.RUNNING else ():
-                fit.weights = fit.optimizer = None
+                fit.weights = fit.unsaved = fit.optimizer = None
         holding = ranked(trial for trial in state.trials if trial.fits)
         for place, trial in enumerate(holding):
-            if trial.status == Status.DIVERGED or (place >= CANDIDATES and trial.status != Status.RUNNING):
+            broken = trial.status in (Status.DIVERGED, Status.FAILED)
+            if broken or (place >= CANDIDATES and trial.status != Status.RUNNING):
                 trial.fits = []
         state.rung += 1
 
     def _score(self, trial: Trial) -> None:
         trial.epochs = max(fit.epoch for fit in trial.fits)
-        if diverged := [fit.epoch for fit in trial.fits if fit.status == Status.DIVERGED]:
-            trial.status, trial.epochs = Status.DIVERGED, min(diverged)
+        if broken := [fit for fit in trial.fits if fit.status in (Status.DIVERGED, Status.FAILED)]:
+            first = min(broken, key=lambda fit: fit.epoch)
+            trial.status, trial.epochs, trial.error = first.status, first.epoch, first.error
             trial.loss, trial.accuracy, trial.best_epochs = math.inf, None, []
             return
         output = self.output(trial)
-        (trial.loss,) = self.scorer.losses(output.unsqueeze(0), self.target)
+        (loss,) = self.scorer.losses(output.unsqueeze(0), self.target)
+        trial.loss = math.inf if math.isnan(loss) else loss  # as a precision is, while no row is called positive
         if self.scorer.objective.name == "cross_entropy":
             trial.accuracy = (output.argmax(1) == self.target).double().mean().item()
         trial.best_epochs = [fit.best_epoch for fit in trial.fits]
-        trial.history.append((trial.epochs, trial.loss))
+        trial.history += [(trial.epochs, loss)] * math.isfinite(loss)
         if all(fit.status == Status.FINISHED for fit in trial.fits):
             trial.status = Status.FINISHED
 
@@ -140,16 +153,30 @@ class Halving:
 
     def select(self) -> tuple[list[Trial], float]:
         """The greedy ensemble, in which a trial may occur several times and the best comes first; and its loss."""
-        candidates = ranked(trial for trial in self.state.trials if trial.fits)
+        candidates = ranked(trial for trial in self.state.trials if trial.fits and trial.loss < math.inf)
         if not candidates:
-            raise InputError("Every trial diverged. Lower the range of optimizer.lr, or set train.clip.")
+            raise self._no_winner()
         outputs = [self.output(trial) for trial in candidates]
         picks, loss = self.scorer.greedy(outputs, self.target, self.request.search.ensemble)
         return [candidates[n] for n in picks], loss
 
+    def _no_winner(self) -> InputError:
+        trials = self.state.trials
+        if any(trial.fits for trial in trials):
+            return InputError(
+                f"The metric {self.scorer.name} is not a number on the validation rows of any trial. Use one that is "
+                "defined for them, or train for longer."
+            )
+        if failed := next((trial for trial in trials if trial.status == Status.FAILED), None):
+            return InputError(f"Every trial failed or diverged. With {describe(failed.options)}: {failed.error}")
+        return InputError("Every trial diverged. Lower the range of optimizer.lr, or set train.clip.")
 
-def _none_can_be_built(first: Trial) -> InputError:
+
+def _none_can_be_built(first: Trial, config: Config) -> InputError:
     message = f"No trial can be built. With {describe(first.options)}: {first.error}"
+    for key, value in config.flat().items():
+        if is_own(config, key) and isinstance(value, str) and re.fullmatch(r"|[-\d.e]+(\.\.|:|-)[-\d.e]+", value):
+            return InputError(f"{message}\n{key}={value} is text, not a range. A valid one is '{key}=range(16,65)'.")
     fractions = [key for key, value in first.options.items() if key.startswith("model.") and isinstance(value, float)]
     if fractions and "Error: " in first.error:  # the model itself raised
         message += f"\nIf it needs a whole number, write a range: '{fractions[-1]}=range(16,65)'."

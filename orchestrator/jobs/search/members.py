@@ -1,5 +1,6 @@
 """From a trial's options to its member and its optimiser's arguments."""
 
+import inspect
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
 from orchestrator import trees
+from orchestrator.compat.tensors import version
 from orchestrator.data.rows import Data, DatasetInfo, Rows
 from orchestrator.errors import InputError
 from orchestrator.jobs import build
@@ -49,14 +51,40 @@ def member(config: Config, options: Options, facts: DatasetInfo) -> Member:
     return Member(first, nn.Sequential(*rest)) if isinstance(first, PiecewiseLinear) else Member(None, made)
 
 
+def unsaved_state(model: nn.Module) -> dict[str, Any]:
+    """Copies of the numbers and tensors that its state_dict leaves out, such as counters and some buffers."""
+    found, saved = {}, model.state_dict()
+    for path, module in model.named_modules():
+        for name, value in (vars(module) | dict(module.named_buffers(recurse=False))).items():
+            key = f"{path}.{name}".lstrip(".")
+            if isinstance(value, int | float | Tensor) and name != "training" and key not in saved:
+                found[key] = value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value
+    return found
+
+
+def load_unsaved_state(model: nn.Module, state: dict[str, Any], device: torch.device) -> None:
+    for key, value in state.items():
+        path, _, name = key.rpartition(".")
+        module = model.get_submodule(path)
+        if isinstance(value, Tensor):
+            value = value.to(getattr(getattr(module, name, None), "device", device), copy=True)
+        setattr(module, name, value)
+
+
 def optimizer_arguments(config: Config, options: Options) -> tuple[Any, dict[str, Any]]:
     """The optimiser's class and keyword arguments."""
     kind, arguments = build.optimizer_factory(configured(config, options)).args
     return kind, arguments
 
 
-def measure(config: Config, options: Options, data: Data) -> tuple[int, int]:
-    """The member's parameters, and the bytes that it takes to train. Raises whatever its options make it raise."""
+class Measures(NamedTuple):
+    parameters: int
+    training_bytes: int
+    unsaved: list[str]  # the state that a forward changes, and that the state_dict lacks
+
+
+def measure(config: Config, options: Options, data: Data) -> Measures:
+    """From one forward. Raises whatever the options make the model or the optimiser raise."""
     parts = member(config, options, data.facts)
     if parts.embedding is not None and 16 * len(data.train) * parts.embedding.width > hardware.granted_memory():
         raise InputError("The embedded table would not fit in memory. Lower model.bins.")
@@ -69,14 +97,25 @@ def measure(config: Config, options: Options, data: Data) -> tuple[int, int]:
             saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor.detach()
 
+    state_of = unsaved_state if "model" in config.targets else lambda _: {}
+    before, versions = state_of(made), list(map(version, trees.tensors(inputs)))
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         output = made(*inputs)
+    if list(map(version, trees.tensors(inputs))) != versions:
+        raise InputError("The model edits its input in place, and trials share their batches. Let it work on a copy.")
+    moved = [key for key, now in state_of(made).items() if key in before and not _equal(now, before[key])]
     if build.objective(config, data.facts).checked(output, len(target)).dim() == 3:
         raise InputError(
             "The model returned the outputs of an ensemble. A trial is one member: give that as the model."
         )
     kind, arguments = optimizer_arguments(config, options)
-    kind(made.parameters(), **arguments)
+    step = inspect.signature(kind(made.parameters(), **arguments).step).parameters.get("closure")
+    if step is not None and step.default is step.empty:
+        raise InputError("This optimiser's step needs a closure, which a search does not give. Use another one.")
     batch = sum(tensor.nbytes for tensor in trees.tensors(inputs))
     weights = sum(parameter.nbytes for parameter in made.parameters())
-    return sum(p.numel() for p in made.parameters()), _COPIES * weights + sum(saved.values()) + batch
+    return Measures(sum(p.numel() for p in made.parameters()), _COPIES * weights + sum(saved.values()) + batch, moved)
+
+
+def _equal(one: Any, other: Any) -> bool:
+    return torch.equal(torch.as_tensor(one).double(), torch.as_tensor(other).double())

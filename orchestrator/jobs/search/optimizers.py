@@ -46,9 +46,11 @@ class PackOptimizer:
         found = []
         for one in self.optimizers:
             saved = one.state_dict()
+            attributes = {} if isinstance(one, Optimizer) else vars(one)  # a user's may count its steps on itself
+            counters = _copied({name: v for name, v in attributes.items() if isinstance(v, int | float)})
             for group in saved["param_groups"]:
                 own = [_copied(saved["state"].get(n, {})) for n in group["params"]]
-                found.append({"group": _copied(group) | {"params": []}, "parameters": own})
+                found.append({"group": _copied(group) | {"params": []}, "parameters": own, "counters": counters})
         return found
 
     def _load(self, states: Sequence[Any]) -> None:
@@ -59,6 +61,7 @@ class PackOptimizer:
             for _, state in zip(one.param_groups, remaining):
                 numbers = list(range(first, first + len(state["parameters"])))
                 first += len(numbers)
+                vars(one).update(state["counters"])
                 joined["param_groups"].append(state["group"] | {"params": numbers})
                 joined["state"] |= {n: _copied(own) for n, own in zip(numbers, state["parameters"]) if own}
             one.load_state_dict(joined)

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from orchestrator.containers.ensemble import Ensemble, Split
 from orchestrator.data.rows import Data
+from orchestrator.errors import OrchestratorError
 from orchestrator.jobs import build
 from orchestrator.jobs.config import Config
 from orchestrator.jobs.search import members
@@ -25,6 +26,8 @@ from orchestrator.jobs.search.scoring import Scorer
 from orchestrator.jobs.search.space import Options
 from orchestrator.jobs.search.state import Fit, Status
 from orchestrator.jobs.search.step import PackStep, precision
+from orchestrator.jobs.training.evaluation import Evaluation
+from orchestrator.jobs.training.stopping import copy_of_weights
 from orchestrator.placement.settings import applied
 
 SLICE_SECONDS = 10.0  # a call returns at the first epoch's end after this, so that its work can be saved
@@ -51,7 +54,7 @@ class Pack:
 @dataclass(frozen=True)
 class Outcome:
     fits: list[Fit]
-    steps: int  # of each member, as are the rows
+    steps: int  # summed over the members, as are the rows
     rows: int
     recorded: bool
 
@@ -62,10 +65,26 @@ class Trainer:
     folds: Sequence[Data]
 
     def __call__(self, device: torch.device, pack: Pack, stop: Callable[[], bool] = lambda: False) -> Outcome | None:
-        """Train until the rung, a member's end or the end of the time slice. None if `stop` gave true meanwhile."""
-        training = _Training(self.config, self.folds, pack, device)
-        with applied(training.container, self.config.placement):
-            return training.run(stop)
+        """Train until the rung, a member's end or the end of the time slice. None if `stop` gave true meanwhile.
+
+        A pack that raises is trained again in halves, until the members that raise are alone.
+        """
+        try:
+            training = _Training(self.config, self.folds, pack, device)
+            with applied(training.container, self.config.placement):
+                return training.run(stop)
+        except (OrchestratorError, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # such as a distribution that is given a diverged trial's NaN
+            failure = Fit(Status.FAILED, pack.entries[0].fit.epoch, error=f"{type(error).__name__}: {error}")
+        if (half := len(pack.entries) // 2) == 0:
+            return Outcome([failure], 0, 0, False)
+        one = self(device, Pack(pack.entries[:half], pack.until), stop)
+        other = one and self(device, Pack(pack.entries[half:], pack.until), stop)
+        if one is None or other is None:
+            return None
+        steps, rows = one.steps + other.steps, one.rows + other.rows
+        return Outcome(one.fits + other.fits, steps, rows, one.recorded or other.recorded)
 
 
 class _Training:
@@ -84,6 +103,7 @@ class _Training:
             if entry.fit.weights is not None:
                 member.body.load_state_dict(entry.fit.weights)
             self.members.append(member.body.to(device))
+            members.load_unsaved_state(member.body, entry.fit.unsaved or {}, device)
             if entry.fold not in read:
                 assert data.validation is not None
                 read[entry.fold] = replace(
@@ -122,13 +142,14 @@ class _Training:
         for member, fit, state in zip(self.members, self.fits, self.optimizer.states()):
             going_on = fit.status == Status.RUNNING
             fit.epoch = epoch
-            fit.weights, fit.optimizer = (_weights(member), state) if going_on else (None, None)
-        done = epoch - first
+            fit.weights, fit.optimizer = (copy_of_weights(member), state) if going_on else (None, None)
+            fit.unsaved = members.unsaved_state(member) if going_on and "model" in self.config.targets else None
+        done = (epoch - first) * len(self.fits)
         return Outcome(self.fits, done * self.batches.per_epoch, done * self.batches.rows, step.recorded)
 
     @torch.no_grad()
-    def _validate(self) -> tuple[Tensor, list[float]]:
-        """The outputs, M x validation rows x width, and each member's loss."""
+    def _validate(self) -> tuple[Tensor, list[float], list[float]]:
+        """The outputs, M x validation rows x width, and each member's loss, plain and as it is ranked."""
         self.container.eval()
         parts, targets = [], []
         for inputs, by_fold in self.batches.validation():
@@ -138,24 +159,23 @@ class _Training:
             targets.append(by_fold)
         outputs = torch.cat(parts, 1)
         outputs = outputs.float() if outputs.dtype == torch.bfloat16 else outputs
-        losses: dict[int, float] = {}
+        plain: dict[int, float] = {}
+        ranked: dict[int, float] = {}
         for fold, scorer in self.scorers.items():
             own = [n for n, entry in enumerate(self.pack.entries) if entry.fold == fold]
-            losses.update(zip(own, scorer.losses(outputs[own], torch.cat([by_fold[fold] for by_fold in targets]))))
-        return outputs, [losses[n] for n in range(len(outputs))]
+            judged = Evaluation(scorer.objective, outputs[own], torch.cat([part[fold] for part in targets]), None)
+            plain.update(zip(own, losses := judged.losses()))
+            ranked.update(zip(own, losses if scorer.objective.metric is None else judged.scores()))
+        return outputs, [plain[n] for n in range(len(outputs))], [ranked[n] for n in range(len(outputs))]
 
     def _judge(self, epoch: int) -> None:
         options = self.config.train
-        for member, fit, output, loss in zip(self.members, self.fits, *self._validate()):
-            if not loss <= _DIVERGED * max(1.0, abs(fit.first_loss)) or not output.isfinite().all():
+        for member, fit, output, plain, loss in zip(self.members, self.fits, *self._validate()):
+            if not plain <= _DIVERGED * max(1.0, abs(fit.first_loss)) or not output.isfinite().all():
                 fit.status = Status.DIVERGED
                 continue
-            if loss < fit.best_loss:
-                fit.best_loss, fit.best_epoch = loss, epoch
-                fit.best_weights, fit.best_output = _weights(member), output.clone()
+            if loss < fit.best_loss or fit.best_loss == math.inf:  # until a metric is a number, the latest is kept
+                fit.best_loss, fit.best_epoch = math.inf if math.isnan(loss) else loss, epoch
+                fit.best_weights, fit.best_output = copy_of_weights(member), output.clone()
             if epoch == options.epochs or (options.patience and epoch - fit.best_epoch >= options.patience):
                 fit.status = Status.FINISHED
-
-
-def _weights(member: nn.Module) -> dict[str, Tensor]:
-    return {name: value.detach().to("cpu", copy=True) for name, value in member.state_dict().items()}

@@ -26,7 +26,7 @@ def prepared(request: Request) -> tuple[Request, list[Data]]:
         if settings:
             say(f"Chosen for this data: {spaces.describe(settings)}")
         config = request.config
-    folds = [build.data(config, fold) for fold in range(config.data.folds)]
+    folds = build.folds(config)
     if folds[0].validation is None:
         raise InputError("A search chooses on validation rows. Set data.folds=5 or data.validation_fraction=0.2.")
     if "model" not in config.targets and ("model.bins" in request.space or config.model.bins):

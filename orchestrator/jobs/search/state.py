@@ -25,13 +25,15 @@ class Fit:
 
     status: str = Status.RUNNING
     epoch: int = 0
-    weights: dict[str, Tensor] | None = None  # these two are dropped once it will train no further
+    weights: dict[str, Tensor] | None = None  # these three are dropped once it will train no further
+    unsaved: dict[str, Any] | None = None  # the model's state outside its state_dict
     optimizer: dict[str, Any] | None = None
     first_loss: float = math.inf  # on the validation rows, before any training
     best_loss: float = math.inf
     best_epoch: int = 0
     best_weights: dict[str, Tensor] | None = None
     best_output: Tensor | None = None  # validation rows x width
+    error: str = ""  # if it has failed
 
 
 @dataclass
