@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import os
 import random
 from contextlib import nullcontext
 
@@ -228,12 +229,12 @@ def test_an_error_in_a_replay_is_reported_and_the_next_step_works(placed):
     same_state(model, twin)
 
 
-def test_a_replay_that_the_coordinator_leaves_half_way_steps_nothing(placed):
-    model, interrupts = plain(), iter([n == 12 for n in range(20)])
+def test_a_replay_that_the_coordinator_leaves_half_way_steps_nothing(placed, monkeypatch):
+    model = plain()
     twin = looped(model)
 
     def interrupt():
-        if next(interrupts):
+        if os.environ["CALL"] == "12":  # which no guard sees
             raise KeyboardInterrupt
 
     with placed(model) as remote:
@@ -248,6 +249,7 @@ def test_a_replay_that_the_coordinator_leaves_half_way_steps_nothing(placed):
             optimizer.step()
 
         for n in range(20):
+            monkeypatch.setenv("CALL", str(n))
             with pytest.raises(KeyboardInterrupt) if n == 12 else nullcontext():
                 step(x := rand(6, 4))
                 loop(x)

@@ -24,7 +24,6 @@ from orchestrator.optim.optimizer import Optimizer
 
 # Beyond these, comparing a list, a dict or an array before each replay would cost more than most steps do.
 _MOST_ITEMS, _LARGEST_ARRAY = 1 << 14, 1 << 20
-_MOST_OBJECTS = 200_000
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), logging.Logger)
 _MODULE_STATE = frozenset(vars(nn.Module()))
 # The methods that syntax calls without naming them.
@@ -92,7 +91,7 @@ class Reachable:
         self._waiting: list[tuple[str, Any]] = [("an argument", root) for root in roots]
         self._entry_code = getattr(_innermost(function), "__code__", None)
         self._waiting.append(("the function", function))
-        while self._waiting and len(self._seen) < _MOST_OBJECTS:
+        while self._waiting:
             while self._waiting:
                 self._visit(*self._waiting.pop())
             for owner, followed in self._objects:

@@ -21,7 +21,7 @@ from orchestrator.storage.stack import Stack
 
 Recipe = OptimizerSpec  # the name in pickles of released optimisers
 _KIND = attrgetter("dtype", "device", "shape")
-_FEW_ALONE = 16  # parameters outside stacks, for which a call of our Adam each replays faster than one of torch's
+_FEW_ALONE = 8  # parameters outside stacks, for which a call of our Adam each is faster than one of torch's for all
 _LEAST_SHARE = 0.25  # of a stack's parameters, for state of the whole stack's size to be worth keeping
 
 
@@ -64,7 +64,8 @@ class Stepper:
         self._alone: list[tuple[Tensor, FlatState]] = []
         left: dict[int, list[Tensor]] = defaultdict(list)
         unstacked = [(n, p) for n, own in enumerate(parameters) for p in own if id(p) not in stacked]
-        self._few_for_adam = self._formula is formulas.ADAM and len(unstacked) <= _FEW_ALONE
+        plain_adam = self._formula is formulas.ADAM and not any(group["amsgrad"] for group in groups)
+        self._few_for_adam = plain_adam and len(unstacked) <= _FEW_ALONE
         for n, parameter in unstacked:
             if id(parameter) not in twice and self._steps_on_device(parameter, n):
                 self._alone.append((parameter, self._flat_state(flat.of_one(parameter), np.array([[n]]))))
@@ -102,15 +103,13 @@ class Stepper:
         )
 
     def _steps_on_device(self, parameter: Tensor, group: int) -> bool:
-        if not self._capturing or self._formula is None or self._switches[group] is None:
+        if self._formula is None or self._switches[group] is None:
             return False
         dense = parameter.grad is None or not parameter.grad.is_sparse
         usable = parameter.is_contiguous() and parameter.is_floating_point() and parameter.numel() > 0
-        return dense and usable and not self._stays_with_torch(parameter)
-
-    def _stays_with_torch(self, parameter: Tensor) -> bool:
-        """Even in a recording."""
-        return replays_on_host(parameter.device) and not (self._few_for_adam and native.kernel(parameter.dtype))
+        # Recorded or not, so that both round alike.
+        compiled = self._few_for_adam and parameter.is_cpu and native.kernel(parameter.dtype) is not None
+        return dense and usable and (compiled or (self._capturing and not replays_on_host(parameter.device)))
 
     def _places_now(self) -> list[Any]:
         return [list(map(read, self._unstacked)) for read in (_KIND, Tensor.is_contiguous, Tensor.data_ptr)]
@@ -120,7 +119,7 @@ class Stepper:
         if stacks != self._stacks or self._places_now() != self._places:
             return None
         if recording.capturing() and not self._capturing:
-            if not all(map(self._stays_with_torch, self._unstacked)):
+            if not all(replays_on_host(parameter.device) for parameter in self._unstacked):
                 return None
             self._capturing = True
         if any(stack.grads.presence() is not None for stack in self._elsewhere):
