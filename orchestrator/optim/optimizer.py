@@ -18,7 +18,7 @@ from torch import Tensor, nn, optim
 
 from orchestrator import recording
 from orchestrator.compat.autograd import profiler_enabled
-from orchestrator.compat.modules import GLOBAL_STEP_HOOKS, step_hooks
+from orchestrator.compat.modules import GLOBAL_STEP_HOOKS, children, own_parameters, step_hooks
 from orchestrator.compat.tensors import set_grads
 from orchestrator.containers.base import Container, containers
 from orchestrator.containers.execution import Site
@@ -204,7 +204,8 @@ class Optimizer(optim.Optimizer):
         with recording.paused():
             self._drop_stepper()
             self._state_was_read, before = False, sys.getrefcount(vars(self)["state"])
-            self._stepper = Stepper(self._recipe, self.param_groups, self._here, stacks, vars(self)["state"])
+            members = {key for holder in self._holders for key in _parameter_ids(holder)}
+            self._stepper = Stepper(self._recipe, self.param_groups, self._here, stacks, vars(self)["state"], members)
             self._state_users = _UNSHARED + sys.getrefcount(vars(self)["state"]) - before
         if (listener := recording.active()) is not None:
             listener.settled = False
@@ -267,6 +268,12 @@ class Optimizer(optim.Optimizer):
 def _refresh(stepper: Stepper, groups: Sequence[dict], _: Any) -> None:
     if not stepper.refresh(groups):
         raise InputError("An option that is not a number was changed inside a captured step. Set it outside the step.")
+
+
+def _parameter_ids(module: nn.Module) -> list[int]:
+    """Without `parameters()`, which would end the fast path."""
+    inner = [key for child in children(module).values() if child is not None for key in _parameter_ids(child)]
+    return [*map(id, own_parameters(module).values()), *inner]
 
 
 def _ids(parameters: Sequence[Tensor]) -> list[int]:

@@ -40,8 +40,9 @@ class Stepper:
         parameters: Sequence[Sequence[Tensor]],
         stacks: Sequence[Stack],
         states: States,
+        of_members: set[int],
     ) -> None:
-        """`parameters` are those of each group that are in this process."""
+        """`parameters` are those of each group that are in this process. `of_members` has ids of containers' ones."""
         self._formula, self._stacks, self._states = formulas.FORMULAS.get(spec.kind), list(stacks), states
         self._capturing = recording.capturing()
         group_of = {id(parameter): n for n, own in enumerate(parameters) for parameter in own}
@@ -65,7 +66,9 @@ class Stepper:
         left: dict[int, list[Tensor]] = defaultdict(list)
         unstacked = [(n, p) for n, own in enumerate(parameters) for p in own if id(p) not in stacked]
         plain_adam = self._formula is formulas.ADAM and not any(group["amsgrad"] for group in groups)
-        self._few_for_adam = plain_adam and len(unstacked) <= _FEW_ALONE
+        # Our Adam keeps a view of each weight, which would stop a member from being moved into a stack later.
+        members = any(id(parameter) in of_members for _, parameter in unstacked)
+        self._few_for_adam = plain_adam and len(unstacked) <= _FEW_ALONE and not members
         for n, parameter in unstacked:
             if id(parameter) not in twice and self._steps_on_device(parameter, n):
                 self._alone.append((parameter, self._flat_state(flat.of_one(parameter), np.array([[n]]))))
