@@ -134,7 +134,7 @@ def test_a_replay_makes_no_request_and_outlives_the_placement(placed, monkeypatc
             steps(10)
             with monkeypatch.context() as patch:
                 patch.setattr(remote.client, "_send", None)
-                steps(2)
+                steps(26)  # enough replays to repay the recordings, or five in 50 calls would count as too many
             assert remote.client.replay_reasons() == [None, None]
         steps(10)
     same_state(model, twin)
