@@ -30,10 +30,15 @@ def seconds_per_call(function: Callable[[], object], budget: float) -> float:
     return (time.perf_counter() - began) / calls
 
 
+def _rounds(names: Sequence[str], rounds: int, timed: Callable[[str], float]) -> list[dict[str, float]]:
+    """Shuffled, as a contender's time depends a little on which one ran before it."""
+    orders = [random.Random(seed).sample(names, len(names)) for seed in range(rounds)]
+    return [{name: timed(name) for name in order} for order in orders]
+
+
 def ratios(contenders: dict[str, Callable[[], object]], to: str, rounds: int = 40) -> dict[str, float]:
     """Each contender's time over that of `to`, for differences of a few percent: short turns cancel the drift."""
-    orders = [random.Random(seed).sample(list(contenders), len(contenders)) for seed in range(rounds)]
-    times = [{name: seconds_per_call(contenders[name], 0.01) for name in order} for order in orders]
+    times = _rounds(list(contenders), rounds, lambda name: seconds_per_call(contenders[name], 0.01))
     return {name: statistics.median(one[name] / one[to] for one in times) for name in contenders}
 
 
@@ -48,8 +53,6 @@ def race(
 
     before = torch.get_num_threads()
     best = {name: min(threads, key=partial(timed, name)) if len(threads) > 1 else threads[0] for name in contenders}
-    # Shuffled, as a contender's time depends a little on which one ran before it.
-    orders = [random.Random(seed).sample(list(contenders), len(contenders)) for seed in range(rounds)]
-    times = [{name: timed(name, best[name]) for name in order} for order in orders]
+    times = _rounds(list(contenders), rounds, lambda name: timed(name, best[name]))
     torch.set_num_threads(before)
     return {name: statistics.median(one[name] for one in times) for name in contenders}

@@ -37,6 +37,18 @@ def ours(
     return fed(orc.capture(step) if recorded else step, batches)
 
 
+def _warm_up(step: Step) -> float:
+    """Returns the last loss."""
+    return [float(step()) for _ in range(_CHECKED_STEPS)][-1]
+
+
+def _require_the_loops(losses: dict[str, float], workload: Workload) -> None:
+    deep = workload.make is not None and len(workload.shape) > 1  # rounding grows, and a GPU uses TF32
+    for name, loss in losses.items():
+        if not math.isclose(loss, losses["loop"], rel_tol=5e-2 if workload.random or deep else 2e-3):
+            raise AssertionError(f"{name} does not compute what the loop does: loss {loss}, not {losses['loop']}")
+
+
 def measure(workload: Workload, makers: dict[str, Any], device: str, rounds: int = 7) -> dict[str, Any]:
     with ExitStack() as stack:
         steps, warm_up, losses = {}, {}, {}
@@ -44,12 +56,9 @@ def measure(workload: Workload, makers: dict[str, Any], device: str, rounds: int
             began = time.perf_counter()
             torch.set_num_threads(granted_cpus())
             if (step := make(workload, device, stack)) is not None:
-                losses[name] = [float(step()) for _ in range(_CHECKED_STEPS)][-1]
+                losses[name] = _warm_up(step)
                 steps[name], warm_up[name] = step, time.perf_counter() - began
-        for name, loss in losses.items():
-            deep = workload.make is not None and len(workload.shape) > 1  # rounding grows, and a GPU uses TF32
-            if not math.isclose(loss, losses["loop"], rel_tol=5e-2 if workload.random or deep else 2e-3):
-                raise AssertionError(f"{name} does not compute what the loop does: loss {loss}, not {losses['loop']}")
+        _require_the_loops(losses, workload)
         slow = warm_up["loop"] > _CHECKED_STEPS * _SLOW_STEP
         threads = [granted_cpus()] if slow or device == "cuda" else sorted({1, granted_cpus()})
         seconds = race(steps, threads, 3 if slow else rounds)
@@ -98,9 +107,10 @@ def routed_choice() -> dict[str, Any]:
     names = ("routed", "routed-normed", "routed-wide", "routed-conv")
     for name, labels, skew in itertools.product(names, (4, 16, 100, 1000), (0, 1.5)):
         workload = replace(WORKLOADS[name], members=labels, skew=skew)
-        if labels * workload.rows > 200_000 and name == "routed-wide":  # three times 8 GB of weights and state
+        if (name, labels) == ("routed-wide", 1000):  # three times 8 GB of weights and state
             continue
-        steps = {how: _warm(ours(workload, "cpu", ExitStack(), execution=how)) for how in ("loop", "fused", "auto")}
+        steps = {how: ours(workload, "cpu", ExitStack(), execution=how) for how in ("loop", "fused", "auto")}
+        _require_the_loops({how: _warm_up(step) for how, step in steps.items()}, workload)
         times = ratios(steps, "auto", 30 if name in names[:2] else 6)
         over = 1 / min(times["loop"], times["fused"])
         found[f"{name}, {labels} {'skewed' if skew else 'even'}"] = times | {"auto over best": over}
@@ -114,15 +124,11 @@ def routed_scaling() -> dict[str, Any]:
     cases = [("rows", 10_000), ("rows", 100_000), ("members", 10), ("members", 100)]
     for name, (field, size) in itertools.product(("routed", "routed-normed"), cases):
         workloads = {n: replace(WORKLOADS[name], **{field: n}) for n in (size, 10 * size)}
-        steps = {str(n): _warm(ours(workload, "cpu", ExitStack())) for n, workload in workloads.items()}
+        steps = {str(n): ours(workload, "cpu", ExitStack()) for n, workload in workloads.items()}
+        for step in steps.values():
+            _warm_up(step)
         found[f"{name}, {size:,} {field}"] = {"ten times as many": ratios(steps, str(size), 3)[str(10 * size)]}
     return found
-
-
-def _warm(step: Step) -> Step:
-    for _ in range(_CHECKED_STEPS):
-        step()
-    return step
 
 
 def _ray(crews: int = 1) -> Any:

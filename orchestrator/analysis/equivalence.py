@@ -15,7 +15,7 @@ from orchestrator.analysis.signature import ModuleSignature, Unfusable, bytes_of
 from orchestrator.analysis.substitution import standing_in
 from orchestrator.analysis.watch import PythonWatch
 from orchestrator.call import Call
-from orchestrator.compat.autograd import is_custom_function
+from orchestrator.compat.autograd import graph_nodes, is_custom_function
 from orchestrator.compat.tensors import version
 from orchestrator.randomness import RandomState
 
@@ -249,19 +249,6 @@ def _run_member(
         raise Unfusable(PYTHON_RANDOM)
     if state.torch_moved():
         raise Unfusable("draws random numbers other than by dropout, rand or randn, so fusing cannot be checked")
-    if _has_custom_function(output):
+    if any(map(is_custom_function, graph_nodes(trees.tensors(output)))):
         raise Unfusable("uses a custom autograd.Function")
     return output, own, inputs
-
-
-def _has_custom_function(output: Any) -> bool:
-    waiting: list[Any] = [tensor.grad_fn for tensor in trees.tensors(output)]
-    seen = set()
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in seen:
-            if is_custom_function(node):
-                return True
-            seen.add(node)
-            waiting += [following for following, _ in node.next_functions]
-    return False

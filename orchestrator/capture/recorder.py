@@ -13,7 +13,7 @@ from orchestrator.capture import host_reads
 from orchestrator.capture.faults import Faults
 from orchestrator.capture.sparsity import Sparsity
 from orchestrator.capture.trace import Buffer, NodeKind, Origin, Trace, TraceNode, View, views_in
-from orchestrator.compat.autograd import backward_id, spending_node
+from orchestrator.compat.autograd import backward_id, graph_nodes, spending_node
 from orchestrator.compat.dispatch import DispatchMode, Schema, direct, schema_of
 from orchestrator.compat.tensors import is_symbolic_zero, without_interception
 
@@ -194,19 +194,12 @@ class Recorder(DispatchMode, recording.Listener):
     def _note_backward(self) -> None:
         if backward_id() != -1:
             self.ran_backward = True
-            self._spent |= set(spending_node())
+            if (node := spending_node()) is not None:
+                self._spent.add(node)
 
     def _has_live_graph(self, tensor: Tensor) -> bool:
         """Could the caller go backward through it? Not if a backward has freed a part, as it has of a loss."""
-        waiting: list[Any] = [tensor.grad_fn]
-        seen = set()
-        while waiting:
-            if (node := waiting.pop()) in self._spent:
-                return False
-            if node is not None and node not in seen:
-                seen.add(node)
-                waiting += [following for following, _ in node.next_functions]
-        return tensor.grad_fn is not None
+        return tensor.grad_fn is not None and self._spent.isdisjoint(graph_nodes([tensor]))
 
     def check_random_state(self) -> None:
         """Setting a generator's state is no operator, so it shows only as a jump between two draws."""

@@ -1,6 +1,6 @@
 """The state of the autograd engine and of function transforms, which torch keeps to itself."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -42,16 +42,29 @@ def any_transformed(tensors: Sequence[Tensor]) -> bool:
     return any(_is_legacy_batched(tensor) or _is_wrapped(tensor) for tensor in tensors)
 
 
-def spending_node() -> list[Any]:
-    """Inside a backward: the node that is running, if it has saved tensors and they are about to be freed."""
+def graph_nodes(tensors: Sequence[Tensor]) -> Iterator[Any]:
+    """Each node that a backward from these tensors could reach."""
+    waiting: list[Any] = [tensor.grad_fn for tensor in tensors]
+    seen = set()
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            yield node
+            waiting += [following for following, _ in node.next_functions]
+
+
+def spending_node() -> Any:
+    """Inside a backward: the node that is running, if it has saved tensors that are about to be freed; else None."""
     node = _current_node()
     kind: Any = type(node)
     if node is None or keeps_graph():
-        return []
+        return None
     try:
-        return [node] if (node._raw_saved_tensors if is_custom_function(node) else _saves_tensors(kind)) else []
+        saves = node._raw_saved_tensors if is_custom_function(node) else _saves_tensors(kind)
     except RuntimeError:  # it has run before, so it needs nothing that is freed
-        return []
+        return None
+    return node if saves else None
 
 
 @cache

@@ -231,7 +231,7 @@ class LocalExecution:
         outputs = self._run(runs, rows)
         output = outputs[0] if len(outputs) == 1 else trees.combine(torch.cat, outputs)
         order = np.concatenate(served)
-        return output if len(served) == 1 or (np.diff(order) > 0).all() else in_sorted_order(output, order, counts)
+        return output if (np.diff(order) > 0).all() else in_sorted_order(output, order, counts)
 
     def _routed_tasks(
         self, group: Group, indices: np.ndarray, counts: np.ndarray, pick: Callable[[np.ndarray], Sequence[Tensor]]

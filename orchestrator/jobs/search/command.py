@@ -46,8 +46,7 @@ def search(request: Request) -> dict[str, Any]:
 
 def _search(request: Request, path: Path, signals: Signals) -> dict[str, Any]:
     began = time.monotonic()
-    with collector.paused():  # the readers import large libraries
-        request, folds = preparation.prepared(request)
+    request, folds = preparation.prepared(request)
     config, facts = request.config, winner.joined([fold.facts for fold in folds])
     stored: dict[str, Any] = {"identity": preparation.identity(folds), "facts": asdict(facts), "repeat": 0}
     if config.resume:
@@ -63,7 +62,7 @@ def _search(request: Request, path: Path, signals: Signals) -> dict[str, Any]:
     device = hardware.usable_device(say)
     halving = Halving(request, folds, State(hardware.granted_memory() // _WAVE_SHARE))
     if not config.resume:
-        with collector.paused():
+        with collector.paused():  # for the same reason as the freeze below
             halving.start_wave()  # now, so that a model that cannot be built leaves no folder behind
     with ExitStack() as stack:
         gc.freeze()  # building members makes the collector run often, and it would walk all the libraries each time

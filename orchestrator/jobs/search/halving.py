@@ -141,7 +141,8 @@ class Halving:
         if self.scorer.objective.name == "cross_entropy":
             trial.accuracy = (output.argmax(1) == self.target).double().mean().item()
         trial.best_epochs = [fit.best_epoch for fit in trial.fits]
-        trial.history += [(trial.epochs, loss)] * math.isfinite(loss)
+        if math.isfinite(loss):
+            trial.history.append((trial.epochs, loss))
         if all(fit.status == Status.FINISHED for fit in trial.fits):
             trial.status = Status.FINISHED
 
