@@ -22,6 +22,7 @@ from orchestrator import collector
 with collector.paused():  # in an actor, this is where torch loads
     import torch
 
+from orchestrator import devices
 from orchestrator.cluster import torch_settings
 from orchestrator.cluster.plan import CUDA_CONTEXT, Gpu, Slot
 from orchestrator.cluster.server import WorkerServer
@@ -107,7 +108,7 @@ class ActorProcess:
         self._slot, self._surroundings = slot, driver
         self.device, self._gpu = torch.device("cpu"), None
         if slot.gpu is not None and hardware.usable_device().type == "cuda":
-            self.device = torch.device("cuda", 0)
+            self.device = devices.gpu(0)
             self._gpu = Gpu(*hardware.gpus()[0], exclusive=hardware.admits_one_process(0))
         torch_settings.apply(driver.settings)
         with collector.paused():  # the first optimiser imports a great deal; not within a step's deadline

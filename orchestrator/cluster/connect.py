@@ -25,8 +25,6 @@ from orchestrator.transport.link import Link
 @contextmanager
 def connected(workers: Workers, plan: Plan, timeout: float, device: torch.device) -> Iterator[WorkerClient]:
     """A client of `workers`, whose results arrive on `device`. Its plan names the transports that are really used."""
-    if device.type == "cuda" and device.index is None:
-        device = torch.device("cuda", torch.cuda.current_device())
     with ExitStack() as stack:
         links, fallbacks = [], []
         for n, worker in enumerate(workers.handles):

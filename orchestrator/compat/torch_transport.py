@@ -37,4 +37,4 @@ def export_cuda_tensor(tensor: Tensor) -> tuple[Any, ...]:
 def import_cuda_tensor(exported: tuple[Any, ...], device: torch.device) -> Tensor:
     """The handle has the GPU's number in the process that made it, and here the same GPU may have another."""
     arguments = inspect.signature(reductions.rebuild_cuda_tensor).bind(*exported).arguments
-    return reductions.rebuild_cuda_tensor(**arguments | {"storage_device": device.index or 0})
+    return reductions.rebuild_cuda_tensor(**arguments | {"storage_device": device.index})

@@ -112,7 +112,7 @@ class _Probe:
     def _against_one_process(self) -> str | None:
         device, here = self.device or device_of(self.model), survey.this_node()
         if device.type == "cuda":
-            needed, room = survey.training_memory(self.model), here.gpus[device.index or 0].memory - CUDA_CONTEXT
+            needed, room = survey.training_memory(self.model), here.gpus[device.index].memory - CUDA_CONTEXT
             if needed > room:
                 return f"the model needs {needed / GB:.1f} GB to train, and its GPU has {room / GB:.1f} GB."
         if self.options.require_gpu and not here.gpus:

@@ -15,6 +15,8 @@ from typing import Any
 
 import torch
 
+from orchestrator import devices
+
 MB = 1 << 20
 _CGROUP = Path("/sys/fs/cgroup")
 _reported: set[str] = set()
@@ -80,7 +82,7 @@ def _cuda_problem() -> str | None:
 def usable_device(say: Callable[[str], None] | None = None) -> torch.device:
     """The GPU if torch can use one, else the CPU. A GPU that it cannot use is reported, once, to `say` or stderr."""
     if (problem := _cuda_problem()) is None:
-        return torch.device("cuda" if torch.cuda.device_count() else "cpu")
+        return devices.gpu() if torch.cuda.device_count() else torch.device("cpu")
     if problem not in _reported:
         _reported.add(problem)
         (say or partial(print, file=sys.stderr))(problem)
@@ -110,7 +112,7 @@ def admits_one_process(index: int) -> bool:
     except pynvml.NVMLError:
         return False
     try:
-        handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{gpu_uuid(torch.device('cuda', index))}")
+        handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{gpu_uuid(devices.gpu(index))}")
         return pynvml.nvmlDeviceGetComputeMode(handle) == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
     except pynvml.NVMLError:
         return False

@@ -3,11 +3,11 @@
 import pickle
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 
+from orchestrator import devices
 from orchestrator.errors import PlacementError
 from orchestrator.transport import shared
 from orchestrator.transport.base import End, LinkBuffer, Transport
@@ -103,9 +103,8 @@ class _Check:
         outcome: list[tuple[str | None, Any]] = []
 
         def attempt() -> None:
-            device = self._end.device
             try:
-                with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+                with devices.made_current(self._end.device):
                     outcome.append((None, part(*args)))
             except Exception as error:
                 first_line = str(error).strip().partition("\n")[0][:200]

@@ -1,0 +1,25 @@
+"""The one place where GPU devices are made, and what differs between kinds of device.
+
+`torch.device("cuda")` means "whichever GPU is current". It is not equal to the device of any tensor, and some of
+`torch.cuda` refuses it. So every device that this package passes around has an index.
+"""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+
+def gpu(index: int | None = None) -> torch.device:
+    """The GPU with this number, or else the current one."""
+    return torch.device("cuda", torch.cuda.current_device() if index is None else index)
+
+
+def made_current(device: torch.device) -> AbstractContextManager[Any]:
+    """Triton, CUDA events and graphs act on the current GPU, whichever one their tensors are on."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    """For the few numbers that float32 would round badly, such as Adam's bias correction. Apple's MPS lacks float64."""
+    return torch.float32 if device.type == "mps" else torch.float64
