@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 RAY_HOME := $(HOME)/.ray
 
-.PHONY: train quick test lint bench soak gpu prometheus grafana
+.PHONY: train quick test nullcuda lint bench soak gpu prometheus grafana
 
 train: .venv/.installed
 	$(BIN)/python scripts/train.py +placement=fractional $(ARGS)
@@ -14,6 +14,12 @@ quick: .venv/.dev
 
 test: lint
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(MAKE) nullcuda
+
+# The GPU tests, on two null devices. Status 77 says that those cannot be set up here, and why.
+nullcuda: .venv/.dev
+	NULLCUDA_DEVICES=2 tests/nullcuda/run -m pytest tests/test_gpu*.py --numprocesses 2 --dist loadfile $(ARGS) \
+		|| test $$? = 77
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

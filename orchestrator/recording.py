@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from orchestrator.compat.dispatch import active_modes, mode_count
@@ -89,9 +90,11 @@ class paused:
 
 @contextmanager
 def as_captured() -> Iterator[None]:
+    """On a GPU autograd would run the block's backward on a thread of its own, where `capturing` is not set."""
     before, thread.capturing = thread.capturing, True
     try:
-        yield
+        with torch.autograd.set_multithreading_enabled(False):
+            yield
     finally:
         thread.capturing = before
 

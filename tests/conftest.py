@@ -1,6 +1,7 @@
 import os
 from pathlib import Path
 
+import nullcuda
 import pytest
 import torch
 
@@ -11,6 +12,7 @@ torch.set_num_threads(1)
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: needs Ray, a browser, a compiler or a server, or takes over 2 s")
+    config.addinivalue_line("markers", "null_device: needs what only the null device can show")
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
@@ -18,11 +20,23 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "ray_session" in item.fixturenames:
             item.add_marker(pytest.mark.slow)
+        if item.get_closest_marker("null_device") and not nullcuda.ACTIVE:
+            item.add_marker(pytest.mark.skip(reason="only the null device can show this"))
 
 
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=nullcuda.ACTIVE)
+def no_race():
+    """On the null device every test also fails on a race in a graph, or on an error that nothing has waited for."""
+    with nullcuda.counting() as counts:
+        yield counts
+        for index in range(torch.cuda.device_count()):
+            torch.cuda.synchronize(index)
+    assert not counts["races"]
 
 
 @pytest.fixture
@@ -50,7 +64,7 @@ def ray_session():
     """One private Ray for all the tests that need one."""
     from orchestrator.cluster import runtime
 
-    with runtime.session(None, cpus=8, dashboard=False) as session:
+    with runtime.session(None, cpus=8, gpus=torch.cuda.device_count(), dashboard=False) as session:
         yield session
 
 

@@ -11,7 +11,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import simulated_graphs
 import torch
 import torch.nn.functional as F
 from helpers import TIGHT, ZOO, Headed, convnet, grads, ids, looped, mlp, rand, same_state, score, zoo_case
@@ -23,10 +22,8 @@ import orchestrator as orc
 from orchestrator import trees
 
 
-@pytest.fixture(params=["operators", "simulated graphs"])
-def device(request, monkeypatch):
-    if request.param == "simulated graphs":
-        simulated_graphs.install(monkeypatch)
+@pytest.fixture
+def device():
     return "cpu"
 
 

@@ -1,74 +1,74 @@
-"""What can be shown of the GPU paths without a GPU."""
+"""Devices, what is reported of them, and `doctor`."""
 
-import subprocess
-import sys
-from contextlib import contextmanager
+import re
 from types import SimpleNamespace
 
 import pynvml
 import pytest
 import torch
 from commands import ROOT
-from helpers import looped, mlp, rand, train_both
-from test_containers import ZEROS, run_steps, twice_then_backward
+from helpers import Headed, looped, mlp, rand, same_state, train_both
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import orchestrator as orc
-from orchestrator import trees
-from orchestrator.containers.streams import StreamPool, Streams
+from orchestrator import devices, trees
+from orchestrator.cli.main import main
+from orchestrator.jobs import doctor
 from orchestrator.jobs.meter import Meter
-from orchestrator.kernels import graphs
+from orchestrator.optim import update
 from orchestrator.tracking import hardware
 
 
-def test_no_container_or_optimiser_mixes_devices(child_env):
-    command = [sys.executable, ROOT / "tests" / "simulated_device.py"]
-    done = subprocess.run(command, env=child_env, timeout=120, capture_output=True, text=True, check=False)
-    assert done.stdout.count("matches") == 8, done.stderr
+def test_gpu_devices_are_made_in_one_place():
+    sources = [path for path in (ROOT / "orchestrator").rglob("*.py") if path.name != "devices.py"]
+    assert not [path for path in sources if re.search(r"""torch\.device\(f?["']cuda|\.cuda\(\)""", path.read_text())]
 
 
-def test_each_task_has_a_stream_that_waits_for_the_input_and_is_waited_for():
-    log, names = [], iter("abcd")
-
-    class Logged(Streams):
-        def current(self):
-            return "main"
-
-        def new(self):
-            return next(names)
-
-        def wait(self, waiting, ahead):
-            log.append(f"{waiting} waits for {ahead}")
-
-        @contextmanager
-        def use(self, stream):
-            log.append(f"on {stream}")
-            yield
-
-    lanes = StreamPool(Logged(torch.device("cpu")))
-    for _ in range(2):
-        assert lanes.run([lambda: 1, lambda: 2], ()) == [1, 2]
-    assert log == ["a waits for main", "on a", "b waits for main", "on b", "main waits for a", "main waits for b"] * 2
+class WithoutFloat64(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        from_the_host = func.overloadpacket.__name__ in ("lift_fresh", "detach")
+        assert from_the_host or all(tensor.dtype != torch.float64 for tensor in trees.tensors(result)), func
+        return result
 
 
-def test_recorded_steps_with_a_stand_in_for_cuda_graphs(monkeypatch):
-    replays = []
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.NAdam, torch.optim.SGD])
+def test_a_device_without_float64_can_step_and_clip(kind, monkeypatch):
+    monkeypatch.setattr(devices, "widest_float", lambda device: torch.float32)
+    monkeypatch.setattr(update, "is_plain_memory", lambda tensor: False)
+    model, x = Headed(orc.Routed([mlp() for _ in range(4)])).float(), torch.randn(8, 4)
+    twin, labels = looped(model), torch.arange(8) % 3
+    for net, optimizer in ((model, orc.optimizer(model, kind)), (twin, kind(twin.parameters()))):
+        for _ in range(5):
+            optimizer.zero_grad()
+            net(x, labels).square().mean().backward()
+            with WithoutFloat64():
+                orc.clip_grad_norm_(net, 0.1)
+                optimizer.step()
+    same_state(model, twin, rtol=1e-4, atol=1e-5)
 
-    def recorder(function):
-        result = function()
 
-        def replay():
-            replays.append(1)
-            for fixed, new in zip(trees.tensors(result), trees.tensors(function())):
-                fixed.copy_(new)
+@pytest.mark.parametrize("option", [{"cuda_graphs": True}, {"execution": "streams"}])
+def test_the_options_for_graphs_and_streams_point_to_capture(option):
+    model = orc.Ensemble([mlp() for _ in range(3)], **option)
+    train_both(model, looped(model), lambda: (rand(5, 4),))
+    assert "Put the step under orc.capture" in str(orc.explain(model))
 
-        return result, replay
 
-    monkeypatch.setattr(graphs, "recorder_for", lambda device: recorder)
-    model = orc.Ensemble([mlp() for _ in range(3)], cuda_graphs=True)
-    twin, rows = looped(model), iter([5, 5, 3, 7, 5])
-    run_steps(model, twin, twice_then_backward, ZEROS[0])
-    train_both(model, twin, lambda: (rand(next(rows), 4, grad=True),))
-    assert len(replays) > 28
+@pytest.mark.slow
+def test_doctor_on_the_cpu(capsys, ray_session):
+    assert main(["doctor"]) == 0
+    output = capsys.readouterr().out
+    for check in ("cpu: C kernel", "cpu: recorded step", "Ray", "transport: shared_memory", "transport: gloo"):
+        assert re.search(rf"{check} +ok +[\d.]+ s", output), output
+
+
+def test_doctor_fails_on_a_wrong_result_and_goes_on(capsys, monkeypatch):
+    monkeypatch.setattr(doctor, "_check_workers", lambda *_: None)
+    monkeypatch.setattr(update.Update, "__call__", lambda *_: None)
+    assert main(["doctor"]) == 1
+    output = capsys.readouterr()
+    assert output.out.count("the loop's is") >= 2 and "failed: cpu: C kernel, cpu: recorded step" in output.err
 
 
 def test_out_of_memory_names_the_worker_its_members_and_a_remedy(placed):

@@ -1,8 +1,8 @@
-"""On a real GPU. Needs only torch, NumPy and pytest."""
+"""Eager steps on a GPU. Needs only torch, NumPy and pytest."""
 
 import pytest
 import torch
-from helpers import ZOO, ids, looped, mlp, rand, train_both, zoo_case
+from helpers import ZOO, Headed, ids, looped, mlp, rand, score, train_both, zoo_case
 
 import orchestrator as orc
 from orchestrator import trees
@@ -32,6 +32,24 @@ def test_routed(labels):
     on_gpu(
         orc.Routed([mlp() for _ in range(8)], execution="fused"), lambda: (rand(20, 4), labels()), steps=20, look=False
     )
+
+
+@pytest.mark.parametrize("make", [mlp, ZOO["layer_norm"][0]])
+@pytest.mark.parametrize("kind", ["ensemble", "routed", "weighted", "sharded"])
+def test_clipping_under_a_head_on_the_last_gpu(kind, make):
+    members, device = [make() for _ in range(4)], torch.device("cuda", torch.cuda.device_count() - 1)
+    containers = {"ensemble": orc.Ensemble(members), "sharded": orc.Sharded(members[0])}
+    model = Headed(containers.get(kind) or orc.Routed(members, overlap="last", execution="fused"))
+    twin = looped(model)
+    optimizers = [orc.optimizer(net, torch.optim.Adam, lr=0.01, eps=1e-3) for net in (model.to(device), twin)]
+    for _ in range(5):
+        args = [rand(9, 4), *{"routed": [ids(9, high=3)], "weighted": [rand(9, 4).relu()]}.get(kind, [])]
+        for net, optimizer, own in zip((model, twin), optimizers, ([t.to(device) for t in args], args)):
+            optimizer.zero_grad()
+            score(net(*own)).backward()
+            orc.clip_grad_norm_(net, 1.0, per_member=True)
+            optimizer.step()
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), check_device=False)
 
 
 def test_bf16_autocast():

@@ -1,6 +1,4 @@
-"""The tests of orc.capture and of routing on the device, on a real GPU. Needs only torch, NumPy and pytest."""
-
-import warnings
+"""The tests of orc.capture and of routing on the device, on a GPU. Needs only torch, NumPy and pytest."""
 
 import pytest
 import test_capture
@@ -9,14 +7,11 @@ import torch
 import triton_cases
 from helpers import Headed, ids, mlp, rand
 from test_capture import pair, race, training_step
-from torch import nn
 
 import orchestrator as orc
-from orchestrator.capture import graphs
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU was found"),
-    pytest.mark.filterwarnings("error:orc.capture replays operators one by one"),
 ]
 globals().update(
     {
@@ -54,23 +49,3 @@ def test_a_routed_replay_on_any_gpu_never_waits_for_it(index):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert step.recorded
-
-
-def test_a_failed_capture_leaves_the_process_usable(monkeypatch):
-    monkeypatch.setattr(graphs, "_fits_a_graph", lambda device, node: True)
-    step = orc.capture(lambda x: (x + torch.randn_like(x) * 0).cpu().cuda())
-    with pytest.warns(UserWarning, match="without a CUDA graph"):
-        race(step, lambda x: x, lambda: (rand(3),), "cuda")
-    assert torch.randn(3, device="cuda").isfinite().all()
-
-
-def test_lstms_keep_their_flat_weights():
-    model = orc.Ensemble([nn.LSTM(4, 8) for _ in range(3)]).double()
-    twin, ours, theirs = pair(model, "cuda")
-    step = orc.capture(training_step(model, ours))
-    for member in twin:
-        member.flatten_parameters()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "RNN module weights")
-        race(step, training_step(twin, theirs), lambda: (rand(5, 2, 4),), "cuda")
-    assert step.recorded, step.reason

@@ -1,7 +1,8 @@
-"""Transports and workers on real GPUs. The transports need only torch and cloudpickle."""
+"""Transports and workers on GPUs. The transports need only torch and cloudpickle."""
 
 import importlib.util
 import multiprocessing
+from contextlib import suppress
 
 import pytest
 import torch
@@ -14,36 +15,63 @@ needs_ray = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="Ray 
 two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="this needs two GPUs")
 
 
-def far_end(address, name, gpu):
+def far_end(address, name, gpu, left_out):
     from transports import echo, link_on
 
-    from orchestrator.transport import control
+    from orchestrator.transport import control, cuda_ipc
 
     torch.cuda.set_device(gpu)
     link = link_on(control.connect(address, 60), [name], False, torch.device("cuda", gpu), 60)
-    echo(link)
+    if left_out:
+        setattr(cuda_ipc._DeviceBuffer, left_out, lambda *_: None)
+    with suppress(control.Closed):
+        echo(link)
     link.close()
+
+
+def between_two_processes(name, gpu, monkeypatch, left_out=None):
+    pytest.importorskip("cloudpickle")
+    from transports import contract, link_on
+
+    from orchestrator.transport import control, cuda_ipc
+
+    listener, device = control.UnixListener(), torch.device("cuda", 0)
+    other = multiprocessing.get_context("spawn").Process(
+        target=far_end, args=(listener.address, name, gpu, left_out), daemon=True
+    )
+    other.start()
+    link = link_on(listener.accept(120), [name], True, device, 60)
+    if left_out:
+        monkeypatch.setattr(cuda_ipc._DeviceBuffer, left_out, lambda *_: None)
+    try:
+        contract(link, device)
+        other.join(60)
+    finally:
+        link.close()
+        other.kill()
+    assert other.exitcode == 0
 
 
 @pytest.mark.parametrize(
     ("name", "gpu"), [("cuda_ipc", 0), ("shared_memory", 0), ("gloo", 0), pytest.param("nccl", 1, marks=two_gpus)]
 )
-def test_the_contract_between_two_processes(name, gpu):
+def test_the_contract_between_two_processes(name, gpu, monkeypatch):
+    between_two_processes(name, gpu, monkeypatch)
+
+
+@pytest.mark.null_device
+@pytest.mark.parametrize("left_out", ["acquire", "publish", "collect", "release"])
+def test_the_contract_fails_without_any_one_of_the_ipc_events(left_out, monkeypatch):
+    with pytest.raises(AssertionError, match=r"are not (equal|close)"):
+        between_two_processes("cuda_ipc", 0, monkeypatch, left_out)
+
+
+@two_gpus
+def test_an_interrupted_request_does_not_leave_nccl_stuck():
     pytest.importorskip("cloudpickle")
-    from transports import contract, link_on
+    from transports import interrupted_request
 
-    from orchestrator.transport import control
-
-    listener, device = control.UnixListener(), torch.device("cuda", 0)
-    other = multiprocessing.get_context("spawn").Process(
-        target=far_end, args=(listener.address, name, gpu), daemon=True
-    )
-    other.start()
-    link = link_on(listener.accept(120), [name], True, device, 60)
-    contract(link, device)
-    other.join(60)
-    link.close()
-    assert other.exitcode == 0
+    interrupted_request("nccl", [torch.device("cuda", n) for n in range(2)])
 
 
 def on_gpu():
@@ -87,7 +115,7 @@ def test_workers_replay_cuda_graphs(ray_session):
         ours, loops = orc.capture(step_of(model), require=True), step_of(twin)
         for _ in range(30):
             torch.testing.assert_close(ours(*(args := batch())), loops(*args))
-        assert model.members.site.client.replay_reasons() == [None, None]
+        assert model.members.site.client.replay_reasons() == [None, None] and not model.members.site.client.fallbacks()
 
 
 @needs_ray

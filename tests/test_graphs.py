@@ -1,59 +1,16 @@
-"""What surrounds the CUDA calls of a recording: the parts, the streams, and a capture that fails."""
+"""Spreading a recording over streams. test_gpu_graphs.py runs the graphs themselves."""
 
 import random
 
 import pytest
-import simulated_graphs
-import torch
-from helpers import Headed, mlp, rand, same_state
-from test_capture import pair, race, training_step
 
-import orchestrator as orc
-from orchestrator.capture import graphs, schedule
+from orchestrator.capture import schedule
 from orchestrator.capture.trace import Buffer, NodeKind, Origin, TraceNode
 
 
-def captured_ensemble(stock=False, execution="auto"):
-    model = Headed(orc.Ensemble([mlp() for _ in range(6)], merge="mean", execution=execution))
-    twin, ours, theirs = pair(model, "cpu", stock=stock)
-    step = orc.capture(training_step(model, ours))
-    race(step, training_step(twin, theirs), lambda: (rand(5, 4),), "cpu", 10)
-    same_state(model, twin)
-    assert step.recorded
-    return step
-
-
-@pytest.mark.parametrize("execution", ["auto", "loop"])
-def test_a_whole_step_is_one_graph(execution, monkeypatch):
-    device = simulated_graphs.install(monkeypatch)
-    captured_ensemble(execution=execution)
-    assert device.captures == 1 and device.launches >= 5
-
-
-@pytest.mark.parametrize("stock", [False, True])
-def test_a_failed_capture_changes_nothing_and_the_step_goes_on(stock, monkeypatch):
-    simulated_graphs.install(monkeypatch).fails_at = 1
-    with pytest.warns(UserWarning, match="without a CUDA graph.*not permitted"):
-        captured_ensemble(stock)
-
-
-def test_looped_members_get_a_stream_each_forward_and_backward(monkeypatch):
-    simulated_graphs.install(monkeypatch)
-    seen = []
-
-    def spy(nodes, buffers):
-        seen.append((nodes, schedule.schedule(nodes, buffers)))
-        return seen[-1][1]
-
-    monkeypatch.setattr(graphs, "schedule", spy)
-    captured_ensemble(execution="loop")
-    ((nodes, placed),) = seen
-    for name in ("relu", "threshold_backward"):
-        assert len({stream for node, (stream, _) in zip(nodes, placed) if node.name == name}) == 6
-
-
 @pytest.mark.parametrize("seed", range(20))
-def test_nodes_that_touch_the_same_memory_are_ordered(seed):
+def test_nodes_that_touch_the_same_memory_are_ordered(seed, monkeypatch):
+    monkeypatch.setattr(schedule, "_LONGEST_SHARE", 1)
     rng = random.Random(seed)
     spans = [(start, rng.randint(1, 30)) for start in rng.choices(range(200), k=12)]
     buffers = [Buffer(Origin.EXTERNAL, None, 0, lambda: None, *span) for span in spans]
@@ -88,14 +45,13 @@ def test_nodes_that_touch_the_same_memory_are_ordered(seed):
     assert len(latest) > 1
 
 
-def test_a_host_call_divides_the_step_and_sees_current_values(monkeypatch):
-    from orchestrator import recording
+def chains(count, name):
+    """Independent chains of four nodes each."""
+    steps = [({4 * chain + n}, {4 * chain + n + 1} if n < 3 else set()) for chain in range(count) for n in range(4)]
+    nodes = [TraceNode(NodeKind.OPERATOR, name, None, (), {}, None, *step, "") for step in steps]
+    return nodes, [Buffer(Origin.OPERATOR, None) for _ in range(4 * count)]
 
-    device, reused = simulated_graphs.install(monkeypatch), torch.zeros(3)
 
-    def double(y):
-        return reused.copy_(y * 2).clone()
-
-    step = orc.capture(lambda x: recording.host_call(double, x + 1).square() + x)
-    race(step, lambda x: (2 * x + 2).square() + x, lambda: (torch.randn(3),), "cpu")
-    assert step.recorded and device.captures == 2
+@pytest.mark.parametrize(("count", "name", "streams"), [(1, "relu", 1), (6, "relu", 6), (40, "relu", 16), (6, "mm", 3)])
+def test_each_chain_gets_a_stream_and_products_only_those_with_a_workspace(count, name, streams):
+    assert len({stream for stream, _ in schedule.schedule(*chains(count, name), workspaces=3)}) == streams

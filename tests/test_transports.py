@@ -1,4 +1,4 @@
-"""The control channels and the tensor transports. CUDA IPC and NCCL run on stand-ins here."""
+"""The control channels and the tensor transports. test_gpu_workers.py has CUDA IPC and NCCL."""
 
 import inspect
 import os
@@ -14,11 +14,6 @@ import transports
 from torch.testing import assert_close
 from transports import channels, contract, echo, linked
 
-from orchestrator.cluster.client import WorkerClient
-from orchestrator.cluster.plan import Plan, Slot
-from orchestrator.cluster.protocol import step_request
-from orchestrator.cluster.server import WorkerServer
-from orchestrator.cluster.serving import ServingLoop
 from orchestrator.compat import torch_transport
 from orchestrator.errors import PlacementError
 from orchestrator.transport import control, negotiation, shared
@@ -28,12 +23,7 @@ from orchestrator.transport.packing import pack, unpack
 
 LISTENERS = [control.UnixListener, lambda: control.TcpListener("127.0.0.1")]
 needs_memfd = pytest.mark.skipif(not shared.available(), reason="this system has no memfd")
-NAMES = [pytest.param(name, marks=[needs_memfd] * (name == "shared_memory")) for name in negotiation.TRANSPORTS]
-
-
-@pytest.fixture(autouse=True)
-def _stand_ins(monkeypatch):
-    transports.stand_in_for_gpus(monkeypatch)
+NAMES = [pytest.param("shared_memory", marks=needs_memfd), "gloo"]
 
 
 @pytest.mark.parametrize("listener", LISTENERS)
@@ -46,18 +36,9 @@ def test_the_contract(name, listener):
         echoing.result(10)
 
 
-def doubled(server, x):
-    return 2 * x
-
-
 @pytest.mark.parametrize("name", NAMES)
 def test_a_request_whose_wait_was_interrupted_does_not_disturb_the_next(name):
-    with ThreadPoolExecutor(1) as pool, linked(name) as (near, far):
-        pool.submit(ServingLoop(WorkerServer(transports.CPU), far).run)
-        client = WorkerClient([near], Plan("", "cpu", workers=(Slot("a"),)), 5)
-        client.begin(0, step_request(doubled, torch.ones(3)))
-        assert_close(client.ask_all(step_request(doubled, torch.ones(2))), [torch.full((2,), 2.0)])
-        near.close()
+    transports.interrupted_request(name)
 
 
 @pytest.mark.parametrize("listener", LISTENERS)
@@ -115,20 +96,6 @@ def test_buffers_that_are_outgrown_are_freed():
         assert len(os.listdir("/proc/self/fd")) <= before + 3
 
 
-def test_cuda_ipc_orders_both_streams_by_events():
-    with linked("cuda_ipc") as (one, other):
-        one.send(torch.ones(1))
-        other.receive(5)
-        other.send(None)
-        one.receive(5)
-        transports.Event.log.clear()
-        one.send(torch.ones(1))
-        other.receive(5)
-    (_, read), (_, written), *_ = transports.Event.log
-    assert read is not written
-    assert transports.Event.log == [("wait", read), ("record", written), ("wait", written), ("record", read)]
-
-
 @needs_memfd
 def test_which_transports_suit_two_processes():
     gpu = Location("a", "GPU-1")
@@ -153,16 +120,19 @@ def raising(*_):
 )
 def test_a_transport_that_fails_its_check_falls_back_at_both_ends(monkeypatch, opening, why):
     monkeypatch.setattr(negotiation, "CHECK_SECONDS", 0.5 if "within" in why else 10)
-    monkeypatch.setattr(negotiation.CudaIpc, "open", opening)
-    with linked("cuda_ipc", "gloo") as links:
+    monkeypatch.setattr(shared.SharedMemory, "open", opening)
+    with linked("shared_memory", "gloo") as links:
         assert all(link.transport.name == "gloo" and why in link.failures[0] for link in links)
         links[0].send(torch.ones(2))
         assert_close(links[1].receive(5), torch.ones(2))
 
 
 def test_no_transport_is_a_clear_error(monkeypatch):
-    monkeypatch.setattr(negotiation.CudaIpc, "create", raising)
-    with pytest.raises(PlacementError, match="No tensor transport works: cuda_ipc failed"), linked("cuda_ipc"):
+    monkeypatch.setattr(shared.SharedMemory, "create", raising)
+    with (
+        pytest.raises(PlacementError, match="No tensor transport works: shared_memory failed"),
+        linked("shared_memory"),
+    ):
         pass
 
 

@@ -26,7 +26,7 @@ VARIANTS = [
     ("adam", {"DECOUPLED": False, "MAXIMIZE": True, "TILE": 1024}),
     ("adam", {"DECOUPLED": True, "MAXIMIZE": False, "TILE": 1024, "active": None, "steps_stride": 1, "width": 1}),
 ]
-TYPES = {"starts": "*i64", "options": "*fp64", "active": "*i1", "rows": "i32", "width": "i32"}
+TYPES = {"starts": "*i64", "table": "*fp64", "active": "*i1", "rows": "i32", "width": "i32"}
 
 
 @pytest.mark.parametrize("capability", [80, 90])

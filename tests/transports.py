@@ -1,12 +1,15 @@
-"""Two ends of a link in one process, and stand-ins for the CUDA and NCCL calls of the GPU transports."""
+"""Two ends of a link in one process, and what every transport must do."""
 
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import torch
 
-from orchestrator.compat import torch_transport
+from orchestrator.cluster.client import WorkerClient
+from orchestrator.cluster.plan import Plan, Slot
+from orchestrator.cluster.protocol import step_request
+from orchestrator.cluster.server import WorkerServer
+from orchestrator.cluster.serving import ServingLoop
 from orchestrator.transport import control, negotiation
 from orchestrator.transport.base import End
 from orchestrator.transport.link import Link
@@ -28,11 +31,11 @@ def link_on(channel, names, leads, device=CPU, timeout=5):
 
 
 @contextmanager
-def linked(*names, listener=None):
+def linked(*names, listener=None, devices=(CPU, CPU)):
     near, far = channels(listener or control.UnixListener())
     with ThreadPoolExecutor(1) as pool:
-        other = pool.submit(link_on, far, names, False)
-        links = link_on(near, names, True), other.result()
+        other = pool.submit(link_on, far, names, False, devices[1])
+        links = link_on(near, names, True, devices[0]), other.result()
     try:
         yield links
     finally:
@@ -40,67 +43,18 @@ def linked(*names, listener=None):
             link.close()
 
 
-class Event:
-    """A CUDA event, which both "processes" find by its handle. `log` has every call."""
-
-    made, log = {}, []
-
-    def __init__(self, interprocess):
-        assert interprocess
-        self.made[id(self)] = self
-
-    def ipc_handle(self):
-        return id(self)
-
-    @classmethod
-    def from_ipc_handle(cls, device, handle):
-        return cls.made[handle]
-
-    def record(self, stream):
-        self.log.append(("record", self))
-
-    def wait(self, stream):
-        self.log.append(("wait", self))
+def doubled(server, x):
+    return 2 * x
 
 
-class NcclGroup:
-    """Gloo, with NCCL's rule that a group's transfers happen one after the other, in one order at both ends."""
-
-    orders, lock = {}, threading.Lock()
-
-    def __init__(self, store, rank, timeout):
-        self._gloo, self._rank, self._done = torch_transport.gloo_pair(store, rank, "127.0.0.1", timeout), rank, 0
-        self._order = self.orders.setdefault(store.port, [])
-
-    def _take_turn(self, sender):
-        with self.lock:
-            if self._done == len(self._order):
-                self._order.append(sender)
-            assert self._order[self._done] == sender, "NCCL would deadlock here"
-            self._done += 1
-
-    def send(self, tensors, peer, tag):
-        self._take_turn(self._rank)
-        return self._gloo.send(tensors, peer, tag)
-
-    def recv(self, tensors, peer, tag):
-        self._take_turn(peer)
-        return self._gloo.recv(tensors, peer, tag)
-
-    def abort(self):
-        self._gloo = None
-
-
-def stand_in_for_gpus(monkeypatch):
-    """Our own CUDA IPC and NCCL classes then run on CPU tensors."""
-    exported = {}
-    monkeypatch.setattr(Event, "log", [])
-    monkeypatch.setattr(NcclGroup, "orders", {})
-    monkeypatch.setattr(torch.cuda, "Event", Event)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: None)
-    monkeypatch.setattr(torch_transport, "export_cuda_tensor", lambda t: exported.update({id(t): t}) or id(t))
-    monkeypatch.setattr(torch_transport, "import_cuda_tensor", lambda handle, device: exported[handle])
-    monkeypatch.setattr(torch_transport, "nccl_pair", NcclGroup)
+def interrupted_request(name, devices=(CPU, CPU)):
+    """A request whose wait was interrupted must not disturb the next."""
+    with ThreadPoolExecutor(1) as pool, linked(name, devices=devices) as (near, far):
+        pool.submit(ServingLoop(WorkerServer(devices[1]), far).run)
+        client, x = WorkerClient([near], Plan("", "cpu", workers=(Slot("a"),)), 5), torch.ones(3, device=devices[0])
+        client.begin(0, step_request(doubled, x))
+        torch.testing.assert_close(client.ask_all(step_request(doubled, x[:2])), [2 * x[:2]])
+        near.close()
 
 
 def echo(link):
@@ -114,6 +68,8 @@ def echo(link):
             link.post(mailbox, doubled, message.note)
         elif message[0] == "keep":
             echo.kept.append(message[1])
+        elif message[0] == "ping":
+            link.send(None)
         else:
             link.send(echo.kept if message[0] == "kept" else message[1], bulk=message[0] == "bulk")
             echo.kept = []
@@ -145,6 +101,14 @@ def contract(link, device=CPU):
     for tensor in kinds:  # no answer comes between these, so none may overwrite another
         link.send(("keep", tensor))
     same(answer("kept"), kinds)
+
+    # The far end has heard of each, but its device may not have read it when the next goes into the same buffer.
+    series = [torch.randn(5).to(device) for _ in range(3)]
+    for tensor in series:
+        link.send(("keep", tensor))
+        answer("ping")
+        tensor.cpu()  # waits for this end's device
+    same(answer("kept"), series)
 
     created, create = [], link.transport.create
     link.transport.create = lambda size: created.append(size) or create(size)

@@ -9,7 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import orchestrator as orc
-from orchestrator.optim import update
+from orchestrator.kernels import triton_kernel
 
 CLOSE = {"rtol": 2e-4, "atol": 2e-5}
 
@@ -60,7 +60,7 @@ def check(seed, device):
         assert_close(step(*(t.to(device) for t in args)), eager(*(t.to(device, copy=True) for t in args)), **CLOSE)
         replays += step.recorded
     assert replays, step.reason
-    assert "Triton" in units(model.members)[0].reason and update._WORKS[next(model.parameters()).device]
+    assert "Triton" in units(model.members)[0].reason and triton_kernel.adam_works(next(model.parameters()).device)
     assert_close((grads(model), model.state_dict()), (grads(twin), twin.state_dict()), **CLOSE)
 
 

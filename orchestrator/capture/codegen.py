@@ -160,6 +160,13 @@ def in_order(trace: Trace, nodes: Sequence[TraceNode], keep: Collection[int]) ->
     return writer.function()
 
 
+def tensors_at(trace: Trace, views: Sequence[View]) -> Function:
+    """A function that returns these views, in their buffers' own memory."""
+    writer = Writer(trace.buffers, ())
+    writer.lines.append(f"return [{', '.join(map(writer.spell, views))}]")
+    return writer.function()
+
+
 def outputs(trace: Trace, lasting: bool) -> Function:
     """A function that returns the results' leaves and the new gradients, which are the caller's to keep.
 

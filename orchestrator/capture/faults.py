@@ -7,7 +7,9 @@ from torch import Tensor
 
 from orchestrator.errors import InputError
 
-REPLAYS_BETWEEN_LOOKS = 16  # each look waits for the device
+# The flag is copied to the host every so many replays, and read when the next copy is due. By then it has arrived,
+# unless the host is that far ahead, so the device never runs out of work.
+_REPLAYS_BETWEEN_COPIES = 8
 Site = tuple[Callable[[Tensor], None], Tensor]  # what raises for bad values, and the values that it last saw
 
 
@@ -19,6 +21,7 @@ class Faults:
         self._evidence: dict[tuple[int, torch.Size, torch.dtype], Tensor] = {}
         self._open: dict[int, Sequence[Site]] = {}  # the sites of the recordings that ran since the last look
         self._replays = 0
+        self._copy: tuple[Tensor, torch.cuda.Event] | None = None  # of the flag, and when it will have arrived
 
     def defers(self, device: torch.device) -> bool:
         return device.type != "cpu" and (self._healthy is None or self._healthy.device == device)
@@ -36,10 +39,22 @@ class Faults:
         return self._healthy, self._evidence[key]
 
     def replaying(self, sites: Sequence[Site]) -> None:
-        if self._replays >= REPLAYS_BETWEEN_LOOKS - 1:
+        self._replays += 1
+        if self._replays % _REPLAYS_BETWEEN_COPIES == 0 and self._was_down():
             self.look()
         self._open[id(sites)] = sites
-        self._replays += 1
+
+    def _was_down(self) -> bool:
+        """As of the latest copy. This starts the next one."""
+        assert self._healthy is not None
+        earlier, stream = self._copy, torch.cuda.current_stream(self._healthy.device)
+        self._copy = self._healthy.to("cpu", non_blocking=True), stream.record_event()
+        if earlier is None:
+            return False
+        flag, arrived = earlier
+        if not arrived.query():
+            arrived.synchronize()
+        return not flag
 
     def look(self, keep_open: bool = False) -> None:
         """Raise what a replay could not."""
@@ -47,7 +62,7 @@ class Faults:
             return
         sites = [site for own in self._open.values() for site in own]
         if not keep_open:
-            self._open, self._replays = {}, 0
+            self._open, self._replays, self._copy = {}, 0, None
         assert self._healthy is not None
         if self._healthy.item():
             return
@@ -57,7 +72,7 @@ class Faults:
                 report(evidence)
         except Exception as error:
             error.add_note(
-                f"This was in one of the last {REPLAYS_BETWEEN_LOOKS} calls of a captured step. "
+                f"This was in one of the last {2 * _REPLAYS_BETWEEN_COPIES} calls of a captured step. "
                 "No weight has changed from that call on."
             )
             raise

@@ -119,7 +119,7 @@ class Captured:
         objection = None
         for known in signature.recordings:
             if (reason := known.objection(tensors)) is None:
-                self.recorded, self.reason = True, None
+                self.recorded, self.reason = True, known.fallback
                 signature.attempts = max(0.0, signature.attempts - 1 / _REPLAYS_PER_ATTEMPT)
                 if known.replays == known.next_check:
                     return self._check_again(known, signature, run, tensors)

@@ -1,157 +1,149 @@
-"""The back end for a GPU: the recorded operators, on several streams, inside CUDA graphs.
+"""The back end for a GPU: the recorded operators inside CUDA graphs.
 
-What is captured is the replay of the operators, not the user's function. So autograd takes no part in a capture, and
-one that fails has changed nothing: the same operators are then simply run. A node that needs the host runs between two
-graphs. Most steps have none, and are one graph.
+What is captured is the replay of the operators, not the user's function, so autograd takes no part in a capture. Most
+steps are one graph; parts.py says what divides one. The first replay makes the graphs and checks each (graph_check.py).
+If one fails, the next replay tries a single stream, and after that the operators run one by one. Both are reported.
 """
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from orchestrator.capture import codegen
-from orchestrator.capture.codegen import Function, Values, Writer
-from orchestrator.capture.cuda import CudaDevice
+from orchestrator import devices, fallbacks
+from orchestrator.capture import codegen, parts
+from orchestrator.capture.codegen import Function, Values
+from orchestrator.capture.cuda import GraphMaker
+from orchestrator.capture.graph_check import GraphCheck
+from orchestrator.capture.parts import Part
 from orchestrator.capture.replay import OperatorReplay, literals
-from orchestrator.capture.schedule import schedule
-from orchestrator.capture.trace import NodeKind, Origin, Trace, TraceNode, views_in
+from orchestrator.capture.schedule import on_one_stream, schedule
+from orchestrator.capture.trace import Origin, Trace, TraceNode
 from orchestrator.compat.tensors import foreach_copy_
 
 _MOST_GRAPHS = 32
-
-
-def device_for(nodes: Sequence[TraceNode]) -> CudaDevice | None:
-    """The GPU that most of the nodes run on."""
-    devices = [
-        view.device for node in nodes for view in views_in((node.args, node.result)) if view.device.type == "cuda"
-    ]
-    return CudaDevice(max(set(devices), key=devices.count)) if devices else None
-
-
-@dataclass
-class Part:
-    """Nodes for one graph, or nodes to run between two."""
-
-    in_graph: bool
-    run: Function
-    made: list[int]  # the buffers that it makes for later parts
-    launch: Callable[[], None] | None = None
+# Each stream that runs a matrix product has a cuBLAS workspace of up to this size. An eager step has two. We allow as
+# many more as fit in a quarter of the memory that the process has reserved.
+_WORKSPACE_BYTES, _EAGER_WORKSPACES, _WORKSPACE_SHARE = 33 << 20, 2, 0.25
 
 
 class GraphReplay:
-    def __init__(self, trace: Trace, nodes: Sequence[TraceNode], device: CudaDevice) -> None:
-        self._device, self._plain = device, OperatorReplay(trace, nodes)
+    def __init__(self, trace: Trace, nodes: Sequence[TraceNode], device: torch.device) -> None:
+        self._trace, self._device = trace, device
+        self._operators: OperatorReplay | None = None  # once graphs have been given up
+        self._all_nodes = nodes
+        left, constants = parts.fold_constants(trace, nodes)
+        self._parts = parts.cut(trace, left, constants, device)
         self._outputs = codegen.outputs(trace, lasting=True)
-        runs = [(fits, list(run)) for fits, run in groupby(nodes, partial(_fits_a_graph, device.device))]
-        self.failure = "the step needs the host too often" if len(runs) > 2 * _MOST_GRAPHS else None
-        self._parts: list[Part] = []
-        needed = {view.buffer for view in views_in((trace.results, trace.gradients))}
-        for fits, run in reversed(runs if self.failure is None else []):
-            made = [view.buffer for node in run for view in views_in(node.result) if view.buffer in needed]
-            function = _on_streams(trace, run, made, device) if fits else codegen.in_order(trace, run, made)
-            self._parts.insert(0, Part(fits, function, made))
-            needed |= {buffer for node in run for buffer in node.reads}
-        self._written = {buffer for node in nodes for buffer in node.writes}
-        self._literals = literals(trace)
-        self._reset = [n for n in self._literals if n in self._written and not trace.buffers[n].size]
-        self._origins = [buffer.origin for buffer in trace.buffers]
+        self._edited = {buffer for node in left for buffer in node.writes & node.reads}
+        self._constants = literals(trace) | constants
+        # A literal that the step edits starts afresh each time, unless it is a NumPy array's memory.
+        self._fresh = {n: t for n, t in literals(trace).items() if n in self._edited and not trace.buffers[n].size}
+        self._may_fork = True
+        self._launches: list[Callable[[], None]] | None = None  # one for each part, once all have passed their checks
         self._values: Values = {}  # what the graphs read and write, at fixed addresses
-        self._warm = False
+        self._expanded = False  # does an input repeat its elements, so that it cannot be copied as it is?
+        self.fallback: str | None = None
 
     def __call__(self, given: Values) -> tuple[list[Any], list[Tensor]]:
-        if self.failure is not None or not all(map(_is_dense, () if self._values else given.values())):
-            return self._plain(given)
-        values = self._values
-        if not values:
-            with torch.inference_mode(False):
-                values |= {n: t.new_empty_strided(t.shape, t.stride()) for n, t in given.items()}
-                values |= self._literals | {n: self._literals[n].clone() for n in self._reset}
-        sources = given | {n: self._literals[n] for n in self._reset}
-        with self._device.current():
-            if sources:
-                foreach_copy_([values[n] for n in sources], list(sources.values()))
-            # The first run, outside any graph, lets cuBLAS and cuDNN set themselves up for this thread and its streams.
-            values = values if self._warm else dict(values)
-            for part in self._parts:
-                self._run(part, values)
-            self._warm = True
-            for n in given.keys() & self._written:
-                given[n].copy_(values[n])
-            return self._outputs(values)
+        if self._launches is None:
+            return self._first_replay(given) if self._operators is None else self._operators(given)
+        self._copy_in(given)
+        for launch in self._launches:
+            launch()
+        for n in self._edited.intersection(given):
+            _distinct(given[n]).copy_(_distinct(self._values[n]))
+        return self._outputs(self._values)
 
-    def _run(self, part: Part, values: Values) -> None:
-        if not part.in_graph:
-            fixed = {n: values[n] for n in part.made if n in values}
-            part.run(values)
-            for n in part.made:  # later graphs read these at the address that they had the first time
-                values[n] = fixed[n].copy_(values[n]) if n in fixed else _own_copy(values[n], self._origins[n])
-            return
-        if part.launch is None and self._warm and self.failure is None:
-            try:
-                part.launch = self._device.capture(partial(part.run, values))
-            except Exception as error:
-                self.failure = str(error).strip().partition("\n")[0][:200]
-        if part.launch is None:
-            self._device.run(partial(part.run, values))
+    def _copy_in(self, given: Values) -> None:
+        if sources := given | self._fresh:
+            pairs = [self._values[n] for n in sources], list(sources.values())
+            foreach_copy_(*([list(map(_distinct, side)) for side in pairs] if self._expanded else pairs))
+
+    def _first_replay(self, given: Values) -> tuple[list[Any], list[Tensor]]:
+        """Runs the step as operators. Beside them it makes the graphs, on copies of the inputs, and checks them."""
+        if sum(part.in_graph for part in self._parts) > _MOST_GRAPHS:
+            outside = next(part.nodes[0] for part in self._parts if not part.in_graph)
+            self._fall_back(f"the step needs the host too often, first for {outside.name}{outside.where}", forked=False)
+            return self(given)
+        values = self._constants | {n: literal.clone() for n, literal in self._fresh.items()} | given
+        with torch.inference_mode(False):
+            self._values = self._constants | {n: _empty_like(tensor) for n, tensor in (given | self._fresh).items()}
+        self._expanded = any(0 in tensor.stride() for tensor in given.values())
+        self._copy_in(given)
+        maker, launches = GraphMaker(self._trace, self._device), list[Callable[[], None]]()
+        failure, forked = None, False
+        for part in self._parts:
+            operators = codegen.in_order(self._trace, part.nodes, part.kept)
+            if failure is not None:
+                operators(values)
+            elif not part.in_graph:
+                operators(values)
+                self._take_over(part, values)
+                launches.append(partial(_run_between_graphs, operators, part.kept, self._values))
+            else:
+                placed = schedule(part.nodes, self._trace.buffers, self._workspaces())
+                placed = placed if self._may_fork else on_one_stream(part.nodes)
+                check = GraphCheck(self._trace, part, values, self._device)
+                try:
+                    with devices.made_current(self._device):
+                        capture = partial(maker.capture, part.nodes, placed, part.kept, self._values)
+                        launches.append(check.verify(capture, self._values))
+                except Exception as error:
+                    failure, forked = (
+                        fallbacks.first_line(error.__context__ or error),
+                        any(one.stream for one in placed),
+                    )
+                del check
+        results = self._outputs(values)
+        if failure is None:
+            self._launches = launches
         else:
-            part.launch()
+            self._fall_back(failure, forked)
+        del values, launches
+        torch.cuda.empty_cache()
+        return results
+
+    def _workspaces(self) -> int:
+        return _EAGER_WORKSPACES + int(torch.cuda.memory_reserved(self._device) * _WORKSPACE_SHARE / _WORKSPACE_BYTES)
+
+    def _take_over(self, part: Part, values: Values) -> None:
+        """Give the graphs what a part between them has made or edited in `values`."""
+        edited = {buffer for node in part.nodes for buffer in node.writes} & self._values.keys()
+        with torch.inference_mode(False):
+            self._values |= {n: _empty_like(values[n], self._trace.buffers[n].origin) for n in part.kept}
+        for n in (*edited, *part.kept):
+            _distinct(self._values[n]).copy_(_distinct(values[n]))
+
+    def _fall_back(self, cause: str, forked: bool) -> None:
+        self._values, self._may_fork = {}, False
+        if forked:
+            self.fallback = f"it is replayed on one stream, because its CUDA graph on several failed: {cause}"
+        else:
+            self.fallback = f"its operators are replayed one by one, without a CUDA graph: {cause}"
+            self._operators = OperatorReplay(self._trace, self._all_nodes)
 
 
-def _own_copy(tensor: Tensor, origin: Origin) -> Tensor:
-    """A host call's result may be memory that its maker reuses."""
-    if origin is not Origin.CALL:
+def _run_between_graphs(operators: Function, kept: Sequence[int], values: Values) -> None:
+    """Later graphs read the results at the addresses that they had the first time."""
+    fixed = {n: values[n] for n in kept}
+    operators(values)
+    for n, tensor in fixed.items():
+        _distinct(tensor).copy_(_distinct(values[n]))
+    values |= fixed
+
+
+def _empty_like(tensor: Tensor, origin: Origin = Origin.ARGUMENT) -> Tensor:
+    """With the same strides. Views of an operator's result are known by their offsets, so it keeps its offset too."""
+    offset = int(tensor.storage_offset()) if origin is Origin.OPERATOR else 0
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return tensor.new_empty(offset + extent).as_strided(tensor.shape, tensor.stride(), offset)
+
+
+def _distinct(tensor: Tensor) -> Tensor:
+    """An expanded tensor without its repeats. Torch refuses to copy into one."""
+    if 0 not in tensor.stride():
         return tensor
-    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    """An expanded tensor cannot be copied into a tensor with its strides."""
-    return all(stride or size == 1 for size, stride in zip(tensor.shape, tensor.stride()))
-
-
-def _fits_a_graph(device: torch.device, node: TraceNode) -> bool:
-    views = list(views_in((node.args, node.kwargs, node.result)))
-    own_generator = any(isinstance(value, torch.Generator) for value in (*node.args, *node.kwargs.values()))
-    there = all(view.device == device for view in views)
-    return there and not (node.kind is NodeKind.HOST or node.waits or own_generator)
-
-
-def _on_streams(trace: Trace, nodes: Sequence[TraceNode], keep: Collection[int], device: CudaDevice) -> Function:
-    writer, placed = Writer(trace.buffers, keep), schedule(nodes, trace.buffers)
-    switch_to, mark, wait, record = map(writer.constant, (device.switch_to, device.mark, device.wait, device.keep))
-    branches = sorted({stream for stream, _ in placed} - {0})
-    awaited = {earlier for _, waits in placed for earlier in waits}
-    writer.lines += [f"start = {mark}(0)", *(f"{wait}({stream}, start)" for stream in branches)]
-    used_on: dict[int, set[int]] = {}  # by buffer that is made here: the streams that the allocator knows to use it
-    current = 0
-    for n, (node, (stream, waits), finished) in enumerate(zip(nodes, placed, codegen.last_uses(nodes))):
-        if stream != current:
-            writer.lines.append(f"{switch_to}({stream})")
-            current = stream
-        writer.lines += [f"{wait}({stream}, mark{earlier})" for earlier in waits]
-        for buffer in node.reads:
-            if stream not in used_on.get(buffer, {stream}):
-                used_on[buffer].add(stream)
-                writer.lines.append(f"{record}({writer.held(buffer)}, {stream})")
-        writer.call(node)
-        used_on |= {view.buffer: {stream} for view in views_in(node.result)}
-        if n in awaited:
-            writer.lines.append(f"mark{n} = {mark}({stream})")
-        for buffer in finished:
-            writer.release(buffer)
-    body = writer.function()
-
-    def run(values: Values) -> None:
-        try:
-            body(values)
-        finally:  # also after a failure, or the capture could not be ended
-            device.switch_to(0)
-            for stream in branches:
-                device.wait(0, device.mark(stream))
-
-    return run
+    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]

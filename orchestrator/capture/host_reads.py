@@ -46,6 +46,8 @@ def objection(operator: Any, schema: Schema, args: Any, kwargs: dict[str, Any]) 
     name = schema.name
     if schema.namespace.lstrip("_").startswith("c10d"):
         return f"communicates with other processes ({name})"
+    if name == "set_" and not args[0].numel() and len(args) > 1:  # a way to make a view, which cuDNN's layers use
+        return None
     if name in _RESIZING:
         return f"gives a tensor another size or storage ({name})"
     if torch.Tag.data_dependent_output in operator.tags:

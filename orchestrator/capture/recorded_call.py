@@ -3,7 +3,6 @@
 import copy
 import pickle
 import random
-import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -15,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor, optim
 
-from orchestrator import trees
-from orchestrator.capture import graphs, replay
+from orchestrator import fallbacks, trees
+from orchestrator.capture import graphs, parts, replay
 from orchestrator.capture.codegen import Values
 from orchestrator.capture.faults import Faults
 from orchestrator.capture.gradients import LeafGradients
@@ -57,6 +56,7 @@ class RecordedCall:
         self._edited: list[int] = []  # the arguments that the call edits in place
         self.agreements = 0  # earlier calls in a row that ran the same operators
         self.replays = self.next_check = 0
+        self.fallback: str | None = None
 
     def twin(self) -> "RecordedCall":
         """For recording the function once more, right after the guards have passed."""
@@ -152,12 +152,11 @@ class RecordedCall:
         nodes = replay.live_nodes(self.trace, before_host)
         self.operators = len(nodes)
         with torch.inference_mode(False):
-            device = graphs.device_for(nodes)
+            device = parts.main_gpu(nodes)
             if device is None:
                 self._backend = replay.OperatorReplay(self.trace, nodes)
             else:
                 self._backend = graphs.GraphReplay(self.trace, nodes, device)
-        self._warned = False
 
     def replay(self, tensors: Sequence[Tensor], autocasting: bool) -> Any:
         """Call right after `objection` has found none."""
@@ -182,9 +181,9 @@ class RecordedCall:
         for callback in self._after:
             callback()
         self.replays += 1
-        if not self._warned and (failure := getattr(self._backend, "failure", None)):
-            self._warned = True
-            warnings.warn(f"orc.capture replays operators one by one, without a CUDA graph: {failure}", stacklevel=3)
+        if self._backend.fallback is not self.fallback:
+            self.fallback = self._backend.fallback
+            fallbacks.report(f"A step under orc.capture is slower than it could be: {self.fallback}.")
         return trees.unflatten(leaves, self.trace.result_spec)
 
 

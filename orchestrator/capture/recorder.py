@@ -1,6 +1,5 @@
 """Recording the operators of one real call. The call computes as it always does, whatever is found."""
 
-import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,6 +13,7 @@ from orchestrator.capture.faults import Faults
 from orchestrator.capture.sparsity import Sparsity
 from orchestrator.capture.trace import Buffer, NodeKind, Origin, Trace, TraceNode, View, views_in
 from orchestrator.compat.autograd import backward_id, graph_nodes, spending_node
+from orchestrator.compat.cuda import run_watching_for_waits
 from orchestrator.compat.dispatch import DispatchMode, Schema, direct, schema_of
 from orchestrator.compat.tensors import is_symbolic_zero, without_interception
 
@@ -138,7 +138,7 @@ class Recorder(DispatchMode, recording.Listener):
             literal.value = args[0].data if shares_memory else args[0].clone()
             literal.address, literal.size = literal.value.data_ptr(), literal.value.nbytes * shares_memory
             return None
-        if torch.Tag.inplace_view in func.tags:
+        if torch.Tag.inplace_view in func.tags or schema.name == "set_":
             return None
         seeded = torch.Tag.nondeterministic_seeded in func.tags
         if seeded:
@@ -147,8 +147,12 @@ class Recorder(DispatchMode, recording.Listener):
                 self._note_draw(generator)
         own_args, own_kwargs = self._views(args), self._views(kwargs)
         named = dict(zip(schema.arguments, own_args)) | own_kwargs
-        # These two update running statistics without saying so in their signatures.
-        written = schema.written | ({"running_mean", "running_var"} if named.get("training") is True else set())
+        # BatchNorm's statistics and the state of cuDNN's dropout are edited, although no signature says so.
+        written = (
+            schema.written
+            | {"dropout_state"}
+            | ({"running_mean", "running_var"} if named.get("training") is True else set())
+        )
         reads = {view.buffer for view in views_in(named)} - {-1}
         writes = {view.buffer for name in written & named.keys() for view in views_in(named[name])} - {-1}
         node = TraceNode(NodeKind.OPERATOR, schema.name, direct(func), own_args, own_kwargs, None, reads, writes, "")
@@ -281,15 +285,8 @@ def _random_state() -> list[Tensor]:
 
 def _watching_for_waits(node: TraceNode, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Run the operator. One that waits for the GPU inside would end a CUDA capture, so it is kept out of the graph."""
-    if not any(view.device.type == "cuda" for view in views_in(node.args)):
+    targets = [view.device for view in views_in(node.args)] + [kwargs.get("device")]
+    if not any(device is not None and device.type == "cuda" for device in targets):
         return func(*args, **kwargs)
-    before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            result = func(*args, **kwargs)
-        finally:
-            torch.cuda.set_sync_debug_mode(before)
-    node.waits = any("called a synchronizing" in str(warning.message) for warning in caught)
+    result, node.waits = run_watching_for_waits(lambda: func(*args, **kwargs))
     return result

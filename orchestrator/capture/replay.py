@@ -16,6 +16,8 @@ _TRIMMED_BYTES, _HEAP_BYTES = 64 << 20, range(1 << 20, 32 << 20)
 
 
 class ReplayBackend(Protocol):
+    fallback: str | None  # why it is slower than it should be here, if it is
+
     def __call__(self, given: Values) -> tuple[list[Any], list[Tensor]]:
         """From the arguments and the gradients that it reads, the results' leaves and the new gradients."""
 
@@ -54,6 +56,8 @@ def _topmost(trace: Trace, nodes: Sequence[TraceNode]) -> set[int]:
 
 
 class OperatorReplay:
+    fallback: str | None = None
+
     def __init__(self, trace: Trace, nodes: Sequence[TraceNode]) -> None:
         keep = {view.buffer for view in views_in((trace.results, trace.gradients))}
         self._topmost, self._held = _topmost(trace, nodes), list[Tensor]()

@@ -38,10 +38,13 @@ _COMMANDS = {
         "compare", "Train under several placements, and rank them.", "compare.placements=[local,fractional]"
     ),
     "plan": _Command("train", "Print where a job would run, and why, without training.", "+placement=fractional"),
+    "doctor": _Command("doctor", "Check what works on this machine: kernels, graphs, Ray and transports.", ""),
 }
 
 
 def _parser(command: str) -> argparse.ArgumentParser:
+    if command == "doctor":
+        return argparse.ArgumentParser("orchestrator doctor", description=_COMMANDS[command].summary)
     parts = [usage.options(command), *([ranges.HELP] if command == "search" else [])]
     parser = argparse.ArgumentParser(
         f"orchestrator {command}",
@@ -55,7 +58,7 @@ def _parser(command: str) -> argparse.ArgumentParser:
     return parser
 
 
-def _job(command: str) -> Callable[[Any], Any]:
+def _job(command: str) -> Callable[..., Any]:
     """Imported only once the options are known to be good, because that takes seconds."""
     with collector.paused():
         job = getattr(import_module(f"orchestrator.jobs.{_COMMANDS[command].module}"), command)
@@ -111,7 +114,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     given = _parser(command).parse_intermixed_args(rest)
     try:
         with Signals():  # also during imports, and between the runs of a sweep
-            _run(command, given.overrides, given.multirun, given.config_dir)
+            if command == "doctor":
+                _job(command)()
+            else:
+                _run(command, given.overrides, given.multirun, given.config_dir)
     except OrchestratorError as error:
         code = getattr(error, "exit_code", 1)
         print(f"{'Error: ' * (code == 1)}{error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)

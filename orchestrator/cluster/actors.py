@@ -54,6 +54,7 @@ class Workers:
 
     handles: list[Any]
     on_fallback: Callable[[Any, str], None]  # of the plan as it now is, and a message
+    transport: str | None = None  # to use wherever it suits, in place of the fastest
 
     def __len__(self) -> int:
         return len(self.handles)

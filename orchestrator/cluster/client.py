@@ -60,6 +60,10 @@ class WorkerClient:
         """Each worker's `hardware.usage`."""
         return self.run(WorkerServer.usage)
 
+    def fallbacks(self) -> list[str]:
+        """Those that the workers have taken."""
+        return [f"Worker {n}: {text}" for n, own in enumerate(self.run(WorkerServer.fallbacks)) for text in own]
+
     def random_states(self) -> list[dict[str, Any]]:
         return self.run(WorkerServer.random_state)
 

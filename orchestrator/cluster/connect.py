@@ -29,7 +29,7 @@ def connected(workers: Workers, plan: Plan, timeout: float, device: torch.device
         links, fallbacks = [], []
         for n, worker in enumerate(workers.handles):
             try:
-                link, failures = _link(worker, n, plan, timeout, device, stack)
+                link, failures = _link(worker, n, plan, timeout, device, workers.transport, stack)
             except (OSError, control.Closed) as error:
                 raise ActorLost(f"Could not connect to worker {n}: {str(error) or 'it is gone'}.") from error
             links.append(link)
@@ -42,10 +42,11 @@ def connected(workers: Workers, plan: Plan, timeout: float, device: torch.device
 
 
 def _link(
-    worker: Any, n: int, plan: Plan, timeout: float, device: torch.device, stack: ExitStack
+    worker: Any, n: int, plan: Plan, timeout: float, device: torch.device, preferred: str | None, stack: ExitStack
 ) -> tuple[Link, list[str]]:
     address, location = answer(worker.listen.remote(own_node()), SETUP_SECONDS, f"Worker {n}")
     names = negotiation.candidates(negotiation.Location(own_node(), hardware.gpu_uuid(device)), location)
+    names = [preferred] if preferred in names else names
     worker.serve.options(name=f"serve {plan.hosted(n)}").remote(names, SETUP_SECONDS, timeout)
     channel = stack.enter_context(closing(control.connect(address, timeout)))
     end = End(True, device, ray.util.get_node_ip_address(), timeout)

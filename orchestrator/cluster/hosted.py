@@ -36,11 +36,11 @@ class HostedMembers(Ensemble):
 
     transient = (*Ensemble.transient, "_engine", "_attributes")  # type: ignore[assignment]
 
-    def __init__(self, members: dict[int, nn.Module], execution: str, cuda_graphs: bool) -> None:
-        super().__init__(members.values(), execution=execution, cuda_graphs=cuda_graphs)
+    def __init__(self, members: dict[int, nn.Module], execution: str) -> None:
+        super().__init__(members.values(), execution=execution)
         self.numbers = list(members)
         self._attributes = {i: [vars(module) for module in member.modules()] for i, member in members.items()}
-        self._engine = LocalExecution(execution, cuda_graphs=cuda_graphs, numbers=self.numbers)
+        self._engine = LocalExecution(execution, numbers=self.numbers)
 
     def engine(self) -> LocalExecution:
         return self._engine

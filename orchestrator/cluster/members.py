@@ -52,7 +52,7 @@ class RemoteMembers(RemoteOptimizers):
 
     def _load(self) -> None:
         for name, placed in self.placed.items():
-            options = placed.container.execution, placed.container.cuda_graphs, placed.replica
+            options = placed.container.execution, placed.replica
             requests = {}
             for worker, held in placed.hosts.items():
                 try:

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from orchestrator import trees
+from orchestrator import fallbacks, trees
 from orchestrator.capture.faults import Faults
 from orchestrator.capture.recorder import Recorder
 from orchestrator.cluster import torch_settings
@@ -54,9 +54,9 @@ class WorkerServer:
         self._replicas: list[Tensor] = []
         self._watch: Recorder | None = None
 
-    def load(self, name: str, packed: bytes, execution: str, cuda_graphs: bool, replica: bool) -> None:
+    def load(self, name: str, packed: bytes, execution: str, replica: bool) -> None:
         members = {i: member.to(self.device) for i, member in unpack(packed, self.device).items()}
-        self.hosted[name], self.calls = HostedMembers(members, execution, cuda_graphs), {}
+        self.hosted[name], self.calls = HostedMembers(members, execution), {}
         self._parameters = {key: p for key, p in self._parameters.items() if key[0] != name}
         self._parameters |= {(name, i, n): p for i, member in members.items() for n, p in member.named_parameters()}
         self._replicas += list(members[0].parameters()) if replica else []
@@ -222,6 +222,9 @@ class WorkerServer:
 
     def usage(self) -> dict[str, Any]:
         return hardware.usage(self.device)
+
+    def fallbacks(self) -> list[str]:
+        return fallbacks.taken()
 
     def trace(self, on: bool) -> list[TraceSpan]:
         """Start or stop noting what is done, and return the notes so far."""

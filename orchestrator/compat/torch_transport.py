@@ -29,12 +29,17 @@ def nccl_pair(store: Any, rank: int, timeout: float) -> Any:
     return nccl(store, rank, 2, options)
 
 
-def export_cuda_tensor(tensor: Tensor) -> tuple[Any, ...]:
-    """What `torch.multiprocessing` would send of a CUDA tensor: a handle to its memory."""
-    return reductions.reduce_tensor(tensor)[1]
+def export_cuda_tensor(tensor: Tensor) -> dict[str, Any]:
+    """What `torch.multiprocessing` would send of a CUDA tensor: a handle to its memory.
+
+    The caller keeps the tensor for as long as the other process reads it, so torch's count of that process's
+    references is ended here. One that is still open at exit, as a killed worker's is, crashes torch's clean-up.
+    """
+    arguments = inspect.signature(reductions.rebuild_cuda_tensor).bind(*reductions.reduce_tensor(tensor)[1]).arguments
+    torch.UntypedStorage._release_ipc_counter_cuda(arguments["ref_counter_handle"], arguments["ref_counter_offset"])
+    return arguments | {"ref_counter_handle": b"/no-such-counter"}
 
 
-def import_cuda_tensor(exported: tuple[Any, ...], device: torch.device) -> Tensor:
+def import_cuda_tensor(exported: dict[str, Any], device: torch.device) -> Tensor:
     """The handle has the GPU's number in the process that made it, and here the same GPU may have another."""
-    arguments = inspect.signature(reductions.rebuild_cuda_tensor).bind(*exported).arguments
-    return reductions.rebuild_cuda_tensor(**arguments | {"storage_device": device.index})
+    return reductions.rebuild_cuda_tensor(**exported | {"storage_device": device.index})

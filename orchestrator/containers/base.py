@@ -27,11 +27,11 @@ class Container(nn.Module, Holder):
     """A module that holds members."""
 
     execution: str
-    cuda_graphs = False
+    cuda_graphs = False  # like execution="streams", it only makes `explain` point to orc.capture
     has_optimizer = False  # whether orc.optimizer was made for it
     # Caches and connections: never copied or pickled.
     transient = ("_local", "_slices", "_turn", "remote", "site", "has_optimizer")
-    _local: tuple[tuple[str, bool], LocalExecution] | None = None
+    _local: tuple[str, LocalExecution] | None = None
     remote: Any = None
     site: Site | None = None
 
@@ -41,10 +41,9 @@ class Container(nn.Module, Holder):
     def engine(self) -> Execution:
         if self.remote is not None:
             return self.remote
-        options = self.execution, self.cuda_graphs
-        if self._local is None or self._local[0] != options:
+        if self._local is None or self._local[0] != self.execution:
             one_of("execution", self.execution, EXECUTIONS)
-            self._local = options, LocalExecution(self.execution, cuda_graphs=self.cuda_graphs)
+            self._local = self.execution, LocalExecution(self.execution)
         return self._local[1]
 
     def stacks(self) -> list[Stack]:
@@ -131,13 +130,13 @@ class MemberList(Container, nn.ModuleList):
             return children(self)[self._name(index)]
         part = self._with(self.items()[index])
         # Slices are made anew for each call, so the engine, with its checks, is kept for them here.
-        key = tuple(map(id, part)), self.execution, self.cuda_graphs
+        key = tuple(map(id, part)), self.execution
         known = vars(self).setdefault("_slices", {})
         if key not in known:
             if len(known) >= _REMEMBERED_SLICES:
                 del known[next(iter(known))]
-            known[key] = LocalExecution(self.execution, cuda_graphs=self.cuda_graphs, guest=True)
-        part._local = key[1:], known[key]
+            known[key] = LocalExecution(self.execution, guest=True)
+        part._local = self.execution, known[key]
         vars(part)["_turn"] = vars(self).setdefault("_turn", RLock())
         return part
 

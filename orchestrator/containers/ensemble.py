@@ -92,8 +92,8 @@ class Ensemble(Merging):
     Args:
         members: M modules, as a list or a dict.
         merge: "stack" or "cat" along `merge_dim`, "mean", "sum" or "list". Tuples and dicts merge leaf by leaf.
-        execution: "auto", "fused", "loop" or "streams".
-        cuda_graphs: record the members' forward and backward. `orc.capture` records the whole step instead.
+        execution: "auto", "fused" or "loop". "streams" is the same as "auto".
+        cuda_graphs: has no effect. `orc.capture` puts the whole step in a CUDA graph, on several streams.
 
     Shapes:
         If a member returns B x D, the default merge gives M x B x D.

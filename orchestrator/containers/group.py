@@ -34,16 +34,14 @@ _MAX_KINDS = 64
 
 
 class Group:
-    def __init__(
-        self, members: Sequence[int], signatures: Sequence[ModuleSignature], stack: Stack, cuda_graphs: bool
-    ) -> None:
+    def __init__(self, members: Sequence[int], signatures: Sequence[ModuleSignature], stack: Stack) -> None:
         self.members, self.signatures, self.stack = list(members), signatures, stack
         self.template = template = signatures[0]
         rows = [stack.row_of[id(s.tensors[0])] if s.tensors else n for n, s in enumerate(signatures)]
         # The members' rows of the stack; None if they are all its rows, in order.
         self.stack_rows = None if rows == list(range(stack.weights.size)) else np.array(rows)
         self._rates = _rates(signatures, rows, stack.weights.size)
-        self.kernels = Kernels(GroupContext(template, stack, self._rates, cuda_graphs))
+        self.kernels = Kernels(GroupContext(template, stack, self._rates))
         self._watch = PythonWatch([template])
         self._stock = chains.is_stock(template)
         with with_rates(template, self._rates):

@@ -30,7 +30,6 @@ _PINNED = (
 
 @dataclass(frozen=True)
 class Options:
-    cuda_graphs: bool = False
     forced: bool = False  # fuse even where the loop is faster
     lone: bool = False  # may one member be a group?
     guest: bool = False  # a slice, which gives up its members to any other container
@@ -121,7 +120,7 @@ class Grouping:
                 stack = Stack(parts)
             if stack.owner() is None and not self._options.guest:
                 stack.claim(owner)
-            self.groups.append(Group(own, parts, stack, self._options.cuda_graphs))
+            self.groups.append(Group(own, parts, stack))
 
     def _why_alone(self, i: int, alike: list[int]) -> str:
         if len(alike) > 1:

@@ -20,7 +20,6 @@ from orchestrator.containers.execution import Piece, Unit
 from orchestrator.containers.group import LOOP_RAISES, Group
 from orchestrator.containers.grouping import Grouping, Groupings, Options
 from orchestrator.containers.rows import in_sorted_order, rows_of
-from orchestrator.containers.streams import StreamPool, Streams
 from orchestrator.errors import FusionError, spans
 
 _FEWEST_ALIKE = 4  # routed members with the same number of rows, below which vmap costs more than it saves
@@ -38,15 +37,12 @@ class FusedCall:
 
 
 class LocalExecution:
-    def __init__(
-        self, mode: str, *, cuda_graphs: bool = False, numbers: Sequence[int] | None = None, guest: bool = False
-    ) -> None:
+    def __init__(self, mode: str, *, numbers: Sequence[int] | None = None, guest: bool = False) -> None:
         """`numbers`, on a worker, are the members' indices in the whole container. A `guest` runs a slice."""
         self.mode, self._numbers = mode, numbers
-        options = Options(cuda_graphs, forced=mode == "fused", lone=numbers is not None, guest=guest)
+        options = Options(forced=mode == "fused", lone=numbers is not None, guest=guest)
         self.groupings = Groupings(options, trusted=numbers is not None)
         self.strict = mode == "fused"  # is a member that cannot fuse an error?
-        self._pool: StreamPool | None = None
         self._editor: int | None = None
         self._fused: list[tuple[Sequence[int], str]] = []
         self._looped: dict[int, str] = {}
@@ -123,13 +119,6 @@ class LocalExecution:
                 reason = policy.against_size(group.template, len(job.members), group.largest_activation(job.call))
         return reason or group.objection(job.call, job.rows, job.chain)
 
-    def _run(self, tasks: Sequence[Callable[[], Any]], inputs: Any) -> list[Any]:
-        if self.mode != "streams" or recording.capturing():  # a recording finds what can run side by side by itself
-            return [task() for task in tasks]
-        if self._pool is None:
-            self._pool = StreamPool(Streams(next((t.device for t in trees.tensors(inputs)), torch.device("cpu"))))
-        return self._pool.run(tasks, inputs)
-
     def each(self, members: Sequence[nn.Module], call: Call, separately: bool) -> list[Piece]:
         grouping = self._begin(members)
         jobs = [job for group in (grouping.groups if grouping else ()) for job in self._jobs(group, call)]
@@ -166,12 +155,12 @@ class LocalExecution:
                 self._editor = i if [*map(version, watched)] != versions else self._editor
                 return piece
 
-            pieces = [piece for piece in self._run([partial(in_order, i) for i in sorted(self._looped)], call) if piece]
+            pieces = [piece for piece in map(in_order, sorted(self._looped)) if piece]
             if watched and self._editor is not None:
                 earlier = Call(call.args if call.split else before[0], before[1], call.split)
                 left = sorted(set(range(len(members))) - {piece.members[0] for piece in pieces})
                 return pieces + [alone(i, earlier if i < self._editor else call) for i in left]
-        return pieces + [piece for some in self._run([partial(fused, job) for job in jobs], call) for piece in some]
+        return pieces + [piece for job in jobs for piece in fused(job)]
 
     def _jobs(self, group: Group, call: Call) -> list[FusedCall]:
         if not call.split or all(isinstance(a, Tensor) and a.shape[0] == len(group.members) for a in call.args):
@@ -228,7 +217,7 @@ class LocalExecution:
             for i, *mine in zip(looped, *(x.split(sizes) for x in rows_of(rows, counts, np.array(looped)))):
                 runs.append(partial(reference.call_on_rows, members[i], self._number(i), [x.clone() for x in mine]))
             served.append(np.array(looped))
-        outputs = self._run(runs, rows)
+        outputs = [run() for run in runs]
         output = outputs[0] if len(outputs) == 1 else trees.combine(torch.cat, outputs)
         order = np.concatenate(served)
         return output if (np.diff(order) > 0).all() else in_sorted_order(output, order, counts)

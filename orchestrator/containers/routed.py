@@ -23,7 +23,7 @@ class Routed(MemberList):
     Args:
         members: M modules, as a list or a dict. Labels number them in order.
         overlap: how several labels on one row combine: "sum", "mean" or "last".
-        execution: "auto", "fused", "loop" or "streams".
+        execution: "auto", "fused" or "loop". "streams" is the same as "auto".
 
     Shapes:
         `x` and each of `more` are B x ..., and so is the output. `labels` are B integers in [0, M), or B x M weights,

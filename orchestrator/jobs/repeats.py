@@ -20,8 +20,8 @@ def folders(config: Config, path: Path) -> list[Path]:
 
 def summary(kind: str, results: list[dict[str, Any]]) -> dict[str, Any]:
     """Means and standard errors over the splits."""
-    shared = ("format", "placement", "device", "workers", "mlflow_run_id", "recorded", "selected_by")
-    made: dict[str, Any] = {key: results[-1][key] for key in shared}
+    shared = ("format", "placement", "device", "workers", "mlflow_run_id", "recorded", "fallbacks", "selected_by")
+    made: dict[str, Any] = {key: results[-1][key] for key in shared if key in results[-1]}
     made["steps"] = sum(result["steps"] for result in results)
     made["samples_per_second"] = statistics.fmean(result["samples_per_second"] for result in results)
     made["train_loss"] = [statistics.fmean(epoch) for epoch in zip(*(result["train_loss"] for result in results))]

@@ -7,13 +7,12 @@ from orchestrator.analysis.chain import Chain
 from orchestrator.call import Call
 from orchestrator.kernels.bmm import BmmKernel
 from orchestrator.kernels.c_kernel import CKernel
-from orchestrator.kernels.graphs import GraphKernel
 from orchestrator.kernels.interface import GroupContext, Kernel, Layout
 from orchestrator.kernels.products import AutogradKernel
 from orchestrator.kernels.triton_kernel import TritonKernel
 from orchestrator.kernels.vmap import VmapKernel
 
-KERNELS: list[type[Kernel]] = [GraphKernel, TritonKernel, CKernel, BmmKernel, AutogradKernel, VmapKernel]
+KERNELS: list[type[Kernel]] = [TritonKernel, CKernel, BmmKernel, AutogradKernel, VmapKernel]
 _MOST_CHAINS = 64
 
 

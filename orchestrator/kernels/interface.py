@@ -22,7 +22,6 @@ class GroupContext:
     template: ModuleSignature  # the member whose Python stands for all
     stack: Stack
     rates: dict[int, Rates]  # for the dropout layers whose rate differs between members
-    cuda_graphs: bool = False
     second_order_calls: int = 0  # how many more forwards are expected to be differentiated twice
 
 

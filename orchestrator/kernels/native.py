@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from orchestrator import fallbacks
 from orchestrator.errors import StorageError
 from orchestrator.files import whole_file
 
@@ -79,7 +80,10 @@ def kernel(dtype: torch.dtype) -> Any:
     wide = ["-mavx512f"] if torch.backends.cpu.get_cpu_capability() == "AVX512" else []
     try:
         library = _library([*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS, *wide, f"-DBITS={_BITS[dtype]}"])
-    except (OSError, ValueError, StorageError, subprocess.SubprocessError):
+    except (OSError, ValueError, StorageError, subprocess.SubprocessError) as error:
+        if os.environ.get("CC") != "false":  # which turns the kernel off on purpose
+            cause = fallbacks.first_line(error)
+            fallbacks.report(f"Torch's operators run in place of the C kernel, which could not be built: {cause}.")
         return None
     library.adam.argtypes, library.adam.restype = (c_void_p, c_int, c_void_p, c_void_p), None
     rows = c_void_p, c_int64, c_int64

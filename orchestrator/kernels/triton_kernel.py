@@ -1,8 +1,6 @@
 """The kernel for float32 chains on a GPU: one Triton launch for each product, on exactly each member's rows."""
 
 import os
-import warnings
-from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from importlib import import_module
 from typing import Any, Self
@@ -10,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from orchestrator import recording
+from orchestrator import devices, fallbacks, recording
 from orchestrator.analysis.chain import Chain, Dropout
 from orchestrator.call import Call
 from orchestrator.compat.dispatch import matmul_allows_tf32
@@ -24,26 +22,57 @@ from orchestrator.storage.parameters import FlatParameters
 _MOST_WEIGHTS, _MOST_ROWS = 1 << 15, 256
 # One program sums all of a member's rows for the weights' gradient, which is slow and rounds badly past this.
 _MOST_ROUTED_ROWS = 1 << 15
-_TILE_ROWS = 16
+_TILE_ROWS, _ADAM_TILE = 16, 1024
+_SLACK = 0.05
 _PROGRAMS = 4096  # enough to fill any GPU
 
 
 @cache
 def programs(device: torch.device) -> Any:
     """The module of Triton programs, if they can run on this device. On the CPU that takes Triton's interpreter."""
-    if device.type == "cuda":
-        usable = torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 0)
-    else:
-        usable = device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
+    if device.type != "cuda" and not (device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"):
+        return None
     try:
-        return import_module("orchestrator.kernels.triton_programs") if usable else None
-    except ImportError:
+        if device.type == "cuda" and (torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0)):
+            raise ImportError("they need an NVIDIA GPU of sm_80 or later")
+        return import_module("orchestrator.kernels.triton_programs")
+    except ImportError as error:
+        _report("kernels", device, error)
         return None
 
 
-def launching_on(device: torch.device) -> AbstractContextManager[Any]:
-    """Triton launches on the current device, whatever the tensors'."""
-    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+def _report(what: str, device: torch.device, error: Exception) -> None:
+    fallbacks.report(f"Torch's operators run in place of the Triton {what} on {device}: {fallbacks.first_line(error)}.")
+
+
+def adam(
+    weights: Tensor, grad: Tensor, first: Tensor, second: Tensor, table: Tensor, steps: Tensor, active: Any, flags: Any
+) -> None:
+    """One step of Adam on N x P weights. See the program for the arguments."""
+    rows, width = weights.shape
+    sizes = width, weights.stride(0), steps.stride(0)
+    with devices.made_current(weights.device):
+        program = programs(weights.device).adam[-(-width // _ADAM_TILE), rows]
+        program(weights, grad, first, second, table, steps, active, *sizes, *flags, _ADAM_TILE)
+
+
+@cache
+def adam_works(device: torch.device) -> bool:
+    """Triton needs a C compiler and a driver that suits it. So a first step is tried, and compared with its formula."""
+    if programs(device) is None:
+        return False
+    rate, beta1, beta2, slope = 0.5, 0.9, 0.999, 2.0
+    state = torch.zeros(3, 1, 16, dtype=torch.float32, device=device)  # the weights and the two moments
+    table = torch.tensor([[rate, beta1, beta2, 1e-8, 0.0]], dtype=torch.float64, device=device)
+    grad, expected = torch.full_like(state[0], slope), [-rate, (1 - beta1) * slope, (1 - beta2) * slope**2]
+    try:
+        adam(state[0], grad, state[1], state[2], table, torch.ones_like(grad[:, :1]), None, (False, False))
+        if not torch.allclose(state, state.new_tensor(expected).view(3, 1, 1), rtol=1e-4):
+            raise ArithmeticError("its result is not torch's")
+    except Exception as error:
+        _report("Adam", device, error)
+        return False
+    return True
 
 
 def _tile(size: int) -> int:
@@ -64,7 +93,7 @@ def _product(
     members, k, n = len(weight), x.shape[-1], y.shape[-1]
     rows, n_tiles = x.shape[-2], -(-n // _tile(n))
     row_programs = max(1, min(-(-rows // _TILE_ROWS), max(4, _PROGRAMS // (members * n_tiles))))
-    with launching_on(x.device):
+    with devices.made_current(x.device):
         programs(x.device).product[members, n_tiles, row_programs](
             *(x, weight, bias, y, gate, starts, rows, weight.stride(0), 0 if bias is None else bias.stride(0)),
             *(k, n, transposed, relu, precision, _TILE_ROWS, _tile(k), _tile(n)),
@@ -74,7 +103,7 @@ def _product(
 def _weight_gradient(x: Tensor, grad: Tensor, weight_grad: Any, bias_grad: Any, starts: Any, precision: str) -> None:
     into = bias_grad if weight_grad is None else weight_grad
     k, n = x.shape[-1], grad.shape[-1]
-    with launching_on(x.device):
+    with devices.made_current(x.device):
         programs(x.device).weight_gradient[len(into), -(-n // _tile(n)), -(-k // _tile(k))](
             *(x, grad, weight_grad, bias_grad, starts, x.shape[-2], into.stride(0)),
             *(k, n, precision, 2 * _TILE_ROWS, _tile(k), _tile(n)),
@@ -140,22 +169,30 @@ class TritonKernel(SegmentKernel):
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # Triton needs a C compiler and a driver that suits it
-            cause = str(error).strip().partition("\n")[0][:200]
-            warnings.warn(f"The Triton kernel cannot be used here ({cause}), so torch's own are.", stacklevel=2)
+            _report("kernel", weights.flat.device, error)
             return None
         return cls(members, chain)
 
-    @torch.no_grad()
     def _check(self) -> None:
-        flat, (features, *_) = self.weights.flat, self._input_kind
-        x = torch.linspace(-1, 1, len(flat) * 3 * features, device=flat.device).view(len(flat), 3, features)
-        with torch.autocast(flat.device.type, enabled=False):
-            expected = products.evaluate(self.chain, self.weights.columns, x)
-            y, saved, _ = self.forward(x, Layout(len(flat)), True)
-            self.backward(y, saved, None, Layout(len(flat)), torch.zeros_like(flat), True)
-        slack = 1e-2 * expected.nan_to_num(0, 0, 0).abs().max().item()
-        if not torch.allclose(y, expected, rtol=0, atol=slack, equal_nan=True):
-            raise ArithmeticError("its result is not torch's")
+        """The output and both gradients, against torch's. A ReLU may round to its other side, hence the slack."""
+        size, (features, _, device) = self.weights.size, self._input_kind
+        x = torch.linspace(-1, 1, size * 3 * features, dtype=torch.float32, device=device).view(size, 3, features)
+        flat, own_x = self.weights.flat.data.requires_grad_(), x.clone().requires_grad_()
+        # Saved tensors are kept out of the sight of an enclosing checkpoint.
+        unhooked = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
+        with torch.autocast(device.type, enabled=False), torch.enable_grad(), unhooked:
+            y = products.evaluate(self.chain, self.weights.split(flat) + self.weights.constants, own_x)
+            seed = torch.ones_like(y)
+            expected = y, *torch.autograd.grad(y, (own_x, flat), seed, materialize_grads=True)
+            with torch.no_grad():
+                own_y, saved, _ = self.forward(x, Layout(size), True)
+                flat_grad = torch.zeros_like(flat)
+                found: Any = own_y, self.backward(seed, saved, None, Layout(size), flat_grad, True), flat_grad
+        for ours, torchs in zip(found, expected):
+            finite = torchs.isfinite()  # a member may have diverged
+            error, scale = (torch.where(finite, t.detach(), 0).double().norm() for t in (ours - torchs, torchs))
+            if not error <= _SLACK * scale:
+                raise ArithmeticError("its result is not torch's")
 
     def segment(self, layers: Layers) -> TritonSegment:
         return TritonSegment(layers, self.weights)

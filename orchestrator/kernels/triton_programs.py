@@ -76,16 +76,16 @@ def weight_gradient(  # type: ignore[no-untyped-def]
 
 @triton.jit
 def adam(  # type: ignore[no-untyped-def]
-    weights, grads, first, second, options, steps, active, width, stride, steps_stride,
+    weights, grads, first, second, table, steps, active, width, stride, steps_stride,
     DECOUPLED: tl.constexpr, MAXIMIZE: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
-    """One tile of one row. `options` has lr, beta1, beta2, eps and weight_decay for each row, in float64."""
+    """One tile of one row. `table` has lr, beta1, beta2, eps and weight_decay for each row, in float64."""
     member = tl.program_id(1).to(tl.int64)
     column = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
     at, inside = member * stride + column, column < width
     if active is not None:
         inside = inside & (tl.load(active + member) != 0)
-    own = options + member * 5
+    own = table + member * 5
     lr, beta1, beta2 = tl.load(own), tl.load(own + 1), tl.load(own + 2)
     eps, decay = tl.load(own + 3), tl.load(own + 4)
     # In float32, 1 - 0.999 ** step would lose four digits.

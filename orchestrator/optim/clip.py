@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
-from orchestrator import recording
+from orchestrator import devices, recording
 from orchestrator.compat.modules import children, own_parameters
 from orchestrator.compat.tensors import foreach_mul_, foreach_norm
 from orchestrator.containers.base import MemberList
@@ -52,18 +52,18 @@ class Gradients:
         return True
 
     def squared_norms(self, device: torch.device | None = None) -> Tensor:
-        """In float64, on `device` or else where the gradients are."""
+        """In the widest float of `device`, on that device or else where the gradients are."""
         some = [grad for grad, _, _ in self._stacked] + [grads[0] for grads in self._single.values()]
         device = device or (some[0].device if some else torch.device("cpu"))
-        squares = torch.zeros(self._size, dtype=torch.float64, device=device)
+        squares = torch.zeros(self._size, dtype=devices.widest_float(device), device=device)
         for grad, rows, live in self._stacked:
-            own = torch.linalg.vector_norm(grad, dim=1).double().square()
+            own = torch.linalg.vector_norm(grad, dim=1).to(devices.widest_float(grad.device)).square()
             squares.index_add_(
-                0, memory.index(rows, device), (own if live is None else own.masked_fill(~live, 0)).to(device)
+                0, memory.index(rows, device), (own if live is None else own.masked_fill(~live, 0)).to(squares)
             )
         if self._single:
             grads = [g.coalesce().values() if g.is_sparse else g for own in self._single.values() for g in own]
-            norms = torch.stack([norm.to(device) for norm in foreach_norm(grads)]).double().square()
+            norms = torch.stack([norm.to(device) for norm in foreach_norm(grads)]).to(squares).square()
             totals = [part.sum() for part in norms.split(list(map(len, self._single.values())))]
             squares.index_add_(0, memory.index(tuple(self._single), device), torch.stack(totals))
         return squares
@@ -146,7 +146,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, *, per_member: bool = Fal
     squares, sizes = here.squared_norms(like.device), [*map(len, holders), 1]
     for container, part in zip(holders, squares.split(sizes)):
         if container.site is not None:
-            part += container.site.squared_norms(container).to(part.device)
+            part += container.site.squared_norms(container).to(part)
     norms = squares.sqrt() if per_member else squares.sum().sqrt()
     factors = (max_norm / (norms + 1e-6)).clamp(max=1.0).expand(len(squares))
     here.scale(factors)

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from orchestrator import recording
+from orchestrator import devices, recording
 from orchestrator.optim import formulas
 from orchestrator.optim.formulas import Formula
 from orchestrator.optim.update import Update
@@ -127,7 +127,9 @@ class FlatState:
             start, end = offsets[first], offsets[last]
             state = {name: flat[:, start:end] for name, flat in self._state.items()}
             state |= {name: flat[:, first:last] for name, flat in self._scalars.items() if name != "step"}
-            table = torch.zeros(len(weights), len(self._formula.numbers), dtype=torch.float64, device=weights.device)
+            table = weights.new_zeros(
+                len(weights), len(self._formula.numbers), dtype=devices.widest_float(weights.device)
+            )
             parts = weights[:, start:end], state, self._steps[:, first:last], table
             self._spans.append(Span(first, start, end, Update(self._formula, self._switches, *parts), table))
         if self._numbers is not None:
@@ -141,7 +143,8 @@ class FlatState:
         """`numbers` has a row of options for each group."""
         self._numbers = numbers
         for span in self._spans:
-            span.table.copy_(torch.from_numpy(numbers[self._groups[:, span.first]]), non_blocking=True)
+            own = torch.from_numpy(numbers[self._groups[:, span.first]]).to(span.table.dtype)
+            span.table.copy_(own, non_blocking=True)
 
     def step(self, grad: Tensor, presence: Presence) -> None:
         cells, rows = presence.cells, presence.rows

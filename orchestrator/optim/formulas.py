@@ -80,7 +80,7 @@ def _adam(weights: Tensor, grad: Tensor, state: State, o: Any, t: Tensor) -> Non
 def _nadam(weights: Tensor, grad: Tensor, state: State, o: Any, t: Tensor) -> None:
     grad, first, second = _moments(weights, grad, state, o)
     mu, next_mu = (o.beta1 * (1 - 0.5 * 0.96 ** (n * o.momentum_decay)) for n in (t, t + 1))
-    product = state["mu_product"].mul_(mu.to(state["mu_product"].dtype))[:, :1].double()
+    product = state["mu_product"].mul_(mu.to(state["mu_product"].dtype))[:, :1].to(t.dtype)
     denominator = _plus((second / (1 - o.beta2**t).to(second.dtype)).sqrt_(), o.eps)
     _descend(weights, grad / denominator, o.lr * (1 - mu) / (1 - product))
     _descend(weights, first / denominator, o.lr * next_mu / (1 - product * next_mu))

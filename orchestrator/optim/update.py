@@ -16,7 +16,6 @@ from orchestrator.optim.formulas import Formula
 
 # Low, because rows that a thread's backward has just written are slow for any other thread to read.
 _ELEMENTS_PER_THREAD = 1 << 13
-_TILE = 1024
 _MOST_TRITON_ROWS = 65_535
 
 
@@ -40,7 +39,7 @@ class Update:
             return
         self._flags = switches["decoupled_weight_decay"], switches["maximize"]
         on_triton = weights.dtype == torch.float32 and len(weights) <= _MOST_TRITON_ROWS
-        if on_triton and triton_kernel.programs(weights.device) is not None and _triton_works(weights.device):
+        if on_triton and triton_kernel.adam_works(weights.device):
             self._kernel = self._triton
         elif is_plain_memory(weights) and (library := native.kernel(weights.dtype)) is not None:
             addresses = [t.data_ptr() for t in (weights, state["exp_avg"], state["exp_avg_sq"], table, steps)]
@@ -58,12 +57,12 @@ class Update:
             return
         options = formulas.as_options(self._formula, self._table, self._switches)
         if active is None:
-            self._formula.update(self._weights, grad, self._state, options, self._steps.add_(1)[:, :1].double())
+            self._formula.update(self._weights, grad, self._state, options, self._steps.add_(1)[:, :1].to(self._table))
             return
         # An idle row must keep its bits, whatever its gradient and options would make of it.
         active, real = active.unsqueeze(1), [self._weights, *self._state.values()]
         weights, *state = (tensor.clone() for tensor in real)
-        count = self._steps.add_(active)[:, :1].double()
+        count = self._steps.add_(active)[:, :1].to(self._table)
         self._formula.update(weights, grad, dict(zip(self._state, state)), options, count)
         for tensor, moved in zip(real, (weights, *state)):
             torch.where(active, moved, tensor, out=tensor)
@@ -75,7 +74,7 @@ class Update:
     def _triton(self, grad: Tensor, active: Tensor | None, *_: Any) -> None:
         self._steps.add_(1 if active is None else active.unsqueeze(1))
         moments = self._state["exp_avg"], self._state["exp_avg_sq"]
-        _launch(self._weights, grad, *moments, self._table, self._steps, active, self._flags)
+        triton_kernel.adam(self._weights, grad, *moments, self._table, self._steps, active, self._flags)
 
     def _fused(self, grad: Tensor, active: Tensor | None, *_: Any) -> None:
         """Without a compiler: torch's own kernel, once for each run of rows that step alike."""
@@ -92,29 +91,3 @@ class Update:
                 counts = [self._steps[start, 0]] * len(parts[0])
                 (fused_adamw_ if self._flags[0] else fused_adam_)(*parts, [], counts, **options)
             start = end
-
-
-def _launch(
-    weights: Tensor, grad: Tensor, first: Tensor, second: Tensor, table: Tensor, steps: Tensor, active: Any, flags: Any
-) -> None:
-    rows, width = weights.shape
-    with triton_kernel.launching_on(weights.device):
-        triton_kernel.programs(weights.device).adam[-(-width // _TILE), rows](
-            weights, grad, first, second, table, steps, active, width, weights.stride(0), steps.stride(0), *flags, _TILE
-        )
-
-
-_WORKS: dict[torch.device, bool] = {}
-
-
-def _triton_works(device: torch.device) -> bool:
-    """Triton needs a C compiler and a driver that suits it. A first step of Adam moves a weight by the rate."""
-    if device not in _WORKS:
-        weights, first, second, grad = torch.zeros(4, 1, 16, dtype=torch.float32, device=device)
-        table = torch.tensor([[0.5, 0.9, 0.999, 1e-8, 0.0]], dtype=torch.float64, device=device)
-        try:
-            _launch(weights, grad.fill_(2), first, second, table, torch.ones_like(grad[:, :1]), None, (False, False))
-            _WORKS[device] = bool(((weights + 0.5).abs() < 1e-5).all())
-        except Exception:
-            _WORKS[device] = False
-    return _WORKS[device]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from orchestrator import trees
+from orchestrator import fallbacks, trees
 from orchestrator.cluster.plan import Plan
 from orchestrator.cluster.shares import WorkerShare
 from orchestrator.containers.base import Container, containers
@@ -85,6 +85,11 @@ def explain(model: nn.Module, *example: Any, **kwargs: Any) -> Report:
         advice.append(
             f"A stock optimiser is correct here, but it {cost}, which costs most of the speed-up. Use orc.optimizer."
         )
+    if any(container.cuda_graphs or container.execution == "streams" for container in real.values()):
+        advice.append(
+            'cuda_graphs=True and execution="streams" have no effect. Put the step under orc.capture for both.'
+        )
+    advice += fallbacks.taken() + (site.client.fallbacks() if site else [])
     return Report(entries, site.plan if site else None, tuple(advice))
 
 

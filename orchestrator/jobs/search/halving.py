@@ -31,6 +31,7 @@ class Halving:
 
     def __init__(self, request: Request, folds: Sequence[Data], state: State) -> None:
         self.request, self.folds, self.state = request, folds, state
+        self.fallbacks: set[str] = set()  # of the processes that trained packs
         self._unsaved: set[str] = set()  # that the user has been warned of
         self.rungs = request.search.rungs(request.config.train.epochs)
         self.scorer = Scorer(build.objective(request.config, folds[0].facts))
@@ -102,6 +103,7 @@ class Halving:
         self.state.steps += outcome.steps
         self.state.rows += outcome.rows
         self.state.recorded |= outcome.recorded
+        self.fallbacks.update(outcome.fallbacks)
 
     def rung_progress(self) -> float:
         """The share of the training up to the next rung that is done."""

@@ -8,7 +8,7 @@ effect on the result.
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from orchestrator.containers.ensemble import Ensemble, Split
 from orchestrator.data.rows import Data
 from orchestrator.errors import OrchestratorError
+from orchestrator.fallbacks import taken
 from orchestrator.jobs import build
 from orchestrator.jobs.config import Config
 from orchestrator.jobs.search import members
@@ -57,6 +58,7 @@ class Outcome:
     steps: int  # summed over the members, as are the rows
     rows: int
     recorded: bool
+    fallbacks: list[str] = field(default_factory=taken)  # of the process that trained the pack
 
 
 @dataclass(frozen=True)

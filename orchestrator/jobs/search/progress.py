@@ -122,4 +122,5 @@ class SearchProgress:
             "predicted_step_seconds": None,
             "peak_memory_mb": self._peak_memory_mb,
             "recorded": state.recorded,
+            "fallbacks": sorted(self._halving.fallbacks),
         }

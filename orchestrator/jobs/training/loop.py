@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import optim
 
+from orchestrator import fallbacks
 from orchestrator.data.loader import read_ahead
 from orchestrator.data.rows import Rows
 from orchestrator.files import write_json
@@ -213,4 +214,5 @@ class Loop:
         self._evaluator.stopping.restore_best()
         result = results(self.setup, self.state, self._strategy, self._evaluator)
         save_weights(self.setup.folder / "model.safetensors", self.setup.model.state_dict())
+        result["fallbacks"] = fallbacks.taken() + (self.setup.site.client.fallbacks() if self.setup.site else [])
         return result | self._meter.summary() | {"samples_per_second": self._speed(), "recorded": self._replays.most}
