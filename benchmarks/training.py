@@ -73,9 +73,9 @@ def measure(workload: Workload, makers: dict[str, Any], device: str, rounds: int
 
 def _size_of(step: Any) -> str:
     """A step that is replayed reads no value on the host, except in its host calls."""
-    (recording, *_), *_ = [signature.recordings for signature in step._signatures.values() if signature.recordings]
-    host_calls = sum(node.kind.name == "HOST" for node in recording.trace.nodes)
-    return f"{recording.operators} operators, {host_calls} host calls"
+    (replayer, *_), *_ = [signature.replayers for signature in step._signatures.values() if signature.replayers]
+    host_calls = sum(node.kind.name == "HOST" for node in replayer.recording.trace.nodes)
+    return f"{len(replayer.nodes)} operators, {host_calls} host calls"
 
 
 def matmul_rate(device: str) -> float:

@@ -1,45 +1,64 @@
-"""What code that runs inside `orc.capture` can tell the recorder.
+"""How code outside `capture/` takes part in a recording.
 
-A replay repeats a step's operators and none of its Python. Code whose Python matters says so through these functions.
-Outside a captured function they do nothing, or simply call the function that they are given.
+A replay repeats a step's operators and none of its Python. The user's Python is read while it runs, and what it
+depended on is guarded. This package's own Python is not read, so where it matters it says so through the functions
+here. Outside a recorded call they do nothing, or simply call the function that they are given.
 """
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from orchestrator.compat.dispatch import active_modes, mode_count
 
-Callback = Callable[[], Any]
-Guard = Callable[[], str | None]
+
+class Participant:
+    """State of ours that a recording depends on, or that a replay has to move. Override what you need."""
+
+    def finish(self) -> None:
+        """The recorded call has returned. This may still call `refuse`, `setting_up` or `repeat`."""
+
+    def refresh(self) -> None:
+        """Catch up with the user, as an eager call would when it began. A replay may or may not follow."""
+
+    def check(self) -> str | None:
+        """Why a replay would not be the call, as a clause. It must change nothing."""
+        return None
+
+    def before_replay(self) -> None:
+        """All checks have passed."""
+
+
+P = TypeVar("P", bound=Participant)
 
 
 class Listener(ABC):
-    """The recorder, as the code that it records sees it."""
+    """The recorder, as the code that it records sees it. Each method serves the function of its name below."""
 
-    def __init__(self) -> None:
-        self.paused = False
-        self.notes: dict[Any, Any] = {}  # for each part of the package to remember what it has told this recording
-        self.guards: list[Guard] = []
-        self.before: list[Callback] = []
-        self.after: list[Callback] = []
-        self.at_end: list[Callback] = []  # called once, when the recorded call has returned
-        self.settled = True  # False if this call did set-up, so that the next will differ from it
-        self.refusal: str | None = None
-        self.healthy: Tensor | None = None  # see `validate`
+    paused = False
+    healthy: Tensor | None = None
+    scheduler_has_stepped = False
+
+    @abstractmethod
+    def join(self, key: Hashable, make: Callable[[], P]) -> P: ...
 
     @abstractmethod
     def refuse(self, reason: str) -> None: ...
 
     @abstractmethod
-    def add_call(
-        self, function: Callable[..., Any], args: Sequence[Any], result: Any, on_host: bool, writes: Sequence[Tensor]
-    ) -> None: ...
+    def setting_up(self) -> None: ...
+
+    @abstractmethod
+    def repeat(self, callback: Callable[[], Any]) -> None: ...
+
+    @abstractmethod
+    def call(self, function: Callable[..., Any], args: Sequence[Any], writes: Sequence[Tensor] | None) -> Any:
+        """A host call if `writes` is None, else a device call."""
 
     @abstractmethod
     def validate(
@@ -67,7 +86,7 @@ def capturing() -> bool:
 
 
 def active() -> Listener | None:
-    """The recorder that is watching this thread's operators. Autograd passes it on to its own threads."""
+    """The recorder that is watching this thread's operators."""
     if mode_count():
         for mode in active_modes():
             if isinstance(mode, Listener) and not mode.paused:
@@ -99,28 +118,34 @@ def as_captured() -> Iterator[None]:
         thread.capturing = before
 
 
+def join(key: Hashable, make: Callable[[], P]) -> P | None:
+    """The participant that this recording has under `key`. The first time, that is `make()`."""
+    listener = active()
+    return None if listener is None else listener.join(key, make)
+
+
 def refuse(reason: str) -> None:
     """This call cannot be replayed. It goes on eagerly. `reason` is worded to follow 'it'."""
     if (listener := active()) is not None:
         listener.refuse(reason)
 
 
-def guard(check: Guard) -> None:
-    """Call `check` before each replay. If it names a change, the function runs eagerly and is recorded anew."""
+def setting_up() -> None:
+    """This call does something that the next will not, so it is no model for a replay."""
     if (listener := active()) is not None:
-        listener.guards.append(check)
+        listener.setting_up()
 
 
-def before_replay(callback: Callback) -> None:
-    """Call `callback` before each replay, once the guards have passed."""
-    if (listener := active()) is not None:
-        listener.before.append(callback)
-
-
-def after_replay(callback: Callback) -> None:
+def repeat(callback: Callable[[], Any]) -> None:
     """Call `callback` after each replay, for bookkeeping such as a count of steps."""
     if (listener := active()) is not None:
-        listener.after.append(callback)
+        listener.repeat(callback)
+
+
+def scheduler_has_stepped() -> bool:
+    """Earlier in this call? Then a replay cannot know an optimiser's options before it begins."""
+    listener = active()
+    return listener is not None and listener.scheduler_has_stepped
 
 
 def validate(values: Tensor, is_bad: Callable[[Tensor], Tensor], report: Callable[[Tensor], None]) -> None:
@@ -149,19 +174,13 @@ def host_call(function: Callable[..., Any], *args: Any) -> Any:
     and all else is as it is now. They are valid only during the call. The result is None, a tensor, or a list or tuple
     of tensors and Nones, with the same shapes every time. On a GPU each such call divides the step into one more graph.
     """
-    return _call(function, args, True, ())
+    listener = active()
+    return function(*args) if listener is None else listener.call(function, args, None)
 
 
 def device_call(function: Callable[..., Any], *args: Any, writes: Sequence[Tensor]) -> None:
     """Like `host_call`, for a kernel of our own. It reads only the tensors in `args`, and edits those in `writes`."""
-    _call(function, args, False, writes)
-
-
-def _call(function: Callable[..., Any], args: Sequence[Any], on_host: bool, writes: Sequence[Tensor]) -> Any:
-    listener = active()
-    if listener is None:
-        return function(*args)
-    with paused():
-        result = function(*args)
-    listener.add_call(function, args, result, on_host, writes)
-    return result
+    if (listener := active()) is None:
+        function(*args)
+    else:
+        listener.call(function, args, writes)

@@ -100,7 +100,7 @@ def train_both(
 
 
 def units(container):
-    return container.engine().units(container.member_list())
+    return [unit for unit in container.engine().units(container.member_list()) if unit.latest]
 
 
 def ids(*shape, high=7):
@@ -217,3 +217,13 @@ def zoo_case(name, split, size=3):
         return args, drawn[0][1]
 
     return container, batch
+
+
+def as_eager(scenario):
+    """`scenario(capture)` must give the same with orc.capture as without. Returns what it has captured."""
+    steps, found = [], []
+    for capture in (lambda function: steps.append(orc.capture(function)) or steps[-1], lambda function: function):
+        torch.manual_seed(0)
+        found.append(scenario(capture))
+    assert_close(*found, **TIGHT)
+    return steps[0]

@@ -1,11 +1,13 @@
 """orc.capture against the eager function. test_gpu_capture.py runs the same tests on CUDA."""
 
 import copy
+import dataclasses
 import gc
+import importlib
 import io
-import os
 import random
 import time
+import types
 import weakref
 from types import SimpleNamespace
 
@@ -256,6 +258,7 @@ def test_random_changes_between_replays(seed, device):
 
 
 SCALE = 1.0
+CAPTURE = importlib.import_module("orchestrator.capture.function")
 
 
 def test_a_global_number_is_noticed(device, monkeypatch):
@@ -330,6 +333,7 @@ def test_a_large_array_that_a_module_only_carries_does_not_matter(device):
 
 def test_python_that_a_replay_would_skip_keeps_the_step_eager(device):
     count, history, state, numbers = 0, [], torch.zeros(()).to(device), iter(range(100))
+    ticking = torch.zeros(())
 
     def counting(x):
         nonlocal count
@@ -347,7 +351,9 @@ def test_python_that_a_replay_would_skip_keeps_the_step_eager(device):
         "`history`": lambda x: history.append(x + 1),
         "Python or NumPy": lambda x: x * (np.random.rand() < 2),
         "`numbers`, an iterator": lambda x: x + next(numbers),
-        "other numbers": lambda x: x + time.perf_counter_ns(),
+        "time.perf_counter_ns": lambda x: x + time.perf_counter_ns(),
+        "calls print": lambda x: print(end="") or x,
+        "other numbers": lambda x: x + ticking.add_(1)._version,
     }
     for cause, function in cases.items():
         step = orc.capture(function)
@@ -357,13 +363,37 @@ def test_python_that_a_replay_would_skip_keeps_the_step_eager(device):
     assert count == len(history) == state == next(numbers) == 12
 
 
-def test_state_that_no_guard_sees_is_caught_by_the_recheck(device, monkeypatch):
-    step, x = orc.capture(lambda x: x * float(os.getenv("FACTOR", "1"))), torch.ones(2, device=device)
-    race(step, lambda x: x, lambda: (x,), device)
-    monkeypatch.setenv("FACTOR", "3")
+def test_state_that_no_guard_sees_is_caught_by_the_periodic_check(device, monkeypatch):
+    monkeypatch.setattr(CAPTURE, "_CHECK_SHARE", float("inf"))
+    edits, x = torch.zeros(()), torch.ones(2, device=device)
+    step = orc.capture(lambda x: x * (1 + edits._version))
+    for _ in range(1150):
+        step(x)
+    assert step.recorded
+    edits.add_(1)
     with pytest.warns(RuntimeWarning, match="may have been wrong"):
-        results = [step(x) for _ in range(110)]
-    assert not step.recorded and "no longer" in step.reason and torch.equal(results[-1], 3 * x)
+        results = [step(x) for _ in range(101)]
+    assert not step.recorded and "no longer" in step.reason and torch.equal(results[-1], 2 * x)
+
+
+def test_the_periodic_check_takes_a_fiftieth_of_the_time_at_most(monkeypatch):
+    """On a clock by which a recorded call takes one second, and a replay a tenth."""
+    clock, checks = types.SimpleNamespace(now=0.0), []
+    record = CAPTURE.record
+
+    def slowly(*args):
+        result, recording = record(*args)
+        clock.now += 1
+        checks.append(clock.now)
+        return result, dataclasses.replace(recording, seconds=1.0)
+
+    monkeypatch.setattr(CAPTURE, "record", slowly)
+    monkeypatch.setattr(time, "perf_counter", lambda: clock.now)
+    step = orc.capture(torch.neg)
+    for _ in range(5000):
+        step(torch.ones(()))
+        clock.now += 0.1
+    assert step.recorded and 0.015 * clock.now < len(checks[3:]) <= 0.02 * clock.now
 
 
 def test_arguments_may_be_slices_of_what_the_step_holds_and_may_be_edited(device):

@@ -12,22 +12,11 @@ import random
 import numpy as np
 import pytest
 import torch
-from helpers import TIGHT, grads, mlp, rand, score
+from helpers import as_eager, grads, mlp, rand, score
 from omegaconf import OmegaConf
 from torch import nn, optim
-from torch.testing import assert_close
 
 import orchestrator as orc
-
-
-def as_eager(scenario):
-    """`scenario(capture)` must give the same with orc.capture as without. Returns what it has captured."""
-    steps, found = [], []
-    for capture in (lambda function: steps.append(orc.capture(function)) or steps[-1], lambda function: function):
-        torch.manual_seed(0)
-        found.append(scenario(capture))
-    assert_close(*found, **TIGHT)
-    return steps[0]
 
 
 @dataclasses.dataclass(slots=True)

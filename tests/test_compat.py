@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import private_names
@@ -10,7 +11,7 @@ import torch
 from torch import nn
 
 import orchestrator as orc
-from orchestrator.compat import autograd, dispatch, lookup, modules, tensors
+from orchestrator.compat import autograd, dispatch, heap, lookup, modules, settings, tensors
 
 
 def test_every_private_name_is_there():
@@ -106,13 +107,28 @@ def test_transforms_are_seen():
     assert found == (True, (3,), (2, 3))
 
 
-def test_a_write_to_a_modules_attributes_changes_their_version():
-    module = nn.ReLU()
-    versions = set()
-    for n in range(100):  # often enough for the interpreter to specialise the write
-        module.scale = n + 0.5
-        versions.add(modules.dict_version(vars(module)))
-    assert len(versions) == 100 and modules.dict_version(vars(module)) in versions
+@pytest.mark.parametrize("way", ["as found", "torch's versions", "no versions"])
+def test_the_alarm_rings_for_every_kind_of_write(way, monkeypatch):
+    if way != "as found":
+        monkeypatch.setattr(heap, "_TORCH_HAS_VERSIONS", way != "no versions" and sys.version_info[:3] != (3, 13, 0))
+        monkeypatch.setattr(heap, "_HAS_VERSIONS", False)
+    module, empty = nn.ReLU(), {}
+    dicts = [vars(module), empty]
+    read = heap.alarm(dicts, [module])
+    writes = [(0, partial(setattr, module, "scale", n + 0.5)) for n in range(100)]  # the interpreter specialises them
+    writes += [(0, partial(delattr, module, "scale")), (1, partial(empty.update, {1: 2})), (1, empty.clear)]
+    writes += [(2, partial(setattr, module, "__class__", nn.Tanh))]
+    writes += [(3, partial(object.__setattr__, module, "__dict__", dict(vars(module))))]
+    for position, write in writes:
+        before = read()
+        write()
+        assert read()[position] != before[position]
+    if heap._HAS_VERSIONS or heap._TORCH_HAS_VERSIONS:
+        assert (read() == read()).all()
+
+
+def test_this_python_needs_no_scan():
+    assert heap._HAS_VERSIONS or heap._TORCH_HAS_VERSIONS or sys.version_info[:3] == (3, 13, 0)
 
 
 def test_functional_call_is_seen():
@@ -129,11 +145,15 @@ def test_operators_tell_what_they_edit():
     assert dispatch.direct(torch.ops.aten.neg.default)(torch.ones(())) == -1
 
 
-def test_the_precision_setting_is_seen():
-    flags, before = dispatch.backend_flags(), torch.backends.cuda.matmul.fp32_precision
-    assert not dispatch.matmul_allows_tf32()
-    torch.backends.cuda.matmul.fp32_precision = "tf32"
+@pytest.mark.parametrize("position", range(len(settings.TABLE)), ids=[setting.name for setting in settings.TABLE])
+def test_the_mark_of_torchs_settings_changes_with_each(position):
+    saved, mark = settings.current(), settings.mark()
+    other = {torch.float32: torch.float64, (False, False): (True, True), "highest": "high"}
+    other |= {"none": "tf32", "tf32": "ieee", True: False, False: True}
+    value = other[saved[position]] if saved[position] in other else saved[position][::-1]
     try:
-        assert dispatch.matmul_allows_tf32() and dispatch.backend_flags() != flags
+        settings.apply([value if n == position else None for n in range(len(saved))])
+        assert settings.changed_since(mark)
     finally:
-        torch.backends.cuda.matmul.fp32_precision = before
+        settings.apply(saved)
+    assert (settings.current(), settings.mark()) == (saved, mark)

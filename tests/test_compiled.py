@@ -1,5 +1,6 @@
 """The compiled kernel at the edges of its tiles, with unusual tensors, and where it cannot be built."""
 
+import pathlib
 import random
 import shutil
 import subprocess
@@ -250,3 +251,33 @@ orc.verify(model, x)
 assert re.search(sys.argv[1], str(orc.explain(model, x)))
 """
     subprocess.run([sys.executable, "-c", script, expected], env=child_env | variables, check=True, timeout=120)
+
+
+@pytest.mark.parametrize("damage", ["cut short", "edited", "writable by all"])
+def test_a_cached_kernel_that_cannot_be_trusted_is_built_again(damage, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(native.ctypes, "CDLL", lambda path: pathlib.Path(path).read_bytes())
+    command = ["cc", "-O0", "-mavx2", "-mfma", "-shared", "-fPIC", "-DBITS=32"]
+    whole = native._library(command)
+    (path,) = tmp_path.rglob("*.so")
+    assert native._library(command) == whole and (built := path.stat().st_ino)
+    if damage == "writable by all":
+        path.chmod(0o777)
+    else:
+        path.write_bytes(whole[: len(whole) // 2] + (whole[len(whole) // 2 :][::-1] if damage == "edited" else b""))
+    assert native._library(command) == whole and path.stat().st_ino != built
+
+
+def test_a_forked_process_can_call_what_its_parent_has(child_env):
+    script = """
+import multiprocessing, torch, orchestrator as orc
+from helpers import mlp
+torch.set_num_threads(2)
+model, x = orc.Ensemble([mlp(16, 32, 1).float() for _ in range(32)]).requires_grad_(False), torch.randn(16, 16)
+model(x)
+child = multiprocessing.get_context("fork").Process(target=model, args=(x,), daemon=True)
+child.start()
+child.join(60)
+assert child.exitcode == 0
+"""
+    subprocess.run([sys.executable, "-c", script], env=child_env | {"OMP_NUM_THREADS": "2"}, check=True, timeout=120)

@@ -1,5 +1,6 @@
 """Fused members against the loop, layer by layer and trap by trap."""
 
+import collections
 import random
 from contextlib import nullcontext
 
@@ -175,6 +176,8 @@ EDITS = {
     "data": lambda m: setattr(m.a.weight, "data", m.a.weight.data.sin()),
     "parameter": lambda m: setattr(m.a, "weight", nn.Parameter(m.a.weight.detach().cos())),
     "buffer": lambda m: setattr(m.norm, "running_mean", m.norm.running_mean + 1),
+    "class": lambda m: setattr(m.act, "__class__", nn.Sigmoid),
+    "__dict__": lambda m: object.__setattr__(m, "__dict__", vars(m) | {"k": 3.0}),
 }
 
 
@@ -189,6 +192,78 @@ def test_a_change_to_one_member_is_noticed(edit, parked):
         EDITS[edit](net[2])
     train_both(model, twin, lambda: (rand(5, 4),))
     assert units(model)[0].execution == "fused"
+
+
+class Slotted:
+    __slots__ = ("k",)
+
+
+class Listed(list):
+    pass
+
+
+def with_k(holder):
+    holder.k = 1.0
+    return holder
+
+
+def enclosing(k=1.0):
+    return lambda: k
+
+
+HELD = {
+    "slots": (lambda: with_k(Slotted()), lambda h: h.k, lambda h: setattr(h, "k", 3.0)),
+    "a list's attribute": (lambda: with_k(Listed()), lambda h: h.k, lambda h: setattr(h, "k", 3.0)),
+    "a deque": (lambda: collections.deque([1.0]), sum, lambda h: h.append(3.0)),
+    "a closure": (enclosing, lambda h: h(), lambda h: setattr(h.__closure__[0], "cell_contents", 3.0)),
+    "a default": (lambda: lambda k=1.0: k, lambda h: h(), lambda h: setattr(h, "__defaults__", (3.0,))),
+}
+
+
+@pytest.mark.parametrize("name", HELD)
+def test_a_change_to_what_one_member_holds_is_noticed(name):
+    make, read, change = HELD[name]
+    model = orc.Ensemble([Own(lambda s, x: s.a(x).sin() * read(s.held), a=nn.Linear(4, 3), held=make()) for _ in "abc"])
+    x = rand(5, 4)
+    model(x)
+    assert [unit.execution for unit in units(model)] == ["fused"]
+    change(model[1].held)
+    assert_close(model(x), torch.stack([member(x) for member in model]), **TIGHT)
+
+
+@pytest.mark.parametrize("stock", [False, True])
+@pytest.mark.parametrize("alone", [False, True])
+def test_units_can_be_cut_out_of_a_member(stock, alone):
+    model = orc.Ensemble([mlp() for _ in range(3)])
+    twin, options = looped(model), {"kind": torch.optim.SGD, "lr": 0.01, "stock": stock}
+    train_both(model, twin, lambda: (rand(5, 4),), **options)
+    for net in (model, twin):
+        net.zero_grad()
+        first, _, last = net[1]
+        for parameter, kept in ((first.weight, np.s_[:4]), (first.bias, np.s_[:4]), (last.weight, np.s_[:, :4])):
+            parameter.data = parameter.data[kept].clone()
+        if alone:
+            net[1](torch.ones(4).double()).sum().backward()
+    train_both(model, twin, lambda: (rand(5, 4),), **options)
+
+
+def test_explain_covers_earlier_calls_and_members_called_one_by_one():
+    model = orc.Ensemble(
+        [Own(lambda s, x, greedy: s.a(x) * (s.a(x).sum().item() if greedy else 1), a=mlp()) for _ in "abc"]
+    )
+    model(rand(5, 4), greedy=True), model(rand(5, 4), greedy=False)
+    report = orc.explain(model)
+    assert [unit.execution for unit in report.containers[0].groups] == ["fused"]
+    assert "members 0-2, in earlier calls: loop (it has data-dependent" in str(report) and "one by one," not in str(
+        report
+    )
+    for _ in range(5):
+        [model[i](rand(5, 4), False) for i in range(3)]
+    assert "called one by one" in str(orc.explain(model))
+
+    model = orc.Ensemble(members := [mlp(), mlp()])
+    members[0](rand(4)).sum().backward()
+    assert "called one by one" in str(orc.explain(model))
 
 
 def test_an_attribute_set_at_every_step_ends_in_the_loop():

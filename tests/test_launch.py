@@ -12,10 +12,9 @@ from helpers import Headed, mlp, rand
 from test_planner import equal, machine
 
 import orchestrator as orc
-from orchestrator.cluster import ownership, runtime, torch_settings
+from orchestrator.cluster import ownership, runtime
 from orchestrator.cluster.ownership import Access, GradientOwner, Ownership, WeightOwner
 from orchestrator.cluster.plan import CUDA_CONTEXT, GB, Gpu, Node
-from orchestrator.compat.torch_placement import settings_mark
 from orchestrator.placement import growth, probe, survey
 from orchestrator.placement.options import Placement
 from orchestrator.placement.planner import Workload, plan
@@ -160,7 +159,7 @@ def test_auto_never_moves_a_model_to_a_gpu_that_cannot_hold_it(monkeypatch, no_l
     model = Headed(orc.Ensemble([mlp(), mlp()]))
     small = Gpu(CUDA_CONTEXT + survey.training_memory(model) - 1)
     monkeypatch.setattr(survey, "this_node", lambda: Node("this", 4, 64 * GB, (small, small)))
-    choice = probe.choose(model, Placement(), (rand(5, 4),), 10, ExitStack(), torch.device("cuda"))
+    choice = probe.choose(model, Placement(), (rand(5, 4),), 10, ExitStack(), torch.device("cuda", 0))
     assert choice.options.name == "per_gpu" and "local was ruled out: the model needs" in choice.reasons[1]
 
 
@@ -204,22 +203,3 @@ def test_the_ownership_tables_never_leave_a_reader_with_stale_data(events):
                 assert grads[side] == sum(grads.values())
             if event in (Access.USE_VALUE, Access.USE_GRAD, Access.BACKWARD):
                 grads[side] += 1
-
-
-@pytest.mark.parametrize("position", range(len(torch_settings.current())))
-def test_the_mark_of_torchs_settings_changes_with_each(position):
-    saved, mark = torch_settings.current(), settings_mark()
-    other = {
-        torch.float32: torch.float64,
-        (False, False): (True, True),
-        "highest": "high",
-        "none": "tf32",
-        "tf32": "ieee",
-    }
-    value = not saved[position] if isinstance(saved[position], bool) else other[saved[position]]
-    try:
-        torch_settings.apply([value if n == position else None for n in range(len(saved))])
-        assert settings_mark() != mark
-    finally:
-        torch_settings.apply(saved)
-    assert (torch_settings.current(), settings_mark()) == (saved, mark)

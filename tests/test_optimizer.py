@@ -199,3 +199,73 @@ def test_step_hooks_are_called():
 def test_a_list_of_rates_points_to_per_member():
     with pytest.raises(orc.OrchestratorError, match="per_member"):
         orc.optimizer(orc.Ensemble([mlp(), mlp()]), optim.Adam, lr=[0.1, 0.01])
+
+
+def movement(make, dtype, event, steps):
+    torch.manual_seed(0)
+    model = orc.Ensemble([nn.Linear(8, 8) for _ in range(4)]).to(dtype)
+    optimizer, x = make(model), torch.ones(1, 8, dtype=dtype)
+    start = [p.detach().clone() for p in model.parameters()]
+    event(model, optimizer)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        model(x).sum().backward()
+        optimizer.step()
+    return torch.cat([(p.detach() - s).double().flatten() for p, s in zip(model.parameters(), start)])
+
+
+def gap_to_stock(kind, options, dtype=torch.float64, event=lambda *_: None, steps=5):
+    ours = movement(lambda model: orc.optimizer(model, kind, **options), dtype, event, steps)
+    stock = movement(lambda model: kind(model.parameters(), **options), dtype, event, steps)
+    return (ours - stock).norm() / stock.norm()
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="there the stock Adagrad cannot make its state again")
+def test_state_that_is_made_again_starts_where_the_stock_optimisers_does():
+    options = {"initial_accumulator_value": 10.0}
+    assert gap_to_stock(torch.optim.Adagrad, options, event=lambda _, optimizer: optimizer.state.clear()) < 1e-9
+
+
+@pytest.mark.parametrize("writer", [torch.optim.Adam, torch.optim.AdamW])
+@pytest.mark.parametrize("reader", [torch.optim.Adam, torch.optim.AdamW, torch.optim.RAdam])
+def test_another_optimisers_checkpoint_means_what_it_does_to_the_stock_one(writer, reader):
+    def load(model, optimizer):
+        optimizer.load_state_dict(writer(model.parameters(), lr=0.01, weight_decay=5.0).state_dict())
+
+    assert gap_to_stock(reader, {}, event=load) < 1e-9
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (torch.optim.SGD, {"momentum": 0.99}),
+        (torch.optim.SGD, {"momentum": 0.95, "nesterov": True, "weight_decay": 0.01}),
+        (torch.optim.RMSprop, {"momentum": 0.95, "alpha": 0.99}),
+        (torch.optim.Adam, {"amsgrad": True, "betas": (0.95, 0.99)}),
+        (torch.optim.NAdam, {}),
+        (torch.optim.Adamax, {}),
+        (torch.optim.Adagrad, {}),
+    ],
+)
+def test_options_keep_their_precision_beside_weights_of_16_bits(kind, options, dtype):
+    assert gap_to_stock(kind, {"lr": 0.01} | options, dtype, steps=60) < 0.02
+
+
+def test_loading_does_not_search_every_group_for_every_tensor():
+    searches = []
+
+    class Numbers(list):
+        def __contains__(self, number):
+            searches.append(number)
+            return super().__contains__(number)
+
+    model = orc.Ensemble([nn.Linear(2, 2) for _ in range(20)])
+    optimizer = orc.optimizer(model, torch.optim.Adam, lr=orc.per_member([0.1] * 20))
+    model(torch.ones(1, 2)).sum().backward()
+    optimizer.step()
+    saved = copy.deepcopy(optimizer.state_dict())
+    groups = [group | {"params": Numbers(group["params"])} for group in saved["param_groups"]]
+    optimizer.load_state_dict(saved | {"param_groups": groups})
+    assert not searches
+    assert_close(optimizer.state_dict()["state"], saved["state"])

@@ -33,7 +33,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import orchestrator as orc
-from orchestrator.cluster import torch_settings as settings
+from orchestrator.compat import settings
 from orchestrator.transport import negotiation
 
 

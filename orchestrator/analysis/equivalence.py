@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from orchestrator import trees
-from orchestrator.analysis.signature import ModuleSignature, Unfusable, bytes_of
+from orchestrator.analysis.signature import ModuleSignature, Unfusable, watch_members
 from orchestrator.analysis.substitution import standing_in
-from orchestrator.analysis.watch import PythonWatch
+from orchestrator.analysis.values import bytes_of
 from orchestrator.call import Call
 from orchestrator.compat.autograd import graph_nodes, is_custom_function
 from orchestrator.compat.tensors import version
@@ -58,12 +58,11 @@ def _zeroed(args: Sequence[Any], position: int) -> tuple[Any, ...]:
 
 @contextmanager
 def leaving_no_trace(signatures: Sequence[ModuleSignature]) -> Iterator[RandomState]:
-    watch, state = PythonWatch(signatures), RandomState()
+    watch, state = watch_members(signatures), RandomState()
     try:
         yield state
     finally:
-        if watch.changed():
-            watch.restore()
+        watch.restore()
         state.restore()
 
 
@@ -231,7 +230,7 @@ def _run_member(
     args = trees.map_tensors(lambda tensor: tensor[n], call.args) if call.split else call.args
     (args, kwargs), inputs = copies((args, call.kwargs))
     own = _own(list(map(cast, signature.tensors)), len(signature.trainable))
-    alone = PythonWatch([signature])
+    alone = watch_members([signature])
     with standing_in(signature, own):
         try:
             output = signature.member(*args, **kwargs)
@@ -239,7 +238,7 @@ def _run_member(
             raise LoopRaised from error
     if any(version(tensor) for tensor in trees.tensors((args, kwargs))):
         raise Unfusable(EDITS_INPUT)
-    if alone.changed():
+    if alone.change():
         raise Unfusable(KEEPS_STATE)
     if any(
         not torch.equal(a.nan_to_num(0, 0, 0), cast(b).nan_to_num(0, 0, 0)) for a, b in zip(own, signature.trainable)

@@ -4,28 +4,26 @@ One member's Python stands in for its whole group. So the key holds everything t
 exact types, attribute values, shapes, dtypes, devices, `training`, and which parameters are trained.
 """
 
-import functools
 import hashlib
-import logging
 import random
 import types
-from collections.abc import Callable, Collection
-from enum import Enum
-from pathlib import PurePath
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from orchestrator.analysis import values
+from orchestrator.analysis.watch import Entry, Watch, attributes_of, identity, whole
 from orchestrator.compat import modules as compat
-from orchestrator.compat.modules import HOOKS, RNN_CACHES
+from orchestrator.compat.modules import HOOKS, RNN_CACHES, TABLES
 from orchestrator.compat.tensors import have_hooks
 
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
-_VALUES = (bool, int, float, complex, str, bytes, range, Enum, PurePath, torch.dtype, torch.device, np.generic)
-_BY_IDENTITY = (type, types.ModuleType, types.BuiltinFunctionType, types.MethodDescriptorType, logging.Logger)
 _GENERATORS = (random.Random, torch.Generator, np.random.Generator, np.random.RandomState)
+_DICTS = (dict, OrderedDict)  # a scripted module has other things in their place
 _MAX_DEPTH = 12
 
 
@@ -54,9 +52,7 @@ class ModuleSignature:
         self.constant: list[Tensor] = []  # frozen parameters and buffers
         self.shared: list[Tensor] = []
         self.dropouts = [module for module in self.modules if type(module) is nn.Dropout]
-        self.mutable: list[Any] = []  # lists, sets and dicts among the attributes
-        self.plain_tensors: list[Tensor] = []
-        self.arrays: list[np.ndarray] = []
+        self.held: dict[int, tuple[str, Any]] = {}  # by id: the values in its attributes that can change, with names
         self.reason: str | None = None
         self.key: dict[str, Any] = {}
         self._names: dict[int, str] = {id(module): path for path, module in self.paths.items()}
@@ -136,59 +132,59 @@ class ModuleSignature:
         self.key[f"the dtype, device or requires_grad of `{name}`"] = tensor.dtype, tensor.device, trained
 
     def _describe(self, value: Any, name: str, depth: int) -> Any:
-        if value is None or isinstance(value, _VALUES):
-            return type(value), value
-        if isinstance(value, _BY_IDENTITY):
-            return value
-        if isinstance(value, _GENERATORS):
+        kind = type(value)
+        if values.is_constant(value):
+            return kind, value
+        if issubclass(kind, _GENERATORS):
             self._refuse(f"draws from its own random generator, `{name}`")
             return None
-        if isinstance(value, nn.Module):
+        if issubclass(kind, nn.Module):
             if id(value) not in self._names:
                 self._refuse(f"refers, in `{name}`, to a module that is not one of its layers")
             return self._names.get(id(value))
-        if isinstance(value, Tensor | np.ndarray):
-            return self._describe_array(value, name)
-        if isinstance(value, types.FunctionType):
-            cells = [cell.cell_contents for cell in value.__closure__ or ()]
-            parts: Any = (*cells, *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
-            kind: Any = (value.__code__, id(value.__globals__))
-        elif isinstance(value, types.MethodType):
-            kind, parts = value.__func__, (value.__self__,)
-        elif isinstance(value, functools.partial):
-            kind, parts = functools.partial, (value.func, value.args, value.keywords)
-        elif isinstance(value, slice):
-            kind, parts = slice, (value.start, value.stop, value.step)
-        elif isinstance(value, dict):
-            self.mutable.append(value)
-            kind, parts = type(value), tuple(value.items())
-        elif isinstance(value, list | set | tuple | frozenset):
-            if isinstance(value, list | set):
-                self.mutable.append(value)
-            kind, parts = type(value), value
-        elif hasattr(value, "__dict__"):
-            kind, parts = type(value), (vars(value),)
-        else:
-            parts = None
-        if parts is None or depth > _MAX_DEPTH:
-            self._refuse(f"holds `{name}` ({type(value).__name__}), which cannot be compared between members")
+        if issubclass(kind, Tensor):
+            return self._describe_tensor(value, name)
+        if issubclass(kind, type | types.ModuleType):
+            return value
+        if (found := values.contents(name, value)) is None and callable(value):
+            return value  # a compiled function, which does the same for every member that has it
+        if found is None or depth > _MAX_DEPTH:
+            self._refuse(f"holds `{name}` ({kind.__name__}), which cannot be compared between members")
             return None
-        return kind, tuple(self._describe(part, name, depth + 1) for part in parts if self.reason is None)
-
-    def _describe_array(self, value: Tensor | np.ndarray, name: str) -> Any:
-        if isinstance(value, np.ndarray):
-            self.arrays.append(value)
+        self.held[id(value)] = name, value
+        if issubclass(kind, np.ndarray):
             return value.shape, value.dtype, hashlib.sha256(value.tobytes()).digest()
+        parts = [*found.held, attributes_of(value), *(entry.then for entry in values.slot_entries(name, value))]
+        described = tuple(self._describe(part, name, depth + 1) for part in parts if self.reason is None)
+        return kind, id(value.__globals__) if kind is types.FunctionType else None, described
+
+    def _describe_tensor(self, value: Tensor, name: str) -> Any:
         if id(value) in self.position or value.requires_grad or value.layout != torch.strided or value.is_meta:
             self._refuse(f"keeps a parameter, a buffer or a computed tensor in the plain attribute `{name}`")
             return None
-        self.plain_tensors.append(value)
-        return value.shape, value.dtype, value.device, hashlib.sha256(bytes_of(value)).digest()
+        self.held[id(value)] = name, value
+        return value.shape, value.dtype, value.device, hashlib.sha256(values.bytes_of(value)).digest()
+
+    def entries(self) -> list[Entry]:
+        """For a Watch: all the Python state of the member, as it is now."""
+        found: list[Entry] = []
+        for module in self.modules:
+            attributes = vars(module)
+            found += [identity("a member", module), whole("a member", attributes)]
+            found += [whole("a member", table) for name in TABLES if type(table := attributes.get(name)) in _DICTS]
+        for name, value in self.held.values():
+            what = f"`{name}` of a member"
+            if isinstance(value, Tensor):
+                found.append(values.tensor_values(what, value))
+                continue
+            found += [*(values.contents(what, value) or values.NOTHING).entries, *values.slot_entries(what, value)]
+            if values.is_changeable(type(value)):
+                found.append(identity(what, value))
+        return found
 
 
-def bytes_of(tensor: Tensor) -> bytes:
-    copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
-    return copy.view(-1).view(torch.uint8).numpy().tobytes()
+def watch_members(signatures: Iterable[ModuleSignature]) -> Watch:
+    return Watch(entry for signature in signatures for entry in signature.entries())
 
 
 def _type_of(module: nn.Module) -> Any:

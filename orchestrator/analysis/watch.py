@@ -1,26 +1,27 @@
-"""Noticing cheaply that a module has changed.
+"""Noticing, before each call, that Python state which a shortcut took as fixed has changed.
 
-This runs at every call, so each test is one pass in C over a list made beforehand: no Python runs per member.
+A grouping, a placement and a recording each keep a `Watch` of entries. An entry is one piece of state as it was when
+the entry was made, and never changes. values.py says which entries a value needs.
+
+Looking must cost almost nothing, however many members there are. So dicts and objects are compared only when
+CPython says that they have been written to (compat/heap.py), and lists are compared all at once.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from itertools import chain
-from operator import attrgetter, is_
-from typing import Any
+from operator import attrgetter, call, is_
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
+from torch import Tensor
 
-from orchestrator import recording
-from orchestrator.analysis.signature import ModuleSignature, bytes_of
-from orchestrator.compat.modules import HOOKS, TABLES, dict_version
-from orchestrator.compat.tensors import have_hooks
+from orchestrator.compat import heap
+from orchestrator.compat.tensors import have_hooks, hooks_of, without_interception
 
-REQUIRES_GRAD = attrgetter("requires_grad")
-_MANY_MODULES, _PARTS = 128, 32
-_SCALARS = (bool, int, float, str)
+MISSING: Any = object()
+_COMPARED_BY_VALUE = (int, str, bytes)
 
 
 def same_value(one: Any, other: Any) -> bool:
@@ -30,131 +31,259 @@ def same_value(one: Any, other: Any) -> bool:
     if type(one) is not type(other):
         return False
     if type(one) is tuple:
-        return len(one) == len(other) and all(map(same_value, one, other))
-    return isinstance(one, _SCALARS) and one == other
+        return _same_items(one, other)
+    if isinstance(one, float | np.floating):
+        return repr(one) == repr(other)  # -0.0 equals 0.0, and NaN equals nothing
+    return isinstance(one, _COMPARED_BY_VALUE) and one == other
 
 
-class TableWatch:
-    """Dicts, lists and sets, and those that hold modules' attributes, layers, tensors and hooks, as they are now."""
+def _same_items(one: Sequence[Any], other: Sequence[Any]) -> bool:
+    return len(one) == len(other) and (all(map(is_, one, other)) or all(map(same_value, one, other)))
 
-    def __init__(self, tables: Sequence[Any], modules: Sequence[nn.Module] = ()) -> None:
-        own = [(name, m, table) for m in modules for name in TABLES if isinstance(table := getattr(m, name), dict)]
-        # Most tables are empty, and looking at each takes a third of a step for hundreds of small members.
-        many = len(modules) > _MANY_MODULES
-        self._quiet = [table for name, m, table in own if many and not table and (name in HOOKS or _is_leaf_layer(m))]
-        self._hooks_made, self._turn = RemovableHandle.next_id, 0
-        quiet = set(map(id, self._quiet))
-        tables = [*tables, *(table for _, _, table in own if id(table) not in quiet), *map(vars, modules)]
-        self._empty = [table for table in tables if not table]
-        self._dicts = [table for table in tables if table and isinstance(table, dict)]
-        self._others = [table for table in tables if table and not isinstance(table, dict)]
-        self._dict_copies = [dict(table) for table in self._dicts]
-        self._other_copies = [list(table) for table in self._others]
-        self._versions = list(map(dict_version, self._dicts))
-        self._total = sum(self._versions)
 
-    def changed(self) -> bool:
-        if any(self._empty) or (self._quiet and self._quiet_changed()):
-            return True
-        for table, copy in zip(self._others, self._other_copies):
-            if len(table) != len(copy) or not (all(map(is_, table, copy)) or all(map(same_value, table, copy))):
-                return True
-        # A step leaves the dicts out of the cache. Copying their list fetches them all at once, not one after another.
-        if sum(map(dict_version, self._dicts.copy())) != self._total:  # a version never falls
-            versions = list(map(dict_version, self._dicts))  # a write may have put the old value back
-            for table, items, now, then in zip(self._dicts, self._dict_copies, versions, self._versions):
-                if now != then and not _same_items(table, items):
-                    return True
-            self._versions, self._total = versions, sum(versions)
-        return False
+class Change(NamedTuple):
+    what: str  # as a noun phrase
+    read: Callable[[], Any]  # its value now, to see whether it has come to rest
+    remedy: str = ""  # for a step that makes this change itself, if the usual one does not apply
 
-    def changed_keys(self) -> list[Any]:
-        """For a message: those in the first dict that has changed, if one has."""
-        for table, then in zip(self._dicts, self._dict_copies):
-            if not _same_items(table, then):
-                return [key for key in table if key not in then or not same_value(table[key], then[key])]
-        return []
 
-    def _quiet_changed(self) -> bool:
-        """Torch counts the hooks that are registered anywhere. For a direct write, a part is looked at in each call."""
-        if self._hooks_made != RemovableHandle.next_id:
-            if any(self._quiet):
-                return True
-            self._hooks_made = RemovableHandle.next_id
-        self._turn = (self._turn + 1) % _PARTS
-        return any(self._quiet[self._turn :: _PARTS])
+class Table(NamedTuple):
+    """A dict: all of it, or only the `keys`, each with the words to name it by."""
+
+    what: str
+    table: dict
+    then: dict
+    keys: Mapping[Any, str] | None = None
+
+    def change(self) -> Change | None:
+        table, then = self.table, self.then
+        if self.keys is None and _same_items(_flat(table), _flat(then)):
+            return None
+        for key in chain(dict.keys(table), then) if self.keys is None else self.keys:
+            if not same_value(dict.get(table, key, MISSING), then.get(key, MISSING)):
+                what = _item(self.what, key) if self.keys is None else self.keys[key]
+                return Change(what, partial(dict.get, table, key))
+        return Change(f"the order of {self.what}", lambda: tuple(table)) if self.keys is None else None
 
     def restore(self) -> None:
-        for table in (*self._empty, *self._quiet):
-            table.clear()
-        for table, original in chain(zip(self._dicts, self._dict_copies), zip(self._others, self._other_copies)):
-            table.clear()
-            (table.extend if isinstance(table, list) else table.update)(original)
+        self.table.clear()
+        self.table.update(self.then)
 
 
-def _is_leaf_layer(module: nn.Module) -> bool:
-    """Is it one of torch's own, whose forward would ignore a new layer, parameter or buffer?"""
-    return type(module).__module__ in (
-        "torch.nn.modules.linear",
-        "torch.nn.modules.activation",
-        "torch.nn.modules.dropout",
-    )
+def whole(what: str, table: dict) -> Table:
+    return Table(what, table, dict(dict.items(table)))
 
 
-def _same_items(table: dict, copy: dict) -> bool:
-    if len(table) != len(copy) or not all(map(is_, table, copy)):
-        return False
-    return all(map(is_, table.values(), copy.values())) or all(map(same_value, table.values(), copy.values()))
+def _flat(table: dict) -> list[Any]:
+    return [*dict.keys(table), *dict.values(table)]
 
 
-class PythonWatch:
-    """The attributes, layers and hooks of some members, as they were when this was made."""
+def _item(what: str, key: Any) -> str:
+    return f"`{key}` in {what}" if isinstance(key, str | int) else f"an item of {what}"
 
-    def __init__(self, signatures: Sequence[ModuleSignature]) -> None:
-        modules = [module for signature in signatures for module in signature.modules]
-        self._tables = TableWatch([item for one in signatures for item in one.mutable], modules)
-        # An edit through `.data` or NumPy leaves no mark on a tensor, so the values themselves are compared.
-        self._tensors = list({id(t): t for signature in signatures for t in signature.plain_tensors}.values())
-        self._arrays = [array for signature in signatures for array in signature.arrays]
-        self.has_contents = bool(self._tensors or self._arrays)
-        with recording.paused():
-            self._tensor_copies = [tensor.clone() for tensor in self._tensors]
-            self._contents_then = self._contents()
 
-    def _contents(self) -> list[Any]:
-        return [*((t.shape, t.dtype, bytes_of(t)) for t in self._tensors), *(a.tobytes() for a in self._arrays)]
+class Identity(NamedTuple):
+    """An object's class, and which dict holds its attributes."""
 
-    def contents_changed(self) -> bool:
-        with recording.paused():
-            return self._contents() != self._contents_then
+    what: str
+    owner: Any
+    kind: type
+    attributes: dict | None
 
-    def changed(self) -> bool:
-        return self._tables.changed() or (self.has_contents and self.contents_changed())
+    def change(self) -> Change | None:
+        if type(self.owner) is not self.kind:
+            return Change(f"the class of {self.what}", partial(type, self.owner))
+        if attributes_of(self.owner) is not self.attributes:
+            return Change(f"the `__dict__` of {self.what}", partial(attributes_of, self.owner))
+        return None
 
     def restore(self) -> None:
-        """Undo what a trial run did to the members' Python state."""
-        self._tables.restore()
-        for tensor, copy in zip(self._tensors, self._tensor_copies):
-            with torch.inference_mode(tensor.is_inference()):
-                if bytes_of(tensor) != bytes_of(copy):
-                    tensor.data.copy_(copy)
-        for array, raw in zip(self._arrays, self._contents_then[len(self._tensors) :]):
-            if array.tobytes() != raw:
-                array[...] = np.frombuffer(raw, array.dtype).reshape(array.shape)
+        object.__setattr__(self.owner, "__class__", self.kind)
+        object.__setattr__(self.owner, "__dict__", self.attributes)
 
 
-class TensorWatch:
-    """Which parameters are trainable and which have gradient hooks."""
+def identity(what: str, owner: Any) -> Identity:
+    return Identity(what, owner, type(owner), attributes_of(owner))
 
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._tensors = tensors
-        self._trainable_then = list(map(REQUIRES_GRAD, self._tensors))
-        self._hooked = [tensor for tensor in self._tensors if have_hooks([tensor])]
-        self._unhooked = [tensor for tensor in self._tensors if tensor.requires_grad and not have_hooks([tensor])]
 
-    def changed(self) -> bool:
-        return bool(self._tensors) and (
-            list(map(REQUIRES_GRAD, self._tensors)) != self._trainable_then
-            or have_hooks(self._unhooked)
-            or not all(have_hooks([tensor]) for tensor in self._hooked)
-        )
+def attributes_of(value: Any) -> dict | None:
+    """Its `__dict__`, without running any of its own code."""
+    try:
+        return object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return None
+
+
+class Items(NamedTuple):
+    """What iterating over a list, a set, a deque or an OrderedDict gives."""
+
+    what: str
+    items: Any
+    then: tuple[Any, ...]
+
+    def change(self) -> Change | None:
+        if _same_items(tuple(self.items), self.then):
+            return None
+        return Change(f"the contents of {self.what}", partial(tuple, self.items))
+
+    def restore(self) -> None:
+        if isinstance(self.items, list | deque | set):
+            self.items.clear()
+            (self.items.update if isinstance(self.items, set) else self.items.extend)(self.then)
+
+
+class Reading(NamedTuple):
+    """Anything else that can be read with no side effect, such as a variable of a closure."""
+
+    what: str
+    read: Callable[[], Any]
+    then: Any
+    write: Callable[[Any], Any] | None = None
+
+    def change(self) -> Change | None:
+        return None if same_value(self.read(), self.then) else Change(self.what, self.read)
+
+    def restore(self) -> None:
+        if self.write is not None:
+            self.write(self.then)
+
+
+def reading(what: str, read: Callable[[], Any], write: Callable[[Any], Any] | None = None) -> Reading:
+    return Reading(what, read, read(), write)
+
+
+_IN_PLACE = "write `p.data.copy_(new)` in place of `p.data = new`"
+_LAYOUT = Tensor.data_ptr, Tensor.stride, attrgetter("shape", "dtype")
+_REQUIRES_GRAD = attrgetter("requires_grad")
+
+
+class TensorFacts(NamedTuple):
+    """What operators take for granted about a tensor. Its values may change."""
+
+    what: str
+    tensor: Tensor
+    layout: list[Any] | None  # None if it may move
+    requires_grad: bool
+    hooks: list[Any]
+
+    def change(self) -> Change | None:
+        tensor = self.tensor
+        with without_interception():
+            if self.layout is not None and [read(tensor) for read in _LAYOUT] != self.layout:
+                return Change(f"the memory or shape of {self.what}", tensor.data_ptr, _IN_PLACE)
+            if tensor.requires_grad != self.requires_grad:
+                return Change(f"requires_grad of {self.what}", partial(_REQUIRES_GRAD, tensor))
+            if not _same_items(hooks_of(tensor), self.hooks):
+                return Change(f"a hook on {self.what}", lambda: tuple(hooks_of(tensor)))
+        return None
+
+    def restore(self) -> None:
+        """A trial run is given copies of the tensors, so it cannot have changed these."""
+
+
+def tensor_facts(what: str, tensor: Tensor, may_move: bool = False) -> TensorFacts:
+    with without_interception():
+        try:
+            layout = None if may_move else [read(tensor) for read in _LAYOUT]
+        except RuntimeError:  # it is sparse or lazy, and an operator that uses it is refused
+            layout = None
+        return TensorFacts(what, tensor, layout, tensor.requires_grad, hooks_of(tensor))
+
+
+Entry = Table | Identity | Items | Reading | TensorFacts
+
+
+class Watch:
+    def __init__(self, entries: Iterable[Entry]) -> None:
+        self.entries = list(entries)
+        by_kind = defaultdict[type, list[Any]](list)
+        for entry in self.entries:
+            by_kind[type(entry)].append(entry)
+        groups: list[Any] = [
+            _Written(by_kind[Table], by_kind[Identity]),
+            _Lists(by_kind[Items]),
+            _Readings(by_kind[Reading]),
+            _Tensors(by_kind[TensorFacts]),
+        ]
+        self._searches = [group.change for group in groups if group.entries]
+
+    def change(self) -> Change | None:
+        """The first thing that is not as it was."""
+        for search in self._searches:
+            if (change := search()) is not None:
+                return change
+        return None
+
+    def restore(self) -> None:
+        """Undo what a trial run has done."""
+        for entry in self.entries if self.change() else ():
+            if entry.change() is not None:
+                entry.restore()
+
+
+def first_change(entries: Iterable[Entry]) -> Change | None:
+    return next(filter(None, (entry.change() for entry in entries)), None)
+
+
+class _Written:
+    def __init__(self, tables: list[Table], objects: list[Identity]) -> None:
+        self.entries: list[Entry] = [*tables, *objects, *objects]  # in the order of the alarm's numbers
+        self._alarm = heap.alarm([entry.table for entry in tables], [entry.owner for entry in objects])
+        self._quiet = b""  # the numbers when nothing was last found to have changed
+
+    def change(self) -> Change | None:
+        numbers = self._alarm()
+        if (raw := numbers.tobytes()) == self._quiet:
+            return None
+        suspects = self.entries
+        if self._quiet:
+            moved = np.flatnonzero(numbers != np.frombuffer(self._quiet, numbers.dtype))
+            suspects = [self.entries[n] for n in moved.tolist()]
+        if (change := first_change(suspects)) is None:  # a write put the old value back, or was to another key
+            self._quiet = raw
+        return change
+
+
+class _Lists:
+    def __init__(self, entries: list[Items]) -> None:
+        self.entries, self._lists = entries, [entry.items for entry in entries]
+        self._then = self._contents([entry.then for entry in entries])
+
+    @staticmethod
+    def _contents(lists: list[Any]) -> tuple[list[int], bytes]:
+        return list(map(len, lists)), heap.addresses(chain.from_iterable(lists))
+
+    def change(self) -> Change | None:
+        return None if self._contents(self._lists) == self._then else first_change(self.entries)
+
+
+class _Readings:
+    def __init__(self, entries: list[Reading]) -> None:
+        self.entries = entries
+        self._readers, self._then = [entry.read for entry in entries], [entry.then for entry in entries]
+
+    def change(self) -> Change | None:
+        now = list(map(call, self._readers))
+        if _same_items(now, self._then):
+            return None
+        changed = next(entry for entry, value in zip(self.entries, now) if not same_value(value, entry.then))
+        return Change(changed.what, changed.read)
+
+
+class _Tensors:
+    def __init__(self, entries: list[TensorFacts]) -> None:
+        self.entries, self._tensors = entries, [entry.tensor for entry in entries]
+        self._flags = [entry.requires_grad for entry in entries]
+        self._fixed = [entry.tensor for entry in entries if entry.layout is not None]
+        self._layouts = [[e.layout[n] for e in entries if e.layout is not None] for n in range(len(_LAYOUT))]
+        self._hooked = [entry for entry in entries if entry.hooks]
+        self._unhooked = [entry.tensor for entry in entries if entry.requires_grad and not entry.hooks]
+
+    def change(self) -> Change | None:
+        with without_interception():
+            same = (
+                list(map(_REQUIRES_GRAD, self._tensors)) == self._flags
+                and [list(map(read, self._fixed)) for read in _LAYOUT] == self._layouts
+                and not have_hooks(self._unhooked)
+            )
+        return first_change(self._hooked if same else self.entries)

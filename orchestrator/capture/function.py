@@ -1,22 +1,32 @@
-"""`orc.capture`: deciding, call by call, between running the function, recording it and replaying it."""
+"""`orc.capture`: deciding, call by call, between running the function, recording it and replaying it.
+
+Calls are sorted by their signature: the shapes and values of the arguments, and torch's settings. Within one, a call
+is recorded until two in a row agree, and is replayed from then on while its guards hold. If that takes too many tries
+the signature rests, and its calls run eagerly for a while.
+"""
 
 import functools
+import threading
+import time
 import types
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 import torch
 from torch import Tensor
 
 from orchestrator import recording
+from orchestrator.analysis.watch import MISSING, same_value
 from orchestrator.capture import arguments
 from orchestrator.capture.arguments import VALUES
-from orchestrator.capture.recorded_call import Memory, RecordedCall
+from orchestrator.capture.recorded_call import Inputs, Memory, Objection, Recording, Replayer, record
 from orchestrator.capture.trace import difference
+from orchestrator.compat import settings
 from orchestrator.compat.autograd import under_transform
-from orchestrator.compat.dispatch import backend_flags, mode_count
+from orchestrator.compat.dispatch import mode_count
 from orchestrator.errors import CaptureError, InputError
 
 _MOST_SIGNATURES = 16
@@ -25,10 +35,51 @@ _MOST_REFUSALS = 3  # in a row; the first calls may read values while they set t
 _MOST_ATTEMPTS = 10  # recorded calls that replays have not repaid
 _REPLAYS_PER_ATTEMPT = 8
 _FIRST_REST = 256  # eager calls before recording is tried again; four times as many each time
-_FIRST_RECHECK = 100  # replays; ten times as many each time
+_CHECK_PERIOD = 100  # replays between chances to run the function itself, and compare
+_CHECK_SHARE = 0.02  # of the time, at most
 _WARMING_UP = "it is warming up"
-_NEW_OBJECT = "it is given a new {} at every call; pass its tensors by themselves, or in a dict or a dataclass"
 _RESEEDS = "it draws the same numbers from a generator of your own again; seed that outside the step"
+_RECORDING = threading.Lock()
+
+Run = Callable[[Sequence[Tensor]], Any]
+
+
+class _Candidate(NamedTuple):
+    """A recording that is waiting for another call to agree with it."""
+
+    recording: Recording
+    agreements: int  # earlier calls in a row that ran the same operators
+
+
+@dataclass
+class _Tries:
+    """How recording has gone since the last rest."""
+
+    attempts: float = 0.0
+    refusals: int = 0
+    disagreements: int = 0
+    candidates: list[_Candidate] = field(default_factory=list)
+    latest: tuple[recording.Participant, ...] = ()  # those of the latest recorded call
+
+    @property
+    def exhausted(self) -> bool:
+        return self.refusals >= _MOST_REFUSALS or self.disagreements > 1 or self.attempts > _MOST_ATTEMPTS
+
+
+class _Rest:
+    """Recording has been given up for so many calls. If one value kept changing, it ends when that has stopped."""
+
+    def __init__(self, reason: str, calls: int, culprit: Callable[[], Any] | None) -> None:
+        self.reason, self._left, self._culprit = reason, calls, culprit
+        self._value, self._unchanged, self._patience = MISSING, 0, calls // 64
+
+    def is_over(self) -> bool:
+        """Counts one call."""
+        self._left -= 1
+        if self._culprit is not None:
+            value = self._culprit()
+            self._value, self._unchanged = value, self._unchanged + 1 if same_value(value, self._value) else 0
+        return self._left < 0 or self._unchanged >= self._patience
 
 
 @dataclass
@@ -36,15 +87,10 @@ class _Signature:
     """What is known about calls with one kind of arguments."""
 
     others: list[Any]  # the arguments that are not tensors, kept so that their ids stay theirs
-    recordings: list[RecordedCall] = field(default_factory=list)
-    candidates: list[RecordedCall] = field(default_factory=list)  # waiting for a second call to agree with them
-    calls: int = 0
-    attempts: float = 0.0
-    refusals: int = 0
-    disagreements: int = 0
-    rest: int = 0  # eager calls to go
-    next_rest: int = _FIRST_REST
-    reason: str = _WARMING_UP
+    replayers: list[Replayer] = field(default_factory=list)
+    calls: int = 0  # that were not replays
+    state: _Tries | _Rest = field(default_factory=_Tries)
+    rests: int = 0
 
 
 @dataclass
@@ -106,48 +152,36 @@ class Captured:
         simple = not kwargs and all(type(argument) is Tensor for argument in args)
         leaves, spec = (args, None) if simple else arguments.flatten((args, kwargs))
         tensors = args if simple else [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        autocast = torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
         if reason := self._distrusted or _against_recording(tensors):
             self._note(reason, final=True)
             return self.eager(*args, **kwargs)
-        signature = self._signature((tuple(map(_kind, leaves)), spec, _modes(autocast)), leaves)
+        modes = settings.modes()
+        signature = self._signature((tuple(map(_kind, leaves)), spec, modes, settings.mark()), leaves)
 
         def run(own: Sequence[Tensor]) -> Any:
             with recording.as_captured():
                 return arguments.call_with(self._function, args, kwargs, own)
 
         objection = None
-        for known in signature.recordings:
-            if (reason := known.objection(tensors)) is None:
-                self.recorded, self.reason = True, known.fallback
-                signature.attempts = max(0.0, signature.attempts - 1 / _REPLAYS_PER_ATTEMPT)
-                if known.replays == known.next_check:
-                    return self._check_again(known, signature, run, tensors)
-                return known.replay(tensors, any(autocast))
-            objection = objection or reason
-        self.flush()
-        signature.calls += 1
-        # Arguments that are seen only once, such as ever-changing shapes, are not worth a recorded call.
-        if signature.rest or (signature.calls == 1 and len(self._signatures) > 1):
-            if self._strangers > 2 * _MOST_SIGNATURES and (new := self._new_object(signature)):
-                self._note(_NEW_OBJECT.format(new), final=True)
-            elif self._strangers > 2 * _MOST_SIGNATURES:
-                self._note("its arguments have other shapes or numbers at every call; pass numbers as tensors", False)
-            else:
-                self._note(signature.reason, final=signature.rest > 0)
-            signature.rest = max(0, signature.rest - 1)
-            return run([tensor.detach() for tensor in tensors])
-        return self._attempt(signature, run, tensors, objection)
+        for replayer in signature.replayers:
+            admitted = replayer.recording.admit(tensors)
+            if isinstance(admitted, Inputs):
+                self.recorded, self.reason = True, replayer.fallback
+                if isinstance(tries := signature.state, _Tries) and tries.attempts > 0:
+                    tries.attempts -= 1 / _REPLAYS_PER_ATTEMPT
+                if replayer.replays % _CHECK_PERIOD == 0 and _check_is_due(replayer):
+                    with _turn_to_record() as free:
+                        if free:
+                            del admitted  # it holds gradients, which autograd would then copy
+                            return self._check_again(replayer, signature, run, tensors)
+                return replayer(admitted, modes.autocast)
+            objection = objection or admitted
+        return self._without_replay(signature, run, tensors, objection)
 
     def _note(self, reason: str, final: bool) -> None:
         self.recorded, self.reason = False, reason
         if final and self._require:
             raise CaptureError(f"The step cannot be recorded: {reason}. Change that, or leave out require=True.")
-
-    def _new_object(self, signature: _Signature) -> str | None:
-        """The type of an argument that no earlier call had."""
-        known = {id(value) for other in self._signatures.values() if other is not signature for value in other.others}
-        return next((type(value).__name__ for value in signature.others if id(value) not in known), None)
 
     def _signature(self, key: Hashable, leaves: Sequence[Any]) -> _Signature:
         signatures = self._signatures
@@ -156,84 +190,144 @@ class Captured:
         if found is None:
             found = _Signature([leaf for leaf in leaves if not isinstance(leaf, (Tensor, *VALUES))])
             if len(signatures) >= _MOST_SIGNATURES:  # the oldest goes, of those without a recording if there are any
-                del signatures[min(signatures, key=lambda old: bool(signatures[old].recordings))]
+                del signatures[min(signatures, key=lambda old: bool(signatures[old].replayers))]
         signatures[key] = found
         return found
 
-    def _attempt(
-        self, signature: _Signature, run: Callable[..., Any], tensors: Sequence[Tensor], objection: str | None
+    def _without_replay(
+        self, signature: _Signature, run: Run, tensors: Sequence[Tensor], objection: Objection | None
     ) -> Any:
-        """Record this call. It will be replayed if an earlier one under the same conditions ran the same operators."""
-        earlier = None
-        for candidate in signature.candidates:
-            if (reason := candidate.objection(tensors)) is None:
-                earlier = candidate
-                candidate.forget_inputs()
-                break
-            objection = objection or reason
-        self._note(_WARMING_UP if objection is None else f"it is being recorded anew, because {objection}", final=False)
-        call = RecordedCall(self._function, signature.others, self._memory)
-        result = call.record(run, tensors)
-        signature.attempts += 1
-        signature.refusals = signature.refusals + 1 if call.refusal and call.settled else 0
-        signature.candidates = [other for other in signature.candidates if other is not earlier and not other.expired]
-        if call.refusal is not None:
-            self.reason = f"it {call.refusal}"
-        elif not call.settled and signature.attempts > _MOST_REFUSALS:
-            self.reason = "it sets up new state, such as an optimiser's or a gradient's memory, at every call"
-        elif call.settled and signature.calls > 1:
-            self._compare(signature, earlier, call)
-        if signature.refusals >= _MOST_REFUSALS or signature.disagreements > 1 or signature.attempts > _MOST_ATTEMPTS:
-            if call.refusal is None and call.settled and not signature.disagreements:
-                self.reason = f"it would need a new recording too often: {objection or 'its tensors are replaced'}"
-            assert self.reason is not None
-            signature.reason, signature.candidates = self.reason, []
-            signature.rest, signature.next_rest = signature.next_rest, 4 * signature.next_rest
-            signature.attempts = signature.refusals = signature.disagreements = 0
+        self.flush()
+        signature.calls += 1
+        if isinstance(signature.state, _Rest) and signature.state.is_over():
+            signature.state = _Tries()
+        if isinstance(signature.state, _Rest):
+            self._note(signature.state.reason, final=True)
+        elif self._strangers > 2 * _MOST_SIGNATURES:
+            self._note_changing_argument(signature)
+        # Arguments that are seen only once, such as ever-changing shapes, are not worth a recorded call.
+        elif signature.calls == 1 and len(self._signatures) > 1:
+            self._note(_WARMING_UP, final=False)
+        else:
+            with _turn_to_record() as free:
+                if free:
+                    return self._attempt(signature, signature.state, run, tensors, objection)
+            self._note("another thread is recording", final=False)
+        return run([tensor.detach() for tensor in tensors])
+
+    def _note_changing_argument(self, signature: _Signature) -> None:
+        keys: list[Any] = list(self._signatures)[-2:]
+        old, new = next(((old, new) for old, new in zip(keys[0][0], keys[1][0]) if old != new), (None, None))
+        if type(new) is int:  # an object, which is known by its id
+            kind = next(type(value).__name__ for value in signature.others if id(value) == new)
+            remedy = "pass its tensors by themselves, or in a dict or a dataclass"
+            self._note(f"it is given a new {kind} at every call; {remedy}", final=True)
+        elif new is not None and old is not None and isinstance(new[0], type) and type(old) is tuple:
+            remedy = "pass it as a tensor or, if it only decides a branch, pass that decision as a bool"
+            self._note(f"an argument differs at every call ({old[1]!r:.30}, then {new[1]!r:.30}); {remedy}", False)
+        else:
+            self._note("its arguments have other shapes at every call; pad them to a few sizes", final=False)
+
+    def _record(self, signature: _Signature, run: Run, tensors: Sequence[Tensor]) -> tuple[Any, Recording]:
+        roots = {"self": self._function, "argument": tuple(signature.others)}
+        return record(run, tensors, roots, self._memory)
+
+    def _attempt(
+        self, signature: _Signature, tries: _Tries, run: Run, tensors: Sequence[Tensor], objection: Objection | None
+    ) -> Any:
+        """Record this call. It will be replayed if an earlier one, under the same conditions, agrees."""
+        earlier, objection = _matching_candidate(tries, tensors, objection)
+        self.recorded = False
+        result, new = self._record(signature, run, tensors)
+        reason = _WARMING_UP if objection is None else f"it is being recorded anew, because {objection.reason}"
+        tries.attempts, tries.latest = tries.attempts + 1, new.participants
+        tries.refusals = tries.refusals + 1 if new.refusal and new.settled else 0
+        tries.candidates = [one for one in tries.candidates if one is not earlier and not one.recording.expired]
+        failure = None
+        if new.refusal is not None:
+            failure = f"it {new.refusal}"
+        elif not new.settled and tries.attempts > _MOST_REFUSALS:
+            failure = "it sets up new state, such as an optimiser's or a gradient's memory, at every call"
+        elif new.settled and signature.calls > 1:
+            failure = self._compare(signature, tries, earlier, new)
+        self.reason = failure or reason
+        if tries.exhausted:
+            culprit = None
+            if failure is None and objection is not None:
+                self.reason, culprit = f"it would need a new recording too often: {objection.reason}", objection.read
+            signature.state = _Rest(self.reason, _FIRST_REST * 4**signature.rests, culprit)
+            signature.rests += 1
         return result
 
-    def _compare(self, signature: _Signature, earlier: RecordedCall | None, call: RecordedCall) -> None:
-        if earlier is not None and (how := difference(earlier.trace, call.trace)):
-            signature.disagreements += 1
-            self.reason = f"it {how}"
-        elif earlier is not None and not earlier.trace.draws.isdisjoint(call.trace.draws):
-            signature.disagreements, self.reason = 2, _RESEEDS
+    def _compare(self, signature: _Signature, tries: _Tries, earlier: _Candidate | None, new: Recording) -> str | None:
+        """Keep `new` as a candidate, or make it ready to replay. Returns what went wrong, if anything did."""
+        agreements, failure = 0, None
+        if earlier is not None and (how := difference(earlier.recording.trace, new.trace)):
+            tries.disagreements, failure = tries.disagreements + 1, f"it {how}"
+        elif earlier is not None and not earlier.recording.trace.draws.isdisjoint(new.trace.draws):
+            tries.disagreements, failure = 2, _RESEEDS
         elif earlier is not None:
-            call.agreements = earlier.agreements + 1
-            signature.attempts -= bool(signature.disagreements)  # the further agreements that it takes are no failures
+            agreements = earlier.agreements + 1
+            tries.attempts -= bool(tries.disagreements)  # the further agreements that it takes are no failures
         # One disagreement may have been a cache that was being filled, but then more calls must agree.
-        if call.agreements < (4 if signature.disagreements else 1):
-            signature.candidates = [call, *signature.candidates][:_MOST_RECORDINGS]
-            return
+        if agreements < (4 if tries.disagreements else 1):
+            tries.candidates = [_Candidate(new, agreements), *tries.candidates][:_MOST_RECORDINGS]
+            return failure
         try:
-            call.prepare()
+            replayer = Replayer(new, self._memory.faults)
         except Exception as error:  # the step itself has worked, so it can go on eagerly
-            self.reason, signature.refusals = f"its recording failed ({error!r:.200})", _MOST_REFUSALS
-            call.refusal = self.reason
-            return
-        call.next_check, signature.disagreements = _FIRST_RECHECK, 0
-        signature.recordings = [call, *(r for r in signature.recordings if not r.expired)][:_MOST_RECORDINGS]
+            tries.refusals = _MOST_REFUSALS
+            return f"its recording failed ({error!r:.200})"
+        tries.disagreements = 0
+        others = [other for other in signature.replayers if not other.recording.expired]
+        signature.replayers = [replayer, *others][:_MOST_RECORDINGS]
+        return None
 
-    def _check_again(
-        self, known: RecordedCall, signature: _Signature, run: Callable[..., Any], tensors: Sequence[Tensor]
-    ) -> Any:
-        """Run the function in place of a replay, to see whether Python state that no guard sees has changed it."""
-        known.forget_inputs()
+    def _check_again(self, replayer: Replayer, signature: _Signature, run: Run, tensors: Sequence[Tensor]) -> Any:
+        """Run the function in place of a replay, to see whether something that no guard sees has changed it."""
         self.flush()
-        known.next_check *= 10
-        call = known.twin()
-        result = call.record(run, tensors)
-        if how := call.refusal or difference(known.trace, call.trace):
+        result, new = self._record(signature, run, tensors)
+        unchecked, replayer.replays, replayer.checked_at = replayer.replays, 0, time.perf_counter()
+        if how := new.refusal or difference(replayer.recording.trace, new.trace):
             self._distrusted = f"it no longer does what was recorded: it {how}"
             self._signatures.clear()
             self._note(self._distrusted, final=True)
             warnings.warn(
-                f"orc.capture: {self._distrusted}. It depends on Python state that cannot be followed, so up to "
-                f"{known.replays} earlier replays may have been wrong. From now on it runs eagerly.",
+                f"orc.capture: {self._distrusted}. It depends on state that cannot be followed, so up to "
+                f"{unchecked} earlier replays may have been wrong. From now on it runs eagerly.",
                 RuntimeWarning,
                 stacklevel=3,
             )
         return result
+
+
+@contextmanager
+def _turn_to_record() -> Iterator[bool]:
+    """Recording replaces methods of classes that all threads share. A thread that must wait runs eagerly instead."""
+    free = _RECORDING.acquire(blocking=False)
+    try:
+        yield free
+    finally:
+        if free:
+            _RECORDING.release()
+
+
+def _check_is_due(replayer: Replayer) -> bool:
+    elapsed = time.perf_counter() - replayer.checked_at
+    return replayer.replays > 0 and replayer.recording.seconds <= _CHECK_SHARE * elapsed
+
+
+def _matching_candidate(
+    tries: _Tries, tensors: Sequence[Tensor], objection: Objection | None
+) -> tuple[_Candidate | None, Objection | None]:
+    """The one that was recorded under the same conditions as this call, and the first objection so far."""
+    for candidate in tries.candidates:
+        if isinstance(admitted := candidate.recording.admit(tensors), Inputs):
+            return candidate, objection
+        objection = objection or admitted
+    for participant in tries.latest:  # so that the call begins as a replay of it would
+        participant.refresh()
+    return None, objection
 
 
 def _against_recording(tensors: Sequence[Tensor]) -> str | None:
@@ -244,8 +338,10 @@ def _against_recording(tensors: Sequence[Tensor]) -> str | None:
             return "an argument is not an ordinary dense tensor"
         if not (tensor.is_cpu or tensor.is_cuda) or tensor.is_neg():
             return "an argument is not an ordinary tensor on a CPU or a CUDA device"
-    if mode_count() or under_transform() or torch.jit.is_tracing():
-        return "it is called under a tracer, a dispatch mode or a function transform"
+        if tensor.__dict__:
+            return f"a tensor among its arguments has the attribute `{next(iter(tensor.__dict__))}`; pass it detached"
+    if mode_count() or under_transform() or torch.jit.is_tracing() or settings.runs_python_around_operators():
+        return "it is called under a tracer, a mode, a function transform or hooks for saved tensors"
     return None
 
 
@@ -254,11 +350,6 @@ def _kind(leaf: Any) -> Hashable:
         return leaf.shape, leaf.stride(), leaf.dtype, leaf.device
     kind: Any = type(leaf)
     return (kind, leaf) if isinstance(leaf, VALUES) else id(leaf)
-
-
-def _modes(autocast: tuple[bool, bool]) -> Hashable:
-    casts = any(autocast) and (autocast, torch.get_autocast_dtype("cpu"), torch.get_autocast_dtype("cuda"))
-    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), casts, torch.get_default_dtype(), backend_flags()
 
 
 @overload
@@ -273,7 +364,8 @@ def capture(function: Callable[..., Any] | None = None, /, *, require: bool = Fa
     """Record a step's operators in its first calls, and from then on replay them without its Python.
 
     Calling the result gives what calling the function gives. Its `recorded` says whether the latest call was a replay,
-    and its `reason` why not. A replay runs none of the function's Python, so keep printing and logging outside it.
+    and its `reason` why not. A replay runs none of the function's Python. All that the Python read is guarded, and a
+    function that does something which a replay could not repeat, such as printing or counting, runs eagerly.
 
     Args:
         function: any PyTorch, usually a whole training step. Tensor arguments may have new values at each call.

@@ -2,8 +2,10 @@
 
 import weakref
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import compress, repeat
 from operator import attrgetter, is_
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,69 +28,89 @@ def _place(grad: Tensor | None) -> tuple[int, tuple[int, ...]] | None:
     return None if grad is None or grad.layout != torch.strided else (grad.data_ptr(), grad.stride())
 
 
-class LeafGradients:
+@dataclass(frozen=True)
+class GradientChanges:
     """The `.grad`s that a call found, which a replay must find too, and those that it left."""
 
-    def __init__(self, leaves: Sequence[Tensor], recorder: Recorder) -> None:
-        self._leaves = list(leaves)
-        self._absent = [leaf.grad is None for leaf in leaves]
-        self._stacked = [leaf.grad is not None and in_stack(leaf.grad) for leaf in leaves]
-        self._addresses = [grad.data_ptr() for grad in compress(map(_GRAD, leaves), self._stacked)]
-        for n, leaf in enumerate(leaves):
-            grad = leaf.grad
-            if grad is not None and not self._stacked[n] and grad.layout == torch.strided and grad.numel():
-                if grad.untyped_storage().nbytes() != grad.nbytes and not grad.requires_grad:
-                    leaf.grad = grad = memory.alias(grad)  # so that each gradient can be told by its storage
-                recorder.add_gradient(grad, n)
-        self._found = [None if leaf.grad is None else weakref.ref(leaf.grad) for leaf in leaves]
-        self._places = [_place(leaf.grad) for leaf in leaves]
+    leaves: list[Tensor]
+    absent: list[bool]
+    stacked: list[bool]
+    addresses: list[int]  # of the stacked ones
+    used: list[tuple[int, int, Any]]  # those that operators read: the buffer, the leaf's position, a description
+    cleared: list[Tensor]
+    attached: list[tuple[Tensor, "weakref.ref[Tensor]"]]
+    computed: list[Tensor]
 
-    def finish(self, recorder: Recorder, stepped: bool) -> None:
-        """`stepped` says whether an optimiser took part."""
-        self._cleared: list[Tensor] = []
-        self._attached: list[tuple[Tensor, weakref.ref[Tensor]]] = []
-        self._computed: list[Tensor] = []
+    def inputs(self) -> dict[int, Tensor] | None:
+        """By buffer, the gradients that the operators read. None if they are not as the recorded call found them."""
+        if not self.leaves:
+            return {}
         with without_interception():
-            for leaf, absent, found, place in zip(self._leaves, self._absent, self._found, self._places):
-                if (grad := leaf.grad) is None:
-                    self._cleared += [] if absent else [leaf]
-                elif grad.requires_grad or grad.layout != torch.strided:
-                    recorder.refuse("leaves a gradient that is sparse or has a graph of its own")
-                elif found is not None and found() is grad and _place(grad) == place:  # `.data` can be set
-                    continue
-                elif in_stack(grad):
-                    self._attached.append((leaf, weakref.ref(grad)))
-                elif not recorder.refusal:
-                    self._computed.append(leaf)
-                    recorder.trace.gradients.append(recorder.view(grad))
-        used = [buffer for buffer in recorder.trace.buffers if buffer.origin is Origin.GRADIENT]
-        self._used = [(b.position, (b.base.size, b.base.dtype, False), b.base.stride) for b in used]
-        changed = bool(self._cleared or self._attached or self._computed)
-        self._matter = stepped or changed or bool(used) or recorder.ran_backward or self._reads_stacked(recorder)
-
-    def _reads_stacked(self, recorder: Recorder) -> bool:
-        storages = [buffer.storage() for buffer in recorder.trace.buffers if buffer.storage is not None]
-        return any(hasattr(storage, "holds_gradients") for storage in storages)
-
-    def inputs(self) -> list[Tensor] | None:
-        """The gradients that the operators read, or None if the gradients are not as the recorded call found them."""
-        if not self._matter or not self._leaves:
-            return []
-        with without_interception():
-            grads = list(map(_GRAD, self._leaves))
-        if list(map(is_, grads, repeat(None))) != self._absent:
+            grads = list(map(_GRAD, self.leaves))
+        if list(map(is_, grads, repeat(None))) != self.absent:
             return None
-        if self._addresses and list(map(Tensor.data_ptr, compress(grads, self._stacked))) != self._addresses:
+        if self.addresses and list(map(Tensor.data_ptr, compress(grads, self.stacked))) != self.addresses:
             return None
-        for n, description, stride in self._used:
-            if grads[n].layout != torch.strided or _DESCRIPTION(grads[n]) != description or grads[n].stride() != stride:
+        for _, n, description in self.used:
+            if grads[n].layout != torch.strided or (*_DESCRIPTION(grads[n]), grads[n].stride()) != description:
                 return None
-        return [grads[n] for n, _, _ in self._used]
+        return {buffer: grads[n] for buffer, n, _ in self.used}
 
     def leave(self, computed: Sequence[Tensor]) -> None:
-        if self._cleared:
-            set_grads(self._cleared)
-        for leaf, grad in self._attached:
+        if self.cleared:
+            set_grads(self.cleared)
+        for leaf, grad in self.attached:
             leaf.grad = grad()
         if computed:
-            set_grads(self._computed, computed)
+            set_grads(self.computed, computed)
+
+
+class _Found(NamedTuple):
+    leaf: Tensor
+    grad: "weakref.ref[Tensor] | None"
+    place: tuple[int, tuple[int, ...]] | None
+    stacked: bool
+
+
+class LeafGradients:
+    """Notes each leaf's gradient when the step first gets hold of the leaf, and compares them all afterwards."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder, self._found = recorder, list[_Found]()
+
+    def add(self, leaf: Tensor) -> None:
+        grad = leaf.grad
+        stacked = grad is not None and in_stack(grad)
+        if grad is not None and not stacked and grad.layout == torch.strided and grad.numel():
+            if grad.untyped_storage().nbytes() != grad.nbytes and not grad.requires_grad:
+                leaf.grad = grad = memory.alias(grad)  # so that each gradient can be told by its storage
+            self._recorder.add_gradient(grad, len(self._found))
+        self._found.append(_Found(leaf, None if grad is None else weakref.ref(grad), _place(grad), stacked))
+
+    def changes(self) -> GradientChanges:
+        recorder, found = self._recorder, self._found
+        cleared, attached, computed = [], [], []
+        with without_interception():
+            for leaf, before, place, _ in found:
+                if (grad := leaf.grad) is None:
+                    cleared += [] if before is None else [leaf]
+                elif grad.requires_grad or grad.layout != torch.strided:
+                    recorder.refuse("leaves a gradient that is sparse or has a graph of its own")
+                elif before is not None and before() is grad and _place(grad) == place:  # `.data` can be set
+                    continue
+                elif in_stack(grad):
+                    attached.append((leaf, weakref.ref(grad)))
+                elif not recorder.refusal:
+                    computed.append(leaf)
+                    recorder.trace.gradients.append(recorder.view(grad))
+        buffers = [(n, buffer) for n, buffer in enumerate(recorder.trace.buffers) if buffer.origin is Origin.GRADIENT]
+        return GradientChanges(
+            leaves=[one.leaf for one in found],
+            absent=[one.grad is None for one in found],
+            stacked=[one.stacked for one in found],
+            addresses=[one.place[0] for one in found if one.stacked and one.place is not None],
+            used=[(n, b.position, (b.base.size, b.base.dtype, False, b.base.stride)) for n, b in buffers],
+            cleared=cleared,
+            attached=attached,
+            computed=computed,
+        )

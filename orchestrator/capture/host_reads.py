@@ -1,44 +1,40 @@
 """Finding what a replay could not repeat: reads of values on the host, and shapes that depend on values."""
 
-import os
-import site
-import sysconfig
 from collections.abc import Callable
-from functools import cache
-from pathlib import Path
+from contextlib import AbstractContextManager
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from orchestrator import recording, trees
-from orchestrator.compat.dispatch import Schema, caller
+from orchestrator.capture import trust
+from orchestrator.capture.patches import Patches
+from orchestrator.compat.dispatch import Schema, caller, kept_whole_on_cpu
 
-_TORCH, _PACKAGE = str(Path(torch.__file__).parent) + os.sep, str(Path(__file__).parents[1]) + os.sep
-_INSTALLED = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"), _PACKAGE, "<frozen")
 _UNTAGGED = ("_pack_padded_sequence", "_nested_tensor_from_mask", "_nested_tensor_from_mask_left_aligned")
 _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index")
 _RESIZING = ("resize_", "resize_as_", "set_")
+_MASKS = "indexes with a boolean mask, whose size depends on its values; multiply by the mask, or use torch.where"
 READS = "reads a tensor's value on the host"
+# By the module that reads.
+_REMEDIES = {
+    "torch.distributions": "pass validate_args=False to the distribution",
+    "torch.amp": "use bfloat16, which needs no GradScaler",
+    "transformers.masking_utils": "pass the model a 4D attention_mask, as docs/recipes.md shows",
+}
 
 
-@cache
-def is_users(filename: str) -> bool:
-    return not filename.startswith(_INSTALLED)
+def _remedy() -> str:
+    modules = map(trust.module_of, trust.frames_of_step(caller(1)))
+    found = (remedy for module in modules for name, remedy in _REMEDIES.items() if module.startswith(name))
+    return next(found, "return the tensor and read it outside, or choose with torch.where")
 
 
-def users_line() -> str:
-    """ " at FILE:LINE" for the innermost frame of the user's own code, or failing that of any library but torch."""
-    frame: Any = caller(0)
-    library = ""
-    while frame is not None and frame.f_code.co_name != "call_under_recorder":
-        filename = frame.f_code.co_filename
-        if is_users(filename):
-            return f" at {filename}:{frame.f_lineno}"
-        if not library and not filename.startswith((_TORCH, _PACKAGE)):
-            library = f" at {filename}:{frame.f_lineno}"
-        frame = frame.f_back
-    return library
+def is_kept_whole(schema: Schema, args: Any) -> bool:
+    """On a CPU, `one_hot` reads its labels to check them. As one operator, it checks them at each replay too."""
+    return schema.name == "one_hot" and args[0].is_cpu
 
 
 def objection(operator: Any, schema: Schema, args: Any, kwargs: dict[str, Any]) -> str | None:
@@ -51,23 +47,25 @@ def objection(operator: Any, schema: Schema, args: Any, kwargs: dict[str, Any]) 
     if name in _RESIZING:
         return f"gives a tensor another size or storage ({name})"
     if torch.Tag.data_dependent_output in operator.tags:
-        return f"{READS}, as .item(), float() or an `if` on a tensor does"
+        return f"{READS}, as .item(), float() or an `if` on a tensor does; {_remedy()}"
+    if name == "one_hot":
+        return None if len(args) > 1 and args[1] != -1 else "calls one_hot without num_classes; give that"
     if name in _INDEXING:
         masks = [index for index in args[1] if index is not None and index.dtype in (torch.bool, torch.uint8)]
         fills = name != "index" and len(args) > 2 and args[2].numel() == 1 and len(args[1]) == 1
-        return "indexes with a boolean mask, whose size depends on its values" if masks and not fills else None
+        return _MASKS if masks and not fills else None
     if name == "repeat_interleave" and kwargs.get("output_size") is not None:
         return None
     if torch.Tag.dynamic_output_shape in operator.tags or name in _UNTAGGED:
-        return f"calls {name}, whose result's shape depends on values"
+        return f"calls {name}, whose result's shape depends on values; use a mask of fixed shape"
     return None
 
 
 def _refusing(original: Callable[..., Any], name: str, reads: Callable[..., bool]) -> Callable[..., Any]:
     def method(*args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)  # first, as torch also tries these just to see whether they work
-        if (listener := recording.active()) is not None and reads(caller(1).f_code.co_filename, *args):
-            listener.refuse(f"{READS} ({name})")
+        if (listener := recording.active()) is not None and reads(caller(1), *args):
+            listener.refuse(f"{READS} ({name}); {_remedy()}")
         return result
 
     return method
@@ -77,23 +75,21 @@ def _always(*_: Any) -> bool:
     return True
 
 
-def _from_outside(filename: str, *_: Any) -> bool:
+def _from_outside(frame: FrameType, *_: Any) -> bool:
     """An address goes to a kernel that the recorder cannot see. Torch and this package only compare addresses."""
-    return not filename.startswith((_TORCH, _PACKAGE))
+    return trust.author_of(frame) is trust.Author.FOREIGN
 
 
-def _from_tensors(_: str, data: Any = None, *__: Any) -> bool:
+def _from_tensors(_: FrameType, data: Any = None, *__: Any) -> bool:
     return isinstance(data, list | tuple) and bool(trees.tensors(data))
 
 
-def replacements() -> list[tuple[Any, dict[str, Any]]]:
+def intercepted(patches: Patches) -> AbstractContextManager[None]:
     """These read a CPU tensor without any operator, so they are replaced while a call is being recorded."""
     methods = dict.fromkeys(("tolist", "numpy", "__dlpack__", "__repr__", "apply_"), _always)
     methods |= dict.fromkeys(("__float__", "__index__"), _always)  # as every constructor reads tensors in a list
-    return [
-        (Tensor, {n: _refusing(getattr(Tensor, n), n, r) for n, r in (methods | {"data_ptr": _from_outside}).items()}),
-        (
-            torch,
-            {n: _refusing(getattr(torch, n), f"torch.{n} of tensors", _from_tensors) for n in ("tensor", "as_tensor")},
-        ),
-    ]
+    for name, reads in (methods | {"data_ptr": _from_outside}).items():
+        patches.replace(Tensor, name, _refusing(getattr(Tensor, name), name, reads))
+    for name in ("tensor", "as_tensor"):
+        patches.replace(torch, name, _refusing(getattr(torch, name), f"torch.{name} of tensors", _from_tensors))
+    return kept_whole_on_cpu(torch.ops.aten.one_hot.default)

@@ -1,35 +1,38 @@
-"""One recorded call: its trace, the guards under which that may be replayed, and the replay."""
+"""Making one real call under the recorder and the observer, and what is kept of it.
 
-import copy
-import pickle
-import random
-from collections.abc import Callable, Sequence
+A `Recording` never changes once it is made. `admit` says whether a replay would be the call, and gives the only thing
+with which a `Replayer` can run: the call's `Inputs`.
+"""
+
+import time
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from operator import call
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from torch import Tensor, optim
+from torch import Tensor
 
 from orchestrator import fallbacks, trees
-from orchestrator.capture import graphs, parts, replay
+from orchestrator.analysis.watch import MISSING, Watch
+from orchestrator.capture import graphs, host_reads, parts, replay, trust
 from orchestrator.capture.codegen import Values
-from orchestrator.capture.faults import Faults
-from orchestrator.capture.gradients import LeafGradients
-from orchestrator.capture.guards import OptionsWatch, ReachableWatch
-from orchestrator.capture.interception import intercepted
+from orchestrator.capture.faults import Faults, Site
+from orchestrator.capture.gradients import GradientChanges, LeafGradients
+from orchestrator.capture.observer import Observer
 from orchestrator.capture.recorder import Recorder
 from orchestrator.capture.sparsity import most_nonzeros
-from orchestrator.capture.surroundings import Reachable
-from orchestrator.capture.trace import Origin, View
+from orchestrator.capture.state import PythonState
+from orchestrator.capture.trace import Origin, Trace, View
 from orchestrator.compat.tensors import without_interception
-from orchestrator.optim.optimizer import OPTIONS_MAY_HAVE_CHANGED
+from orchestrator.recording import Participant
 from orchestrator.storage import memory as storage_memory
 
 _DATA_PTR = torch.UntypedStorage.data_ptr
+_IN_A_TENSOR = "do that outside the step, or keep the value in a tensor and edit that in place"
 
 
 @dataclass
@@ -38,163 +41,223 @@ class Memory:
 
     faults: Faults = field(default_factory=Faults)
     bounds: dict[View, int] = field(default_factory=dict)
-    unseen: list[Any] = field(default_factory=list)  # modules, optimisers and leaves that only running it showed
 
 
-def call_under_recorder(function: Callable[[], Any]) -> Any:
-    """The search for the user's line stops at this frame."""
-    return function()
+class Objection(NamedTuple):
+    reason: str  # a clause
+    read: Callable[[], Any] | None = None  # the value that has changed, if it is one
 
 
-class RecordedCall:
-    def __init__(self, function: Callable[..., Any], others: Sequence[Any], memory: Memory) -> None:
-        """`others` are the arguments that are not tensors."""
-        self._memory, self._found = memory, Reachable(function, [*others, *memory.unseen])
-        self._watch = ReachableWatch(self._found)
-        self._backend: replay.ReplayBackend | None = None
-        self.refusal: str | None = None
-        self._edited: list[int] = []  # the arguments that the call edits in place
-        self.agreements = 0  # earlier calls in a row that ran the same operators
-        self.replays = self.next_check = 0
-        self.fallback: str | None = None
+class Inputs(NamedTuple):
+    values: Values
+    storages: list[Any]  # keeps the memory from outside alive through the replay
 
-    def twin(self) -> "RecordedCall":
-        """For recording the function once more, right after the guards have passed."""
-        return copy.copy(self)
 
-    def record(self, run: Callable[[Sequence[Tensor]], Any], tensors: Sequence[Tensor]) -> Any:
-        """Make the real call, `run(tensors)`, and return its result."""
-        recorder, found = Recorder(self._memory.faults, self._memory.bounds), self._found
-        # Each argument gets a storage of its own, so that it cannot be taken for the tensor that it is a slice of.
-        own = [storage_memory.alias(tensor.detach()) for tensor in tensors]
-        for position, tensor in enumerate(own):
-            if tensor.numel():
-                recorder.add_argument(tensor, position)
-        leaves = [t for t in self._watch.tensors if t.is_leaf and (t.requires_grad or t.grad is not None)]
-        self._gradients, python_random = LeafGradients(leaves, recorder), _python_random_state(found)
-        with intercepted(found, recorder), recorder:
-            result = call_under_recorder(partial(run, own))
-        recorder.finish(result)
-        stepped = [value for value in recorder.modules.values() if isinstance(value, optim.Optimizer)]
-        self._gradients.finish(recorder, bool(stepped))
-        for callback in recorder.at_end:
-            callback()
-        self._take_over(recorder, stepped)
-        if self.refusal is None and python_random != _python_random_state(found):
-            self.refusal = "draws random numbers from Python or NumPy"
-        self.refusal = self.refusal or found.unwatchable()
-        if self.refusal is None and self.settled and (what := self._watch.changed()):
-            self.refusal = f"changes {what}, and a replay runs no Python; do that outside the step"
-        torch.autograd.graph.increment_version([tensors[n] for n in self._edited if not tensors[n].is_inference()])
-        return result
+class Store(NamedTuple):
+    """An attribute that the step assigns without having read it, such as an auxiliary loss kept on `self`."""
 
-    def _take_over(self, recorder: Recorder, stepped: Sequence[optim.Optimizer]) -> None:
-        found, self.trace = self._found, recorder.trace
-        self.refusal, self._sites = recorder.refusal, recorder.sites
-        self._guards, self._before, self._after = recorder.guards, recorder.before, recorder.after
-        self._bounds = recorder.sparsity.argument_bounds
-        new = [value for value in (*recorder.modules.values(), *recorder.leaves.values()) if not found.has(value)]
-        self._memory.unseen = [value for value in (*self._memory.unseen, *new) if recorder.saw(value)]
-        self.settled = recorder.settled and not new
-        # A step follows its options by itself. Any other use of them has left numbers in the operators.
-        reads_options = not found.attributes.isdisjoint({"param_groups", "get_last_lr"})
-        fixed = [optimizer for optimizer in found.optimizers if reads_options or _acts_alone(optimizer, stepped)]
-        self._options = OptionsWatch(fixed) if fixed else None
-        if reads_options and recorder.notes.get(OPTIONS_MAY_HAVE_CHANGED):
-            self.refusal = self.refusal or "reads an optimiser's options, which its scheduler changes"
+    attributes: dict[str, Any]
+    name: str
+    constant: Any  # MISSING if the value is among the trace's results
 
-        buffers, written = self.trace.buffers, self.trace.written()
-        self._arguments = [(n, b.position) for n, b in enumerate(buffers) if b.origin is Origin.ARGUMENT]
-        self._gradient_buffers = [n for n, b in enumerate(buffers) if b.origin is Origin.GRADIENT]
-        self._edited = [position for n, position in self._arguments if n in written]
-        self._storages = [buffer.storage for buffer in buffers if buffer.storage is not None]
-        self._addresses = [buffer.address for buffer in buffers if buffer.storage is not None]
-        edited = {buffers[n].address for n in written if buffers[n].storage is not None}
-        self._edited_memory = edited
-        with without_interception():
-            tensors = [tensor for tensor in self._watch.tensors if not tensor.is_inference()]
-            self._owners = [tensor for tensor in tensors if tensor.untyped_storage().data_ptr() in edited]
+
+@dataclass(frozen=True)
+class OutsideMemory:
+    """The storages that a trace uses and does not make, such as weights."""
+
+    buffers: list[int]
+    storages: list["weakref.ref[torch.UntypedStorage]"]
+    addresses: list[int]
+    edited: frozenset[int]  # addresses
+
+    @classmethod
+    def of(cls, trace: Trace) -> "OutsideMemory":
+        found = {n: (b.storage, b.address) for n, b in enumerate(trace.buffers) if b.storage is not None}
+        edited = frozenset(found[n][1] for n in trace.written() & found.keys())
+        return cls(list(found), [one[0] for one in found.values()], [one[1] for one in found.values()], edited)
+
+
+@dataclass(frozen=True)
+class Recording:
+    trace: Trace
+    refusal: str | None  # why it cannot be replayed, worded to follow 'it'
+    settled: bool  # False if the call did set-up, so that the next will differ from it
+    seconds: float
+    watch: Watch
+    participants: tuple[Participant, ...]
+    repeated: tuple[Callable[[], Any], ...]
+    gradients: GradientChanges
+    stores: tuple[Store, ...]
+    outside: OutsideMemory
+    arguments: Mapping[int, int]  # for each buffer that is an argument, its position
+    edited_arguments: tuple[int, ...]
+    edited_tensors: tuple[Tensor, ...]  # of the user's, whose versions a replay must raise
+    bounds: Mapping[int, int]  # by an argument's position: the most nonzeros in a row that it may have
+    sites: tuple[Site, ...]
 
     @property
     def expired(self) -> bool:
-        return None in map(call, self._storages)
+        return None in map(call, self.outside.storages)
 
-    def objection(self, tensors: Sequence[Tensor]) -> str | None:
-        """Why a replay would not be the call, if it would not."""
-        if what := self._watch.changed():
-            return f"{what} has changed"
-        for guard in self._guards:
-            if reason := guard():
-                return reason
-        if self._options is not None and self._options.changed():
-            return "an optimiser's options have changed"
-        storages = list(map(call, self._storages))
-        if None in storages or list(map(_DATA_PTR, storages)) != self._addresses:  # type: ignore[arg-type]
-            return "a tensor that it uses has been replaced"
+    def admit(self, tensors: Sequence[Tensor]) -> Inputs | Objection:
+        """What a replay needs for these tensor arguments, or why it would not be the call."""
+        if (change := self.watch.change()) is not None:
+            return Objection(f"{change.what} has changed", change.read)
+        for participant in self.participants:
+            participant.refresh()
+        for participant in self.participants:
+            if (reason := participant.check()) is not None:
+                return Objection(reason)
+        outside = self.outside
+        storages: list[Any] = list(map(call, outside.storages))
+        if None in storages or list(map(_DATA_PTR, storages)) != outside.addresses:
+            return Objection(self._replaced(storages))
         places = [tensor.untyped_storage().data_ptr() for tensor in tensors]
-        shared = self._edited and any((places + self._addresses).count(places[n]) > 1 for n in self._edited)
-        if shared or not self._edited_memory.isdisjoint(places):
-            return "an argument shares memory with a tensor that it edits"
-        if any(most_nonzeros(tensors[position]) > bound for position, bound in self._bounds.items()):
-            return "a row has more labels than any before"
-        gradients = self._gradients.inputs()
-        if gradients is None:
-            return "other parameters have gradients than when it was recorded"
-        self._ready = storages, gradients  # the first keeps the memory alive through the replay
-        return None
+        if not outside.edited.isdisjoint(places) or (
+            self.edited_arguments
+            and any((places + outside.addresses).count(places[n]) > 1 for n in self.edited_arguments)
+        ):
+            return Objection("an argument shares memory with a tensor that it edits")
+        if self.bounds and any(most_nonzeros(tensors[position]) > bound for position, bound in self.bounds.items()):
+            return Objection("a row has more labels than any before")
+        if (values := self.gradients.inputs()) is None:
+            return Objection("other parameters have gradients than when it was recorded")
+        for buffer, position in self.arguments.items():
+            values[buffer] = tensors[position]
+        return Inputs(values, storages)
 
-    def forget_inputs(self) -> None:
-        """Call after `objection`, if no replay follows."""
-        self._ready = [], []
+    def _replaced(self, storages: Sequence[Any]) -> str:
+        pairs = zip(self.outside.buffers, storages, self.outside.addresses)
+        buffer = next(n for n, storage, address in pairs if storage is None or storage.data_ptr() != address)
+        shape = tuple(self.trace.buffers[buffer].base.size)
+        user = next(
+            (f"{node.name} uses{node.where}" for node in self.trace.nodes if buffer in node.reads), "it returns"
+        )
+        return f"the tensor of shape {shape} that {user} has been replaced"
 
-    def prepare(self) -> None:
-        before_host = partial(self._memory.faults.look, keep_open=True) if self._sites else None
-        nodes = replay.live_nodes(self.trace, before_host)
-        self.operators = len(nodes)
-        with torch.inference_mode(False):
-            device = parts.main_gpu(nodes)
-            if device is None:
-                self._backend = replay.OperatorReplay(self.trace, nodes)
+
+def record(
+    run: Callable[[Sequence[Tensor]], Any], tensors: Sequence[Tensor], roots: dict[str, Any], memory: Memory
+) -> tuple[Any, Recording]:
+    """Make the real call, `run(tensors)`. `roots` are the function and its other arguments, each with a name."""
+    began, recorder = time.perf_counter(), Recorder(memory.faults, memory.bounds)
+    # Each argument gets a storage of its own, so that it cannot be taken for the tensor that it is a slice of.
+    own = [storage_memory.alias(tensor.detach()) for tensor in tensors]
+    for position, tensor in enumerate(own):
+        if tensor.numel():
+            recorder.add_argument(tensor, position)
+    leaves = LeafGradients(recorder)
+    with Observer(recorder, leaves.add) as observer:
+        with recorder:
+            with host_reads.intercepted(observer.patches), observer.watching(roots):
+                result = trust.call_under_recorder(partial(run, own))
+            for participant in recorder.participants.values():
+                participant.finish()
+        stores, stored = _stores(observer.state, recorder)
+        recorder.finish(result, stored)
+        gradients, python = leaves.changes(), Watch(observer.state.entries())
+        known = list(observer.state.tensors.values())
+    if recorder.settled and not recorder.refusal and (change := python.change()) is not None:
+        recorder.refusal = f"changes {change.what}, and a replay runs no Python; {change.remedy or _IN_A_TENSOR}"
+
+    trace, outside = recorder.trace, OutsideMemory.of(recorder.trace)
+    arguments = {n: buffer.position for n, buffer in enumerate(trace.buffers) if buffer.origin is Origin.ARGUMENT}
+    edited = tuple(arguments[n] for n in trace.written() & arguments.keys())
+    torch.autograd.graph.increment_version([tensors[n] for n in edited if not tensors[n].is_inference()])
+    return result, Recording(
+        trace=trace,
+        refusal=recorder.refusal,
+        settled=recorder.settled,
+        seconds=time.perf_counter() - began,
+        watch=python,
+        participants=tuple(recorder.participants.values()),
+        repeated=tuple(recorder.repeated),
+        gradients=gradients,
+        stores=stores,
+        outside=outside,
+        arguments=arguments,
+        edited_arguments=edited,
+        edited_tensors=() if recorder.refusal else _lying_at(outside.edited, known),
+        bounds=recorder.sparsity.argument_bounds,
+        sites=tuple(recorder.sites),
+    )
+
+
+def _lying_at(addresses: frozenset[int], tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    with without_interception():
+        dense = [t for t in tensors if not (t.is_inference() or torch.nn.parameter.is_lazy(t)) and _is_dense(t)]
+        return tuple(tensor for tensor in dense if tensor.untyped_storage().data_ptr() in addresses)
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested
+
+
+def _stores(state: PythonState, recorder: Recorder) -> tuple[tuple[Store, ...], list[tuple[str, Any]]]:
+    """What a replay must assign, and the values that it must compute for that, each with words to name it by."""
+    stores, computed = [], []
+    for watched in state.objects.values():
+        for name, what in watched.stores.items():
+            value = watched.attributes.get(name, MISSING)
+            if name in watched.reads or value is MISSING or not watched.has_new(name):
+                watched.reads.setdefault(name, what)  # it must be found, and left, as it was found now
+            elif state.has(value):
+                stores.append(Store(watched.attributes, name, value))
             else:
-                self._backend = graphs.GraphReplay(self.trace, nodes, device)
+                stores.append(Store(watched.attributes, name, MISSING))
+                computed.append((what, value))
+    return tuple(stores), computed
 
-    def replay(self, tensors: Sequence[Tensor], autocasting: bool) -> Any:
-        """Call right after `objection` has found none."""
-        assert self._backend is not None
-        (_alive, gradients), self._ready = self._ready, ([], [])
-        given: Values = {buffer: tensors[position] for buffer, position in self._arguments}
-        given.update(zip(self._gradient_buffers, gradients))
-        if self._sites:
-            self._memory.faults.replaying(self._sites)
+
+class Replayer:
+    """A recording that a second call has confirmed, with the code that replays it."""
+
+    def __init__(self, recording: Recording, faults: Faults) -> None:
+        self.recording, self._faults = recording, faults
+        self.fallback: str | None = None
+        self.replays = 0
+        self.checked_at = time.perf_counter()
+        self._before = [one.before_replay for one in recording.participants]
+        self.nodes = replay.live_nodes(
+            recording.trace, partial(faults.look, keep_open=True) if recording.sites else None
+        )
+        with torch.inference_mode(False):
+            device = parts.main_gpu(self.nodes)
+            self._backend: replay.ReplayBackend = (
+                replay.OperatorReplay(recording.trace, self.nodes)
+                if device is None
+                else graphs.GraphReplay(recording.trace, self.nodes, device)
+            )
+
+    def __call__(self, inputs: Inputs, autocast: Sequence[tuple[str, torch.dtype]]) -> Any:
+        recording = self.recording
+        if recording.sites:
+            self._faults.replaying(recording.sites)
         for callback in self._before:
             callback()
-        if autocasting:  # the casts are among the recorded operators
+        if autocast:  # the casts are among the recorded operators
             with ExitStack() as stack:
-                for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+                for device, _ in autocast:
                     stack.enter_context(torch.autocast(device, enabled=False))
-                leaves, computed = self._backend(given)
+                leaves, computed = self._backend(inputs.values)
         else:
-            leaves, computed = self._backend(given)
-        self._gradients.leave(computed)
-        if self._owners:
-            torch.autograd.graph.increment_version(self._owners)
-        for callback in self._after:
+            leaves, computed = self._backend(inputs.values)
+        recording.gradients.leave(computed)
+        if recording.edited_tensors:
+            torch.autograd.graph.increment_version(recording.edited_tensors)
+        for callback in recording.repeated:
             callback()
         self.replays += 1
         if self._backend.fallback is not self.fallback:
             self.fallback = self._backend.fallback
             fallbacks.report(f"A step under orc.capture is slower than it could be: {self.fallback}.")
-        return trees.unflatten(leaves, self.trace.result_spec)
+        return self._hand_over(leaves)
 
-
-def _acts_alone(optimizer: optim.Optimizer, stepped: Sequence[optim.Optimizer]) -> bool:
-    """Might it have changed weights other than through `step`, as SAM's two half steps do?"""
-    own_class = not type(optimizer).__module__.startswith(("torch.", "orchestrator."))
-    return own_class and not any(optimizer is other for other in stepped)
-
-
-def _python_random_state(found: Reachable) -> tuple[Any, ...]:
-    _, keys, *rest = np.random.get_state()
-    # SystemRandom has no state, and draws anew every time.
-    own = [object() if isinstance(one, random.SystemRandom) else pickle.dumps(one) for one in found.generators]
-    return random.getstate(), np.asarray(keys).tobytes(), rest, own
+    def _hand_over(self, leaves: list[Any]) -> Any:
+        """Assign what the step assigns, and return what it returns."""
+        trace = self.recording.trace
+        result = trees.unflatten(leaves, trace.result_spec)
+        result, *values = result if trace.stored else [result]
+        for attributes, name, constant in self.recording.stores:
+            attributes[name] = values.pop(0) if constant is MISSING else constant
+        return result

@@ -1,23 +1,27 @@
 """Recording the operators of one real call. The call computes as it always does, whatever is found."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from enum import Enum, auto
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from orchestrator import recording, trees
-from orchestrator.capture import host_reads
-from orchestrator.capture.faults import Faults
+from orchestrator.capture import host_reads, trust
+from orchestrator.capture.faults import Faults, Site
 from orchestrator.capture.sparsity import Sparsity
 from orchestrator.capture.trace import Buffer, NodeKind, Origin, Trace, TraceNode, View, views_in
+from orchestrator.compat import settings
 from orchestrator.compat.autograd import backward_id, graph_nodes, spending_node
 from orchestrator.compat.cuda import run_watching_for_waits
 from orchestrator.compat.dispatch import DispatchMode, Schema, direct, schema_of
 from orchestrator.compat.tensors import is_symbolic_zero, without_interception
 
 _UNINITIALISED = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "empty_permuted")
+_SETTING = "changes a setting of torch's ({}); set that outside the step"
 _UNSEEN_KERNEL = (
     "uses memory from torch.empty that no operator has filled; "
     "a kernel of your own has to be registered with torch.library to be recorded"
@@ -28,27 +32,58 @@ class _Unrecordable(Exception):
     pass
 
 
+class Phase(Enum):
+    """What becomes of the Python that is running."""
+
+    RECORDED = auto()  # a replay will skip it
+    HOST = auto()  # it is an optimiser's or a scheduler's step, which a replay will call
+    UNSEEN = auto()  # it is inside an operator, or is the recorder's own
+
+
 class Recorder(DispatchMode, recording.Listener):
     def __init__(self, faults: Faults, bounds: dict[View, int]) -> None:
-        DispatchMode.__init__(self)
-        recording.Listener.__init__(self)
+        super().__init__()
         self.trace, self.sparsity = Trace(), Sparsity(bounds)
-        self.ran_backward = False
-        self._spent: set[Any] = set()  # the autograd nodes whose saved tensors a backward has freed
-        self.leaves: dict[int, Tensor] = {}  # the Parameters that operators were given
-        self.modules: dict[int, Any] = {}  # that were called, and optimisers that stepped
-        self.sites: list[Any] = []  # the checks that replays defer
+        self.phase, self.settled = Phase.UNSEEN, True
+        self.refusal: str | None = None
+        self.participants: dict[Hashable, Any] = {}
+        self.repeated: list[Callable[[], Any]] = []
+        self.sites: list[Site] = []  # the checks that replays defer
         self._faults = faults
+        self._spent: set[Any] = set()  # the autograd nodes whose saved tensors a backward has freed
         # By storage: the buffer's number, or for a gradient that no operator has used yet, its position.
         self._known: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
         self._gradients: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[int, View]] = weakref.WeakKeyDictionary()
-        self._random = _random_state()
+        self._random, self._settings = _random_state(), settings.mark()
+        self._against_more: str | None = None  # why no further operator could be replayed
 
     def refuse(self, reason: str) -> None:
-        self.refusal = self.refusal or reason + host_reads.users_line()
+        if self.refusal is None:
+            problem, semicolon, remedy = reason.partition("; ")
+            self.refusal = problem + trust.place() + semicolon + remedy
 
-    def saw(self, value: Any) -> bool:
-        return id(value) in self.modules or id(value) in self.leaves
+    def setting_up(self) -> None:
+        self.settled = False
+
+    def repeat(self, callback: Callable[[], Any]) -> None:
+        self.repeated.append(callback)
+
+    def join(self, key: Hashable, make: Callable[[], recording.P]) -> recording.P:
+        if key not in self.participants:
+            self.participants[key] = make()
+        return self.participants[key]
+
+    def end_here(self, reason: str) -> None:
+        """Refuse with `reason` if any operator follows."""
+        self._against_more = reason
+
+    @contextmanager
+    def during(self, phase: Phase) -> Iterator[None]:
+        before, self.phase = self.phase, phase
+        try:
+            yield
+        finally:
+            self.phase = before
 
     def add_argument(self, tensor: Tensor, position: int) -> None:
         self._add(tensor, Origin.ARGUMENT).position = position
@@ -77,10 +112,7 @@ class Recorder(DispatchMode, recording.Listener):
         elif storage not in self._known:
             buffer = self._add(tensor, Origin.EXTERNAL)
             buffer.storage, buffer.address, buffer.size = weakref.ref(storage), storage.data_ptr(), storage.nbytes()
-        number = self._known[storage]
-        if isinstance(tensor, torch.nn.Parameter) and self.trace.buffers[number].origin is Origin.EXTERNAL:
-            self.leaves[id(tensor)] = tensor
-        return _describe(tensor, number)
+        return _describe(tensor, self._known[storage])
 
     def _views(self, tree: Any) -> Any:
         if isinstance(tree, Tensor):
@@ -103,13 +135,21 @@ class Recorder(DispatchMode, recording.Listener):
         return self._add(result, origin).base
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        phase, self.phase = self.phase, Phase.UNSEEN  # a replay runs an operator's own Python again
+        try:
+            return self._dispatch(func, args, kwargs or {})
+        finally:
+            self.phase = phase
+
+    def _dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if self.paused or self.refusal:
             return func(*args, **kwargs)
         schema = schema_of(func)
         if schema.namespace == "profiler":
             return func(*args, **kwargs)
-        if schema.composite:  # in inference mode such operators arrive whole
+        if schema.composite and not host_reads.is_kept_whole(
+            schema, args
+        ):  # in inference mode such operators arrive whole
             with self:
                 return func.decompose(*args, **kwargs)
         self._note_backward()
@@ -132,6 +172,9 @@ class Recorder(DispatchMode, recording.Listener):
     def _node(self, func: Any, schema: Schema, args: Any, kwargs: dict[str, Any]) -> TraceNode | None:
         if reason := host_reads.objection(func, schema, args, kwargs):
             raise _Unrecordable(reason)
+        for setting in settings.changed_since(self._settings):
+            if setting.in_operators:
+                raise _Unrecordable(_SETTING.format(setting.name))
         if schema.name == "lift_fresh" and args[0].numel():
             shares_memory = not args[0].untyped_storage().resizable()  # as the result of from_numpy does
             literal = self._add(args[0], Origin.LITERAL)
@@ -184,7 +227,9 @@ class Recorder(DispatchMode, recording.Listener):
     def _append(self, node: TraceNode, unwritten: bool = False) -> None:
         for number in node.writes:
             self.trace.buffers[number].unwritten = unwritten
-        node.where = host_reads.users_line()
+        if self._against_more and node.kind is not NodeKind.HOST:
+            self.refuse(self._against_more)
+        node.where = trust.place()
         self.sparsity.follow(node)
         self.trace.nodes.append(node)
 
@@ -196,10 +241,8 @@ class Recorder(DispatchMode, recording.Listener):
         self.trace.draws.add(state)
 
     def _note_backward(self) -> None:
-        if backward_id() != -1:
-            self.ran_backward = True
-            if (node := spending_node()) is not None:
-                self._spent.add(node)
+        if backward_id() != -1 and (node := spending_node()) is not None:
+            self._spent.add(node)
 
     def _has_live_graph(self, tensor: Tensor) -> bool:
         """Could the caller go backward through it? Not if a backward has freed a part, as it has of a loss."""
@@ -208,19 +251,30 @@ class Recorder(DispatchMode, recording.Listener):
     def check_random_state(self) -> None:
         """Setting a generator's state is no operator, so it shows only as a jump between two draws."""
         if not all(map(torch.equal, _random_state(), self._random)):
-            self.refuse("sets the state of a random generator, as manual_seed and activation checkpointing do")
+            self.refuse(
+                "sets the state of a random generator, as manual_seed and activation checkpointing do; seed outside"
+            )
+
+    def call(self, function: Callable[..., Any], args: Sequence[Any], writes: Sequence[Tensor] | None) -> Any:
+        with self.during(Phase.UNSEEN):
+            with recording.paused():
+                result = function(*args)
+            self.add_call(function, args, result, writes)
+        return result
 
     def add_call(
-        self, function: Callable[..., Any], args: Sequence[Any], result: Any, on_host: bool, writes: Sequence[Tensor]
+        self, function: Callable[..., Any], args: Sequence[Any], result: Any, writes: Sequence[Tensor] | None
     ) -> None:
+        """Note a call that has been made: on the host if `writes` is None, else of a kernel."""
         if self.refusal:
             return
+        on_host = writes is None
         self._note_backward()
         try:
             with recording.paused(), without_interception():
                 own_args = self._views(tuple(args))
                 reads = {view.buffer for view in views_in(own_args)} - {-1}
-                written = set(reads) if on_host else {self.view(tensor).buffer for tensor in writes} - {-1}
+                written = set(reads) if writes is None else {self.view(tensor).buffer for tensor in writes} - {-1}
                 outputs = self._new_buffers(result, Origin.CALL)
                 self._random = _random_state() if on_host else self._random
         except _Unrecordable as error:
@@ -235,26 +289,37 @@ class Recorder(DispatchMode, recording.Listener):
         node.grad_mode = torch.is_grad_enabled() if on_host else None
         self._append(node)
 
-    def finish(self, result: Any) -> None:
-        """Call when the function has returned."""
+    def finish(self, result: Any, stored: Sequence[tuple[str, Any]]) -> None:
+        """The function has returned `result`, and has assigned the values in `stored` to the attributes named there."""
         self.check_random_state()
-        leaves, self.trace.result_spec = trees.flatten(result)
+        for setting in settings.changed_since(self._settings):
+            self.refuse(_SETTING.format(setting.name))
+        trace = self.trace
+        trace.stored = tuple(what for what, _ in stored)
+        leaves, trace.result_spec = trees.flatten((result, *(value for _, value in stored)) if stored else result)
         try:
-            for leaf in leaves:
-                if not (leaf is None or isinstance(leaf, Tensor | bool | int | float | str)):
-                    raise _Unrecordable(f"returns a {type(leaf).__name__}; return tensors, or tuples and dicts of them")
-                if isinstance(leaf, Tensor) and self._has_live_graph(leaf):
-                    raise _Unrecordable("returns a tensor with an autograd graph; call backward inside, or detach it")
+            self._require_plain(result, "returns", "")
+            for what, value in stored:
+                self._require_plain(value, "keeps", f" in {what}")
             with without_interception():
-                self.trace.results = self._views(leaves)
-            self.require_written({view.buffer for view in views_in(self.trace.results)} - {-1})
+                trace.results = self._views(leaves)
+            self.require_written({view.buffer for view in views_in(trace.results)} - {-1})
         except _Unrecordable as error:
             self.refuse(str(error))
         self._spent.clear()
 
+    def _require_plain(self, tree: Any, verb: str, where: str) -> None:
+        for leaf in trees.flatten(tree)[0]:
+            if not (leaf is None or isinstance(leaf, Tensor | bool | int | float | str)):
+                raise _Unrecordable(f"{verb} a {type(leaf).__name__}{where}; use tensors, or tuples and dicts of them")
+            if isinstance(leaf, Tensor) and self._has_live_graph(leaf):
+                raise _Unrecordable(
+                    f"{verb} a tensor with an autograd graph{where}; call backward inside, or detach it"
+                )
+
     def validate(self, values: Tensor, is_bad: Callable[[Tensor], Tensor], report: Callable[[Tensor], None]) -> None:
         if not self._faults.defers(values.device):
-            self.add_call(report, [values], None, True, ())
+            self.add_call(report, [values], None, None)
             return
         with recording.paused():
             self.healthy, evidence = self._faults.place_for(len(self.sites), values)
@@ -265,6 +330,8 @@ class Recorder(DispatchMode, recording.Listener):
     def nonzeros_per_row(self, matrix: Tensor) -> int | None:
         if self.refusal:
             return None
+        if not matrix.numel():
+            return 0
         view = self.view(matrix)
         buffer = self.trace.buffers[view.buffer]
         if buffer.origin is Origin.ARGUMENT and view == buffer.base and view.buffer not in self.trace.written():

@@ -1,10 +1,13 @@
 """Spreading a recording's nodes over streams, so that members which do not fuse run side by side in a CUDA graph."""
 
+import itertools
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from orchestrator.capture.trace import Buffer, TraceNode, views_in
+from orchestrator.capture.codegen import last_uses
+from orchestrator.capture.trace import Buffer, TraceNode, View, views_in
 
 STREAMS = 16
 # Forking costs memory and a wait at each join. It pays if the longest chain has at most this share of the work.
@@ -50,9 +53,13 @@ def on_one_stream(nodes: Sequence[TraceNode]) -> list[Assignment]:
     return [Assignment(0, [])] * len(nodes)
 
 
+def _bytes(view: View) -> int:
+    return math.prod(view.size) * view.dtype.itemsize
+
+
 def _cost(node: TraceNode) -> float:
     """In launches. A kernel on large tensors takes longer, and fills the device by itself."""
-    size = sum(math.prod(view.size) * view.dtype.itemsize for view in views_in((node.args, node.result)))
+    size = sum(map(_bytes, views_in((node.args, node.result))))
     return max(1.0, size / _BYTES_PER_LAUNCH)
 
 
@@ -63,28 +70,50 @@ def _worth_forking(nodes: Sequence[TraceNode], needs: Sequence[set[int]]) -> boo
     return max(ends, default=0) <= _LONGEST_SHARE * sum(cost for cost, node in zip(costs, nodes) if node.reads)
 
 
-def schedule(nodes: Sequence[TraceNode], buffers: Sequence[Buffer], workspaces: int = STREAMS) -> list[Assignment]:
-    """A node continues the stream of something that it depends on, or else takes the one that has waited longest.
+def _chains(nodes: Sequence[TraceNode], needs: Sequence[set[int]]) -> list[list[int]]:
+    """A node continues the latest chain whose last node it depends on, or else begins one."""
+    chains: list[list[int]] = []
+    ending_at: dict[int, list[int]] = {}
+    for n, node in enumerate(nodes):
+        if node.reads:  # zeros and the like go with their first user, and do not take up a stream
+            ends = needs[n] & ending_at.keys()
+            if not ends:
+                chains.append([])
+            ending_at[n] = ending_at.pop(max(ends)) if ends else chains[-1]
+            ending_at[n].append(n)
+    return chains
 
-    Matrix products keep to as many streams as there may be cuBLAS `workspaces`. If they are many, so does the rest:
-    memory that is used on two streams cannot be used again within the graph.
+
+def _streams(nodes: Sequence[TraceNode], needs: Sequence[set[int]], count: int) -> list[int | None]:
+    """Memory that is used on two streams cannot be used again within the graph. So a chain goes to the stream that made
+    most of what it is the last to use, as a member's backward goes to its forward. Failing that, streams take turns.
     """
+    made = {view.buffer: (n, _bytes(view)) for n, node in enumerate(nodes) for view in views_in(node.result)}
+    finished, turns = last_uses(nodes), itertools.cycle(range(count))
+    streams: list[int | None] = [None] * len(nodes)
+    for chain in _chains(nodes, needs):
+        owners = Counter[int]()
+        for maker, size in (made[buffer] for n in chain for buffer in finished[n] if buffer in made):
+            if (owner := streams[maker]) is not None:
+                owners[owner] += size
+        stream = owners.most_common(1)[0][0] if owners else next(turns)
+        for n in chain:
+            streams[n] = stream
+    return streams
+
+
+def schedule(nodes: Sequence[TraceNode], buffers: Sequence[Buffer], workspaces: int = STREAMS) -> list[Assignment]:
+    """Matrix products keep to as many streams as there may be cuBLAS `workspaces`. If they are many, all nodes do."""
     needs = dependencies(nodes, regions(buffers))
     if not _worth_forking(nodes, needs):
         return on_one_stream(nodes)
     all_limited = sum(node.name in _PRODUCTS for node in nodes) > _MANY_PRODUCTS * sum(node.pure for node in nodes)
-    streams: list[int | None] = [None] * len(nodes)
-    last = [n - STREAMS for n in range(STREAMS)]  # the latest node on each stream
+    streams = _streams(nodes, needs, min(workspaces, STREAMS) if all_limited else STREAMS)
     for n, node in enumerate(nodes):
-        if not node.reads:  # zeros and the like go with their first user, and do not take up a stream
-            continue
-        allowed = range(min(workspaces, STREAMS) if all_limited or node.name in _PRODUCTS else STREAMS)
-        continued = [stream for stream in allowed if last[stream] in needs[n]]
-        stream = max(continued, key=last.__getitem__) if continued else min(allowed, key=last.__getitem__)
-        streams[n], last[stream] = stream, n
-        for earlier in needs[n]:
-            if streams[earlier] is None:
-                streams[earlier] = stream
+        if (stream := streams[n]) is not None:
+            streams[n] = stream = stream % workspaces if node.name in _PRODUCTS else stream
+            for earlier in needs[n]:
+                streams[earlier] = stream if streams[earlier] is None else streams[earlier]
     placed: list[Assignment] = []
     seen = [[-1] * STREAMS for _ in range(STREAMS)]  # the latest node of each stream that each has waited for
     for n, chosen in enumerate(streams):

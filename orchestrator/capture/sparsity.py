@@ -13,7 +13,7 @@ _KEEPS_ZEROS = ("_to_copy", "clone", "div", "div_", "relu")
 
 
 def most_nonzeros(matrix: Tensor) -> int:
-    return int((matrix != 0).sum(1).max())
+    return int((matrix != 0).sum(1).max()) if len(matrix) else 0
 
 
 class Sparsity:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from orchestrator.analysis.signature import bytes_of
+from orchestrator.analysis.values import bytes_of
 
 
 class Origin(Enum):
@@ -88,6 +88,7 @@ class Trace:
     nodes: list[TraceNode] = field(default_factory=list)
     results: list[Any] = field(default_factory=list)  # the leaves of what the call returned
     result_spec: Any = None
+    stored: tuple[str, ...] = ()  # attributes that it assigned. If there are any, the results are (result, *values).
     gradients: list[View] = field(default_factory=list)  # the new `.grad`s that the call left
     draws: set[bytes] = field(default_factory=set)  # the states in which it found generators that it was given
 
@@ -109,9 +110,9 @@ def difference(one: Trace, other: Trace) -> str | None:
     if len(one.nodes) != len(other.nodes):
         extra = max(one.nodes, other.nodes, key=len)[min(len(one.nodes), len(other.nodes))]
         return f"ran {extra.name} in one call and not in the next{extra.where}"
-    ends = [(trace.results, trace.result_spec, trace.gradients) for trace in (one, other)]
+    ends = [(trace.results, trace.result_spec, trace.stored, trace.gradients) for trace in (one, other)]
     if not _same_value(*ends) or not all(map(_same_buffer, one.buffers, other.buffers)):
-        return "returned other Python values or outside tensors from one call to the next"
+        return "returned or stored other Python values or outside tensors from one call to the next"
     return None
 
 

@@ -23,10 +23,10 @@ with collector.paused():  # in an actor, this is where torch loads
     import torch
 
 from orchestrator import devices
-from orchestrator.cluster import torch_settings
 from orchestrator.cluster.plan import CUDA_CONTEXT, Gpu, Slot
 from orchestrator.cluster.server import WorkerServer
 from orchestrator.cluster.serving import ServingLoop
+from orchestrator.compat import settings as torch_settings
 from orchestrator.errors import OrchestratorError, RemoteError
 from orchestrator.tracking import events, hardware
 from orchestrator.transport import control, negotiation
@@ -76,7 +76,7 @@ class DriverContext:
     folder: str = field(default_factory=os.getcwd)
     home: str | None = field(default_factory=lambda: os.environ.get("HOME"))
     variables: dict[str, str] = field(default_factory=lambda: {n: os.environ[n] for n in _INHERITED if n in os.environ})
-    settings: torch_settings.Settings = field(default_factory=torch_settings.current)
+    settings: torch_settings.Values = field(default_factory=torch_settings.current)
     flush_denormal: bool = field(default_factory=hardware.flushes_denormals)
     libraries: dict[str, bytes] = field(default_factory=lambda: _operator_libraries())
 

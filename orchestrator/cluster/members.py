@@ -1,16 +1,12 @@
 """A model's members on workers: moving them out, keeping both sides in step, and bringing them back."""
 
 import hashlib
-from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from orchestrator import recording
-from orchestrator.analysis.watch import PythonWatch
-from orchestrator.capture.recorder import Recorder
-from orchestrator.cluster import torch_settings
 from orchestrator.cluster.client import WorkerClient
 from orchestrator.cluster.obstacles import obstacle
 from orchestrator.cluster.optimizers import RemoteOptimizers
@@ -20,8 +16,8 @@ from orchestrator.cluster.plan import Plan
 from orchestrator.cluster.protocol import request
 from orchestrator.cluster.remote import RemoteExecution
 from orchestrator.cluster.server import WorkerServer
+from orchestrator.compat import settings as torch_settings
 from orchestrator.compat.tensors import without_interception
-from orchestrator.compat.torch_placement import settings_mark
 from orchestrator.containers.base import containers
 from orchestrator.errors import ActorLost, PlacementError
 from orchestrator.transport.packing import pack
@@ -35,7 +31,7 @@ class RemoteMembers(RemoteOptimizers):
         placed = {name: PlacedContainer(name, found[name], hosts) for name, hosts in client.plan.members.items()}
         super().__init__(placed, client)
         self._model = model
-        self._settings_mark: list[Any] = []
+        self._settings_mark: torch_settings.Values = ()
 
     @property
     def plan(self) -> Plan:
@@ -90,36 +86,20 @@ class RemoteMembers(RemoteOptimizers):
         """Tell the workers what the user has changed since they last computed, and in the container `name`."""
         placed = self.placed[name]
         with recording.paused():
-            state = self._bring_up_to_date(placed, look=True)
-        if (listener := recording.active()) is not None and listener.notes.get((self, name)) != state:
-            listener.notes[self, name] = state
-            # Capture's own guard sees any change to the modules that were called, though not to a tensor's values.
-            watched = isinstance(listener, Recorder) and listener.saw(placed.container)
-            unchanged = placed.watch if watched and not placed.watch.has_contents else None
-            recording.guard(partial(self._change_since, placed, state, unchanged))
+            self.bring_up_to_date(placed)
+        recording.join((self, name, id(placed.flags), self._mirror.version), lambda: _Computing(self, placed))
 
-    def _bring_up_to_date(self, placed: PlacedContainer, look: bool) -> tuple[Any, ...]:
-        """Returns what decides which operations the workers will do."""
+    def bring_up_to_date(self, placed: PlacedContainer) -> None:
         self._send_settings()
-        if look:
-            self._send_changes(placed)
+        self._send_changes(placed)
         self._mirror.weights.on(Access.COMPUTE)
+
+    def state_of(self, placed: PlacedContainer) -> tuple[Any, ...]:
+        """What decides which operations the workers will do."""
         return self._mirror.version, placed.flags, self._settings_mark
 
-    def _change_since(self, placed: PlacedContainer, state: tuple, unchanged: PythonWatch | None) -> str | None:
-        """The guard of a recording. It also sends the workers what an eager call would.
-
-        The members are known to be as `unchanged` saw them, so if the workers have that, there is no need to look.
-        """
-        if self.client.lost is not None:
-            return "the members are no longer on their workers"
-        with self.turn:
-            if self._bring_up_to_date(placed, look=placed.watch is not unchanged) != state:
-                return "a placed member, its mode or one of torch's settings changed"
-        return None
-
     def _send_settings(self) -> None:
-        if (mark := settings_mark()) != self._settings_mark:
+        if (mark := torch_settings.mark()) != self._settings_mark:
             self._settings_mark, settings = mark, torch_settings.current()
             for worker in range(len(self.client)):
                 self.client.queue(worker, request(WorkerServer.set_torch_settings, settings))
@@ -141,4 +121,30 @@ class RemoteMembers(RemoteOptimizers):
 
     def before_backward(self) -> None:
         self._mirror.gradients.on(Access.BACKWARD)
-        recording.before_replay(self.before_backward)
+        recording.join((self, Access.BACKWARD), lambda: _Backward(self))
+
+
+class _Computing(recording.Participant):
+    """A recorded call of a placed container."""
+
+    def __init__(self, members: RemoteMembers, placed: PlacedContainer) -> None:
+        self._members, self._placed, self._state = members, placed, members.state_of(placed)
+
+    def refresh(self) -> None:
+        if self._members.client.lost is None:
+            with self._members.turn:
+                self._members.bring_up_to_date(self._placed)
+
+    def check(self) -> str | None:
+        if self._members.client.lost is not None:
+            return "the members are no longer on their workers"
+        same = self._members.state_of(self._placed) == self._state
+        return None if same else "a placed member, its mode or one of torch's settings changed"
+
+
+class _Backward(recording.Participant):
+    def __init__(self, members: RemoteMembers) -> None:
+        self._members = members
+
+    def before_replay(self) -> None:
+        self._members.before_backward()

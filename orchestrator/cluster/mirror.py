@@ -98,7 +98,7 @@ class Mirror:
         if self._client.lost is not None:
             return
         # Where the user has changed an attribute, the user's value wins over what a forward made of the old one.
-        unchanged = [placed for placed in self._placed.values() if not placed.watch.changed()]
+        unchanged = [placed for placed in self._placed.values() if not placed.watch.change()]
         for worker in reversed(range(len(self._client))):  # one at a time for memory; of replicas, worker 0's are kept
             values = self._client.ask({worker: request(WorkerServer.values)})[worker]
             for (name, i), (tensors, attributes) in values.items():
@@ -107,7 +107,7 @@ class Mirror:
                     for module, own in zip(self._placed[name].signatures[i].modules, attributes):
                         _take_attributes(module, own)
         for placed in unchanged:
-            if placed.watch.changed():
+            if placed.watch.change():
                 placed.watch_again()
         self._note_state()
 

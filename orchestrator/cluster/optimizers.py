@@ -3,7 +3,6 @@
 import copy
 import weakref
 from dataclasses import dataclass
-from functools import partial
 from threading import RLock
 from typing import Any
 
@@ -20,7 +19,7 @@ from orchestrator.cluster.protocol import request, step_request
 from orchestrator.cluster.server import WorkerServer
 from orchestrator.compat.tensors import without_interception
 from orchestrator.optim.groups import options_of
-from orchestrator.optim.optimizer import OPTIONS_MAY_HAVE_CHANGED, zero_grads
+from orchestrator.optim.optimizer import zero_grads
 
 
 @dataclass
@@ -104,7 +103,7 @@ class RemoteOptimizers:
             self._mirror.lend_replica_grads()
         self.steps.tell_soon(dict.fromkeys(self._optimizers[key].workers, step_request(WorkerServer.step, key)))
         self._count_step()
-        recording.after_replay(self._count_step)
+        recording.repeat(self._count_step)
 
     def _count_step(self) -> None:
         self._mirror.steps += 1
@@ -137,23 +136,37 @@ class RemoteOptimizers:
             self._mirror.gradients.on(Access.NEED_GRADS)
 
     def _guard_optimizer(self, key: int) -> None:
-        if (listener := recording.active()) is not None and (self, key) not in listener.notes:
-            listener.notes[self, key] = None
-            recording.guard(partial(self._optimizer_change, key, self._optimizers[key]))
-
-    def _optimizer_change(self, key: int, recorded: _RemoteOptimizer) -> str | None:
-        if self.client.lost is not None or self._optimizers.get(key) is not recorded:
-            return "the optimiser's state was fetched from the workers"
-        if self._mirror.may_have_grads() and self._mirror.has_grads():
-            return "the gradients of placed members were fetched"
-        version = self._mirror.version
-        self._mirror.weights.on(Access.COMPUTE)
-        self.send_options(key)
-        return None if version == self._mirror.version else "a placed parameter's shape or requires_grad changed"
+        recording.join((self, key), lambda: _InRecording(self, key))
 
     def _refuse_moving_options(self, key: int) -> None:
         """Options are sent once before a replay, which is too early if the step itself can change them."""
-        if (listener := recording.active()) is not None:
+        if recording.active() is not None:
             values = [value for group in self._optimizers[key].options for value in group.values()]
-            if listener.notes.get(OPTIONS_MAY_HAVE_CHANGED) or any(isinstance(value, Tensor) for value in values):
-                listener.refuse("may change an option of placed members' optimiser before it steps them")
+            if recording.scheduler_has_stepped() or any(isinstance(value, Tensor) for value in values):
+                recording.refuse("may change an option of placed members' optimiser before it steps them")
+
+
+class _InRecording(recording.Participant):
+    """The part of one optimiser that is on the workers."""
+
+    def __init__(self, site: RemoteOptimizers, key: int) -> None:
+        self._site, self._key, self._remote, self._mirror = site, key, site._optimizers[key], site._mirror
+
+    def finish(self) -> None:
+        self._version = self._mirror.version
+
+    def _obstacle(self) -> str | None:
+        if self._site.client.lost is not None or self._site._optimizers.get(self._key) is not self._remote:
+            return "the optimiser's state was fetched from the workers"
+        if self._mirror.may_have_grads() and self._mirror.has_grads():
+            return "the gradients of placed members were fetched"
+        return None
+
+    def refresh(self) -> None:
+        if self._obstacle() is None:
+            self._mirror.weights.on(Access.COMPUTE)
+            self._site.send_options(self._key)
+
+    def check(self) -> str | None:
+        changed = self._version != self._mirror.version
+        return self._obstacle() or ("a placed parameter's shape or requires_grad changed" if changed else None)

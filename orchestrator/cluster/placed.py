@@ -3,8 +3,8 @@
 from enum import Enum, auto
 from operator import attrgetter
 
-from orchestrator.analysis.signature import ModuleSignature
-from orchestrator.analysis.watch import PythonWatch
+from orchestrator.analysis.signature import ModuleSignature, watch_members
+from orchestrator.analysis.watch import Watch
 from orchestrator.containers.base import Container
 from orchestrator.containers.sharded import Sharded
 
@@ -36,24 +36,24 @@ class PlacedContainer:
         self.watch_again()
 
     def watch_again(self) -> None:
-        self.watch = PythonWatch(self.signatures)
-        self._other_mode: tuple[list[bool], PythonWatch] | None = None
+        self.watch = watch_members(self.signatures)
+        self._other_mode: tuple[list[bool], Watch] | None = None
 
     def change(self) -> Change:
         """Since the last call. A change of flags is taken to be sent; after any other, call `look`."""
-        if not self.watch.changed():
+        if not self.watch.change():
             return Change.NONE
-        if self._other_mode is not None and not self._other_mode[1].changed():  # back from eval, or back to it
+        if self._other_mode is not None and not self._other_mode[1].change():  # back from eval, or back to it
             (self.flags, self.watch), self._other_mode = self._other_mode, (self.flags, self.watch)
             return Change.TRAINING
         flags = list(map(_TRAINING, self._modules))
         self._set_flags(self.flags)
-        more_than_flags = self.watch.changed()
+        more_than_flags = self.watch.change()
         self._set_flags(flags)
         if more_than_flags:
             return Change.OTHER
         self._other_mode = self.flags, self.watch
-        self.flags, self.watch = flags, PythonWatch(self.signatures)
+        self.flags, self.watch = flags, watch_members(self.signatures)
         return Change.TRAINING
 
     def flags_of(self, worker: int) -> dict[int, list[bool]]:

@@ -25,7 +25,7 @@ Requests = Mapping[int, WorkerRequest[Any]]
 _numbers = itertools.count()
 
 
-class Program:
+class Program(recording.Participant):
     """What each worker does in one recording. It lives as long as that recording."""
 
     def __init__(self, client: WorkerClient, ended: list[tuple[int, dict[int, dict[int, Mailbox]]]]) -> None:
@@ -36,8 +36,11 @@ class Program:
         self.forwards: set[int | None] = set()  # the ids of the graphs that it makes
         weakref.finalize(self, ended.append, (self.number, self.mailboxes))
 
-    def install(self) -> None:
-        """Not before the first replay, since most recordings are only compared with the next and then dropped."""
+    def finish(self) -> None:
+        recording.repeat(self._start_the_rest)
+
+    def before_replay(self) -> None:
+        """Install it at the first replay, since most recordings are only compared with the next and then dropped."""
         if self.mailboxes:
             return
         for worker, calls in self.calls.items():
@@ -46,7 +49,7 @@ class Program:
             self.mailboxes[worker] = {position: link.reserve(size) for position, size in sizes.items()}
             self.client.queue(worker, request(WorkerServer.add_program, self.number, calls))
 
-    def start_the_rest(self) -> None:
+    def _start_the_rest(self) -> None:
         for worker, own in self.mailboxes.items():
             if -1 in own:
                 self.client.post(worker, own[-1], (), (self.number, -1), answered=False)
@@ -82,13 +85,7 @@ class StepClient:
 
     def program(self) -> Program | None:
         """Of the recording that is being made."""
-        if (listener := recording.active()) is None:
-            return None
-        if self not in listener.notes:
-            program = listener.notes[self] = Program(self._client, self._ended)
-            recording.before_replay(program.install)
-            recording.after_replay(program.start_the_rest)
-        return listener.notes[self]
+        return recording.join(self, lambda: Program(self._client, self._ended))
 
     def ask(self, requests: Mapping[int, WorkerRequest[R]]) -> dict[int, R]:
         self._prepare()

@@ -10,8 +10,8 @@ from torch import Tensor
 from orchestrator import fallbacks, trees
 from orchestrator.capture.faults import Faults
 from orchestrator.capture.recorder import Recorder
-from orchestrator.cluster import torch_settings
 from orchestrator.cluster.hosted import HostedMembers, Key, named_tensors, simple_attributes
+from orchestrator.compat import settings as torch_settings
 from orchestrator.compat.tensors import set_grads, version
 from orchestrator.containers.base import containers
 from orchestrator.containers.execution import Unit
@@ -74,7 +74,7 @@ class WorkerServer:
     def set_random_state(self, saved: dict[str, Any]) -> None:
         RandomState.load(saved)
 
-    def set_torch_settings(self, settings: torch_settings.Settings) -> None:
+    def set_torch_settings(self, settings: torch_settings.Values) -> None:
         torch_settings.apply(settings)
 
     def set_training(self, name: str, flags: dict[int, list[bool]]) -> None:

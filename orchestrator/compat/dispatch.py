@@ -57,43 +57,16 @@ def bindings_named(name: str) -> list[Callable[..., Any]]:
     return [getattr(owner, name) for owner in _BINDINGS if hasattr(owner, name)]
 
 
-def caller(depth: int) -> FrameType:
-    return sys._getframe(depth + 1)
+# The frame so many calls up. It is bound here because `sys` itself may be reporting its reads to a recorder.
+caller: Callable[[int], FrameType] = sys._getframe
 
 
 @contextmanager
-def patched(owner: Any, replacements: dict[str, Any]) -> Iterator[None]:
-    """Set attributes for a while. Some ways of reading a CPU tensor reach no operator, and can only be seen so."""
-    before = {name: vars(owner)[name] for name in replacements if name in vars(owner)}
-    for name, replacement in replacements.items():
-        setattr(owner, name, replacement)
+def kept_whole_on_cpu(operator: Any) -> Iterator[None]:
+    """Let a dispatch mode see this composite operator itself, and not the operators that it is made of."""
+    library = torch.library.Library("aten", "IMPL")
     try:
+        library.impl(operator, operator.decompose, "CPU")
         yield
     finally:
-        for name in replacements:
-            if name in before:
-                setattr(owner, name, before[name])
-            else:
-                delattr(owner, name)
-
-
-_FLAGS = [
-    private(f"torch._C:{name}")
-    for name in ("_get_cudnn_enabled", "_get_cudnn_benchmark", "_get_cudnn_deterministic", "_get_mkldnn_enabled")
-]
-_precision = private("torch._C:_get_fp32_precision_getter")
-
-
-def backend_flags() -> tuple[Any, ...]:
-    """The global settings that choose kernels. The public properties take ten times as long to read."""
-    return (
-        *[flag() for flag in _FLAGS],
-        _precision("cuda", "matmul"),
-        _precision("cuda", "conv"),
-        torch.are_deterministic_algorithms_enabled(),
-    )
-
-
-def matmul_allows_tf32() -> bool:
-    """Right under both of torch's ways to set it, of which the older raises once the newer has been used."""
-    return _precision("cuda", "matmul") == "tf32"
+        library._destroy()

@@ -25,8 +25,8 @@ own_buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
 step_hooks: Callable[[optim.Optimizer], tuple[dict, dict]] = attrgetter(
     "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
 )
-# A number that changes at each write to a dict. torch.compile guards dicts with it, on every Python.
-dict_version = private("torch._C._dynamo.guards:dict_version")
+# Gives a tensor of a loaded state the dtype and device that the optimiser needs.
+cast_state = private("torch.optim:Optimizer._process_value_according_to_param_policy")
 # The base of every BatchNorm.
 BatchNorm = private("torch.nn.modules.batchnorm:_BatchNorm")
 

@@ -1,6 +1,6 @@
 """What the containers share: options, the current Execution, and finding containers in a model."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from threading import RLock
 from typing import Any, NoReturn, Self
 
@@ -9,6 +9,7 @@ from torch import nn
 
 from orchestrator.analysis.signature import Holder
 from orchestrator.compat.autograd import under_transform
+from orchestrator.compat.dispatch import caller
 from orchestrator.compat.modules import children, feed_children_in_turn, own_parameters
 from orchestrator.containers.execution import Execution, Site
 from orchestrator.containers.group import Group
@@ -127,6 +128,7 @@ class MemberList(Container, nn.ModuleList):
 
     def __getitem__(self, index: Any) -> Any:
         if not isinstance(index, slice):
+            self._note_taken_out(1)
             return children(self)[self._name(index)]
         part = self._with(self.items()[index])
         # Slices are made anew for each call, so the engine, with its checks, is kept for them here.
@@ -139,6 +141,20 @@ class MemberList(Container, nn.ModuleList):
         part._local = self.execution, known[key]
         vars(part)["_turn"] = vars(self).setdefault("_turn", RLock())
         return part
+
+    def __iter__(self) -> Iterator[nn.Module]:
+        self._note_taken_out(len(self))
+        return super().__iter__()
+
+    def _note_taken_out(self, count: int) -> None:
+        """If the user's own code has asked, it may be about to call the members one by one, or to prune them."""
+        if torch.compiler.is_compiling() or self.remote is not None:
+            return
+        if not str(caller(2).f_globals.get("__name__")).startswith(("orchestrator.", "torch.")):
+            engine: Any = self.engine()
+            engine.taken_out += count
+            for stack in self.stacks():
+                stack.forget_edges()
 
     def __setitem__(self, index: Any, member: nn.Module) -> None:
         if not self._named:

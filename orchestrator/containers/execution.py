@@ -27,6 +27,7 @@ class Unit:
     execution: str  # "fused" or "loop"
     reason: str
     worker: int | None = None
+    latest: bool = True  # False if they ran so only in earlier calls
 
 
 class Execution(Protocol):
@@ -37,7 +38,7 @@ class Execution(Protocol):
         """Give member i its `counts[i]` of `rows`, which are sorted by member. The output is in the same order."""
 
     def units(self, members: Sequence[nn.Module]) -> list[Unit]:
-        """How the latest call ran, or how the next would if there was none."""
+        """How the latest call ran, or how the next would if there was none, and how else earlier ones ran."""
 
 
 class Site(Protocol):

@@ -16,13 +16,13 @@ from orchestrator.analysis import chain as chains
 from orchestrator.analysis import equivalence, sizes
 from orchestrator.analysis import rows as row_analysis
 from orchestrator.analysis.chain import Chain
-from orchestrator.analysis.signature import ModuleSignature, Unfusable
+from orchestrator.analysis.signature import ModuleSignature, Unfusable, watch_members
 from orchestrator.analysis.substitution import Rates, with_rates
-from orchestrator.analysis.watch import PythonWatch
 from orchestrator.call import Call
+from orchestrator.compat import settings
 from orchestrator.compat.autograd import StopRecomputation
 from orchestrator.errors import InputError
-from orchestrator.kernels import products, vmap
+from orchestrator.kernels import native, products, vmap
 from orchestrator.kernels.choice import Kernels
 from orchestrator.kernels.interface import GroupContext, Kernel, Layout
 from orchestrator.kernels.mask import GradMask
@@ -37,12 +37,13 @@ class Group:
     def __init__(self, members: Sequence[int], signatures: Sequence[ModuleSignature], stack: Stack) -> None:
         self.members, self.signatures, self.stack = list(members), signatures, stack
         self.template = template = signatures[0]
+        native.use_one_thread_after_fork()
         rows = [stack.row_of[id(s.tensors[0])] if s.tensors else n for n, s in enumerate(signatures)]
         # The members' rows of the stack; None if they are all its rows, in order.
         self.stack_rows = None if rows == list(range(stack.weights.size)) else np.array(rows)
         self._rates = _rates(signatures, rows, stack.weights.size)
         self.kernels = Kernels(GroupContext(template, stack, self._rates))
-        self._watch = PythonWatch([template])
+        self._watch = watch_members([template])
         self._stock = chains.is_stock(template)
         with with_rates(template, self._rates):
             self._stock_chain = chains.trace(template) if self._stock else None
@@ -82,7 +83,7 @@ class Group:
             python_state = random.getstate()
             with with_rates(self.template, self._rates):
                 chain = chains.trace(self.template)
-            if chain is None or self._watch.changed() or random.getstate() != python_state:
+            if chain is None or self._watch.change() or random.getstate() != python_state:
                 self._watch.restore()
                 random.setstate(python_state)
                 self._never_a_chain = True
@@ -217,8 +218,7 @@ def _as_blocks(call: Call, chain: Chain, size: int) -> tuple[Tensor, Sequence[in
 def _kind(call: Call, chain: Chain | None) -> Any:
     """What may send a forward down another path, short of the values and sizes of tensors."""
     leaves = [leaf for argument in (*call.args, *call.kwargs.values()) for leaf in trees.flatten(argument)[0]]
-    modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
-    return tuple(map(_kind_of_leaf, leaves)), tuple(call.kwargs), call.split, modes, chain
+    return tuple(map(_kind_of_leaf, leaves)), tuple(call.kwargs), call.split, settings.modes(), chain
 
 
 def _kind_of_leaf(leaf: Any) -> Any:

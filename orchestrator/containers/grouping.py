@@ -3,14 +3,16 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from operator import is_
+from typing import Any
 
 from torch import Tensor, nn
 
 from orchestrator import recording
 from orchestrator.analysis import partition
 from orchestrator.analysis.signature import ModuleSignature, difference
-from orchestrator.analysis.watch import PythonWatch, TensorWatch
+from orchestrator.analysis.watch import Watch, reading, tensor_facts
 from orchestrator.compat.modules import HOOKS, inside_functional_call
 from orchestrator.compat.tensors import have_hooks
 from orchestrator.containers import policy
@@ -68,7 +70,7 @@ def _home(signature: ModuleSignature) -> Stack | None:
     return stack if same and len(signature.trainable) == len(stack.weights.shapes) else None
 
 
-class Grouping:
+class Grouping(recording.Participant):
     """The groups of a list of members, and the reason for each member that is in none."""
 
     def __init__(self, members: Sequence[nn.Module], barred: dict[int, str], options: Options, owner: object) -> None:
@@ -88,14 +90,16 @@ class Grouping:
                 self._add_groups(indices, survey, owner)
         self.stacks = list(dict.fromkeys(group.stack for group in self.groups))
 
-        self.python = PythonWatch(list(fusable.values()))
+        self._stacked = [(g.stack, [p for s in g.signatures for p in s.trainable]) for g in self.groups]
+        entries = [entry for signature in fusable.values() for entry in signature.entries()]
         stacked = {id(parameter) for stack in self.stacks for parameter in stack.weights.parameters}
         tensors = [t for signature in self.signatures for t in (*signature.tensors, *signature.shared)]
-        self._tensors = TensorWatch([tensor for tensor in tensors if id(tensor) not in stacked])
-        self._stacked = [(g.stack, [p for s in g.signatures for p in s.trainable]) for g in self.groups]
-        self._stuck = [tensor for i in stuck for tensor in fusable[i].tensors]
-        self._refused = [module for signature in self.signatures if signature.reason for module in signature.modules]
-        self._obstacles_then = self._obstacles()
+        entries += [tensor_facts("a member's tensor", t, may_move=True) for t in tensors if id(t) not in stacked]
+        refused = [module for signature in self.signatures if signature.reason for module in signature.modules]
+        if refused or stuck:
+            obstacles = partial(_obstacles, refused, [tensor for i in stuck for tensor in fusable[i].tensors])
+            entries.append(reading("what kept a member from fusing", obstacles))
+        self._watch = Watch(entries)
 
     def _add_groups(self, indices: list[int], survey: Survey, owner: object) -> None:
         """Members stay in a stack that another container is using, or that something pins. The others get a new one."""
@@ -131,22 +135,31 @@ class Grouping:
         what = difference(self.signatures[i], self.signatures[other])
         return f"has no look-alike to fuse with: it differs from member {other} in {what}"
 
-    def _obstacles(self) -> object:
-        hooks = [(type(module), *(len(getattr(module, name)) for name in HOOKS)) for module in self._refused]
-        return hooks, memory.pinned(self._stuck) if self._stuck else None
-
     def describes(self, members: Sequence[nn.Module]) -> bool:
-        if len(members) != len(self.members) or not all(map(is_, members, self.members)) or self.python.changed():
-            return False
-        with quietly():
-            return (
-                not self._tensors.changed()
-                and not any(not stack.fast_path.active and have_hooks(own) for stack, own in self._stacked)
-                and self._obstacles() == self._obstacles_then
-            )
+        return len(members) == len(self.members) and all(map(is_, members, self.members)) and self._change() is None
+
+    def _change(self) -> str | None:
+        if (change := self._watch.change()) is not None:
+            return f"{change.what} has changed"
+        for stack, own in self._stacked:
+            if not stack.fast_path.active:
+                with quietly():
+                    if have_hooks(own):
+                        return "a member's parameter has a new hook"
+        return None
+
+    def check(self) -> str | None:
+        """Members that fuse run none of their own Python, so a recording learns of a change only from here."""
+        return self._change() or ("a member's weights have been moved or replaced" if self.detached() else None)
 
     def detached(self) -> list[Stack]:
         return [stack for stack in self.stacks if stack.detached()]
+
+
+def _obstacles(refused: Sequence[nn.Module], stuck: Sequence[Tensor]) -> tuple[Any, ...]:
+    hooks = tuple((type(module), *(len(getattr(module, name)) for name in HOOKS)) for module in refused)
+    with quietly():
+        return hooks, tuple(sorted(memory.pinned(stuck)))
 
 
 def _is_exactly(stack: Stack, signatures: Sequence[ModuleSignature]) -> bool:

@@ -23,6 +23,7 @@ from orchestrator.containers.rows import in_sorted_order, rows_of
 from orchestrator.errors import FusionError, spans
 
 _FEWEST_ALIKE = 4  # routed members with the same number of rows, below which vmap costs more than it saves
+_MOST_WAYS = 32  # of running, that are kept for `explain`
 _LENT = "is lent other weights by functional_call"
 Task = tuple[np.ndarray, Callable[[], Any]]  # the members that it serves, and how to run it
 
@@ -43,9 +44,12 @@ class LocalExecution:
         options = Options(forced=mode == "fused", lone=numbers is not None, guest=guest)
         self.groupings = Groupings(options, trusted=numbers is not None)
         self.strict = mode == "fused"  # is a member that cannot fuse an error?
+        self.taken_out = 0  # members that the user has got from the container, one by one
         self._editor: int | None = None
         self._fused: list[tuple[Sequence[int], str]] = []
         self._looped: dict[int, str] = {}
+        self._earlier: dict[tuple[str, str], set[int]] = {}  # by execution and reason: the members that ever ran so
+        self._remembered: Any = None
 
     def units(self, members: Sequence[nn.Module]) -> list[Unit]:
         fused, looped = self._fused, self._looped
@@ -53,12 +57,28 @@ class LocalExecution:
             grouping = self._begin(members, strict=False)
             fused = [(group.members, "not called yet") for group in (grouping.groups if grouping else ())]
             looped, self._looped = self._looped, {}
+        found = [Unit(tuple(map(self._number, indices)), "fused", how) for indices, how in fused]
         by_reason = defaultdict(list)
         for i, reason in looped.items():
             by_reason[reason].append(i)
-        found = [Unit(tuple(map(self._number, indices)), "fused", how) for indices, how in fused]
         found += [Unit(tuple(map(self._number, sorted(i))), "loop", f"it {why}") for why, i in by_reason.items()]
+        for way, indices in self._earlier.items():
+            now = {i for unit in found if (unit.execution, unit.reason) == way for i in unit.members}
+            if others := sorted(set(map(self._number, indices)) - now):
+                found.append(Unit(tuple(others), *way, latest=False))
         return sorted(found, key=lambda unit: unit.members)
+
+    @property
+    def was_called(self) -> bool:
+        return bool(self._fused or self._looped or self._earlier)
+
+    def _remember_latest(self) -> None:
+        if (outcome := (self._fused, self._looped)) != self._remembered:
+            self._remembered = outcome
+            ways = [(("fused", how), indices) for indices, how in self._fused]
+            for way, indices in (*ways, *((("loop", f"it {why}"), [i]) for i, why in self._looped.items())):
+                if way in self._earlier or len(self._earlier) < _MOST_WAYS:
+                    self._earlier.setdefault(way, set()).update(indices)
 
     def imitate(self, other: "LocalExecution", theirs: Sequence[nn.Module], copies: Sequence[nn.Module]) -> None:
         """Run `copies` as `other` would run the members that they were copied from."""
@@ -71,12 +91,12 @@ class LocalExecution:
 
     def grouping(self, members: Sequence[nn.Module]) -> Grouping | None:
         grouping = None if self.mode == "loop" else self.groupings.current(members)
-        if grouping is not None and (listener := recording.active()) is not None and grouping not in listener.notes:
-            listener.notes[grouping] = True
-            listener.guards.append(partial(_changed, grouping))
+        if grouping is not None:
+            recording.join(grouping, lambda: grouping)
         return grouping
 
     def _begin(self, members: Sequence[nn.Module], strict: bool = True) -> Grouping | None:
+        self._remember_latest()
         self._fused, self._looped = [], {}
         everyone = range(len(members))
         if self.mode == "loop":
@@ -288,14 +308,3 @@ def _entries(argument: Any, chosen: np.ndarray, group: Group) -> Tensor:
     if not isinstance(argument, Tensor):
         return torch.stack([argument[i] for i in chosen])
     return argument.index_select(0, group.on_device(chosen).to(argument.device))
-
-
-def _changed(grouping: Grouping) -> str | None:
-    """A guard. The recorder watches the members' attributes, but not the weights in a stack or the values of plain
-    tensors, for which the first member's stand in.
-    """
-    if grouping.detached():
-        return "a member's weights have been moved or replaced"
-    if grouping.python.has_contents and grouping.python.contents_changed():
-        return "a tensor attribute of a member has been edited"
-    return None

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
+import cloudpickle
 import torch
 from torch.utils.data import DataLoader, Dataset
 
@@ -18,11 +19,19 @@ class _Calls(Dataset):
     def __init__(self, read: Callable[[Any], Any]) -> None:
         self._read = read
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Where processes are not forked, as on macOS and from Python 3.14, pickle alone could not send a closure."""
+        return _from_cloudpickle, (cloudpickle.dumps(self._read),)
+
     def __getitem__(self, key: Any) -> Any:
         try:
             return self._read(key)
         except InputError as error:  # DataLoader would put a traceback into its message
             return error
+
+
+def _from_cloudpickle(read: bytes) -> _Calls:
+    return _Calls(cloudpickle.loads(read))
 
 
 def _unchanged(batch: Any) -> Any:

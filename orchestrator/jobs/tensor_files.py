@@ -1,7 +1,7 @@
 """Nested state as one safetensors file, so that loading it runs no code.
 
 The header's `structure` is the state as JSON, with references to the tensors, and `sha256` covers both. A file gets
-version 2 only if it needs what version 1 lacks: another kind of value, or more room than a header has.
+version 2 only if it needs what version 1 lacks: another kind of value, or room for very many tensors.
 """
 
 import hashlib
@@ -21,6 +21,7 @@ from orchestrator.files import whole_file
 VERSION = 2
 _HEADER_BYTES = 90_000_000  # safetensors allows 100 million
 _ENTRY_BYTES = 120  # of the header for each tensor, beside its name
+_MANY_TENSORS = 10_000  # safetensors takes 60 us for each, which is most of the time for thousands of small members
 _SEQUENCES = {"list": list, "tuple": tuple, "set": set}
 
 
@@ -112,7 +113,7 @@ def checksum(tensors: dict[str, Tensor], structure: str = "") -> str:
 
 
 def _packed(tensors: dict[str, Tensor], structure: str) -> dict[str, Tensor]:
-    """All in two tensors of bytes, for a state whose list of tensors would not fit in a header."""
+    """All in two tensors of bytes, for a state with very many tensors."""
     entries = [[name, str(t.dtype).removeprefix("torch."), list(t.shape), t.nbytes] for name, t in tensors.items()]
     index = json.dumps({"structure": structure, "tensors": entries}).encode()
     content = torch.cat([_bytes_of(tensor) for tensor in tensors.values()])
@@ -134,15 +135,14 @@ def save(path: Path, state: dict[str, Any]) -> None:
     encode = TreeEncoder()
     structure = json.dumps(encode(state))
     structure = "" if all(map(is_plain, state.values())) else structure
-    # Copies, because safetensors refuses tensors that share memory, as tied weights do.
-    tensors = {
-        name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-        for name, tensor in encode.tensors.items()
-    }
-    metadata = {"format": "pt", "version": str(encode.version)}
-    if len(json.dumps(structure)) + sum(len(json.dumps(name)) + _ENTRY_BYTES for name in tensors) > _HEADER_BYTES:
+    tensors, metadata = encode.tensors, {"format": "pt", "version": str(encode.version)}
+    header = len(json.dumps(structure)) + sum(len(json.dumps(name)) + _ENTRY_BYTES for name in tensors)
+    if header > _HEADER_BYTES or (structure and len(tensors) > _MANY_TENSORS):
         tensors, structure = _packed(tensors, structure), ""
         metadata |= {"version": "2", "packed": "true"}
+    else:  # copies, because safetensors refuses tensors that share memory, as tied weights do
+        options: Any = {"memory_format": torch.contiguous_format, "copy": True}
+        tensors = {name: tensor.detach().to("cpu", **options) for name, tensor in tensors.items()}
     metadata |= {"sha256": checksum(tensors, structure)} | ({"structure": structure} if structure else {})
     with whole_file(path) as temporary:
         try:

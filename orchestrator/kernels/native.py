@@ -4,12 +4,13 @@ import ctypes
 import hashlib
 import os
 import shlex
+import stat
 import subprocess
 import sys
 import tempfile
 from contextlib import suppress
 from ctypes import c_double, c_int, c_int64, c_void_p
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -68,6 +69,15 @@ def thread_pool() -> OpenMpPool:
     return OpenMpPool(*(ctypes.cast(function, c_void_p).value for function in functions))
 
 
+@cache
+def use_one_thread_after_fork() -> None:
+    """A forked process hangs when it starts OpenMP's threads again. Members that are too small to start them one by
+    one do start them together, so a program that could fork with the loop could not with us.
+    """
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=partial(torch.set_num_threads, 1))
+
+
 def supported() -> bool:
     return sys.platform == "linux" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
@@ -96,15 +106,29 @@ def _library(command: list[str]) -> ctypes.CDLL:
     name = f"layers-{hashlib.sha256(sources + repr(command).encode()).hexdigest()[:16]}.so"
     with suppress(OSError, RuntimeError, StorageError):  # no home, or one that is read-only or not executable
         kept = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "orchestrator" / name
-        with suppress(OSError):
-            return ctypes.CDLL(str(kept))
-        return _built(command, kept)
+        kept.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if _is_ours_alone(kept.parent):
+            return ctypes.CDLL(str(kept)) if _is_whole(kept) else _built(command, kept)
     with tempfile.TemporaryDirectory() as folder:
         return _built(command, Path(folder, name))
+
+
+def _is_ours_alone(path: Path) -> bool:
+    """What is loaded from the cache runs as this user, so nobody else may have been able to write it."""
+    status = path.stat()
+    return status.st_uid == os.geteuid() and not status.st_mode & stat.S_IWOTH
+
+
+def _is_whole(path: Path) -> bool:
+    """Loading a library that was cut short would crash the process, so each ends with its own digest."""
+    content = path.read_bytes() if path.exists() and _is_ours_alone(path) else b""
+    return hashlib.sha256(content[:-32]).digest() == content[-32:]
 
 
 def _built(command: list[str], path: Path) -> ctypes.CDLL:
     with whole_file(path) as temporary:
         command = [*command, *map(str, _SOURCES), "-o", str(temporary), "-lm"]
         subprocess.run(command, capture_output=True, check=True, timeout=_BUILD_SECONDS)
+        content = temporary.read_bytes()
+        temporary.write_bytes(content + hashlib.sha256(content).digest())
     return ctypes.CDLL(str(path))

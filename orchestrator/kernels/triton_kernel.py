@@ -11,7 +11,7 @@ from torch import Tensor
 from orchestrator import devices, fallbacks, recording
 from orchestrator.analysis.chain import Chain, Dropout
 from orchestrator.call import Call
-from orchestrator.compat.dispatch import matmul_allows_tf32
+from orchestrator.compat.settings import matmul_allows_tf32
 from orchestrator.compat.tensors import is_symbolic_zero
 from orchestrator.kernels import products
 from orchestrator.kernels.interface import GroupContext, Layout

@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from orchestrator import recording, trees
 from orchestrator.analysis import equivalence
 from orchestrator.analysis.chain import Chain
-from orchestrator.analysis.signature import ModuleSignature, Unfusable
+from orchestrator.analysis.signature import ModuleSignature, Unfusable, watch_members
 from orchestrator.analysis.substitution import standing_in, with_rates
-from orchestrator.analysis.watch import PythonWatch
 from orchestrator.call import Call
 from orchestrator.compat.autograd import enter_vmap, leave_vmap
 from orchestrator.kernels.columns import columns
@@ -26,7 +25,7 @@ class VmapKernel(Kernel):
 
     def __init__(self, members: GroupContext) -> None:
         self._members, template = members, members.template
-        self._watch = PythonWatch([template])
+        self._watch = watch_members([template])
         constants = enumerate(template.constant, len(template.trainable))
         self._buffers = [k for k, tensor in constants if not isinstance(tensor, nn.Parameter)]
 
@@ -45,7 +44,7 @@ class VmapKernel(Kernel):
         try:
             with with_rates(members.template, members.rates):
                 output = run(members.template, tensors, call, layout, mask.gate if mask.gated else None)
-            if self._watch.changed():
+            if self._watch.change():
                 raise Unfusable(equivalence.KEEPS_STATE)
             if random.getstate() != python_state:
                 raise Unfusable(equivalence.PYTHON_RANDOM)

@@ -45,13 +45,22 @@ class Span(NamedTuple):
 
 class FlatState:
     def __init__(
-        self, formula: Formula, switches: Mapping[str, Any], buffer: FlatWeights, groups: np.ndarray, states: States
+        self,
+        formula: Formula,
+        switches: Mapping[str, Any],
+        buffer: FlatWeights,
+        groups: np.ndarray,
+        states: States,
+        first: Mapping[str, float],
     ) -> None:
-        """`groups` (M x K) has each parameter's group, or -1 for one that the optimiser lacks."""
+        """`groups` (M x K) has each parameter's group, or -1 for one that the optimiser lacks.
+
+        `first` has the state that does not start at zero.
+        """
         self._formula, self._switches, self._buffer, self._groups = formula, switches, buffer, groups
         self.complete = bool((groups >= 0).all())
-        like = buffer.weights
-        self._state = {name: torch.zeros_like(like) for name in formula.state(SimpleNamespace(**switches))}
+        like, names = buffer.weights, formula.state(SimpleNamespace(**switches))
+        self._state = {name: torch.full_like(like, first.get(name, 0)) for name in names}
         # SGD keeps no count, but it has to know its first step.
         self._steps = torch.zeros(groups.shape, dtype=torch.float32, device=like.device)
         self._scalars = {} if formula is formulas.SGD else {"step": self._steps}

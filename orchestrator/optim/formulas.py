@@ -31,49 +31,64 @@ def _switches(*flags: str, **more: Callable[[Mapping[str, Any]], Any]) -> Callab
     )
 
 
+def _for(tensor: Tensor, option: Tensor) -> Tensor:
+    """The option as torch's operators take a number. In bfloat16 itself, a momentum of 0.99 would be 0.988."""
+    return option.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _add_scaled(tensor: Tensor, other: Tensor, factor: Tensor) -> Tensor:
+    return torch.addcmul(tensor, other, _for(tensor, factor)).to(tensor.dtype)
+
+
 def _decayed(weights: Tensor, grad: Tensor, o: Any) -> Tensor:
     """The gradient to use, after `maximize` and weight decay of either kind."""
     grad = -grad if o.maximize else grad
     if not o.decays:
         return grad
     if getattr(o, "decoupled_weight_decay", False):
-        weights.mul_((1 - o.lr * o.weight_decay).to(weights.dtype))
+        weights.mul_(_for(weights, 1 - o.lr * o.weight_decay))
         return grad
-    return torch.addcmul(grad, weights, o.weight_decay.to(weights.dtype))
+    return _add_scaled(grad, weights, o.weight_decay)
 
 
 def _average(average: Tensor, new: Tensor, keep: Tensor) -> Tensor:
-    return average.lerp_(new, (1 - keep).to(average.dtype))
+    weight = _for(average, 1 - keep)
+    if weight.dtype == average.dtype:
+        return average.lerp_(new, weight)
+    return average.copy_(average.to(weight.dtype).lerp_(new.to(weight.dtype), weight))
+
+
+def _average_square(average: Tensor, new: Tensor, keep: Tensor) -> Tensor:
+    return average.mul_(_for(average, keep)).addcmul_(new * _for(new, 1 - keep), new)
 
 
 def _descend(weights: Tensor, direction: Tensor, size: Tensor) -> None:
-    weights.addcmul_(direction, size.to(weights.dtype), value=-1)
+    weights.addcmul_(direction, _for(weights, size), value=-1)
 
 
 def _plus(values: Tensor, eps: Tensor) -> Tensor:
-    return values.add_(eps.to(values.dtype))
+    return values.add_(_for(values, eps))
 
 
 def _sgd(weights: Tensor, grad: Tensor, state: State, o: Any, t: Tensor) -> None:
     grad = _decayed(weights, grad, o)
     if o.has_momentum:  # the first step's buffer is the gradient itself, undamped
-        buffer, momentum = state["momentum_buffer"], o.momentum.to(grad.dtype)
-        buffer.mul_(momentum).addcmul_(grad, torch.where(t > 1, 1 - o.dampening, 1).to(grad.dtype))
-        grad = torch.addcmul(grad, buffer, momentum) if o.nesterov else buffer
+        buffer = state["momentum_buffer"].mul_(_for(grad, o.momentum))
+        buffer.addcmul_(grad, _for(grad, torch.where(t > 1, 1 - o.dampening, 1)))
+        grad = _add_scaled(grad, buffer, o.momentum) if o.nesterov else buffer
     _descend(weights, grad, o.lr)
 
 
 def _moments(weights: Tensor, grad: Tensor, state: State, o: Any) -> tuple[Tensor, Tensor, Tensor]:
     grad = _decayed(weights, grad, o)
-    second = state["exp_avg_sq"].mul_(o.beta2.to(grad.dtype)).addcmul_(grad * (1 - o.beta2).to(grad.dtype), grad)
-    return grad, _average(state["exp_avg"], grad, o.beta1), second
+    return grad, _average(state["exp_avg"], grad, o.beta1), _average_square(state["exp_avg_sq"], grad, o.beta2)
 
 
 def _adam(weights: Tensor, grad: Tensor, state: State, o: Any, t: Tensor) -> None:
     _, first, second = _moments(weights, grad, state, o)
     if o.amsgrad:
         second = torch.maximum(state["max_exp_avg_sq"], second, out=state["max_exp_avg_sq"])
-    denominator = _plus(second.sqrt().div_((1 - o.beta2**t).sqrt().to(second.dtype)), o.eps)
+    denominator = _plus(second.sqrt().div_(_for(second, (1 - o.beta2**t).sqrt())), o.eps)
     _descend(weights, first / denominator, o.lr / (1 - o.beta1**t))
 
 
@@ -81,7 +96,7 @@ def _nadam(weights: Tensor, grad: Tensor, state: State, o: Any, t: Tensor) -> No
     grad, first, second = _moments(weights, grad, state, o)
     mu, next_mu = (o.beta1 * (1 - 0.5 * 0.96 ** (n * o.momentum_decay)) for n in (t, t + 1))
     product = state["mu_product"].mul_(mu.to(state["mu_product"].dtype))[:, :1].to(t.dtype)
-    denominator = _plus((second / (1 - o.beta2**t).to(second.dtype)).sqrt_(), o.eps)
+    denominator = _plus((second / _for(second, 1 - o.beta2**t)).sqrt_(), o.eps)
     _descend(weights, grad / denominator, o.lr * (1 - mu) / (1 - product))
     _descend(weights, first / denominator, o.lr * next_mu / (1 - product * next_mu))
 
@@ -91,26 +106,26 @@ def _radam(weights: Tensor, grad: Tensor, state: State, o: Any, t: Tensor) -> No
     limit, correction = 2 / (1 - o.beta2) - 1, 1 - o.beta2**t
     rho = limit - 2 * t * o.beta2**t / correction
     rectifier = ((rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho) * correction).sqrt()
-    adapted = first * rectifier.to(first.dtype) / _plus(second.sqrt(), o.eps)
+    adapted = first * _for(first, rectifier) / _plus(second.sqrt(), o.eps)
     _descend(weights, torch.where(rho > 5, adapted, first), o.lr / (1 - o.beta1**t))
 
 
 def _adamax(weights: Tensor, grad: Tensor, state: State, o: Any, t: Tensor) -> None:
     grad = _decayed(weights, grad, o)
     first, largest = _average(state["exp_avg"], grad, o.beta1), state["exp_inf"]
-    torch.maximum(largest.mul_(o.beta2.to(grad.dtype)), _plus(grad.abs(), o.eps), out=largest)
+    torch.maximum(largest.mul_(_for(grad, o.beta2)), _plus(grad.abs(), o.eps), out=largest)
     _descend(weights, first / largest, o.lr / (1 - o.beta1**t))
 
 
 def _rmsprop(weights: Tensor, grad: Tensor, state: State, o: Any, t: Tensor) -> None:
     grad = _decayed(weights, grad, o)
-    variance = _average(state["square_avg"], grad * grad, o.alpha)
+    variance = _average_square(state["square_avg"], grad, o.alpha)
     if o.centered:
         mean = _average(state["grad_avg"], grad, o.alpha)
         variance = torch.addcmul(variance, mean, mean, value=-1)
     direction = grad / _plus(variance.sqrt(), o.eps)
     if o.has_momentum:
-        direction = state["momentum_buffer"].mul_(o.momentum.to(grad.dtype)).add_(direction)
+        direction = state["momentum_buffer"].mul_(_for(grad, o.momentum)).add_(direction)
     _descend(weights, direction, o.lr)
 
 
@@ -121,10 +136,10 @@ def _adagrad(weights: Tensor, grad: Tensor, state: State, o: Any, t: Tensor) -> 
 
 
 def _adadelta(weights: Tensor, grad: Tensor, state: State, o: Any, t: Tensor) -> None:
-    grad, eps = _decayed(weights, grad, o), o.eps.to(weights.dtype)
-    spread = (_average(state["square_avg"], grad * grad, o.rho) + eps).sqrt_()
-    delta = (state["acc_delta"] + eps).sqrt_().div_(spread).mul_(grad)
-    _average(state["acc_delta"], delta * delta, o.rho)
+    grad, eps = _decayed(weights, grad, o), _for(weights, o.eps)
+    spread = (_average_square(state["square_avg"], grad, o.rho) + eps).to(grad.dtype).sqrt_()
+    delta = (state["acc_delta"] + eps).to(grad.dtype).sqrt_().div_(spread).mul_(grad)
+    _average_square(state["acc_delta"], delta, o.rho)
     _descend(weights, delta, o.lr)
 
 
@@ -166,6 +181,11 @@ FORMULAS: dict[Any, Formula] = {
         ("lr", "rho", "eps", "weight_decay"), _switches(), lambda _: ("square_avg", "acc_delta"), _adadelta
     ),
 }
+
+
+def first_state(options: Mapping[str, Any]) -> dict[str, float]:
+    """From an optimiser's own options, the state that does not start at zero."""
+    return {"sum": options.get("initial_accumulator_value", 0.0)}
 
 
 def as_options(formula: Formula, table: Tensor, switches: Mapping[str, Any]) -> SimpleNamespace:

@@ -47,7 +47,7 @@ def lerp_(target: nn.Module, source: nn.Module, weight: float | Tensor) -> None:
         foreach_lerp_(*zip(*pairs), weight)
     for stack in stacks:
         stack.edited()
-        recording.after_replay(stack.edited)
+        recording.repeat(stack.edited)
 
 
 def _pairs(target: nn.Module, source: nn.Module, path: str, stacks: list[Stack]) -> Iterator[tuple[Tensor, Tensor]]:

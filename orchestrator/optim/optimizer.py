@@ -7,18 +7,20 @@ gathers it, and the next step spreads it again.
 
 import itertools
 import sys
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from operator import attrgetter, is_, itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn, optim
 
-from orchestrator import recording
+from orchestrator import recording, trees
 from orchestrator.compat.autograd import profiler_enabled
-from orchestrator.compat.modules import GLOBAL_STEP_HOOKS, children, own_parameters, step_hooks
+from orchestrator.compat.heap import addresses
+from orchestrator.compat.modules import GLOBAL_STEP_HOOKS, cast_state, children, own_parameters, step_hooks
 from orchestrator.compat.tensors import set_grads
 from orchestrator.containers.base import Container, containers
 from orchestrator.containers.execution import Site
@@ -34,8 +36,6 @@ _PARAMS = itemgetter("params")
 _SITE = attrgetter("site")
 _keys = itertools.count()
 _UNSHARED = 2  # references to a dict that only the optimiser holds: its own, and the argument of getrefcount
-# The note by which a recording says that Python in it, such as a scheduler's step, has had the chance to set options.
-OPTIONS_MAY_HAVE_CHANGED = "options may have changed"
 
 
 def optimizer(
@@ -90,14 +90,18 @@ class Optimizer(optim.Optimizer):
 
     def _forget(self) -> None:
         self.key = next(_keys)
+        # Lightning's wrapper inherits our methods, and passes on the attributes that it lacks.
+        self._itself: Callable[[], Any] = weakref.ref(self)
         self._stepper: Stepper | None = None
         self._sites: list[Site] | None = None
         self._listed: list[Tensor] = []
         self._sizes: list[int] = []
+        self._addresses = b""  # of the listed parameters themselves
         self._state_was_read = False
 
     @property
     def state(self) -> Any:
+        self = self._itself()
         self.gather_state()
         if self._stepper is not None:
             self._stepper.publish()
@@ -124,9 +128,7 @@ class Optimizer(optim.Optimizer):
 
     def _same_parameters(self) -> bool:
         lists = list(map(_PARAMS, self.param_groups))
-        return list(map(len, lists)) == self._sizes and all(
-            map(is_, itertools.chain.from_iterable(lists), self._listed)
-        )
+        return list(map(len, lists)) == self._sizes and addresses(itertools.chain(*lists)) == self._addresses
 
     def _spread(self) -> list[Site]:
         """Divide the parameters between this process and the workers, and send those their state if they lack it."""
@@ -140,6 +142,7 @@ class Optimizer(optim.Optimizer):
                 self._drop_stepper()
             self._here: list[list[Tensor]] = here
             self._listed = [parameter for group in self.param_groups for parameter in group["params"]]
+            self._addresses = addresses(self._listed)
             self._sizes = [len(group["params"]) for group in self.param_groups]
             for site in sites:
                 site.start_optimizer(self.key, self, self._recipe, self.param_groups, vars(self)["state"])
@@ -169,7 +172,7 @@ class Optimizer(optim.Optimizer):
 
     def _follows_user(self) -> bool:
         """Bring the Stepper up to date with the options and the state. False if it cannot be."""
-        if self._stepper is None or not self._stepper.refresh(self.param_groups):
+        if self._stepper is None or self._stepper.outdated or not self._stepper.refresh(self.param_groups):
             return False
         # Whoever holds the dict itself can change it without asking for `state` again.
         if self._state_was_read or self._state_is_held():
@@ -194,8 +197,9 @@ class Optimizer(optim.Optimizer):
                 stepper = self._new_stepper(stacks)
                 presences = stepper.presences(stacks)
                 assert presences is not None
-            if (listener := recording.active()) is not None:
-                self._tell(listener, stepper)
+            recorded = recording.join(self, lambda: _InRecording(self)) is not None
+            if recorded and stepper.tables and (recording.scheduler_has_stepped() or stepper.has_tensor_options):
+                recording.host_call(partial(_refresh, stepper, self.param_groups), stepper.tables)
             stepper.step(self.param_groups, presences)
         if self._state_is_held():
             stepper.publish()
@@ -207,28 +211,14 @@ class Optimizer(optim.Optimizer):
             members = {key for holder in self._holders for key in _parameter_ids(holder)}
             self._stepper = Stepper(self._recipe, self.param_groups, self._here, stacks, vars(self)["state"], members)
             self._state_users = _UNSHARED + sys.getrefcount(vars(self)["state"]) - before
-        if (listener := recording.active()) is not None:
-            listener.settled = False
+        recording.setting_up()
         return self._stepper
 
-    def _tell(self, listener: recording.Listener, stepper: Stepper) -> None:
-        """Make a replay follow the options, and notice everything else."""
-        hooks, groups = [list(table.values()) for table in step_hooks(self)], self.param_groups
-
-        def changed() -> str | None:
-            if self._stepper is not stepper or self._sites is None or self.param_groups is not groups:
-                return "the optimiser's state has been replaced"
-            if not self._same_parameters() or hooks != [list(table.values()) for table in step_hooks(self)]:
-                return "the optimiser's parameters or hooks have changed"
-            return None if self._follows_user() else "the optimiser's options or state have changed"
-
-        listener.guards.append(changed)
-        if stepper.tables and (listener.notes.get(OPTIONS_MAY_HAVE_CHANGED) or stepper.has_tensor_options):
-            recording.host_call(partial(_refresh, stepper, groups), stepper.tables)
-
     def zero_grad(self, set_to_none: bool = True) -> None:
+        self = self._itself()
         for site in self._spread():
             site.zero_grad(self.key, set_to_none)
+        recording.join(self, lambda: _InRecording(self))
         if set_to_none and self._stepper is not None:
             self._stepper.clear_grads()
         else:
@@ -236,6 +226,7 @@ class Optimizer(optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The stock optimiser's. Of placed members' state it has copies, so that their recordings stay valid."""
+        self = self._itself()
         sites, own = self._sites, vars(self)["state"]
         if not sites:
             return super().state_dict()
@@ -250,9 +241,14 @@ class Optimizer(optim.Optimizer):
                 del own[parameter]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self = self._itself()
         self.gather_state()
         self._drop_stepper()
-        super().load_state_dict(state_dict)
+        with self.register_load_state_dict_pre_hook(_by_parameter):
+            super().load_state_dict(state_dict)
+        # Each kind mends what it has loaded. AdamW decouples the decay of a checkpoint that Adam wrote, for one.
+        stock: Any = object.__new__(self._recipe.kind)
+        stock.__setstate__({"defaults": self.defaults, "state": vars(self)["state"], "param_groups": self.param_groups})
         for group in self.param_groups:
             for name, value in self.defaults.items():
                 group.setdefault(name, value)
@@ -263,6 +259,39 @@ class Optimizer(optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._forget()
         super().__setstate__(state | {"state": defaultdict(dict, state["state"])})
+
+
+class _InRecording(recording.Participant):
+    """Makes a replay follow the optimiser's options, and notices everything else."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer, self._stepper, self._groups = optimizer, optimizer._stepper, optimizer.param_groups
+        self._listed = optimizer._listed
+
+    def refresh(self) -> None:
+        optimizer, stepper = self._optimizer, self._stepper
+        if stepper is not None and stepper is optimizer._stepper and optimizer.param_groups is self._groups:
+            stepper.outdated = len(self._groups) != len(optimizer._sizes) or not optimizer._follows_user()
+
+    def check(self) -> str | None:
+        optimizer, stepper = self._optimizer, self._stepper
+        if optimizer._stepper is not stepper or optimizer._sites is None or optimizer.param_groups is not self._groups:
+            return "the optimiser's state has been replaced"
+        if optimizer._listed is not self._listed or not optimizer._same_parameters():
+            return "the optimiser's parameters have changed"
+        return "the optimiser's options or state have changed" if stepper is not None and stepper.outdated else None
+
+
+def _by_parameter(optimizer: optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+    """The state cast for its parameters, and under them. Torch would search all the groups for each tensor's."""
+    states = dict(saved["state"])
+    for group, own in zip(saved["param_groups"], optimizer.param_groups):
+        for number, parameter in zip(group["params"], own["params"]):
+            if isinstance(state := states.get(number), dict):
+                cast = partial(cast_state, parameter, param_id=number, param_groups=[group | {"params": [number]}])
+                del states[number]
+                states[parameter] = {name: trees.map_tensors(partial(cast, key=name), v) for name, v in state.items()}
+    return saved | {"state": states}
 
 
 def _refresh(stepper: Stepper, groups: Sequence[dict], _: Any) -> None:

@@ -44,7 +44,8 @@ class Stepper:
     ) -> None:
         """`parameters` are those of each group that are in this process. `of_members` has ids of containers' ones."""
         self._formula, self._stacks, self._states = formulas.FORMULAS.get(spec.kind), list(stacks), states
-        self._capturing = recording.capturing()
+        self._capturing, self._first = recording.capturing(), formulas.first_state(spec.options)
+        self.outdated = False  # has the user changed something that it cannot follow?
         group_of = {id(parameter): n for n, own in enumerate(parameters) for parameter in own}
         # The stock optimiser steps a parameter as often as it is listed.
         twice = {key for key, count in Counter(id(p) for own in parameters for p in own).items() if count > 1}
@@ -89,7 +90,7 @@ class Stepper:
 
     def _flat_state(self, buffer: flat.FlatWeights, groups: np.ndarray) -> FlatState:
         assert self._formula is not None
-        return FlatState(self._formula, self._switches[groups.max()] or {}, buffer, groups, self._states)
+        return FlatState(self._formula, self._switches[groups.max()] or {}, buffer, groups, self._states, self._first)
 
     def _add_stack(self, stack: Stack, groups: np.ndarray) -> None:
         weights, used = stack.weights, np.unique(groups[groups >= 0]).tolist()
@@ -171,7 +172,7 @@ class Stepper:
             state.step(stack.grads.flat, presence)
             if state.complete:
                 stack.edited()
-                recording.after_replay(stack.edited)
+                recording.repeat(stack.edited)
                 stack.fast_path.stepped()
             else:
                 torch.autograd.graph.increment_version(self._partly[stack])

@@ -18,6 +18,12 @@ from orchestrator.kernels import native
 from orchestrator.kernels.bmm import BmmKernel
 from orchestrator.placement.copies import copy_of
 
+_ORDINARY_WALKS = 4  # over the members, to initialise them, build groups for an optimiser and the like
+_ONE_BY_ONE = (
+    "The members of {} seem to be called one by one, as in `container[i](x)`. Such calls never fuse. "
+    "Call the container itself: an Ensemble gives all members the same input, and a Split gives each its own."
+)
+
 
 @dataclass(frozen=True)
 class ContainerReport:
@@ -26,6 +32,7 @@ class ContainerReport:
     execution: str
     groups: tuple[Unit, ...]
     shares: tuple[WorkerShare, ...] = ()  # of a placed Sharded, in its latest call
+    earlier: tuple[Unit, ...] = ()  # how members ran in earlier calls, where that was not as in the latest
 
 
 @dataclass(frozen=True)
@@ -38,10 +45,11 @@ class Report:
         lines = [str(self.plan)] if self.plan else []
         for entry in self.containers:
             lines.append(f'{entry.name or "model"}: {entry.kind}, execution="{entry.execution}"')
-            for unit in entry.groups:
+            for unit in (*entry.groups, *entry.earlier):
                 who = f"member{'s' * (len(unit.members) > 1)} {spans(unit.members)}"
                 where = "" if unit.worker is None else f" on worker {unit.worker}"
-                lines.append(f"  {who}{where}: {unit.execution} ({unit.reason})")
+                when = "" if unit.latest else ", in earlier calls"
+                lines.append(f"  {who}{where}{when}: {unit.execution} ({unit.reason})")
             for share in entry.shares:
                 lines.append(
                     f"  worker {share.worker}: share {share.share:.0%} ({share.rows} rows), "
@@ -57,7 +65,7 @@ def explain(model: nn.Module, *example: Any, **kwargs: Any) -> Report:
 
     Args:
         model: any module with containers in it.
-        example, kwargs: arguments to call a copy of the model on. Without any, the report is of the latest call.
+        example, kwargs: arguments to call a copy of the model on. Without any, the report is of the calls so far.
 
     Example:
         >>> report = orc.explain(orc.Ensemble([nn.Linear(8, 2) for _ in range(3)]), torch.randn(5, 8))
@@ -85,12 +93,23 @@ def explain(model: nn.Module, *example: Any, **kwargs: Any) -> Report:
         advice.append(
             f"A stock optimiser is correct here, but it {cost}, which costs most of the speed-up. Use orc.optimizer."
         )
+    advice += [_ONE_BY_ONE.format(e.name or "the model") for e in entries if _is_called_one_by_one(real[e.name])]
     if any(container.cuda_graphs or container.execution == "streams" for container in real.values()):
         advice.append(
             'cuda_graphs=True and execution="streams" have no effect. Put the step under orc.capture for both.'
         )
     advice += fallbacks.taken() + (site.client.fallbacks() if site else [])
     return Report(entries, site.plan if site else None, tuple(advice))
+
+
+def _is_called_one_by_one(container: Container) -> bool:
+    """A member's own call passes the container by, so there are only signs of it."""
+    engine, members = container.engine(), container.member_list()
+    if not isinstance(engine, LocalExecution) or isinstance(container, Sharded):
+        return False
+    if engine.taken_out > _ORDINARY_WALKS * len(members):
+        return True
+    return not engine.was_called and any(parameter.grad is not None for parameter in container.parameters())
 
 
 def _imitate(copy: Container, original: Container) -> None:
@@ -116,9 +135,10 @@ def _entry(name: str, container: Container, tried: Container) -> ContainerReport
     if container.remote is not None and tried is not container:
         hosts = container.remote.hosts.items()
         units = [
-            Unit(own, u.execution, u.reason, w)
+            Unit(own, u.execution, u.reason, w, u.latest)
             for w, held in hosts
             for u in units
             if (own := tuple(i for i in u.members if i in held))
         ]
-    return ContainerReport(*head, tuple(units))
+    latest, earlier = (tuple(unit for unit in units if unit.latest is wanted) for wanted in (True, False))
+    return ContainerReport(*head, latest, earlier=earlier)

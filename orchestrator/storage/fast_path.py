@@ -156,8 +156,9 @@ class FastPath:
         soon = self._plain_steps < self._patience
         self._patience = min(2 * self._patience, _MOST_PLAIN_STEPS) if soon else _PLAIN_STEPS
         self._plain_steps, self._versions, self._alarms = 0, None, []
-        if (listener := recording.active()) is not None:
-            listener.settled, self.left_inside_capture = False, True
+        if recording.active() is not None:
+            recording.setting_up()
+            self.left_inside_capture = True
         with quietly():
             self._grads.stop_holding()
 

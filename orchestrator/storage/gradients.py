@@ -70,7 +70,7 @@ class GradientBuffer:
         self.holding = False
         self.held: Presence | None = None
         self.flat: Tensor | None = None  # for kernels and optimisers: its views do not count as keeping a gradient
-        self._reached: dict[int, Presence] = {}  # by backward, until it arrives at the autograd handle
+        self._reached: dict[int, Presence] = {}  # by backward
         self._element_masks: dict[bytes, Tensor] = {}
 
     def _allocate(self) -> None:
@@ -129,14 +129,12 @@ class GradientBuffer:
         """Record which parameters a kernel gives a gradient in this backward."""
         earlier = self._reached.get(backward)
         self._reached[backward] = presence if earlier is None else earlier.union(presence, self.shape)
-        if len(self._reached) > _NESTED_BACKWARDS:  # left by backwards that wanted input gradients only
+        if len(self._reached) > _NESTED_BACKWARDS:
             del self._reached[next(iter(self._reached))]
 
-    def peek_reached(self, backward: int) -> Presence:
+    def reached(self, backward: int) -> Presence:
+        """By all the kernels so far. A backward may arrive at several handles, and each asks."""
         return self._reached.get(backward, ALL)
-
-    def take_reached(self, backward: int) -> Presence:
-        return self._reached.pop(backward, ALL)
 
     def add(self, grad: Tensor, presence: Presence) -> None:
         """Add `grad` to the members' gradients."""

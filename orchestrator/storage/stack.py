@@ -63,7 +63,14 @@ class Stack:
 
     def detached(self) -> bool:
         """Has a member's tensor left the buffer?"""
-        return (not self.fast_path.active and self.weights.parameters_moved()) or self.weights.constants_moved()
+        moved = (not self.fast_path.active and self.weights.parameters_moved()) or self.weights.constants_moved()
+        if moved:
+            self.forget_edges()
+        return moved
+
+    def forget_edges(self) -> None:
+        """Autograd expects a Parameter to keep its shape for as long as an edge to it is kept, and pruning does not."""
+        self._handles.clear()
 
     def version(self) -> Version:
         return Version(self.steps, self.fast_path.versions(), list(map(version, self.weights.frozen)))
@@ -105,8 +112,7 @@ class Stack:
 
     def enter_recording(self, clearing: bool = False) -> None:
         """Call before using the gradients. `clearing` says that they are about to be dropped."""
-        if (listener := recording.active()) is not None and self not in listener.notes:
-            listener.notes[self] = replay.GradientState(self.grads, self.fast_path, listener, clearing)
+        recording.join(self, lambda: replay.GradientState(self.grads, self.fast_path, clearing))
 
     def gradient_cells(self, grad: Tensor, presence: Presence) -> list[Tensor | None]:
         """One gradient for each parameter, as autograd would give them."""
@@ -126,7 +132,7 @@ class _Handle(torch.autograd.Function):
         stack: Stack = ctx.stack()
         if grad is None:
             return ctx.nothing
-        presence, parameters = stack.grads.take_reached(backward_id()), stack.weights.parameters
+        presence, parameters = stack.grads.reached(backward_id()), stack.weights.parameters
         if (trainable := stack.fast_path.trainable()) is not None:  # some may have been frozen since the forward
             if stack.fast_path.active and not trainable.any():
                 return ctx.nothing
@@ -175,7 +181,7 @@ def _gradients(outputs: Any, inputs: Sequence[Any], stacks: Sequence[Stack], opt
     reached: dict[Stack, Presence] = dict.fromkeys(stacks, ALL)
 
     def note_reached(stack: Stack) -> Any:
-        return lambda _: reached.__setitem__(stack, stack.grads.peek_reached(backward_id()))
+        return lambda _: reached.__setitem__(stack, stack.grads.reached(backward_id()))
 
     handles = [stack.edgeless_handle for stack in stacks if stack.edgeless_handle is not None]
     stacks = [stack for stack in stacks if stack.edgeless_handle is not None]

@@ -107,7 +107,6 @@ class StepRunner:
     def _train(self, indices: Tensor, *given: Any, mark: Callable[[], Any] = _no_mark) -> Tensor:
         """The part that is recorded. All that differs between steps is in its arguments, and it reads no value."""
         step, model, optimizer = self._step, self._model, self._optimizer
-        _ = step.objective.own  # capture watches the state of what this code names, and a user's loss may have some
         rows = list(given if step.augment is None else given[:-1])
         if self._resident is not None:
             rows = [tensor.index_select(0, indices) for tensor in self._resident]

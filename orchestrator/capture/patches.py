@@ -1,0 +1,36 @@
+"""Attributes of classes and modules that are replaced while a call is recorded. One thread records at a time."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import ModuleType
+from typing import Any
+
+from orchestrator.analysis.values import class_table
+from orchestrator.analysis.watch import MISSING
+
+
+class Patches(ExitStack):
+    def __init__(self) -> None:
+        super().__init__()
+        self._originals: dict[int, tuple[Any, Any]] = {}  # by the replacement's id: it, and what it hides
+
+    def replace(self, owner: type | ModuleType, name: str, replacement: Callable[..., Any]) -> None:
+        # A metaclass may refuse new attributes, and a module's class may be one of ours that reports them.
+        base: Any = type if isinstance(owner, type) else object
+        before = (class_table(owner) if isinstance(owner, type) else vars(owner)).get(name, MISSING)
+        base.__setattr__(owner, name, replacement)
+        self._originals[id(replacement)] = replacement, before
+        if before is MISSING:
+            self.callback(base.__delattr__, owner, name)
+        else:
+            self.callback(base.__setattr__, owner, name, before)
+
+    def forget(self) -> None:
+        self._originals.clear()
+
+    def is_replacement(self, value: Any) -> bool:
+        return id(value) in self._originals
+
+    def original(self, value: Any) -> Any:
+        """What will be in the place of `value` afterwards."""
+        return self._originals[id(value)][1] if id(value) in self._originals else value
