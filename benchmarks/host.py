@@ -18,6 +18,7 @@ from benchmarks.training import ours
 from benchmarks.workloads import WORKLOADS, Step, Workload
 
 _WARM_UP, _COUNTED = 8, 32  # steps
+_TURN = 0.1  # seconds: long enough that refilling the caches after another contender does not count
 _LEAST_SPEED_UP, _MOST_FOR_MANY, _MOST_MEMORY = 180, 1.4, 1.5
 
 
@@ -59,7 +60,7 @@ def _times() -> list[str]:
     steps = {name: _warm(ours(WORKLOADS[name], "cuda", ExitStack(), recorded=True)) for name in ("tiny", "many")}
     steps["loop"] = _warm(peers.loop(WORKLOADS["tiny"], "cuda", ExitStack()))
     with nullcuda.free_launches():
-        times, seconds = ratios(steps, "tiny", 100), seconds_per_call(steps["tiny"], 1.0)
+        times, seconds = ratios(steps, "tiny", 40, _TURN), seconds_per_call(steps["tiny"], 1.0)
     print(f"A replay of tiny takes {seconds * 1e6:.0f} us, which is 1/{times['loop']:.0f} of the loop's step.")
     print(f"A replay of many takes {times['many']:.2f} times as long.")
     return ["tiny's time"] * (times["loop"] < _LEAST_SPEED_UP) + ["many's time"] * (times["many"] > _MOST_FOR_MANY)

@@ -36,9 +36,11 @@ def _rounds(names: Sequence[str], rounds: int, timed: Callable[[str], float]) ->
     return [{name: timed(name) for name in order} for order in orders]
 
 
-def ratios(contenders: dict[str, Callable[[], object]], to: str, rounds: int = 40) -> dict[str, float]:
+def ratios(
+    contenders: dict[str, Callable[[], object]], to: str, rounds: int = 40, turn: float = 0.01
+) -> dict[str, float]:
     """Each contender's time over that of `to`, for differences of a few percent: short turns cancel the drift."""
-    times = _rounds(list(contenders), rounds, lambda name: seconds_per_call(contenders[name], 0.01))
+    times = _rounds(list(contenders), rounds, lambda name: seconds_per_call(contenders[name], turn))
     return {name: statistics.median(one[name] / one[to] for one in times) for name in contenders}
 
 

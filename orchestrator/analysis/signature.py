@@ -7,7 +7,6 @@ exact types, attribute values, shapes, dtypes, devices, `training`, and which pa
 import hashlib
 import random
 import types
-from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
@@ -23,7 +22,8 @@ from orchestrator.compat.tensors import have_hooks
 
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
 _GENERATORS = (random.Random, torch.Generator, np.random.Generator, np.random.RandomState)
-_DICTS = (dict, OrderedDict)  # a scripted module has other things in their place
+# The forward of these would ignore a new layer, parameter or buffer.
+_LEAF_LAYERS = (nn.Linear.__module__, nn.ReLU.__module__, nn.Dropout.__module__)
 _MAX_DEPTH = 12
 
 
@@ -168,10 +168,13 @@ class ModuleSignature:
     def entries(self) -> list[Entry]:
         """For a Watch: all the Python state of the member, as it is now."""
         found: list[Entry] = []
+        ignores_more = all(type(m).__module__ in _LEAF_LAYERS or (type(m) is nn.Sequential and m) for m in self.modules)
         for module in self.modules:
             attributes = vars(module)
             found += [identity("a member", module), whole("a member", attributes)]
-            found += [whole("a member", table) for name in TABLES if type(table := attributes.get(name)) in _DICTS]
+            for name in TABLES:
+                if isinstance(table := attributes.get(name), dict):  # a scripted module's are not
+                    found.append(whole("a member", table, dormant=not table and (ignores_more or name in HOOKS)))
         for name, value in self.held.values():
             what = f"`{name}` of a member"
             if isinstance(value, Tensor):

@@ -16,12 +16,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from orchestrator.compat import heap
 from orchestrator.compat.tensors import have_hooks, hooks_of, without_interception
 
 MISSING: Any = object()
 _COMPARED_BY_VALUE = (int, str, bytes)
+_MANY_DORMANT, _PARTS = 4096, 32
 
 
 def same_value(one: Any, other: Any) -> bool:
@@ -54,6 +56,7 @@ class Table(NamedTuple):
     table: dict
     then: dict
     keys: Mapping[Any, str] | None = None
+    dormant: bool = False  # it is empty, and only registering a hook would fill it with anything that matters
 
     def change(self) -> Change | None:
         table, then = self.table, self.then
@@ -70,8 +73,8 @@ class Table(NamedTuple):
         self.table.update(self.then)
 
 
-def whole(what: str, table: dict) -> Table:
-    return Table(what, table, dict(dict.items(table)))
+def whole(what: str, table: dict, dormant: bool = False) -> Table:
+    return Table(what, table, dict(dict.items(table)), None, dormant)
 
 
 def _flat(table: dict) -> list[Any]:
@@ -199,8 +202,12 @@ class Watch:
         by_kind = defaultdict[type, list[Any]](list)
         for entry in self.entries:
             by_kind[type(entry)].append(entry)
+        tables, dormant = by_kind[Table], [table for table in by_kind[Table] if table.dormant]
+        if len(dormant) > _MANY_DORMANT:
+            tables = [table for table in tables if not table.dormant]
         groups: list[Any] = [
-            _Written(by_kind[Table], by_kind[Identity]),
+            _Written(tables, by_kind[Identity]),
+            _Dormant(dormant if len(dormant) > _MANY_DORMANT else []),
             _Lists(by_kind[Items]),
             _Readings(by_kind[Reading]),
             _Tensors(by_kind[TensorFacts]),
@@ -227,7 +234,10 @@ def first_change(entries: Iterable[Entry]) -> Change | None:
 
 class _Written:
     def __init__(self, tables: list[Table], objects: list[Identity]) -> None:
-        self.entries: list[Entry] = [*tables, *objects, *objects]  # in the order of the alarm's numbers
+        self.entries: list[Entry] = [
+            *tables,
+            *chain.from_iterable(zip(objects, objects)),
+        ]  # in the order of the alarm's numbers
         self._alarm = heap.alarm([entry.table for entry in tables], [entry.owner for entry in objects])
         self._quiet = b""  # the numbers when nothing was last found to have changed
 
@@ -244,17 +254,36 @@ class _Written:
         return change
 
 
+class _Dormant:
+    """Two thirds of the dicts of small members. Even to gather them all would take longer than a replay on a GPU.
+
+    Torch counts the hooks that are registered anywhere, and then all are looked at. For code that writes into torch's
+    private tables directly, one part is looked at in each call.
+    """
+
+    def __init__(self, tables: list[Table]) -> None:
+        self.entries = tables
+        size = len(tables) // _PARTS + 1
+        self._parts = deque(_Written(tables[start : start + size], []) for start in range(0, len(tables), size))
+        self._hooks_made = -1
+
+    def change(self) -> Change | None:
+        hooks_made = RemovableHandle.next_id
+        for _ in range(1 if hooks_made == self._hooks_made else _PARTS):
+            if (change := self._parts[0].change()) is not None:
+                return change
+            self._parts.rotate()
+        self._hooks_made = hooks_made
+        return None
+
+
 class _Lists:
     def __init__(self, entries: list[Items]) -> None:
         self.entries, self._lists = entries, [entry.items for entry in entries]
-        self._then = self._contents([entry.then for entry in entries])
-
-    @staticmethod
-    def _contents(lists: list[Any]) -> tuple[list[int], bytes]:
-        return list(map(len, lists)), heap.addresses(chain.from_iterable(lists))
+        self._then = heap.addresses([entry.then for entry in entries])
 
     def change(self) -> Change | None:
-        return None if self._contents(self._lists) == self._then else first_change(self.entries)
+        return None if heap.addresses(self._lists) == self._then else first_change(self.entries)
 
 
 class _Readings:

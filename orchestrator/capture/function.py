@@ -185,9 +185,15 @@ class Captured:
 
     def _signature(self, key: Hashable, leaves: Sequence[Any]) -> _Signature:
         signatures = self._signatures
-        found = signatures.pop(key, None)
-        self._strangers = self._strangers + 1 if found is None else 0
-        if found is None:
+        if signatures:  # comparing the key with the latest is quicker than hashing it
+            latest, found = next(reversed(signatures.items()))
+            if key == latest:
+                self._strangers = 0
+                return found
+        self._strangers = 0 if key in signatures else self._strangers + 1
+        if key in signatures:
+            found = signatures.pop(key)
+        else:
             found = _Signature([leaf for leaf in leaves if not isinstance(leaf, (Tensor, *VALUES))])
             if len(signatures) >= _MOST_SIGNATURES:  # the oldest goes, of those without a recording if there are any
                 del signatures[min(signatures, key=lambda old: bool(signatures[old].replayers))]

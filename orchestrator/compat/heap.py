@@ -10,16 +10,18 @@ The layout is private. It is tried out at import, and where a write goes unnotic
 import ctypes
 import itertools
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
 
 from orchestrator.compat.lookup import private
 
-_WORD = 8
+_WORD, _HALF = 8, 4  # bytes. The low half of a word is enough to tell a change, and is quicker to compare.
 # Where things lie, in bytes from an object's address.
 _CLASS, _SIZE, _VERSION, _MANAGED_DICT = 8, 16, 24, -24
+_ITEMS_AT, _FEW_LISTS = 24, 8
+_ITEMS: Any = ctypes.POINTER(ctypes.c_char)
 _HAS_MANAGED_DICT = 1 << 4  # among a class's flags
 # From Python 3.14 dicts have no version. torch.compile keeps one for the dicts that it is asked about.
 _torch_version = private("torch._C._dynamo.guards:dict_version")
@@ -27,7 +29,7 @@ _torch_version = private("torch._C._dynamo.guards:dict_version")
 
 class _AddressSpace:
     def __init__(self) -> None:
-        self.__array_interface__ = {"data": (_WORD, True), "shape": (1 << 57,), "typestr": "i8", "version": 3}
+        self.__array_interface__ = {"data": (_HALF, True), "shape": (1 << 58,), "typestr": "u4", "version": 3}
 
 
 # Only the method is kept. A debugger that printed the array itself would crash.
@@ -35,7 +37,7 @@ _gather = np.asarray(_AddressSpace()).take
 
 
 def _places(objects: Sequence[Any], offset: Any) -> np.ndarray:
-    return (np.fromiter(map(id, objects), np.intp, len(objects)) + offset) // _WORD - 1
+    return (np.fromiter(map(id, objects), np.intp, len(objects)) + offset) // _HALF - 1
 
 
 def _dict_offset(value: Any) -> int:
@@ -58,7 +60,10 @@ def _layout_is_known() -> bool:
     sample, table = _Sample(), dict.fromkeys(range(5))
     attributes = vars(sample)
     found = _word(sample, _CLASS), _word(table, _SIZE), _word(sample, _dict_offset(sample))
-    return found == (id(_Sample), len(table), id(attributes))
+    return (
+        found == (id(_Sample) % 2**32, len(table), id(attributes) % 2**32)
+        and list.__basicsize__ == _ITEMS_AT + 2 * _WORD
+    )
 
 
 def _notices_every_write(version: Callable[[dict], int]) -> bool:
@@ -81,7 +86,7 @@ _TORCH_HAS_VERSIONS = _READABLE and not _HAS_VERSIONS and _notices_every_write(_
 
 
 def alarm(dicts: Sequence[dict], objects: Sequence[Any]) -> Callable[[], np.ndarray]:
-    """A function that gives one number for each dict, then one for each object, then one more for each object.
+    """A function that gives one number for each dict, and then two for each object.
 
     A dict's number changes when it is written to. An object's first changes with its class, and its second when its
     `__dict__` is replaced. They may also change for no reason. The caller must keep the dicts and objects alive.
@@ -91,7 +96,8 @@ def alarm(dicts: Sequence[dict], objects: Sequence[Any]) -> Callable[[], np.ndar
         return lambda: np.full(len(dicts) + 2 * len(objects), next(calls))
     offsets = np.fromiter(map(_dict_offset, objects), np.intp, len(objects))
     of_dicts = _places(dicts, _VERSION if _HAS_VERSIONS else _SIZE)
-    places = np.concatenate([of_dicts, _places(objects, _CLASS), _places(objects, offsets)])
+    of_objects = np.stack([_places(objects, _CLASS), _places(objects, offsets)], 1)
+    places = np.concatenate([of_dicts, of_objects.ravel()])
     if _HAS_VERSIONS:
         return lambda: _gather(places)
     # Most dicts are empty, and for those the size is enough.
@@ -99,14 +105,18 @@ def alarm(dicts: Sequence[dict], objects: Sequence[Any]) -> Callable[[], np.ndar
     filled = [dicts[n] for n in positions.tolist()]
 
     def read() -> np.ndarray:
-        numbers = _gather(places)
+        numbers = _gather(places).astype(np.int64)
         numbers[positions] += np.fromiter(map(_torch_version, filled), np.int64, len(filled)) << 32
         return numbers
 
     return read
 
 
-def addresses(items: Iterable[Any]) -> bytes:
-    """Equal for the very same objects in the same order, as long as the caller keeps the earlier ones alive."""
-    whole = tuple(items)
-    return ctypes.string_at(id(whole) + tuple.__basicsize__, len(whole) * _WORD)
+def addresses(lists: Sequence[Collection[Any]]) -> tuple[list[int], bytes]:
+    """Equal for the very same objects in the same places, as long as the caller keeps the earlier ones alive."""
+    sizes = list(map(len, lists))
+    if _READABLE and len(lists) <= _FEW_LISTS and all(type(one) is list for one in lists):
+        # Copying a list would touch each item, to count the reference.
+        return sizes, b"".join([_ITEMS.from_address(id(one) + _ITEMS_AT)[: len(one) * _WORD] for one in lists if one])
+    whole = tuple(itertools.chain.from_iterable(lists))
+    return sizes, ctypes.string_at(id(whole) + tuple.__basicsize__, len(whole) * _WORD)

@@ -95,8 +95,7 @@ class Optimizer(optim.Optimizer):
         self._stepper: Stepper | None = None
         self._sites: list[Site] | None = None
         self._listed: list[Tensor] = []
-        self._sizes: list[int] = []
-        self._addresses = b""  # of the listed parameters themselves
+        self._addresses = addresses([])  # of the listed parameters themselves, group by group
         self._state_was_read = False
 
     @property
@@ -127,8 +126,7 @@ class Optimizer(optim.Optimizer):
             self._stepper = None
 
     def _same_parameters(self) -> bool:
-        lists = list(map(_PARAMS, self.param_groups))
-        return list(map(len, lists)) == self._sizes and addresses(itertools.chain(*lists)) == self._addresses
+        return addresses(list(map(_PARAMS, self.param_groups))) == self._addresses
 
     def _spread(self) -> list[Site]:
         """Divide the parameters between this process and the workers, and send those their state if they lack it."""
@@ -142,8 +140,7 @@ class Optimizer(optim.Optimizer):
                 self._drop_stepper()
             self._here: list[list[Tensor]] = here
             self._listed = [parameter for group in self.param_groups for parameter in group["params"]]
-            self._addresses = addresses(self._listed)
-            self._sizes = [len(group["params"]) for group in self.param_groups]
+            self._addresses = addresses(list(map(_PARAMS, self.param_groups)))
             for site in sites:
                 site.start_optimizer(self.key, self, self._recipe, self.param_groups, vars(self)["state"])
             self._sites = sites
@@ -271,7 +268,7 @@ class _InRecording(recording.Participant):
     def refresh(self) -> None:
         optimizer, stepper = self._optimizer, self._stepper
         if stepper is not None and stepper is optimizer._stepper and optimizer.param_groups is self._groups:
-            stepper.outdated = len(self._groups) != len(optimizer._sizes) or not optimizer._follows_user()
+            stepper.outdated = len(self._groups) != len(optimizer._here) or not optimizer._follows_user()
 
     def check(self) -> str | None:
         optimizer, stepper = self._optimizer, self._stepper
