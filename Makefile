@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+GPU_TESTS := -m gpu tests/gpu tests/capture/test_capture.py tests/containers/test_routed_rows.py
 RAY_HOME := $(HOME)/.ray
 
-.PHONY: train quick test nullcuda lint bench soak gpu prometheus grafana
+.PHONY: train quick test nullcuda lint docs bench soak gpu prometheus grafana
 
 train: .venv/.installed
 	$(BIN)/python scripts/train.py +placement=fractional $(ARGS)
@@ -12,13 +13,13 @@ train: .venv/.installed
 quick: .venv/.dev
 	CC=false $(BIN)/python -m pytest -m "not slow" --numprocesses auto --maxprocesses 8 $(ARGS)
 
-test: lint
+test: lint docs
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 	$(MAKE) nullcuda
 
 # The GPU tests, on two null devices. Status 77 says that those cannot be set up here, and why.
 nullcuda: .venv/.dev
-	NULLCUDA_DEVICES=2 tests/nullcuda/run -m pytest tests/test_gpu*.py --numprocesses 2 --dist loadfile $(ARGS) \
+	NULLCUDA_DEVICES=2 tests/nullcuda/run -m pytest $(GPU_TESTS) --numprocesses 2 --dist loadfile $(ARGS) \
 		|| test $$? = 77
 
 lint: .venv/.dev
@@ -26,7 +27,11 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/python tests/private_names.py
+	$(BIN)/python tests/support/private_names.py
+
+# The manual with its API reference, in build/docs. A broken link fails it.
+docs: .venv/.dev
+	$(BIN)/mkdocs build --strict --quiet
 
 bench: .venv/.peers
 	$(BIN)/python -m benchmarks --output runs/benchmarks $(ARGS)
@@ -36,7 +41,7 @@ soak: .venv/.installed
 
 # With the Python at hand: it needs only torch, NumPy and pytest. The commands are tested too if Ray is there.
 gpu:
-	$(PYTHON) -m pytest tests/test_gpu*.py
+	$(PYTHON) -m pytest $(GPU_TESTS)
 	$(PYTHON) -m benchmarks --gpu
 
 # Prometheus reads paths relative to its configuration, so that goes beside Ray's token.

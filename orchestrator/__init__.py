@@ -1,8 +1,6 @@
 """Write the for loop over sub-networks; it runs fused and placed, with the loop's gradients."""
 
-import sys
 from importlib import import_module
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.errors import OrchestratorError
@@ -12,7 +10,7 @@ if TYPE_CHECKING:
     from orchestrator.containers.ensemble import Ensemble, Split
     from orchestrator.containers.routed import Routed
     from orchestrator.containers.sharded import Sharded
-    from orchestrator.jobs.load import load
+    from orchestrator.jobs.serving.load import load
     from orchestrator.optim.clip import clip_grad_norm_
     from orchestrator.optim.groups import per_member
     from orchestrator.optim.lerp import lerp_
@@ -50,7 +48,7 @@ _HOMES = {
     "clip_grad_norm_": "optim.clip",
     "capture": "capture.function",
     "lerp_": "optim.lerp",
-    "load": "jobs.load",
+    "load": "jobs.serving.load",
     "per_member": "optim.groups",
     "optimizer": "optim.optimizer",
     "explain": "placement.explain",
@@ -60,17 +58,9 @@ _HOMES = {
 }
 
 
-class _Package(ModuleType):
-    def __setattr__(self, name: str, value: Any) -> None:
-        # Importing the subpackage `capture` would otherwise put it in the place of the function.
-        if not (name in _HOMES and isinstance(value, ModuleType)):
-            super().__setattr__(name, value)
-
-    def __reduce__(self) -> tuple[Any, ...]:  # cloudpickle sends only plain modules by name
-        return import_module, (self.__name__,)
-
-
-sys.modules[__name__].__class__ = _Package
+# Python binds a subpackage to its name when it is first imported. Do that now, and free the name for the function.
+import_module("orchestrator.capture")
+del globals()["capture"]
 
 
 def __getattr__(name: str) -> Any:

@@ -5,7 +5,15 @@ from difflib import get_close_matches
 
 
 class OrchestratorError(Exception):
-    """Base of every error that this package raises on purpose."""
+    """Base of every error that this package raises on purpose. Its message names the cause and the remedy.
+
+    Examples:
+        >>> try:
+        ...     orc.Ensemble(nn.Linear(8, 2))
+        ... except orc.OrchestratorError as error:
+        ...     print(error)
+        Ensemble takes a list of modules, or a dict of them, not one Linear.
+    """
 
 
 class InputError(OrchestratorError, ValueError):
@@ -20,6 +28,10 @@ class CaptureError(OrchestratorError):
     """A step cannot be recorded, or its replay cannot go on."""
 
 
+class RecordingFailed(OrchestratorError):
+    """A command's step raised under capture, perhaps halfway. Only an eager run can show whose fault that is."""
+
+
 class PlacementError(OrchestratorError):
     """A placement cannot be had, or cannot do what was asked of it."""
 
@@ -29,7 +41,15 @@ class RemoteError(OrchestratorError):
 
 
 class ActorLost(PlacementError):
-    """A worker or the coordinator died, or stopped answering."""
+    """A worker or the coordinator died, or stopped answering. `what` says that, and `aftermath` what is left."""
+
+    def __init__(self, what: str, aftermath: str = "") -> None:
+        super().__init__(f"{what} {aftermath}".strip())
+        self.what = what
+
+
+class NodeLost(ActorLost):
+    """The Ray node that this process belongs to has died, and this process's connection to Ray with it."""
 
 
 class StorageError(OrchestratorError):

@@ -12,6 +12,7 @@ torch.set_num_threads(1)
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: needs Ray, a browser, a compiler or a server, or takes over 2 s")
+    config.addinivalue_line("markers", "gpu: needs a GPU, or the null device")
     config.addinivalue_line("markers", "null_device: needs what only the null device can show")
 
 
@@ -20,6 +21,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "ray_session" in item.fixturenames:
             item.add_marker(pytest.mark.slow)
+        if item.path.parent.name == "gpu":
+            item.add_marker(pytest.mark.gpu)
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="no GPU was found"))
         if item.get_closest_marker("null_device") and not nullcuda.ACTIVE:
             item.add_marker(pytest.mark.skip(reason="only the null device can show this"))
 
@@ -39,6 +44,11 @@ def no_race():
     assert not counts["races"]
 
 
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
 @pytest.fixture
 def no_compiler(monkeypatch):
     """Chains run as they do on a GPU, when large, or on a machine with no compiler."""
@@ -56,7 +66,7 @@ def kernel(request):
 def child_env():
     """The environment for a child process that imports the package and the test helpers."""
     tests = Path(__file__).parent
-    return os.environ | {"PYTHONPATH": os.pathsep.join([str(tests.parent), str(tests)])}
+    return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (tests.parent, tests, tests / "support")))}
 
 
 @pytest.fixture(scope="session")

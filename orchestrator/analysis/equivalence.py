@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from orchestrator import trees
-from orchestrator.analysis.signature import ModuleSignature, Unfusable, watch_members
+from orchestrator.analysis.signature import KeepsState, LoopRaised, ModuleSignature, Unfusable, watch_members
 from orchestrator.analysis.substitution import standing_in
 from orchestrator.analysis.values import bytes_of
 from orchestrator.call import Call
@@ -22,14 +22,9 @@ from orchestrator.randomness import RandomState
 DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout)
 RECURRENT_LAYERS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 EDITS_INPUT = "edits its input in place"
-KEEPS_STATE = "changes its own attributes in forward"
 PYTHON_RANDOM = "draws random numbers from Python or NumPy in forward"
 # Relative to the largest value compared.
 _TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-4, torch.bfloat16: 0.25, torch.float16: 0.1}
-
-
-class LoopRaised(Exception):
-    """The member itself raised, so the check says nothing about fusing."""
 
 
 class DeterministicMode(TorchFunctionMode):
@@ -239,7 +234,7 @@ def _run_member(
     if any(version(tensor) for tensor in trees.tensors((args, kwargs))):
         raise Unfusable(EDITS_INPUT)
     if alone.change():
-        raise Unfusable(KEEPS_STATE)
+        raise KeepsState
     if any(
         not torch.equal(a.nan_to_num(0, 0, 0), cast(b).nan_to_num(0, 0, 0)) for a, b in zip(own, signature.trainable)
     ):

@@ -7,7 +7,7 @@ from itertools import pairwise
 from torch import Tensor, nn
 
 from orchestrator.analysis import chain
-from orchestrator.analysis.signature import ModuleSignature
+from orchestrator.analysis.signature import Aspect, ModuleSignature
 
 _MANY_ALIKE = 8  # members of one shape, which are better off in a group of their own
 _FEWEST_SHAPES = 4  # for padding to save enough calls
@@ -62,8 +62,7 @@ def look_alikes(signatures: dict[int, ModuleSignature]) -> list[list[int]]:
     """Sets of members that differ at most in their dropout rates and, if they are chains, their hidden widths."""
     alike = defaultdict(list)
     for i, signature in signatures.items():
-        ignored = signature.rate_entries
-        alike[tuple(entry for entry in signature.key.items() if entry[0] not in ignored)].append(i)
+        alike[signature.key_without(Aspect.DROPOUT_RATE)].append(i)
     found, families = [], defaultdict(list)
     for indices in alike.values():
         family = _family(signatures[indices[0]]) if len(indices) < _MANY_ALIKE else None
@@ -87,13 +86,7 @@ def _family(signature: ModuleSignature) -> Hashable | None:
     shapes = [signature.tensors[step.weight].shape for step in traced.steps if isinstance(step, chain.Linear)]
     if any(a[0] != b[1] for a, b in pairwise(shapes)) or not all(shape.numel() for shape in shapes):
         return None
-    sizes = ("in_features`", "out_features`")
-    entries = tuple(
-        (what, value)
-        for what, value in signature.key.items()
-        if what not in signature.rate_entries and not what.endswith(sizes) and not what.startswith("the shape of")
-    )
-    return entries, shapes[0][1], shapes[-1][0]
+    return signature.key_without(Aspect.DROPOUT_RATE, Aspect.WIDTH, Aspect.SHAPE), shapes[0][1], shapes[-1][0]
 
 
 def _weights(signature: ModuleSignature) -> int:

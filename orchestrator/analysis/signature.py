@@ -7,7 +7,8 @@ exact types, attribute values, shapes, dtypes, devices, `training`, and which pa
 import hashlib
 import random
 import types
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
+from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,11 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator.analysis import values
-from orchestrator.analysis.watch import Entry, Watch, attributes_of, identity, whole
+from orchestrator.analysis.watch import MISSING, Entry, Watch, attributes_of, identity, whole
 from orchestrator.compat import modules as compat
 from orchestrator.compat.modules import HOOKS, RNN_CACHES, TABLES
 from orchestrator.compat.tensors import have_hooks
+from orchestrator.intercept import Reporting
 
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
 _GENERATORS = (random.Random, torch.Generator, np.random.Generator, np.random.RandomState)
@@ -29,6 +31,38 @@ _MAX_DEPTH = 12
 
 class Unfusable(Exception):
     """Why members must run in the loop, worded to follow 'it'."""
+
+
+class KeepsState(Unfusable):
+    """The members will not fuse in any later call either."""
+
+    def __init__(self, reason: str = "changes its own attributes in forward") -> None:
+        super().__init__(reason)
+
+
+class LoopRaised(Unfusable):
+    """The mistake is the caller's, and the loop will report it. It says nothing about the members."""
+
+    def __init__(self, reason: str = "raises an exception on this input") -> None:
+        super().__init__(reason)
+
+
+class Slower(Unfusable):
+    """The members could fuse, but the loop is faster."""
+
+
+class Aspect(Enum):
+    """The things in which members can differ, each with the words for it."""
+
+    TYPE = "the type of {}"
+    LAYERS = "the layers of {}"
+    ATTRIBUTE = "`{}`"
+    DROPOUT_RATE = "the rate `{}`"
+    WIDTH = "the width `{}`"
+    TIES = "which weights are tied or frozen"
+    SHARING = "which frozen weights it shares"
+    SHAPE = "the shape of `{}`"
+    KIND = "the dtype, device or requires_grad of `{}`"
 
 
 class Holder:
@@ -54,7 +88,7 @@ class ModuleSignature:
         self.dropouts = [module for module in self.modules if type(module) is nn.Dropout]
         self.held: dict[int, tuple[str, Any]] = {}  # by id: the values in its attributes that can change, with names
         self.reason: str | None = None
-        self.key: dict[str, Any] = {}
+        self.key: dict[tuple[Aspect, str], Any] = {}  # by aspect, and the layer, attribute or tensor
         self._names: dict[int, str] = {id(module): path for path, module in self.paths.items()}
         self._tensor_names: dict[int, str] = {}
 
@@ -76,8 +110,10 @@ class ModuleSignature:
         self.position = {id(tensor): k for k, tensor in enumerate(self.tensors)}
         self.homes = [(table, name, self.position[id(t)]) for table, name, t, _ in homes if id(t) not in shared]
         self.shared_homes = [(table, name) for table, name, t, _ in homes if id(t) in shared]
-        self.rate_entries = {f"`{self._names[id(module)]}.p`".replace("`.", "`") for module in self.dropouts}
         self._describe_all()
+
+    def key_without(self, *aspects: Aspect) -> Hashable:
+        return tuple(entry for entry in self.key.items() if entry[0][0] not in aspects)
 
     def name(self, tensor: Tensor) -> str:
         return self._tensor_names[id(tensor)]
@@ -97,15 +133,15 @@ class ModuleSignature:
             if any(getattr(module, hooks) for hooks in HOOKS):
                 self._refuse(f"has a hook on {where}, which must see this member's own values")
             prefix = f"{path}." if path else ""
-            self.key[f"the type of {where}"] = _type_of(module)
-            self.key[f"the layers of {where}"] = tuple(
+            self.key[Aspect.TYPE, where] = _type_of(module)
+            self.key[Aspect.LAYERS, where] = tuple(
                 (name, self._names.get(id(child))) for name, child in compat.children(module).items()
             )
             for name, value in vars(module).items():
                 if name not in _BOOKKEEPING and not (name in RNN_CACHES and isinstance(module, nn.RNNBase)):
-                    self.key[f"`{prefix}{name}`"] = self._describe(value, prefix + name, 0)
-        self.key["which weights are tied or frozen"] = tuple((name, k) for _, name, k in self.homes)
-        self.key["which frozen weights it shares"] = tuple((self.name(t), id(t)) for t in self.shared)
+                    self.key[_aspect_of(module, name), prefix + name] = self._describe(value, prefix + name, 0)
+        self.key[Aspect.TIES, ""] = tuple((name, k) for _, name, k in self.homes)
+        self.key[Aspect.SHARING, ""] = tuple((self.name(t), id(t)) for t in self.shared)
         for tensor in self.tensors:
             self._describe_own(tensor)
         if len({(tensor.dtype, tensor.device) for tensor in self.trainable}) > 1:
@@ -117,7 +153,7 @@ class ModuleSignature:
             self._refuse("has a lazy layer that has not run yet")
             return
         # Out-of-tree devices implement their tensors as subclasses.
-        ordinary = type(tensor) in (nn.Parameter, Tensor) or hasattr(type(tensor), "stacked")
+        ordinary = type(tensor) in (nn.Parameter, Tensor) or isinstance(tensor, Reporting)
         ordinary = ordinary or tensor.device.type not in ("cpu", "cuda")
         if not ordinary or tensor.layout != torch.strided or tensor.is_meta or tensor.is_quantized:
             self._refuse(f"holds `{name}`, which is not an ordinary dense tensor")
@@ -127,9 +163,9 @@ class ModuleSignature:
             self._refuse(f"keeps `{name}` in memory that other processes share")
         elif have_hooks([tensor]):
             self._refuse(f"has a gradient hook on `{name}`")
-        self.key[f"the shape of `{name}`"] = tensor.shape
+        self.key[Aspect.SHAPE, name] = tensor.shape
         trained = self.position[id(tensor)] < len(self.trainable)
-        self.key[f"the dtype, device or requires_grad of `{name}`"] = tensor.dtype, tensor.device, trained
+        self.key[Aspect.KIND, name] = tensor.dtype, tensor.device, trained
 
     def _describe(self, value: Any, name: str, depth: int) -> Any:
         kind = type(value)
@@ -190,6 +226,12 @@ def watch_members(signatures: Iterable[ModuleSignature]) -> Watch:
     return Watch(entry for signature in signatures for entry in signature.entries())
 
 
+def _aspect_of(module: nn.Module, attribute: str) -> Aspect:
+    if type(module) is nn.Dropout and attribute == "p":
+        return Aspect.DROPOUT_RATE
+    return Aspect.WIDTH if attribute in ("in_features", "out_features") else Aspect.ATTRIBUTE
+
+
 def _type_of(module: nn.Module) -> Any:
     """Torch makes a class of its own for each layer that has a parametrization, such as weight_norm."""
     if nn.utils.parametrize.is_parametrized(module):
@@ -199,7 +241,7 @@ def _type_of(module: nn.Module) -> Any:
 
 def difference(one: ModuleSignature, other: ModuleSignature) -> str:
     """The first thing in which two members differ."""
-    missing = object()
-    return next(
-        (w for w in {**one.key, **other.key} if one.key.get(w, missing) != other.key.get(w, missing)), "nothing"
-    )
+    for aspect, where in one.key | other.key:
+        if one.key.get((aspect, where), MISSING) != other.key.get((aspect, where), MISSING):
+            return aspect.value.format(where)
+    return "nothing"

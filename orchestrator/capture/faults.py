@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from orchestrator.cache import BoundedCache
 from orchestrator.errors import InputError
 
 # The flag is copied to the host every so many replays, and read when the next copy is due. By then it has arrived,
@@ -18,8 +19,8 @@ class Faults:
 
     def __init__(self) -> None:
         self._healthy: Tensor | None = None
-        self._evidence: dict[tuple[int, torch.Size, torch.dtype], Tensor] = {}
-        self._open: dict[int, Sequence[Site]] = {}  # the sites of the recordings that ran since the last look
+        self._evidence = BoundedCache[tuple[int, torch.Size, torch.dtype], Tensor](256)
+        self._open: dict[int, Sequence[Site]] = {}  # the sites of the recordings that ran since errors were last raised
         self._replays = 0
         self._copy: tuple[Tensor, torch.cuda.Event] | None = None  # of the flag, and when it will have arrived
 
@@ -33,15 +34,13 @@ class Faults:
             if self._healthy is None:
                 self._healthy = torch.ones((), dtype=torch.bool, device=values.device)
             if key not in self._evidence:
-                if len(self._evidence) >= 256:
-                    del self._evidence[next(iter(self._evidence))]
                 self._evidence[key] = values.clone()
         return self._healthy, self._evidence[key]
 
     def replaying(self, sites: Sequence[Site]) -> None:
         self._replays += 1
         if self._replays % _REPLAYS_BETWEEN_COPIES == 0 and self._was_down():
-            self.look()
+            self.raise_deferred()
         self._open[id(sites)] = sites
 
     def _was_down(self) -> bool:
@@ -56,7 +55,7 @@ class Faults:
             arrived.synchronize()
         return not flag
 
-    def look(self, keep_open: bool = False) -> None:
+    def raise_deferred(self, keep_open: bool = False) -> None:
         """Raise what a replay could not."""
         if not self._open:
             return

@@ -22,7 +22,7 @@ from orchestrator import recording
 from orchestrator.analysis.watch import MISSING, same_value
 from orchestrator.capture import arguments
 from orchestrator.capture.arguments import VALUES
-from orchestrator.capture.recorded_call import Inputs, Memory, Objection, Recording, Replayer, record
+from orchestrator.capture.recorded_call import FailedGuard, Inputs, Memory, Recording, Replayer, record
 from orchestrator.capture.trace import difference
 from orchestrator.compat import settings
 from orchestrator.compat.autograd import under_transform
@@ -115,7 +115,7 @@ class Captured:
         self._signatures: dict[Hashable, _Signature] = {}
         self._memory = Memory()
         self._distrusted: str | None = None
-        self._strangers = 0  # calls in a row with a signature that was not known
+        self._misses_in_a_row = 0  # calls in a row with a signature that was not known
 
     def __set_name__(self, owner: type, name: str) -> None:
         # Not under `name` itself, where it would hide a subclass's method of that name.
@@ -144,7 +144,7 @@ class Captured:
 
     def flush(self) -> None:
         """Raise now any error that a replay on a GPU has put off, such as that of a label out of range."""
-        self._memory.faults.look()
+        self._memory.faults.raise_deferred()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if recording.capturing() or torch.compiler.is_compiling():  # part of a larger step
@@ -162,7 +162,7 @@ class Captured:
             with recording.as_captured():
                 return arguments.call_with(self._function, args, kwargs, own)
 
-        objection = None
+        failed_guard = None
         for replayer in signature.replayers:
             admitted = replayer.recording.admit(tensors)
             if isinstance(admitted, Inputs):
@@ -175,8 +175,8 @@ class Captured:
                             del admitted  # it holds gradients, which autograd would then copy
                             return self._check_again(replayer, signature, run, tensors)
                 return replayer(admitted, modes.autocast)
-            objection = objection or admitted
-        return self._without_replay(signature, run, tensors, objection)
+            failed_guard = failed_guard or admitted
+        return self._without_replay(signature, run, tensors, failed_guard)
 
     def _note(self, reason: str, final: bool) -> None:
         self.recorded, self.reason = False, reason
@@ -188,9 +188,9 @@ class Captured:
         if signatures:  # comparing the key with the latest is quicker than hashing it
             latest, found = next(reversed(signatures.items()))
             if key == latest:
-                self._strangers = 0
+                self._misses_in_a_row = 0
                 return found
-        self._strangers = 0 if key in signatures else self._strangers + 1
+        self._misses_in_a_row = 0 if key in signatures else self._misses_in_a_row + 1
         if key in signatures:
             found = signatures.pop(key)
         else:
@@ -201,7 +201,7 @@ class Captured:
         return found
 
     def _without_replay(
-        self, signature: _Signature, run: Run, tensors: Sequence[Tensor], objection: Objection | None
+        self, signature: _Signature, run: Run, tensors: Sequence[Tensor], failed_guard: FailedGuard | None
     ) -> Any:
         self.flush()
         signature.calls += 1
@@ -209,7 +209,7 @@ class Captured:
             signature.state = _Tries()
         if isinstance(signature.state, _Rest):
             self._note(signature.state.reason, final=True)
-        elif self._strangers > 2 * _MOST_SIGNATURES:
+        elif self._misses_in_a_row > 2 * _MOST_SIGNATURES:
             self._note_changing_argument(signature)
         # Arguments that are seen only once, such as ever-changing shapes, are not worth a recorded call.
         elif signature.calls == 1 and len(self._signatures) > 1:
@@ -217,7 +217,7 @@ class Captured:
         else:
             with _turn_to_record() as free:
                 if free:
-                    return self._attempt(signature, signature.state, run, tensors, objection)
+                    return self._attempt(signature, signature.state, run, tensors, failed_guard)
             self._note("another thread is recording", final=False)
         return run([tensor.detach() for tensor in tensors])
 
@@ -239,13 +239,18 @@ class Captured:
         return record(run, tensors, roots, self._memory)
 
     def _attempt(
-        self, signature: _Signature, tries: _Tries, run: Run, tensors: Sequence[Tensor], objection: Objection | None
+        self,
+        signature: _Signature,
+        tries: _Tries,
+        run: Run,
+        tensors: Sequence[Tensor],
+        failed_guard: FailedGuard | None,
     ) -> Any:
         """Record this call. It will be replayed if an earlier one, under the same conditions, agrees."""
-        earlier, objection = _matching_candidate(tries, tensors, objection)
+        earlier, failed_guard = _matching_candidate(tries, tensors, failed_guard)
         self.recorded = False
         result, new = self._record(signature, run, tensors)
-        reason = _WARMING_UP if objection is None else f"it is being recorded anew, because {objection.reason}"
+        reason = _WARMING_UP if failed_guard is None else f"it is being recorded anew, because {failed_guard.reason}"
         tries.attempts, tries.latest = tries.attempts + 1, new.participants
         tries.refusals = tries.refusals + 1 if new.refusal and new.settled else 0
         tries.candidates = [one for one in tries.candidates if one is not earlier and not one.recording.expired]
@@ -259,8 +264,11 @@ class Captured:
         self.reason = failure or reason
         if tries.exhausted:
             culprit = None
-            if failure is None and objection is not None:
-                self.reason, culprit = f"it would need a new recording too often: {objection.reason}", objection.read
+            if failure is None and failed_guard is not None:
+                self.reason, culprit = (
+                    f"it would need a new recording too often: {failed_guard.reason}",
+                    failed_guard.read,
+                )
             signature.state = _Rest(self.reason, _FIRST_REST * 4**signature.rests, culprit)
             signature.rests += 1
         return result
@@ -324,16 +332,16 @@ def _check_is_due(replayer: Replayer) -> bool:
 
 
 def _matching_candidate(
-    tries: _Tries, tensors: Sequence[Tensor], objection: Objection | None
-) -> tuple[_Candidate | None, Objection | None]:
-    """The one that was recorded under the same conditions as this call, and the first objection so far."""
+    tries: _Tries, tensors: Sequence[Tensor], failed_guard: FailedGuard | None
+) -> tuple[_Candidate | None, FailedGuard | None]:
+    """The one that was recorded under the same conditions as this call, and the first guard that has failed."""
     for candidate in tries.candidates:
         if isinstance(admitted := candidate.recording.admit(tensors), Inputs):
-            return candidate, objection
-        objection = objection or admitted
+            return candidate, failed_guard
+        failed_guard = failed_guard or admitted
     for participant in tries.latest:  # so that the call begins as a replay of it would
         participant.refresh()
-    return None, objection
+    return None, failed_guard
 
 
 def _against_recording(tensors: Sequence[Tensor]) -> str | None:
@@ -377,7 +385,7 @@ def capture(function: Callable[..., Any] | None = None, /, *, require: bool = Fa
         function: any PyTorch, usually a whole training step. Tensor arguments may have new values at each call.
         require: raise if the function cannot be recorded, instead of running it eagerly.
 
-    Example:
+    Examples:
         >>> model = orc.Ensemble([nn.Linear(8, 1) for _ in range(3)])
         >>> optimizer = orc.optimizer(model, torch.optim.Adam)
         >>> @orc.capture

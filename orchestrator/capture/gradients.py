@@ -14,14 +14,10 @@ from orchestrator.capture.recorder import Recorder
 from orchestrator.capture.trace import Origin
 from orchestrator.compat.tensors import set_grads, without_interception
 from orchestrator.storage import memory
+from orchestrator.storage.gradients import in_stack
 
 _GRAD = attrgetter("grad")
 _DESCRIPTION = attrgetter("shape", "dtype", "requires_grad")
-
-
-def in_stack(grad: Tensor) -> bool:
-    """Is it a cell of a stack's buffer? That keeps its address, and a recording must not hold on to it."""
-    return grad.layout == torch.strided and hasattr(grad.untyped_storage(), "holds_gradients")
 
 
 def _place(grad: Tensor | None) -> tuple[int, tuple[int, ...]] | None:

@@ -17,8 +17,8 @@ from orchestrator.capture import codegen, parts
 from orchestrator.capture.codegen import Function, Values
 from orchestrator.capture.cuda import GraphMaker
 from orchestrator.capture.graph_check import GraphCheck
+from orchestrator.capture.operators import OperatorReplay, literals
 from orchestrator.capture.parts import Part
-from orchestrator.capture.replay import OperatorReplay, literals
 from orchestrator.capture.schedule import on_one_stream, schedule
 from orchestrator.capture.trace import Origin, Trace, TraceNode
 from orchestrator.compat.tensors import foreach_copy_

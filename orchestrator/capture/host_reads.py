@@ -37,7 +37,7 @@ def is_kept_whole(schema: Schema, args: Any) -> bool:
     return schema.name == "one_hot" and args[0].is_cpu
 
 
-def objection(operator: Any, schema: Schema, args: Any, kwargs: dict[str, Any]) -> str | None:
+def why_not_replayable(operator: Any, schema: Schema, args: Any, kwargs: dict[str, Any]) -> str | None:
     """Why this operator cannot be replayed, worded to follow 'it'."""
     name = schema.name
     if schema.namespace.lstrip("_").startswith("c10d"):

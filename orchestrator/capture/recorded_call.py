@@ -18,7 +18,7 @@ from torch import Tensor
 
 from orchestrator import fallbacks, trees
 from orchestrator.analysis.watch import MISSING, Watch
-from orchestrator.capture import graphs, host_reads, parts, replay, trust
+from orchestrator.capture import graphs, host_reads, operators, parts, trust
 from orchestrator.capture.codegen import Values
 from orchestrator.capture.faults import Faults, Site
 from orchestrator.capture.gradients import GradientChanges, LeafGradients
@@ -43,7 +43,7 @@ class Memory:
     bounds: dict[View, int] = field(default_factory=dict)
 
 
-class Objection(NamedTuple):
+class FailedGuard(NamedTuple):
     reason: str  # a clause
     read: Callable[[], Any] | None = None  # the value that has changed, if it is one
 
@@ -99,29 +99,29 @@ class Recording:
     def expired(self) -> bool:
         return None in map(call, self.outside.storages)
 
-    def admit(self, tensors: Sequence[Tensor]) -> Inputs | Objection:
+    def admit(self, tensors: Sequence[Tensor]) -> Inputs | FailedGuard:
         """What a replay needs for these tensor arguments, or why it would not be the call."""
         if (change := self.watch.change()) is not None:
-            return Objection(f"{change.what} has changed", change.read)
+            return FailedGuard(f"{change.what} has changed", change.read)
         for participant in self.participants:
             participant.refresh()
         for participant in self.participants:
             if (reason := participant.check()) is not None:
-                return Objection(reason)
+                return FailedGuard(reason)
         outside = self.outside
         storages: list[Any] = list(map(call, outside.storages))
         if None in storages or list(map(_DATA_PTR, storages)) != outside.addresses:
-            return Objection(self._replaced(storages))
+            return FailedGuard(self._replaced(storages))
         places = [tensor.untyped_storage().data_ptr() for tensor in tensors]
         if not outside.edited.isdisjoint(places) or (
             self.edited_arguments
             and any((places + outside.addresses).count(places[n]) > 1 for n in self.edited_arguments)
         ):
-            return Objection("an argument shares memory with a tensor that it edits")
+            return FailedGuard("an argument shares memory with a tensor that it edits")
         if self.bounds and any(most_nonzeros(tensors[position]) > bound for position, bound in self.bounds.items()):
-            return Objection("a row has more labels than any before")
+            return FailedGuard("a row has more labels than any before")
         if (values := self.gradients.inputs()) is None:
-            return Objection("other parameters have gradients than when it was recorded")
+            return FailedGuard("other parameters have gradients than when it was recorded")
         for buffer, position in self.arguments.items():
             values[buffer] = tensors[position]
         return Inputs(values, storages)
@@ -218,13 +218,13 @@ class Replayer:
         self.replays = 0
         self.checked_at = time.perf_counter()
         self._before = [one.before_replay for one in recording.participants]
-        self.nodes = replay.live_nodes(
-            recording.trace, partial(faults.look, keep_open=True) if recording.sites else None
+        self.nodes = operators.live_nodes(
+            recording.trace, partial(faults.raise_deferred, keep_open=True) if recording.sites else None
         )
         with torch.inference_mode(False):
             device = parts.main_gpu(self.nodes)
-            self._backend: replay.ReplayBackend = (
-                replay.OperatorReplay(recording.trace, self.nodes)
+            self._backend: operators.ReplayBackend = (
+                operators.OperatorReplay(recording.trace, self.nodes)
                 if device is None
                 else graphs.GraphReplay(recording.trace, self.nodes, device)
             )

@@ -19,6 +19,7 @@ from orchestrator.compat.autograd import backward_id, graph_nodes, spending_node
 from orchestrator.compat.cuda import run_watching_for_waits
 from orchestrator.compat.dispatch import DispatchMode, Schema, direct, schema_of
 from orchestrator.compat.tensors import is_symbolic_zero, without_interception
+from orchestrator.intercept import Reporting
 
 _UNINITIALISED = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "empty_permuted")
 _SETTING = "changes a setting of torch's ({}); set that outside the step"
@@ -98,7 +99,7 @@ class Recorder(DispatchMode, recording.Listener):
 
     def view(self, tensor: Tensor) -> View:
         """Where the tensor lies. Memory that is not known yet is from outside the call."""
-        ordinary = type(tensor) is Tensor or isinstance(tensor, torch.nn.Parameter) or hasattr(tensor, "report_use")
+        ordinary = type(tensor) is Tensor or isinstance(tensor, torch.nn.Parameter | Reporting)
         dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
         if not (ordinary and dense and tensor.device.type in ("cpu", "cuda")) or is_symbolic_zero(tensor):
             raise _Unrecordable("uses a tensor that is not an ordinary dense one on a CPU or a CUDA device")
@@ -170,7 +171,7 @@ class Recorder(DispatchMode, recording.Listener):
         return result
 
     def _node(self, func: Any, schema: Schema, args: Any, kwargs: dict[str, Any]) -> TraceNode | None:
-        if reason := host_reads.objection(func, schema, args, kwargs):
+        if reason := host_reads.why_not_replayable(func, schema, args, kwargs):
             raise _Unrecordable(reason)
         for setting in settings.changed_since(self._settings):
             if setting.in_operators:

@@ -24,6 +24,7 @@ from orchestrator.capture.trust import Author
 from orchestrator.compat.autograd import graph_nodes
 from orchestrator.compat.modules import TABLES, step_hooks
 from orchestrator.compat.tensors import without_interception
+from orchestrator.intercept import owner_of
 from orchestrator.optim.optimizer import Optimizer
 
 # With one of these, code can read an attribute whose name it does not spell.
@@ -185,9 +186,8 @@ class PythonState:
 
     def _add_tensor(self, what: str, tensor: Tensor) -> list[Any]:
         """Returns its hooks. A placement watches its own tensors, and so does a stack while it is on the fast path."""
-        fast_path = getattr(type(tensor), "fast_path", None)
-        reports = hasattr(type(tensor), "report_use") and (fast_path is None or fast_path.active)
-        if reports or id(tensor) in self.tensors:
+        owner = owner_of(tensor)
+        if (owner is not None and owner.active) or id(tensor) in self.tensors:
             return []
         self.tensors[id(tensor)] = tensor
         self._entries.append(facts := watch.tensor_facts(what, tensor))

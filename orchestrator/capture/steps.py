@@ -15,10 +15,10 @@ from torch import Tensor, optim
 from orchestrator import recording, trees
 from orchestrator.analysis.watch import attributes_of
 from orchestrator.capture import bytecode
-from orchestrator.capture.gradients import in_stack
 from orchestrator.capture.recorder import Phase, Recorder
 from orchestrator.optim.optimizer import Optimizer
-from orchestrator.optim.singles import lent_gradients
+from orchestrator.optim.stepper import lent_gradients
+from orchestrator.storage.gradients import in_stack
 
 
 def is_stepped_on_host(owner: Any) -> bool:

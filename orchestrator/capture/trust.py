@@ -22,8 +22,8 @@ class Author(Enum):
     FOREIGN = auto()
 
 
-_ENGINE = "analysis call capture cluster collector compat containers devices errors fallbacks kernels optim"
-_ENGINE += " randomness recording storage transport trees"
+_ENGINE = "analysis call capture cluster cache collector compat containers devices errors fallbacks intercept"
+_ENGINE += " kernels optim randomness recording storage transport trees"
 # A replay repeats no warning and no log message. The others only look at code and types.
 _TRUSTED = "torch numpy warnings _py_warnings logging abc enum importlib._bootstrap importlib._bootstrap_external"
 _TRUSTED += " _frozen_importlib _frozen_importlib_external inspect re typing typing_extensions"

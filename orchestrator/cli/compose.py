@@ -16,8 +16,8 @@ from yaml import YAMLError
 from orchestrator.cli import grammar, hydra_keys, schema
 from orchestrator.cli.grammar import LITERAL
 from orchestrator.errors import InputError, one_of
-from orchestrator.jobs import folder
 from orchestrator.jobs.config import SECTIONS, Config
+from orchestrator.jobs.runs import folder
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"

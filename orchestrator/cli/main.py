@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 from orchestrator import collector
 from orchestrator.cli import compose, grammar, hydra_keys, ranges, sweeps, usage
 from orchestrator.errors import InputError, OrchestratorError
-from orchestrator.jobs import folder
-from orchestrator.jobs.signals import Signals
+from orchestrator.jobs.runs import folder
+from orchestrator.jobs.runs.signals import Signals
 
 
 class _Command(NamedTuple):
@@ -25,19 +25,21 @@ class _Command(NamedTuple):
 
 
 _COMMANDS = {
-    "train": _Command("train", "Train a model.", "+placement=fractional"),
+    "train": _Command("training.command", "Train a model.", "+placement=fractional"),
     "search": _Command(
         "search.command",
         "Train many configurations at once, and keep the best.",
         "data.path=flats.csv data.target=price",
     ),
     "predict": _Command(
-        "predict", "Run a trained or pretrained model on new rows.", "run=DIR data.path=new.csv output=out.csv"
+        "serving.predict", "Run a trained or pretrained model on new rows.", "run=DIR data.path=new.csv output=out.csv"
     ),
     "compare": _Command(
         "compare", "Train under several placements, and rank them.", "compare.placements=[local,fractional]"
     ),
-    "plan": _Command("train", "Print where a job would run, and why, without training.", "+placement=fractional"),
+    "plan": _Command(
+        "training.command", "Print where a job would run, and why, without training.", "+placement=fractional"
+    ),
     "doctor": _Command("doctor", "Check what works on this machine: kernels, graphs, Ray and transports.", ""),
 }
 
@@ -62,9 +64,6 @@ def _job(command: str) -> Callable[..., Any]:
     """Imported only once the options are known to be good, because that takes seconds."""
     with collector.paused():
         job = getattr(import_module(f"orchestrator.jobs.{_COMMANDS[command].module}"), command)
-    from orchestrator.compat.modules import spare_optimizers_the_compiler
-
-    spare_optimizers_the_compiler()
     atexit.register(gc.freeze)  # or Python's last collections take seconds
     return job
 

@@ -15,8 +15,8 @@ from hydra.errors import HydraException
 
 from orchestrator.cli import compose, grammar
 from orchestrator.errors import InputError, choices
-from orchestrator.jobs import folder
 from orchestrator.jobs.config import Config
+from orchestrator.jobs.runs import folder
 from orchestrator.jobs.search import space as spaces
 from orchestrator.jobs.search.config import MAX_TRIALS, Request, SearchConfig
 from orchestrator.jobs.search.space import Categorical, Interval, Space

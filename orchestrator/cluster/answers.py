@@ -8,14 +8,10 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from orchestrator.cluster import runtime
-from orchestrator.errors import ActorLost
+from orchestrator.errors import ActorLost, NodeLost
 
 _POLL_SECONDS = 0.5
 _NODE_SECONDS = 10.0
-
-
-class NodeLost(ActorLost):
-    """The Ray node that this process belongs to has died, and this process's connection to Ray with it."""
 
 
 def require_own_node() -> None:

@@ -39,7 +39,7 @@ class WorkerClient:
         ]
         self._tickets = itertools.count()
         self._owed: dict[int, int] = {}  # by worker: the ticket that it has yet to answer
-        self.lost: str | None = None
+        self.lost: tuple[str, str] | None = None
         self.state_of_model = ""  # what to tell the user if a worker is lost now
         self.busy = [0.0] * len(links)  # seconds that each worker has worked
         self.spent = [0.0] * len(links)  # seconds on its latest request
@@ -171,7 +171,7 @@ class WorkerClient:
 
     def _send(self, worker: int, ticket: int | None, asked: WorkerRequest[Any] | None) -> None:
         if self.lost is not None:
-            raise ActorLost(self.lost)
+            raise ActorLost(*self.lost)
         link, calls = self.links[worker], self._queued[worker]
         if worker in self._owed and link.transport.half_duplex:
             self._reply(worker, self._owed[worker], self.timeout)
@@ -187,13 +187,13 @@ class WorkerClient:
 
     def _lose(self, worker: int, error: Exception) -> ActorLost:
         how = "died" if isinstance(error, Closed) else f"did not answer within placement.timeout ({self.timeout:g} s)"
-        self.lost = f"{self.name(worker)} {how}. {self.state_of_model}".strip()
-        return ActorLost(self.lost)
+        self.lost = f"{self.name(worker)} {how}.", self.state_of_model
+        return ActorLost(*self.lost)
 
     def close(self) -> None:
         for link in self.links:
             link.close()
-        self.lost = self.lost or "The workers are gone: the orc.place block has ended."
+        self.lost = self.lost or ("The workers are gone: the orc.place block has ended.", "")
 
 
 def _posted_reply(posted: Posted) -> Reply:

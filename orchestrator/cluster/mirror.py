@@ -20,16 +20,16 @@ from orchestrator.cluster.protocol import request, step_request
 from orchestrator.cluster.server import WorkerServer
 from orchestrator.compat.tensors import without_interception
 from orchestrator.errors import PlacementError
-from orchestrator.storage.intercept import reporting
+from orchestrator.intercept import Owner, Use, reporting_class
 
 _GRAD = attrgetter("grad")
 _KIND = attrgetter("shape", "dtype", "requires_grad")
 
 
-class Mirror:
+class Mirror(Owner):
     def __init__(self, placed: Mapping[str, PlacedContainer], client: WorkerClient) -> None:
         self._placed, self._client = placed, client
-        self._types = {plain: reporting(plain, self._report_use) for plain in (nn.Parameter, Tensor)}
+        self._types = {plain: reporting_class(plain, self) for plain in (nn.Parameter, Tensor)}
         self.tensors: dict[Key, Tensor] = {}
         self.keys: dict[Tensor, Key] = {}
         self.weights = Ownership(ownership.WEIGHTS, WeightOwner.BOTH, self._fetch_values, self._send_values)
@@ -76,13 +76,13 @@ class Mirror:
         with without_interception():
             return any(grad is not None for grad in map(_GRAD, self.keys))
 
-    def _report_use(self, use: str) -> None:
-        if use in ("graph", "hook"):
+    def before_use(self, use: Use) -> None:
+        if use in (Use.GRAPH, Use.HOOK):
             raise PlacementError(
                 "Gradient hooks, autograd.grad and backward(inputs=...) cannot reach the parameters of placed members. "
                 'Call backward() and read .grad, or use the "local" placement.'
             )
-        event = Access.USE_GRAD if use == "grad" else Access.USE_VALUE
+        event = Access.USE_GRAD if use is Use.GRAD else Access.USE_VALUE
         recording.refuse("uses the parameters of placed members in this process, as a stock optimiser does")
         with recording.paused():
             self.weights.on(event)

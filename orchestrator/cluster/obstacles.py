@@ -9,7 +9,7 @@ from orchestrator.cluster.hosted import named_tensors
 from orchestrator.compat.modules import HOOKS
 from orchestrator.compat.tensors import have_hooks
 from orchestrator.containers.base import Container, containers
-from orchestrator.storage.intercept import settle
+from orchestrator.storage.fast_path import make_ordinary
 
 
 def obstacle(model: nn.Module) -> str | None:
@@ -28,7 +28,7 @@ def obstacle(model: nn.Module) -> str | None:
         if module_hooks or have_hooks([*member.parameters()]):
             return f"There is a hook on {where}, which would run on a worker, out of your sight. {remedy}"
         for name, tensor in named_tensors(member).items():
-            settle(tensor)
+            make_ordinary(tensor)
             if uses[id(tensor)] > 1:
                 return (
                     f"`{name}` of {where} is shared with another part of the model, and would become a copy. {remedy}"

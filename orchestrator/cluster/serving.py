@@ -9,8 +9,8 @@ from torch import Tensor
 
 from orchestrator import recording
 from orchestrator.cluster import protocol
+from orchestrator.cluster.program_runner import ProgramRunner
 from orchestrator.cluster.protocol import Failure, WireCall
-from orchestrator.cluster.replay import ProgramRunner
 from orchestrator.cluster.server import WorkerServer
 from orchestrator.errors import PlacementError
 from orchestrator.transport.control import Closed

@@ -1,5 +1,6 @@
 """Who shares a tensor's memory, and the tensor state that torch does not expose."""
 
+import sys
 from collections import deque
 from collections.abc import Iterable, Sequence
 from itertools import repeat
@@ -15,8 +16,7 @@ from orchestrator.compat.lookup import private
 without_interception = private("torch._C:DisableTorchFunctionSubclass")
 # The count of in-place edits, by which autograd refuses a backward through changed values.
 version = attrgetter("_version")
-# How many owners a tensor has in C++, such as a parameter whose `.grad` it is.
-tensor_users = private("torch:Tensor._use_count")
+_use_count = private("torch:Tensor._use_count")
 # These take lists of tensors in one call. Torch's own optimisers and clipping are built on them.
 foreach_add_ = private("torch:_foreach_add_")
 foreach_copy_ = private("torch:_foreach_copy_")
@@ -45,6 +45,14 @@ CAN_MOVE_STORAGE = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 def storage_users(tensor: Tensor) -> int:
     """How many tensors share this one's storage, itself included."""
     return _storage_users(tensor.untyped_storage()._cdata) - 1  # the storage's Python object counts too
+
+
+def tensor_users(tensors: Sequence[Tensor]) -> int:
+    """How many references these have: in Python, and in C++ as from a parameter whose `.grad` one is.
+
+    Only a count can tell that the user has kept a gradient, as `kept = p.grad` runs no code of ours.
+    """
+    return sum(map(sys.getrefcount, tensors)) + sum(map(_use_count, tensors))
 
 
 def swap_memory(one: torch.UntypedStorage, other: torch.UntypedStorage) -> None:

@@ -8,9 +8,10 @@ import torch
 from torch import nn
 
 from orchestrator.analysis.signature import Holder
+from orchestrator.cache import BoundedCache
 from orchestrator.compat.autograd import under_transform
 from orchestrator.compat.dispatch import caller
-from orchestrator.compat.modules import children, feed_children_in_turn, own_parameters
+from orchestrator.compat.modules import children, own_parameters
 from orchestrator.containers.execution import Execution, Site
 from orchestrator.containers.group import Group
 from orchestrator.containers.grouping import Grouping
@@ -20,7 +21,6 @@ from orchestrator.storage.stack import Stack
 
 EXECUTIONS = ("auto", "loop", "fused", "streams")
 Members = Iterable[nn.Module] | Mapping[str, nn.Module] | nn.ModuleDict
-_MANY_MEMBERS = 64
 _REMEMBERED_SLICES = 8
 
 
@@ -52,7 +52,7 @@ class Container(nn.Module, Holder):
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Any:
         for stack in self.stacks():  # whoever walks the model is likely to use the Parameters, or their type
-            stack.fast_path.leave()
+            stack.fast_path.before_use()
         return super().named_modules(*args, **kwargs)
 
     def _dispatch(self, loop: Callable[..., Any], engine: Callable[..., Any], *args: Any) -> Any:
@@ -133,10 +133,8 @@ class MemberList(Container, nn.ModuleList):
         part = self._with(self.items()[index])
         # Slices are made anew for each call, so the engine, with its checks, is kept for them here.
         key = tuple(map(id, part)), self.execution
-        known = vars(self).setdefault("_slices", {})
+        known = vars(self).setdefault("_slices", BoundedCache(_REMEMBERED_SLICES))
         if key not in known:
-            if len(known) >= _REMEMBERED_SLICES:
-                del known[next(iter(known))]
             known[key] = LocalExecution(self.execution, guest=True)
         part._local = self.execution, known[key]
         vars(part)["_turn"] = vars(self).setdefault("_turn", RLock())
@@ -197,11 +195,6 @@ class MemberList(Container, nn.ModuleList):
         MemberList.__init__(other, members, self.execution, self.cuda_graphs)
         vars(other).update({name: getattr(self, name) for name in (*self._options, "training")})
         return other
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-        if len(self) > _MANY_MEMBERS:
-            feed_children_in_turn(self, state_dict, prefix)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Critics are frozen for a part of every step. Torch's walk over their Parameters would end the fast path."""

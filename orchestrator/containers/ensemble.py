@@ -98,7 +98,7 @@ class Ensemble(Merging):
     Shapes:
         If a member returns B x D, the default merge gives M x B x D.
 
-    Example:
+    Examples:
         >>> ensemble = orc.Ensemble([nn.Linear(8, 2) for _ in range(3)])
         >>> ensemble(torch.randn(5, 8)).shape
         torch.Size([3, 5, 2])
@@ -114,12 +114,12 @@ class Split(Merging):
     """Each member on its own input: `merge([m(*(a[i] for a in args), **kwargs) for i, m in enumerate(members)])`.
 
     Args:
-        members, merge, merge_dim, execution, cuda_graphs: as for `Ensemble`.
+        members: M modules, as a list or a dict. The other options are those of `Ensemble`.
 
     Shapes:
         Each argument is a tensor M x ... or a list of length M. Keyword arguments go to every member whole.
 
-    Example:
+    Examples:
         >>> branches = orc.Split([nn.Linear(8, 2) for _ in range(3)], merge="cat", merge_dim=1)
         >>> branches(torch.randn(3, 5, 8)).shape
         torch.Size([5, 6])

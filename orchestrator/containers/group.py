@@ -16,21 +16,29 @@ from orchestrator.analysis import chain as chains
 from orchestrator.analysis import equivalence, sizes
 from orchestrator.analysis import rows as row_analysis
 from orchestrator.analysis.chain import Chain
-from orchestrator.analysis.signature import ModuleSignature, Unfusable, watch_members
+from orchestrator.analysis.signature import LoopRaised, ModuleSignature, Unfusable, watch_members
 from orchestrator.analysis.substitution import Rates, with_rates
+from orchestrator.cache import BoundedCache
 from orchestrator.call import Call
 from orchestrator.compat import settings
 from orchestrator.compat.autograd import StopRecomputation
 from orchestrator.errors import InputError
+from orchestrator.fallbacks import first_line
 from orchestrator.kernels import native, products, vmap
 from orchestrator.kernels.choice import Kernels
-from orchestrator.kernels.interface import GroupContext, Kernel, Layout
+from orchestrator.kernels.interface import Kernel, KernelContext, Layout
 from orchestrator.kernels.mask import GradMask
 from orchestrator.storage import memory
 from orchestrator.storage.stack import Stack
 
-LOOP_RAISES = "raises an exception on this input"
 _MAX_KINDS = 64
+_PLAIN_WORDS = {
+    ("data-dependent", ".item()", "dynamic shape"): (
+        "has data-dependent control flow: it branches on, or takes a Python number or a shape from, tensor values"
+    ),
+    ("autograd.Function",): "uses a custom autograd.Function",
+    ("Rates", "rates differ"): "reads the rate of a dropout layer, which differs between the members",
+}
 
 
 class Group:
@@ -42,17 +50,17 @@ class Group:
         # The members' rows of the stack; None if they are all its rows, in order.
         self.stack_rows = None if rows == list(range(stack.weights.size)) else np.array(rows)
         self._rates = _rates(signatures, rows, stack.weights.size)
-        self.kernels = Kernels(GroupContext(template, stack, self._rates))
+        self.kernels = Kernels(KernelContext(template, stack, self._rates))
         self._watch = watch_members([template])
         self._stock = chains.is_stock(template)
         with with_rates(template, self._rates):
             self._stock_chain = chains.trace(template) if self._stock else None
         # A trace computes nothing, so it cannot stand for a forward that may also update a buffer.
         self._never_a_chain = not all(isinstance(t, Parameter) for t in (*template.constant, *template.shared))
-        self._verdicts: dict[Hashable, str | None] = {}  # by kind of call: why it cannot fuse
-        self._row_facts: dict[Hashable, row_analysis.RowFacts | str] = {}
-        self._growth: dict[Hashable, tuple[int, int]] = {}  # by kind of call: an input's size, and an activation's
-        self._indices: dict[bytes, Tensor] = {}
+        self._verdicts: dict[Hashable, Unfusable | None] = {}  # by kind of call: why it cannot fuse
+        self._row_facts = BoundedCache[Hashable, row_analysis.RowFacts | str]()
+        self._growth = BoundedCache[Hashable, tuple[int, int]]()  # by kind of call: an input's size, an activation's
+        self._indices = BoundedCache[bytes, Tensor]()
 
     @cached_property
     def owns_all_parameters(self) -> bool:
@@ -94,9 +102,6 @@ class Group:
         """The facts if the members treat rows independently, or else why they do not."""
         kind = tuple((x.shape[1:], x.dtype) for x in inputs), torch.is_grad_enabled()
         if kind not in self._row_facts:
-            if len(self._row_facts) >= _MAX_KINDS:
-                self._row_facts.clear()
-            self.stack.fast_path.leave()
             with recording.paused():
                 self._row_facts[kind] = row_analysis.analyse(self.template, inputs)
         return self._row_facts[kind]
@@ -105,32 +110,30 @@ class Group:
         """One member's, in bytes. It is taken to grow with the input, and is measured again when that has doubled."""
         kind, size = _kind(call, None), sizes.input_size(call)
         if kind not in self._growth or size > 2 * self._growth[kind][0]:
-            if len(self._growth) >= _MAX_KINDS:
-                self._growth.clear()
             with recording.paused():
                 self._growth[kind] = size, sizes.largest_activation(self.template, call)
         measured_at, activation = self._growth[kind]
         return activation * size / measured_at if measured_at else activation
 
-    def objection(self, call: Call, rows: np.ndarray | None, chain: Chain | None) -> str | None:
+    def why_not_fused(self, call: Call, rows: np.ndarray | None, chain: Chain | None) -> Unfusable | None:
         """Why this call cannot run fused. The first call of each kind is checked against the loop."""
         if chain is not None and self._stock:
             return None
         if self.stack.weights.ragged:
-            return "differs in width from the others, which fuse only when they are called on one tensor"
+            return Unfusable("differs in width from the others, which fuse only when they are called on one tensor")
         kind = _kind(call, chain)
         if kind not in self._verdicts:
             if len(self._verdicts) >= _MAX_KINDS:
-                return "is called in too many different ways to check each one"
+                return Unfusable("is called in too many different ways to check each one")
             try:
                 with recording.paused():
                     self._check(call, rows, chain)
             except torch.OutOfMemoryError:
                 raise
-            except equivalence.LoopRaised:
-                return LOOP_RAISES  # no verdict: the mistake is in this call, and the loop will report it
+            except LoopRaised:
+                return LoopRaised()  # which is no verdict on this kind of call
             except Exception as error:
-                self._verdicts[kind] = _in_plain_words(error)
+                self._verdicts[kind] = _as_refusal(error)
             else:
                 self._verdicts[kind] = None
         return self._verdicts[kind]
@@ -153,8 +156,6 @@ class Group:
         """Kept, so that a step copies nothing from the host."""
         key = values.tobytes()
         if key not in self._indices:
-            if len(self._indices) >= _MAX_KINDS:
-                self._indices.clear()
             with recording.paused(), torch.inference_mode(False):
                 self._indices[key] = memory.on_device(values.copy(), self.stack.weights.flat)
         return self._indices[key]
@@ -191,7 +192,7 @@ def compute(kernel: Kernel, call: Call, layout: Layout, mask: GradMask) -> Any:
     except (torch.OutOfMemoryError, StopRecomputation, InputError):
         raise
     except Exception as error:
-        raise Unfusable(_in_plain_words(error)) from error
+        raise _as_refusal(error) from error
 
 
 def _rates(signatures: Sequence[ModuleSignature], rows: Sequence[int], size: int) -> dict[int, Rates]:
@@ -227,17 +228,11 @@ def _kind_of_leaf(leaf: Any) -> Any:
     return leaf if leaf is None or isinstance(leaf, bool | str) else type(leaf)
 
 
-def _in_plain_words(error: Exception) -> str:
-    text = str(error)
+def _as_refusal(error: Exception) -> Unfusable:
+    """A new exception, which can be kept without the first one's frames. Torch's text only chooses the wording."""
     if isinstance(error, Unfusable):
-        return text
-    if "data-dependent" in text or ".item()" in text or "dynamic shape" in text:
-        return (
-            "has data-dependent control flow: it branches on, or takes a Python number or a shape from, tensor values"
-        )
-    if "autograd.Function" in text:
-        return "uses a custom autograd.Function"
-    if "Rates" in text or "rates differ" in text:
-        return "reads the rate of a dropout layer, which differs between the members"
-    first_line = text.partition("\n")[0][:200]
-    return f"uses an operation that cannot be batched ({type(error).__name__}: {first_line})"
+        return type(error)(str(error))
+    for signs, reason in _PLAIN_WORDS.items():
+        if any(sign in str(error) for sign in signs):
+            return Unfusable(reason)
+    return Unfusable(f"uses an operation that cannot be batched ({type(error).__name__}: {first_line(error)})")

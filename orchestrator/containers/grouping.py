@@ -14,11 +14,10 @@ from orchestrator.analysis import partition
 from orchestrator.analysis.signature import ModuleSignature, difference
 from orchestrator.analysis.watch import Watch, reading, tensor_facts
 from orchestrator.compat.modules import HOOKS, inside_functional_call
-from orchestrator.compat.tensors import have_hooks
+from orchestrator.compat.tensors import have_hooks, without_interception
 from orchestrator.containers import policy
 from orchestrator.containers.group import Group
 from orchestrator.storage import memory
-from orchestrator.storage.intercept import quietly, settle
 from orchestrator.storage.stack import Stack, stack_of
 
 _REMEMBERED = 4  # groupings, so that going between train and eval does not repeat the checks
@@ -118,9 +117,6 @@ class Grouping(recording.Participant):
             if stack is None and home is not None and all(i in survey.homes for i in own) and _is_exactly(home, parts):
                 stack = home
             elif stack is None:
-                for signature in parts:
-                    for tensor in signature.trainable:
-                        settle(tensor)
                 stack = Stack(parts)
             if stack.owner() is None and not self._options.guest:
                 stack.claim(owner)
@@ -143,7 +139,7 @@ class Grouping(recording.Participant):
             return f"{change.what} has changed"
         for stack, own in self._stacked:
             if not stack.fast_path.active:
-                with quietly():
+                with without_interception():
                     if have_hooks(own):
                         return "a member's parameter has a new hook"
         return None
@@ -158,7 +154,7 @@ class Grouping(recording.Participant):
 
 def _obstacles(refused: Sequence[nn.Module], stuck: Sequence[Tensor]) -> tuple[Any, ...]:
     hooks = tuple((type(module), *(len(getattr(module, name)) for name in HOOKS)) for module in refused)
-    with quietly():
+    with without_interception():
         return hooks, tuple(sorted(memory.pinned(stuck)))
 
 
@@ -166,7 +162,7 @@ def _is_exactly(stack: Stack, signatures: Sequence[ModuleSignature]) -> bool:
     return [stack.row_of.get(id(signature.tensors[0])) for signature in signatures] == list(range(stack.weights.size))
 
 
-class Groupings:
+class GroupingCache:
     """The current grouping of one container."""
 
     def __init__(self, options: Options, trusted: bool) -> None:
@@ -186,13 +182,13 @@ class Groupings:
         latest = self._recent[0] if self._recent else None
         return latest if latest and not latest.reasons and latest.describes(members) else None
 
-    def bar(self, members: Sequence[nn.Module], reason: str, for_good: bool = True) -> None:
+    def keep_in_loop(self, members: Sequence[nn.Module], reason: str, for_good: bool = True) -> None:
         """Keep `members` out of groups."""
         (self._barred if for_good else self._paused).update({id(member): reason for member in members})
         if not for_good:
             self._pause_left, self._next_pause = self._next_pause, 2 * self._next_pause
-        for stack in self.stacks:
-            stack.fast_path.leave()
+        for stack in self.stacks:  # they are about to be forgotten
+            stack.fast_path.before_use()
         self._recent, self.suspect = [], True
 
     def hidden_reasons(self, members: Sequence[nn.Module]) -> dict[int, str]:
@@ -232,11 +228,13 @@ class Groupings:
         if self._churn >= _MAX_CHURN and outdated is not None:
             moved = outdated.detached()
             losers = [s.member for group in outdated.groups if group.stack in moved for s in group.signatures]
-            self.bar(losers, "has weights that are replaced at every step", for_good=False)
+            self.keep_in_loop(losers, "has weights that are replaced at every step", for_good=False)
         elif self._churn >= _MAX_CHURN and self._recent and list(members) == self._recent[0].members:
             pairs = zip(self._recent[0].signatures, Survey(members).signatures)
             edited = [now.member for then, now in pairs if now.key != then.key or not _same_tensors(now, then)]
-            self.bar(edited, "has attributes that change at every call; keep such a value in a buffer", for_good=False)
+            self.keep_in_loop(
+                edited, "has attributes that change at every call; keep such a value in a buffer", for_good=False
+            )
         lone = self._options.lone or len(members) == 1
         options = replace(self._options, lone=lone)
         found = Grouping(members, self._paused | self._barred, options, self)

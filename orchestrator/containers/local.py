@@ -10,15 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator import recording, trees
-from orchestrator.analysis import equivalence
-from orchestrator.analysis.signature import Unfusable
+from orchestrator.analysis.signature import KeepsState, LoopRaised, Slower, Unfusable
 from orchestrator.call import Call
 from orchestrator.compat.modules import GLOBAL_HOOKS, caching_parametrizations
 from orchestrator.compat.tensors import version
 from orchestrator.containers import policy, ragged, reference
 from orchestrator.containers.execution import Piece, Unit
-from orchestrator.containers.group import LOOP_RAISES, Group
-from orchestrator.containers.grouping import Grouping, Groupings, Options
+from orchestrator.containers.group import Group
+from orchestrator.containers.grouping import Grouping, GroupingCache, Options
 from orchestrator.containers.rows import in_sorted_order, rows_of
 from orchestrator.errors import FusionError, spans
 
@@ -42,7 +41,7 @@ class LocalExecution:
         """`numbers`, on a worker, are the members' indices in the whole container. A `guest` runs a slice."""
         self.mode, self._numbers = mode, numbers
         options = Options(forced=mode == "fused", lone=numbers is not None, guest=guest)
-        self.groupings = Groupings(options, trusted=numbers is not None)
+        self.groupings = GroupingCache(options, trusted=numbers is not None)
         self.strict = mode == "fused"  # is a member that cannot fuse an error?
         self.taken_out = 0  # members that the user has got from the container, one by one
         self._editor: int | None = None
@@ -80,11 +79,11 @@ class LocalExecution:
                 if way in self._earlier or len(self._earlier) < _MOST_WAYS:
                     self._earlier.setdefault(way, set()).update(indices)
 
-    def imitate(self, other: "LocalExecution", theirs: Sequence[nn.Module], copies: Sequence[nn.Module]) -> None:
+    def copy_history(self, other: "LocalExecution", theirs: Sequence[nn.Module], copies: Sequence[nn.Module]) -> None:
         """Run `copies` as `other` would run the members that they were copied from."""
         self._editor = other._editor
         for i, reason in other.groupings.hidden_reasons(theirs).items():
-            self.groupings.bar([copies[i]], reason)
+            self.groupings.keep_in_loop([copies[i]], reason)
 
     def _number(self, i: int) -> int:
         return i if self._numbers is None else self._numbers[i]
@@ -115,34 +114,34 @@ class LocalExecution:
             return grouping
         return None
 
-    def _refuse(self, indices: Sequence[int], reason: str, strict: bool = True) -> None:
-        if strict and self.strict and reason != LOOP_RAISES:
+    def _refuse(self, indices: Sequence[int], reason: str | Unfusable, strict: bool = True) -> None:
+        if strict and self.strict and not isinstance(reason, LoopRaised):
             raise FusionError(
                 f'execution="fused" cannot fuse member {spans(map(self._number, indices))}: it {reason}. '
                 'execution="auto" runs such members in the loop and fuses the rest.'
             )
-        self._looped |= dict.fromkeys(indices, reason)
+        self._looped |= dict.fromkeys(indices, str(reason))
 
-    def _accepts(self, job: FusedCall, reason: str | None) -> bool:
-        if reason == equivalence.KEEPS_STATE:
-            self.groupings.bar([signature.member for signature in job.group.signatures], reason)
+    def _accepts(self, job: FusedCall, reason: Unfusable | None) -> bool:
+        if isinstance(reason, KeepsState):
+            self.groupings.keep_in_loop([signature.member for signature in job.group.signatures], str(reason))
         if reason is not None:
             self._refuse(job.members, reason)
         return reason is None
 
-    def _objection(self, job: FusedCall, sized: bool = True) -> str | None:
+    def _why_not_fused(self, job: FusedCall, sized: bool = True) -> Unfusable | None:
         """`sized` is False for a sample of the rows, whose size says nothing."""
         group, reason = job.group, None
         if self.mode != "fused" and job.chain is None:
             reason = policy.against_vmap(group.template, group.stack.weights.width)
             if reason is None and sized and group.stack.weights.flat.is_cpu:
                 reason = policy.against_size(group.template, len(job.members), group.largest_activation(job.call))
-        return reason or group.objection(job.call, job.rows, job.chain)
+        return Slower(reason) if reason else group.why_not_fused(job.call, job.rows, job.chain)
 
     def each(self, members: Sequence[nn.Module], call: Call, separately: bool) -> list[Piece]:
         grouping = self._begin(members)
         jobs = [job for group in (grouping.groups if grouping else ()) for job in self._jobs(group, call)]
-        jobs = [job for job in jobs if self._accepts(job, self._objection(job))]
+        jobs = [job for job in jobs if self._accepts(job, self._why_not_fused(job))]
 
         def alone(i: int, call: Call) -> Piece:
             return Piece([i], reference.call_member(members[i], i, call, self._number(i)), False)
@@ -151,7 +150,7 @@ class LocalExecution:
             try:
                 output, how = job.group.run(job.call, job.rows, job.chain, separately)
             except Unfusable as error:
-                reason = str(error)
+                reason = type(error)(*error.args)  # without the frames, which hold the attempt's tensors
             else:
                 self._fused.append((job.members, how))
                 if separately:
@@ -200,11 +199,13 @@ class LocalExecution:
             jobs.append(FusedCall(group, None if whole else np.array(rows), call._replace(args=args)))
         return jobs
 
-    def _ragged_plan(self, group: Group, rows: Sequence[Tensor], load: ragged.RowLoad) -> ragged.RoutingPlan | str:
+    def _ragged_plan(
+        self, group: Group, rows: Sequence[Tensor], load: ragged.RowLoad
+    ) -> ragged.RoutingPlan | Unfusable:
         """How the group can take uneven rows in one go, or why it cannot."""
         sample = FusedCall(group, None, Call(tuple(x[:8] for x in rows), {}, False))
         plan = ragged.plan(group, sample.chain, rows, load, self.mode == "fused")
-        return plan if isinstance(plan, str) else self._objection(sample, sized=False) or plan
+        return plan if isinstance(plan, Unfusable) else self._why_not_fused(sample, sized=False) or plan
 
     def device_plans(
         self, members: Sequence[nn.Module], inputs: Sequence[Tensor], slots: int
@@ -217,7 +218,7 @@ class LocalExecution:
         plans = []
         for group in grouping.groups:
             plan = self._ragged_plan(group, inputs, ragged.RowLoad(slots, None))
-            if isinstance(plan, str):
+            if isinstance(plan, Unfusable):
                 recording.refuse(f"reads the labels of a Routed container on the host, because a member {plan}")
                 return []
             plans.append(plan)
@@ -247,9 +248,9 @@ class LocalExecution:
     ) -> list[Task]:
         rows, forced = pick(indices), self.mode == "fused"
         plan = self._ragged_plan(group, rows, ragged.RowLoad(len(rows[0]), counts))
-        if not isinstance(plan, str):
+        if not isinstance(plan, Unfusable):
             return [(indices, partial(self._run_ragged, plan, rows, counts))]
-        if plan in ragged.SLOWER:
+        if isinstance(plan, Slower):
             self._refuse(group.members, plan)
             return []
         # No row may be padded, so only members with equal counts go together.
@@ -262,7 +263,7 @@ class LocalExecution:
             args = tuple(x.unflatten(0, (len(alike), count)) for x in pick(indices[alike]))
             job = FusedCall(group, alike, Call(args, {}, True))
             job.chain = None
-            if self._accepts(job, self._objection(job)):
+            if self._accepts(job, self._why_not_fused(job)):
                 tasks.append((indices[alike], partial(self._run_alike, job, count)))
         return tasks
 
@@ -277,7 +278,7 @@ class LocalExecution:
                 for i, signature, *mine in own
                 if len(mine[0])
             ]
-            self._refuse(group.members, str(error))
+            self._refuse(group.members, error)
             return trees.combine(torch.cat, outputs)
         self._fused.append((group.members, plan.description))
         return output
@@ -286,7 +287,7 @@ class LocalExecution:
         try:
             output, how = job.group.run(job.call, job.rows, None)
         except Unfusable as error:
-            reason = str(error)
+            reason = type(error)(*error.args)
         else:
             for leaf in trees.tensors(output):
                 reference.require_rows(leaf[0], self._number(job.members[0]), count)

@@ -19,6 +19,7 @@ from torch import Tensor
 from orchestrator import recording, trees
 from orchestrator.analysis.chain import Chain, Linear
 from orchestrator.analysis.rows import RowFacts
+from orchestrator.analysis.signature import Slower, Unfusable
 from orchestrator.call import Call
 from orchestrator.containers import reference
 from orchestrator.containers.group import Group, compute
@@ -27,9 +28,8 @@ from orchestrator.kernels.interface import Kernel, Layout
 from orchestrator.kernels.mask import GradMask
 
 MOST_DEVICE_GROUPS = 4  # each one makes room for all the rows
-TOO_WIDE = "is so wide that padding its rows would cost more than batching saves"
-TOO_FEW = "has too few look-alikes with rows for batching to repay its padding"
-SLOWER = (TOO_WIDE, TOO_FEW)
+_TOO_WIDE = "is so wide that padding its rows would cost more than batching saves"
+_TOO_FEW = "has too few look-alikes with rows for batching to repay its padding"
 _BLOCK_SIZES = np.array([1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 4096])
 # A training step's costs on a CPU, in multiply-adds of the forward.
 _GATHER_COST = 30  # of one weight, for one block
@@ -113,32 +113,34 @@ def _refuse_lone_row(group: Group, sizes: Tensor) -> None:
         raise reference.lone_row_error(group.members[position])
 
 
-def plan(group: Group, chain: Chain | None, rows: Sequence[Tensor], load: RowLoad, forced: bool) -> RoutingPlan | str:
-    """How to run the group, or why it cannot take padding, or (one of SLOWER) why that would not pay."""
+def plan(
+    group: Group, chain: Chain | None, rows: Sequence[Tensor], load: RowLoad, forced: bool
+) -> RoutingPlan | Unfusable:
+    """How to run the group, or why it cannot take padding, or why that would not pay."""
     weights = group.stack.weights
     if group.stack_rows is not None and (np.diff(group.stack_rows) < 0).any():
-        return "is in another container's stack, in another order"
+        return Unfusable("is in another container's stack, in another order")
     if chain is not None:
         return _plan_chain(group, chain, rows[0], load, forced)
     facts = "differs in width from the others" if weights.ragged else group.row_facts(rows)
     if isinstance(facts, str):
-        return facts
+        return Unfusable(facts)
     if load.counts is not None and facts.fewest_rows > 1 and (load.counts == 1).any():
-        return "has a BatchNorm, which cannot train on one row"
+        return Unfusable("has a BatchNorm, which cannot train on one row")
     block = _block_size(facts, weights.width, len(group.members), load, must_pay=rows[0].is_cpu and not forced)
     if block is None:
-        return TOO_FEW
+        return Slower(_TOO_FEW)
     description = "vmap of its own forward, on blocks of rows"
     return RoutingPlan(group, None, description, facts.work, block=block, fewest_rows=facts.fewest_rows)
 
 
-def _plan_chain(group: Group, chain: Chain, x: Tensor, load: RowLoad, forced: bool) -> RoutingPlan | str:
+def _plan_chain(group: Group, chain: Chain, x: Tensor, load: RowLoad, forced: bool) -> RoutingPlan | Unfusable:
     weights, counts = group.stack.weights, load.counts
     first = weights.columns[next(step.weight for step in chain.steps if isinstance(step, Linear))]
     x = x.flatten(1) if chain.flatten else x
     typed = x.dtype == first.dtype or torch.is_autocast_enabled(x.device.type)
     if x.dim() < 2 or x.shape[-1] != first.shape[2] or not typed or x.device != first.device:
-        return "is given an input that does not fit its first layer"  # the loop will say what is wrong
+        return Unfusable("is given an input that does not fit its first layer")  # the loop will say what is wrong
     inner = x.shape[1:-1].numel()
     load = RowLoad(load.rows * inner, None if counts is None else counts * inner)
     busy = min(len(group.members), load.rows) if load.counts is None else int(np.count_nonzero(load.counts))
@@ -154,10 +156,12 @@ def _plan_chain(group: Group, chain: Chain, x: Tensor, load: RowLoad, forced: bo
     found = RoutingPlan(group, chain, f"{kernel.description} on blocks of rows", weights.width)
     if load.counts is not None and x.is_cpu:
         found.passes = routing.choose(load.counts, weights.width)
-        return found if forced or routing.beats_the_loop(found.passes, load.counts, weights.width) else TOO_WIDE
+        return (
+            found if forced or routing.beats_the_loop(found.passes, load.counts, weights.width) else Slower(_TOO_WIDE)
+        )
     facts = RowFacts(weights.width, len(chain.steps), False, 1)
     found.block = _block_size(facts, weights.width, len(group.members), load, must_pay=x.is_cpu and not forced) or 0
-    return found if found.block else TOO_WIDE
+    return found if found.block else Slower(_TOO_WIDE)
 
 
 def _block_size(facts: RowFacts, width: int, members: int, load: RowLoad, must_pay: bool) -> int | None:

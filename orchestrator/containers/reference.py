@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from orchestrator import trees
 from orchestrator.call import Call
-from orchestrator.compat.modules import HOOKS
+from orchestrator.compat.modules import HOOKS, BatchNorm
 from orchestrator.errors import InputError
 from orchestrator.randomness import RandomState
 
@@ -47,11 +47,10 @@ def call_on_rows(member: nn.Module, label: int, rows: Sequence[Tensor]) -> Any:
     count = len(rows[0])
     try:
         output = member(*rows)
-    except ValueError as error:
-        if "more than 1 value per channel" not in str(error):
-            raise
-        raise lone_row_error(label) from error
     except Exception as error:
+        normalises = any(isinstance(layer, BatchNorm) and layer.training for layer in member.modules())
+        if isinstance(error, ValueError) and count == 1 and normalises:
+            raise lone_row_error(label) from error
         error.add_note(f"Raised by the member of label {label}, on {count} rows.")
         raise
     for leaf in trees.tensors(output):

@@ -29,7 +29,7 @@ class Routed(MemberList):
         `x` and each of `more` are B x ..., and so is the output. `labels` are B integers in [0, M), or B x M weights,
         of which zero means not called.
 
-    Example:
+    Examples:
         >>> experts = orc.Routed([nn.Linear(8, 2) for _ in range(3)])
         >>> experts(torch.randn(5, 8), torch.tensor([0, 2, 2, 0, 0])).shape
         torch.Size([5, 2])

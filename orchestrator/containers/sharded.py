@@ -21,7 +21,7 @@ class Sharded(Container):
         in_dims: the axis of the B rows: one for all arguments, or one for each, with None for "send whole".
         out_dim: the axis of the rows in each output.
 
-    Example:
+    Examples:
         >>> sharded = orc.Sharded(nn.Linear(8, 2))
         >>> sharded(torch.randn(5, 8)).shape
         torch.Size([5, 2])

@@ -1,1 +1,1 @@
-"""What the commands do: train, predict and compare."""
+"""The commands. `training`, `search` and `serving` are one room each, and the files here are what they share."""

@@ -8,20 +8,19 @@ from typing import Any
 import torch
 from torch import nn, optim
 
-from orchestrator.cli.targets import factory
 from orchestrator.data import images
 from orchestrator.data.augment import Augment
 from orchestrator.data.config import DataConfig
 from orchestrator.data.rows import Data, DatasetInfo, from_datasets
 from orchestrator.errors import InputError
 from orchestrator.jobs.config import Config, OptimizerConfig
-from orchestrator.jobs.metric import Metric, direction
-from orchestrator.jobs.objective import Objective
+from orchestrator.jobs.objective import Metric, Objective, direction
 from orchestrator.models import builtin, convolutional
 from orchestrator.models.embedding import learn_knots
 from orchestrator.optim.groups import expand, per_member
 from orchestrator.optim.optimizer import optimizer as fused_optimizer
 from orchestrator.randomness import RandomState
+from orchestrator.targets import factory
 from orchestrator.tracking import hardware
 
 _OPTIMIZERS = {"adam": optim.Adam, "adamw": optim.AdamW, "sgd": optim.SGD}
@@ -103,6 +102,12 @@ def _splits(config: Config, repeat: int, facts: DatasetInfo | None) -> Data:
     from orchestrator.data import class_folders
 
     return class_folders.load(config.data, repeat)
+
+
+def digests(made: Data) -> dict[str, Any]:
+    """By which a resumed run knows that it has the same rows."""
+    splits = {"train": made.train, "validation": made.validation, "test": made.test}
+    return {f"{name} data": None if rows is None else rows.digest() for name, rows in splits.items()}
 
 
 def loss_name(config: Config, facts: DatasetInfo) -> str:

@@ -10,16 +10,16 @@ from typing import Any
 
 from orchestrator.errors import InputError, OrchestratorError
 from orchestrator.files import write_json
-from orchestrator.jobs import folder
 from orchestrator.jobs.config import Config
-from orchestrator.jobs.signals import Signals
+from orchestrator.jobs.runs import folder
+from orchestrator.jobs.runs.signals import Signals
 from orchestrator.tracking import console, mlflow_store, plots
 
 _STOP_SECONDS = 120
 
 
 def _train(config: Config) -> None:
-    from orchestrator.jobs.train import train
+    from orchestrator.jobs.training.command import train
 
     try:
         train(config)

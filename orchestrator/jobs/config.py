@@ -6,6 +6,7 @@ from typing import Any
 
 from orchestrator.data.config import DataConfig
 from orchestrator.errors import InputError, one_of
+from orchestrator.jobs.schedules import SCHEDULES
 from orchestrator.models.config import ModelConfig
 from orchestrator.placement.options import Placement
 
@@ -73,7 +74,7 @@ class TrainConfig:
     def __post_init__(self) -> None:
         self.capture = str(self.capture).lower()  # on the command line, true and false are booleans
         one_of("train.capture", self.capture, ("auto", "true", "false"))
-        one_of("train.schedule", self.schedule, ("constant", "cosine"))
+        one_of("train.schedule", self.schedule, SCHEDULES)
         one_of("train.precision", self.precision, ("float32", "bf16"))
         _at_least(
             "train.",
@@ -87,6 +88,10 @@ class TrainConfig:
             restarts=0,
         )
         self.batch_size = min(self.batch_size, MAX_BATCH)  # which is one batch too, and fits torch's integers
+
+    def rate_factor(self, epoch: int) -> float:
+        """On the learning rate, during this epoch."""
+        return SCHEDULES[self.schedule](epoch, self.epochs)
 
 
 @dataclass

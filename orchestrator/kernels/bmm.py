@@ -11,7 +11,7 @@ from orchestrator.call import Call
 from orchestrator.kernels.blocks import sum_by_owner
 from orchestrator.kernels.elementwise import elementwise, elementwise_derivative
 from orchestrator.kernels.function import ChainKernel
-from orchestrator.kernels.interface import GroupContext, Layout
+from orchestrator.kernels.interface import KernelContext, Layout
 from orchestrator.kernels.products import Operands
 
 # A product written straight into the strided gradient runs member by member, which pays only for large ones.
@@ -21,12 +21,12 @@ _IN_PLACE_FLOPS = 1 << 22
 class BmmKernel(ChainKernel):
     description = "batched matrix products"
 
-    def __init__(self, members: GroupContext, chain: Chain) -> None:
+    def __init__(self, members: KernelContext, chain: Chain) -> None:
         super().__init__(members, chain)
         self.operands = Operands(chain, self.weights.columns)
 
     @classmethod
-    def build(cls, members: GroupContext, chain: Chain | None) -> Self | None:
+    def build(cls, members: KernelContext, chain: Chain | None) -> Self | None:
         return None if chain is None or members.stack.weights.ragged else cls(members, chain)
 
     def suits(self, call: Call, layout: Layout) -> bool:

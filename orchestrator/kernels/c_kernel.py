@@ -14,7 +14,7 @@ from orchestrator.call import Call
 from orchestrator.compat.dispatch import active_modes, mode_count
 from orchestrator.compat.tensors import is_plain_memory
 from orchestrator.kernels import native
-from orchestrator.kernels.interface import GroupContext, Layout
+from orchestrator.kernels.interface import KernelContext, Layout
 from orchestrator.kernels.segments import Layers, SegmentKernel, layers_fit, new_rows
 from orchestrator.storage.parameters import FlatParameters
 
@@ -128,7 +128,7 @@ class CKernel(SegmentKernel):
     draws_dropout = True
 
     @classmethod
-    def build(cls, members: GroupContext, chain: Chain | None) -> Self | None:
+    def build(cls, members: KernelContext, chain: Chain | None) -> Self | None:
         weights = members.stack.weights
         if chain is None or not layers_fit(chain, weights) or not all(map(is_plain_memory, weights.columns)):
             return None

@@ -4,29 +4,27 @@ import torch
 
 from orchestrator import recording
 from orchestrator.analysis.chain import Chain
+from orchestrator.cache import BoundedCache
 from orchestrator.call import Call
 from orchestrator.kernels.bmm import BmmKernel
 from orchestrator.kernels.c_kernel import CKernel
-from orchestrator.kernels.interface import GroupContext, Kernel, Layout
+from orchestrator.kernels.interface import Kernel, KernelContext, Layout
 from orchestrator.kernels.products import AutogradKernel
 from orchestrator.kernels.triton_kernel import TritonKernel
 from orchestrator.kernels.vmap import VmapKernel
 
 KERNELS: list[type[Kernel]] = [TritonKernel, CKernel, BmmKernel, AutogradKernel, VmapKernel]
-_MOST_CHAINS = 64
 
 
 class Kernels:
     """The kernels of one group, each built when it is first needed."""
 
-    def __init__(self, members: GroupContext) -> None:
+    def __init__(self, members: KernelContext) -> None:
         self._members = members
-        self._built: dict[Chain | None, list[Kernel]] = {}
+        self._built = BoundedCache[Chain | None, list[Kernel]]()
 
     def choose(self, chain: Chain | None, call: Call, layout: Layout) -> Kernel | None:
         if chain not in self._built:
-            if len(self._built) >= _MOST_CHAINS:
-                self._built.clear()
             with recording.paused(), torch.inference_mode(False):
                 built = [kind.build(self._members, chain) for kind in KERNELS]
             self._built[chain] = [kernel for kernel in built if kernel is not None]

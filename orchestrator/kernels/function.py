@@ -12,7 +12,7 @@ from orchestrator.call import Call
 from orchestrator.errors import FusionError
 from orchestrator.kernels import blocks, products
 from orchestrator.kernels.columns import plain_columns
-from orchestrator.kernels.interface import GroupContext, Kernel, Layout
+from orchestrator.kernels.interface import Kernel, KernelContext, Layout
 from orchestrator.kernels.mask import GradMask, may_write_in_place
 
 _BLOCK = 16  # rows, when routed rows are computed again for a second derivative
@@ -24,7 +24,7 @@ class ChainKernel(Kernel):
     # Does it draw dropout in a way of its own? It then keeps its calls, so that a checkpoint's second run draws alike.
     own_draws = False
 
-    def __init__(self, members: GroupContext, chain: Chain) -> None:
+    def __init__(self, members: KernelContext, chain: Chain) -> None:
         self.members, self.chain, self.weights = members, chain, members.stack.weights
         self._device_type = self.weights.flat.device.type
         self.linears = [step for step in chain.steps if isinstance(step, Linear)]

@@ -16,7 +16,7 @@ from orchestrator.storage.stack import Stack
 
 
 @dataclass
-class GroupContext:
+class KernelContext:
     """What the kernels of one group share."""
 
     template: ModuleSignature  # the member whose Python stands for all
@@ -48,7 +48,7 @@ class Kernel(ABC):
 
     @classmethod
     @abstractmethod
-    def build(cls, members: GroupContext, chain: Chain | None) -> Self | None:
+    def build(cls, members: KernelContext, chain: Chain | None) -> Self | None:
         """The kernel, or None if it can never serve these members. `chain` is their forward, if that is one."""
 
     @abstractmethod

@@ -11,7 +11,7 @@ from orchestrator.call import Call
 from orchestrator.kernels.columns import columns
 from orchestrator.kernels.dropout import mask_for
 from orchestrator.kernels.elementwise import FORMULAS
-from orchestrator.kernels.interface import GroupContext, Kernel, Layout
+from orchestrator.kernels.interface import Kernel, KernelContext, Layout
 from orchestrator.kernels.mask import GradMask
 from orchestrator.storage.parameters import FlatParameters
 
@@ -65,11 +65,11 @@ def evaluate(
 class AutogradKernel(Kernel):
     description = "batched matrix products under autograd"
 
-    def __init__(self, members: GroupContext, chain: Chain) -> None:
+    def __init__(self, members: KernelContext, chain: Chain) -> None:
         self._members, self._chain = members, chain
 
     @classmethod
-    def build(cls, members: GroupContext, chain: Chain | None) -> Self | None:
+    def build(cls, members: KernelContext, chain: Chain | None) -> Self | None:
         return None if chain is None else cls(members, chain)
 
     def suits(self, call: Call, layout: Layout) -> bool:

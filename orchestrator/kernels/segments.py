@@ -17,7 +17,7 @@ from orchestrator.call import Call
 from orchestrator.kernels.dropout import mask_from
 from orchestrator.kernels.elementwise import elementwise, elementwise_derivative
 from orchestrator.kernels.function import ChainKernel
-from orchestrator.kernels.interface import GroupContext, Layout
+from orchestrator.kernels.interface import KernelContext, Layout
 from orchestrator.storage.parameters import FlatParameters
 
 
@@ -52,7 +52,7 @@ def layers_fit(chain: Chain, weights: FlatParameters) -> bool:
 class SegmentKernel(ChainKernel):
     draws_dropout = False
 
-    def __init__(self, members: GroupContext, chain: Chain) -> None:
+    def __init__(self, members: KernelContext, chain: Chain) -> None:
         super().__init__(members, chain)
         self._parts = _divided(chain, self.draws_dropout)
         self.own_draws = any(_drops(layer) for part in self._parts if isinstance(part, list) for layer in part)

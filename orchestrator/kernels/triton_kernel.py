@@ -14,7 +14,7 @@ from orchestrator.call import Call
 from orchestrator.compat.settings import matmul_allows_tf32
 from orchestrator.compat.tensors import is_symbolic_zero
 from orchestrator.kernels import products
-from orchestrator.kernels.interface import GroupContext, Layout
+from orchestrator.kernels.interface import KernelContext, Layout
 from orchestrator.kernels.segments import Layers, SegmentKernel, activations, layers_fit, new_rows
 from orchestrator.storage.parameters import FlatParameters
 
@@ -157,7 +157,7 @@ class TritonKernel(SegmentKernel):
     description = "a Triton kernel"
 
     @classmethod
-    def build(cls, members: GroupContext, chain: Chain | None) -> Self | None:
+    def build(cls, members: KernelContext, chain: Chain | None) -> Self | None:
         weights = members.stack.weights
         if chain is None or weights.ragged or weights.flat.dtype != torch.float32 or not layers_fit(chain, weights):
             return None

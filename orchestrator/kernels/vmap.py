@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from orchestrator import recording, trees
 from orchestrator.analysis import equivalence
 from orchestrator.analysis.chain import Chain
-from orchestrator.analysis.signature import ModuleSignature, Unfusable, watch_members
+from orchestrator.analysis.signature import KeepsState, ModuleSignature, Unfusable, watch_members
 from orchestrator.analysis.substitution import standing_in, with_rates
 from orchestrator.call import Call
 from orchestrator.compat.autograd import enter_vmap, leave_vmap
 from orchestrator.kernels.columns import columns
-from orchestrator.kernels.interface import GroupContext, Kernel, Layout
+from orchestrator.kernels.interface import Kernel, KernelContext, Layout
 from orchestrator.kernels.mask import GradMask
 from orchestrator.kernels.rules import OperatorRules
 
@@ -23,14 +23,14 @@ from orchestrator.kernels.rules import OperatorRules
 class VmapKernel(Kernel):
     description = "vmap of its own forward"
 
-    def __init__(self, members: GroupContext) -> None:
+    def __init__(self, members: KernelContext) -> None:
         self._members, template = members, members.template
         self._watch = watch_members([template])
         constants = enumerate(template.constant, len(template.trainable))
         self._buffers = [k for k, tensor in constants if not isinstance(tensor, nn.Parameter)]
 
     @classmethod
-    def build(cls, members: GroupContext, chain: Chain | None) -> Self | None:
+    def build(cls, members: KernelContext, chain: Chain | None) -> Self | None:
         return cls(members) if chain is None and not members.stack.weights.ragged else None
 
     def suits(self, call: Call, layout: Layout) -> bool:
@@ -45,7 +45,7 @@ class VmapKernel(Kernel):
             with with_rates(members.template, members.rates):
                 output = run(members.template, tensors, call, layout, mask.gate if mask.gated else None)
             if self._watch.change():
-                raise Unfusable(equivalence.KEEPS_STATE)
+                raise KeepsState
             if random.getstate() != python_state:
                 raise Unfusable(equivalence.PYTHON_RANDOM)
         except Exception:

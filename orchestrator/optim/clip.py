@@ -128,7 +128,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, *, per_member: bool = Fal
         per_member: clip each member by its own norm and the rest of the model by one more, so that a member that
             diverges cannot harm the others. The result then has M + 1 norms: the members' in order, and the rest's.
 
-    Example:
+    Examples:
         >>> ensemble = orc.Ensemble([nn.Linear(8, 2) for _ in range(3)])
         >>> ensemble(torch.randn(5, 8)).square().mean().backward()
         >>> orc.clip_grad_norm_(ensemble, 1.0, per_member=True).shape

@@ -1,12 +1,18 @@
-"""An optimiser's state for an M x P buffer of weights, in buffers of the same shape.
+"""Stepping an M x P buffer of weights, with the optimiser's state in buffers of the same shape.
 
-Each parameter has its own step count (M x K), because a member that missed a step has another. Each parameter's entry
-in `optimizer.state` is a view of these buffers, so it is live, as a stock optimiser's is. Columns whose parameters
-have the same groups and history are stepped together, and usually that is all of them.
+One call steps all members, whatever their options: `Update` runs Adam in a single pass where there is a kernel for it,
+and otherwise a formula of formulas.py. Options and step counts are tensors on the device, so a step can be replayed.
+
+What must stay true:
+- Each parameter has its own step count (M x K), because a member that missed a step has another.
+- A row that takes no step keeps its bits, in the weights and in the state.
+- Each parameter's entry in `optimizer.state` is a view of these buffers, so it is live, as a stock optimiser's is.
+- Columns are stepped together, as a `Span`, only if their parameters have the same groups and history.
 """
 
+import ctypes
 from collections.abc import Callable, Mapping, Sequence
-from itertools import pairwise
+from itertools import groupby, pairwise
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -15,13 +21,92 @@ import torch
 from torch import Tensor
 
 from orchestrator import devices, recording
+from orchestrator.cache import BoundedCache
+from orchestrator.compat.tensors import fused_adam_, fused_adamw_, is_plain_memory
+from orchestrator.kernels import native, triton_kernel
 from orchestrator.optim import formulas
 from orchestrator.optim.formulas import Formula
-from orchestrator.optim.update import Update
 from orchestrator.storage import memory
 from orchestrator.storage.gradients import ALL, Presence
 
 States = dict[Tensor, dict[str, Any]]
+# Low, because rows that a thread's backward has just written are slow for any other thread to read.
+_ELEMENTS_PER_THREAD = 1 << 13
+_MOST_TRITON_ROWS = 65_535
+
+
+class Update:
+    """`weights` and the state are N x P, `steps` N x K with equal counts in a row, and `table` N x numbers."""
+
+    def __init__(
+        self,
+        formula: Formula,
+        switches: Mapping[str, Any],
+        weights: Tensor,
+        state: dict[str, Tensor],
+        steps: Tensor,
+        table: Tensor,
+    ) -> None:
+        self._formula, self._switches = formula, switches
+        self._weights, self._state, self._steps, self._table = weights, state, steps, table
+        self._written = [weights, steps, *state.values()]
+        self._kernel: Any = None
+        if formula is not formulas.ADAM or switches["amsgrad"]:
+            return
+        self._flags = switches["decoupled_weight_decay"], switches["maximize"]
+        on_triton = weights.dtype == torch.float32 and len(weights) <= _MOST_TRITON_ROWS
+        if on_triton and triton_kernel.adam_works(weights.device):
+            self._kernel = self._triton
+        elif is_plain_memory(weights) and (library := native.kernel(weights.dtype)) is not None:
+            addresses = [t.data_ptr() for t in (weights, state["exp_avg"], state["exp_avg_sq"], table, steps)]
+            sizes = *weights.shape, weights.stride(0), steps.shape[1], steps.stride(0)
+            self._call = native.AdamCall(*addresses, *sizes, *self._flags, native.thread_pool())
+            self._address, self._adam, self._kernel = ctypes.addressof(self._call), library.adam, self._compiled
+            self._parallel = weights.numel() >= 2 * _ELEMENTS_PER_THREAD
+        elif is_plain_memory(weights):
+            self._kernel = self._fused
+
+    def __call__(self, grad: Tensor, active: Tensor | None) -> None:
+        """`grad` has the strides of the weights. `active` (N bools) says which rows step; None for all."""
+        if self._kernel is not None:
+            recording.device_call(self._kernel, grad, active, self._table, self._written, writes=self._written)
+            return
+        options = formulas.as_options(self._formula, self._table, self._switches)
+        if active is None:
+            self._formula.update(self._weights, grad, self._state, options, self._steps.add_(1)[:, :1].to(self._table))
+            return
+        # An idle row must keep its bits, whatever its gradient and options would make of it.
+        active, real = active.unsqueeze(1), [self._weights, *self._state.values()]
+        weights, *state = (tensor.clone() for tensor in real)
+        count = self._steps.add_(active)[:, :1].to(self._table)
+        self._formula.update(weights, grad, dict(zip(self._state, state)), options, count)
+        for tensor, moved in zip(real, (weights, *state)):
+            torch.where(active, moved, tensor, out=tensor)
+
+    def _compiled(self, grad: Tensor, active: Tensor | None, *_: Any) -> None:
+        threads = torch.get_num_threads() if self._parallel else 1
+        self._adam(self._address, threads, grad.data_ptr(), None if active is None else active.data_ptr())
+
+    def _triton(self, grad: Tensor, active: Tensor | None, *_: Any) -> None:
+        self._steps.add_(1 if active is None else active.unsqueeze(1))
+        moments = self._state["exp_avg"], self._state["exp_avg_sq"]
+        triton_kernel.adam(self._weights, grad, *moments, self._table, self._steps, active, self._flags)
+
+    def _fused(self, grad: Tensor, active: Tensor | None, *_: Any) -> None:
+        """Without a compiler: torch's own kernel, once for each run of rows that step alike."""
+        self._steps.add_(1 if active is None else active.unsqueeze(1))
+        stepping = [True] * len(grad) if active is None else active.tolist()
+        tensors = self._weights, grad, self._state["exp_avg"], self._state["exp_avg_sq"]
+        start = 0
+        for (steps, numbers, _), run in groupby(zip(stepping, self._table.tolist(), self._steps[:, 0].tolist())):
+            end = start + len(list(run))
+            if steps:
+                whole = self._weights.is_contiguous()
+                parts = [[tensor[start:end]] if whole else list(tensor[start:end]) for tensor in tensors]
+                options = dict(zip(self._formula.numbers, numbers), amsgrad=False, maximize=self._flags[1])
+                counts = [self._steps[start, 0]] * len(parts[0])
+                (fused_adamw_ if self._flags[0] else fused_adam_)(*parts, [], counts, **options)
+            start = end
 
 
 class FlatWeights(NamedTuple):
@@ -69,7 +154,7 @@ class FlatState:
             self._scalars["mu_product"] = torch.ones(groups.shape, dtype=dtype, device=like.device)
         self._published = np.zeros(groups.shape, dtype=bool)
         self._entries: list[tuple[Tensor, dict[str, Any], dict[str, Tensor]]] = []
-        self._masks: dict[bytes, Tensor] = {}
+        self._masks = BoundedCache[bytes, Tensor]()
         self._numbers: np.ndarray | None = None
         self._spans: list[Span] = []
         history = self._take_over(states)
@@ -176,8 +261,6 @@ class FlatState:
     def _on_device(self, mask: np.ndarray) -> Tensor:
         key = mask.tobytes()
         if key not in self._masks:
-            if len(self._masks) > 16:
-                self._masks.clear()
             with recording.paused():
                 self._masks[key] = memory.on_device(mask.copy(), self._steps)
         return self._masks[key]

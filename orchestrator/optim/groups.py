@@ -36,7 +36,7 @@ def per_member(values: Iterable[Any], *, of: nn.Module | None = None, default: A
         of: the container, if the model has several.
         default: the value for parameters outside that container.
 
-    Example:
+    Examples:
         >>> ensemble = orc.Ensemble([nn.Linear(8, 2) for _ in range(3)])
         >>> optimizer = orc.optimizer(ensemble, torch.optim.Adam, lr=orc.per_member([0.1, 0.01, 0.001]))
         >>> [group["lr"] for group in optimizer.param_groups]

@@ -25,7 +25,7 @@ def lerp_(target: nn.Module, source: nn.Module, weight: float | Tensor) -> None:
         source: a model with parameters of the same names and shapes.
         weight: how far to move, from 0 (not at all) to 1 (a copy): a number, or a tensor with no axes.
 
-    Example:
+    Examples:
         >>> critics = orc.Ensemble([nn.Linear(8, 1) for _ in range(3)])
         >>> targets = copy.deepcopy(critics).requires_grad_(False)
         >>> orc.lerp_(targets, critics, 0.005)

@@ -49,7 +49,7 @@ def optimizer(
         params: stock parameters or groups, if not all of the model's.
         options: those of `kind`. Any may be an `orc.per_member` value.
 
-    Example:
+    Examples:
         >>> ensemble = orc.Ensemble([nn.Linear(8, 2) for _ in range(3)])
         >>> optimizer = orc.optimizer(ensemble, torch.optim.AdamW, lr=1e-3)
         >>> ensemble(torch.randn(5, 8)).square().mean().backward()

@@ -65,9 +65,10 @@ def explain(model: nn.Module, *example: Any, **kwargs: Any) -> Report:
 
     Args:
         model: any module with containers in it.
-        example, kwargs: arguments to call a copy of the model on. Without any, the report is of the calls so far.
+        *example: arguments to call a copy of the model on. Without any, the report is of the calls so far.
+        **kwargs: keyword arguments for that call.
 
-    Example:
+    Examples:
         >>> report = orc.explain(orc.Ensemble([nn.Linear(8, 2) for _ in range(3)]), torch.randn(5, 8))
         >>> report.containers[0].groups[0].execution
         'fused'
@@ -77,7 +78,7 @@ def explain(model: nn.Module, *example: Any, **kwargs: Any) -> Report:
         with copy_of(model) as spare, torch.enable_grad():
             tried = containers(spare)
             for name, container in tried.items():
-                _imitate(container, real[name])
+                _copy_history(container, real[name])
             args, named = trees.map_tensors(torch.clone, (example, kwargs))
             spare(*args, **named)
     entries = tuple(_entry(name, container, tried[name]) for name, container in real.items())
@@ -112,13 +113,13 @@ def _is_called_one_by_one(container: Container) -> bool:
     return not engine.was_called and any(parameter.grad is not None for parameter in container.parameters())
 
 
-def _imitate(copy: Container, original: Container) -> None:
+def _copy_history(copy: Container, original: Container) -> None:
     """A copy has neither the original's history nor the tensors that share its memory, and both decide what fuses."""
     ours, theirs = copy.engine(), original.engine()
     if isinstance(ours, LocalExecution):
         ours.strict = False
         if isinstance(theirs, LocalExecution) and not isinstance(copy, Sharded):
-            ours.imitate(theirs, original.member_list(), copy.member_list())
+            ours.copy_history(theirs, original.member_list(), copy.member_list())
 
 
 def _lacks_compiler(model: nn.Module) -> bool:

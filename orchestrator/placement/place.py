@@ -42,7 +42,7 @@ def place(
         capture: whether your step is under `orc.capture`, so that "auto" times recorded steps.
         **options: `workers`, `fraction`, `execution`, `address`, `require_gpu`, `timeout`, `wait` and `cuda_graphs`.
 
-    Example:
+    Examples:
         >>> model = orc.Ensemble([nn.Linear(8, 2) for _ in range(3)])
         >>> with orc.place(model, "local") as plan:
         ...     model(torch.randn(5, 8)).sum().backward()

@@ -36,7 +36,7 @@ def predict(
         backend: "eager", "compile", "onnx" or "auto", which replays batches of one shape and measures the others.
         **options: those of `orc.place`.
 
-    Example:
+    Examples:
         >>> outputs = orc.predict(nn.Linear(8, 2), torch.randn(100, 8).split(32))
         >>> torch.cat(list(outputs)).shape
         torch.Size([100, 2])

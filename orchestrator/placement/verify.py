@@ -13,7 +13,16 @@ from orchestrator.placement.copies import copy_of
 
 
 def verify(model: nn.Module, *example: Any, **kwargs: Any) -> None:
-    """Raise unless outputs, gradients and buffers on `example` are the loop's. Runs on copies, in this process."""
+    """Raise unless outputs, gradients and buffers on `example` are the loop's. Runs on copies, in this process.
+
+    Args:
+        model: any module with containers in it.
+        *example: its arguments, for one batch. Dropout is turned off for the comparison.
+        **kwargs: its keyword arguments.
+
+    Examples:
+        >>> orc.verify(orc.Ensemble([nn.Linear(8, 2) for _ in range(3)]), torch.randn(5, 8))
+    """
     try:
         _compare(model, example, kwargs, None)
     except equivalence.Differs as error:

@@ -1,8 +1,17 @@
-"""Leaving the single Parameters out of a step, for as long as nobody looks at them.
+"""The fast path: leaving the single Parameters out of a step, for as long as nobody looks at them.
 
 Each Parameter costs a few microseconds at each step: its autograd edge, its `.grad`, and a look at whether anyone has
 changed it. For many small members that is most of the step. So after a few plain steps of `orc.optimizer` all three are
-dropped. The Parameters report any use instead (see intercept.py), and the first use puts everything back.
+dropped. The Parameters report any use instead (intercept.py), and the first use puts everything back.
+
+`FastPath` alone changes the state, and does so by itself when a Parameter is used. These always hold between calls, and
+tests/support/invariants.py checks them after every action of the random comparison with the loop:
+
+| state    | the Parameters' class | their `.grad`                          | they are                       |
+|----------|-----------------------|----------------------------------------|--------------------------------|
+| ORDINARY | is not ours           | is attached                            | anywhere                       |
+| FAST     | reports to this path  | is None; the buffer holds the gradient | in the buffer, without hooks   |
+| DRAINING | reports to this path  | is attached                            | anywhere                       |
 """
 
 import weakref
@@ -17,10 +26,10 @@ from torch import Tensor, nn
 
 from orchestrator import recording
 from orchestrator.compat.autograd import backward_can_be_intercepted
-from orchestrator.compat.tensors import have_hooks, set_requires_grad, version
+from orchestrator.compat.tensors import have_hooks, set_requires_grad, version, without_interception
+from orchestrator.intercept import Owner, Use, owner_of, reporting_class
 from orchestrator.storage import memory
-from orchestrator.storage.gradients import GradientBuffer
-from orchestrator.storage.intercept import quietly, reporting
+from orchestrator.storage.gradients import GradientBuffer, Presence
 from orchestrator.storage.parameters import FlatParameters
 
 _PLAIN_STEPS = 3  # before entering; doubled whenever the fast path is left at once
@@ -48,10 +57,9 @@ TRANSITIONS = {
 }
 
 
-class FastPath:
-    def __init__(self, weights: FlatParameters, grads: GradientBuffer, **intercepts: Any) -> None:
-        """`intercepts` are further attributes for the class that the Parameters have meanwhile."""
-        self._weights, self._grads, self._intercepts = weights, grads, intercepts
+class FastPath(Owner):
+    def __init__(self, weights: FlatParameters, grads: GradientBuffer, differentiate: Callable[..., Any]) -> None:
+        self._weights, self._grads, self._differentiate = weights, grads, differentiate
         self.state, self.active = PathState.ORDINARY, False  # the second says whether the first is FAST
         self.open_forwards: weakref.WeakSet[Any] = weakref.WeakSet()  # since the last step, and without edges
         self._plain_steps, self._patience = 0, _PLAIN_STEPS
@@ -65,7 +73,7 @@ class FastPath:
         """Which parameters (M x K) need a gradient; None for all."""
         if self.active:
             return self._trainable
-        with quietly():
+        with without_interception():
             flags = list(map(_REQUIRES_GRAD, self._weights.parameters))
         return None if all(flags) else np.array(flags).reshape(self._grads.shape)
 
@@ -75,14 +83,14 @@ class FastPath:
         return self.active and len(self._alarms) == len(self._weights.parameters)
 
     def switch(self, trainable: bool) -> None:
-        with quietly():
+        with without_interception():
             set_requires_grad(self._weights.parameters, trainable)
         self._trainable = None if trainable else np.zeros(self._grads.shape, bool)
 
     def versions(self) -> list[int]:
         if self._versions is not None:
             return self._versions
-        with quietly():
+        with without_interception():
             return list(map(version, self._weights.parameters))
 
     def stepped(self) -> None:
@@ -118,8 +126,10 @@ class FastPath:
             and not self._weights.parameters_moved()
         )
 
-    def leave(self, use: str = "value") -> None:
-        """Something is about to use a Parameter."""
+    def differentiate(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        return self._differentiate(function, args, kwargs)
+
+    def before_use(self, use: Use = Use.VALUE) -> None:
         if self.state is not PathState.ORDINARY:
             self._fire(Event.USE_WITH_OPEN_FORWARD if self.open_forwards else Event.RELEASE)
 
@@ -146,7 +156,7 @@ class FastPath:
         with torch.inference_mode(False):
             nodes = [torch.autograd.graph.get_gradient_edge(p).node for p in parameters if p.requires_grad]
         self._alarms = [(node, node.register_prehook(alarm)) for node in nodes]
-        intercepting = reporting(nn.Parameter, self.leave, fast_path=self, stacked=True, **self._intercepts)
+        intercepting = reporting_class(nn.Parameter, self)
         for parameter in parameters:
             parameter.__class__ = intercepting
 
@@ -159,8 +169,15 @@ class FastPath:
         if recording.active() is not None:
             recording.setting_up()
             self.left_inside_capture = True
-        with quietly():
+        with without_interception():
             self._grads.stop_holding()
+
+
+def make_ordinary(tensor: Tensor) -> None:
+    """For a Parameter that is about to get another owner: a new stack, or a placement."""
+    if isinstance(owner := owner_of(tensor), FastPath):
+        owner.release()
+        tensor.__class__ = nn.Parameter  # it may be a Parameter that was made from one of the stack's
 
 
 def distributed() -> bool:
@@ -171,6 +188,67 @@ def distributed() -> bool:
 def _alarm(reference: "weakref.ref[FastPath]") -> Callable[[tuple[Tensor | None]], None]:
     def leave_for_gradient(grads: tuple[Tensor | None]) -> None:
         if grads[0] is not None and (fast_path := reference()) is not None:
-            fast_path.leave()
+            fast_path.before_use()
 
     return leave_for_gradient
+
+
+class GradientState(recording.Participant):
+    """The state in which a recorded call found the gradients, which a replay needs, and the state that it left.
+
+    Off the fast path the gradients are ordinary `.grad`s, which the recorder follows as it does any parameter's.
+    """
+
+    def __init__(self, grads: GradientBuffer, fast_path: FastPath, clearing: bool) -> None:
+        self._grads, self._fast_path = grads, fast_path
+        self._fast, self._flat, self._trainable = fast_path.active, grads.flat, fast_path.trainable()
+        self._cleared, self._found = clearing, grads.held
+        self._users = (0, 0) if self._fast or grads.flat is None else grads.users()
+        self._ended_fast = False
+
+    def finish(self) -> None:
+        self._left, self._ended_fast = self._grads.held, self._fast_path.active
+        if self._fast != self._ended_fast or self._flat is not self._grads.flat:
+            recording.setting_up()
+        elif self._fast and not self._same_trainable():
+            recording.refuse("changes requires_grad of its members, and a replay runs no Python; change it back")
+        elif self._fast:
+            recording.repeat(self._leave_as_recorded)
+        elif self._flat is not None:
+            self._users = max(self._users, self._grads.users())
+
+    def _same_trainable(self) -> bool:
+        return Presence(self._fast_path.trainable()).same_cells(Presence(self._trainable))
+
+    def _leave_as_recorded(self) -> None:
+        self._grads.held = self._left
+
+    def refresh(self) -> None:
+        """Reading a weight between steps ends the fast path. The call left the stack on it, so go back."""
+        fast_path = self._fast_path
+        if self._ended_fast:
+            if not fast_path.active:
+                fast_path.enter()
+        elif not fast_path.active or fast_path.left_inside_capture:
+            fast_path.release()
+
+    def check(self) -> str | None:
+        grads, fast_path = self._grads, self._fast_path
+        if grads.flat is not self._flat:
+            return "the members' gradients have moved"
+        if not self._fast:
+            if fast_path.active:
+                return "a faster recording has become possible"
+            if self._flat is not None and any(now > then for now, then in zip(grads.users(), self._users)):
+                return "a gradient from an earlier step is still in use"
+        elif not fast_path.active or grads.kept():
+            return "a member's parameter has a new hook, has moved, or has a gradient that is still in use"
+        if not self._same_trainable():
+            return "requires_grad of a member's parameter has changed"
+        return None if self._cleared or _alike(grads.held, self._found) else "other members have gradients"
+
+
+def _alike(one: Presence | None, other: Presence | None) -> bool:
+    if one is None or other is None:
+        return one is other
+    return one.same_cells(other) and one.rows is other.rows

@@ -4,7 +4,7 @@ A member that got no rows keeps `grad=None`, because with a zero gradient Adam w
 with a `Presence`. Cells outside it hold zeros, so that a second backward can simply be added.
 """
 
-import sys
+import weakref
 from itertools import compress, repeat
 from operator import attrgetter, is_not
 from threading import RLock
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from orchestrator import recording
+from orchestrator.cache import BoundedCache
 from orchestrator.compat.tensors import set_grads, storage_users, tensor_users
 from orchestrator.storage import memory
 from orchestrator.storage.parameters import FlatParameters
@@ -22,6 +23,7 @@ from orchestrator.storage.parameters import FlatParameters
 GRAD = attrgetter("grad")
 _DATA_PTR = Tensor.data_ptr
 _NESTED_BACKWARDS = 256
+_BUFFERS = weakref.WeakSet[torch.UntypedStorage]()
 _LABELS_ON_THE_HOST = (
     "needs the gradients of a Routed container's members one by one, and which of them exist depends on the labels. "
     "Use orc.optimizer, its zero_grad and orc.clip_grad_norm_, and leave the members' parameters alone in the step"
@@ -70,8 +72,8 @@ class GradientBuffer:
         self.holding = False
         self.held: Presence | None = None
         self.flat: Tensor | None = None  # for kernels and optimisers: its views do not count as keeping a gradient
-        self._reached: dict[int, Presence] = {}  # by backward
-        self._element_masks: dict[bytes, Tensor] = {}
+        self._reached = BoundedCache[int, Presence](_NESTED_BACKWARDS)  # by backward
+        self._element_masks = BoundedCache[bytes, Tensor](8)
 
     def _allocate(self) -> None:
         with recording.paused():
@@ -82,12 +84,12 @@ class GradientBuffer:
             self._columns = self._weights.split(self.flat)
             self._rows = torch.zeros(self.shape[0], dtype=torch.bool, device=self.flat.device)
             if memory.has_storage(self._owner):
-                self._owner.untyped_storage().holds_gradients = True  # type: ignore[attr-defined]
+                _BUFFERS.add(self._owner.untyped_storage())
             self._users_when_free = self.users()
 
     def users(self) -> tuple[int, int]:
         """References to the buffer's memory, and to its cells. A gradient that the user keeps adds to one of them."""
-        return storage_users(self._owner), sum(map(sys.getrefcount, self._cells)) + sum(map(tensor_users, self._cells))
+        return storage_users(self._owner), tensor_users(self._cells)
 
     def kept(self) -> bool:
         """Is a cell attached, or has the user kept one? Then the buffer must not be overwritten."""
@@ -116,8 +118,6 @@ class GradientBuffer:
         """M x K as a bool tensor that broadcasts against M x P."""
         key = cells.tobytes()
         if key not in self._element_masks:
-            if len(self._element_masks) > 8:
-                self._element_masks.clear()
             sizes = np.diff([*self._weights.offsets[:-1], self._weights.width])
             by_row = (cells == cells[:, :1]).all()
             mask = cells[:, :1] if by_row else np.repeat(cells[:1] if (cells == cells[:1]).all() else cells, sizes, 1)
@@ -129,8 +129,6 @@ class GradientBuffer:
         """Record which parameters a kernel gives a gradient in this backward."""
         earlier = self._reached.get(backward)
         self._reached[backward] = presence if earlier is None else earlier.union(presence, self.shape)
-        if len(self._reached) > _NESTED_BACKWARDS:
-            del self._reached[next(iter(self._reached))]
 
     def reached(self, backward: int) -> Presence:
         """By all the kernels so far. A backward may arrive at several handles, and each asks."""
@@ -213,6 +211,11 @@ class GradientBuffer:
         held, self.holding, self.held = self.held, False, None
         if held is not None:
             self._attach(held.on_host(self.shape))
+
+
+def in_stack(grad: Tensor) -> bool:
+    """Is it a cell of a stack's buffer? That keeps its address, and a recording must not hold on to it."""
+    return grad.layout == torch.strided and grad.untyped_storage() in _BUFFERS
 
 
 def selectors(cells: np.ndarray | None) -> "repeat[bool] | list[bool]":

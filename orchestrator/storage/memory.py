@@ -1,5 +1,6 @@
 """Moving a weight into a buffer without cutting it off from anything that shares its memory."""
 
+import weakref
 from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
@@ -9,6 +10,8 @@ from torch import Tensor
 
 from orchestrator import recording
 from orchestrator.compat import tensors as compat
+
+_IN_A_BUFFER = weakref.WeakSet[torch.UntypedStorage]()  # memory of ours, which may be left behind in a move
 
 
 def has_storage(tensor: Tensor) -> bool:
@@ -51,7 +54,7 @@ def pinned(tensors: Sequence[Tensor]) -> set[int]:
         if compat.storage_users(tensor) > known_users[storage.data_ptr()]:
             movable = _can_take_aliases_along(tensor)
         else:
-            movable = hasattr(storage, "in_buffer") or compat.allocated_by_torch(tensor)
+            movable = storage in _IN_A_BUFFER or compat.allocated_by_torch(tensor)
         if not movable:
             found.add(id(tensor))
     return found
@@ -65,7 +68,7 @@ def move(tensor: Tensor, place: Tensor) -> None:
     else:
         tensor.data = moved
     if moved is not place:
-        tensor.untyped_storage().in_buffer = True  # type: ignore[attr-defined]
+        _IN_A_BUFFER.add(tensor.untyped_storage())
 
 
 @lru_cache(64)

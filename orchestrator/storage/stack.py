@@ -17,16 +17,17 @@ from torch import Tensor
 
 from orchestrator import recording
 from orchestrator.analysis.signature import ModuleSignature
+from orchestrator.cache import BoundedCache
 from orchestrator.compat.autograd import accumulating, backward_id
-from orchestrator.compat.tensors import have_hooks, spare_hooks_from_none, version
+from orchestrator.compat.tensors import have_hooks, spare_hooks_from_none, version, without_interception
 from orchestrator.errors import FusionError
-from orchestrator.storage import replay
-from orchestrator.storage.fast_path import FastPath, PathState, distributed
+from orchestrator.intercept import owner_of
+from orchestrator.storage.fast_path import FastPath, GradientState, PathState, distributed, make_ordinary
 from orchestrator.storage.gradients import ALL, GradientBuffer, Presence, selectors
-from orchestrator.storage.intercept import quietly
 from orchestrator.storage.parameters import FlatParameters
 
 _BY_TENSOR: "weakref.WeakValueDictionary[int, Stack]" = weakref.WeakValueDictionary()
+_BY_PATH: "weakref.WeakValueDictionary[object, Stack]" = weakref.WeakValueDictionary()
 
 
 def stack_of(tensor: Tensor) -> "Stack | None":
@@ -44,17 +45,21 @@ class Version(NamedTuple):
 
 class Stack:
     def __init__(self, signatures: Sequence[ModuleSignature]) -> None:
+        for signature in signatures:  # they may come from another stack
+            for parameter in signature.trainable:
+                make_ordinary(parameter)
         self.weights = FlatParameters(signatures)
         self.grads = GradientBuffer(self.weights)
-        self.fast_path = FastPath(self.weights, self.grads, stack=weakref.ref(self), differentiate=_differentiate)
+        self.fast_path = FastPath(self.weights, self.grads, _differentiate)
         self.owner: Callable[[], object] = lambda: None
         self.steps = 0  # edits of the whole buffer, which the Parameters' own versions do not show
         self.row_of = {id(row[0]): n for n, row in enumerate(self.weights.rows) if row}
         self.trainable_ids = frozenset(map(id, self.weights.parameters))
-        self._handles: dict[bytes | None, Tensor] = {}
+        self._handles = BoundedCache[bytes | None, Tensor](4)
         self.edgeless_handle: Tensor | None = None
         # On the fast path the Parameters and their autograd nodes form a cycle that Python cannot collect.
         weakref.finalize(self, self.fast_path.release).atexit = False
+        _BY_PATH[self.fast_path] = self
         _BY_TENSOR.update({id(tensor): self for row in self.weights.rows for tensor in row})
 
     def claim(self, owner: object) -> None:
@@ -104,15 +109,13 @@ class Stack:
             return self.edgeless_handle
         key = None if trainable is None else trainable.tobytes()
         if key not in self._handles:
-            if len(self._handles) > 4:
-                self._handles.clear()
-            with quietly():
+            with without_interception():
                 self._handles[key] = _Handle.apply(weakref.ref(self), True, *self.weights.parameters)
         return self._handles[key]
 
     def enter_recording(self, clearing: bool = False) -> None:
         """Call before using the gradients. `clearing` says that they are about to be dropped."""
-        recording.join(self, lambda: replay.GradientState(self.grads, self.fast_path, clearing))
+        recording.join(self, lambda: GradientState(self.grads, self.fast_path, clearing))
 
     def gradient_cells(self, grad: Tensor, presence: Presence) -> list[Tensor | None]:
         """One gradient for each parameter, as autograd would give them."""
@@ -148,7 +151,7 @@ class _Handle(torch.autograd.Function):
             for parameter in compress(parameters, [cell is None for cell in grads]):
                 spare_hooks_from_none(parameter)
             return None, None, *grads
-        stack.fast_path.leave()
+        stack.fast_path.before_use()
         reached = [cell is not None for cell in grads]
         torch.autograd.backward(
             list(compress(parameters, reached)),
@@ -161,7 +164,7 @@ class _Handle(torch.autograd.Function):
 def _differentiate(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """`autograd.grad` or `backward(inputs=...)`, where a forward may have had no edges to the inputs."""
     inputs = args[1] if func is torch.autograd.grad else kwargs.get("inputs") or ()
-    owners = dict.fromkeys(type(tensor).stack() for tensor in inputs if hasattr(type(tensor), "stack"))
+    owners = dict.fromkeys(_BY_PATH.get(owner_of(tensor)) for tensor in inputs if isinstance(tensor, Tensor))
     stacks = [stack for stack in owners if stack is not None and stack.fast_path.state is PathState.DRAINING]
     if not stacks:
         return func(*args, **kwargs)

@@ -10,8 +10,10 @@ from typing import Any
 
 from orchestrator import collector
 from orchestrator.data.rows import input_summary
-from orchestrator.jobs import folder
-from orchestrator.jobs.record import Record
+from orchestrator.jobs import build
+from orchestrator.jobs.runs import folder
+from orchestrator.jobs.runs.lifecycle import command_run, logged
+from orchestrator.jobs.runs.signals import Signals
 from orchestrator.jobs.search import preparation, runners, winner
 from orchestrator.jobs.search.config import Request
 from orchestrator.jobs.search.halving import Halving
@@ -19,7 +21,6 @@ from orchestrator.jobs.search.pack import Trainer
 from orchestrator.jobs.search.progress import SearchProgress
 from orchestrator.jobs.search.space import describe
 from orchestrator.jobs.search.state import State
-from orchestrator.jobs.signals import Interrupted, Signals, resume_command
 from orchestrator.tracking import hardware
 from orchestrator.tracking.console import say
 
@@ -28,18 +29,10 @@ _WAVE_SHARE = 8  # one part in this many of the memory holds a wave's state; a c
 
 def search(request: Request) -> dict[str, Any]:
     """Returns what it writes to result.json."""
-    config = request.config
-    path = Path(config.resume or config.output_dir or folder.new_path("search-")).expanduser().resolve()
-    if config.resume:
-        preparation.require_same_job(path, request)
-    else:
-        folder.require_unused(path)
-    with Signals() as signals:
-        try:
-            result = _search(request, path, signals)
-        except KeyboardInterrupt:
-            remedy = f" Continue with:\n  {resume_command(path, 'search')}" if (path / "run.json").exists() else ""
-            raise Interrupted(f"Interrupted.{remedy}", signals.number or 2) from None
+    with command_run(request.config, "search") as (path, signals):
+        if request.config.resume:
+            preparation.require_same_job(path, request)
+        result = _search(request, path, signals)
     _summarise(result, path)
     return result
 
@@ -48,7 +41,7 @@ def _search(request: Request, path: Path, signals: Signals) -> dict[str, Any]:
     began = time.monotonic()
     request, folds = preparation.prepared(request)
     config, facts = request.config, winner.joined([fold.facts for fold in folds])
-    stored: dict[str, Any] = {"identity": preparation.identity(folds), "facts": asdict(facts), "repeat": 0}
+    stored: dict[str, Any] = {"identity": build.digests(folds[0]), "facts": asdict(facts), "repeat": 0}
     if config.resume:
         earlier = folder.read_record(path)
         folder.require_same(path, earlier["identity"], stored["identity"])
@@ -68,25 +61,14 @@ def _search(request: Request, path: Path, signals: Signals) -> dict[str, Any]:
         gc.freeze()  # building members makes the collector run often, and it would walk all the libraries each time
         stack.callback(gc.unfreeze)
         runner = runners.start(Trainer(config, folds), device, stack)
-        stack.enter_context(folder.claimed(path, bool(config.resume)))
-        say(f"Run folder: {path}")
-        record, status, plan = Record(path, config, stored), "FAILED", runner.plan
-        try:
-            record.begin(plan)
-            progress = SearchProgress(halving, path, record, device)
+        with logged(path, config, stored, signals) as log:
+            log.begin(runner.plan)
+            progress = SearchProgress(halving, path, log, device)
             stack.callback(progress.leaderboard.close)
             startup, signals.deferring = time.monotonic() - began, True
             progress.train(runner, signals)
             signals.deferring = False
-            where = {"placement": plan.placement, "device": plan.device, "workers": len(plan.workers)}
-            result = record.finish(where | progress.finish() | {"startup_seconds": startup}, facts)
-            status = "FINISHED"
-        except KeyboardInterrupt:
-            status = "KILLED"
-            raise
-        finally:
-            record.close(status)
-    return result
+            return log.finish(progress.finish() | {"startup_seconds": startup}, facts)
 
 
 def _summarise(result: dict[str, Any], path: Path) -> None:

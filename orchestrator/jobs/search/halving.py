@@ -49,9 +49,10 @@ class Halving:
             return False
         count = math.ceil(left / math.ceil(left / search.wave))  # waves of one size, so that no trial has few rivals
         wave: list[Trial] = []
+        errors: list[Exception] = []
         taken = 0
         for options in itertools.islice(sampling.proposals(self.request, state.trials), count):
-            trial = self._measured(Trial(len(state.trials) + len(wave), options))
+            trial = self._measured(Trial(len(state.trials) + len(wave), options), errors)
             taken += _KEPT_COPIES * trial.parameters * len(self.folds)
             taken += 4 * len(self.target) * self.scorer.objective.width
             if wave and taken > state.wave_bytes:
@@ -59,17 +60,18 @@ class Halving:
             wave.append(trial)
         failed = [trial for trial in wave if trial.status == Status.FAILED]
         if not state.trials and len(failed) == len(wave):
-            raise _none_can_be_built(failed[0], self.request.config)
+            raise _none_can_be_built(failed[0], errors[0], self.request.config)
         for trial in failed[:_SHOWN_FAILURES]:
             say(f"Trial {trial.number} ({describe(trial.options)}) is left out: {trial.error}")
         state.wave_start, state.rung = len(state.trials), 0
         state.trials += wave
         return True
 
-    def _measured(self, trial: Trial) -> Trial:
+    def _measured(self, trial: Trial, errors: list[Exception]) -> Trial:
         try:
             measures = members.measure(self.request.config, trial.options, self.folds[0])
         except Exception as error:  # such as a width that the number of heads does not divide
+            errors.append(error)
             kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
             trial.status, trial.error = Status.FAILED, f"{kind}{error}"
         else:
@@ -175,12 +177,12 @@ class Halving:
         return InputError("Every trial diverged. Lower the range of optimizer.lr, or set train.clip.")
 
 
-def _none_can_be_built(first: Trial, config: Config) -> InputError:
+def _none_can_be_built(first: Trial, error: Exception, config: Config) -> InputError:
     message = f"No trial can be built. With {describe(first.options)}: {first.error}"
     for key, value in config.flat().items():
         if is_own(config, key) and isinstance(value, str) and re.fullmatch(r"|[-\d.e]+(\.\.|:|-)[-\d.e]+", value):
             return InputError(f"{message}\n{key}={value} is text, not a range. A valid one is '{key}=range(16,65)'.")
     fractions = [key for key, value in first.options.items() if key.startswith("model.") and isinstance(value, float)]
-    if fractions and "Error: " in first.error:  # the model itself raised
+    if fractions and not isinstance(error, InputError):  # the model itself raised
         message += f"\nIf it needs a whole number, write a range: '{fractions[-1]}=range(16,65)'."
     return InputError(message)

@@ -5,35 +5,43 @@ runs here and on a worker, a trial that has ended is simply absent from the next
 effect on the result.
 """
 
+import itertools
 import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from orchestrator.capture.function import capture
 from orchestrator.containers.ensemble import Ensemble, Split
 from orchestrator.data.rows import Data
 from orchestrator.errors import OrchestratorError
 from orchestrator.fallbacks import taken
 from orchestrator.jobs import build
 from orchestrator.jobs.config import Config
+from orchestrator.jobs.objective import Objective
 from orchestrator.jobs.search import members
 from orchestrator.jobs.search.batches import TrialBatches
 from orchestrator.jobs.search.optimizers import PackOptimizer
 from orchestrator.jobs.search.scoring import Scorer
 from orchestrator.jobs.search.space import Options
 from orchestrator.jobs.search.state import Fit, Status
-from orchestrator.jobs.search.step import PackStep, precision
 from orchestrator.jobs.training.evaluation import Evaluation
-from orchestrator.jobs.training.stopping import copy_of_weights
+from orchestrator.jobs.training.step import capture_mode, precision, take_step
+from orchestrator.jobs.training.stopping import copy_of_weights, has_diverged, is_out_of_patience
 from orchestrator.placement.settings import applied
 
 SLICE_SECONDS = 10.0  # a call returns at the first epoch's end after this, so that its work can be saved
 _VALIDATIONS = 40  # in a whole training, at most, beside those at the rungs
-_DIVERGED = 1000  # times the loss before training (or 1, if that is more)
+_WORTH_RECORDING = 100  # steps; the first few recorded calls cost as much as that many replays save
+# A replay costs the host as much as a small step does, so several steps share one.
+_AT_ONCE = 4
+_SMALL = 1 << 26  # parameters times rows
 
 
 @dataclass(frozen=True)
@@ -133,8 +141,7 @@ class _Training:
                 break
             entropy = [self.config.seed, self.pack.entries[0].trial, self.pack.entries[0].fold, epoch]
             build.seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
-            cosine = (1 + math.cos(math.pi * epoch / options.epochs)) / 2
-            self.optimizer.scale_rates(cosine if options.schedule == "cosine" else 1.0)
+            self.optimizer.scale_rates(options.rate_factor(epoch))
             if not step.epoch(epoch, stop):
                 return None
             epoch += 1
@@ -155,7 +162,7 @@ class _Training:
         self.container.eval()
         parts, targets = [], []
         for inputs, by_fold in self.batches.validation():
-            with precision(self.config, self.device):
+            with precision(self.config.train, self.device):
                 part = self.container(*inputs)
             parts.append(part.reshape(*part.shape[:2], -1).cpu())
             targets.append(by_fold)
@@ -173,11 +180,63 @@ class _Training:
     def _judge(self, epoch: int) -> None:
         options = self.config.train
         for member, fit, output, plain, loss in zip(self.members, self.fits, *self._validate()):
-            if not plain <= _DIVERGED * max(1.0, abs(fit.first_loss)) or not output.isfinite().all():
+            if has_diverged(plain, fit.first_loss) or not output.isfinite().all():
                 fit.status = Status.DIVERGED
                 continue
             if loss < fit.best_loss or fit.best_loss == math.inf:  # until a metric is a number, the latest is kept
                 fit.best_loss, fit.best_epoch = math.inf if math.isnan(loss) else loss, epoch
                 fit.best_weights, fit.best_output = copy_of_weights(member), output.clone()
-            if epoch == options.epochs or (options.patience and epoch - fit.best_epoch >= options.patience):
+            if epoch == options.epochs or is_out_of_patience(epoch, fit.best_epoch, options.patience):
                 fit.status = Status.FINISHED
+
+
+class PackStep:
+    """`steps` is how many there may be in all."""
+
+    def __init__(
+        self,
+        config: Config,
+        container: nn.Module,
+        optimizer: PackOptimizer,
+        batches: TrialBatches,
+        objective: Objective,
+        device: torch.device,
+        steps: int,
+    ) -> None:
+        def train_on_each(run: list[list[Any]]) -> None:
+            for arguments in run:
+                *inputs, target = batches.gather(*arguments)
+                loss_of = partial(_summed_loss, objective, target, batches.shared)
+                take_step(container, optimizer.optimizers, inputs, loss_of, config.train, device)
+
+        mode = capture_mode(config)
+        self._batches, self._captured = batches, capture(train_on_each, require=mode == "true")
+        self._call: Any = self._captured if mode == "true" or steps >= _WORTH_RECORDING else self._captured.eager
+        if mode == "false":
+            self._call = train_on_each
+        small = sum(parameter.numel() for parameter in container.parameters()) * config.train.batch_size <= _SMALL
+        quick = batches.resident and (small or device.type != "cpu")
+        self._at_once = _AT_ONCE if quick and steps >= _WORTH_RECORDING * _AT_ONCE else 1
+        self.recorded = False  # whether any call was a replay
+
+    def epoch(self, epoch: int, stop: Callable[[], bool]) -> bool:
+        """Train on every batch. False if `stop` gave true before the end."""
+        batches = self._batches.of_epoch(epoch)
+        while run := list(itertools.islice(batches, self._at_once)):
+            self._call(run)
+            self.recorded |= self._captured.recorded
+            if stop():
+                return False
+        self._captured.flush()  # raises any error that a replay has put off
+        return True
+
+
+def _summed_loss(objective: Objective, target: Tensor, shared: bool, outputs: Tensor) -> Tensor:
+    """The sum of the members' losses, which gives each member the gradient of its own."""
+    if objective.own is not None:
+        targets = [target] * len(outputs) if shared else target
+        return torch.stack([objective.losses(output, one) for output, one in zip(outputs, targets)]).sum()
+    outputs = outputs.unsqueeze(-1) if outputs.dim() == 2 else outputs
+    if shared:
+        return objective.losses(outputs, target).sum()
+    return objective.losses(outputs.flatten(0, 1), target.flatten(0, 1)) * len(outputs)

@@ -6,8 +6,9 @@ from typing import Any
 
 from orchestrator.data.rows import Data
 from orchestrator.errors import InputError
-from orchestrator.jobs import build, folder
+from orchestrator.jobs import build
 from orchestrator.jobs.config import from_stored
+from orchestrator.jobs.runs import folder
 from orchestrator.jobs.search import defaults
 from orchestrator.jobs.search import space as spaces
 from orchestrator.jobs.search.config import Request, SearchConfig
@@ -61,11 +62,6 @@ def description(request: Request, folds: list[Data]) -> dict[str, Any]:
     shown = {f"search.{name}": value for name, value in options.items()}  # as parameters, in MLflow
     shown |= {key: str(values) for key, values in request.space.items()}
     return {"options": options, "space": spaces.dump(request.space), "shown": shown, "folds": facts}
-
-
-def identity(folds: list[Data]) -> dict[str, str | None]:
-    parts = {"train": folds[0].train, "validation": folds[0].validation, "test": folds[0].test}
-    return {f"{name} data": None if rows is None else rows.digest() for name, rows in parts.items()}
 
 
 def require_same_job(path: Path, request: Request) -> None:

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 
 from orchestrator.errors import ActorLost
-from orchestrator.jobs.checkpoints import Checkpoints
-from orchestrator.jobs.record import Record
+from orchestrator.jobs.runs.checkpoints import Checkpoints
+from orchestrator.jobs.runs.log import RunLog
+from orchestrator.jobs.runs.signals import resume_command
 from orchestrator.jobs.search import results
 from orchestrator.jobs.search.halving import Halving
 from orchestrator.jobs.search.leaderboard import Leaderboard
 from orchestrator.jobs.search.runners import Runner
 from orchestrator.jobs.search.state import State, Status, Trial, ranked
-from orchestrator.jobs.signals import resume_command
 from orchestrator.tracking import hardware
 from orchestrator.tracking.console import say
 from orchestrator.tracking.events import Metrics
@@ -28,7 +28,7 @@ _MLFLOW_STATUS: dict[str, str] = {Status.FINISHED: "FINISHED", Status.STOPPED: "
 
 
 class SearchProgress:
-    def __init__(self, halving: Halving, path: Path, record: Record, device: torch.device) -> None:
+    def __init__(self, halving: Halving, path: Path, record: RunLog, device: torch.device) -> None:
         self._halving, self._path, self._record, self._device = halving, path, record, device
         self._checkpoints = Checkpoints(path, _KEPT_CHECKPOINTS)
         if (saved := self._checkpoints.latest(say)) is not None:

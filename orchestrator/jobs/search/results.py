@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from orchestrator.data.rows import Data
-from orchestrator.jobs.checkpoints import save_weights
+from orchestrator.jobs.runs.checkpoints import save_weights
 from orchestrator.jobs.search.halving import Halving
 from orchestrator.jobs.search.state import Trial
 from orchestrator.jobs.search.winner import Winner

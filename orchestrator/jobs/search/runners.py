@@ -10,8 +10,8 @@ import torch
 
 from orchestrator.cluster.plan import Plan
 from orchestrator.errors import ActorLost, PlacementError
+from orchestrator.jobs.runs.supervision import Restarts, start_ray
 from orchestrator.jobs.search.pack import Outcome, Pack, Trainer
-from orchestrator.placement import launch
 from orchestrator.placement.options import IN_PROCESS, Placement
 from orchestrator.placement.pool import pool
 from orchestrator.tracking import hardware
@@ -64,10 +64,8 @@ class OnWorkers:
     """Each idle worker gets the next pack. The state stays here, so a lost worker costs only the slices under way."""
 
     def __init__(self, trainer: Trainer, options: Placement, stack: ExitStack) -> None:
-        self._trainer, self._options, self._restarts = trainer, options, 0
-        session = stack.enter_context(launch.ray_session(options, trainer.config.tracking.dashboard))
-        if session.dashboard:
-            say(f"Ray dashboard: {session.dashboard}/#/actors")
+        self._trainer, self._options, self._restarts = trainer, options, Restarts(trainer.config)
+        start_ray(options, trainer.config, stack)
         self._started = stack.enter_context(ExitStack())
         self._start_pool()
         self.plan = self._pool.plan
@@ -80,8 +78,6 @@ class OnWorkers:
         self._pool.install(self._trainer)
 
     def run(self, packs: Sequence[Remainder], stop: Callable[[], bool]) -> Iterator[tuple[Pack, Outcome]]:
-        from orchestrator.cluster.answers import NodeLost
-
         while not stop():
             try:
                 yield from self._share_out(packs, stop)
@@ -89,11 +85,7 @@ class OnWorkers:
             except ActorLost as error:
                 if stop():
                     return
-                allowed, self._restarts = self._trainer.config.train.restarts, self._restarts + 1
-                if isinstance(error, NodeLost) or self._restarts > allowed:
-                    raise
-                what = str(error).partition(" The placed members")[0]
-                say(f"{what} Starting the workers again ({self._restarts} of {allowed}).")
+                self._restarts.spend(error, "Starting the workers again")
                 self._start_pool()
 
     def _share_out(self, packs: Sequence[Remainder], stop: Callable[[], bool]) -> Iterator[tuple[Pack, Outcome]]:

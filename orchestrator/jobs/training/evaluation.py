@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from orchestrator.jobs.objective import Objective, calibration
 from orchestrator.jobs.training.batches import to_device
-from orchestrator.jobs.training.step import Step
+from orchestrator.jobs.training.step import Step, precision
 
 _SCATTERED, _COUNTED = 5000, 1_000_000  # the most rows in a plot of values, and of classes
 
@@ -74,9 +74,9 @@ def evaluate(
     """The model must be in eval mode."""
     outputs, targets, labels = [], [], []
     for *inputs, target in batches:
-        with step.precision(device):
+        with precision(step.options, device):
             output = step.objective.checked(model(*to_device(inputs, device)), len(target))
-        outputs.append(output.cpu().float() if step.bf16 else output.cpu())
+        outputs.append(output.cpu().float() if step.options.precision == "bf16" else output.cpu())
         # Copies, because a loader's tensor keeps a file open for as long as it lives.
         targets.append(target.to("cpu", copy=True))
         labels += [inputs[1].to("cpu", copy=True)] if labelled and inputs[1].dim() == 1 else []

@@ -9,16 +9,17 @@ from typing import Any
 import torch
 from torch import nn, optim
 
+from orchestrator import fallbacks
 from orchestrator.cluster.plan import Plan
 from orchestrator.data.rows import Data
-from orchestrator.errors import RemoteError
+from orchestrator.errors import RecordingFailed
 from orchestrator.jobs import build
-from orchestrator.jobs.checkpoints import Checkpoints
 from orchestrator.jobs.config import Config
 from orchestrator.jobs.objective import Objective
+from orchestrator.jobs.runs.checkpoints import Checkpoints
 from orchestrator.jobs.training.loop import Loop
-from orchestrator.jobs.training.setup import Setup
-from orchestrator.jobs.training.step import RecordingFailed
+from orchestrator.jobs.training.state import Setup
+from orchestrator.jobs.training.step import capture_mode
 from orchestrator.jobs.training.stopping import copy_of_weights
 from orchestrator.placement.settings import applied, on_workers
 from orchestrator.tracking.events import Event, Message
@@ -40,18 +41,15 @@ class Job:
     def __call__(
         self, device: torch.device, emit: Callable[[Event], None], stop: Callable[[], bool], workers: Sequence[Any]
     ) -> dict[str, Any]:
-        capture = "false" if self.plan.placement == "baseline" else self.config.train.capture
+        capture = capture_mode(self.config)
         if capture != "auto":
             return self._attempt(capture, device, emit, stop, workers)
         first_weights = copy_of_weights(self.model)
         trainable = [parameter.requires_grad for parameter in self.model.parameters()]
         try:
             return self._attempt(capture, device, emit, stop, workers)
-        except (RecordingFailed, RemoteError) as error:
-            # An independent worker's exception arrives as text.
-            if isinstance(error, RemoteError) and RecordingFailed.__name__ not in str(error):
-                raise
-            cause = str(error).strip().splitlines()[-1 if isinstance(error, RemoteError) else 0]
+        except RecordingFailed as error:
+            cause = fallbacks.first_line(error)
             emit(Message(f"The step failed under capture ({cause}). Going back to try it without."))
         self.model.load_state_dict(first_weights, strict=False)  # a checkpoint replaces them, if there is one
         for parameter, wanted in zip(self.model.parameters(), trainable):

@@ -1,9 +1,9 @@
 """The training loop. There is one, whether it runs in the command's own process or in the coordinator."""
 
-import math
 import time
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,19 +13,23 @@ from orchestrator import fallbacks
 from orchestrator.data.loader import read_ahead
 from orchestrator.data.rows import Rows
 from orchestrator.files import write_json
-from orchestrator.jobs.checkpoints import Checkpoints, save_weights
-from orchestrator.jobs.meter import Meter
+from orchestrator.jobs.runs.checkpoints import Checkpoints, save_weights
 from orchestrator.jobs.training.batches import Order, bootstrap_draws
-from orchestrator.jobs.training.epochs import Evaluator
+from orchestrator.jobs.training.epochs import Evaluator, results
 from orchestrator.jobs.training.independent import Independent
+from orchestrator.jobs.training.meter import Meter
 from orchestrator.jobs.training.progress import Replays, Reporter
-from orchestrator.jobs.training.results import results
-from orchestrator.jobs.training.setup import Setup
-from orchestrator.jobs.training.state import TrainingState, dump_optimizer, load_optimizer
+from orchestrator.jobs.training.state import (
+    Setup,
+    TrainingState,
+    counting,
+    dump_optimizer,
+    empty_tallies,
+    load_optimizer,
+)
 from orchestrator.jobs.training.step import Step, StepRunner
 from orchestrator.jobs.training.stopping import PartState
 from orchestrator.jobs.training.strategies import Strategy, strategy_for
-from orchestrator.jobs.training.tallies import counting, empty_tallies
 from orchestrator.randomness import RandomState
 from orchestrator.tracking.events import Event, Progress
 
@@ -39,10 +43,8 @@ def _step_for(setup: Setup, strategy: Strategy) -> Step:
         rows=rows,
         objective=setup.objective,
         draws=bootstrap_draws(len(rows), len(strategy.parts), setup.seed) if options.bootstrap else None,
-        clip=options.clip,
+        options=replace(options, capture=setup.capture),
         separate=strategy.separate,
-        bf16=options.precision == "bf16",
-        capture=setup.capture,
         augment=setup.data.augment,
     )
 
@@ -70,15 +72,10 @@ class Loop:
             self._runner = StepRunner(step, model, setup.optimizer, setup.device)
         self._warm_up = _WARM_UP_STEPS if site is None else _WARM_UP_ON_WORKERS
         self._replays, self._odd_batches = Replays(emit), 0
-        self._scheduler = optim.lr_scheduler.LambdaLR(setup.optimizer, self._rate)
+        self._scheduler = optim.lr_scheduler.LambdaLR(setup.optimizer, lambda epoch: options.rate_factor(epoch))
         self._meter = Meter(model, setup.device, site.client if site else None)
         self._evaluator = Evaluator(setup, self.state, self._strategy, step, emit, lambda: self._reporter.show())
         self._reporter: Reporter = Reporter(self.state, self._steps, self._meter, emit, self._evaluator.total)
-
-    def _rate(self, epoch: int) -> float:
-        if self._options.schedule == "cosine":
-            return (1 + math.cos(math.pi * epoch / self._options.epochs)) / 2
-        return 1.0
 
     def save(self) -> None:
         setup, site = self.setup, self.setup.site
@@ -96,7 +93,7 @@ class Loop:
         load_optimizer(setup.model, setup.optimizer, saved)
         scheduler.load_state_dict(saved["scheduler"])
         for group, base in zip(setup.optimizer.param_groups, scheduler.base_lrs):  # train.epochs may have grown
-            group["lr"] = base * self._rate(scheduler.last_epoch)
+            group["lr"] = base * self._options.rate_factor(scheduler.last_epoch)
         RandomState.load(saved["random"][0])
         if site is not None and len(saved["random"]) == len(site.client) + 1:
             site.client.set_random_states(saved["random"][1:])
@@ -194,7 +191,7 @@ class Loop:
 
     def _train_mode(self) -> None:
         self.setup.model.train()
-        self._evaluator.stopping.hold_still()
+        self._evaluator.stopping.freeze_ended()
 
     def _end_epoch(self) -> None:
         state = self.state

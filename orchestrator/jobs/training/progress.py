@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from orchestrator.jobs.meter import Meter
+from orchestrator.jobs.training.meter import Meter
 from orchestrator.jobs.training.state import TrainingState
 from orchestrator.tracking.events import Event, Message, Metrics, Progress
 

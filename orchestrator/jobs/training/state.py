@@ -1,12 +1,37 @@
-"""All that a run must remember to go on, and its form in a checkpoint."""
+"""What a training run consists of: what stays the same (`Setup`), and what it must remember to go on."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn, optim
 
+from orchestrator.cluster.members import RemoteMembers
+from orchestrator.containers.base import containers
+from orchestrator.containers.routed import Routed
+from orchestrator.data.rows import Data
+from orchestrator.jobs.config import Config
+from orchestrator.jobs.objective import Objective
 from orchestrator.jobs.training.stopping import PartState
+
+
+@dataclass(frozen=True)
+class Setup:
+    config: Config
+    data: Data
+    model: nn.Module
+    objective: Objective
+    optimizer: optim.Optimizer
+    placement: str
+    folder: Path
+    seed: int
+    device: torch.device
+    site: RemoteMembers | None  # the workers that hold the members, if there are any
+    capture: str  # as train.capture
 
 
 @dataclass
@@ -60,3 +85,31 @@ def load_optimizer(model: nn.Module, optimizer: optim.Optimizer, saved: dict[str
     groups = [group | {"params": [numbers[name] for name in group["params"]]} for group in saved["groups"]]
     states = {numbers[name]: own for name, own in saved["optimizer"].items()}
     optimizer.load_state_dict({"state": states, "param_groups": groups})
+
+
+def empty_tallies(model: nn.Module, device: torch.device) -> dict[str, Tensor]:
+    """A count of training rows for each member of each Routed. It is on the device, so that a replay counts too."""
+    routed = {name: one for name, one in containers(model, outermost=True).items() if isinstance(one, Routed)}
+    return {name: torch.zeros(len(one), dtype=torch.long, device=device) for name, one in routed.items()}
+
+
+@contextmanager
+def counting(model: nn.Module, tallies: dict[str, Tensor]) -> Iterator[None]:
+    with ExitStack() as hooks:
+        for name, tally in tallies.items():
+            hooks.enter_context(
+                model.get_submodule(name).register_forward_hook(partial(_count, tally), with_kwargs=True)
+            )
+        yield
+
+
+def _count(tally: Tensor, routed: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+    if not routed.training:
+        return
+    labels = torch.as_tensor(args[1] if len(args) > 1 else kwargs["labels"], device=tally.device).detach()
+    if labels.dim() == 2:
+        tally.add_((labels != 0).sum(0))
+    else:
+        # On a GPU a bad label is reported a little later, and must not fail here first.
+        members = labels.long().clamp(0, len(tally) - 1)
+        tally.index_add_(0, members, torch.ones_like(members))

@@ -1,8 +1,9 @@
-"""One training step, the same in the coordinator and, for independent members, on a worker."""
+"""The training step. `take_step` is all of it, for `train` and for `search`; they differ in their rows and losses."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,8 @@ from torch import Tensor, nn, optim
 from orchestrator.capture.function import capture
 from orchestrator.data.augment import Augment
 from orchestrator.data.rows import Rows
-from orchestrator.errors import CaptureError, OrchestratorError
+from orchestrator.errors import CaptureError, OrchestratorError, RecordingFailed
+from orchestrator.jobs.config import Config, TrainConfig
 from orchestrator.jobs.objective import Objective
 from orchestrator.jobs.training.batches import Batch, resident, to_device
 from orchestrator.optim.clip import clip_grad_norm_
@@ -24,22 +26,50 @@ class Step:
     rows: Rows
     objective: Objective
     draws: Tensor | None  # N x M: how often each member's bootstrap sample has each row
-    clip: float | None
+    options: TrainConfig
     separate: bool  # do the members share nothing?
-    bf16: bool
-    capture: str = "false"  # as train.capture
     augment: Augment | None = None
-
-    def precision(self, device: torch.device) -> AbstractContextManager[Any]:
-        return torch.autocast(device.type, torch.bfloat16) if self.bf16 else nullcontext()
-
-
-class RecordingFailed(Exception):
-    """A step under capture raised, perhaps halfway through. Only an eager run can show whose fault that is."""
 
 
 def _no_mark() -> None:
     pass
+
+
+def capture_mode(config: Config) -> str:
+    """As train.capture. The baseline is the plain loop, whatever that says."""
+    return "false" if config.placement.name == "baseline" else config.train.capture
+
+
+def precision(options: TrainConfig, device: torch.device) -> AbstractContextManager[Any]:
+    return torch.autocast(device.type, torch.bfloat16) if options.precision == "bf16" else nullcontext()
+
+
+def take_step(
+    model: nn.Module,
+    optimizers: Sequence[optim.Optimizer],
+    inputs: Sequence[Any],
+    losses_of: Callable[[Any], Tensor],
+    options: TrainConfig,
+    device: torch.device,
+    separate: bool = True,
+    mark: Callable[[], Any] = _no_mark,
+) -> Tensor:
+    """Returns the losses. `separate` members are clipped each by itself. `mark` is called after each phase."""
+    for optimizer in optimizers:
+        optimizer.zero_grad()
+    with precision(options, device):
+        output = model(*inputs)
+    losses = losses_of(output)
+    mark()
+    if losses.requires_grad:  # not if every member that was called has stopped
+        (losses.sum() if losses.dim() else losses).backward()
+    mark()
+    if options.clip is not None:
+        clip_grad_norm_(model, options.clip, per_member=separate)
+    for optimizer in optimizers:
+        optimizer.step()
+    mark()
+    return losses.detach()
 
 
 class StepRunner:
@@ -52,7 +82,8 @@ class StepRunner:
         self._step, self._model, self._optimizer, self._device = step, model, optimizer, device
         self._resident = resident(step.rows, device)
         self._draws = None if step.draws is None else step.draws.to(device)
-        self._captured = None if step.capture == "false" else capture(self._train, require=step.capture == "true")
+        self._required = step.options.capture == "true"
+        self._captured = None if step.options.capture == "false" else capture(self._train, require=self._required)
         self.recorded = False  # was the latest call, other than a sampled one, a replay?
         self.reason: str | None = None  # if not, why
 
@@ -69,7 +100,7 @@ class StepRunner:
         try:
             losses = captured(*arguments)
         except CaptureError as error:
-            if self._step.capture != "true":
+            if not self._required:
                 raise RecordingFailed(str(error)) from error
             raise CaptureError(
                 f"train.capture=true, but the step cannot be recorded: {captured.reason or error}. Change that, or "
@@ -78,7 +109,7 @@ class StepRunner:
         except OrchestratorError:
             raise
         except Exception as error:
-            if self._step.capture == "true":
+            if self._required:
                 raise
             raise RecordingFailed(f"{type(error).__name__}: {error}") from error
         self.recorded, self.reason = captured.recorded, captured.reason
@@ -106,7 +137,7 @@ class StepRunner:
 
     def _train(self, indices: Tensor, *given: Any, mark: Callable[[], Any] = _no_mark) -> Tensor:
         """The part that is recorded. All that differs between steps is in its arguments, and it reads no value."""
-        step, model, optimizer = self._step, self._model, self._optimizer
+        step = self._step
         rows = list(given if step.augment is None else given[:-1])
         if self._resident is not None:
             rows = [tensor.index_select(0, indices) for tensor in self._resident]
@@ -115,16 +146,6 @@ class StepRunner:
             inputs[0] = step.augment.apply(inputs[0], given[-1])
         weights = None if self._draws is None else self._draws.index_select(0, indices).t()
         mark()
-        optimizer.zero_grad()
-        with step.precision(self._device):
-            output = model(*inputs)
-        losses = step.objective.losses(output, target, weights)
-        mark()
-        if losses.requires_grad:  # not if every member that was called has stopped
-            (losses.sum() if losses.dim() else losses).backward()
-        mark()
-        if step.clip is not None:
-            clip_grad_norm_(model, step.clip, per_member=step.separate)
-        optimizer.step()
-        mark()
-        return losses.detach()
+        losses_of = partial(step.objective.losses, target=target, weights=weights)
+        optimizers = [self._optimizer]
+        return take_step(self._model, optimizers, inputs, losses_of, step.options, self._device, step.separate, mark)

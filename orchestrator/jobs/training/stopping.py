@@ -1,4 +1,4 @@
-"""Early stopping and divergence, for each part of a model that learns by itself."""
+"""Divergence, patience and the best weights, for each part of a model that learns by itself and for each trial."""
 
 import copy
 import math
@@ -25,6 +25,14 @@ class PartState:
     weights: dict[str, Any] | None = None  # its best so far, or its first: what it goes back to when it ends
 
 
+def has_diverged(loss: float, first_loss: float) -> bool:
+    return not loss <= _DIVERGED * max(1.0, abs(first_loss))  # a NaN has too
+
+
+def is_out_of_patience(epoch: int, best_epoch: int | None, patience: int | None) -> bool:
+    return patience is not None and best_epoch is not None and epoch - best_epoch >= patience
+
+
 def copy_of_weights(module: nn.Module) -> dict[str, Any]:
     """On the CPU. A lazy layer that has not been called yet has none."""
     return {
@@ -43,7 +51,7 @@ class Stopping:
     def having(self, status: Status) -> list[int]:
         return [n for n, state in enumerate(self._states) if state.status == status]
 
-    def hold_still(self) -> None:
+    def freeze_ended(self) -> None:
         """Call after `model.train()`. No gradient means no step: no momentum and no weight decay."""
         for part, state in zip(self._parts, self._states):
             if state.status != "training":
@@ -65,14 +73,13 @@ class Stopping:
         ended = []
         for n in self.having("training"):
             state, loss, held_out, score = self._states[n], training[n], validation[n], scores[n]
-            limit = _DIVERGED * max(1.0, abs(state.first or 0))
-            if (loss is not None and not loss <= limit) or (held_out is not None and math.isnan(held_out)):
+            if has_diverged(loss or 0.0, state.first or 0.0) or math.isnan(held_out or 0.0):
                 state.status = "diverged"
             elif self._patience is None or score is None:
                 continue
             elif score < state.best:
                 state.best, state.best_epoch, state.weights = score, epoch, copy_of_weights(self._parts[n])
-            elif state.best_epoch is not None and epoch - state.best_epoch >= self._patience:
+            elif is_out_of_patience(epoch, state.best_epoch, self._patience):
                 state.status = "stopped"
             if state.status != "training":
                 state.epoch = epoch

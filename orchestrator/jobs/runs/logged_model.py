@@ -1,0 +1,149 @@
+"""A finished run as an MLflow model, which works without the run folder and without this package installed."""
+
+import inspect
+import shutil
+import sys
+import sysconfig
+import zipfile
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from orchestrator.data.rows import DatasetInfo
+from orchestrator.jobs import answers, build
+from orchestrator.jobs.config import Config
+from orchestrator.jobs.objective import Prediction
+from orchestrator.tracking import mlflow_model
+from orchestrator.tracking.mlflow_model import Interface
+
+_PACKAGE = Path(__file__).resolve().parents[2]
+_LOADER = "orchestrator_model_loader"
+_RUN_FILES = ("run.json", "result.json", "model.safetensors")
+# What loading and predicting import. This package travels as code, so that no package index is asked for its name.
+_REQUIREMENTS = (
+    "torch",
+    "numpy",
+    "pandas",
+    "pyarrow",
+    "pillow",
+    "safetensors",
+    "hydra-core",
+    "filelock",
+    "psutil",
+    "rich",
+    "cloudpickle",
+)
+
+
+def export(run: Path, config: Config, facts: DatasetInfo, stored: dict[str, Any], scratch: Path) -> Path:
+    """Write the model into the empty folder `scratch`, and return its path. `stored` is the content of run.json."""
+    data, code = scratch / "run", scratch / "code"
+    data.mkdir()
+    for name in _RUN_FILES:
+        shutil.copyfile(run / name, data / name)
+    code.mkdir()
+    shutil.copyfile(_PACKAGE / "jobs" / "serving" / "model_loader.py", code / f"{_LOADER}.py")
+    with zipfile.ZipFile(code / "orchestrator.zip", "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
+        for file in _PACKAGE.rglob("*"):
+            if "__pycache__" not in file.parts:
+                archive.write(file, file.relative_to(_PACKAGE.parent))
+    own = _users_modules(config)
+    for module, root in own:
+        source = Path(str(module.__file__))
+        (code / source.relative_to(root)).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, code / source.relative_to(root))
+    takes, gives = _interfaces(config, facts, stored)
+    requirements = _requirements(config, [module for module, _ in own])
+    mlflow_model.save(scratch / "model", _LOADER, data, sorted(code.iterdir()), takes, gives, requirements)
+    return scratch / "model"
+
+
+def _interfaces(config: Config, facts: DatasetInfo, stored: dict[str, Any]) -> tuple[Interface, Interface]:
+    columns = Interface(_output_columns(config, facts, stored))
+    if facts.table is not None:
+        # With types, MLflow would refuse whole numbers in a column of doubles, and a gap in one of integers.
+        names = [feature["name"] for feature in facts.table["features"]] + [facts.table["route_by"]]
+        return Interface(dict.fromkeys(filter(None, names), "any")), columns
+    preprocess = config.predict.preprocess
+    from_files = config.data.name == "images" and "data" not in config.targets
+    if from_files or (preprocess and len(facts.shape) == 3):
+        return Interface({"image": "binary"}), columns
+    values = Interface(arrays=[("float32", [facts.outputs])])
+    if preprocess not in (None, "none"):  # which may take rows of any shape
+        return Interface(), values
+    usual: list[dict[str, Any]] = [{"dtype": "float32", "shape": facts.shape}]
+    usual += [{"dtype": "int64", "shape": []}] if facts.labels else []
+    arrays = [
+        (entry["dtype"].replace("bfloat16", "float32"), entry["shape"]) for entry in stored.get("inputs") or usual
+    ]
+    return Interface(arrays=arrays), values
+
+
+def _output_columns(config: Config, facts: DatasetInfo, stored: dict[str, Any]) -> dict[str, str]:
+    """The names that `answers.columns` gives. An ensemble of the user's own may add spreads to them."""
+    blank = torch.zeros(1, facts.outputs, dtype=torch.float64)
+    built_in_ensemble = "search" in stored or (config.model.name == "ensemble" and "model" not in config.targets)
+    if facts.task == "classification":
+        example = Prediction(blank)
+    elif built_in_ensemble or build.loss_name(config, facts) == "gaussian_nll":
+        example = Prediction(None, blank, blank, blank)
+    else:
+        example = Prediction(mean=blank)
+    kinds = {"object": "string", "float32": "float", "float64": "double"}
+    return {name: kinds[column.dtype.name] for name, column in answers.columns([example], facts).items()}
+
+
+def _named_modules(config: Config) -> Iterator[str]:
+    """The top-level modules of the `_target_`s that predicting builds."""
+    waiting: list[Any] = [config.targets.get("model")]
+    if config.predict.preprocess not in (None, "none"):
+        waiting.append({"_target_": config.predict.preprocess})
+    while waiting:
+        entry = waiting.pop()
+        if isinstance(entry, dict) and "_target_" in entry:
+            yield str(entry["_target_"]).replace(":", ".").partition(".")[0]
+        waiting += entry.values() if isinstance(entry, dict) else entry if isinstance(entry, list) else ()
+
+
+def _root(module: ModuleType) -> Path | None:
+    """The folder on sys.path that a module was found in, unless it is installed or is part of Python or of us."""
+    file = vars(module).get("__file__")
+    name = vars(module).get("__name__", "")
+    installed = [sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")]
+    if not isinstance(file, str) or name.partition(".")[0] in ("__main__", "__mp_main__", _PACKAGE.name):
+        return None
+    path = Path(file)
+    if {"site-packages", "dist-packages"} & set(path.parts) or any(map(path.is_relative_to, installed)):
+        return None
+    depth = name.count(".") + (path.stem == "__init__")
+    return path.parents[depth] if depth < len(path.parents) else None
+
+
+def _users_modules(config: Config) -> list[tuple[ModuleType, Path]]:
+    """The user's modules that predicting names, and all that were imported from the same folders."""
+    if not (named := set(_named_modules(config))):
+        return []
+    loaded = [(module, _root(module)) for module in list(sys.modules.values()) if isinstance(module, ModuleType)]
+    roots = {root for module, root in loaded if root and module.__name__.partition(".")[0] in named}
+    return [(module, root) for module, root in loaded if root is not None and root in roots]
+
+
+def _requirements(config: Config, own: list[ModuleType]) -> list[str]:
+    imported = set(_named_modules(config))
+    for module in own:
+        for value in vars(module).values():
+            if inspect.ismodule(value) or inspect.isclass(value) or inspect.isfunction(value):
+                imported.add(str(getattr(inspect.getmodule(value), "__name__", "")).partition(".")[0])
+    imported -= {_PACKAGE.name, *sys.stdlib_module_names, *(module.__name__ for module in own)}
+    providers = metadata.packages_distributions() if imported - {"torch", "numpy", ""} else {}
+    names = {*_REQUIREMENTS, *(name.lower() for module in imported for name in providers.get(module, ()))}
+    pinned = []
+    for name in sorted(names):
+        with suppress(metadata.PackageNotFoundError):
+            pinned.append(f"{name}=={metadata.version(name).partition('+')[0]}")
+    return pinned

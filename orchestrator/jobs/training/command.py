@@ -1,0 +1,214 @@
+"""The `train` and `plan` commands: prepare a job, place it, and see it through faults."""
+
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from orchestrator.cluster.plan import Plan
+from orchestrator.data.rows import Data, DatasetInfo, input_summary
+from orchestrator.errors import InputError
+from orchestrator.files import write_json
+from orchestrator.jobs import build
+from orchestrator.jobs.config import Config, from_stored
+from orchestrator.jobs.runs import folder, repeats, tensor_files
+from orchestrator.jobs.runs.checkpoints import Checkpoints
+from orchestrator.jobs.runs.lifecycle import command_run, logged
+from orchestrator.jobs.runs.log import RunLog, stored_config
+from orchestrator.jobs.runs.signals import Signals
+from orchestrator.jobs.runs.supervision import supervise
+from orchestrator.jobs.training import ranking
+from orchestrator.jobs.training.batches import steps_per_epoch
+from orchestrator.jobs.training.job import Job
+from orchestrator.jobs.training.strategies import own_losses
+from orchestrator.optim.optimizer import Optimizer
+from orchestrator.placement import launch, probe, survey
+from orchestrator.placement.explain import explain
+from orchestrator.placement.options import IN_PROCESS
+from orchestrator.placement.settings import applied
+from orchestrator.tracking import hardware
+from orchestrator.tracking.console import say
+
+_LABEL_SAMPLE = 1024  # rows, for the expected load of routed members
+
+
+def train(config: Config) -> dict[str, Any]:
+    """Returns what it writes to result.json."""
+    config = build.settled(config)
+    with command_run(config, "train") as (path, signals):
+        if config.resume:
+            then = from_stored(folder.read_record(path)["config"])
+            folder.require_same(path, folder.job_of(then), folder.job_of(config))
+        if config.data.repeats == config.data.folds == 1:
+            result = _train_once(config, path, 0, signals)
+        else:
+            result = _train_repeats(config, path, signals)
+        ranking.say_ranking(result)
+    return result
+
+
+def _train_repeats(config: Config, path: Path, signals: Signals) -> dict[str, Any]:
+    """A run in a folder of its own for each repeat, or each fold."""
+    if not config.resume:
+        _prepare(config, 0)  # bad input must not leave a folder behind
+    kind, folders = repeats.kind_of(config), repeats.folders(config, path)
+    with folder.claimed(path, bool(config.resume)):
+        write_json(path / "run.json", {"format": folder.FORMAT, "config": stored_config(config)})
+        config = replace(config, tracking=replace(config.tracking, comparison=config.tracking.comparison or path.name))
+        results = []
+        for n, own in enumerate(folders):
+            say(f"{kind.title()} {n + 1} of {len(folders)}")
+            resume = str(own) if (own / "run.json").exists() else None
+            results.append(_train_once(replace(config, resume=resume), own, n, signals))
+        summary = repeats.summary(kind, results)
+        if "members" in summary:
+            summary["best_member"] = ranking.best_member(summary)
+        write_json(path / "result.json", summary)
+    say(repeats.describe(kind, summary))
+    return summary
+
+
+def _example(data: Data, rows: int) -> Sequence[Any]:
+    order = np.random.default_rng(0).choice(len(data.train), min(rows, len(data.train)), replace=False)
+    return data.train.take(torch.from_numpy(order))[:-1]
+
+
+def _prepare(config: Config, repeat: int, facts: DatasetInfo | None = None) -> tuple[Data, nn.Module]:
+    data = build.data(config, repeat, facts)
+    if config.train.patience is not None and data.validation is None:
+        raise InputError("train.patience needs validation rows to judge by. Add data.validation_fraction=0.1.")
+    model = build.model(config, data.facts, repeat)
+    tensor_files.require_storable(model.state_dict())
+    for name in ("bootstrap", "independent"):
+        if getattr(config.train, name) and not own_losses(model):
+            raise InputError(
+                f"train.{name} needs members with their own losses and no shared layer: model=ensemble, or a bare "
+                "orc.Ensemble."
+            )
+    if config.train.bootstrap and "loss" in config.targets:
+        raise InputError("train.bootstrap weights each row's loss, which it cannot do with a loss of your own.")
+    made = build.optimizer_factory(config)(model, False)  # its mistakes show now, and not after Ray has started
+    if config.train.independent and not isinstance(made, Optimizer):
+        raise InputError("train.independent needs one of torch's own optimisers, which step each member by itself.")
+    return data, model
+
+
+def _resolve(config: Config, data: Data, model: nn.Module, stack: ExitStack) -> tuple[probe.Choice, Any]:
+    """The placement to use and, for workers, what there is to place. Ray may then be running, in `stack`."""
+    steps = config.train.epochs * steps_per_epoch(len(data.train), config.train.batch_size)
+    choice = probe.choose(
+        model,
+        config.placement,
+        _example(data, config.train.batch_size),
+        steps,
+        stack,
+        hardware.usable_device(say),
+        say,
+        config.train.capture != "false",
+    )
+    if choice.options.name in IN_PROCESS:
+        return choice, None
+    held = survey.workload(model, _example(data, _LABEL_SAMPLE if data.facts.labels else config.train.batch_size))
+    launch.check(choice.options, held)
+    return choice, held
+
+
+def plan(config: Config) -> Plan:
+    config = build.settled(config)
+    data, model = _prepare(config, 0)
+    for note in data.notes:
+        say(note)
+    with ExitStack() as stack:
+        choice, held = _resolve(config, data, model, stack)
+        made = choice.noted_in(launch.preview(choice.options, held))
+    say(str(made))
+    with applied(model, choice.options):
+        say(str(explain(model, *_example(data, config.train.batch_size))))
+    return made
+
+
+def _identity(data: Data, model: nn.Module) -> dict[str, Any]:
+    """What must be the same on resuming, beside the options."""
+    identity = build.digests(data)
+    for name, value in model.state_dict().items():
+        if isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
+            identity[f"weight {name}"] = f"{list(value.shape)} {value.dtype}"
+    return identity
+
+
+def _stored(config: Config, path: Path, repeat: int, data: Data, model: nn.Module) -> dict[str, Any]:
+    """The content of run.json. A run that is resumed must be the same job, and not yet past its last epoch."""
+    identity = _identity(data, model)
+    new = {"identity": identity, "facts": asdict(data.facts), "repeat": repeat}
+    stored: dict[str, Any] = folder.read_record(path) if config.resume else new
+    folder.require_same(path, stored["identity"], identity)
+    begun = -(-Checkpoints(path, 0).last_step() // steps_per_epoch(len(data.train), config.train.batch_size))
+    if begun > config.train.epochs:
+        raise InputError(f"{path} has already reached epoch {begun}. Set train.epochs to at least that.")
+    return stored | {"inputs": input_summary(data.train)}
+
+
+def _train_once(config: Config, path: Path, repeat: int, signals: Signals) -> dict[str, Any]:
+    signals.deferring = False
+    facts = DatasetInfo(**folder.read_record(path)["facts"]) if config.resume else None
+    data, model = _prepare(config, repeat, facts)
+    for note in data.notes:
+        say(note)
+    objective, began = build.objective(config, data.facts), time.monotonic()
+    if objective.metric is not None:
+        say(f"Metric {objective.metric.name}: {'higher' if objective.metric.mode == 'max' else 'lower'} is better.")
+    stored = _stored(config, path, repeat, data, model)
+    with ExitStack() as stack:
+        choice, held = _resolve(config, data, model, stack)
+        # With workers, the plan is known only once they have started.
+        plan = launch.preview(choice.options) if held is None else Plan("", "")
+        placed, make_optimizer = replace(config, placement=choice.options), build.optimizer_factory(config)
+        job = Job(placed, data, model, objective, make_optimizer, plan, path, config.seed + repeat)
+        with logged(path, config, stored, signals) as log:
+            result, ready_at = _run(job, choice, held, log, signals, stack)
+            times = {"startup_seconds": ready_at - began, "predicted_step_seconds": choice.step_seconds}
+            result = log.finish(result | times, data.facts)
+        scores = "".join(f", test {name} {value:.4f}" for name, value in result["test"].items())
+        speed = f"{result['samples_per_second']:,.0f} rows/s{' recorded' * result['recorded']}"
+        say(f"Done: {result['steps']} steps, {speed}{scores}. Results: {path / 'result.json'}")
+        if held is not None and config.tracking.keep_ray:
+            say(f"Ray stays up for {config.tracking.keep_ray:g} s. Ctrl-C ends it.")
+            signals.wait(config.tracking.keep_ray)
+    return result
+
+
+def _run(
+    job: Job, choice: probe.Choice, held: Any, log: RunLog, signals: Signals, stack: ExitStack
+) -> tuple[dict[str, Any], float]:
+    """The job's result, from this process or from actors, and the time at which it could begin."""
+
+    def begin(plan: Plan) -> None:
+        job.plan = choice.noted_in(plan)
+        log.begin(job.plan)
+
+    if held is None:
+        begin(job.plan)
+        signals.deferring, ready_at = True, time.monotonic()
+        result = job(hardware.usable_device(say), log, signals, ())
+    else:
+        outcome = supervise(
+            job,
+            job.config,
+            held,
+            folder=job.folder,
+            on_plan=begin,
+            emit=log,
+            signals=signals,
+            stack=stack,
+        )
+        result, ready_at = outcome.result | {"restarts": outcome.restarts}, outcome.ready_at
+    if result.get("interrupted"):
+        say(f"Wrote the checkpoint of step {result['steps']}.")
+        raise KeyboardInterrupt
+    return result, ready_at

@@ -1,0 +1,127 @@
+"""Transports and workers on GPUs. The transports need only torch and cloudpickle."""
+
+import importlib.util
+import multiprocessing
+from contextlib import suppress
+
+import pytest
+import torch
+from helpers import Headed, looped, mlp, rand, score, train_both
+
+import orchestrator as orc
+
+pytestmark = pytest.mark.slow
+needs_ray = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="Ray is missing")
+two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="this needs two GPUs")
+
+
+def far_end(address, name, gpu, left_out):
+    from transports import echo, link_on
+
+    from orchestrator.transport import control, cuda_ipc
+
+    torch.cuda.set_device(gpu)
+    link = link_on(control.connect(address, 60), [name], False, torch.device("cuda", gpu), 60)
+    if left_out:
+        setattr(cuda_ipc._DeviceBuffer, left_out, lambda *_: None)
+    with suppress(control.Closed):
+        echo(link)
+    link.close()
+
+
+def between_two_processes(name, gpu, monkeypatch, left_out=None):
+    pytest.importorskip("cloudpickle")
+    from transports import contract, link_on
+
+    from orchestrator.transport import control, cuda_ipc
+
+    listener, device = control.UnixListener(), torch.device("cuda", 0)
+    other = multiprocessing.get_context("spawn").Process(
+        target=far_end, args=(listener.address, name, gpu, left_out), daemon=True
+    )
+    other.start()
+    link = link_on(listener.accept(120), [name], True, device, 60)
+    if left_out:
+        monkeypatch.setattr(cuda_ipc._DeviceBuffer, left_out, lambda *_: None)
+    try:
+        contract(link, device)
+        other.join(60)
+    finally:
+        link.close()
+        other.kill()
+    assert other.exitcode == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "gpu"), [("cuda_ipc", 0), ("shared_memory", 0), ("gloo", 0), pytest.param("nccl", 1, marks=two_gpus)]
+)
+def test_the_contract_between_two_processes(name, gpu, monkeypatch):
+    between_two_processes(name, gpu, monkeypatch)
+
+
+@pytest.mark.null_device
+@pytest.mark.parametrize("left_out", ["acquire", "publish", "collect", "release"])
+def test_the_contract_fails_without_any_one_of_the_ipc_events(left_out, monkeypatch):
+    with pytest.raises(AssertionError, match=r"are not (equal|close)"):
+        between_two_processes("cuda_ipc", 0, monkeypatch, left_out)
+
+
+@two_gpus
+def test_an_interrupted_request_does_not_leave_nccl_stuck():
+    pytest.importorskip("cloudpickle")
+    from transports import interrupted_request
+
+    interrupted_request("nccl", [torch.device("cuda", n) for n in range(2)])
+
+
+def on_gpu():
+    model = Headed(orc.Ensemble([mlp() for _ in range(6)])).cuda()
+    return model, looped(model), lambda: (rand(5, 4).cuda(),)
+
+
+@needs_ray
+@pytest.mark.parametrize(
+    ("placement", "transports"),
+    [
+        ("fractional", {"cuda_ipc", "nccl"}),
+        ("cpu_workers", {"shared_memory"}),
+        pytest.param("per_gpu", {"cuda_ipc", "nccl"}, marks=two_gpus),
+    ],
+)
+def test_a_model_on_the_gpu_trains_on_workers(ray_session, placement, transports):
+    model, twin, batch = on_gpu()
+    with orc.place(model, placement, workers=2) as plan:
+        assert set(plan.transports) <= transports, plan
+        train_both(model, twin, batch)
+    assert all(parameter.is_cuda for parameter in model.parameters())
+
+
+@needs_ray
+def test_workers_replay_cuda_graphs(ray_session):
+    model, twin, batch = on_gpu()
+
+    def step_of(net):
+        optimizer = orc.optimizer(net, torch.optim.Adam, lr=0.01, eps=1e-3)
+
+        def step(x):
+            optimizer.zero_grad()
+            (loss := score(net(x))).backward()
+            optimizer.step()
+            return loss.detach()
+
+        return step
+
+    with orc.place(model, "fractional", workers=2):
+        ours, loops = orc.capture(step_of(model), require=True), step_of(twin)
+        for _ in range(30):
+            torch.testing.assert_close(ours(*(args := batch())), loops(*args))
+        assert model.members.site.client.replay_reasons() == [None, None] and not model.members.site.client.fallbacks()
+
+
+@needs_ray
+def test_the_probe_gives_its_memory_back():
+    model = orc.Ensemble([mlp(4, 1024, 1024, 3) for _ in range(8)]).cuda()
+    with orc.place(model, example=rand(5, 4).cuda(), steps=1):  # cuBLAS keeps a workspace from its first use on
+        before = torch.cuda.memory_reserved()
+    with orc.place(model, example=rand(5, 4).cuda(), steps=1):
+        assert torch.cuda.memory_reserved() <= before < torch.cuda.max_memory_reserved()
