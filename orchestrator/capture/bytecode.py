@@ -1,13 +1,18 @@
 """What each line of a function mentions. With the lines that ran, that is all which it can have reached by name."""
 
 import dis
+import itertools
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import lru_cache
-from types import CodeType
+from types import CodeType, FrameType
+from typing import Any
 
 _GLOBALS = ("_GLOBAL", "_NAME", "_GLOBALS")
 _ATTRIBUTES = ("_ATTR", "LOAD_METHOD")
+# With one of these, code can read an attribute whose name it does not spell. Its line then mentions ANY_NAME.
+_REFLECTION = ("getattr", "hasattr", "vars", "dir", "attrgetter", "methodcaller", "__dict__", "format")
+ANY_NAME = "*"
 
 
 @dataclass
@@ -17,6 +22,11 @@ class Line:
     attributes: set[str] = field(default_factory=set)
     stored: set[str] = field(default_factory=set)  # the attributes that it assigns to
     imports: list[tuple[str, int]] = field(default_factory=list)  # a module, and the dots before it
+
+    @property
+    def may_read_state(self) -> bool:
+        """False for a line such as `return loss.detach()`."""
+        return bool(self.globals or self.variables or self.attributes - {"detach", "step"})
 
 
 @lru_cache(4096)
@@ -29,15 +39,37 @@ def lines_of(code: CodeType) -> dict[int | None, Line]:
             line.imports.append((one.argval, instructions[n - 2].argval))
         elif operation.endswith(_GLOBALS):
             line.globals.add(one.argval)
+            line.stored |= {ANY_NAME} if one.argval == "setattr" else set()
+            if one.argval in _REFLECTION:
+                line.attributes.add(_literal_name(instructions[n : n + 12]) or ANY_NAME)
         elif operation.endswith(_ATTRIBUTES):
-            line.attributes.add(one.argval)
+            line.attributes |= {one.argval, ANY_NAME} if one.argval in _REFLECTION else {one.argval}
             line.stored |= {one.argval} if operation == "STORE_ATTR" else set()
         elif operation == "MATCH_CLASS":  # its attribute names are data
-            line.attributes.add("__match_args__")
+            line.attributes.add(ANY_NAME)
         elif "DEREF" in operation or "CLOSURE" in operation or "FAST" in operation:
             names = one.argval if isinstance(one.argval, tuple) else (one.argval,)
             line.variables |= set(names).intersection(code.co_freevars)
     return dict(lines)
+
+
+def _literal_name(instructions: list[dis.Instruction]) -> str | None:
+    """The name in `getattr(a.b, "name")`, also with a constant default, if that is how these instructions begin."""
+    function, owner, *rest = [*instructions, instructions[-1]]
+    rest = list(itertools.dropwhile(lambda one: one.opname == "LOAD_ATTR", rest))
+    constants = list(itertools.takewhile(lambda one: one.opname in ("LOAD_CONST", "LOAD_SMALL_INT"), rest))
+    called = any("CALL" in one.opname for one in rest[len(constants) :][:1])
+    simple = function.argval in ("getattr", "hasattr") and owner.opname.startswith("LOAD_")
+    return str(constants[0].argval) if simple and called and constants else None
+
+
+def catches(frame: FrameType) -> bool:
+    """Might it be inside a `try` with an `except`? A `with` or a `finally` alone catches nothing."""
+    code: Any = dis.Bytecode(frame.f_code)
+    if not any(entry.start <= frame.f_lasti < entry.end for entry in code.exception_entries):
+        return False
+    pairs = itertools.pairwise(instruction.opname for instruction in code)
+    return any(pair[0] == "CHECK_EXC_MATCH" or pair == ("PUSH_EXC_INFO", "POP_TOP") for pair in pairs)
 
 
 def stored_by(code: CodeType) -> set[str]:

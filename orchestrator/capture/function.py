@@ -22,11 +22,12 @@ from orchestrator import recording
 from orchestrator.analysis.watch import MISSING, same_value
 from orchestrator.capture import arguments
 from orchestrator.capture.arguments import VALUES
-from orchestrator.capture.recorded_call import FailedGuard, Inputs, Memory, Recording, Replayer, record
+from orchestrator.capture.recorded_call import FailedGuard, Inputs, Memory, Recording, Replayer, each_once, record
 from orchestrator.capture.trace import difference
 from orchestrator.compat import settings
 from orchestrator.compat.autograd import under_transform
 from orchestrator.compat.dispatch import mode_count
+from orchestrator.compat.modules import caching_parametrizations
 from orchestrator.errors import CaptureError, InputError
 
 _MOST_SIGNATURES = 16
@@ -37,6 +38,7 @@ _REPLAYS_PER_ATTEMPT = 8
 _FIRST_REST = 256  # eager calls before recording is tried again; four times as many each time
 _CHECK_PERIOD = 100  # replays between chances to run the function itself, and compare
 _CHECK_SHARE = 0.02  # of the time, at most
+_SURPRISE = "the step of an optimiser or a scheduler has changed {} in the middle of a replay"
 _WARMING_UP = "it is warming up"
 _RESEEDS = "it draws the same numbers from a generator of your own again; seed that outside the step"
 _RECORDING = threading.Lock()
@@ -156,7 +158,9 @@ class Captured:
             self._note(reason, final=True)
             return self.eager(*args, **kwargs)
         modes = settings.modes()
-        signature = self._signature((tuple(map(_kind, leaves)), spec, modes, settings.mark()), leaves)
+        signature = self._signature(
+            (tuple(map(_kind, leaves)), spec, _repeats(tensors), modes, settings.mark()), leaves
+        )
 
         def run(own: Sequence[Tensor]) -> Any:
             with recording.as_captured():
@@ -174,7 +178,10 @@ class Captured:
                         if free:
                             del admitted  # it holds gradients, which autograd would then copy
                             return self._check_again(replayer, signature, run, tensors)
-                return replayer(admitted, modes.autocast)
+                result = replayer(admitted, modes.autocast)
+                if replayer.surprise is not None:
+                    self._distrust(_SURPRISE.format(replayer.surprise), "The rest of this call used the old value.")
+                return result
             failed_guard = failed_guard or admitted
         return self._without_replay(signature, run, tensors, failed_guard)
 
@@ -219,7 +226,7 @@ class Captured:
                 if free:
                     return self._attempt(signature, signature.state, run, tensors, failed_guard)
             self._note("another thread is recording", final=False)
-        return run([tensor.detach() for tensor in tensors])
+        return run(each_once(Tensor.detach, tensors))
 
     def _note_changing_argument(self, signature: _Signature) -> None:
         keys: list[Any] = list(self._signatures)[-2:]
@@ -303,16 +310,15 @@ class Captured:
         result, new = self._record(signature, run, tensors)
         unchecked, replayer.replays, replayer.checked_at = replayer.replays, 0, time.perf_counter()
         if how := new.refusal or difference(replayer.recording.trace, new.trace):
-            self._distrusted = f"it no longer does what was recorded: it {how}"
-            self._signatures.clear()
-            self._note(self._distrusted, final=True)
-            warnings.warn(
-                f"orc.capture: {self._distrusted}. It depends on state that cannot be followed, so up to "
-                f"{unchecked} earlier replays may have been wrong. From now on it runs eagerly.",
-                RuntimeWarning,
-                stacklevel=3,
-            )
+            damage = f"It depends on state that no guard sees, so up to {unchecked} replays may have been wrong."
+            self._distrust(f"it no longer does what was recorded: it {how}", damage)
         return result
+
+    def _distrust(self, reason: str, damage: str) -> None:
+        self._distrusted = reason
+        self._signatures.clear()
+        self._note(reason, final=True)
+        warnings.warn(f"orc.capture: {reason}. {damage} From now on it runs eagerly.", RuntimeWarning, stacklevel=3)
 
 
 @contextmanager
@@ -356,7 +362,15 @@ def _against_recording(tensors: Sequence[Tensor]) -> str | None:
             return f"a tensor among its arguments has the attribute `{next(iter(tensor.__dict__))}`; pass it detached"
     if mode_count() or under_transform() or torch.jit.is_tracing() or settings.runs_python_around_operators():
         return "it is called under a tracer, a mode, a function transform or hooks for saved tensors"
+    if torch.is_anomaly_enabled() or caching_parametrizations():
+        return "it is called under anomaly detection or parametrize.cached()"
     return None
+
+
+def _repeats(tensors: Sequence[Tensor]) -> Hashable:
+    """Which of them are the same object, if any are."""
+    ids = list(map(id, tensors))
+    return len(set(ids)) < len(ids) and tuple(map(ids.index, ids))
 
 
 def _kind(leaf: Any) -> Hashable:

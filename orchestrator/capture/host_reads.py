@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -9,14 +10,22 @@ import torch
 from torch import Tensor
 
 from orchestrator import recording, trees
-from orchestrator.capture import trust
+from orchestrator.capture import bytecode, trust
 from orchestrator.capture.patches import Patches
-from orchestrator.compat.dispatch import Schema, caller, kept_whole_on_cpu
+from orchestrator.compat.dispatch import Schema, caller, extra_kernels, schema_of
+from orchestrator.compat.lookup import private
 
 _UNTAGGED = ("_pack_padded_sequence", "_nested_tensor_from_mask", "_nested_tensor_from_mask_left_aligned")
 _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index")
 _RESIZING = ("resize_", "resize_as_", "set_")
 _MASKS = "indexes with a boolean mask, whose size depends on its values; multiply by the mask, or use torch.where"
+CATCHES = "catches an error of {}, which depends on values; use a form that does not raise, such as cholesky_ex"
+_MAY_FAIL = ("_linalg_check_errors", "_linalg_eigh", "_linalg_svd", "linalg_eig", "cholesky", "multinomial")
+_ATEN = torch.ops.aten
+# These are made of other operators, which they choose by reading one of their tensors directly.
+READS_UNSEEN = {_ATEN.tensor_split.tensor_indices_or_sections, _ATEN.ctc_loss.Tensor}
+READS_UNSEEN |= {getattr(_ATEN, name).data for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
+READS_UNSEEN |= {private("torch:ops.aten._pad_packed_sequence.default")}
 READS = "reads a tensor's value on the host"
 # By the module that reads.
 _REMEDIES = {
@@ -30,6 +39,20 @@ def _remedy() -> str:
     modules = map(trust.module_of, trust.frames_of_step(caller(1)))
     found = (remedy for module in modules for name, remedy in _REMEDIES.items() if module.startswith(name))
     return next(found, "return the tensor and read it outside, or choose with torch.where")
+
+
+def reads_argument(operator: Any) -> str:
+    return f"{READS} (the sizes that {schema_of(operator).name} is given); pad to fixed sizes, or pass Python numbers"
+
+
+def _refusing_operator(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    recording.refuse(reads_argument(operator))
+    return operator.decompose(*args, **kwargs)
+
+
+def _would_be_caught() -> bool:
+    frames = trust.frames_of_step(caller(1))
+    return any(trust.author_of(frame) is trust.Author.FOREIGN and bytecode.catches(frame) for frame in frames)
 
 
 def is_kept_whole(schema: Schema, args: Any) -> bool:
@@ -48,6 +71,8 @@ def why_not_replayable(operator: Any, schema: Schema, args: Any, kwargs: dict[st
         return f"gives a tensor another size or storage ({name})"
     if torch.Tag.data_dependent_output in operator.tags:
         return f"{READS}, as .item(), float() or an `if` on a tensor does; {_remedy()}"
+    if name in _MAY_FAIL and _would_be_caught():
+        return CATCHES.format(name)
     if name == "one_hot":
         return None if len(args) > 1 and args[1] != -1 else "calls one_hot without num_classes; give that"
     if name in _INDEXING:
@@ -92,4 +117,8 @@ def intercepted(patches: Patches) -> AbstractContextManager[None]:
         patches.replace(Tensor, name, _refusing(getattr(Tensor, name), name, reads))
     for name in ("tensor", "as_tensor"):
         patches.replace(torch, name, _refusing(getattr(torch, name), f"torch.{name} of tensors", _from_tensors))
-    return kept_whole_on_cpu(torch.ops.aten.one_hot.default)
+    # With a kernel of its own, an operator reaches the recorder whole.
+    kernels = [(_ATEN.one_hot.default, "CPU", _ATEN.one_hot.default.decompose)]
+    for key in ("AutogradCPU", "AutogradCUDA"):
+        kernels += [(operator, key, partial(_refusing_operator, operator)) for operator in READS_UNSEEN]
+    return extra_kernels(kernels)

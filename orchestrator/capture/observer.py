@@ -6,11 +6,12 @@ variables and imports that the line names. And the classes of the objects that t
 """
 
 import importlib.util
+import inspect
 import sys
 import types
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache, lru_cache, wraps
 from threading import get_ident
 from types import CodeType, FrameType
 from typing import Any, Self
@@ -31,6 +32,7 @@ from orchestrator.optim.optimizer import Optimizer
 _WHOLE_OBJECT = ("__dict__", "__getstate__", "__reduce__", "__reduce_ex__")
 _AROUND_REPORTS = {"__getattribute__", "__setattr__", "__delattr__"}
 _SETS_OPTIONS = "sets an optimiser's options itself; set them outside the step, or use a scheduler of torch's"
+_ASSIGNS_DATA = "computes after an optimiser's step that assigns to `.data`; let that use copy_"
 _OUR_STEP = Optimizer.step.__code__
 
 
@@ -41,7 +43,9 @@ class Observer:
         self._thread = get_ident()
         self._lines: set[tuple[int, int, int]] = set()  # that have run: by code, globals and number
         self._nested: set[int] = set()  # the code of functions that the step can have defined
+        self._made: dict[int, nn.Module] = {}  # by the step
         self._host_code: set[CodeType] = set()
+        self._has_stepped = False  # has there been a host call of an optimiser's or a scheduler's step?
         self._host_stores: set[str] = set()  # the attributes that host calls so far may assign to
 
     def __enter__(self) -> Self:
@@ -51,6 +55,7 @@ class Observer:
         """It is in a cycle with what it has made, and must not keep the step's tensors until the collector runs."""
         self.patches.forget()
         vars(self.state).clear()
+        self._made.clear()
 
     @contextmanager
     def watching(self, roots: dict[str, Any]) -> Iterator[None]:
@@ -100,12 +105,14 @@ class Observer:
         code, state = frame.f_code, self.state
         if phase is Phase.HOST:
             foreign = trust.author_of(frame) is Author.FOREIGN or "scheduler" in trust.module_of(frame)
+            self._recorder.foreign_host_calls += trust.author_of(frame) is Author.FOREIGN
             if foreign and code.co_name != "__init__" and code not in self._host_code:
                 self._host_code.add(code)
                 self._host_stores |= bytecode.stored_by(code)
             return None
         if code is _OUR_STEP:
-            self._require_same_options()
+            if state.changed_options(frame.f_locals["self"]):  # a replay has those that it has between calls
+                self._refuse(_SETS_OPTIONS)
             return None
         if set(code.co_freevars) - {"__class__"} and not state.knows(code) and id(code) not in self._nested:
             self._refuse(f"calls {code.co_qualname}, whose closure cannot be found; call it from the step by name")
@@ -113,15 +120,12 @@ class Observer:
         state.runs(code)
         return self._on_line
 
-    def _require_same_options(self) -> None:
-        """A replay steps an optimiser with the options that it has between calls."""
-        if watch.first_change(self.state.options) is not None:
-            self._refuse(_SETS_OPTIONS)
-
     def _on_line(self, frame: FrameType, event: str, _: Any) -> Any:
         key = id(frame.f_code), id(frame.f_globals), frame.f_lineno
         if event == "line" and self._recorder.phase is Phase.RECORDED:
             line = bytecode.lines_of(frame.f_code).get(frame.f_lineno)
+            if line is not None and self._recorder.foreign_host_calls and line.may_read_state:
+                self._recorder.depends_on_host = True
             if line is not None and (key not in self._lines or not _AROUND_REPORTS.isdisjoint(line.attributes)):
                 self._lines.add(key)
                 self._report(self._about_to_run, frame, line)
@@ -168,12 +172,12 @@ class Observer:
         def __getattribute__(owner: Any, name: str) -> Any:
             if self._recorder.phase is Phase.UNSEEN or get_ident() != self._thread:
                 return original(owner, name)
-            watched = self.state.objects.get(id(owner))
-            if watched is None or name not in watched.reads or self._host_stores or self._recorder.phase is Phase.HOST:
+            watched, recorded = self.state.objects.get(id(owner)), self._recorder.phase is Phase.RECORDED
+            if recorded and (watched is None or name not in watched.reads or self._has_stepped):
                 self._report(self._reading, owner, name, caller(1))
             value = original(owner, name)
-            if name == "step" and self._recorder.phase is Phase.RECORDED and id(owner) in self.state.objects:
-                return partial(self._step, owner, value) if steps.is_stepped_on_host(owner) else value
+            if name == "step" and recorded and watched is not None and steps.is_stepped_on_host(owner):
+                return self._as_host_call(owner, value) if trust.author_of(caller(1)) is Author.FOREIGN else value
             return value
 
         return __getattribute__
@@ -189,19 +193,15 @@ class Observer:
     def _watched(self, owner: Any) -> Watched | None:
         """None for an object that the step has made."""
         state = self.state
-        if isinstance(owner, nn.Module) and not state.has(owner):
+        if isinstance(owner, nn.Module) and not state.has(owner) and id(owner) not in self._made:
             if "_modules" in (watch.attributes_of(owner) or ()):  # it came from the engine, as a worker's members do
                 state.reach(type(owner).__name__, owner)
             else:
-                state.ignore(owner)
+                self._made[id(owner)] = owner
         return state.objects.get(id(owner))
 
-    def _reading(self, phase: Phase, owner: Any, name: str, frame: FrameType) -> None:
+    def _reading(self, _: Phase, owner: Any, name: str, frame: FrameType) -> None:
         state = self.state
-        if phase is Phase.HOST:
-            if (watched := state.objects.get(id(owner))) is not None and watched.has_new(name):
-                self._refuse(f"sets {watched.stores[name]}, which an optimiser's step reads; set it outside the step")
-            return
         if (watched := self._watched(owner)) is None or name in watched.stores or name == "__class__":
             return
         if name in _WHOLE_OBJECT:
@@ -219,12 +219,17 @@ class Observer:
             return
         if name == "param_groups" and reader is Author.TRUSTED and frame.f_code.co_name == "zero_grad":
             state.read_parameter_lists(watched)
-        elif name in self._host_stores and name != "step":  # a replay looks that one up anew
+        elif self._host_may_store(owner, name):
             self._refuse(
                 f"reads `{name}` after an optimiser's or scheduler's step, which may change it; read it before"
             )
         elif name not in watched.reads:
             state.read(watched, name, trust.place(frame))
+
+    def _host_may_store(self, owner: Any, name: str) -> bool:
+        """A replay looks `step` up anew. A name that is computed would be one of the object's own attributes."""
+        computed = bytecode.ANY_NAME in self._host_stores and name in (watch.attributes_of(owner) or ())
+        return name != "step" and (name in self._host_stores or (computed and not name.startswith("_")))
 
     def _storing(self, phase: Phase, owner: Any, name: str, frame: FrameType) -> None:
         if phase is Phase.RECORDED and (watched := self._watched(owner)) is not None:
@@ -232,14 +237,20 @@ class Observer:
             if author is not Author.ENGINE and _counts(owner, author):
                 self.state.store(watched, name, trust.place(frame))
 
-    def _step(self, owner: Any, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._recorder.phase is not Phase.RECORDED or recording.active() is not self._recorder:
-            return step(*args, **kwargs)  # it was kept, and is called later
-        self._report(lambda _: self._require_same_options())
-        result = steps.record_step(self._recorder, owner, step, *args, **kwargs)
-        if self._recorder.scheduler_has_stepped:
-            self._host_stores.add("param_groups")
-        return result
+    def _as_host_call(self, owner: Any, step: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(step)
+        def method(_: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if self._recorder.phase is not Phase.RECORDED or recording.active() is not self._recorder:
+                return step(*args, **kwargs)  # it was kept, and is called later
+            result = steps.record_step(self._recorder, self.state, owner, step, args, kwargs)
+            self._has_stepped = True
+            if "data" in self._host_stores or _assigns_data(type(owner)):  # type: ignore[arg-type]
+                self._recorder.end_here(_ASSIGNS_DATA)
+            if self._recorder.scheduler_has_stepped:
+                self._host_stores.add("param_groups")
+            return result
+
+        return types.MethodType(method, owner)
 
 
 def _counts(owner: Any, reader: Author) -> bool:
@@ -250,3 +261,11 @@ def _counts(owner: Any, reader: Author) -> bool:
 @cache
 def _subclass_of(kind: type) -> type:
     return type(kind)(kind.__name__, (kind,), {"__slots__": (), "__module__": kind.__module__})
+
+
+@lru_cache(64)
+def _assigns_data(kind: type) -> bool:
+    """Then the weights may have other addresses after any call, though they kept theirs in this one."""
+    own = [base for base in kind.__mro__ if not base.__module__.startswith(("torch.", "builtins"))]
+    methods = [inspect.unwrap(value) for base in own for value in vars(base).values() if inspect.isfunction(value)]
+    return any("data" in bytecode.stored_by(method.__code__) for method in methods)

@@ -31,6 +31,10 @@ class Patches(ExitStack):
     def is_replacement(self, value: Any) -> bool:
         return id(value) in self._originals
 
+    def without_replacements(self, table: dict[Any, Any]) -> dict[Any, Any]:
+        """A copy of the dict as it will be afterwards."""
+        return {name: own for name, value in dict.items(table) if (own := self.original(value)) is not MISSING}
+
     def original(self, value: Any) -> Any:
         """What will be in the place of `value` afterwards."""
         return self._originals[id(value)][1] if id(value) in self._originals else value

@@ -26,7 +26,9 @@ from orchestrator.capture.observer import Observer
 from orchestrator.capture.recorder import Recorder
 from orchestrator.capture.sparsity import most_nonzeros
 from orchestrator.capture.state import PythonState
+from orchestrator.capture.steps import HostStep
 from orchestrator.capture.trace import Origin, Trace, View
+from orchestrator.compat.dispatch import without_compiler
 from orchestrator.compat.tensors import without_interception
 from orchestrator.recording import Participant
 from orchestrator.storage import memory as storage_memory
@@ -82,6 +84,7 @@ class Recording:
     trace: Trace
     refusal: str | None  # why it cannot be replayed, worded to follow 'it'
     settled: bool  # False if the call did set-up, so that the next will differ from it
+    depends_on_host: bool  # does it use, after a foreign optimiser's or scheduler's step, what that could change?
     seconds: float
     watch: Watch
     participants: tuple[Participant, ...]
@@ -136,20 +139,26 @@ class Recording:
         return f"the tensor of shape {shape} that {user} has been replaced"
 
 
+def each_once(function: Callable[[Tensor], Tensor], tensors: Sequence[Tensor]) -> list[Tensor]:
+    """A tensor that is given twice stays one tensor."""
+    made = {id(tensor): function(tensor) for tensor in tensors}
+    return [made[id(tensor)] for tensor in tensors]
+
+
 def record(
     run: Callable[[Sequence[Tensor]], Any], tensors: Sequence[Tensor], roots: dict[str, Any], memory: Memory
 ) -> tuple[Any, Recording]:
     """Make the real call, `run(tensors)`. `roots` are the function and its other arguments, each with a name."""
     began, recorder = time.perf_counter(), Recorder(memory.faults, memory.bounds)
     # Each argument gets a storage of its own, so that it cannot be taken for the tensor that it is a slice of.
-    own = [storage_memory.alias(tensor.detach()) for tensor in tensors]
+    own = each_once(lambda tensor: storage_memory.alias(tensor.detach()), tensors)
     for position, tensor in enumerate(own):
         if tensor.numel():
             recorder.add_argument(tensor, position)
     leaves = LeafGradients(recorder)
     with Observer(recorder, leaves.add) as observer:
         with recorder:
-            with host_reads.intercepted(observer.patches), observer.watching(roots):
+            with without_compiler(), host_reads.intercepted(observer.patches), observer.watching(roots):
                 result = trust.call_under_recorder(partial(run, own))
             for participant in recorder.participants.values():
                 participant.finish()
@@ -168,6 +177,7 @@ def record(
         trace=trace,
         refusal=recorder.refusal,
         settled=recorder.settled,
+        depends_on_host=recorder.depends_on_host,
         seconds=time.perf_counter() - began,
         watch=python,
         participants=tuple(recorder.participants.values()),
@@ -199,7 +209,7 @@ def _stores(state: PythonState, recorder: Recorder) -> tuple[tuple[Store, ...], 
     for watched in state.objects.values():
         for name, what in watched.stores.items():
             value = watched.attributes.get(name, MISSING)
-            if name in watched.reads or value is MISSING or not watched.has_new(name):
+            if name in watched.reads or value is MISSING or not watched.must_store(name):
                 watched.reads.setdefault(name, what)  # it must be found, and left, as it was found now
             elif state.has(value):
                 stores.append(Store(watched.attributes, name, value))
@@ -215,7 +225,9 @@ class Replayer:
     def __init__(self, recording: Recording, faults: Faults) -> None:
         self.recording, self._faults = recording, faults
         self.fallback: str | None = None
+        self.surprise: str | None = None  # what a host call changed in the middle of the latest replay
         self.replays = 0
+        self._host_steps = [one for one in recording.participants if isinstance(one, HostStep)]
         self.checked_at = time.perf_counter()
         self._before = [one.before_replay for one in recording.participants]
         self.nodes = operators.live_nodes(
@@ -243,6 +255,8 @@ class Replayer:
         else:
             leaves, computed = self._backend(inputs.values)
         recording.gradients.leave(computed)
+        if self._host_steps:
+            self._after_host_steps()
         if recording.edited_tensors:
             torch.autograd.graph.increment_version(recording.edited_tensors)
         for callback in recording.repeated:
@@ -252,6 +266,18 @@ class Replayer:
             self.fallback = self._backend.fallback
             fallbacks.report(f"A step under orc.capture is slower than it could be: {self.fallback}.")
         return self._hand_over(leaves)
+
+    def _after_host_steps(self) -> None:
+        left = [pair for step in self._host_steps for pair in step.left]
+        for step in self._host_steps:
+            step.left = []
+        if self.recording.depends_on_host and (change := self.recording.watch.change()) is not None:
+            self.surprise = change.what
+        elif self.recording.depends_on_host and left:
+            self.surprise = "a parameter's `.grad`"
+        else:
+            for leaf, grad in left:
+                leaf.grad = grad
 
     def _hand_over(self, leaves: list[Any]) -> Any:
         """Assign what the step assigns, and return what it returns."""

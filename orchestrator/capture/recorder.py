@@ -47,6 +47,8 @@ class Recorder(DispatchMode, recording.Listener):
         self.trace, self.sparsity = Trace(), Sparsity(bounds)
         self.phase, self.settled = Phase.UNSEEN, True
         self.refusal: str | None = None
+        self.foreign_host_calls = 0  # of functions that are not torch's, inside optimisers' and schedulers' steps
+        self.depends_on_host = False  # does the step go on to use something that those could have changed?
         self.participants: dict[Hashable, Any] = {}
         self.repeated: list[Callable[[], Any]] = []
         self.sites: list[Site] = []  # the checks that replays defer
@@ -148,6 +150,8 @@ class Recorder(DispatchMode, recording.Listener):
         schema = schema_of(func)
         if schema.namespace == "profiler":
             return func(*args, **kwargs)
+        if func in host_reads.READS_UNSEEN:
+            self.refuse(host_reads.reads_argument(func))
         if schema.composite and not host_reads.is_kept_whole(
             schema, args
         ):  # in inference mode such operators arrive whole
@@ -162,7 +166,11 @@ class Recorder(DispatchMode, recording.Listener):
             node = None
         if node is None:
             return func(*args, **kwargs)
-        result = _watching_for_waits(node, func, args, kwargs)
+        try:
+            result = _watching_for_waits(node, func, args, kwargs)
+        except Exception:  # if the step goes on, which way it takes has depended on values
+            self.refuse(host_reads.CATCHES.format(schema.name))
+            raise
         try:
             with without_interception():
                 self._finish(node, func, schema, (args, kwargs), result)
@@ -228,8 +236,10 @@ class Recorder(DispatchMode, recording.Listener):
     def _append(self, node: TraceNode, unwritten: bool = False) -> None:
         for number in node.writes:
             self.trace.buffers[number].unwritten = unwritten
-        if self._against_more and node.kind is not NodeKind.HOST:
-            self.refuse(self._against_more)
+        if node.kind is not NodeKind.HOST:
+            self.depends_on_host |= self.foreign_host_calls > 0
+            if self._against_more:
+                self.refuse(self._against_more)
         node.where = trust.place()
         self.sparsity.follow(node)
         self.trace.nodes.append(node)
@@ -247,7 +257,7 @@ class Recorder(DispatchMode, recording.Listener):
 
     def _has_live_graph(self, tensor: Tensor) -> bool:
         """Could the caller go backward through it? Not if a backward has freed a part, as it has of a loss."""
-        return tensor.grad_fn is not None and self._spent.isdisjoint(graph_nodes([tensor]))
+        return tensor.requires_grad and self._spent.isdisjoint(graph_nodes([tensor]))
 
     def check_random_state(self) -> None:
         """Setting a generator's state is no operator, so it shows only as a jump between two draws."""
@@ -313,7 +323,7 @@ class Recorder(DispatchMode, recording.Listener):
         for leaf in trees.flatten(tree)[0]:
             if not (leaf is None or isinstance(leaf, Tensor | bool | int | float | str)):
                 raise _Unrecordable(f"{verb} a {type(leaf).__name__}{where}; use tensors, or tuples and dicts of them")
-            if isinstance(leaf, Tensor) and self._has_live_graph(leaf):
+            if isinstance(leaf, Tensor) and (leaf.retains_grad or self._has_live_graph(leaf)):
                 raise _Unrecordable(
                     f"{verb} a tensor with an autograd graph{where}; call backward inside, or detach it"
                 )

@@ -10,6 +10,7 @@ Classes and SimpleNamespaces cannot report their reads. Of those, every name tha
 import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import Any
 
 import torch
@@ -17,29 +18,16 @@ from torch import Tensor, nn, optim
 
 from orchestrator import recording
 from orchestrator.analysis import values, watch
-from orchestrator.analysis.watch import MISSING, Entry, Table
-from orchestrator.capture import trust
+from orchestrator.analysis.watch import MISSING, Change, Entry, Table
+from orchestrator.capture import bytecode, trust
 from orchestrator.capture.patches import Patches
 from orchestrator.capture.trust import Author
 from orchestrator.compat.autograd import graph_nodes
-from orchestrator.compat.modules import TABLES, step_hooks
+from orchestrator.compat.modules import STEP_HOOKS, TABLES
 from orchestrator.compat.tensors import without_interception
 from orchestrator.intercept import owner_of
-from orchestrator.optim.optimizer import Optimizer
 
-# With one of these, code can read an attribute whose name it does not spell.
-_REFLECTION = {
-    "getattr",
-    "hasattr",
-    "vars",
-    "dir",
-    "attrgetter",
-    "methodcaller",
-    "__dict__",
-    "__match_args__",
-    "format",
-}
-_AROUND_THE_GUARDS = {"__globals__", "f_globals", "f_locals", "cell_contents"}
+_AROUND_THE_GUARDS = {"__globals__", "f_globals", "f_locals", "cell_contents", "initial_seed"}
 # Torch's own compiled objects whose state a replay follows, or that have none.
 _OF_TORCH = (torch.Generator, torch.Stream, torch.Event, torch.jit.ScriptFunction, torch.UntypedStorage)
 _OUTSIDE = "do that outside the step, and pass the result in"
@@ -54,6 +42,7 @@ class Watched:
     before: dict[str, Any]  # attributes as they were when the call began
     reads: dict[str, str] = field(default_factory=dict)  # those whose old value it used, with words for each
     stores: dict[str, str] = field(default_factory=dict)  # those that it assigned, likewise
+    shown: set[str] = field(default_factory=set)  # stores that a host call has seen
     tables: list[Table] = field(default_factory=list)  # of an nn.Module, until it is first used
     is_whole: bool = False
 
@@ -61,9 +50,9 @@ class Watched:
     def attributes(self) -> dict[str, Any]:
         return watch.attributes_of(self.owner) or {}
 
-    def has_new(self, name: str) -> bool:
-        """Has the step assigned another value to the attribute?"""
-        return name in self.stores and not watch.same_value(self.attributes.get(name, MISSING), self.before[name])
+    def must_store(self, name: str) -> bool:
+        """Has the step assigned another value to the attribute, now or when a host call saw it?"""
+        return name in self.shown or not watch.same_value(self.attributes.get(name, MISSING), self.before[name])
 
 
 class PythonState:
@@ -79,7 +68,7 @@ class PythonState:
         self.objects: dict[int, Watched] = {}
         self.tensors: dict[int, Tensor] = {}
         self.names: dict[str, str] = {}  # of all attributes that the step has mentioned, with words for each
-        self.options: list[Entry] = []  # the optimisers' groups that it has read
+        self.leaves: list[Tensor] = []  # those that may get a gradient
         self.impure: set[types.CodeType] = set()  # trusted functions that torch may call, and the step may not
         self._entries: list[Entry] = []
         self._seen: dict[int, Any] = {}  # the values are kept, so that their ids stay theirs
@@ -92,12 +81,27 @@ class PythonState:
     def has(self, value: Any) -> bool:
         return id(value) in self._seen
 
-    def ignore(self, value: Any) -> None:
-        """The step has made it."""
-        self._seen[id(value)] = value
+    def show_stores(self) -> list[tuple[dict[str, Any], str]]:
+        """Where the step has assigned new values so far, which a host call is about to see."""
+        new = [(one, name) for one in self.objects.values() for name in one.stores if one.must_store(name)]
+        for watched, name in new:
+            watched.shown.add(name)
+        return [(watched.attributes, name) for watched, name in new]
+
+    def change(self) -> Change | None:
+        """What the step has changed so far, apart from tensors and the attributes that it has assigned unread."""
+        entries = [entry for entry in self.entries() if not isinstance(entry, watch.TensorFacts)]
+        for n, entry in enumerate(entries):
+            if isinstance(entry, Table):
+                entries[n] = entry._replace(table=self._patches.without_replacements(entry.table))
+        return watch.first_change(entries)
+
+    def changed_options(self, optimizer: optim.Optimizer) -> bool:
+        groups = set(map(id, optimizer.param_groups))
+        return any(isinstance(one, Table) and id(one.table) in groups and one.change() for one in self._entries)
 
     def entries(self) -> list[Entry]:
-        """Call when the step has returned."""
+        """For all that the step has used so far."""
         found = list(self._entries)
         for table in self._by_name:
             found.append(table._replace(keys=None) if self._reflects else table)
@@ -115,6 +119,7 @@ class PythonState:
         waiting = [value]
         while waiting:
             value = waiting.pop()
+            value = type(value) if issubclass(type(value), Enum) else value  # for its methods
             if id(value) not in self._seen and value is not MISSING and not values.is_constant(value):
                 self._seen[id(value)] = value
                 waiting += self._visit(name, value, place)
@@ -140,11 +145,11 @@ class PythonState:
         if callable(value) and values.is_compiled(kind) and _is_trusted(value):  # one of torch's cached functions
             return [getattr(value, "__wrapped__", None)] if hasattr(value, "cache_info") else list(found.held)
         self._entries += found.entries
-        if issubclass(kind, dict):  # a class that is a key is there to be looked up, not called
+        if issubclass(kind, dict):  # a compiled class that is a key is there to be looked up, not called
             keys = len(found.held) // 2
-            found = found._replace(held=[one for n, one in enumerate(found.held) if n >= keys or type(one) is not type])
-        if name == "param_groups":
-            self.options += found.entries
+            found = found._replace(
+                held=[one for n, one in enumerate(found.held) if n >= keys or not _is_compiled_class(one)]
+            )
         if kind is types.SimpleNamespace:
             return self._watch_by_name(what, vars(value))
         if not values.is_compiled(kind):
@@ -168,7 +173,7 @@ class PythonState:
         elif issubclass(kind, Iterator):
             self._refuse(f"uses `{name}`, an iterator, which a replay would not advance; pass its item in")
         elif "random" in f"{kind.__module__}.{kind.__name__}".lower():
-            self._refuse(f"draws random numbers from Python or NumPy (`{name}`); {_OUTSIDE}")
+            self._refuse(f"uses `{name}`, which is or holds a random generator of Python or NumPy; {_OUTSIDE}")
         else:
             self._refuse(
                 f"uses `{name}`, which is or holds a {kind.__name__}, whose state cannot be watched; {_OUTSIDE}"
@@ -192,7 +197,8 @@ class PythonState:
         self.tensors[id(tensor)] = tensor
         self._entries.append(facts := watch.tensor_facts(what, tensor))
         with recording.paused(), without_interception():
-            if tensor.is_leaf and (tensor.requires_grad or tensor.grad is not None):
+            if tensor.is_leaf and (tensor.is_floating_point() or tensor.is_complex()):  # the step may unfreeze it
+                self.leaves.append(tensor)
                 self._add_leaf(tensor)
         return facts.hooks
 
@@ -275,11 +281,10 @@ class PythonState:
             self._guarded.add((id(scope), name))
             value = self._patches.original(scope.get(name, MISSING))
             self._entries.append(Table("", scope, {name: value}, {name: f"`{name}`{_read(place)}"}))
-            self._notice_reflection(name)
             self.reach(name, builtins.get(name) if value is MISSING else value, place)
 
     def _watch_by_name(self, what: str, table: dict[str, Any]) -> list[Any]:
-        then = {name: own for name, value in table.items() if (own := self._patches.original(value)) is not MISSING}
+        then = self._patches.without_replacements(table)
         self._by_name.append(Table(what, table, then, self.names))
         for name in [name for name in then if name in self.names or (self._reflects and not name.startswith("_"))]:
             self._reach_member(name, then[name])
@@ -292,21 +297,22 @@ class PythonState:
     def spell(self, name: str, place: str) -> None:
         """Foreign code names an attribute, of whatever object."""
         if name in _AROUND_THE_GUARDS:
-            self._refuse(f"reads variables through `{name}`, which cannot be watched")
-        self._notice_reflection(name)
+            self._refuse(f"reads `{name}`, which cannot be watched; {_OUTSIDE}")
+        if name == bytecode.ANY_NAME:
+            self._notice_reflection()
         self.mention(name, place)
 
     def mention(self, name: str, place: str) -> None:
         """Some attribute of this name is used."""
         if name in self.names:
             return
-        self.names[name] = f"`{name}`{_read(place)}"
+        self.names[name] = f"`{name}` of a class or a SimpleNamespace" + (place and f" (that name is used{place})")
         for table in list(self._by_name):
             if name in table.then:
                 self.reach(name, table.then[name], place)
 
-    def _notice_reflection(self, name: str) -> None:
-        if name in _REFLECTION and not self._reflects:
+    def _notice_reflection(self) -> None:
+        if not self._reflects:
             self._reflects = True
             for table in list(self._by_name):
                 for own, value in table.then.items():
@@ -320,11 +326,12 @@ class PythonState:
         self._instrument(owner)
         if issubclass(kind, nn.Module):
             return [kind, *self._note_module(watched, place)]
+        hooks = [watched.attributes.get(name) for name in STEP_HOOKS]
         if issubclass(kind, optim.Optimizer):
             for group in watched.attributes.get("param_groups", ()):
                 for parameter in group["params"]:
                     self.reach("hook", tuple(self._add_tensor(f"a parameter of {what}", parameter)))
-        return [kind, *(step_hooks(owner) if kind is Optimizer else ())]
+        return [kind, *hooks]
 
     def _note_module(self, watched: Watched, place: str) -> list[Any]:
         """The engine lends a member other tensors while it runs, so what it has now is noted before any use.
@@ -335,7 +342,7 @@ class PythonState:
         watched.what = what = f"the {type(watched.owner).__name__} {watched.what}"
         tables = {name: attributes[name] for name in TABLES if isinstance(attributes.get(name), dict)}
         for name, table in tables.items():
-            self.ignore(table)
+            self._seen[id(table)] = table
             watched.tables.append(watch.whole(f"the {_plain_name(name)} of {what}", table))
         hooks = []
         for name, parameter in tables.get("_parameters", {}).items():
@@ -405,6 +412,10 @@ class PythonState:
 
 def _read(place: str) -> str:
     return place and f" (read{place})"
+
+
+def _is_compiled_class(value: Any) -> bool:
+    return issubclass(type(value), type) and values.is_compiled(value)
 
 
 def _is_ours(kind: type) -> bool:

@@ -1,24 +1,30 @@
 """Optimisers and schedulers other than `orc.optimizer` keep their numbers in Python, so a replay calls their `step`.
 
-That goes for wrappers too, such as Lightning's and Accelerate's, which count steps and skip some.
+That goes for wrappers too, such as Lightning's and Accelerate's, which count steps and skip some. Torch's own steps use
+only their parameters. Any other may look at anything, so it must find all as the eager step would have left it by then:
+every gradient, and every attribute that the step has assigned. It may also change anything, on any call. If the rest of
+the step could depend on that, the Replayer looks afterwards.
 """
 
-import functools
-import inspect
 import weakref
-from collections.abc import Callable
-from operator import is_
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from operator import attrgetter, is_
 from typing import Any
 
+import torch
 from torch import Tensor, optim
 
 from orchestrator import recording, trees
 from orchestrator.analysis.watch import attributes_of
-from orchestrator.capture import bytecode
 from orchestrator.capture.recorder import Phase, Recorder
+from orchestrator.capture.state import PythonState
+from orchestrator.compat import settings
+from orchestrator.compat.tensors import set_grads
 from orchestrator.optim.optimizer import Optimizer
-from orchestrator.optim.stepper import lent_gradients
 from orchestrator.storage.gradients import in_stack
+
+_GRAD = attrgetter("grad")
 
 
 def is_stepped_on_host(owner: Any) -> bool:
@@ -26,72 +32,95 @@ def is_stepped_on_host(owner: Any) -> bool:
     if issubclass(kind, optim.Optimizer):
         return kind is not Optimizer
     # Other libraries' schedulers share no base with torch's. One of noise, for diffusion, has no optimiser.
-    drives_optimizer = not {"optimizer", "optimizers"}.isdisjoint(attributes_of(owner) or ())
-    return issubclass(kind, optim.lr_scheduler.LRScheduler) or ("Scheduler" in kind.__name__ and drives_optimizer)
+    return issubclass(kind, optim.lr_scheduler.LRScheduler) or ("Scheduler" in kind.__name__ and bool(_wrapped(owner)))
 
 
-def _parameters(optimizer: optim.Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+def _wrapped(owner: Any) -> list[optim.Optimizer]:
+    attributes = attributes_of(owner) or {}
+    held = [attributes.get("optimizer"), *trees.flatten(attributes.get("optimizers"))[0]]
+    return [one for one in held if isinstance(one, optim.Optimizer)]
+
+
+def _parameters(owner: Any) -> list[Tensor]:
+    """Those that its step may move. A scheduler of another library may step the optimiser that it wraps."""
+    if isinstance(owner, optim.lr_scheduler.LRScheduler):
+        return []
+    optimizers = [owner] if isinstance(owner, optim.Optimizer) else _wrapped(owner)
+    return [parameter for one in optimizers for group in one.param_groups for parameter in group["params"]]
 
 
 class HostStep(recording.Participant):
-    """A replay's call of `owner.step`. An optimiser's parameters are first lent that replay's gradients."""
+    """A replay's call of `owner.step`."""
 
-    def __init__(self, owner: Any, keywords: list[str]) -> None:
-        self._owner, self._keywords = owner, keywords
-        self._parameters = _parameters(owner) if isinstance(owner, optim.Optimizer) else []
-        grads = {n: parameter.grad for n, parameter in enumerate(self._parameters) if parameter.grad is not None}
-        self._stacked = {n: weakref.ref(grad) for n, grad in grads.items() if in_stack(grad)}
-
-    def gradients(self) -> list[Tensor | None]:
-        """Those that a replay computes anew. One in a stack stays where it is."""
-        return [None if n in self._stacked else parameter.grad for n, parameter in enumerate(self._parameters)]
+    def __init__(self, owner: Any, leaves: Sequence[Tensor], places: Sequence[tuple[dict[str, Any], str]]) -> None:
+        """It is shown the gradients of `leaves`, and the attributes at `places`."""
+        self._owner, self._leaves, self._places = owner, leaves, places
+        self._parameters, self._autocast = _parameters(owner), settings.modes().autocast
+        grads = enumerate(map(_GRAD, leaves))
+        self.stacked = {n: weakref.ref(grad) for n, grad in grads if grad is not None and in_stack(grad)}
+        self.left: list[tuple[Tensor, Tensor | None]] = []  # the gradients that it set itself, in the latest replay
 
     def check(self) -> str | None:
-        now = _parameters(self._owner) if self._parameters else []
+        now = _parameters(self._owner)
         same = len(now) == len(self._parameters) and all(map(is_, now, self._parameters))
         return None if same else f"the parameters of its {type(self._owner).__name__} have changed"
 
-    def __call__(self, grads: list[Tensor | None], args: tuple[Any, ...], values: list[Any]) -> None:
-        grads = [self._stacked[n]() if n in self._stacked else grad for n, grad in enumerate(grads)]
-        before, recording.thread.capturing = recording.thread.capturing, True  # a wrapper may hold an orc.optimizer
+    def __call__(self, grads: list[Tensor | None], assigned: list[Any], args: Any, keywords: dict[str, Any]) -> None:
+        for (attributes, name), value in zip(self._places, trees.map_tensors(Tensor.clone, assigned)):
+            attributes[name] = value
+        # A gradient in a stack stays where it is, so it is not among the arguments.
+        grads = [self.stacked[n]() if n in self.stacked else grad for n, grad in enumerate(grads)]
+        before = list(map(_GRAD, self._leaves))
+        set_grads(self._leaves, grads)
         try:
-            with lent_gradients(self._parameters, grads):
-                self._owner.step(*args, **dict(zip(self._keywords, values)))
+            with ExitStack() as stack:
+                stack.enter_context(recording.as_captured())  # a wrapper may hold an orc.optimizer
+                for device, dtype in self._autocast:
+                    stack.enter_context(torch.autocast(device, dtype))
+                self._owner.step(*args, **keywords)
+            now = list(map(_GRAD, self._leaves))
+            self.left = [(leaf, new) for leaf, lent, new in zip(self._leaves, grads, now) if new is not lent]
         finally:
-            recording.thread.capturing = before
+            set_grads(self._leaves, before)
 
 
-def record_step(recorder: Recorder, owner: Any, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def record_step(
+    recorder: Recorder, state: PythonState, owner: Any, step: Callable[..., Any], args: Any, keywords: dict[str, Any]
+) -> Any:
     """Call `step`, which is `owner`'s, and make that a host call of the recording."""
-    given = [*args, *kwargs.values()]
-    if any(map(callable, given)):
-        recorder.refuse("gives an optimiser's step a closure; call the closure yourself, and then step()")
-    elif not all(leaf is None or isinstance(leaf, Tensor | int | float | str) for leaf in trees.flatten(given)[0]):
-        recorder.refuse(f"gives the step of its {type(owner).__name__} an object; pass numbers and tensors")
-    if recorder.refusal:
-        return step(*args, **kwargs)
+    whose = f"the step of its {type(owner).__name__}"
     with recorder.during(Phase.UNSEEN):
-        replayed = recorder.join(object(), lambda: HostStep(owner, list(kwargs)))
+        given = trees.flatten([args, keywords])[0]
+        if any(map(callable, given)):
+            recorder.refuse("gives an optimiser's step a closure; call the closure yourself, and then step()")
+        elif not all(leaf is None or isinstance(leaf, Tensor | int | float | str) for leaf in given):
+            recorder.refuse(f"gives {whose} an object; pass numbers and tensors")
+        elif (change := state.change()) is not None:
+            recorder.refuse(f"changes {change.what} before {whose}; do that outside the step")
+    if recorder.refusal:
+        return step(*args, **keywords)
+
+    with recorder.during(Phase.UNSEEN):
+        own = _parameters(owner)
+        set_grads(own, list(map(_GRAD, own)))  # this use ends the fast path, on which their gradients are not attached
+        leaves = list({id(leaf): leaf for leaf in (*own, *state.leaves)}.values())
+        places = state.show_stores()
+        grads, assigned = list(map(_GRAD, leaves)), [attributes[name] for attributes, name in places]
+        everything, narrow = HostStep(owner, leaves, places), HostStep(owner, own, [])
         recorder.scheduler_has_stepped |= not isinstance(owner, optim.Optimizer)
-        inputs = replayed.gradients(), args, list(kwargs.values())
+        foreign_calls = recorder.foreign_host_calls
     with recorder.during(Phase.HOST), recording.paused():
-        result = step(*args, **kwargs)
+        result = step(*args, **keywords)
+
     with recorder.during(Phase.UNSEEN):
         if result is not None:
-            recorder.refuse(
-                f"calls the step of a {type(owner).__name__} that returns a value; call it outside the step"
-            )
-        recorder.add_call(replayed, inputs, None, None)
-        kind: Any = type(owner)
-        if _assigns_data(kind):
-            recorder.end_here("computes after the step of an optimiser that assigns to `.data`; let that use copy_")
+            recorder.refuse(f"calls {whose}, which returns a value; call it outside the step")
+        if not all(map(is_, map(_GRAD, leaves), grads)):
+            recorder.refuse(f"calls {whose}, which sets or clears `.grad`; let it edit gradients in place")
+        replayed = everything
+        if recorder.foreign_host_calls == foreign_calls:
+            grads, assigned, replayed = list(map(_GRAD, own)), [], narrow
+        grads = [None if n in replayed.stacked else grad for n, grad in enumerate(grads)]
+        recorder.join(replayed, lambda: replayed)
+        recorder.add_call(replayed, (grads, assigned, args, keywords), None, None)
     return result
-
-
-@functools.lru_cache(64)
-def _assigns_data(kind: type) -> bool:
-    """Then the weights may have other addresses after any call, though they kept theirs in this one."""
-    own = [base for base in kind.__mro__ if not base.__module__.startswith(("torch.", "builtins"))]
-    methods = [inspect.unwrap(value) for base in own for value in vars(base).values() if inspect.isfunction(value)]
-    return any("data" in bytecode.stored_by(method.__code__) for method in methods)

@@ -1,8 +1,8 @@
 """Seeing each operator as it runs, and calling it again. Torch documents this, but under private names."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from types import FrameType
 from typing import Any, NamedTuple
@@ -61,12 +61,18 @@ def bindings_named(name: str) -> list[Callable[..., Any]]:
 caller: Callable[[int], FrameType] = sys._getframe
 
 
+def without_compiler() -> AbstractContextManager[Any]:
+    """In the block, what `torch.compile` has wrapped runs as it was written. Importing the compiler takes seconds."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+
+
 @contextmanager
-def kept_whole_on_cpu(operator: Any) -> Iterator[None]:
-    """Let a dispatch mode see this composite operator itself, and not the operators that it is made of."""
+def extra_kernels(kernels: Sequence[tuple[Any, str, Callable[..., Any]]]) -> Iterator[None]:
+    """Give some of torch's operators a kernel for a dispatch key that has none, for the length of the block."""
     library = torch.library.Library("aten", "IMPL")
     try:
-        library.impl(operator, operator.decompose, "CPU")
+        for operator, key, kernel in kernels:
+            library.impl(operator, kernel, key)
         yield
     finally:
         library._destroy()

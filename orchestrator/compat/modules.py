@@ -10,6 +10,7 @@ from torch import Tensor, nn, optim
 from orchestrator.compat.lookup import private
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 TABLES = ("_parameters", "_buffers", "_modules", *HOOKS)
 # A recurrent layer keeps its weights in these lists as well as in its table of parameters.
 RNN_CACHES = ("_flat_weights", "_flat_weight_refs")
@@ -21,9 +22,7 @@ GLOBAL_STEP_HOOKS: list[dict] = [
 children: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
 own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
 own_buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
-step_hooks: Callable[[optim.Optimizer], tuple[dict, dict]] = attrgetter(
-    "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
-)
+step_hooks: Callable[[optim.Optimizer], tuple[dict, dict]] = attrgetter(*STEP_HOOKS)
 # Gives a tensor of a loaded state the dtype and device that the optimiser needs.
 cast_state = private("torch.optim:Optimizer._process_value_according_to_param_policy")
 # The base of every BatchNorm.

@@ -218,8 +218,13 @@ class Optimizer(optim.Optimizer):
         recording.join(self, lambda: _InRecording(self))
         if set_to_none and self._stepper is not None:
             self._stepper.clear_grads()
-        else:
-            zero_grads([parameter for own in self._here for parameter in own], set_to_none)
+            return
+        for stack in self._stacks() if self._stepper is None else ():
+            if stack.fast_path.active:  # after a load, only this one call needs the single Parameters
+                with recording.paused():
+                    stack.fast_path.before_use()
+                recording.setting_up()
+        zero_grads([parameter for own in self._here for parameter in own], set_to_none)
 
     def state_dict(self) -> dict[str, Any]:
         """The stock optimiser's. Of placed members' state it has copies, so that their recordings stay valid."""

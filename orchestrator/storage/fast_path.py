@@ -26,7 +26,7 @@ from torch import Tensor, nn
 
 from orchestrator import recording
 from orchestrator.compat.autograd import backward_can_be_intercepted
-from orchestrator.compat.tensors import have_hooks, set_requires_grad, version, without_interception
+from orchestrator.compat.tensors import have_hooks, set_grads, set_requires_grad, version, without_interception
 from orchestrator.intercept import Owner, Use, owner_of, reporting_class
 from orchestrator.storage import memory
 from orchestrator.storage.gradients import GradientBuffer, Presence
@@ -60,6 +60,7 @@ TRANSITIONS = {
 class FastPath(Owner):
     def __init__(self, weights: FlatParameters, grads: GradientBuffer, differentiate: Callable[..., Any]) -> None:
         self._weights, self._grads, self._differentiate = weights, grads, differentiate
+        self.parameters = weights.parameters
         self.state, self.active = PathState.ORDINARY, False  # the second says whether the first is FAST
         self.open_forwards: weakref.WeakSet[Any] = weakref.WeakSet()  # since the last step, and without edges
         self._plain_steps, self._patience = 0, _PLAIN_STEPS
@@ -222,6 +223,9 @@ class GradientState(recording.Participant):
 
     def _leave_as_recorded(self) -> None:
         self._grads.held = self._left
+        if not self._fast_path.active:  # a host call has used a Parameter
+            set_grads(self._fast_path.parameters)
+            self._grads.stop_holding()
 
     def refresh(self) -> None:
         """Reading a weight between steps ends the fast path. The call left the stack on it, so go back."""
@@ -243,7 +247,7 @@ class GradientState(recording.Participant):
                 return "a gradient from an earlier step is still in use"
         elif not fast_path.active or grads.kept():
             return "a member's parameter has a new hook, has moved, or has a gradient that is still in use"
-        if not self._same_trainable():
+        elif not self._same_trainable():
             return "requires_grad of a member's parameter has changed"
         return None if self._cleared or _alike(grads.held, self._found) else "other members have gradients"
 

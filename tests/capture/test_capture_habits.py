@@ -1,11 +1,13 @@
 """What people do in and around a step. Each gives the eager result, and is either replayed or told why not."""
 
 import argparse
+import copy
 import gc
 import os
 import subprocess
 import sys
 import threading
+import types
 import venv
 import weakref
 
@@ -14,6 +16,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import as_eager, mlp, rand, score
+from racing import training_step
 from torch import nn, optim
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -312,3 +315,104 @@ def test_torch_may_be_found_through_pythonpath(tmp_path):
     paths = [os.path.dirname(orc.__path__[0]), *(path for path in sys.path if path.endswith("-packages"))]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
     assert subprocess.run([tmp_path / "bin/python", "-c", program], env=environment, timeout=200).returncode == 0
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_model_that_is_frozen_between_steps_gets_its_gradients(fused):
+    def scenario(capture):
+        model = (orc.Ensemble([mlp(), mlp()]) if fused else mlp()).requires_grad_(False)
+        optimizer = orc.optimizer(model, optim.SGD, lr=0.01)
+        step = capture(lambda x: (score(model.requires_grad_()(x)).backward(), model.requires_grad_(False))[0])
+        for _ in range(12):
+            step(rand(5, 4))
+            optimizer.step()
+            optimizer.zero_grad()
+        return model.state_dict()
+
+    assert as_eager(scenario).recorded
+
+
+@pytest.mark.parametrize("fails", [lambda n: n < 5, lambda n: n > 5])
+def test_an_error_that_the_step_catches_is_caught_at_every_call(fails):
+    def factor(matrix):
+        try:
+            return torch.linalg.cholesky(matrix)
+        except torch.linalg.LinAlgError:
+            return torch.linalg.cholesky(matrix + 2 * torch.eye(2))
+
+    def scenario(capture):
+        step = capture(factor)
+        return [step(torch.eye(2) * (-1 if fails(n) else 1)) for n in range(10)]
+
+    assert "cholesky_ex" in as_eager(scenario).reason
+
+
+def copies(model, held=argparse.Namespace()):  # noqa: B008
+    return lambda x: setattr(held, "old", copy.deepcopy(model)), lambda: held.old.weight
+
+
+def keeps_a_gradient(model, held=argparse.Namespace()):  # noqa: B008
+    def step(x):
+        held.output = model(x)
+        held.output.retain_grad()
+        held.output.square().sum().backward()
+
+    return step, lambda: held.output.grad
+
+
+@pytest.mark.parametrize("make", [copies, keeps_a_gradient])
+def test_what_a_replay_could_not_leave_on_an_object_keeps_the_step_eager(make):
+    def scenario(capture):
+        model, seen = nn.Linear(2, 2).double(), []
+        function, look = make(model)
+        step = capture(function)
+        for _ in range(8):
+            step(rand(2))
+            seen.append(look())
+            model.weight.data.add_(1)
+        return seen
+
+    assert not as_eager(scenario).recorded
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_sizes_that_an_operator_reads_from_a_tensor_are_never_frozen(mode):
+    step = orc.capture(lambda x, at: x.tensor_split(at)[0].sum())
+    with mode():
+        assert [step(torch.ones(9), torch.tensor([1 + n // 6])) for n in range(12)] == [1] * 6 + [2] * 6
+    assert "tensor_split" in step.reason
+
+
+def test_a_tensor_that_is_given_twice_is_one_tensor():
+    step, x = orc.capture(lambda a, b: a + (a is b)), torch.zeros(())
+    assert [step(x, x) for _ in range(5)] + [step(x, x.clone()) for _ in range(5)] == [1] * 5 + [0] * 5
+
+
+def test_a_name_that_is_spelled_out_guards_only_itself():
+    state = types.SimpleNamespace(beta=2.0, count=0)
+    step = orc.capture(lambda x: x * getattr(state, "beta", 1.0))
+    for state.count in range(6):
+        step(torch.ones(()))
+    assert step.recorded
+
+
+@pytest.mark.slow
+def test_a_compiled_part_is_recorded_as_it_was_written():
+    def scenario(capture):
+        step = training(capture, model := torch.compile(mlp(), backend="eager"))
+        for _ in range(8):
+            step(rand(5, 4))
+        return model.state_dict()
+
+    assert as_eager(scenario).recorded
+
+
+def test_a_routed_step_is_recorded_again_after_its_optimiser_is_loaded():
+    model = orc.Routed([mlp() for _ in range(3)])
+    optimizer = orc.optimizer(model, optim.Adam)
+    step = orc.capture(training_step(model, optimizer))
+    for n in range(14):
+        step(rand(6, 4), torch.randint(3, (6,)))
+        if n == 6:
+            optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    assert step.recorded, step.reason

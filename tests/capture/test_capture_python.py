@@ -52,6 +52,7 @@ SETTINGS = {
     "getattr": (lambda: argparse.Namespace(beta=1.0), lambda c: getattr(c, "beta", 2.0), set_beta),
     "getattr of a new name": (argparse.Namespace, lambda c: getattr(c, "beta", 2.0), set_beta),
     "OmegaConf": (lambda: OmegaConf.create({"loss": {"beta": 1.0}}), lambda c: c.loss.beta, lambda c: set_beta(c.loss)),
+    "an interpolation": (lambda: OmegaConf.create({"beta": 1.0, "w": "${beta}"}), lambda c: c.w, set_beta),
     "UserDict": (lambda: collections.UserDict(beta=1.0), lambda c: c["beta"], lambda c: c.update(beta=0.1)),
     "__getitem__": (Items, lambda c: c["beta"], lambda c: c.values.update(beta=0.1)),
     "deque": (lambda: collections.deque([1.0]), sum, lambda c: c.append(0.1)),
