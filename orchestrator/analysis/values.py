@@ -31,9 +31,9 @@ from orchestrator.analysis.watch import MISSING, Entry, Items, Reading, attribut
 # Beyond these, comparing a list, a dict or an array before each call would cost more than most steps do.
 MOST_ITEMS, LARGEST_ARRAY = 1 << 14, 1 << 20
 
-_NUMBERS = (int, float, complex, Decimal, np.generic)
+_NUMBERS = (int, float, complex, Decimal, np.number, np.bool_)
 _OF_TORCH = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.qscheme, torch.finfo, torch.iinfo)
-_OTHERS = (str, bytes, range, Enum, PurePath, re.Pattern, timedelta, np.dtype, types.CodeType)
+_OTHERS = (str, bytes, range, Enum, PurePath, re.Pattern, timedelta, np.datetime64, np.dtype, types.CodeType)
 _SINGLETONS = (types.NoneType, types.EllipsisType, types.NotImplementedType)
 _FIELD = type(vars(namedtuple("Row", "field"))["field"])
 _DESCRIPTORS = (_FIELD, types.MemberDescriptorType, types.GetSetDescriptorType, types.GenericAlias, types.UnionType)
@@ -63,8 +63,9 @@ NOTHING = Contents((), ())
 
 def is_constant(value: Any) -> bool:
     kind = type(value)
-    # A class with `__members__` is an enum in C++. A bounded cache's links hold only what the cache itself points at.
-    return kind is object or issubclass(kind, _CONSTANTS) or "__members__" in vars(kind) or kind.__name__ == _LINK
+    # A bounded cache's links hold only what the cache itself points at.
+    compiled_enum = "__members__" in vars(kind) and not issubclass(kind, type)
+    return kind is object or issubclass(kind, _CONSTANTS) or compiled_enum or kind.__name__ == _LINK
 
 
 def contents(what: str, value: Any) -> Contents | None:

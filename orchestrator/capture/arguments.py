@@ -79,6 +79,7 @@ def call_with(function: Callable[..., Any], args: Any, kwargs: Any, stand_ins: S
     """`function(*args, **kwargs)`, with `stand_ins`, which share their memory, in place of the tensors."""
     (leaves, arrangement), remaining = flatten((args, kwargs)), iter(stand_ins)
     originals = dict(zip(map(id, stand_ins), (leaf for leaf in leaves if isinstance(leaf, Tensor))))
+    places = [stand_in.untyped_storage() for stand_in in stand_ins]
     own = _swapped((args, kwargs), lambda _: next(remaining), set())
     try:
         return function(*own[0], **own[1])
@@ -86,8 +87,13 @@ def call_with(function: Callable[..., Any], args: Any, kwargs: Any, stand_ins: S
         after, arranged = flatten(_swapped(own, lambda tensor: originals.get(id(tensor), tensor), set()))
         if arranged != arrangement or not all(map(is_, after, leaves)):
             recording.refuse("edits a list, dict or dataclass among its arguments; return the new values instead")
-        for stand_in in stand_ins:
+        for stand_in, storage in zip(stand_ins, places):
             original = originals[id(stand_in)]
+            if stand_in.untyped_storage() is not storage or vars(stand_in):
+                recording.refuse("assigns to `.data` or another attribute of an argument; edit it in place, with copy_")
+                vars(original).update(vars(stand_in))
+            if stand_in.untyped_storage() is not storage:
+                original.data = stand_in.data
             if (stand_in.shape, stand_in.stride()) != (original.shape, original.stride()) and stand_in.numel():
                 recording.refuse("changes the shape of an argument in place")
                 original.as_strided_(stand_in.shape, stand_in.stride())

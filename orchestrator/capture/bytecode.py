@@ -11,8 +11,10 @@ from typing import Any
 _GLOBALS = ("_GLOBAL", "_NAME", "_GLOBALS")
 _ATTRIBUTES = ("_ATTR", "LOAD_METHOD")
 # With one of these, code can read an attribute whose name it does not spell. Its line then mentions ANY_NAME.
-_REFLECTION = ("getattr", "hasattr", "vars", "dir", "attrgetter", "methodcaller", "__dict__", "format")
+_REFLECTION = ("getattr", "hasattr", "vars", "dir", "attrgetter", "methodcaller", "__dict__", "format", "getmembers")
 ANY_NAME = "*"
+_LOOKING_INSIDE = ("BINARY_SUBSCR", "CONTAINS_OP", "GET_ITER", "UNPACK_SEQUENCE")
+_OPERATORS_RAISE = {"BaseException", "Exception", "IndexError", "LinAlgError", "RuntimeError", "ValueError"}
 
 
 @dataclass
@@ -22,11 +24,12 @@ class Line:
     attributes: set[str] = field(default_factory=set)
     stored: set[str] = field(default_factory=set)  # the attributes that it assigns to
     imports: list[tuple[str, int]] = field(default_factory=list)  # a module, and the dots before it
+    looks_inside: bool = False  # does it index, search or unpack something?
 
     @property
     def may_read_state(self) -> bool:
         """False for a line such as `return loss.detach()`."""
-        return bool(self.globals or self.variables or self.attributes - {"detach", "step"})
+        return bool(self.looks_inside or self.globals or self.variables or self.attributes - {"detach", "step"})
 
 
 @lru_cache(4096)
@@ -35,6 +38,7 @@ def lines_of(code: CodeType) -> dict[int | None, Line]:
     instructions = [one for one in dis.get_instructions(code) if one.opname != "EXTENDED_ARG"]
     for n, one in enumerate(instructions):
         line, operation = lines[one.positions.lineno if one.positions else None], one.opname
+        line.looks_inside |= operation in _LOOKING_INSIDE or one.argrepr == "[]"
         if operation == "IMPORT_NAME":
             line.imports.append((one.argval, instructions[n - 2].argval))
         elif operation.endswith(_GLOBALS):
@@ -63,13 +67,26 @@ def _literal_name(instructions: list[dis.Instruction]) -> str | None:
     return str(constants[0].argval) if simple and called and constants else None
 
 
+def looks_inside(frame: FrameType) -> bool:
+    line = lines_of(frame.f_code).get(frame.f_lineno)
+    return line is not None and line.looks_inside
+
+
 def catches(frame: FrameType) -> bool:
-    """Might it be inside a `try` with an `except`? A `with` or a `finally` alone catches nothing."""
-    code: Any = dis.Bytecode(frame.f_code)
-    if not any(entry.start <= frame.f_lasti < entry.end for entry in code.exception_entries):
-        return False
-    pairs = itertools.pairwise(instruction.opname for instruction in code)
-    return any(pair[0] == "CHECK_EXC_MATCH" or pair == ("PUSH_EXC_INFO", "POP_TOP") for pair in pairs)
+    """Might it be inside a `try` whose `except` would take an operator's error?"""
+    return any(frame.f_lasti in span for span in _guarded_spans(frame.f_code))
+
+
+@lru_cache(4096)
+def _guarded_spans(code: CodeType) -> list[range]:
+    bytecode: Any = dis.Bytecode(code)
+    instructions = list(bytecode)
+    for n, one in enumerate(instructions):
+        named = one.opname == "CHECK_EXC_MATCH" and {other.argval for other in instructions[max(0, n - 5) : n]}
+        bare = one.opname == "POP_TOP" and instructions[n - 1].opname == "PUSH_EXC_INFO"
+        if bare or (named and named & _OPERATORS_RAISE):
+            return [range(entry.start, entry.end) for entry in bytecode.exception_entries]
+    return []
 
 
 def stored_by(code: CodeType) -> set[str]:

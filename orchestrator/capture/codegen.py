@@ -1,5 +1,6 @@
 """Turning some of a trace's nodes into one Python function, with nothing in it but their calls."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -170,18 +171,31 @@ def tensors_at(trace: Trace, views: Sequence[View]) -> Function:
 def outputs(trace: Trace, lasting: bool) -> Function:
     """A function that returns the results' leaves and the new gradients, which are the caller's to keep.
 
-    If the buffers are `lasting`, as a CUDA graph's are, that takes copies. A tensor from outside is returned in its
-    own memory, as the function returns it.
+    What shares memory in the eager step does so here: with an argument, with a tensor from outside, or with another
+    result. If the buffers are `lasting`, as a CUDA graph's are, the step's own are copied.
     """
-    writer = Writer(trace.buffers, ())
+    writer, buffers = Writer(trace.buffers, ()), trace.buffers
+    uses = Counter(view.buffer for view in views_in((trace.results, trace.gradients)) if view.buffer >= 0)
+    origins = (Origin.LITERAL, Origin.CALL, *([Origin.OPERATOR] if lasting else []))
+    copied = {n for n in uses if buffers[n].origin in origins}
+    if shared := [n for n in copied if uses[n] > 1]:
+        copies = ", ".join(f"{n}: {writer.constant(_copy_in_place)}(values[{n}])" for n in shared)
+        writer.lines.append(f"values = values | {{{copies}}}")
 
-    def fresh(value: Any) -> str:
-        buffer = trace.buffers[value.buffer] if isinstance(value, View) and value.buffer >= 0 else None
-        if buffer is not None and (storage := buffer.storage) is not None:
+    def spelt(value: Any) -> str:
+        if not isinstance(value, View):
+            return writer.spell(value)
+        if value.buffer >= 0 and (storage := buffers[value.buffer].storage) is not None:
             return writer.constant(lambda: _tensor_at(storage(), value.offset, value)) + "()"  # type: ignore[arg-type]
-        own = buffer is not None and buffer.origin is Origin.OPERATOR
-        return writer.spell(value) + ".clone()" * (isinstance(value, View) and (lasting or not own))
+        alone = value.buffer < 0 or (value.buffer in copied and value.buffer not in shared)
+        return writer.spell(value) + (".clone()" if alone else "")
 
-    results, gradients = ", ".join(map(fresh, trace.results)), ", ".join(map(fresh, trace.gradients))
+    results, gradients = ", ".join(map(spelt, trace.results)), ", ".join(map(spelt, trace.gradients))
     writer.lines.append(f"return [{results}], [{gradients}]")
     return writer.function()
+
+
+def _copy_in_place(tensor: Tensor) -> Tensor:
+    """A copy of all its storage, with the tensor at the same place in it."""
+    storage = tensor.untyped_storage().clone()
+    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())

@@ -55,7 +55,7 @@ class GraphReplay:
             launch()
         for n in self._edited.intersection(given):
             _distinct(given[n]).copy_(_distinct(self._values[n]))
-        return self._outputs(self._values)
+        return self._outputs(self._values | given)
 
     def _copy_in(self, given: Values) -> None:
         if sources := given | self._fresh:

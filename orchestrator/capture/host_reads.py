@@ -19,7 +19,9 @@ _UNTAGGED = ("_pack_padded_sequence", "_nested_tensor_from_mask", "_nested_tenso
 _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index")
 _RESIZING = ("resize_", "resize_as_", "set_")
 _MASKS = "indexes with a boolean mask, whose size depends on its values; multiply by the mask, or use torch.where"
-CATCHES = "catches an error of {}, which depends on values; use a form that does not raise, such as cholesky_ex"
+CATCHES = (
+    "catches an error of {}, which depends on values; catch it outside the step, or use a form such as cholesky_ex"
+)
 _MAY_FAIL = ("_linalg_check_errors", "_linalg_eigh", "_linalg_svd", "linalg_eig", "cholesky", "multinomial")
 _ATEN = torch.ops.aten
 # These are made of other operators, which they choose by reading one of their tensors directly.
@@ -71,7 +73,8 @@ def why_not_replayable(operator: Any, schema: Schema, args: Any, kwargs: dict[st
         return f"gives a tensor another size or storage ({name})"
     if torch.Tag.data_dependent_output in operator.tags:
         return f"{READS}, as .item(), float() or an `if` on a tensor does; {_remedy()}"
-    if name in _MAY_FAIL and _would_be_caught():
+    takes_indices = any(isinstance(one, Tensor) and one.dtype == torch.int64 for one in trees.flatten(args[1:])[0])
+    if (name in _MAY_FAIL or takes_indices or name == "one_hot") and _would_be_caught():
         return CATCHES.format(name)
     if name == "one_hot":
         return None if len(args) > 1 and args[1] != -1 else "calls one_hot without num_classes; give that"

@@ -210,7 +210,8 @@ class Observer:
             if not tables and trust.author_of(frame) is not Author.ENGINE and _counts(owner, trust.author_of(frame)):
                 state.read_all(watched, trust.place(frame))
             return
-        while frame.f_back is not None and frame.f_code.co_name in ("__getattr__", name):  # a wrapper passes it on
+        passed_on = ("__getattr__", "param_groups", "state") if isinstance(owner, optim.Optimizer) else ()
+        while frame.f_back is not None and frame.f_code.co_name in passed_on:  # by a wrapper, for its own caller
             frame = frame.f_back
         reader = trust.author_of(frame)
         if not _counts(owner, reader):
@@ -244,10 +245,10 @@ class Observer:
                 return step(*args, **kwargs)  # it was kept, and is called later
             result = steps.record_step(self._recorder, self.state, owner, step, args, kwargs)
             self._has_stepped = True
+            if self._recorder.foreign_host_calls and any(map(bytecode.looks_inside, trust.frames_of_step(caller(1)))):
+                self._recorder.depends_on_host = True  # the rest of these lines will not be reported again
             if "data" in self._host_stores or _assigns_data(type(owner)):  # type: ignore[arg-type]
                 self._recorder.end_here(_ASSIGNS_DATA)
-            if self._recorder.scheduler_has_stepped:
-                self._host_stores.add("param_groups")
             return result
 
         return types.MethodType(method, owner)

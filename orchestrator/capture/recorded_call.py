@@ -162,9 +162,13 @@ def record(
                 result = trust.call_under_recorder(partial(run, own))
             for participant in recorder.participants.values():
                 participant.finish()
+                if isinstance(participant, HostStep) and any(map(observer.state.has, participant.scheduled_groups())):
+                    recorder.refuse("reads an optimiser's options, which its scheduler changes; read them outside")
         stores, stored = _stores(observer.state, recorder)
         recorder.finish(result, stored)
         gradients, python = leaves.changes(), Watch(observer.state.entries())
+        if any(_shares_memory(array, recorder.trace) for array in observer.state.arrays):
+            recorder.refuse("uses both a NumPy array and a tensor on its memory; use the tensor alone")
         known = list(observer.state.tensors.values())
     if recorder.settled and not recorder.refusal and (change := python.change()) is not None:
         recorder.refusal = f"changes {change.what}, and a replay runs no Python; {change.remedy or _IN_A_TENSOR}"
@@ -193,6 +197,11 @@ def record(
     )
 
 
+def _shares_memory(array: Any, trace: Trace) -> bool:
+    """With a tensor from outside. Then an edit of the array would change what operators read, and is no operator."""
+    return any(buffer.storage and 0 <= array.ctypes.data - buffer.address < buffer.size for buffer in trace.buffers)
+
+
 def _lying_at(addresses: frozenset[int], tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
     with without_interception():
         dense = [t for t in tensors if not (t.is_inference() or torch.nn.parameter.is_lazy(t)) and _is_dense(t)]
@@ -209,6 +218,8 @@ def _stores(state: PythonState, recorder: Recorder) -> tuple[tuple[Store, ...], 
     for watched in state.objects.values():
         for name, what in watched.stores.items():
             value = watched.attributes.get(name, MISSING)
+            if name in watched.shown and name not in watched.assigned:
+                continue  # it is assigned before a host call, which may then change it
             if name in watched.reads or value is MISSING or not watched.must_store(name):
                 watched.reads.setdefault(name, what)  # it must be found, and left, as it was found now
             elif state.has(value):

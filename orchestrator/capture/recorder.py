@@ -1,7 +1,7 @@
 """Recording the operators of one real call. The call computes as it always does, whatever is found."""
 
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum, auto
 from typing import Any
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from orchestrator import recording, trees
+from orchestrator.analysis.values import bytes_of
 from orchestrator.capture import host_reads, trust
 from orchestrator.capture.faults import Faults, Site
 from orchestrator.capture.sparsity import Sparsity
@@ -17,7 +18,7 @@ from orchestrator.capture.trace import Buffer, NodeKind, Origin, Trace, TraceNod
 from orchestrator.compat import settings
 from orchestrator.compat.autograd import backward_id, graph_nodes, spending_node
 from orchestrator.compat.cuda import run_watching_for_waits
-from orchestrator.compat.dispatch import DispatchMode, Schema, direct, schema_of
+from orchestrator.compat.dispatch import DispatchMode, Schema, direct, pytree, schema_of
 from orchestrator.compat.tensors import is_symbolic_zero, without_interception
 from orchestrator.intercept import Reporting
 
@@ -53,6 +54,7 @@ class Recorder(DispatchMode, recording.Listener):
         self.repeated: list[Callable[[], Any]] = []
         self.sites: list[Site] = []  # the checks that replays defer
         self._faults = faults
+        self._arrays: dict[int, bytes] = {}  # by buffer: the contents of NumPy's memory, until an operator edits it
         self._spent: set[Any] = set()  # the autograd nodes whose saved tensors a backward has freed
         # By storage: the buffer's number, or for a gradient that no operator has used yet, its position.
         self._known: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
@@ -189,6 +191,8 @@ class Recorder(DispatchMode, recording.Listener):
             literal = self._add(args[0], Origin.LITERAL)
             literal.value = args[0].data if shares_memory else args[0].clone()
             literal.address, literal.size = literal.value.data_ptr(), literal.value.nbytes * shares_memory
+            if shares_memory:
+                self._arrays[literal.base.buffer] = bytes_of(literal.value)
             return None
         if torch.Tag.inplace_view in func.tags or schema.name == "set_":
             return None
@@ -207,6 +211,9 @@ class Recorder(DispatchMode, recording.Listener):
         )
         reads = {view.buffer for view in views_in(named)} - {-1}
         writes = {view.buffer for name in written & named.keys() for view in views_in(named[name])} - {-1}
+        self._require_same_arrays(reads)
+        for buffer in writes:
+            self._arrays.pop(buffer, None)
         node = TraceNode(NodeKind.OPERATOR, schema.name, direct(func), own_args, own_kwargs, None, reads, writes, "")
         node.operator, node.foreign = func, schema.namespace != "aten"
         node.pure = not (seeded or writes or node.foreign)
@@ -228,6 +235,12 @@ class Recorder(DispatchMode, recording.Listener):
             self._random = _random_state()
         node.writes |= made
         self._append(node, unwritten=schema.name in _UNINITIALISED)
+
+    def _require_same_arrays(self, buffers: Iterable[int]) -> None:
+        """A replay reads an array as the step has left it, so the step must not edit one that it has used."""
+        for buffer in self._arrays.keys() & buffers:
+            if bytes_of(self.trace.buffers[buffer].value) != self._arrays[buffer]:  # type: ignore[arg-type]
+                raise _Unrecordable("edits a NumPy array after making a tensor from it; make the tensor from a copy")
 
     def require_written(self, buffers: set[int]) -> None:
         if any(self.trace.buffers[number].unwritten for number in buffers):
@@ -309,6 +322,9 @@ class Recorder(DispatchMode, recording.Listener):
         trace.stored = tuple(what for what, _ in stored)
         leaves, trace.result_spec = trees.flatten((result, *(value for _, value in stored)) if stored else result)
         try:
+            with recording.paused():
+                self._require_same_arrays(range(len(trace.buffers)))
+            _require_rebuildable([result, *(value for _, value in stored)])
             self._require_plain(result, "returns", "")
             for what, value in stored:
                 self._require_plain(value, "keeps", f" in {what}")
@@ -323,6 +339,8 @@ class Recorder(DispatchMode, recording.Listener):
         for leaf in trees.flatten(tree)[0]:
             if not (leaf is None or isinstance(leaf, Tensor | bool | int | float | str)):
                 raise _Unrecordable(f"{verb} a {type(leaf).__name__}{where}; use tensors, or tuples and dicts of them")
+            if isinstance(leaf, Tensor) and vars(leaf):
+                raise _Unrecordable(f"{verb} a tensor that has attributes{where}; put those beside it")
             if isinstance(leaf, Tensor) and (leaf.retains_grad or self._has_live_graph(leaf)):
                 raise _Unrecordable(
                     f"{verb} a tensor with an autograd graph{where}; call backward inside, or detach it"
@@ -349,6 +367,21 @@ class Recorder(DispatchMode, recording.Listener):
             with recording.paused():
                 return self.sparsity.of_argument(view, buffer.position, matrix)
         return self.sparsity.of(view)
+
+
+def _require_rebuildable(outputs: list[Any]) -> None:
+    """A replay builds the containers around its results anew, each by itself."""
+    seen: set[int] = set()
+
+    def visit(node: Any) -> bool:
+        if isinstance(node, torch.Size):
+            raise _Unrecordable("returns a torch.Size; make it a tuple")
+        if isinstance(node, dict | list) and id(node) in seen:
+            raise _Unrecordable(f"returns or keeps one {type(node).__name__} in two places; copy it")
+        seen.add(id(node))
+        return False
+
+    pytree.tree_leaves(outputs, is_leaf=visit)
 
 
 def _describe(tensor: Tensor, buffer: int) -> View:

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn, optim
 
@@ -42,13 +43,17 @@ class Watched:
     before: dict[str, Any]  # attributes as they were when the call began
     reads: dict[str, str] = field(default_factory=dict)  # those whose old value it used, with words for each
     stores: dict[str, str] = field(default_factory=dict)  # those that it assigned, likewise
-    shown: set[str] = field(default_factory=set)  # stores that a host call has seen
+    shown: set[str] = field(default_factory=set)  # stores that a replay makes before a host call, for it to see
+    assigned: set[str] = field(default_factory=set)  # stores since the latest such call
     tables: list[Table] = field(default_factory=list)  # of an nn.Module, until it is first used
     is_whole: bool = False
 
     @property
     def attributes(self) -> dict[str, Any]:
         return watch.attributes_of(self.owner) or {}
+
+    def unshown(self) -> list[str]:
+        return sorted(self.assigned & self.attributes.keys() - self.reads.keys())
 
     def must_store(self, name: str) -> bool:
         """Has the step assigned another value to the attribute, now or when a host call saw it?"""
@@ -68,6 +73,7 @@ class PythonState:
         self.objects: dict[int, Watched] = {}
         self.tensors: dict[int, Tensor] = {}
         self.names: dict[str, str] = {}  # of all attributes that the step has mentioned, with words for each
+        self.arrays: list[np.ndarray] = []
         self.leaves: list[Tensor] = []  # those that may get a gradient
         self.impure: set[types.CodeType] = set()  # trusted functions that torch may call, and the step may not
         self._entries: list[Entry] = []
@@ -80,13 +86,6 @@ class PythonState:
 
     def has(self, value: Any) -> bool:
         return id(value) in self._seen
-
-    def show_stores(self) -> list[tuple[dict[str, Any], str]]:
-        """Where the step has assigned new values so far, which a host call is about to see."""
-        new = [(one, name) for one in self.objects.values() for name in one.stores if one.must_store(name)]
-        for watched, name in new:
-            watched.shown.add(name)
-        return [(watched.attributes, name) for watched, name in new]
 
     def change(self) -> Change | None:
         """What the step has changed so far, apart from tensors and the attributes that it has assigned unread."""
@@ -119,10 +118,12 @@ class PythonState:
         waiting = [value]
         while waiting:
             value = waiting.pop()
-            value = type(value) if issubclass(type(value), Enum) else value  # for its methods
-            if id(value) not in self._seen and value is not MISSING and not values.is_constant(value):
+            kind = type(value)
+            # An enum, or a number of the user's own class, has methods and attributes.
+            has_more = issubclass(kind, Enum | int | float | str) and values.is_changeable(kind)
+            if id(value) not in self._seen and value is not MISSING and (has_more or not values.is_constant(value)):
                 self._seen[id(value)] = value
-                waiting += self._visit(name, value, place)
+                waiting += [kind, watch.attributes_of(value)] if has_more else self._visit(name, value, place)
 
     def _visit(self, name: str, value: Any, place: str) -> list[Any]:
         """Returns the values that come with it."""
@@ -150,6 +151,8 @@ class PythonState:
             found = found._replace(
                 held=[one for n, one in enumerate(found.held) if n >= keys or not _is_compiled_class(one)]
             )
+        if issubclass(kind, np.ndarray):
+            self.arrays.append(value)
         if kind is types.SimpleNamespace:
             return self._watch_by_name(what, vars(value))
         if not values.is_compiled(kind):
@@ -211,7 +214,8 @@ class PythonState:
         table = values.class_table(kind)
         for name, value in table.items() if trust.author_of_module(module) is not Author.TRUSTED else ():
             self._know_functions_in(value, name)
-        return [*kind.__bases__, type(kind), *self._watch_by_name(f"the class {kind.__name__}", table)]
+        members = kind.__members__.values() if issubclass(kind, Enum) else ()
+        return [*kind.__bases__, type(kind), *members, *self._watch_by_name(f"the class {kind.__name__}", table)]
 
     def _visit_function(self, what: str, function: types.FunctionType) -> list[Any]:
         """Its closure and its globals are reached line by line, if it runs."""
@@ -383,6 +387,7 @@ class PythonState:
         self.mention(name, "")
         if name not in watched.reads and name in dict(values.slots_of(type(watched.owner))):
             self.read(watched, name, place)
+        watched.assigned.add(name)
         watched.stores[name] = f"`{name}` of {watched.what}{place}"
 
     def read_all(self, watched: Watched, place: str) -> None:

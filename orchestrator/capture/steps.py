@@ -49,6 +49,10 @@ def _parameters(owner: Any) -> list[Tensor]:
     return [parameter for one in optimizers for group in one.param_groups for parameter in group["params"]]
 
 
+def _is_plain(leaf: Any) -> bool:
+    return leaf is None or isinstance(leaf, Tensor | int | float | str)
+
+
 class HostStep(recording.Participant):
     """A replay's call of `owner.step`."""
 
@@ -58,15 +62,23 @@ class HostStep(recording.Participant):
         self._parameters, self._autocast = _parameters(owner), settings.modes().autocast
         grads = enumerate(map(_GRAD, leaves))
         self.stacked = {n: weakref.ref(grad) for n, grad in grads if grad is not None and in_stack(grad)}
+        self.spec: Any = None
         self.left: list[tuple[Tensor, Tensor | None]] = []  # the gradients that it set itself, in the latest replay
+
+    def scheduled_groups(self) -> list[dict[str, Any]]:
+        """Those whose options it may change."""
+        optimizers = [] if isinstance(self._owner, optim.Optimizer) else _wrapped(self._owner)
+        return [group for optimizer in optimizers for group in optimizer.param_groups]
 
     def check(self) -> str | None:
         now = _parameters(self._owner)
         same = len(now) == len(self._parameters) and all(map(is_, now, self._parameters))
         return None if same else f"the parameters of its {type(self._owner).__name__} have changed"
 
-    def __call__(self, grads: list[Tensor | None], assigned: list[Any], args: Any, keywords: dict[str, Any]) -> None:
-        for (attributes, name), value in zip(self._places, trees.map_tensors(Tensor.clone, assigned)):
+    def __call__(self, grads: list[Tensor | None], leaves: list[Any]) -> None:
+        """`leaves` are those of the values to assign, the arguments and the keyword arguments."""
+        assigned, args, keywords = trees.unflatten(trees.map_tensors(Tensor.clone, leaves), self.spec)
+        for (attributes, name), value in zip(self._places, assigned):
             attributes[name] = value
         # A gradient in a stack stays where it is, so it is not among the arguments.
         grads = [self.stacked[n]() if n in self.stacked else grad for n, grad in enumerate(grads)]
@@ -93,7 +105,7 @@ def record_step(
         given = trees.flatten([args, keywords])[0]
         if any(map(callable, given)):
             recorder.refuse("gives an optimiser's step a closure; call the closure yourself, and then step()")
-        elif not all(leaf is None or isinstance(leaf, Tensor | int | float | str) for leaf in given):
+        elif not all(map(_is_plain, given)):
             recorder.refuse(f"gives {whose} an object; pass numbers and tensors")
         elif (change := state.change()) is not None:
             recorder.refuse(f"changes {change.what} before {whose}; do that outside the step")
@@ -104,7 +116,7 @@ def record_step(
         own = _parameters(owner)
         set_grads(own, list(map(_GRAD, own)))  # this use ends the fast path, on which their gradients are not attached
         leaves = list({id(leaf): leaf for leaf in (*own, *state.leaves)}.values())
-        places = state.show_stores()
+        places = [(watched.attributes, name) for watched in state.objects.values() for name in watched.unshown()]
         grads, assigned = list(map(_GRAD, leaves)), [attributes[name] for attributes, name in places]
         everything, narrow = HostStep(owner, leaves, places), HostStep(owner, own, [])
         recorder.scheduler_has_stepped |= not isinstance(owner, optim.Optimizer)
@@ -118,9 +130,16 @@ def record_step(
         if not all(map(is_, map(_GRAD, leaves), grads)):
             recorder.refuse(f"calls {whose}, which sets or clears `.grad`; let it edit gradients in place")
         replayed = everything
-        if recorder.foreign_host_calls == foreign_calls:
+        # A scheduler of torch's may come to call foreign code later, as SequentialLR does.
+        if recorder.foreign_host_calls == foreign_calls and isinstance(owner, optim.Optimizer):
             grads, assigned, replayed = list(map(_GRAD, own)), [], narrow
+        elif not all(map(_is_plain, trees.flatten(assigned)[0])):
+            recorder.refuse(f"keeps an object in an attribute before {whose}; use tensors, or tuples and dicts of them")
+        else:
+            for watched in state.objects.values():
+                watched.shown, watched.assigned = watched.shown | watched.assigned, set()
         grads = [None if n in replayed.stacked else grad for n, grad in enumerate(grads)]
         recorder.join(replayed, lambda: replayed)
-        recorder.add_call(replayed, (grads, assigned, args, keywords), None, None)
+        given, replayed.spec = trees.flatten((assigned, args, keywords))
+        recorder.add_call(replayed, (grads, given), None, None)
     return result

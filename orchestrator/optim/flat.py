@@ -148,10 +148,9 @@ class FlatState:
         self._state = {name: torch.full_like(like, first.get(name, 0)) for name in names}
         # SGD keeps no count, but it has to know its first step.
         self._steps = torch.zeros(groups.shape, dtype=torch.float32, device=like.device)
-        self._scalars = {} if formula is formulas.SGD else {"step": self._steps}
-        if formula is formulas.NADAM:
-            dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
-            self._scalars["mu_product"] = torch.ones(groups.shape, dtype=dtype, device=like.device)
+        self._scalars = {"step": self._steps} if formula.counts_steps else {}
+        dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
+        self._scalars |= {name: torch.ones(groups.shape, dtype=dtype, device=like.device) for name in formula.products}
         self._published = np.zeros(groups.shape, dtype=bool)
         self._entries: list[tuple[Tensor, dict[str, Any], dict[str, Tensor]]] = []
         self._masks = BoundedCache[bytes, Tensor]()

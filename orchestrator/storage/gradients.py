@@ -25,8 +25,9 @@ _DATA_PTR = Tensor.data_ptr
 _NESTED_BACKWARDS = 256
 _BUFFERS = weakref.WeakSet[torch.UntypedStorage]()
 _LABELS_ON_THE_HOST = (
-    "needs the gradients of a Routed container's members one by one, and which of them exist depends on the labels. "
-    "Use orc.optimizer, its zero_grad and orc.clip_grad_norm_, and leave the members' parameters alone in the step"
+    "needs the gradients of a Routed container's members one by one, and which of them exist depends on the labels; "
+    "step all their parameters with one orc.optimizer of an elementwise kind, and use its zero_grad and "
+    "orc.clip_grad_norm_"
 )
 
 

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import TIGHT, ZOO, Headed, convnet, grads, ids, looped, mlp, rand, same_state, score, zoo_case
+from helpers import TIGHT, ZOO, Headed, as_eager, convnet, grads, ids, looped, mlp, rand, same_state, score, zoo_case
 from racing import on, pair, race, training_step
 from torch import nn, optim
 from torch.testing import assert_close
@@ -520,3 +520,22 @@ def test_as_a_method_and_after_an_exception(device):
     with pytest.raises(IndexError):
         one.step(x, torch.tensor([9]))
     assert one.step(x, torch.tensor([2])) == 4 and one.step.recorded
+
+
+def test_results_share_memory_as_the_eager_steps_do(device):
+    def scenario(capture):
+        weight, seen = rand(3).to(device).requires_grad_(), []
+
+        @capture
+        def step(x):
+            (y := weight * x).sum().backward()
+            return x[1:], weight.grad, y.detach(), y.detach()[:2]
+
+        for n in range(12):
+            weight.grad = weight.grad if n < 6 else None
+            part, grad, y, start = step(x := rand(3).to(device))
+            part.zero_(), grad.clamp_(max=0.1), start.add_(1)
+            seen.append((x, weight.grad.clone(), y))
+        return seen
+
+    assert as_eager(scenario).recorded

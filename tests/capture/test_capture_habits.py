@@ -416,3 +416,52 @@ def test_a_routed_step_is_recorded_again_after_its_optimiser_is_loaded():
         if n == 6:
             optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
     assert step.recorded, step.reason
+
+
+def reuses_an_array():
+    def step(x):
+        weights, total = np.ones(2), 0
+        for _ in range(3):
+            total = total + x * torch.tensor(weights)
+            weights *= 0.5
+        return total
+
+    return step, lambda step: step(rand(2))
+
+
+def assigns_to_an_argument():
+    delta = torch.zeros(2)
+    return lambda x: setattr(x, "data", x.data + 1), lambda step: step(delta) or delta.clone()
+
+
+def skips_bad_batches():
+    labels = iter([0] * 6 + [9] * 6)
+
+    def step(label):
+        try:
+            return F.cross_entropy(torch.ones(1, 3), label)
+        except IndexError:
+            return torch.zeros(())
+
+    return step, lambda step: step(torch.tensor([next(labels)]))
+
+
+def returns_a_size():
+    return lambda x: x.shape, lambda step: step(rand(2, 3)).numel()
+
+
+def keeps_what_it_returns():
+    held = argparse.Namespace()
+    return lambda x: setattr(held, "last", d := {"x": x + 1}) or d, lambda step: step(rand(2)) is held.last
+
+
+@pytest.mark.parametrize(
+    "make", [reuses_an_array, assigns_to_an_argument, skips_bad_batches, returns_a_size, keeps_what_it_returns]
+)
+def test_effects_that_no_operator_shows_keep_the_step_eager(make):
+    def scenario(capture):
+        function, use = make()
+        step = capture(function)
+        return [use(step) for _ in range(12)]
+
+    assert not as_eager(scenario).recorded

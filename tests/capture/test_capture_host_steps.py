@@ -187,3 +187,43 @@ def test_a_scheduler_may_be_made_inside_the_step():
         return model.state_dict()
 
     assert as_eager(scenario).recorded
+
+
+def test_a_rate_that_is_read_through_a_kept_group_follows_the_scheduler():
+    def scenario(capture):
+        model = mlp()
+        optimizer = optim.SGD(model.parameters(), 0.01)
+        scheduler, group = optim.lr_scheduler.StepLR(optimizer, 8), optimizer.param_groups[0]
+        step = capture(lambda x: train(model, optimizer, x) or scheduler.step() or x * group["lr"])
+        return [step(rand(5, 4)) for _ in range(CALLS)]
+
+    assert not as_eager(scenario).recorded
+
+
+class Flagging(optim.SGD):
+    def step(self):
+        self.clipped |= bool(nn.utils.clip_grad_norm_(self.param_groups[0]["params"], 50.0) > 50)
+        super().step()
+
+
+@pytest.mark.parametrize("wrapped_at", [None, 8])
+def test_what_it_writes_after_the_step_has_is_kept_and_a_new_step_method_is_noticed(wrapped_at):
+    def scenario(capture):
+        model, seen = mlp(), []
+        optimizer = (optim.SGD if wrapped_at else Flagging)(model[0].parameters(), 0.001)
+
+        @capture
+        def step(x):
+            optimizer.clipped = False
+            model.zero_grad()
+            score(model(x)).backward()
+            optimizer.step()
+
+        for n in range(CALLS):
+            if n == wrapped_at:
+                optimizer.step = lambda: seen.append(model[2].weight.grad.clone())
+            step(rand(5, 4) * (30 if n % 3 else 0.01))
+            seen.append(optimizer.clipped)
+        return seen
+
+    assert as_eager(scenario).recorded

@@ -42,7 +42,7 @@ RATES = "optimizer.lr=tag(log,interval(1e-3,0.1))"
 def _no_pictures(request, monkeypatch):
     """Drawing takes longer than these searches do."""
     if "pictures" not in request.node.name:
-        monkeypatch.setattr("orchestrator.jobs.search.plot.draw", lambda *_: None)
+        monkeypatch.setattr("orchestrator.jobs.search.leaderboard._draw", lambda *_: None)
         for name in ("calibration", "predicted_against_true"):
             monkeypatch.setattr(f"orchestrator.tracking.plots.{name}", lambda *_: None)
 
@@ -132,8 +132,8 @@ CASES = {
 
 @pytest.mark.parametrize("case", CASES)
 def test_each_trial_has_the_weights_of_a_plain_loop(case, monkeypatch):
-    monkeypatch.setattr("orchestrator.jobs.search.step._WORTH_RECORDING", 5)
-    monkeypatch.setattr("orchestrator.jobs.search.step._AT_ONCE", 2)
+    monkeypatch.setattr("orchestrator.jobs.search.pack._WORTH_RECORDING", 5)
+    monkeypatch.setattr("orchestrator.jobs.search.pack._AT_ONCE", 2)
     arguments, make, optimizer_for = CASES[case]
     result = search("run", *arguments, "train.epochs=8", "search.trials=12", "search.halving=2")
     config, trials = ranges.load(arguments).config, trials_of("run")
