@@ -245,7 +245,8 @@ class Observer:
                 return step(*args, **kwargs)  # it was kept, and is called later
             result = steps.record_step(self._recorder, self.state, owner, step, args, kwargs)
             self._has_stepped = True
-            if self._recorder.foreign_host_calls and any(map(bytecode.looks_inside, trust.frames_of_step(caller(1)))):
+            frames = [frame for frame in trust.frames_of_step(caller(1)) if trust.author_of(frame) is Author.FOREIGN]
+            if self._recorder.foreign_host_calls and any(map(bytecode.looks_inside, frames)):
                 self._recorder.depends_on_host = True  # the rest of these lines will not be reported again
             if "data" in self._host_stores or _assigns_data(type(owner)):  # type: ignore[arg-type]
                 self._recorder.end_here(_ASSIGNS_DATA)

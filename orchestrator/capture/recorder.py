@@ -170,8 +170,9 @@ class Recorder(DispatchMode, recording.Listener):
             return func(*args, **kwargs)
         try:
             result = _watching_for_waits(node, func, args, kwargs)
-        except Exception:  # if the step goes on, which way it takes has depended on values
-            self.refuse(host_reads.CATCHES.format(schema.name))
+        except Exception:
+            if not func.is_view:  # those fail for shapes alone. Otherwise the step's way on has depended on values.
+                self.refuse(host_reads.CATCHES.format(schema.name))
             raise
         try:
             with without_interception():

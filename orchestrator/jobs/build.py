@@ -125,7 +125,23 @@ def loss_name(config: Config, facts: DatasetInfo) -> str:
 def function(target: dict[str, Any]) -> Any:
     """A `_target_` that is a function, or a class that makes one."""
     own = factory(target)
-    return own() if isinstance(own.func, type) else own
+    return own() if isinstance(own.func, type) else _CheckedOnce(own)
+
+
+class _CheckedOnce:
+    """Hydra checks each call of a `_target_` against its policy, which a replay could not repeat. A loss gets the same
+    kinds of arguments at every step, so only its first call goes through Hydra.
+    """
+
+    def __init__(self, checked: "partial[Any]") -> None:
+        self.__wrapped__ = checked
+
+    def __call__(self, *args: Any) -> Any:
+        own = self.__wrapped__
+        result = own(*args)
+        if type(own) is not partial:
+            self.__wrapped__ = partial(own.func, *own.args, **own.keywords)
+        return result
 
 
 def objective(config: Config, facts: DatasetInfo) -> Objective:

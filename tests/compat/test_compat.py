@@ -39,9 +39,12 @@ def test_users_of_memory_are_counted():
     assert tensors.storage_users(tensor) == 1
     view, borrowed = tensor[1:], tensors.borrowed_storage(tensor.untyped_storage())
     assert tensors.storage_users(view) == 2 and borrowed.data_ptr() == tensor.data_ptr()
-    parameter, before = nn.Parameter(torch.ones(3)), tensors.tensor_users(view := torch.ones(3))
-    tensors.set_grads([parameter], [view])
-    assert parameter.grad is view and tensors.tensor_users(view) == before + 1
+    parameter, before = nn.Parameter(torch.ones(3)), tensors.tensor_users(kept := [torch.ones(3)])
+    tensors.set_grads([parameter], kept)
+    attached = tensors.tensor_users(kept)
+    grad = parameter.grad
+    assert before < attached < tensors.tensor_users(kept)
+    assert grad is kept[0]
 
 
 def test_whose_memory_it_is():

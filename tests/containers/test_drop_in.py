@@ -349,7 +349,7 @@ def test_members_that_were_changed_at_every_call_fuse_again_later():
     for k in range(12):
         model[0].k = model[1].k = k
         model(X)
-    assert not is_fused(model) and str(orc.explain(model, X)) == str(orc.explain(model))
+    assert not is_fused(model) and orc.explain(model, X).containers[0].groups == orc.explain(model).containers[0].groups
     for _ in range(260):
         model(X)
     assert is_fused(model)

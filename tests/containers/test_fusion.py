@@ -179,9 +179,8 @@ def test_explain_covers_earlier_calls_and_members_called_one_by_one():
     model(rand(5, 4), greedy=True), model(rand(5, 4), greedy=False)
     report = orc.explain(model)
     assert [unit.execution for unit in report.containers[0].groups] == ["fused"]
-    assert "members 0-2, in earlier calls: loop (it has data-dependent" in str(report) and "one by one," not in str(
-        report
-    )
+    assert "members 0-2, in earlier calls: loop (it has data-dependent" in str(report)
+    assert "called one by one" not in str(report)
     for _ in range(5):
         [model[i](rand(5, 4), False) for i in range(3)]
     assert "called one by one" in str(orc.explain(model))

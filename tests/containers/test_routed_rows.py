@@ -185,14 +185,17 @@ def masked(logits):
 def test_a_top_k_gate_gets_k_slots_a_row(gate, slots, device, monkeypatch):
     from orchestrator.containers import device_routing
 
-    seen, weighted = [], device_routing._weighted
-    monkeypatch.setattr(device_routing, "_weighted", lambda *args: seen.append(args[3]) or weighted(*args))
+    def spy(*args, seen=(seen := set()), weighted=device_routing._weighted):  # noqa: B008
+        seen.add(args[3])
+        return weighted(*args)
+
+    monkeypatch.setattr(device_routing, "_weighted", spy)
     experts = orc.Routed([MEMBERS["normed"]() for _ in range(12)], execution="fused")
     model = Own(lambda s, x: s.experts(x, gate(s.gate(x))), experts=experts, gate=nn.Linear(4, 12))
     twin, ours, theirs = pair(model, device)
     step = orc.capture(training_step(model, ours))
     race(step, training_step(twin, theirs), lambda: (rand(7, 4),), device)
-    assert step.recorded and set(seen) == {slots}
+    assert step.recorded and seen == {slots}, step.reason
 
 
 def test_groups_of_several_kinds_are_routed_on_the_device(kernel, device):

@@ -63,6 +63,10 @@ def test_evaluation_sampling_and_a_short_batch_cost_no_new_recording(work, monke
     assert len(replayed) > 40 and all(replayed[30:])
 
 
+def test_a_loss_that_is_a_function_is_recorded(work):
+    assert train("own", *OWN, "loss._target_=torch.nn.functional.cross_entropy", "train.epochs=6")["recorded"]
+
+
 def test_the_baseline_and_a_step_that_reads_a_value_run_eagerly(work, capsys):
     assert not train("loop", *OWN, "placement=baseline", "train.capture=true", "train.epochs=2")["recorded"]
     job = [*OWN, "loss._target_=users_own.branching", "train.epochs=6"]
