@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import inference, jobs, memory, peers, training
+from benchmarks import inference, jobs, memory, peers, steps, training
 from benchmarks.workloads import WORKLOADS
 from orchestrator.tracking import hardware
 
@@ -67,6 +67,7 @@ def main() -> int:
         "auto": lambda: training.automatic(list(WORKLOADS)),
         "routed-auto": training.routed_choice,
         "routed-scaling": training.routed_scaling,
+        "steps": lambda: steps.run("cuda" if given.gpu else "cpu"),
         "recipes": lambda: import_module("benchmarks.recipes").run(),
         "features": lambda: inference.features(given.iterations),
         "uneven": inference.uneven,
@@ -89,7 +90,7 @@ def main() -> int:
         print("GPU benchmarks skipped: no GPU was found.")
         return 0
     names = given.names or (
-        [n for n, w in WORKLOADS.items() if w.kind != "headed"] if given.gpu else [*WORKLOADS, *others]
+        [n for n, w in WORKLOADS.items() if w.kind != "headed"] + ["steps"] if given.gpu else [*WORKLOADS, *others]
     )
     names = [own for name in names for own in (WORKLOADS if name == "training" else [name])]
     for name in set(names) - {*WORKLOADS, *others}:
@@ -104,6 +105,7 @@ def main() -> int:
             results[name] = others[name]()
             for row, values in results[name].items():
                 show(f"{name}: {row}", values)
+                missed += [row] if name == "steps" and values.get("recorded", 0) < steps.FLOORS.get(row, 0) else []
             continue
         results[name] = result = training.run(name, device, given.peers, with_ray=not given.gpu)
         show(name, {"loop ms": result["ms"]["loop"]} | {k: v for k, v in result["speed_up"].items() if k != "loop"})

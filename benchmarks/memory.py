@@ -14,7 +14,7 @@ from benchmarks.training import ours
 from benchmarks.workloads import WORKLOADS, Step, Workload
 
 
-def peak_mb(make: Any, workload: Workload) -> float:
+def peak_mb(make: Any, workload: Workload | None) -> float:
     """Of all tensors, from building the model through its first steps."""
     gc.collect()  # or an earlier model would be freed meanwhile, and be taken off this one's total
     with torch.profiler.profile(profile_memory=True) as profile, ExitStack() as stack:

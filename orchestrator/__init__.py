@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from orchestrator.errors import OrchestratorError
 
 if TYPE_CHECKING:
+    from orchestrator.batching.function import for_each
     from orchestrator.capture.function import capture
     from orchestrator.containers.ensemble import Ensemble, Split
     from orchestrator.containers.routed import Routed
@@ -14,11 +15,13 @@ if TYPE_CHECKING:
     from orchestrator.optim.clip import clip_grad_norm_
     from orchestrator.optim.groups import per_member
     from orchestrator.optim.lerp import lerp_
+    from orchestrator.optim.members import average_, broadcast_, copy_members_
     from orchestrator.optim.optimizer import optimizer
     from orchestrator.placement.explain import explain
     from orchestrator.placement.place import place
     from orchestrator.placement.predict import predict
     from orchestrator.placement.verify import verify
+    from orchestrator.tracking.track import track
 
 __version__ = "0.1.0"
 __all__ = [
@@ -27,15 +30,20 @@ __all__ = [
     "Routed",
     "Sharded",
     "Split",
+    "average_",
+    "broadcast_",
     "capture",
     "clip_grad_norm_",
+    "copy_members_",
     "explain",
+    "for_each",
     "lerp_",
     "load",
     "optimizer",
     "per_member",
     "place",
     "predict",
+    "track",
     "verify",
 ]
 
@@ -47,7 +55,12 @@ _HOMES = {
     "Sharded": "containers.sharded",
     "clip_grad_norm_": "optim.clip",
     "capture": "capture.function",
+    "for_each": "batching.function",
     "lerp_": "optim.lerp",
+    "average_": "optim.members",
+    "broadcast_": "optim.members",
+    "copy_members_": "optim.members",
+    "track": "tracking.track",
     "load": "jobs.serving.load",
     "per_member": "optim.groups",
     "optimizer": "optim.optimizer",

@@ -5,6 +5,7 @@ of the one before. Whatever else the forward tries (a shape, a branch on a value
 the member goes to the general kernel. Tracing costs microseconds, so a user's own forward is traced at every call.
 """
 
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -32,6 +33,11 @@ class Activation(NamedTuple):
 class Chain(NamedTuple):
     flatten: bool
     steps: tuple[Linear | Dropout | Activation, ...]
+
+    @property
+    def positions(self) -> list[int]:
+        """Of its weights and biases."""
+        return [k for step in self.steps if isinstance(step, Linear) for k in step if k is not None]
 
 
 ACTIVATIONS = ("relu", "tanh", "sigmoid", "silu", "gelu", "leaky_relu", "elu", "celu")
@@ -75,8 +81,8 @@ def _modes() -> tuple[bool, ...]:
 
 
 class _Tracer:
-    def __init__(self, signature: ModuleSignature) -> None:
-        self.position = signature.position
+    def __init__(self, position: Mapping[int, int]) -> None:
+        self.position = position
         self.modes = _modes()
         self.flattened = False
         self.steps: list[Linear | Dropout | Activation] = []
@@ -118,13 +124,25 @@ def is_stock(signature: ModuleSignature) -> bool:
 
 
 def trace(signature: ModuleSignature) -> Chain | None:
-    tracer = _Tracer(signature)
+    """The member's forward, if that is a chain through all its trainable parameters."""
+    chain = trace_part(signature.member, signature.position)
+    return chain if chain is not None and set(chain.positions) >= set(range(len(signature.trainable))) else None
+
+
+def trace_part(forward: Callable[[Any], Any], position: Mapping[int, int]) -> Chain | None:
+    """`position` has the place of each of the member's tensors, by its id."""
+    tracer = _Tracer(position)
     try:
-        if signature.member(tracer.latest) is not tracer.latest:
+        if forward(tracer.latest) is not tracer.latest:
             return None
     except (_NotAChain, Exception):
         return None
-    used = [k for step in tracer.steps if isinstance(step, Linear) for k in step if k is not None]
-    if not used or len(set(used)) != len(used) or not set(used) >= set(range(len(signature.trainable))):
-        return None
-    return Chain(tracer.flattened, tuple(tracer.steps))
+    chain = Chain(tracer.flattened, tuple(tracer.steps))
+    return chain if chain.positions and len(set(chain.positions)) == len(chain.positions) else None
+
+
+def traced_call(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """For a mode that is active during a trace. An operator on real tensors ends it, before it has any effect."""
+    if _Value not in types:
+        raise _NotAChain
+    return _Value.__torch_function__(func, types, args, kwargs)

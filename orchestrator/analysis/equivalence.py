@@ -6,11 +6,10 @@ from operator import itemgetter
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from orchestrator import trees
+from orchestrator.analysis.sampling import DeterministicMode
 from orchestrator.analysis.signature import KeepsState, LoopRaised, ModuleSignature, Unfusable, watch_members
 from orchestrator.analysis.substitution import standing_in
 from orchestrator.analysis.values import bytes_of
@@ -19,36 +18,10 @@ from orchestrator.compat.autograd import graph_nodes, is_custom_function
 from orchestrator.compat.tensors import version
 from orchestrator.randomness import RandomState
 
-DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout)
-RECURRENT_LAYERS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 EDITS_INPUT = "edits its input in place"
 PYTHON_RANDOM = "draws random numbers from Python or NumPy in forward"
 # Relative to the largest value compared.
 _TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-4, torch.bfloat16: 0.25, torch.float16: 0.1}
-
-
-class DeterministicMode(TorchFunctionMode):
-    """Takes the chance out of dropout and sampling, so that two ways of computing can be compared."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = dict(kwargs or {})
-        if func in DROPOUTS:
-            kwargs |= {"training": False, "p": 0.0}
-        elif func in (torch.randn_like, torch.rand_like):
-            return torch.full_like(args[0], 0.25, **kwargs)
-        elif func in (torch.randn, torch.rand) and "generator" not in kwargs:
-            return torch.ones(*args, **kwargs) / 4
-        elif func is F.scaled_dot_product_attention:
-            args, kwargs = (_zeroed(args, 4), kwargs) if len(args) > 4 else (args, kwargs | {"dropout_p": 0.0})
-        elif func is F.multi_head_attention_forward:
-            args = _zeroed(args, 10)
-        elif func in RECURRENT_LAYERS:
-            args = _zeroed(args, 5 if isinstance(args[3], bool) else 6)
-        return func(*args, **kwargs)
-
-
-def _zeroed(args: Sequence[Any], position: int) -> tuple[Any, ...]:
-    return *args[:position], 0.0, *args[position + 1 :]
 
 
 @contextmanager
@@ -242,7 +215,7 @@ def _run_member(
     if state.python_moved():
         raise Unfusable(PYTHON_RANDOM)
     if state.torch_moved():
-        raise Unfusable("draws random numbers other than by dropout, rand or randn, so fusing cannot be checked")
+        raise Unfusable("draws random numbers inside a function whose fusing cannot be checked")
     if any(map(is_custom_function, graph_nodes(trees.tensors(output)))):
         raise Unfusable("uses a custom autograd.Function")
     return output, own, inputs

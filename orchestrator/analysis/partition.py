@@ -1,7 +1,7 @@
 """Which members may be computed together."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from itertools import pairwise
 
 from torch import Tensor, nn
@@ -58,11 +58,19 @@ def _overlapping(tensors: Sequence[Tensor]) -> set[int]:
     return found
 
 
-def look_alikes(signatures: dict[int, ModuleSignature]) -> list[list[int]]:
-    """Sets of members that differ at most in their dropout rates and, if they are chains, their hidden widths."""
+def look_alikes(
+    signatures: dict[int, ModuleSignature], labels: Mapping[int, Hashable] | None = None
+) -> list[list[int]]:
+    """Sets of members that differ at most in their dropout rates and, if they are chains, their hidden widths.
+
+    With `labels`, by the members' ids, those in a set also have the same label and the same widths.
+    """
     alike = defaultdict(list)
     for i, signature in signatures.items():
-        alike[signature.key_without(Aspect.DROPOUT_RATE)].append(i)
+        label = None if labels is None else labels.get(id(signature.member))
+        alike[signature.key_without(Aspect.DROPOUT_RATE), label].append(i)
+    if labels is not None:
+        return sorted(alike.values())
     found, families = [], defaultdict(list)
     for indices in alike.values():
         family = _family(signatures[indices[0]]) if len(indices) < _MANY_ALIKE else None

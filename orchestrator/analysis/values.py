@@ -94,7 +94,7 @@ def contents(what: str, value: Any) -> Contents | None:
             return Contents((), [value.__sizeof__.__self__])
         return NOTHING
     if kind is contextvars.ContextVar:
-        entry = reading(what, functools.partial(_in_context, value))
+        entry = reading(what, functools.partial(_in_context, value), value.set)
         return Contents([entry], [] if entry.then is MISSING else [entry.then])
     if issubclass(kind, threading.local):  # each thread has its own dict
         entry = reading(what, functools.partial(vars, value))
@@ -177,7 +177,13 @@ def variable(what: str, cell: types.CellType) -> Reading:
         except ValueError:  # it has no value yet
             return MISSING
 
-    return reading(what, read, functools.partial(setattr, cell, "cell_contents"))
+    def write(then: Any) -> None:
+        if then is MISSING:
+            del cell.cell_contents
+        else:
+            cell.cell_contents = then
+
+    return reading(what, read, write)
 
 
 def cells_of(function: types.FunctionType) -> dict[str, types.CellType]:
@@ -207,7 +213,7 @@ def slot_entry(what: str, owner: Any, slot: types.MemberDescriptorType) -> Readi
         except AttributeError:
             return MISSING
 
-    return reading(what, read, functools.partial(slot.__set__, owner))
+    return reading(what, read, lambda then: slot.__delete__(owner) if then is MISSING else slot.__set__(owner, then))
 
 
 def slot_entries(what: str, owner: Any) -> list[Reading]:

@@ -69,8 +69,13 @@ class Table(NamedTuple):
         return Change(f"the order of {self.what}", lambda: tuple(table)) if self.keys is None else None
 
     def restore(self) -> None:
-        self.table.clear()
-        self.table.update(self.then)
+        if self.keys is None:
+            self.table.clear()
+        for key in self.then if self.keys is None else self.keys:
+            if self.then.get(key, MISSING) is MISSING:
+                self.table.pop(key, None)
+            else:
+                self.table[key] = self.then[key]
 
 
 def whole(what: str, table: dict, dormant: bool = False) -> Table:

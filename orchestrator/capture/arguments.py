@@ -13,12 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator import recording
+from orchestrator.optim.groups import PerMember
 
 VALUES = (bool, int, float, str, bytes, type(None), torch.dtype, torch.device)
 _DICTS, _SEQUENCES = (dict, OrderedDict, defaultdict), (list, tuple, deque)
 
 
-def _entries(node: Any) -> dict[Any, Any] | None:
+def entries_of(node: Any) -> dict[Any, Any] | None:
     """None for a leaf. A subclass may have state beside its items, so it is one."""
     kind = type(node)
     if kind in _DICTS:
@@ -32,7 +33,7 @@ def _entries(node: Any) -> dict[Any, Any] | None:
     tensors = [value for value in fields.values() if isinstance(value, Tensor)]
     rest_is_data = all(isinstance(value, (Tensor, *VALUES, *_DICTS, *_SEQUENCES)) for value in fields.values())
     # Only a batch is taken apart. Settings and trainers stay the same object, and are watched as a closure's are.
-    return fields if tensors and rest_is_data and not any(tensor.requires_grad for tensor in tensors) else None
+    return fields if tensors and rest_is_data and not any(t.requires_grad and t.is_leaf for t in tensors) else None
 
 
 def flatten(tree: Any) -> tuple[list[Any], Hashable]:
@@ -41,7 +42,7 @@ def flatten(tree: Any) -> tuple[list[Any], Hashable]:
     seen: dict[int, int] = {}
 
     def arrangement(node: Any) -> Any:
-        if isinstance(node, Tensor) or (entries := _entries(node)) is None:
+        if isinstance(node, Tensor) or (entries := entries_of(node)) is None:
             leaves.append(node)
             return None
         if not isinstance(node, tuple):
@@ -55,18 +56,33 @@ def flatten(tree: Any) -> tuple[list[Any], Hashable]:
     return leaves, arrangement(tree)
 
 
+def kind_of(leaf: Any) -> Hashable:
+    """What must be the same in two calls for their Python to do the same."""
+    if isinstance(leaf, Tensor):
+        return leaf.shape, leaf.stride(), leaf.dtype, leaf.device
+    kind: Any = type(leaf)
+    if kind is PerMember:
+        return kind, (*map(kind_of, (*leaf.values, leaf.default)), id(leaf.of))
+    return (kind, leaf) if isinstance(leaf, VALUES) else id(leaf)
+
+
 def _swapped(node: Any, swap: Callable[[Tensor], Tensor], seen: set[int]) -> Any:
     """In place, but for tuples."""
     if isinstance(node, Tensor):
         return swap(node)
-    if id(node) in seen or (entries := _entries(node)) is None:
+    if id(node) in seen or (entries := entries_of(node)) is None:
         return node
     if not isinstance(node, tuple):
         seen.add(id(node))
     changes = {key: new for key, item in entries.items() if (new := _swapped(item, swap, seen)) is not item}
+    return with_entries(node, changes) if changes else node
+
+
+def with_entries(node: Any, changes: dict[Any, Any]) -> Any:
+    """`node` with these entries changed: itself, unless it is a tuple."""
     if isinstance(node, tuple):
-        items = (entries | changes).values()
-        return node if not changes else tuple(items) if type(node) is tuple else type(node)(*items)
+        items = [changes.get(n, item) for n, item in enumerate(node)]
+        return tuple(items) if type(node) is tuple else type(node)(*items)
     for key, item in changes.items():
         if dataclasses.is_dataclass(node):
             object.__setattr__(node, key, item)  # it may be frozen

@@ -6,12 +6,10 @@ the signature rests, and its calls run eagerly for a while.
 """
 
 import functools
-import threading
 import time
 import types
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, overload
 
@@ -22,6 +20,7 @@ from orchestrator import recording
 from orchestrator.analysis.watch import MISSING, same_value
 from orchestrator.capture import arguments
 from orchestrator.capture.arguments import VALUES
+from orchestrator.capture.patches import turn_to_record
 from orchestrator.capture.recorded_call import FailedGuard, Inputs, Memory, Recording, Replayer, each_once, record
 from orchestrator.capture.trace import difference
 from orchestrator.compat import settings
@@ -41,7 +40,6 @@ _CHECK_SHARE = 0.02  # of the time, at most
 _SURPRISE = "the step of an optimiser or a scheduler has changed {} in the middle of a replay"
 _WARMING_UP = "it is warming up"
 _RESEEDS = "it draws the same numbers from a generator of your own again; seed that outside the step"
-_RECORDING = threading.Lock()
 
 Run = Callable[[Sequence[Tensor]], Any]
 
@@ -138,6 +136,11 @@ class Captured:
     def __reduce__(self) -> tuple[Any, ...]:
         return Captured, (self._function, self._require)  # a copy has other addresses, so it records for itself
 
+    @property
+    def fused(self) -> bool:
+        """Of a function under `orc.for_each`."""
+        return self._function.fused  # type: ignore[attr-defined]
+
     def eager(self, *args: Any, **kwargs: Any) -> Any:
         """One call that is neither recorded nor replayed, and gives the same numbers."""
         self.flush()
@@ -159,7 +162,7 @@ class Captured:
             return self.eager(*args, **kwargs)
         modes = settings.modes()
         signature = self._signature(
-            (tuple(map(_kind, leaves)), spec, _repeats(tensors), modes, settings.mark()), leaves
+            (tuple(map(arguments.kind_of, leaves)), spec, _repeats(tensors), modes, settings.mark()), leaves
         )
 
         def run(own: Sequence[Tensor]) -> Any:
@@ -174,7 +177,7 @@ class Captured:
                 if isinstance(tries := signature.state, _Tries) and tries.attempts > 0:
                     tries.attempts -= 1 / _REPLAYS_PER_ATTEMPT
                 if replayer.replays % _CHECK_PERIOD == 0 and _check_is_due(replayer):
-                    with _turn_to_record() as free:
+                    with turn_to_record() as free:
                         if free:
                             del admitted  # it holds gradients, which autograd would then copy
                             return self._check_again(replayer, signature, run, tensors)
@@ -222,7 +225,7 @@ class Captured:
         elif signature.calls == 1 and len(self._signatures) > 1:
             self._note(_WARMING_UP, final=False)
         else:
-            with _turn_to_record() as free:
+            with turn_to_record() as free:
                 if free:
                     return self._attempt(signature, signature.state, run, tensors, failed_guard)
             self._note("another thread is recording", final=False)
@@ -321,17 +324,6 @@ class Captured:
         warnings.warn(f"orc.capture: {reason}. {damage} From now on it runs eagerly.", RuntimeWarning, stacklevel=3)
 
 
-@contextmanager
-def _turn_to_record() -> Iterator[bool]:
-    """Recording replaces methods of classes that all threads share. A thread that must wait runs eagerly instead."""
-    free = _RECORDING.acquire(blocking=False)
-    try:
-        yield free
-    finally:
-        if free:
-            _RECORDING.release()
-
-
 def _check_is_due(replayer: Replayer) -> bool:
     elapsed = time.perf_counter() - replayer.checked_at
     return replayer.replays > 0 and replayer.recording.seconds <= _CHECK_SHARE * elapsed
@@ -371,13 +363,6 @@ def _repeats(tensors: Sequence[Tensor]) -> Hashable:
     """Which of them are the same object, if any are."""
     ids = list(map(id, tensors))
     return len(set(ids)) < len(ids) and tuple(map(ids.index, ids))
-
-
-def _kind(leaf: Any) -> Hashable:
-    if isinstance(leaf, Tensor):
-        return leaf.shape, leaf.stride(), leaf.dtype, leaf.device
-    kind: Any = type(leaf)
-    return (kind, leaf) if isinstance(leaf, VALUES) else id(leaf)
 
 
 @overload

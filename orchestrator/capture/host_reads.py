@@ -52,7 +52,7 @@ def _refusing_operator(operator: Any, *args: Any, **kwargs: Any) -> Any:
     return operator.decompose(*args, **kwargs)
 
 
-def _would_be_caught() -> bool:
+def would_be_caught() -> bool:
     frames = trust.frames_of_step(caller(1))
     return any(trust.author_of(frame) is trust.Author.FOREIGN and bytecode.catches(frame) for frame in frames)
 
@@ -73,8 +73,8 @@ def why_not_replayable(operator: Any, schema: Schema, args: Any, kwargs: dict[st
         return f"gives a tensor another size or storage ({name})"
     if torch.Tag.data_dependent_output in operator.tags:
         return f"{READS}, as .item(), float() or an `if` on a tensor does; {_remedy()}"
-    takes_indices = any(isinstance(one, Tensor) and one.dtype == torch.int64 for one in trees.flatten(args[1:])[0])
-    if (name in _MAY_FAIL or takes_indices or name == "one_hot") and _would_be_caught():
+    takes_indices = any(one.dtype == torch.int64 for one in trees.tensors(args[1:]))
+    if (name in _MAY_FAIL or takes_indices or name == "one_hot") and would_be_caught():
         return CATCHES.format(name)
     if name == "one_hot":
         return None if len(args) > 1 and args[1] != -1 else "calls one_hot without num_classes; give that"

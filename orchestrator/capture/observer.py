@@ -38,8 +38,8 @@ _OUR_STEP = Optimizer.step.__code__
 
 class Observer:
     def __init__(self, recorder: Recorder, add_leaf: Callable[[Tensor], None]) -> None:
-        self._recorder, self._refuse, self.patches = recorder, recorder.refuse, Patches()
-        self.state = PythonState(self.patches, recorder.refuse, add_leaf, self._instrument)
+        self._recorder, self._refuse, self.patches = recorder, recorder.refuse_python, Patches()
+        self.state = PythonState(self.patches, self._refuse, add_leaf, self._instrument)
         self._thread = get_ident()
         self._lines: set[tuple[int, int, int]] = set()  # that have run: by code, globals and number
         self._nested: set[int] = set()  # the code of functions that the step can have defined
@@ -70,9 +70,9 @@ class Observer:
                 yield
             finally:
                 self._recorder.phase = Phase.UNSEEN
-                if sys.gettrace() is on_call:
+                if (now := sys.gettrace()) is None or now is on_call:  # Python drops a trace function that raises
                     sys.settrace(tracer)
-                else:
+                if now is not on_call:
                     self._refuse("starts a debugger or another tracer")
 
     def _report(self, method: Callable[..., Any], *args: Any) -> Any:
@@ -98,7 +98,7 @@ class Observer:
             action = (
                 f"reads or sets the state of a random generator ({name})" if "random" in module else f"calls {name}"
             )
-            self._report(lambda _: self._refuse(f"{action}, which a replay would not; do that outside the step"))
+            self._report(lambda _: self._refuse(f"{action}, which has to run every time; do that outside the step"))
         return None
 
     def _called(self, phase: Phase, frame: FrameType) -> Any:
@@ -243,6 +243,7 @@ class Observer:
         def method(_: Any, /, *args: Any, **kwargs: Any) -> Any:
             if self._recorder.phase is not Phase.RECORDED or recording.active() is not self._recorder:
                 return step(*args, **kwargs)  # it was kept, and is called later
+            self._recorder.before_host_step(owner)
             result = steps.record_step(self._recorder, self.state, owner, step, args, kwargs)
             self._has_stepped = True
             frames = [frame for frame in trust.frames_of_step(caller(1)) if trust.author_of(frame) is Author.FOREIGN]

@@ -1,12 +1,26 @@
 """Attributes of classes and modules that are replaced while a call is recorded. One thread records at a time."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from types import ModuleType
 from typing import Any
 
 from orchestrator.analysis.values import class_table
 from orchestrator.analysis.watch import MISSING
+
+_RECORDING = threading.RLock()
+
+
+@contextmanager
+def turn_to_record() -> Iterator[bool]:
+    """Recording replaces methods of classes that all threads share. A thread that must wait runs eagerly instead."""
+    free = _RECORDING.acquire(blocking=False)
+    try:
+        yield free
+    finally:
+        if free:
+            _RECORDING.release()
 
 
 class Patches(ExitStack):

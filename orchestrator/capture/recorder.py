@@ -64,8 +64,14 @@ class Recorder(DispatchMode, recording.Listener):
 
     def refuse(self, reason: str) -> None:
         if self.refusal is None:
-            problem, semicolon, remedy = reason.partition("; ")
-            self.refusal = problem + trust.place() + semicolon + remedy
+            self.refusal = trust.with_place(reason)
+
+    def refuse_python(self, reason: str) -> None:
+        """The step is about to run Python whose effects cannot be followed."""
+        self.refuse(reason)
+
+    def before_host_step(self, owner: Any) -> None:
+        """The step is about to call that of an optimiser or a scheduler which is not ours."""
 
     def setting_up(self) -> None:
         self.settled = False
@@ -204,14 +210,8 @@ class Recorder(DispatchMode, recording.Listener):
                 self._note_draw(generator)
         own_args, own_kwargs = self._views(args), self._views(kwargs)
         named = dict(zip(schema.arguments, own_args)) | own_kwargs
-        # BatchNorm's statistics and the state of cuDNN's dropout are edited, although no signature says so.
-        written = (
-            schema.written
-            | {"dropout_state"}
-            | ({"running_mean", "running_var"} if named.get("training") is True else set())
-        )
         reads = {view.buffer for view in views_in(named)} - {-1}
-        writes = {view.buffer for name in written & named.keys() for view in views_in(named[name])} - {-1}
+        writes = {view.buffer for view in views_in(edited_arguments(schema, named))} - {-1}
         self._require_same_arrays(reads)
         for buffer in writes:
             self._arrays.pop(buffer, None)
@@ -368,6 +368,14 @@ class Recorder(DispatchMode, recording.Listener):
             with recording.paused():
                 return self.sparsity.of_argument(view, buffer.position, matrix)
         return self.sparsity.of(view)
+
+
+def edited_arguments(schema: Schema, named: dict[str, Any]) -> list[Any]:
+    """BatchNorm's statistics and the state of cuDNN's dropout are edited too, although no signature says so."""
+    names = schema.written | {"dropout_state"}
+    if named.get("training", named.get("use_input_stats")) is True:
+        names |= {"running_mean", "running_var"}
+    return [named[name] for name in names & named.keys()]
 
 
 def _require_rebuildable(outputs: list[Any]) -> None:

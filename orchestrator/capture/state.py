@@ -79,6 +79,7 @@ class PythonState:
         self._entries: list[Entry] = []
         self._seen: dict[int, Any] = {}  # the values are kept, so that their ids stay theirs
         self._by_name: list[Table] = []
+        self._classes: dict[int, type] = {}  # by the id of the class's dict
         self._reflects = False
         self._functions: dict[int, list[tuple[types.FunctionType, str | None]]] = {}  # by code, with a method's name
         self._variables: dict[int, dict[str, str]] = {}  # by code that has run: the variables that it has used
@@ -94,6 +95,20 @@ class PythonState:
             if isinstance(entry, Table):
                 entries[n] = entry._replace(table=self._patches.without_replacements(entry.table))
         return watch.first_change(entries)
+
+    def restore(self) -> None:
+        """Undo what the step has changed, once the patches are gone. Its stores must have been made reads."""
+        for entry in self.entries():
+            if entry.change() is None:
+                continue
+            if not isinstance(entry, Table) or (kind := self._classes.get(id(entry.table))) is None:
+                entry.restore()
+                continue
+            for name in entry.table.keys() - entry.then.keys():  # Python caches what a class's dict holds
+                type.__delattr__(kind, name)
+            for name, value in entry.then.items():
+                if entry.table.get(name, MISSING) is not value:
+                    type.__setattr__(kind, name, value)
 
     def changed_options(self, optimizer: optim.Optimizer) -> bool:
         groups = set(map(id, optimizer.param_groups))
@@ -172,9 +187,9 @@ class PythonState:
             module = getattr(value, "__module__", None) or kind.__module__
             own = getattr(value, "__name__", name)
             if not trust.is_pure(module, own):
-                self._refuse(f"calls {module}.{own}, which a replay would not; {_OUTSIDE}".replace("builtins.", ""))
+                self._refuse(f"calls {module}.{own}, which has to run every time; {_OUTSIDE}".replace("builtins.", ""))
         elif issubclass(kind, Iterator):
-            self._refuse(f"uses `{name}`, an iterator, which a replay would not advance; pass its item in")
+            self._refuse(f"uses `{name}`, an iterator, which has to advance every time; pass its item in")
         elif "random" in f"{kind.__module__}.{kind.__name__}".lower():
             self._refuse(f"uses `{name}`, which is or holds a random generator of Python or NumPy; {_OUTSIDE}")
         else:
@@ -212,6 +227,7 @@ class PythonState:
         if not values.is_changeable(kind):
             return []
         table = values.class_table(kind)
+        self._classes[id(table)] = kind
         for name, value in table.items() if trust.author_of_module(module) is not Author.TRUSTED else ():
             self._know_functions_in(value, name)
         members = kind.__members__.values() if issubclass(kind, Enum) else ()

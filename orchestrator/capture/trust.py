@@ -22,7 +22,7 @@ class Author(Enum):
     FOREIGN = auto()
 
 
-_ENGINE = "analysis call capture cluster cache collector compat containers devices errors fallbacks intercept"
+_ENGINE = "analysis batching call capture cluster cache collector compat containers devices errors fallbacks intercept"
 _ENGINE += " kernels optim randomness recording storage transport trees"
 # A replay repeats no warning and no log message. The others only look at code and types.
 _TRUSTED = "torch numpy warnings _py_warnings logging abc enum importlib._bootstrap importlib._bootstrap_external"
@@ -116,3 +116,9 @@ def place(frame: FrameType | None = None) -> str:
     users = next((f for f in foreign if not f.f_code.co_filename.startswith(_INSTALLED)), foreign[-1])
     lines = [f"{f.f_code.co_filename}:{f.f_lineno}" for f in (users, foreign[0])]
     return f" at {lines[0]}" + ("" if lines[0] == lines[1] else f", in {lines[1]}")
+
+
+def with_place(reason: str) -> str:
+    """`reason`, with where the step is now before its remedy."""
+    problem, semicolon, remedy = reason.partition("; ")
+    return problem + place() + semicolon + remedy

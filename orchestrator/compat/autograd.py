@@ -1,6 +1,6 @@
 """The state of the autograd engine and of function transforms, which torch keeps to itself."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -25,6 +25,11 @@ leave_vmap = private("torch._C:_functorch._vmap_decrement_nesting")
 add_batch_dim = private("torch._C:_functorch._add_batch_dim")
 remove_batch_dim = private("torch._C:_functorch._remove_batch_dim")
 is_batched = private("torch._C:_functorch.is_batchedtensor")
+# The very tensor inside a batched one, as autograd knows it, and the axis on which it has the members.
+unwrapped = private("torch._C:_functorch.get_unwrapped")
+batch_axis = private("torch._C:_functorch.maybe_get_bdim")
+# Under vmap, torch refuses `backward`, `requires_grad_` and autograd Functions. In this context it does not.
+outside_vmap = private("torch._functorch.pyfunctorch:temporarily_clear_interpreter_stack")
 
 _current_node = private("torch._C:_current_autograd_node")
 _transforms_active = private("torch._C:_are_functorch_transforms_active")
@@ -42,13 +47,13 @@ def any_transformed(tensors: Sequence[Tensor]) -> bool:
     return any(_is_legacy_batched(tensor) or _is_wrapped(tensor) for tensor in tensors)
 
 
-def graph_nodes(tensors: Sequence[Tensor]) -> Iterator[Any]:
-    """Each node that a backward from these tensors could reach."""
+def graph_nodes(tensors: Sequence[Tensor], ends: Container[Any] = ()) -> Iterator[Any]:
+    """Each node that a backward from these tensors could reach before it came to one of `ends`."""
     waiting: list[Any] = [tensor.grad_fn for tensor in tensors]
     seen = set()
     while waiting:
         node = waiting.pop()
-        if node is not None and node not in seen:
+        if node is not None and node not in seen and node not in ends:
             seen.add(node)
             yield node
             waiting += [following for following, _ in node.next_functions]

@@ -68,11 +68,12 @@ def without_compiler() -> AbstractContextManager[Any]:
 
 @contextmanager
 def extra_kernels(kernels: Sequence[tuple[Any, str, Callable[..., Any]]]) -> Iterator[None]:
-    """Give some of torch's operators a kernel for a dispatch key that has none, for the length of the block."""
+    """Give some of torch's operators a kernel for a dispatch key, if that has none, for the length of the block."""
     library = torch.library.Library("aten", "IMPL")
     try:
         for operator, key, kernel in kernels:
-            library.impl(operator, kernel, key)
+            if not _has_kernel(operator.name(), key):
+                library.impl(operator, kernel, key)
         yield
     finally:
         library._destroy()

@@ -31,6 +31,16 @@ BatchNorm = private("torch.nn.modules.batchnorm:_BatchNorm")
 _FUNCTIONAL_CALL = getattr(private("torch.nn.utils.stateless:_functional_call"), "__code__", None)
 
 
+def has_plain_state(module: nn.Module) -> bool:
+    """Are this layer's entries in a `state_dict` just its parameters and buffers?"""
+    return type(module).get_extra_state is nn.Module.get_extra_state and not module._state_dict_hooks
+
+
+def note_stepped(optimizer: optim.Optimizer) -> None:
+    """A scheduler warns if it finds no sign that its optimiser has taken a step."""
+    vars(optimizer)["_opt_called"] = True
+
+
 def is_compiled(module: nn.Module) -> bool:
     return module._compiled_call_impl is not None
 

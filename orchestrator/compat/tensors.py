@@ -1,5 +1,6 @@
 """Who shares a tensor's memory, and the tensor state that torch does not expose."""
 
+import inspect
 import sys
 from collections import deque
 from collections.abc import Iterable, Sequence
@@ -14,6 +15,8 @@ from orchestrator.compat.lookup import private
 
 # Inside this context a tensor subclass is not told about its uses.
 without_interception = private("torch._C:DisableTorchFunctionSubclass")
+# Inside this one, neither is a TorchFunctionMode.
+without_modes = private("torch._C:DisableTorchFunction")
 # The count of in-place edits, by which autograd refuses a backward through changed values.
 version = attrgetter("_version")
 _use_count = private("torch:Tensor._use_count")
@@ -25,6 +28,13 @@ foreach_mul_ = private("torch:_foreach_mul_")
 foreach_norm = private("torch:_foreach_norm")
 # What weight_norm computes a weight with. vmap has no rule for it, and warns.
 weight_norm = private("torch:_weight_norm")
+# What torch.distributions checks its arguments with, and draws from a Gamma with.
+is_all_true = private("torch:_is_all_true")
+standard_gamma = private("torch:_standard_gamma")
+# `module.to` asks this before it assigns to `.data`. Under vmap the question itself raises.
+can_assign_data = private("torch:_has_compatible_shallow_copy_type")
+# Stock clipping makes a float of its norm in this function, and divides that by a tensor.
+CLIPPING_CODE = getattr(inspect.unwrap(private("torch.nn.utils.clip_grad:_clip_grads_with_norm_")), "__code__", None)
 # Adam's kernels without the Python around them, which costs more than the update of a small model.
 fused_adam_ = private("torch:_fused_adam_")
 fused_adamw_ = private("torch:_fused_adamw_")
@@ -85,6 +95,11 @@ def is_plain_memory(tensor: Tensor) -> bool:
 def is_symbolic_zero(tensor: Tensor) -> bool:
     """Autograd has zeros with no memory behind them."""
     return tensor._is_zerotensor()
+
+
+def mark_as_parameter(tensor: Tensor) -> None:
+    """Make `isinstance(tensor, nn.Parameter)` true, as torch does for tensor subclasses."""
+    vars(tensor)["_is_param"] = True
 
 
 def set_grads(parameters: Iterable[Tensor], grads: Iterable[Tensor | None] = repeat(None)) -> None:

@@ -68,8 +68,11 @@ class Container(nn.Module, Holder):
         if traced or (self.execution == "loop" and self.remote is None):
             return loop(*args)
         # Threads take turns: an engine keeps notes on the call, and vmap lends a member the whole group's weights.
-        with vars(self).setdefault("_turn", RLock()) if self.site is None else self.site.turn:
+        with self.turn():
             return engine(*args)
+
+    def turn(self) -> RLock:
+        return vars(self).setdefault("_turn", RLock()) if self.site is None else self.site.turn
 
     def __prepare_scriptable__(self) -> NoReturn:
         raise InputError(
@@ -214,7 +217,7 @@ class MemberList(Container, nn.ModuleList):
     def whole_groups(self) -> list[Group]:
         """The groups that are a stack each, as the next call would have them. Empty if the members are not here."""
         engine = self.engine()
-        with vars(self).setdefault("_turn", RLock()):
+        with self.turn():
             grouping = engine.grouping(self.member_list()) if isinstance(engine, LocalExecution) else None
         return [group for group in grouping.groups if group.stack_rows is None] if grouping else []
 

@@ -49,11 +49,11 @@ class Group:
         rows = [stack.row_of[id(s.tensors[0])] if s.tensors else n for n, s in enumerate(signatures)]
         # The members' rows of the stack; None if they are all its rows, in order.
         self.stack_rows = None if rows == list(range(stack.weights.size)) else np.array(rows)
-        self._rates = _rates(signatures, rows, stack.weights.size)
-        self.kernels = Kernels(KernelContext(template, stack, self._rates))
+        self.rates = _rates(signatures, rows, stack.weights.size)
+        self.kernels = Kernels(KernelContext(template, stack, self.rates))
         self._watch = watch_members([template])
         self._stock = chains.is_stock(template)
-        with with_rates(template, self._rates):
+        with with_rates(template, self.rates):
             self._stock_chain = chains.trace(template) if self._stock else None
         # A trace computes nothing, so it cannot stand for a forward that may also update a buffer.
         self._never_a_chain = not all(isinstance(t, Parameter) for t in (*template.constant, *template.shared))
@@ -89,7 +89,7 @@ class Group:
         first_time = nullcontext() if self._verdicts else equivalence.leaving_no_trace([self.template])
         with recording.paused(), first_time:
             python_state = random.getstate()
-            with with_rates(self.template, self._rates):
+            with with_rates(self.template, self.rates):
                 chain = chains.trace(self.template)
             if chain is None or self._watch.change() or random.getstate() != python_state:
                 self._watch.restore()
@@ -133,7 +133,7 @@ class Group:
             except LoopRaised:
                 return LoopRaised()  # which is no verdict on this kind of call
             except Exception as error:
-                self._verdicts[kind] = _as_refusal(error)
+                self._verdicts[kind] = as_refusal(error)
             else:
                 self._verdicts[kind] = None
         return self._verdicts[kind]
@@ -144,9 +144,9 @@ class Group:
         def fused(columns: Sequence[Tensor], call: Call, size: int) -> Any:
             if chain is None:
                 # The check is made without dropout, but a forward that reads a rate must still be found out.
-                with with_rates(signatures[0], {n: Rates([0.0] * size) for n in self._rates}):
+                with with_rates(signatures[0], {n: Rates([0.0] * size) for n in self.rates}):
                     return vmap.run(signatures[0], columns, call, Layout(size))
-            x, leading = _as_blocks(call, chain, size)
+            x, leading = as_blocks(call, chain, size)
             steps = tuple(step for step in chain.steps if not isinstance(step, chains.Dropout))
             return products.evaluate(chain._replace(steps=steps), columns, x).view(size, *leading, -1)
 
@@ -173,7 +173,7 @@ class Group:
         mask, given = GradMask(self.stack, rows), call
         mask.gated = separately
         if chain is not None:
-            x, leading = _as_blocks(call, chain, layout.size)
+            x, leading = as_blocks(call, chain, layout.size)
             call = Call((mask.gate(x) if separately else x,), {}, True)
         kernel = self.kernels.choose(chain, call, layout)
         assert kernel is not None
@@ -192,7 +192,7 @@ def compute(kernel: Kernel, call: Call, layout: Layout, mask: GradMask) -> Any:
     except (torch.OutOfMemoryError, StopRecomputation, InputError):
         raise
     except Exception as error:
-        raise _as_refusal(error) from error
+        raise as_refusal(error) from error
 
 
 def _rates(signatures: Sequence[ModuleSignature], rows: Sequence[int], size: int) -> dict[int, Rates]:
@@ -205,7 +205,7 @@ def _rates(signatures: Sequence[ModuleSignature], rows: Sequence[int], size: int
     return found
 
 
-def _as_blocks(call: Call, chain: Chain, size: int) -> tuple[Tensor, Sequence[int]]:
+def as_blocks(call: Call, chain: Chain, size: int) -> tuple[Tensor, Sequence[int]]:
     """The input as M x B x features, and the axes that B stands for."""
     x = call.args[0]
     if chain.flatten:
@@ -228,7 +228,7 @@ def _kind_of_leaf(leaf: Any) -> Any:
     return leaf if leaf is None or isinstance(leaf, bool | str) else type(leaf)
 
 
-def _as_refusal(error: Exception) -> Unfusable:
+def as_refusal(error: Exception) -> Unfusable:
     """A new exception, which can be kept without the first one's frames. Torch's text only chooses the wording."""
     if isinstance(error, Unfusable):
         return type(error)(str(error))

@@ -1,7 +1,7 @@
 """Sorting a container's members into groups, and keeping that up to date."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import is_
@@ -34,6 +34,7 @@ class Options:
     forced: bool = False  # fuse even where the loop is faster
     lone: bool = False  # may one member be a group?
     guest: bool = False  # a slice, which gives up its members to any other container
+    labels: Mapping[int, Hashable] | None = None  # see GroupingCache.divide
 
 
 def _is_trained(tensor: Tensor) -> bool:
@@ -82,7 +83,7 @@ class Grouping(recording.Participant):
         stuck = {i: reason for i, reason in survey.pinned.items() if i in fusable and i not in survey.homes}
         self.reasons |= stuck
         self.groups: list[Group] = []
-        for indices in partition.look_alikes({i: s for i, s in fusable.items() if i not in stuck}):
+        for indices in partition.look_alikes({i: s for i, s in fusable.items() if i not in stuck}, options.labels):
             if reason := None if options.forced else policy.against_stacking([fusable[i] for i in indices]):
                 self.reasons |= dict.fromkeys(indices, reason)
             else:
@@ -187,7 +188,20 @@ class GroupingCache:
         (self._barred if for_good else self._paused).update({id(member): reason for member in members})
         if not for_good:
             self._pause_left, self._next_pause = self._next_pause, 2 * self._next_pause
-        for stack in self.stacks:  # they are about to be forgotten
+        self._forget()
+
+    def divide(self, labels: Mapping[int, Hashable] | None = None) -> None:
+        """Group as orc.for_each needs: no padding, lone members as groups of one, and unlike `labels` apart.
+
+        The labels are by the members' ids. With none, the earlier ones stay.
+        """
+        labels = labels or self._options.labels or {}
+        if labels != self._options.labels:
+            self._options = replace(self._options, lone=True, labels=labels)
+            self._forget()
+
+    def _forget(self) -> None:
+        for stack in self.stacks:
             stack.fast_path.before_use()
         self._recent, self.suspect = [], True
 

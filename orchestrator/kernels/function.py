@@ -1,7 +1,8 @@
-"""The one autograd node of all chain kernels that have their backward written out."""
+"""The autograd nodes of the chain kernels that have their backward written out."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -36,6 +37,10 @@ class ChainKernel(Kernel):
 
     def __call__(self, call: Call, layout: Layout, mask: GradMask) -> Tensor:
         return _Node.apply(mask.handle, call.args[0], (self, layout, mask))
+
+    def on_columns(self, x: Tensor, columns: Sequence[Tensor]) -> Tensor:
+        """For a chain that is only part of a member. `columns` are the stack's at `chain.positions`, for autograd."""
+        return _PartNode.apply(self, x, *columns)
 
     @abstractmethod
     def forward(self, x: Tensor, layout: Layout, for_input: bool) -> tuple[Tensor, list[Tensor], Any]:
@@ -77,6 +82,33 @@ class _Node(torch.autograd.Function):
         total = mask.stack.grads.blank() if for_weights else None
         x_grad = kernel.backward(grad, saved, ctx.extra, layout, total, for_input)
         return mask.restricted(total), x_grad, None
+
+
+class _PartNode(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, kernel: ChainKernel, x: Tensor, *columns: Tensor) -> Tensor:
+        y, saved, ctx.extra = kernel.forward(x, Layout(len(x)), ctx.needs_input_grad[1])
+        ctx.kernel = kernel
+        ctx.save_for_backward(*columns, *saved)
+        return y.clone() if y is saved[-1] else y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        kernel: ChainKernel = ctx.kernel
+        positions, wanted, tensors = kernel.chain.positions, ctx.needs_input_grad[1:], ctx.saved_tensors
+        columns, saved = tensors[: len(positions)], list(tensors[len(positions) :])
+        if may_write_in_place([grad]) and kernel.can_read([grad, *saved]):
+            into: Any = torch.empty_like(kernel.weights.flat) if any(wanted[1:]) else None
+            x_grad = kernel.backward(grad, saved, ctx.extra, Layout(len(grad)), into, wanted[0])
+            pairs = zip(positions, wanted[1:])
+            return None, x_grad, *(kernel.weights.column(into, k) if needed else None for k, needed in pairs)
+        create_graph = torch.is_grad_enabled()
+        with torch.enable_grad():
+            x, *own = inputs = [tensor.view_as(tensor) for tensor in (saved[0], *columns)]
+            weights: Any = dict(zip(positions, own))
+            y = products.evaluate(kernel.chain, weights, x, None, kernel.dropout_masks(saved))
+        found = iter(torch.autograd.grad(y, list(compress(inputs, wanted)), grad, create_graph=create_graph))
+        return None, *(next(found) if needed else None for needed in wanted)
 
 
 def _through_autograd(

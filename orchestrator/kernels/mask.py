@@ -31,6 +31,12 @@ class GradMask:
             if stack.fast_path.active:
                 stack.fast_path.open_forwards.add(self)
 
+    def renew(self) -> None:
+        """The weights have been stepped within the call, whose own tensors know which of its graphs that has ended."""
+        self.version = self.stack.version()
+        if self.stack.fast_path.active:
+            self.stack.fast_path.open_forwards.add(self)
+
     def _used_rows(self) -> np.ndarray | None:
         if self.used is None:
             return self.rows

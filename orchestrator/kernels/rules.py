@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from orchestrator import recording
-from orchestrator.analysis.equivalence import DROPOUTS
+from orchestrator.analysis.sampling import DROPOUTS, gumbel_softmax
 from orchestrator.analysis.signature import Unfusable
 from orchestrator.analysis.substitution import Rates
 from orchestrator.compat.autograd import add_batch_dim, is_batched, remove_batch_dim
@@ -40,6 +40,10 @@ class OperatorRules(TorchFunctionMode):
 
     def close(self, tensor: Tensor, axis: int = 0) -> Tensor:
         return add_batch_dim(tensor, axis, self.level)
+
+    def own_copy(self, tensor: Tensor) -> Tensor:
+        """With memory for each member, so that each can write to it."""
+        return tensor if is_batched(tensor) else self.close(self.open(tensor).clone())
 
     def joined(self, tensor: Tensor | None) -> Any:
         """Each member's C x ... as (M C) x ..."""
@@ -214,6 +218,25 @@ def _dropout(batch: OperatorRules, func: Any, input: Tensor, *args: Any, **kwarg
     return func(input, *args, **kwargs)
 
 
+def _empty(batch: OperatorRules, func: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """It is about to be filled, as by `normal_` in `rsample`, and each member needs its own numbers."""
+    made = func(*args, **kwargs)
+    if is_batched(made):
+        return made
+    return batch.close(made.new_empty_strided((batch.size, *made.shape), (made.numel(), *made.stride())))
+
+
+def _gumbel_softmax(batch: OperatorRules, func: Any, *args: Any, **kwargs: Any) -> Tensor:
+    with batch:
+        return gumbel_softmax(*args, **kwargs)
+
+
+def _by_copy(batch: OperatorRules, func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """vmap would run this in-place operator member by member, but it can batch the one that returns a new tensor."""
+    old = input.clone() if torch.is_grad_enabled() else input  # a backward may need it
+    return input.copy_(getattr(Tensor, func.__name__[:-1])(old, *args, **kwargs))
+
+
 def _view(batch: OperatorRules, func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     try:
         return func(input, *args, **kwargs)
@@ -243,6 +266,9 @@ _RULES: dict[Any, Callable[..., Any]] = {
     F.embedding_bag: _embedding_bag,
     **dict.fromkeys((F.scaled_dot_product_attention, F.multi_head_attention_forward), _attention),
     **dict.fromkeys(DROPOUTS, _dropout),
+    **dict.fromkeys((torch.empty, torch.empty_like, Tensor.new_empty), _empty),
+    F.gumbel_softmax: _gumbel_softmax,
+    **dict.fromkeys((Tensor.addcdiv_, Tensor.addcmul_, Tensor.clamp_, Tensor.lerp_, Tensor.scatter_), _by_copy),
     Tensor.view: _view,
     weight_norm: _plain(_weight_norm),
     **{func: _plain(function) for func, function in recurrent.OPERATORS.items()},

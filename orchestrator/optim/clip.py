@@ -1,7 +1,9 @@
 """`orc.clip_grad_norm_`: gradient clipping that reaches stacked and placed members, and reads nothing on the host."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +13,7 @@ from orchestrator.compat.modules import children, own_parameters
 from orchestrator.compat.tensors import foreach_mul_, foreach_norm
 from orchestrator.containers.base import MemberList
 from orchestrator.errors import InputError
+from orchestrator.optim.groups import NEEDS_DEFAULT, PerMember, choose_container
 from orchestrator.storage import memory
 from orchestrator.storage.stack import Stack
 
@@ -119,12 +122,12 @@ def _gradients(holders: Sequence[MemberList], outside: list[Tensor]) -> Gradient
 
 
 @torch.no_grad()
-def clip_grad_norm_(model: nn.Module, max_norm: float, *, per_member: bool = False) -> Tensor:
+def clip_grad_norm_(model: nn.Module, max_norm: float | PerMember, *, per_member: bool = False) -> Tensor:
     """Scale the gradients so that their 2-norm is at most `max_norm`, and return the norm before.
 
     Args:
         model: the whole model, not its parameters.
-        max_norm: zero or more.
+        max_norm: zero or more. An `orc.per_member` value implies `per_member=True`; its default is for the rest.
         per_member: clip each member by its own norm and the rest of the model by one more, so that a member that
             diverges cannot harm the others. The result then has M + 1 norms: the members' in order, and the rest's.
 
@@ -136,24 +139,37 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, *, per_member: bool = Fal
     """
     if not isinstance(model, nn.Module):
         raise InputError(f"clip_grad_norm_ takes the model itself, not a {type(model).__name__}.")
-    if not max_norm >= 0:
-        raise InputError(f"max_norm must be zero or more, not {max_norm}.")
     found: dict[int, MemberList] = {}
     outside = list(_walk(model, found))
     holders = list(found.values())
     like = _any_parameter(model, outside, holders)
+    limits = _limits(max_norm, holders, bool(outside)) if isinstance(max_norm, PerMember) else (max_norm,)
+    if wrong := [limit for limit in limits if not limit >= 0]:
+        raise InputError(f"max_norm must be zero or more, not {wrong[0]}.")
     here = _gradients(holders, outside)
     squares, sizes = here.squared_norms(like.device), [*map(len, holders), 1]
     for container, part in zip(holders, squares.split(sizes)):
         if container.site is not None:
             part += container.site.squared_norms(container).to(part)
+    limit: Any = max_norm
+    if isinstance(max_norm, PerMember):
+        per_member, limit = True, memory.constant(limits, squares.dtype, squares.device)
     norms = squares.sqrt() if per_member else squares.sum().sqrt()
-    factors = (max_norm / (norms + 1e-6)).clamp(max=1.0).expand(len(squares))
+    factors = (limit / (norms + 1e-6)).clamp(max=1.0).expand(len(squares))
     here.scale(factors)
     for container, part in zip(holders, factors.split(sizes)):
         if container.site is not None:
             container.site.scale_grads(container, part)
     return norms.to(like.dtype) if like.is_floating_point() else norms
+
+
+def _limits(max_norm: PerMember, holders: Sequence[MemberList], has_rest: bool) -> tuple[float, ...]:
+    """One for each member of each container, and one for the rest."""
+    own = choose_container(holders, "max_norm", max_norm)
+    if max_norm.default is None and (has_rest or len(holders) > 1):
+        raise InputError(NEEDS_DEFAULT.format("max_norm"))
+    default = math.inf if max_norm.default is None else max_norm.default
+    return *(v for holder in holders for v in (max_norm.values if holder is own else [default] * len(holder))), default
 
 
 def _any_parameter(model: nn.Module, outside: Sequence[Tensor], holders: Sequence[MemberList]) -> Tensor:

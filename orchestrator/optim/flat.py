@@ -143,7 +143,10 @@ class FlatState:
         `first` has the state that does not start at zero.
         """
         self._formula, self._switches, self._buffer, self._groups = formula, switches, buffer, groups
-        self.complete = bool((groups >= 0).all())
+        self._first = first
+        self.complete, listed = bool((groups >= 0).all()), groups >= 0
+        # Those that the optimiser has, if they are the same in every row.
+        self.columns: list[int] | None = np.flatnonzero(listed[0]).tolist() if (listed == listed[0]).all() else None
         like, names = buffer.weights, formula.state(SimpleNamespace(**switches))
         self._state = {name: torch.full_like(like, first.get(name, 0)) for name in names}
         # SGD keeps no count, but it has to know its first step.
@@ -208,6 +211,38 @@ class FlatState:
         unpublished = np.flatnonzero(~self._published & (self._groups >= 0)).tolist()
         entries = (states.get(self._buffer.parameters[n], {}) for n in unpublished)
         return not any(entry.get(name) is not None for entry in entries for name in self._state)
+
+    def reset(self, rows: Sequence[int], states: States, keep_entries: bool) -> None:
+        """Make these rows' state new. A stock optimiser has no entries yet, unless it makes them when it is built."""
+        index = memory.index(tuple(rows), self._steps.device)
+        self._steps.index_fill_(0, index, 0)
+        for name, flat in (self._state | self._scalars).items():
+            flat.index_fill_(0, index, 1 if name in self._formula.products else self._first.get(name, 0))
+        if not keep_entries:
+            self._withdraw(rows, states)
+
+    def copy_rows(self, targets: Sequence[int], sources: Sequence[int], states: States, keep_entries: bool) -> None:
+        to, origin = (memory.index(tuple(rows), self._steps.device) for rows in (targets, sources))
+        for flat in (self._state | self._scalars | {"step": self._steps}).values():
+            flat.index_copy_(0, to, flat.index_select(0, origin))
+        if not keep_entries:  # a source may not have stepped yet
+            self._withdraw(targets, states)
+
+    def _withdraw(self, rows: Sequence[int], states: States) -> None:
+        """Remove these rows' entries. `publish` makes them again for those that have stepped."""
+
+        def withdraw() -> None:
+            if self._published[list(rows)].any():
+                count, parameters = self._groups.shape[1], self._buffer.parameters
+                gone = {id(parameter) for row in rows for parameter in parameters[row * count : (row + 1) * count]}
+                for parameter, _, _ in self._entries:
+                    if id(parameter) in gone:
+                        states.pop(parameter, None)
+                self._entries = [entry for entry in self._entries if id(entry[0]) not in gone]
+                self._published[list(rows)] = False
+
+        withdraw()
+        recording.repeat(withdraw)
 
     def has_even_history(self) -> bool:
         """False if the user has edited step counts so that those within a span differ."""

@@ -1,6 +1,7 @@
 """`per_member` values, and their expansion into stock parameter groups."""
 
-from collections.abc import Callable, Iterable
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,6 +11,10 @@ from orchestrator.containers.base import MemberList, containers
 from orchestrator.errors import InputError
 
 _NOT_OPTIONS = ("params", "param_names")
+NEEDS_DEFAULT = (
+    "{} is given per member, but the model also has parameters outside those members. "
+    "Give their value too: per_member([...], default=...)."
+)
 
 
 class OptimizerSpec(NamedTuple):
@@ -29,7 +34,8 @@ class PerMember:
 
 
 def per_member(values: Iterable[Any], *, of: nn.Module | None = None, default: Any = None) -> PerMember:
-    """An option of `orc.optimizer` with one value for each member.
+    """One value for each member: an option of `orc.optimizer`, a clipping norm, a `lerp_` weight, or an argument
+    under `orc.for_each`.
 
     Args:
         values: M values, in the members' order.
@@ -45,6 +51,29 @@ def per_member(values: Iterable[Any], *, of: nn.Module | None = None, default: A
     if not isinstance(values, Iterable) or isinstance(values, str):
         raise InputError(f"per_member takes a list with one value for each member, not {values!r}.")
     return PerMember(tuple(values.tolist() if hasattr(values, "tolist") else values), of, default)
+
+
+def indices_of(members: Any, count: int, name: str) -> list[int]:
+    """`members`, an index or several, as a list of indices from 0."""
+    given = members.tolist() if hasattr(members, "tolist") else members
+    given = list(given) if isinstance(given, Iterable) else [given]
+    for i in given:
+        if isinstance(i, bool) or not hasattr(i, "__index__") or not -count <= i < count:
+            raise InputError(f"{name} must be indices of the {count} members, but has {i!r:.40}.")
+    return [operator.index(i) % count for i in given]
+
+
+def choose_container(found: Sequence[MemberList], name: str, value: PerMember) -> MemberList:
+    """The one among a model's containers whose members `value` is for."""
+    chosen = [container for container in found if value.of is None or container is value.of]
+    if len(chosen) != 1:
+        raise InputError(
+            f"{name} is given per member, so it needs one container of this model, which has {len(found)}. "
+            "Name it with per_member([...], of=container)."
+        )
+    if len(value.values) != len(chosen[0]):
+        raise InputError(f"{name} has {len(value.values)} values, but the container has {len(chosen[0])} members.")
+    return chosen[0]
 
 
 def expand(
@@ -82,26 +111,15 @@ def _divide(model: nn.Module, group: dict[str, Any]) -> list[dict]:
     for members, part in parts.items():
         values = {name: v.default if i is None else v.values[i] for (name, v), i in zip(varying.items(), members)}
         for name in (name for name, i in zip(varying, members) if i is None and varying[name].default is None):
-            raise InputError(
-                f"{name} is given per member, but the model also has parameters outside those members. "
-                "Give their value too: per_member([...], default=...)."
-            )
+            raise InputError(NEEDS_DEFAULT.format(name))
         groups.append(group | values | {"params": part})
     return groups
 
 
 def _owners(model: nn.Module, name: str, value: PerMember) -> dict[Tensor, int]:
-    found = {path: c for path, c in containers(model, outermost=value.of is None).items() if isinstance(c, MemberList)}
-    chosen = [container for container in found.values() if value.of is None or container is value.of]
-    if len(chosen) != 1:
-        raise InputError(
-            f"{name} is given per member, so it needs one container of this model, whose containers are "
-            f"{list(found)}. Name it with per_member([...], of=container)."
-        )
-    if len(value.values) != len(chosen[0]):
-        raise InputError(f"{name} has {len(value.values)} values, but the container has {len(chosen[0])} members.")
+    found = [c for c in containers(model, outermost=value.of is None).values() if isinstance(c, MemberList)]
     owners: dict[Tensor, int] = {}
-    for i, member in enumerate(chosen[0]):
+    for i, member in enumerate(choose_container(found, name, value)):
         for parameter in member.parameters():
             if value.values[owners.setdefault(parameter, i)] != value.values[i]:
                 raise InputError(

@@ -1,6 +1,7 @@
 """`orc.lerp_`: moving averages and target networks, a stack at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,19 +12,22 @@ from orchestrator.compat.tensors import foreach_lerp_
 from orchestrator.containers.base import MemberList
 from orchestrator.containers.group import Group
 from orchestrator.errors import InputError
+from orchestrator.optim.groups import NEEDS_DEFAULT, PerMember, choose_container
+from orchestrator.storage import memory
 from orchestrator.storage.stack import Stack
 
 _REMEDY = "lerp_ needs two models with the same parameters, such as a model and its copy.deepcopy."
 
 
 @torch.no_grad()
-def lerp_(target: nn.Module, source: nn.Module, weight: float | Tensor) -> None:
+def lerp_(target: nn.Module, source: nn.Module, weight: float | Tensor | PerMember) -> None:
     """`p.lerp_(q, weight)` for each parameter `p` of `target` and its counterpart `q` in `source`. Buffers stay.
 
     Args:
         target: the model to move, such as a target network or a moving average.
         source: a model with parameters of the same names and shapes.
-        weight: how far to move, from 0 (not at all) to 1 (a copy): a number, or a tensor with no axes.
+        weight: how far to move, from 0 (not at all) to 1 (a copy): a number, a tensor with no axes, or
+            an `orc.per_member` value for a container of `target`.
 
     Examples:
         >>> critics = orc.Ensemble([nn.Linear(8, 1) for _ in range(3)])
@@ -36,22 +40,46 @@ def lerp_(target: nn.Module, source: nn.Module, weight: float | Tensor) -> None:
     if isinstance(weight, Tensor) and weight.dim():
         raise InputError(f"weight must be one number, not a tensor of shape {tuple(weight.shape)}.")
     stacks: list[Stack] = []
+    varying = None
+    if isinstance(weight, PerMember):
+        varying = choose_container(list(_containers_in(target)), "weight", weight), weight.values
+        weight = weight.default
     # Everything is checked before anything is moved, and a tied parameter moves once.
-    pairs = list({id(pair[0]): pair for pair in _pairs(target, source, "", stacks)}.values())
-    if (healthy := recording.healthy()) is not None:
-        weight = healthy * weight
-    if isinstance(weight, Tensor):
-        for ours, theirs in pairs:
-            ours.lerp_(theirs, weight.to(ours))
-    elif pairs:
-        foreach_lerp_(*zip(*pairs), weight)
+    moves = list({id(move[0]): move for move in _moves(target, source, "", stacks, weight, varying)}.values())
+    if any(own is None for _, _, own in moves):
+        raise InputError(NEEDS_DEFAULT.format("weight"))
+    healthy = recording.healthy()
+    if varying or healthy is not None or isinstance(weight, Tensor):
+        for ours, theirs, own in moves:
+            own = own if healthy is None else healthy * own
+            ours.lerp_(theirs, own.to(ours) if isinstance(own, Tensor) else own)
+    elif moves:
+        foreach_lerp_(*list(zip(*moves))[:2], weight)
     for stack in stacks:
         stack.edited()
         recording.repeat(stack.edited)
 
 
-def _pairs(target: nn.Module, source: nn.Module, path: str, stacks: list[Stack]) -> Iterator[tuple[Tensor, Tensor]]:
-    """The stacks that are edited as a whole go into `stacks`."""
+def _containers_in(module: nn.Module) -> Iterator[MemberList]:
+    """The outermost ones. `modules()` would end the fast path."""
+    if isinstance(module, MemberList):
+        yield module
+    else:
+        yield from (
+            inner for child in children(module).values() if child is not None for inner in _containers_in(child)
+        )
+
+
+def _moves(
+    target: nn.Module,
+    source: nn.Module,
+    path: str,
+    stacks: list[Stack],
+    weight: Any,
+    varying: tuple[MemberList, Sequence[float]] | None,
+) -> Iterator[tuple[Tensor, Tensor, Any]]:
+    """Each tensor, its counterpart and its weight. The stacks that are edited as a whole go into `stacks`."""
+    by_member = dict(zip(children(target), varying[1])) if varying is not None and target is varying[0] else {}
     tables = [
         {n: v for n, v in read(m).items() if v is not None}
         for read in (own_parameters, children)
@@ -67,18 +95,24 @@ def _pairs(target: nn.Module, source: nn.Module, path: str, stacks: list[Stack])
         if (ours.shape, ours.dtype, ours.device) != (theirs.shape, theirs.dtype, theirs.device):
             kinds = [f"{tuple(t.shape)} {t.dtype} on {t.device}" for t in (ours, theirs)]
             raise InputError(f"`{path}{name}` is {kinds[0]} in the target and {kinds[1]} in the source. {_REMEDY}")
-        yield ours, theirs
+        yield ours, theirs, weight
     done: set[str] = set()
     if isinstance(target, MemberList) and isinstance(source, MemberList) and target.keys() == source.keys():
         names, others = target.keys(), {tuple(group.members): group for group in source.whole_groups()}
         for group in target.whole_groups():
             if (other := others.get(tuple(group.members))) is not None and (columns := _columns(group, other)):
-                yield from columns
+                own = tuple(by_member[names[i]] for i in group.members if by_member)
+                for column, goal in columns:
+                    yield column, goal, _by_row(own, column) if own else weight
                 stacks.append(group.stack)
                 done.update(names[i] for i in group.members)
     for name, child in tables[2].items():
         if name not in done and name in tables[3]:
-            yield from _pairs(child, tables[3][name], f"{path}{name}.", stacks)
+            yield from _moves(child, tables[3][name], f"{path}{name}.", stacks, by_member.get(name, weight), varying)
+
+
+def _by_row(weights: tuple[float, ...], like: Tensor) -> Tensor:
+    return memory.constant(weights, like.dtype, like.device).view(-1, *[1] * (like.dim() - 1))
 
 
 def _columns(ours: Group, theirs: Group) -> list[tuple[Tensor, Tensor]]:

@@ -22,11 +22,11 @@ from orchestrator.compat.autograd import profiler_enabled
 from orchestrator.compat.heap import addresses
 from orchestrator.compat.modules import GLOBAL_STEP_HOOKS, cast_state, children, own_parameters, step_hooks
 from orchestrator.compat.tensors import set_grads
-from orchestrator.containers.base import Container, containers
+from orchestrator.containers.base import Container, MemberList, containers
 from orchestrator.containers.execution import Site
 from orchestrator.errors import InputError
 from orchestrator.optim.formulas import FORMULAS
-from orchestrator.optim.groups import OptimizerSpec, expand
+from orchestrator.optim.groups import OptimizerSpec, expand, indices_of
 from orchestrator.optim.stepper import Stepper
 from orchestrator.storage.stack import Stack
 
@@ -194,19 +194,45 @@ class Optimizer(optim.Optimizer):
                 stepper = self._new_stepper(stacks)
                 presences = stepper.presences(stacks)
                 assert presences is not None
-            recorded = recording.join(self, lambda: _InRecording(self)) is not None
-            if recorded and stepper.tables and (recording.scheduler_has_stepped() or stepper.has_tensor_options):
-                recording.host_call(partial(_refresh, stepper, self.param_groups), stepper.tables)
+            self._enter_recording(stepper)
             stepper.step(self.param_groups, presences)
-        if self._state_is_held():
-            stepper.publish()
+        self.after_steps()
 
-    def _new_stepper(self, stacks: list[Stack]) -> Stepper:
+    def _enter_recording(self, stepper: Stepper) -> None:
+        recorded = recording.join(self, lambda: _InRecording(self)) is not None
+        if recorded and stepper.tables and (recording.scheduler_has_stepped() or stepper.has_tensor_options):
+            recording.host_call(partial(_refresh, stepper, self.param_groups), stepper.tables)
+
+    def flat_stepper(self) -> Stepper:
+        """For a caller that steps its FlatStates with gradients of its own, and then calls `after_steps`."""
+        self._spread()
+        stacks = self._stacks()
+        with torch.no_grad():
+            if self._stepper is None or not (self._stepper.takes_gradients_of(stacks) and self._follows_user()):
+                self._new_stepper(stacks, given_gradients=True)
+            assert self._stepper is not None
+            self._enter_recording(self._stepper)
+        return self._stepper
+
+    def after_steps(self) -> None:
+        if self._stepper is not None and self._state_is_held():
+            self._stepper.publish()
+
+    def stock(self, groups: list[dict[str, Any]]) -> optim.Optimizer:
+        """A new optimiser of the kind that this one stands for, with its defaults and hooks."""
+        made = self._recipe.kind(groups, **self._recipe.options)
+        for own, theirs in zip(step_hooks(self), step_hooks(made)):
+            theirs.update(own)
+        return made
+
+    def _new_stepper(self, stacks: list[Stack], given_gradients: bool = False) -> Stepper:
         with recording.paused():
             self._drop_stepper()
             self._state_was_read, before = False, sys.getrefcount(vars(self)["state"])
-            members = {key for holder in self._holders for key in _parameter_ids(holder)}
-            self._stepper = Stepper(self._recipe, self.param_groups, self._here, stacks, vars(self)["state"], members)
+            members = {key for holder in self._holders for key in parameter_ids(holder)}
+            self._stepper = Stepper(
+                self._recipe, self.param_groups, self._here, stacks, vars(self)["state"], members, given_gradients
+            )
             self._state_users = _UNSHARED + sys.getrefcount(vars(self)["state"]) - before
         recording.setting_up()
         return self._stepper
@@ -225,6 +251,58 @@ class Optimizer(optim.Optimizer):
                     stack.fast_path.before_use()
                 recording.setting_up()
         zero_grads([parameter for own in self._here for parameter in own], set_to_none)
+
+    def reset(self, members: Sequence[int] | Tensor | None = None) -> None:
+        """Make the state as new, in place, so that a recorded step stays valid. Options stay as they are.
+
+        Args:
+            members: indices in the model's containers. With none, all state is reset, also that outside containers.
+        """
+        self = self._itself()
+        lists = [holder for holder in self._holders if isinstance(holder, MemberList)]
+        if members is not None and len({len(holder) for holder in lists}) != 1:
+            raise InputError("reset(members) needs a model with a container, or with several of one length.")
+        chosen = None if members is None else set(indices_of(members, len(lists[0]), "members"))
+        stepper, groups = self._current_stepper(), [group for holder in lists for group in holder.whole_groups()]
+        if stepper is not None and stepper.stacked_only and stepper.flat.keys() <= {group.stack for group in groups}:
+            for group in (group for group in groups if group.stack in stepper.flat):
+                rows = [row for row, i in enumerate(group.members) if chosen is None or i in chosen]
+                stepper.flat[group.stack].reset(rows, vars(self)["state"], self._starts_with_state)
+            self.after_steps()
+            return
+        parameters = [parameter for group in self.param_groups for parameter in group["params"]]
+        if chosen is not None:
+            own = {key for holder in lists for i in chosen for key in parameter_ids(holder.member_list()[i])}
+            parameters = [parameter for parameter in parameters if id(parameter) in own]
+        recording.setting_up()
+        with recording.paused():
+            state, new = self.state, self.stock([{"params": list(dict.fromkeys(parameters))}]).state
+            for parameter in parameters:
+                state.pop(parameter, None)
+            state.update(new)
+
+    def copy_rows(self, pairs: dict[Stack, list[tuple[int, int]]]) -> bool:
+        """Copy the state of rows of stacks, each pair a target and a source. False if it is not kept by rows."""
+        stepper = self._current_stepper()
+        if stepper is None or not stepper.all_flat or any(state.columns is None for state in stepper.flat.values()):
+            return False
+        for stack in pairs.keys() & stepper.flat.keys():
+            targets, sources = zip(*pairs[stack])
+            stepper.flat[stack].copy_rows(targets, sources, vars(self)["state"], self._starts_with_state)
+        self.after_steps()
+        return True
+
+    @property
+    def _starts_with_state(self) -> bool:
+        return self._recipe.kind is optim.Adagrad
+
+    def _current_stepper(self) -> Stepper | None:
+        """The one that has the true state, if any has."""
+        stepper = self._stepper
+        if stepper is None or self._spread() or stepper is not self._stepper or stepper.stacks != self._stacks():
+            return None
+        recording.join(self, lambda: _InRecording(self))
+        return stepper if self._follows_user() else None
 
     def state_dict(self) -> dict[str, Any]:
         """The stock optimiser's. Of placed members' state it has copies, so that their recordings stay valid."""
@@ -301,9 +379,9 @@ def _refresh(stepper: Stepper, groups: Sequence[dict], _: Any) -> None:
         raise InputError("An option that is not a number was changed inside a captured step. Set it outside the step.")
 
 
-def _parameter_ids(module: nn.Module) -> list[int]:
+def parameter_ids(module: nn.Module) -> list[int]:
     """Without `parameters()`, which would end the fast path."""
-    inner = [key for child in children(module).values() if child is not None for key in _parameter_ids(child)]
+    inner = [key for child in children(module).values() if child is not None for key in parameter_ids(child)]
     return [*map(id, own_parameters(module).values()), *inner]
 
 

@@ -47,9 +47,14 @@ class Stepper:
         stacks: Sequence[Stack],
         states: States,
         of_members: set[int],
+        given_gradients: bool = False,
     ) -> None:
-        """`parameters` are those of each group that are in this process. `of_members` has ids of containers' ones."""
-        self._formula, self._stacks, self._states = formulas.FORMULAS.get(spec.kind), list(stacks), states
+        """`parameters` are those of each group that are in this process. `of_members` has ids of containers' ones.
+
+        With `given_gradients`, every stack that can be is stepped flat, as orc.for_each has no single Parameters.
+        """
+        self._given_gradients = given_gradients
+        self._formula, self.stacks, self._states = formulas.FORMULAS.get(spec.kind), list(stacks), states
         self._capturing, self._first = recording.capturing(), formulas.first_state(spec.options)
         self.outdated = False  # has the user changed something that it cannot follow?
         group_of = {id(parameter): n for n, own in enumerate(parameters) for parameter in own}
@@ -58,17 +63,17 @@ class Stepper:
         self._options: list[Any] = []
         self._plain = True  # is no option a tensor or a list?
         self._switches = self._switches_of(groups)
-        self._flat: dict[Stack, FlatState] = {}
+        self.flat: dict[Stack, FlatState] = {}
         self._elsewhere: list[Stack] = []  # whose gradients are not in their buffers
         for stack in stacks if self._formula is not None else ():
             own = [-1 if id(p) in twice else group_of.get(id(p), -1) for p in stack.weights.parameters]
             self._add_stack(stack, np.array(own, dtype=int).reshape(stack.grads.shape))
         self._partly = {
             stack: [p for p in stack.weights.parameters if id(p) in group_of and id(p) not in twice]
-            for stack, state in self._flat.items()
+            for stack, state in self.flat.items()
             if not state.complete
         }
-        stacked = {id(p) for stack in self._flat for p in stack.weights.parameters} - twice
+        stacked = {id(p) for stack in self.flat for p in stack.weights.parameters} - twice
         self._alone: list[tuple[Tensor, FlatState]] = []
         left: dict[int, list[Tensor]] = defaultdict(list)
         unstacked = [(n, p) for n, own in enumerate(parameters) for p in own if id(p) not in stacked]
@@ -83,8 +88,11 @@ class Stepper:
                 left[n].append(parameter)
         self._singles = Singles(spec, left, states)
         self._unstacked = [parameter for parameter, _ in self._alone] + self._singles.parameters
+        trained = {key for stack in stacks for key in stack.trainable_ids}
+        self.all_flat = not any(id(parameter) in trained for parameter in self._unstacked)
+        self.stacked_only = not self._unstacked
         self._places = self._places_now()
-        self._flat_states = [*self._flat.values(), *(state for _, state in self._alone)]
+        self._flat_states = [*self.flat.values(), *(state for _, state in self._alone)]
         self.refresh(groups)
 
     def _switches_of(self, groups: Sequence[dict]) -> list[dict[str, Any] | None]:
@@ -100,15 +108,16 @@ class Stepper:
 
     def _add_stack(self, stack: Stack, groups: np.ndarray) -> None:
         weights, used = stack.weights, np.unique(groups[groups >= 0]).tolist()
-        if not used or (groups >= 0).mean() < _LEAST_SHARE or weights.flat.is_complex() or stack.detached():
+        too_few = (groups >= 0).mean() < _LEAST_SHARE and not self._given_gradients if used else True
+        if too_few or weights.flat.is_complex() or stack.detached():
             return
         if any(self._switches[n] is None or self._switches[n] != self._switches[used[0]] for n in used):
             return
-        if stack.grads.presence() is None:
+        if stack.grads.presence() is None and not self._given_gradients:
             self._elsewhere.append(stack)
             return
         offsets = [*weights.offsets[:-1], weights.width]
-        self._flat[stack] = self._flat_state(
+        self.flat[stack] = self._flat_state(
             flat.FlatWeights(weights.flat, offsets, weights.parameters, weights.cells), groups
         )
 
@@ -124,9 +133,12 @@ class Stepper:
     def _places_now(self) -> list[Any]:
         return [list(map(read, self._unstacked)) for read in (_KIND, Tensor.is_contiguous, Tensor.data_ptr)]
 
+    def takes_gradients_of(self, stacks: Sequence[Stack]) -> bool:
+        return self._given_gradients and stacks == self.stacks
+
     def presences(self, stacks: Sequence[Stack]) -> list[Presence] | None:
         """Which of each stack's parameters have a gradient, or None if a new Stepper is needed."""
-        if stacks != self._stacks or self._places_now() != self._places:
+        if stacks != self.stacks or self._places_now() != self._places:
             return None
         if recording.capturing() and not self._capturing:
             if not all(replays_on_host(parameter.device) for parameter in self._unstacked):
@@ -135,7 +147,7 @@ class Stepper:
         if any(stack.grads.presence() is not None for stack in self._elsewhere):
             return None
         found = []
-        for stack in self._flat:
+        for stack in self.flat:
             presence = None if not stack.fast_path.active and stack.detached() else stack.grads.presence()
             if presence is None:
                 return None
@@ -171,7 +183,7 @@ class Stepper:
         return [table for state in self._flat_states for table in state.tables]
 
     def step(self, groups: Sequence[dict], presences: Sequence[Presence]) -> None:
-        for (stack, state), presence in zip(self._flat.items(), presences):
+        for (stack, state), presence in zip(self.flat.items(), presences):
             stack.enter_recording()
             if stack.grads.flat is None or (presence.cells is not None and not presence.cells.any()):
                 continue
@@ -194,7 +206,7 @@ class Stepper:
                 recording.host_call(_RecordedSingles(self._singles, groups), grads)
 
     def clear_grads(self) -> None:
-        for stack, state in self._flat.items():
+        for stack, state in self.flat.items():
             stack.enter_recording(clearing=state.complete)
             if state.complete:
                 stack.grads.clear()

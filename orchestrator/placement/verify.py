@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from orchestrator import trees
 from orchestrator.analysis import equivalence
+from orchestrator.analysis.sampling import DeterministicMode
 from orchestrator.containers.base import containers
 from orchestrator.errors import FusionError
 from orchestrator.placement.copies import copy_of
@@ -51,7 +52,7 @@ def _compare(model: nn.Module, example: Any, kwargs: dict[str, Any], cast: torch
 
 
 def _observe(model: nn.Module, example: Any, kwargs: dict[str, Any], loop: bool, cast: Any) -> dict[str, Tensor | None]:
-    with copy_of(model) as spare, torch.enable_grad(), equivalence.DeterministicMode():
+    with copy_of(model) as spare, torch.enable_grad(), DeterministicMode():
         for container in containers(spare.to(dtype=cast)).values():
             container.execution = "loop" if loop else container.execution
         (args, named), inputs = equivalence.copies((example, kwargs))

@@ -71,11 +71,15 @@ def move(tensor: Tensor, place: Tensor) -> None:
         _IN_A_BUFFER.add(tensor.untyped_storage())
 
 
-@lru_cache(64)
-def index(numbers: tuple[int, ...], device: torch.device) -> Tensor:
+@lru_cache(256)
+def constant(numbers: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Kept, so that a step copies nothing from the host."""
     with recording.paused(), torch.inference_mode(False):
-        return torch.tensor(numbers, device="cpu").to(device)
+        return torch.tensor(numbers, dtype=dtype, device="cpu").to(device)
+
+
+def index(numbers: tuple[int, ...], device: torch.device) -> Tensor:
+    return constant(numbers, torch.int64, device)
 
 
 def on_device(values: object, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:

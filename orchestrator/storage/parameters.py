@@ -60,8 +60,10 @@ class FlatParameters:
 
     def split(self, flat: Tensor) -> list[Tensor]:
         """N x P as K views of N x shape."""
-        rows = len(flat)
-        return [flat[:, a:b].view(rows, *shape) for a, b, shape in zip(self.offsets, self.offsets[1:], self.shapes)]
+        return [self.column(flat, k) for k in range(len(self.shapes))]
+
+    def column(self, flat: Tensor, k: int) -> Tensor:
+        return flat[:, self.offsets[k] : self.offsets[k + 1]].view(flat.shape[0], *self.shapes[k])
 
     def cells(self, flat: Tensor) -> list[Tensor]:
         """M x P as one view for each of `parameters`."""

@@ -147,6 +147,30 @@ def usage(device: torch.device) -> dict[str, Any]:
     return sample
 
 
+class Gauge:
+    """Turns samples of `usage`, by process, into metrics."""
+
+    def __init__(self) -> None:
+        self._cpu: dict[str, tuple[float, float]] = {}
+        self._gpus: dict[str, int] = {}
+
+    def metrics(self, samples: dict[str, dict[str, Any]]) -> dict[str, float]:
+        values, now = {}, time.monotonic()
+        for who, sample in samples.items():
+            values[f"memory_mb/{who}"] = sample["memory_mb"]
+            then, used = self._cpu.get(who, (now, 0.0))
+            if now > then:
+                values[f"cpu/{who}"] = 100 * (sample["cpu_seconds"] - used) / (now - then)
+            self._cpu[who] = now, sample["cpu_seconds"]
+            if "gpu_memory_mb" in sample:
+                values[f"gpu_memory_mb/{who}"] = sample["gpu_memory_mb"]
+            if gpu := sample.get("gpu"):
+                name = f"gpu_{self._gpus.setdefault(gpu['uuid'], len(self._gpus))}"
+                values[f"gpu_memory_mb/{name}"] = gpu["memory_mb"]
+                values |= {f"gpu_utilisation/{name}": gpu["utilisation"]} if "utilisation" in gpu else {}
+        return values
+
+
 def gpu_usage(uuid: str) -> dict[str, Any] | None:
     """The whole device's figures from NVML, which numbers devices its own way and so is asked by UUID."""
     import pynvml

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from orchestrator.tracking import mlflow_store
 from orchestrator.tracking.events import Metrics
@@ -37,6 +37,12 @@ def _first_line(error: Exception) -> str:
     return without_password(str(error)).partition("\n")[0][:160]
 
 
+class _ChildMetrics(NamedTuple):
+    name: str
+    params: dict[str, Any]
+    event: Metrics
+
+
 class MlflowSink:
     """Opens a new run, or `run_id` again. `uri` is as tracking.uri. Only `wait_until_open` and `close` wait."""
 
@@ -50,6 +56,8 @@ class MlflowSink:
         self._client: Any = None
         self._lost: set[str] = set()
         self._children: dict[str, Any] | None = None if run_id else {}
+        self._described: set[str] = set()  # the children whose parameters have been sent
+        self._running_children: dict[str, dict[str, Any]] = {}  # with their parameters
         self._outbox = Outbox(self, self._say_lost, self._say_down)
         self._outbox.start()
 
@@ -71,12 +79,19 @@ class MlflowSink:
         self._outbox.put(Parcel("the model", lambda: self._client.log_artifacts(self.run_id, str(folder), "model")))
 
     def child(self, name: str, params: dict[str, Any], metrics: list[Metrics], status: str = "FINISHED") -> None:
-        """A finished run under this one. A finished child of that name is left as it is."""
+        """A finished run under this one. One of that name that an earlier process finished is left as it is."""
         self._outbox.put(Parcel("a child run", partial(self._log_child, name, params, metrics, status), math.inf))
+
+    def child_metrics(self, name: str, params: dict[str, Any], event: Metrics) -> None:
+        """For a run under this one, which starts with its first event and ends with this one."""
+        self._running_children[name] = params
+        self._outbox.put(_ChildMetrics(name, params, event))
 
     def close(self, status: str) -> bool:
         """Returns whether the store has got all that it would take."""
         ended, outbox, told = _milliseconds(), self._outbox, False
+        for name, params in self._running_children.items():
+            self.child(name, params, [], status)
 
         def patience() -> float:
             nonlocal told
@@ -124,6 +139,11 @@ class MlflowSink:
     def pack(self, items: list[Any]) -> list[Parcel]:
         batches = _batches([item for item in items if isinstance(item, Metrics)])
         logs = [partial(self._client.log_batch, self.run_id, metrics=batch) for batch in batches]
+        by_child: dict[str, list[_ChildMetrics]] = {}
+        for item in (item for item in items if isinstance(item, _ChildMetrics)):
+            by_child.setdefault(item.name, []).append(item)
+        for name, own in by_child.items():
+            logs.append(partial(self._log_child, name, own[0].params, [item.event for item in own], None))
         return [Parcel("some metrics", log, math.inf) for log in logs] + [i for i in items if isinstance(i, Parcel)]
 
     def refused(self, error: Exception) -> bool:
@@ -165,18 +185,22 @@ class MlflowSink:
         new = [Param(safe_key(k), str(v)[:6000]) for k, v in params.items() if safe_key(k) not in known]
         self._client.log_batch(run_id, params=new, tags=[RunTag(safe_key(k), str(v)[:8000]) for k, v in tags.items()])
 
-    def _log_child(self, name: str, params: dict[str, Any], metrics: list[Metrics], status: str) -> None:
+    def _log_child(self, name: str, params: dict[str, Any], metrics: list[Metrics], status: str | None) -> None:
+        """With no `status`, it goes on running."""
         if self._children is None:
             self._children = self._find_children()
         if name not in self._children:
             tags = {"mlflow.parentRunId": self.run_id, "mlflow.user": _user()}
             self._children[name] = self._client.create_run(self.experiment_id, tags=tags, run_name=name).info
-        if (info := self._children[name]) is not None and info.status == "RUNNING":
+        if (info := self._children[name]).status != "RUNNING":
+            return
+        if params and name not in self._described:
             self._log_description(info.run_id, params, {})
-            for batch in _batches(metrics):
-                self._client.log_batch(info.run_id, metrics=batch)
+            self._described.add(name)
+        for batch in _batches(metrics):
+            self._client.log_batch(info.run_id, metrics=batch)
+        if status is not None:
             self._client.set_terminated(info.run_id, status)
-        self._children[name] = None
 
     def _find_children(self) -> dict[str, Any]:
         found: dict[str, Any] = {}

@@ -185,7 +185,7 @@ def masked(logits):
 def test_a_top_k_gate_gets_k_slots_a_row(gate, slots, device, monkeypatch):
     from orchestrator.containers import device_routing
 
-    def spy(*args, seen=(seen := set()), weighted=device_routing._weighted):  # noqa: B008
+    def spy(*args, seen=(seen := set()), weighted=device_routing._weighted):
         seen.add(args[3])
         return weighted(*args)
 

@@ -15,7 +15,7 @@ from orchestrator import devices, trees
 from orchestrator.cli.main import main
 from orchestrator.jobs import doctor
 from orchestrator.jobs.training.meter import Meter
-from orchestrator.optim import update
+from orchestrator.optim import flat
 from orchestrator.tracking import hardware
 
 
@@ -35,7 +35,7 @@ class WithoutFloat64(TorchDispatchMode):
 @pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.NAdam, torch.optim.SGD])
 def test_a_device_without_float64_can_step_and_clip(kind, monkeypatch):
     monkeypatch.setattr(devices, "widest_float", lambda device: torch.float32)
-    monkeypatch.setattr(update, "is_plain_memory", lambda tensor: False)
+    monkeypatch.setattr(flat, "is_plain_memory", lambda tensor: False)
     model, x = Headed(orc.Routed([mlp() for _ in range(4)])).float(), torch.randn(8, 4)
     twin, labels = looped(model), torch.arange(8) % 3
     for net, optimizer in ((model, orc.optimizer(model, kind)), (twin, kind(twin.parameters()))):
@@ -65,7 +65,7 @@ def test_doctor_on_the_cpu(capsys, ray_session):
 
 def test_doctor_fails_on_a_wrong_result_and_goes_on(capsys, monkeypatch):
     monkeypatch.setattr(doctor, "_check_workers", lambda *_: None)
-    monkeypatch.setattr(update.Update, "__call__", lambda *_: None)
+    monkeypatch.setattr(flat.Update, "__call__", lambda *_: None)
     assert main(["doctor"]) == 1
     output = capsys.readouterr()
     assert output.out.count("the loop's is") >= 2 and "failed: cpu: C kernel, cpu: recorded step" in output.err

@@ -34,8 +34,7 @@ class Meter:
         self._phases: dict[str, float] = defaultdict(float)
         self._busy = [0.0] * len(client or ())
         self._busy_mark = list(self._busy)
-        self._cpu: dict[str, tuple[float, float]] = {}
-        self._gpus: dict[str, int] = {}
+        self._gauge = hardware.Gauge()
 
     @property
     def samples_per_second(self) -> float:
@@ -146,19 +145,7 @@ class Meter:
         samples = {"coordinator": hardware.usage(self._device)}
         if self._client is not None:
             samples |= {f"worker_{n}": sample for n, sample in enumerate(self._client.usage())}
-        values, now = {}, time.monotonic()
-        for who, sample in samples.items():
-            values[f"memory_mb/{who}"] = sample["memory_mb"]
-            then, used = self._cpu.get(who, (now, 0.0))
-            if now > then:
-                values[f"cpu/{who}"] = 100 * (sample["cpu_seconds"] - used) / (now - then)
-            self._cpu[who] = now, sample["cpu_seconds"]
-            if "gpu_memory_mb" in sample:
-                values[f"gpu_memory_mb/{who}"] = sample["gpu_memory_mb"]
-            if gpu := sample.get("gpu"):
-                name = f"gpu_{self._gpus.setdefault(gpu['uuid'], len(self._gpus))}"
-                values[f"gpu_memory_mb/{name}"] = gpu["memory_mb"]
-                values |= {f"gpu_utilisation/{name}": gpu["utilisation"]} if "utilisation" in gpu else {}
+        values = self._gauge.metrics(samples)
         self.peak_memory_mb = max(self.peak_memory_mb, sum(sample["memory_mb"] for sample in samples.values()))
         if used_on_gpus := [value for name, value in values.items() if name.startswith("gpu_memory_mb/gpu_")]:
             self.peak_gpu_memory_mb = max(self.peak_gpu_memory_mb or 0.0, sum(used_on_gpus))

@@ -1,0 +1,1 @@
+"""`orc.for_each`: a function that is written for one member, run for all of them at once."""

@@ -1,0 +1,241 @@
+"""Running the function once for each group of look-alike members, under vmap."""
+
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import ExitStack
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from orchestrator.batching import numbers, results
+from orchestrator.batching.arguments import Arguments, Part
+from orchestrator.batching.gradients import found_in
+from orchestrator.batching.member import BatchedMember
+from orchestrator.batching.refusal import Refusal
+from orchestrator.batching.rules import StepRules
+from orchestrator.batching.streams import Draws, Streams
+from orchestrator.compat.autograd import enter_vmap, leave_vmap, outside_vmap
+from orchestrator.compat.modules import GLOBAL_HOOKS, GLOBAL_STEP_HOOKS, note_stepped, step_hooks
+from orchestrator.compat.tensors import version, without_modes
+from orchestrator.containers import policy
+from orchestrator.containers.base import MemberList
+from orchestrator.containers.group import Group
+from orchestrator.containers.grouping import Grouping
+from orchestrator.containers.local import LocalExecution
+from orchestrator.optim.flat import FlatState
+from orchestrator.optim.groups import PerMember
+from orchestrator.optim.optimizer import Optimizer
+from orchestrator.storage import memory
+
+MakeRules = Callable[[int, Sequence[int], Sequence[BatchedMember]], StepRules]
+
+
+class Plan:
+    """Which members run together in this call. Making one raises Refusal if any could not."""
+
+    def __init__(self, arguments: Arguments) -> None:
+        if any(GLOBAL_HOOKS) or any(GLOBAL_STEP_HOOKS):
+            raise Refusal("is watched by a global hook, which must see each member's own values")
+        self.arguments = arguments
+        self.forced = all(container.execution == "fused" for container in arguments.containers)
+        groupings = _aligned_groupings(arguments)
+        # For each batch, its group in each container.
+        self.batches: list[tuple[Group, ...]] = list(zip(*map(_groups_in_order, groupings)))
+        self.groups = [group for batch in self.batches for group in batch]
+        if len({group.stack for group in self.groups}) < len(self.groups):
+            raise Refusal("is given two containers that have members in common")
+        self._frozen = [self._frozen_in(group) for group in self.groups]
+        self._steppers = [optimizer.flat_stepper() for optimizer in arguments.optimizers]
+        self.states = {id(one): self._states_of(one, own) for one, own in zip(arguments.optimizers, self._steppers)}
+        self.found = {group: found_in(group.stack) for group in self.groups}
+
+    def _frozen_in(self, group: Group) -> bytes | None:
+        if group.stack_rows is not None:
+            raise Refusal("is given members whose weights are stacked with others', as in a slice of a container")
+        if not self.forced and (reason := policy.against_vmap(group.template, group.stack.weights.width)):
+            raise Refusal(f"is given a member that {reason}")
+        trainable = group.stack.fast_path.trainable()
+        if trainable is not None and (trainable != trainable[0]).any():
+            raise Refusal("is given members that differ in which of their parameters are frozen")
+        return None if trainable is None else trainable[0].tobytes()
+
+    def _states_of(self, optimizer: Optimizer, stepper: Any) -> dict[Group, FlatState]:
+        states = {group: stepper.flat[group.stack] for group in self.groups if group.stack in stepper.flat}
+        if any(step_hooks(optimizer)):
+            raise Refusal(f"is given an optimiser with hooks, `{self.arguments.name_of(optimizer)}`")
+        if not stepper.all_flat or any(state.columns is None for state in states.values()):
+            raise Refusal(
+                f"is given an optimiser, `{self.arguments.name_of(optimizer)}`, that cannot step all members at once; "
+                "use an elementwise kind, with the same switches and the same parameters of every member"
+            )
+        return states
+
+    def signature(self) -> tuple[Hashable, list["weakref.ref[Any]"]]:
+        """What the function can see of the plan. The key means nothing once one of the references is dead."""
+        objects = [*self.groups, *self._steppers]
+        return (*map(id, objects), *self._frozen, *self.found.values()), list(map(weakref.ref, objects))
+
+
+def _grouping(container: MemberList, name: str) -> Grouping:
+    engine = container.engine()
+    if not isinstance(engine, LocalExecution):
+        raise Refusal(f"is given `{name}`, whose members are placed on workers")
+    if (grouping := engine.grouping(container.member_list())) is None:
+        raise Refusal(f'is given `{name}`, which has execution="loop" or is inside functional_call')
+    return grouping
+
+
+def _groups_in_order(grouping: Grouping) -> list[Group]:
+    return sorted(grouping.groups, key=lambda group: group.members[0])
+
+
+def _aligned_groupings(arguments: Arguments) -> list[Grouping]:
+    """One for each container. All divide the members alike, and leave none out."""
+    named = [(container, arguments.name_of(container)) for container in arguments.containers]
+    for container, _ in named:
+        if isinstance(engine := container.engine(), LocalExecution):
+            engine.groupings.divide()
+    for _ in range(2):
+        groupings = [_grouping(*pair) for pair in named]
+        for (_, name), grouping in zip(named, groupings):
+            for i, reason in grouping.reasons.items():
+                raise Refusal(f"is given `{name}`, whose member {i} {reason}")
+        divisions = [[group.members for group in _groups_in_order(grouping)] for grouping in groupings]
+        if all(division == divisions[0] for division in divisions):
+            return groupings
+        labels = np.zeros((arguments.size, len(divisions)), int)
+        for column, division in enumerate(divisions):
+            for members in division:
+                labels[members, column] = members[0]
+        for container, _ in named:
+            engine = container.engine()
+            engine.groupings.divide(dict(zip(map(id, container.member_list()), map(tuple, labels.tolist()))))  # type: ignore[attr-defined]
+    raise Refusal("is given containers whose members cannot be grouped alike")
+
+
+class BatchedOptimizer(torch.optim.Optimizer):
+    """What the function gets for an `orc.optimizer`."""
+
+    def __init__(self, optimizer: Optimizer, states: list[tuple[BatchedMember, FlatState]]) -> None:
+        self._optimizer, self._states = optimizer, states
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise Refusal(f"uses `{name}` of an optimiser; do that outside the function")
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        with without_modes(), outside_vmap(), torch.no_grad():
+            for member, state in self._states:
+                for leaf in (member.gradients.leaves[k] for k in state.columns or ()):
+                    if set_to_none:
+                        leaf.set(None)
+                    elif (grad := leaf.hand_out()) is not None:
+                        grad.zero_()
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        with without_modes(), outside_vmap(), torch.no_grad():
+            for member, state in self._states:
+                leaves = member.gradients.leaves
+                if own := [k for k in state.columns or () if leaves[k].grad is not None or leaves[k].uneven]:
+                    state.step(*member.gradients.gathered(own))
+                    torch.autograd.graph.increment_version([member.columns[k] for k in own])
+        note_stepped(self._optimizer)
+        return loss
+
+
+class BatchedCall:
+    """One call of the function for all members. It writes their weights as it goes, and the rest in `commit`."""
+
+    def __init__(self, plan: Plan, streams: Streams | None, tentative: bool) -> None:
+        self._plan, self._streams = plan, streams
+        self.members = {group: BatchedMember(group, plan.found[group], tentative) for group in plan.groups}
+
+    def run(self, function: Callable[..., Any], make_rules: MakeRules) -> Any:
+        batches = self._plan.batches
+        outputs = [self._run_batch(function, groups, make_rules) for groups in batches]
+        with torch.no_grad():
+            for member in self.members.values():
+                member.finish()
+        order = [i for groups in batches for i in groups[0].members]
+        positions = tuple(np.argsort(order).tolist()) if len(batches) > 1 else None
+        return results.joined(outputs, lambda parts: _in_order(parts, positions))
+
+    def commit(self) -> None:
+        with torch.no_grad():
+            for member in self.members.values():
+                member.commit()
+        for optimizer in self._plan.arguments.optimizers:
+            optimizer.after_steps()
+
+    def _run_batch(self, function: Callable[..., Any], groups: Sequence[Group], make_rules: MakeRules) -> Any:
+        plan, indices = self._plan, groups[0].members
+        members = {id(one): self.members[group] for one, group in zip(plan.arguments.containers, groups)}
+        optimizers = {
+            id(one): BatchedOptimizer(
+                one, [(self.members[g], s) for g, s in plan.states[id(one)].items() if g in groups]
+            )
+            for one in plan.arguments.optimizers
+        }
+        gathered: list[Tensor] = []
+        level = enter_vmap(len(indices), "different")
+        try:
+            rules = make_rules(level, indices, list(members.values()))
+            rules.draws = None if self._streams is None else Draws(rules, self._streams, indices)
+
+            def batched(part: Part) -> Any:
+                if isinstance(part.value, Tensor):
+                    return rules.close(_rows(part.value.movedim(part.dim, 0), indices, gathered))
+                if isinstance(part.value, PerMember):
+                    rules.has_numbers = True
+                    return numbers.for_batch([part.value.values[i] for i in indices], rules.floats)
+                return members[id(part.value)].module if id(part.value) in members else optimizers[id(part.value)]
+
+            args, keywords = plan.arguments.replaced(batched)
+            with ExitStack() as stack:
+                for member in members.values():
+                    rules.add_parameters(member.gradients.leaves, member.columns)
+                    stack.enter_context(member.standing_in(rules))
+                with rules:
+                    output = function(*args, **keywords)
+            if any(version(tensor) for tensor in gathered):
+                raise Refusal("edits an argument in place, for members that are not evenly spaced in their container")
+            return results.joined([output], lambda leaves: _opened(leaves[0], rules))
+        finally:
+            leave_vmap()
+
+
+def _rows(tensor: Tensor, indices: Sequence[int], gathered: list[Tensor]) -> Tensor:
+    """A view if there is one, so that an edit reaches the caller. A copy is noted in `gathered`."""
+    span = range(indices[0], indices[-1] + 1, indices[1] - indices[0] if len(indices) > 1 else 1)
+    if len(indices) == len(tensor) or list(span) == indices:
+        return tensor[span.start : span.stop : span.step]
+    copy = tensor.index_select(0, memory.index(tuple(indices), tensor.device))
+    gathered += [] if copy.is_inference() else [copy]
+    return copy
+
+
+class _Values(tuple[Any, ...]):
+    """One for each member. Unlike a plain tuple, it is a leaf."""
+
+
+def _opened(leaf: Any, rules: StepRules) -> Tensor | Sequence[Any]:
+    """A leaf of the result, with the members on axis 0 or as a sequence."""
+    if isinstance(leaf, Tensor):
+        return rules.open(rules.received(leaf))
+    if type(leaf) is numbers.Numbers:
+        return _Values(leaf.values)
+    if leaf is None or isinstance(leaf, int | float | str):
+        return _Values([leaf] * rules.size)
+    raise Refusal(f"returns a {type(leaf).__name__}; return tensors and numbers, or tuples and dicts of them")
+
+
+def _in_order(parts: list[Any], positions: tuple[int, ...] | None) -> Any:
+    """The leaves of all batches as one. It is a copy, as `torch.stack` makes."""
+    if all(isinstance(part, Tensor) and part.shape[1:] == parts[0].shape[1:] for part in parts):
+        whole = torch.cat(parts).contiguous()
+        return whole if positions is None else whole.index_select(0, memory.index(positions, whole.device))
+    values = [value for part in parts for value in part]
+    return results.stacked(values if positions is None else [values[n] for n in positions])

@@ -1,0 +1,214 @@
+"""`orc.for_each`: deciding, call by call, between the loop, a trial, and a batched call that needs no watching."""
+
+import functools
+import types
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple, overload
+
+import torch
+from torch import Tensor
+
+from orchestrator import recording
+from orchestrator.analysis.watch import Watch
+from orchestrator.batching import loop, trial
+from orchestrator.batching.arguments import Arguments, InDims, Parameters
+from orchestrator.batching.batch import BatchedCall, Plan
+from orchestrator.batching.refusal import Refusal
+from orchestrator.batching.rules import StepRules
+from orchestrator.batching.streams import Streams
+from orchestrator.cache import BoundedCache
+from orchestrator.capture.patches import turn_to_record
+from orchestrator.capture.recorder import Phase, Recorder
+from orchestrator.compat import settings
+from orchestrator.compat.autograd import under_transform
+from orchestrator.compat.modules import caching_parametrizations
+from orchestrator.compat.tensors import without_interception
+from orchestrator.errors import FusionError, InputError
+
+_MOST_SIGNATURES = 16
+_LONGEST_REST = 255  # calls in the loop between two trials that fail
+
+
+class _Verdict(NamedTuple):
+    """A trial has passed. While this holds, a call with its signature would too."""
+
+    watch: Watch
+    own_memory: bool
+    needs: list["weakref.ref[Any]"]
+    leaves: list[Any]  # kept so that their ids stay theirs
+
+    @property
+    def expired(self) -> bool:
+        return any(reference() is None for reference in self.needs)
+
+
+@dataclass
+class _Rest:
+    """After failed trials in a row, calls run as the loop for a while: 0, 3, 15 and so on."""
+
+    reason: str
+    length: int
+    left: int
+
+
+class ForEach:
+    """A function under `orc.for_each`."""
+
+    def __init__(self, function: Callable[..., Any], in_dims: InDims, seeds: Iterable[Any] | None) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._parameters = function, Parameters(function, in_dims)
+        _load_batching_rules()
+        self._streams = None if seeds is None else Streams(seeds)
+        self.fused = False
+        self.reason: str | None = "it has not been called yet"
+        self._verdicts = BoundedCache[Hashable, _Verdict](_MOST_SIGNATURES)
+        self._rests = BoundedCache[Hashable, _Rest](_MOST_SIGNATURES)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {name: BoundedCache(_MOST_SIGNATURES) for name in ("_verdicts", "_rests")}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self.__call__)(*args, **kwargs)
+        arguments = Arguments(self._parameters.bind(args, kwargs))
+        if self._streams is not None and len(self._streams) != arguments.size:
+            raise InputError(f"seeds has {len(self._streams)} entries, but there are {arguments.size} members.")
+        with ExitStack() as turns:
+            for container in sorted(arguments.containers, key=id):
+                turns.enter_context(container.turn())
+            try:
+                result = self._batched(arguments)
+            except Refusal as refusal:
+                self.fused, self.reason = False, f"it {refusal.reason}"
+            else:
+                self.fused, self.reason = True, None
+                return result
+            recording.refuse(f"runs its members one by one, because {self.reason}")
+            return loop.run(self._function, arguments, self._streams)
+
+    def _batched(self, arguments: Arguments) -> Any:
+        """Raises Refusal only if it has changed nothing."""
+        if under_transform() or torch.jit.is_tracing() or caching_parametrizations():
+            raise Refusal("is called under a function transform, a tracer or parametrize.cached()")
+        given, leaves = arguments.signature()
+        switches = tuple(leaf for leaf in leaves if leaf is None or isinstance(leaf, bool | str))
+        rest = self._rests.get(switches)
+        if rest is not None and rest.left:
+            rest.left -= 1
+            raise Refusal(rest.reason, with_place=False)
+        plan = Plan(arguments)
+        with without_interception():
+            for leaf in leaves:
+                if isinstance(leaf, Tensor) and leaf.layout == torch.strided:
+                    trial.require_apart(plan, leaf)
+        seen, needs = plan.signature()
+        key, recorder = (given, seen, settings.modes()), recording.active()
+        # A recording has replaced some of what a Watch looks at, so under one nothing is taken as known, or kept.
+        verdict = None if recorder is not None else self._verdicts.get(key)
+        if verdict is not None and not verdict.expired and verdict.watch.change() is None:
+            self._rests.pop(switches, None)
+            return self._unwatched(plan, verdict.own_memory)
+
+        arguments.check_optimizers()
+        try:
+            with _unseen_by(recorder):
+                passed = trial.attempt(self._function, plan, leaves, self._streams, keep=recorder is None)
+        except Refusal as refusal:
+            length = 0 if rest is None else min(4 * rest.length + 3, _LONGEST_REST)
+            self._rests[switches] = _Rest(refusal.reason, length, length)
+            raise
+        self._rests.pop(switches, None)
+        if recorder is not None:
+            return self._unwatched(plan, passed.own_memory)
+        for old in [old for old, known in self._verdicts.items() if known.expired]:
+            del self._verdicts[old]
+        if passed.watch is not None:
+            others = [leaf for leaf in leaves if not isinstance(leaf, Tensor)]
+            self._verdicts[key] = _Verdict(passed.watch, passed.own_memory, needs, others)
+        return passed.result
+
+    def _unwatched(self, plan: Plan, own_memory: bool) -> Any:
+        call = BatchedCall(plan, self._streams, tentative=False)
+        try:
+            return call.run(self._function, lambda level, indices, _: StepRules(level, indices, own_memory))
+        except Refusal as refusal:
+            self._verdicts.clear()
+            raise FusionError(
+                f"The function under orc.for_each no longer does what it was checked for: it {refusal.reason}. "
+                "This call has stopped halfway for all members. The next one will be checked again."
+            ) from None
+        finally:
+            call.commit()
+
+
+@functools.cache
+def _load_batching_rules() -> None:
+    """Torch registers those of nll_loss and some others at the first `torch.vmap`, which we do not go through."""
+    with recording.paused():
+        torch.vmap(torch.neg)(torch.zeros(1, device="cpu"))
+
+
+@contextmanager
+def _unseen_by(recorder: recording.Listener | None) -> Iterator[None]:
+    """For a trial, which must have the observer to itself."""
+    with ExitStack() as stack:
+        if not stack.enter_context(turn_to_record()):
+            raise Refusal("cannot be checked while another thread is recording")
+        if isinstance(recorder, Recorder):
+            stack.enter_context(recorder.during(Phase.UNSEEN))
+            stack.enter_context(recording.paused())
+        yield
+
+
+@overload
+def for_each(
+    function: Callable[..., Any], /, *, in_dims: InDims = 0, seeds: Iterable[Any] | None = None
+) -> ForEach: ...
+
+
+@overload
+def for_each(*, in_dims: InDims = 0, seeds: Iterable[Any] | None = None) -> Callable[[Callable[..., Any]], ForEach]: ...
+
+
+def for_each(
+    function: Callable[..., Any] | None = None, /, *, in_dims: InDims = 0, seeds: Iterable[Any] | None = None
+) -> Any:
+    """Run a function that is written for one model on all the members of a container, as one batched computation.
+
+    Calling the result means `stack([function(members[i], optimizer_i, x[i]) for i in range(M)])`. A container among
+    the arguments stands for its member i, an `orc.optimizer` for one over the i-th members alone, and `orc.per_member`
+    for its i-th value. Tensors are split, and other arguments are the same for all. What cannot be batched runs as
+    that loop: `fused` says whether the latest call was batched, and `reason` why not.
+
+    Args:
+        function: any PyTorch, such as a whole update with its backward, clipping and step.
+        in_dims: the axis of the members in tensors: one for all arguments, or one for each, with None for "not split".
+        seeds: an integer or a `torch.Generator` for each member, from which alone that member draws.
+
+    Shapes:
+        A tensor argument is M x ..., and each tensor or number in the result gains an axis of M.
+
+    Examples:
+        >>> models = orc.Split([nn.Linear(8, 1) for _ in range(3)])
+        >>> optimizer = orc.optimizer(models, torch.optim.Adam, lr=orc.per_member([0.1, 0.01, 0.001]))
+        >>> @orc.for_each
+        ... def update(model, optimizer, x, y):
+        ...     loss = (model(x) - y).square().mean()
+        ...     optimizer.zero_grad()
+        ...     loss.backward()
+        ...     optimizer.step()
+        ...     return loss.detach()
+        >>> update(models, optimizer, torch.randn(3, 5, 8), torch.randn(3, 5, 1)).shape, update.fused
+        (torch.Size([3]), True)
+    """
+    if function is None:
+        return functools.partial(for_each, in_dims=in_dims, seeds=seeds)
+    if not callable(function):
+        raise InputError(f"for_each takes the function, not a {type(function).__name__}. Do not call it first.")
+    return ForEach(function, in_dims, seeds)

@@ -1,0 +1,244 @@
+"""What a whole step needs under vmap, beyond the rules for a forward: autograd, `.grad`, and lists of tensors.
+
+A batched tensor has no place in autograd's graph. The tensor inside it has, with all members at once. Members do not
+mix, so the gradient of the sum of their losses is each member's own.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from orchestrator import recording, trees
+from orchestrator.analysis import chain as chains
+from orchestrator.batching import numbers
+from orchestrator.batching.gradients import Leaf
+from orchestrator.batching.refusal import Refusal
+from orchestrator.batching.streams import SEEDED, Draws
+from orchestrator.compat.autograd import batch_axis, is_batched, outside_vmap, unwrapped
+from orchestrator.compat.tensors import can_assign_data, is_all_true
+from orchestrator.errors import InputError, spans
+from orchestrator.kernels.interface import Layout
+from orchestrator.kernels.rules import OperatorRules
+
+SHARED_GRADIENT = (
+    "uses the gradient of a tensor that is not the member's own; freeze or detach what the members share, "
+    "and pass their containers and optimisers as arguments"
+)
+# With `own_memory`, each member gets its own result from these, and can write to it.
+_FACTORIES = {torch.zeros, torch.ones, torch.full, torch.zeros_like, torch.ones_like, torch.full_like, Tensor.clone}
+_FACTORIES |= {Tensor.new_zeros, Tensor.new_ones, Tensor.new_full, torch.clone}
+_FOR_EACH = "_foreach_"
+
+
+class StepRules(OperatorRules):
+    def __init__(self, level: int, members: Sequence[int], own_memory: bool) -> None:
+        super().__init__(level, Layout(len(members)))
+        self.members, self._own_memory = members, own_memory
+        self.draws: Draws | None = None
+        self.tracing = False
+        self.has_numbers = False
+        self.floats: dict[int, Any] = {}  # see Numbers.__float__
+        self._leaves: dict[int, Leaf] = {}  # by the id of the tensor inside a batched one
+        self._frozen: dict[int, Tensor] = {}  # likewise: what operators get in its place
+        self._parameters: set[int] = set()
+
+    def add_parameters(self, leaves: Sequence[Leaf], columns: Sequence[Tensor]) -> None:
+        self._leaves |= {id(leaf.value): leaf for leaf in leaves}
+        self._parameters |= set(map(id, columns))
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.tracing:
+            return chains.traced_call(func, types, args, kwargs)
+        if (rule := _RULES.get(func)) is not None:
+            return rule(self, *args, **kwargs)
+        if getattr(func, "__name__", "").startswith(_FOR_EACH):
+            with self:
+                return _one_by_one(func.__name__[len(_FOR_EACH) :], args, kwargs)
+        if self.has_numbers:
+            args = [self.floats.pop(id(a))[1] if id(a) in self.floats else a for a in args] if self.floats else args
+            if any(type(value) is numbers.Numbers for value in (*args, *kwargs.values())):
+                func, args, kwargs = numbers.as_tensors(self, func, args, kwargs)
+        if self._frozen:
+            args, kwargs = trees.map_tensors(self.received, (args, kwargs))
+        if kwargs.get("requires_grad"):
+            made = self.own_copy(self.__torch_function__(func, types, args, kwargs | {"requires_grad": False}))
+            return self.set_requires_grad(made)
+        if self.draws is not None and func in SEEDED:
+            return SEEDED[func](self.draws, func, *args, **kwargs)
+        result = self.operate(func, args, kwargs)
+        return self.own_copy(result) if self._own_memory and func in _FACTORIES else result
+
+    def operate(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """An ordinary operator, for all members."""
+        return super().__torch_function__(func, (), args, kwargs)
+
+    def received(self, tensor: Tensor) -> Tensor:
+        """What an operator gets for this argument."""
+        return self._frozen.get(id(unwrapped(tensor)), tensor) if self._frozen and is_batched(tensor) else tensor
+
+    def _leaf(self, tensor: Tensor) -> Leaf | None:
+        return self._leaves.get(id(unwrapped(tensor))) if is_batched(tensor) else None
+
+    def requires_grad(self, tensor: Tensor) -> bool:
+        tensor = self.received(tensor)
+        return (unwrapped(tensor) if is_batched(tensor) else tensor).requires_grad
+
+    def grad_fn(self, tensor: Tensor) -> Any:
+        return None if self._leaf(tensor) else (unwrapped(tensor) if is_batched(tensor) else tensor).grad_fn
+
+    def set_requires_grad(self, tensor: Tensor, requires_grad: bool = True) -> Tensor:
+        if self.requires_grad(tensor) == requires_grad:
+            return tensor
+        if not is_batched(tensor):
+            raise Refusal("changes requires_grad of a tensor that all members share; give each member a clone")
+        inner, leaf = unwrapped(tensor), self._leaf(tensor)
+        with outside_vmap():
+            if id(inner) not in self._parameters:
+                self._leaves.setdefault(id(inner), Leaf(inner, batch_axis(tensor)))
+                inner.requires_grad_(requires_grad)
+            elif leaf is None or not inner.requires_grad:
+                raise Refusal("unfreezes a parameter; set requires_grad outside the function")
+            elif requires_grad:
+                leaf.frozen = False
+                del self._frozen[id(inner)]
+            else:
+                leaf.frozen, self._frozen[id(inner)] = True, self.close(inner.detach())
+        return tensor
+
+    def grad(self, tensor: Tensor) -> Tensor | None:
+        if (leaf := self._leaf(tensor)) is None:
+            if self.requires_grad(tensor):
+                raise Refusal(SHARED_GRADIENT)
+            return None if is_batched(tensor) else tensor.grad
+        return None if (grad := leaf.hand_out()) is None else self.close(grad)
+
+    def set_grad(self, tensor: Tensor, grad: Tensor | None = None) -> None:
+        if (leaf := self._leaf(tensor)) is None:
+            if grad is not None or self.grad(tensor) is not None:
+                raise Refusal(SHARED_GRADIENT)
+        elif grad is None:
+            leaf.set(None)
+        elif (grad.shape, grad.dtype, grad.device) != (tensor.shape, tensor.dtype, tensor.device):
+            raise Refusal("assigns a gradient that does not fit its parameter")
+        else:
+            leaf.set(self.open(self.own_copy(grad)))
+
+    def backward(
+        self,
+        tensors: Any,
+        grad_tensors: Any = None,
+        retain_graph: bool | None = None,
+        create_graph: bool = False,
+        inputs: Any = None,
+    ) -> None:
+        leaves: Any = self._leaves.values() if inputs is None else set(map(self._leaf, _as_list(inputs)))
+        if None in leaves:
+            raise Refusal(SHARED_GRADIENT)
+        leaves = [leaf for leaf in self._leaves.values() if leaf in leaves and leaf.value.requires_grad]
+        leaves = [leaf for leaf in leaves if not leaf.frozen]
+        if inputs is None:
+            self.before_backward(_as_list(tensors), leaves)
+        options = {"retain_graph": retain_graph, "create_graph": create_graph, "allow_unused": True}
+        grads = self._differentiate(tensors, [leaf.value for leaf in leaves], grad_tensors, options)
+        with outside_vmap(), torch.set_grad_enabled(create_graph):
+            for leaf, grad in zip(leaves, grads):
+                if grad is not None:
+                    leaf.add(grad.movedim(leaf.axis, 0) if leaf.axis else grad)
+
+    def before_backward(self, tensors: Sequence[Tensor], leaves: Sequence[Leaf]) -> None:
+        """A backward from `tensors` will give gradients to `leaves` and to nothing else."""
+
+    def gradients(self, outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any) -> tuple[Any, ...]:
+        inputs = _as_list(inputs)
+        if options.get("is_grads_batched") or not all(is_batched(t) and self.requires_grad(t) for t in inputs):
+            raise Refusal(SHARED_GRADIENT)
+        grads = self._differentiate(outputs, list(map(unwrapped, inputs)), grad_outputs, options)
+        return tuple(None if grad is None else self.close(grad, batch_axis(t)) for t, grad in zip(inputs, grads))
+
+    def _differentiate(self, outputs: Any, inputs: list[Tensor], seeds: Any, options: dict[str, Any]) -> Any:
+        outputs = _as_list(outputs)
+        seeds = [None] * len(outputs) if seeds is None else _as_list(seeds)
+        if not inputs or not all(map(is_batched, outputs)):
+            raise Refusal(SHARED_GRADIENT)
+        if len(seeds) != len(outputs) or any(seed is None and t.numel() != 1 for t, seed in zip(outputs, seeds)):
+            raise Refusal("goes backward from a tensor that is not one number")
+        with outside_vmap():
+            inner = list(map(unwrapped, outputs))
+            given = [
+                torch.ones_like(own) if seed is None else self.open(seed).movedim(0, batch_axis(output)).clone()
+                for output, own, seed in zip(outputs, inner, seeds)
+            ]
+            return torch.autograd.grad(inner, inputs, given, **options)
+
+    def check_all(self, valid: Tensor) -> Any:
+        """A distribution checks its arguments. As a validation, that does not keep the step from being recorded."""
+        members = self.members
+
+        def report(valid: Tensor) -> None:
+            if not valid.all():
+                bad = spans(members[n] for n in (~valid).reshape(len(valid), -1).any(1).nonzero()[:, 0].tolist())
+                raise InputError(f"A distribution of member {bad} was given an invalid value, such as a NaN.")
+
+        with outside_vmap():
+            recording.validate(self.open(valid), lambda valid: ~valid.all(), report)
+        return True
+
+
+def _as_list(tensors: Any) -> list[Any]:
+    return [tensors] if isinstance(tensors, Tensor) else list(tensors)
+
+
+def _one_by_one(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """vmap cannot batch the functions on lists of tensors, which stock clipping and optimisers call."""
+    method = torch.linalg.vector_norm if name == "norm" else getattr(Tensor, name)
+    results = []
+    for n in range(len(args[0])):
+        own = [value[n] if isinstance(value, list | tuple) else value for value in args]
+        value = {"value": own.pop()} if name.startswith("addc") and len(own) > 3 else {}
+        results.append(method(*own, **kwargs, **value))
+    return results
+
+
+def _tensor_backward(rules: StepRules, tensor: Tensor, gradient: Any = None, **options: Any) -> None:
+    rules.backward(tensor, gradient, **options)
+
+
+def _set_data(rules: StepRules, tensor: Tensor, data: Tensor) -> None:
+    if data is not tensor:  # as `module.to` does, for a module that is there already
+        raise Refusal("assigns to `.data`; write `p.data.copy_(new)`")
+
+
+def _refusing(action: str) -> Callable[..., NoReturn]:
+    def rule(*_: Any, **__: Any) -> NoReturn:
+        raise Refusal(action)
+
+    return rule
+
+
+_TENSOR: Any = Tensor
+_HOOKS = (Tensor.register_hook, Tensor.register_post_accumulate_grad_hook, Tensor.retain_grad)
+_RULES: dict[Any, Callable[..., Any]] = {
+    Tensor.backward: _tensor_backward,
+    torch.autograd.backward: StepRules.backward,
+    torch.autograd.grad: StepRules.gradients,
+    _TENSOR.grad.__get__: StepRules.grad,
+    _TENSOR.grad.__set__: StepRules.set_grad,
+    _TENSOR.grad.__delete__: StepRules.set_grad,
+    _TENSOR.requires_grad.__get__: StepRules.requires_grad,
+    _TENSOR.requires_grad.__set__: StepRules.set_requires_grad,
+    Tensor.requires_grad_: StepRules.set_requires_grad,
+    _TENSOR.grad_fn.__get__: StepRules.grad_fn,
+    _TENSOR.is_leaf.__get__: lambda rules, tensor: rules.grad_fn(tensor) is None,
+    # Unlike `.data`, this shares the count of edits, by which a change to a weight or a gradient is noticed.
+    _TENSOR.data.__get__: lambda rules, tensor: tensor.detach(),
+    _TENSOR.data.__set__: _set_data,
+    can_assign_data: lambda *_: True,
+    is_all_true: StepRules.check_all,
+    Tensor.detach_: _refusing("calls detach_; use detach"),
+    **dict.fromkeys(_HOOKS, _refusing("puts a hook on a tensor, which must see one member's own gradient")),
+    **dict.fromkeys((Tensor.__repr__, Tensor.__format__), _refusing("turns a tensor into text; return it instead")),
+    **dict.fromkeys((Tensor.__deepcopy__, Tensor.__reduce_ex__), _refusing("copies or saves a module; use clone")),
+}

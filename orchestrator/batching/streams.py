@@ -1,0 +1,147 @@
+"""`seeds=`: a random generator for each member.
+
+A batched draw would depend on the other members. So each member's numbers are drawn by a call of their own, with the
+shape, layout and function that the member would use alone, and are then stacked.
+"""
+
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from orchestrator import devices, trees
+from orchestrator.analysis.sampling import DRAWS, FILLS, LIKES
+from orchestrator.analysis.signature import Unfusable
+from orchestrator.analysis.substitution import Rates
+from orchestrator.batching.refusal import Refusal
+from orchestrator.compat.autograd import is_batched, outside_vmap
+from orchestrator.compat.tensors import standard_gamma
+from orchestrator.errors import InputError
+from orchestrator.kernels.rules import OperatorRules
+
+_CPU = torch.device("cpu")
+
+
+class Streams:
+    def __init__(self, seeds: Iterable[Any]) -> None:
+        try:
+            self._seeds = [seed if isinstance(seed, torch.Generator) else operator.index(seed) for seed in seeds]
+        except TypeError:
+            raise InputError("seeds must have an integer or a torch.Generator for each member.") from None
+        self._generators: dict[torch.device, list[torch.Generator]] = {}
+
+    def __len__(self) -> int:
+        return len(self._seeds)
+
+    def on(self, device: torch.device) -> list[torch.Generator]:
+        """As with `torch.manual_seed`, a seed starts one stream on each device."""
+        device = devices.gpu(device.index) if device.type == "cuda" else device
+        if device not in self._generators:
+            self._generators[device] = [_generator(seed, device) for seed in self._seeds]
+        return self._generators[device]
+
+    def _in_use(self) -> list[tuple[torch.Generator, list[torch.Generator]]]:
+        """Each device's default generator, and the members' there."""
+        gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+        return [(torch.default_generator, self.on(_CPU)), *((one, self.on(one.device)) for one in gpus)]
+
+    def rewinder(self) -> Callable[[], Any]:
+        """A function that sets the streams back to where they are now."""
+        states = [(generator, generator.get_state()) for _, own in self._in_use() for generator in own]
+        return lambda: [generator.set_state(state) for generator, state in states]
+
+    @contextmanager
+    def as_default(self, member: int) -> Iterator[None]:
+        """In the block, whatever torch draws comes from this member's stream."""
+        swaps = [(default, own[member], default.get_state()) for default, own in self._in_use()]
+        for default, own, _ in swaps:
+            default.set_state(own.get_state())
+        try:
+            yield
+        finally:
+            for default, own, before in swaps:
+                own.set_state(default.get_state())
+                default.set_state(before)
+
+
+def _generator(seed: int | torch.Generator, device: torch.device) -> torch.Generator:
+    if not isinstance(seed, torch.Generator):
+        return torch.Generator(device).manual_seed(seed)
+    same = seed.device.type == device.type and seed.device.index in (None, device.index)
+    return seed if same else _generator(seed.initial_seed(), device)
+
+
+class Draws:
+    """The random functions of one batch, each member drawing from its own stream."""
+
+    def __init__(self, rules: OperatorRules, streams: Streams, members: Sequence[int]) -> None:
+        self._rules, self._streams, self._members = rules, streams, members
+
+    def _each(self, draw: Callable[..., Tensor], args: Any, kwargs: dict[str, Any]) -> Tensor:
+        """`draw(n, generator, *args, **kwargs)` for the n-th member, with its part of each tensor."""
+        tensors = trees.tensors((args, kwargs))
+        device = kwargs.get("device") or (tensors[0].device if tensors else torch.get_default_device())
+        generators = self._streams.on(torch.device(device))
+        with outside_vmap():
+            rows = {id(tensor): self._rules.open(tensor).unbind() for tensor in tensors}
+            drawn = []
+            for n, member in enumerate(self._members):
+                own, keywords = trees.map_tensors(lambda tensor, n=n: rows[id(tensor)][n], (args, kwargs))  # type: ignore[misc]
+                drawn.append(draw(n, generators[member], *own, **keywords))
+            return self._rules.close(torch.stack(drawn))
+
+    def new(self, func: Any, *args: Any, **kwargs: Any) -> Tensor:
+        return self._each(
+            lambda _, generator, *own, **named: func(*own, **named | {"generator": generator}), args, kwargs
+        )
+
+    def like(self, func: Any, input: Tensor, *bounds: Any, **options: Any) -> Tensor:
+        def draw(_: int, generator: torch.Generator, x: Tensor, **named: Any) -> Tensor:
+            return LIKES[func](_empty_like(x, **named), *bounds, generator=generator)  # type: ignore[operator]
+
+        options.pop("generator", None)
+        return self._each(draw, (input,), options)
+
+    def fill(self, func: Any, *args: Any, **kwargs: Any) -> Tensor:
+        if not is_batched(args[0]):
+            raise Unfusable(f"calls {func.__name__} on a tensor that all members share; start from torch.empty")
+
+        def draw(_: int, generator: torch.Generator, x: Tensor, *own: Any, **named: Any) -> Tensor:
+            return func(_empty_like(x), *own, **named | {"generator": generator})
+
+        return args[0].copy_(self._each(draw, args, kwargs))
+
+    def dropout(self, func: Any, input: Tensor, p: float | Rates, training: bool, inplace: bool) -> Tensor:
+        """With the draws that torch makes on a CPU."""
+        if not training or p == 0:
+            return input
+        if func is not F.dropout and input.dim() != _CHANNEL_DROPOUTS[func]:
+            raise Refusal(f"calls {func.__name__} on an input with no batch axis")
+
+        def noise(n: int, generator: torch.Generator, x: Tensor) -> Tensor:
+            kept = 1 - (p.values[n] if isinstance(p, Rates) else p)
+            mask = _empty_like(x) if func is F.dropout else x.new_empty(*x.shape[:2], *[1] * (x.dim() - 2))
+            return mask.fill_(kept) if kept in (0, 1) else mask.bernoulli_(kept, generator=generator).div_(kept)
+
+        mask = self._each(noise, (input.detach(),), {})
+        return input.mul_(mask) if inplace else input * mask
+
+
+def _empty_like(tensor: Tensor, **options: Any) -> Tensor:
+    """Batching has made images channels last, where the member's own would have been contiguous."""
+    layout = torch.contiguous_format if tensor.dim() == 4 and tensor.stride(1) == 1 else torch.preserve_format
+    options.setdefault("memory_format", layout)
+    return torch.empty_like(tensor, **options)
+
+
+_CHANNEL_DROPOUTS = {F.dropout1d: 3, F.dropout2d: 4, F.dropout3d: 5}  # the axes of a batched input
+SEEDED: dict[Any, Callable[..., Tensor]] = {
+    **dict.fromkeys((*DRAWS, standard_gamma), Draws.new),
+    **dict.fromkeys(LIKES, Draws.like),
+    **dict.fromkeys(FILLS, Draws.fill),
+    **dict.fromkeys((F.dropout, *_CHANNEL_DROPOUTS), Draws.dropout),
+}

@@ -1,0 +1,230 @@
+"""Operations across a container's members: loading one model into all, averaging them, and copying some over others.
+
+Each works on a whole group's columns at once, and in place, so that a recorded step stays valid.
+"""
+
+from collections.abc import Iterable, Sequence
+from functools import reduce
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn, optim
+
+from orchestrator import recording
+from orchestrator.compat.modules import has_plain_state
+from orchestrator.containers.base import MemberList
+from orchestrator.containers.group import Group
+from orchestrator.errors import InputError
+from orchestrator.optim.groups import indices_of
+from orchestrator.optim.optimizer import Optimizer
+from orchestrator.storage import memory
+
+
+class _Rows(NamedTuple):
+    """The state of some members: for each name in a member's `state_dict`, a tensor with them on axis 0."""
+
+    members: Sequence[int]
+    tensors: dict[str, Tensor]
+    group: Group | None
+
+
+def _state(module: nn.Module) -> dict[str, Tensor]:
+    if not all(map(has_plain_state, module.modules())):
+        raise InputError(
+            f"A layer of this {type(module).__name__} has extra state or state_dict hooks, which cannot be averaged or "
+            "copied in place. Use load_state_dict on each member."
+        )
+    return module.state_dict(keep_vars=True)
+
+
+def _rows_of(container: MemberList, caller: str) -> list[_Rows]:
+    if not isinstance(container, MemberList) or not len(container):
+        raise InputError(f"{caller} takes an orc container with members, not this {type(container).__name__}.")
+    found = []
+    for group in container.whole_groups():
+        template, weights = group.template, group.stack.weights
+        if not weights.ragged and not template.shared:
+            state = _state(template.member).items()
+            found.append(_Rows(group.members, {n: weights.columns[template.position[id(t)]] for n, t in state}, group))
+    stacked = {i for rows in found for i in rows.members}
+    for i, member in enumerate(container.member_list()):
+        if i not in stacked:
+            found.append(_Rows([i], {name: tensor.unsqueeze(0) for name, tensor in _state(member).items()}, None))
+    return found
+
+
+def _require_alike(ours: dict[str, Any], theirs: dict[str, Any], names: tuple[str, str]) -> None:
+    """Both have the shapes by name."""
+    for name in ours | theirs:
+        if (shapes := (ours.get(name), theirs.get(name)))[0] != shapes[1]:
+            first, second = ("missing" if shape is None else f"of shape {tuple(shape)}" for shape in shapes)
+            raise InputError(f"`{name}` is {first} in {names[0]} and {second} in {names[1]}. They must be built alike.")
+
+
+def _shapes(rows: _Rows) -> dict[str, torch.Size]:
+    return {name: tensor.shape[1:] for name, tensor in rows.tensors.items()}
+
+
+def _checked_state(module: nn.Module, parts: Sequence[_Rows], caller: str) -> dict[str, Tensor]:
+    if not isinstance(module, nn.Module):
+        raise InputError(f"{caller} takes the model itself, not a {type(module).__name__}.")
+    state = _state(module)
+    for rows in parts:
+        _require_alike(
+            {n: t.shape for n, t in state.items()}, _shapes(rows), ("the module", f"member {rows.members[0]}")
+        )
+    return state
+
+
+def _edited(parts: Iterable[_Rows]) -> None:
+    for rows in parts:
+        if rows.group is not None:
+            rows.group.stack.edited()
+            recording.repeat(rows.group.stack.edited)
+
+
+@torch.no_grad()
+def broadcast_(container: MemberList, module: nn.Module) -> None:
+    """Load `module`'s parameters and buffers into every member, as `load_state_dict` would.
+
+    Args:
+        container: an Ensemble, a Split or a Routed.
+        module: built like the members. It may be one of them.
+
+    Examples:
+        >>> clients, server = orc.Split([nn.Linear(8, 2) for _ in range(3)]), nn.Linear(8, 2)
+        >>> orc.broadcast_(clients, server)
+        >>> torch.equal(clients[2].weight, server.weight)
+        True
+    """
+    parts = _rows_of(container, "broadcast_")
+    state = {name: tensor.clone() for name, tensor in _checked_state(module, parts, "broadcast_").items()}
+    for rows in parts:
+        for name, column in rows.tensors.items():
+            column.copy_(state[name])
+    _edited(parts)
+
+
+@torch.no_grad()
+def average_(module: nn.Module, container: MemberList, weights: Sequence[float] | Tensor | None = None) -> None:
+    """Give `module` the weighted mean of the members' parameters and buffers. Integer buffers are rounded.
+
+    Args:
+        module: built like the members.
+        container: an Ensemble, a Split or a Routed.
+        weights: M numbers, such as each member's count of rows; they are divided by their sum. A member with weight 0
+            is left out, even if it has diverged.
+
+    Examples:
+        >>> clients, server = orc.Split([nn.Linear(8, 2) for _ in range(3)]), nn.Linear(8, 2)
+        >>> orc.average_(server, clients, weights=[0, 5, 0])
+        >>> torch.equal(server.weight, clients[1].weight)
+        True
+    """
+    parts = _rows_of(container, "average_")
+    state, shares = _checked_state(module, parts, "average_"), _shares(weights, len(container))
+    means = {}
+    for name, tensor in state.items():
+        exact = tensor.is_floating_point() or tensor.is_complex()
+        dtype = torch.promote_types(tensor.dtype, torch.float32 if exact else torch.float64)
+        total = reduce(torch.add, [_weighted_sum(rows, name, shares, dtype).to(tensor.device) for rows in parts])
+        means[name] = total if exact else total.round()
+    for name, tensor in state.items():
+        tensor.copy_(means[name])
+
+
+def _shares(weights: Any, count: int) -> list[float]:
+    given = [1] * count if weights is None else weights.tolist() if hasattr(weights, "tolist") else weights
+    try:
+        values = list(map(float, given))
+    except (TypeError, ValueError):
+        values = []
+    if len(values) != count or not all(value >= 0 for value in values) or not 0 < sum(values) < float("inf"):
+        raise InputError(
+            f"weights must be {count} finite numbers, one for each member: none negative, and not all zero."
+        )
+    total = sum(values)
+    return [value / total for value in values]
+
+
+def _weighted_sum(rows: _Rows, name: str, shares: Sequence[float], dtype: torch.dtype) -> Tensor:
+    column, own = rows.tensors[name], [shares[i] for i in rows.members]
+    if not all(own):  # zero times NaN is NaN
+        column = column.index_select(0, memory.index(tuple(n for n, share in enumerate(own) if share), column.device))
+    factors = memory.constant(tuple(filter(None, own)), dtype, column.device)
+    with torch.autocast(column.device.type, enabled=False):
+        return (factors @ column.to(dtype).reshape(len(column), column.shape[1:].numel())).view(column.shape[1:])
+
+
+@torch.no_grad()
+def copy_members_(
+    container: MemberList,
+    targets: Sequence[int] | Tensor,
+    sources: Sequence[int] | Tensor,
+    optimizer: optim.Optimizer | Sequence[optim.Optimizer] | None = None,
+) -> None:
+    """Give each member in `targets` the parameters, buffers and optimiser state of the one beside it in `sources`.
+
+    All sources are read before any target is written. Options such as the learning rate stay as they are.
+
+    Args:
+        container: an Ensemble, a Split or a Routed.
+        targets: indices of members, each at most once.
+        sources: as many indices.
+        optimizer: one or several, whose state is copied too.
+
+    Examples:
+        >>> population = orc.Split([nn.Linear(8, 2) for _ in range(4)])
+        >>> orc.copy_members_(population, targets=[0, 1], sources=[3, 3])
+        >>> torch.equal(population[1].weight, population[3].weight)
+        True
+    """
+    parts = _rows_of(container, "copy_members_")
+    targets, sources = indices_of(targets, len(container), "targets"), indices_of(sources, len(container), "sources")
+    if len(targets) != len(sources) or len(set(targets)) < len(targets):
+        raise InputError(f"targets={targets} and sources={sources} must be equally long, with no target twice.")
+    optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [] if optimizer is None else [optimizer]
+    if not all(isinstance(one, optim.Optimizer) for one in optimizers):
+        raise InputError(f"optimizer must be an optimiser or a list of them, not a {type(optimizer).__name__}.")
+    places = {i: (n, row) for n, rows in enumerate(parts) for row, i in enumerate(rows.members)}
+    moves: dict[tuple[int, int], list[tuple[int, int]]] = {}  # by the target's part and the source's: their rows
+    for target, source in zip(targets, sources):
+        moves.setdefault((places[target][0], places[source][0]), []).append((places[target][1], places[source][1]))
+    writes = []
+    for (to, origin), pairs in moves.items():
+        target_rows, source_rows = zip(*pairs)
+        names = f"member {parts[to].members[target_rows[0]]}", f"member {parts[origin].members[source_rows[0]]}"
+        _require_alike(_shapes(parts[to]), _shapes(parts[origin]), names)
+        for name, column in parts[origin].tensors.items():
+            values = column.index_select(0, memory.index(source_rows, column.device))
+            writes.append((parts[to].tensors[name], target_rows, values))
+    for column, rows, values in writes:
+        column.index_copy_(0, memory.index(rows, column.device), values.to(column))
+    _edited(parts[to] for to, _ in moves)
+
+    groups = [parts[to].group if to == origin else None for to, origin in moves]
+    by_stack = {group.stack: pairs for group, pairs in zip(groups, moves.values()) if group is not None}
+    for one in optimizers:
+        if not (isinstance(one, Optimizer) and None not in groups and one.copy_rows(by_stack)):
+            _copy_state(one, container.member_list(), targets, sources)
+
+
+def _copy_state(optimizer: optim.Optimizer, members: list[nn.Module], targets: list[int], sources: list[int]) -> None:
+    """Parameter by parameter. A tensor that is there already is edited in place."""
+    recording.refuse("copies the optimiser state of members that are not in one stack; do that outside the step")
+    state, listed = optimizer.state, {id(p) for group in optimizer.param_groups for p in group["params"]}
+    copies = {}
+    for target, source in zip(targets, sources):
+        theirs = dict(members[source].named_parameters())
+        for name, parameter in members[target].named_parameters():
+            if id(parameter) in listed:
+                entry = state.get(theirs[name], {})
+                copies[parameter] = {key: v.clone() if isinstance(v, Tensor) else v for key, v in entry.items()}
+    for parameter, entry in copies.items():
+        if not entry or state.get(parameter, {}).keys() != entry.keys():
+            state.pop(parameter, None)
+        for key, value in entry.items():
+            if isinstance(own := state[parameter].get(key), Tensor):
+                own.copy_(value)
+            else:
+                state[parameter][key] = value

@@ -1,0 +1,158 @@
+"""`orc.track`: an MLflow run for a loop of the user's own."""
+
+import math
+import operator
+import os
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from orchestrator import devices
+from orchestrator.errors import InputError, one_of
+from orchestrator.tracking import console, hardware
+from orchestrator.tracking.events import Metrics
+from orchestrator.tracking.mlflow_sink import MlflowSink
+
+_REPORT_SECONDS = 2.0
+_MOST_MEMBERS = 10_000
+_OPTIONS = ("enabled", "uri", "experiment", "params")
+Member = tuple[str, dict[str, Any]]  # a child run's name and parameters
+
+
+class Run:
+    """What `orc.track` gives."""
+
+    def __init__(self, sink: MlflowSink | None, members: list[Member] | None) -> None:
+        self._sink, self._members = sink, members
+        self._gauge = hardware.Gauge()
+        self._step = self._reported_step = self._rows = 0
+        self._reported = self._logged = time.monotonic()
+        self._has_logged = False
+        if sink is not None:
+            self._sample_hardware()  # the use of the processor is a difference between two samples
+
+    @property
+    def run_id(self) -> str | None:
+        """MLflow's. None if tracking is off, or the store has not been reached yet."""
+        return None if self._sink is None else self._sink.run_id
+
+    def log(self, step: int, rows: int | None = None, **metrics: Any) -> None:
+        """Log numbers, tensors or arrays. One with M values goes to the members' runs, and its mean to this one.
+
+        Args:
+            step: where they go on the x axis.
+            rows: how many were processed since the previous call, for the throughput.
+            **metrics: a NaN among M values means that this member has none at this step.
+        """
+        if not hasattr(step, "__index__") or not (rows is None or hasattr(rows, "__index__")):
+            raise InputError(f"step and rows must be whole numbers, not {step!r:.40} and {rows!r:.40}.")
+        arrays = {name: self._checked(name, value) for name, value in metrics.items()}
+        self._step, self._logged, self._has_logged = operator.index(step), time.monotonic(), True
+        self._rows += operator.index(rows or 0)
+        if self._sink is None:
+            return
+        own = {name: float(array) for name, array in arrays.items() if not array.ndim}
+        vectors = {name: array for name, array in arrays.items() if array.ndim}
+        own |= {f"{name}_mean": float(a[np.isfinite(a)].mean()) for name, a in vectors.items() if np.isfinite(a).any()}
+        self._sink.metrics(Metrics(self._step, own))
+        columns = {name: array.tolist() for name, array in vectors.items()}
+        for i, member in enumerate(self._members or () if columns else ()):
+            values = {name: column[i] for name, column in columns.items() if not math.isnan(column[i])}
+            self._sink.child_metrics(*member, Metrics(self._step, values))
+        if self._logged - self._reported >= _REPORT_SECONDS:
+            self.report()
+
+    def _checked(self, name: str, value: Any) -> np.ndarray:
+        try:
+            array = np.array(value.tolist() if isinstance(value, torch.Tensor) else value)
+        except (ValueError, RuntimeError):
+            array = np.array(None)
+        if array.dtype.kind not in "biuf" or array.ndim > 1:
+            given = f"has shape {array.shape}" if array.ndim > 1 else f"is {value!r:.40}"
+            raise InputError(f"The metric `{name}` must be a number, or one for each member, but it {given}.")
+        if array.ndim and self._members is None:
+            self._members = _members(len(array))
+        if array.ndim and len(array) != len(self._members or ()):
+            raise InputError(f"The metric `{name}` has {len(array)} values, for {len(self._members or ())} members.")
+        return array.astype(float)
+
+    def _sample_hardware(self) -> dict[str, float]:
+        device = devices.gpu() if torch.cuda.is_initialized() else torch.device("cpu")
+        return self._gauge.metrics({"coordinator": hardware.usage(device)})
+
+    def report(self) -> None:
+        """Log the throughput and the use of the hardware since the previous report. `log` does that every 2 s."""
+        if self._sink is None or not self._has_logged:
+            return
+        values, seconds = self._sample_hardware(), self._logged - self._reported
+        if self._rows and seconds > 0:
+            values["throughput/samples_per_second"] = self._rows / seconds
+        self._sink.metrics(Metrics(self._step, values))
+        self._reported, self._rows, self._has_logged = self._logged, 0, False
+
+
+def _members(members: Any) -> list[Member]:
+    count = members if isinstance(members, int) else len(members) if hasattr(members, "__len__") else 0
+    if isinstance(members, str) or not 0 < count <= _MOST_MEMBERS:
+        raise InputError(
+            f"members must be a count from 1 to {_MOST_MEMBERS:,}, a container, or a list with a name or a dict of "
+            f"parameters for each member, not {members!r:.60}."
+        )
+    given = range(count) if isinstance(members, int) else members.keys() if hasattr(members, "keys") else members
+    found: list[Member] = []
+    for i, one in enumerate(given.tolist() if hasattr(given, "tolist") else given):
+        label = i if isinstance(one, Mapping | torch.nn.Module) else one
+        name = label if isinstance(label, str) and not label.isdigit() else f"member {label}"
+        found.append((name, dict(one) if isinstance(one, Mapping) else {}))
+    if len({name for name, _ in found}) < count:
+        raise InputError("Two of the members have the same name. Give each its own.")
+    return found
+
+
+@contextmanager
+def track(name: str, members: Any = None, **tracking: Any) -> Iterator[Run]:
+    """An MLflow run for your own loop, with its throughput and use of the hardware, and a child run for each member.
+
+    A store that is slow or down does not hold the loop up. The run is FAILED if the block raises, and KILLED on Ctrl-C.
+
+    Args:
+        name: of the run.
+        members: their number, their container, or for each a name or a dict of parameters. With none, they are
+            numbered when a metric first has several values.
+        **tracking: `uri`, `experiment` and `enabled`, as for the commands, and `params`, a dict for the run itself.
+
+    Examples:
+        >>> with orc.track("seeds", members=3, enabled=False) as run:
+        ...     for step in range(10):
+        ...         run.log(step, rows=96, loss=torch.rand(3))
+    """
+    for option in tracking:
+        one_of("option of orc.track", option, _OPTIONS)
+    if not isinstance(name, str) or not name:
+        raise InputError(f"The run needs a name, not {name!r:.40}.")
+    children = None if members is None else _members(members)
+    if not tracking.get("enabled", True):
+        yield Run(None, children)
+        return
+    uri = tracking.get("uri")
+    sink = MlflowSink(uri and os.fspath(uri), tracking.get("experiment"), name, None, console.say)
+    status = "FAILED"
+    try:
+        tags = {f"environment.{key}": value for key, value in hardware.description().items()}
+        sink.describe(dict(tracking.get("params") or {}), tags)
+        sink.wait_until_open()
+        run = Run(sink, children)
+        try:
+            yield run
+        finally:
+            run.report()
+        status = "FINISHED"
+    except KeyboardInterrupt:
+        status = "KILLED"
+        raise
+    finally:
+        sink.close(status)
