@@ -1,4 +1,4 @@
-"""`orc.for_each`: deciding, call by call, between the loop, a trial, and a batched call that needs no watching."""
+"""`orc.for_each`: deciding, call by call, between the loop, a checked call, and a batched one that needs no check."""
 
 import functools
 import types
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from orchestrator import recording
 from orchestrator.analysis.watch import Watch
-from orchestrator.batching import loop, trial
+from orchestrator.batching import checked_call, loop
 from orchestrator.batching.arguments import Arguments, InDims, Parameters
 from orchestrator.batching.batch import BatchedCall, Plan
 from orchestrator.batching.refusal import Refusal
@@ -26,14 +26,15 @@ from orchestrator.compat import settings
 from orchestrator.compat.autograd import under_transform
 from orchestrator.compat.modules import caching_parametrizations
 from orchestrator.compat.tensors import without_interception
+from orchestrator.containers.local import LocalExecution
 from orchestrator.errors import FusionError, InputError
 
 _MOST_SIGNATURES = 16
-_LONGEST_REST = 255  # calls in the loop between two trials that fail
+_LONGEST_REST = 255  # calls in the loop between two checks that fail
 
 
 class _Verdict(NamedTuple):
-    """A trial has passed. While this holds, a call with its signature would too."""
+    """A checked call has passed. While this holds, a call with its signature would too."""
 
     watch: Watch
     own_memory: bool
@@ -47,7 +48,7 @@ class _Verdict(NamedTuple):
 
 @dataclass
 class _Rest:
-    """After failed trials in a row, calls run as the loop for a while: 0, 3, 15 and so on."""
+    """After failed checks in a row, calls run as the loop for a while: 0, 3, 15 and so on."""
 
     reason: str
     length: int
@@ -85,12 +86,18 @@ class ForEach:
             try:
                 result = self._batched(arguments)
             except Refusal as refusal:
-                self.fused, self.reason = False, f"it {refusal.reason}"
+                self._note(arguments, f"it {refusal.reason}")
             else:
-                self.fused, self.reason = True, None
+                self._note(arguments, None)
                 return result
             recording.refuse(f"runs its members one by one, because {self.reason}")
             return loop.run(self._function, arguments, self._streams)
+
+    def _note(self, arguments: Arguments, reason: str | None) -> None:
+        self.fused, self.reason = reason is None, reason
+        for container in arguments.containers:
+            if isinstance(engine := container.engine(), LocalExecution):
+                engine.note_whole_step(arguments.size, self.fused)
 
     def _batched(self, arguments: Arguments) -> Any:
         """Raises Refusal only if it has changed nothing."""
@@ -106,7 +113,7 @@ class ForEach:
         with without_interception():
             for leaf in leaves:
                 if isinstance(leaf, Tensor) and leaf.layout == torch.strided:
-                    trial.require_apart(plan, leaf)
+                    checked_call.require_apart(plan, leaf)
         seen, needs = plan.signature()
         key, recorder = (given, seen, settings.modes()), recording.active()
         # A recording has replaced some of what a Watch looks at, so under one nothing is taken as known, or kept.
@@ -118,7 +125,7 @@ class ForEach:
         arguments.check_optimizers()
         try:
             with _unseen_by(recorder):
-                passed = trial.attempt(self._function, plan, leaves, self._streams, keep=recorder is None)
+                passed = checked_call.attempt(self._function, plan, leaves, self._streams, keep=recorder is None)
         except Refusal as refusal:
             length = 0 if rest is None else min(4 * rest.length + 3, _LONGEST_REST)
             self._rests[switches] = _Rest(refusal.reason, length, length)
@@ -156,7 +163,7 @@ def _load_batching_rules() -> None:
 
 @contextmanager
 def _unseen_by(recorder: recording.Listener | None) -> Iterator[None]:
-    """For a trial, which must have the observer to itself."""
+    """For a checked call, which must have the observer to itself."""
     with ExitStack() as stack:
         if not stack.enter_context(turn_to_record()):
             raise Refusal("cannot be checked while another thread is recording")

@@ -140,10 +140,10 @@ class StackGradients:
             self.gathered(range(len(self.leaves)))
 
     def commit(self) -> None:
-        """After `finish`."""
+        """After `finish`, or after an error."""
         if self._flat is None:
             return
-        flat, presence = self.gathered(())
+        flat, presence = self.gathered(k for k, leaf in enumerate(self.leaves) if not leaf.uneven)
         self._stack.grads.clear()
         if any(leaf.grad is not None for leaf in self.leaves):
             for leaf, target in zip(self.leaves, self._targets):

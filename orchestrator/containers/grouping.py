@@ -175,12 +175,17 @@ class GroupingCache:
         self.suspect = True  # on a worker, members are looked at only after a message changed them
 
     @property
+    def recent(self) -> Grouping | None:
+        """That of the latest call, whether it still holds or not."""
+        return self._recent[0] if self._recent else None
+
+    @property
     def stacks(self) -> list[Stack]:
         return self._recent[0].stacks if self._recent else []
 
     def latest(self, members: Sequence[nn.Module]) -> Grouping | None:
         """The grouping of the latest call, if it still holds and every member is in a group."""
-        latest = self._recent[0] if self._recent else None
+        latest = self.recent
         return latest if latest and not latest.reasons and latest.describes(members) else None
 
     def keep_in_loop(self, members: Sequence[nn.Module], reason: str, for_good: bool = True) -> None:

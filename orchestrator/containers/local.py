@@ -79,6 +79,15 @@ class LocalExecution:
                 if way in self._earlier or len(self._earlier) < _MOST_WAYS:
                     self._earlier.setdefault(way, set()).update(indices)
 
+    def note_whole_step(self, count: int, fused: bool) -> None:
+        """For `units`: the `count` members have run under orc.for_each, which does not call the container."""
+        self._remember_latest()
+        grouping = self.groupings.recent if fused else None
+        self._fused = [
+            (group.members, "a whole step under orc.for_each") for group in (grouping.groups if grouping else ())
+        ]
+        self._looped = {} if fused else dict.fromkeys(range(count), "ran under orc.for_each, whose `reason` says why")
+
     def copy_history(self, other: "LocalExecution", theirs: Sequence[nn.Module], copies: Sequence[nn.Module]) -> None:
         """Run `copies` as `other` would run the members that they were copied from."""
         self._editor = other._editor

@@ -47,8 +47,16 @@ class MlflowSink:
     """Opens a new run, or `run_id` again. `uri` is as tracking.uri. Only `wait_until_open` and `close` wait."""
 
     def __init__(
-        self, uri: str | None, experiment: str | None, name: str, run_id: str | None, say: Callable[[str], None]
+        self,
+        uri: str | None,
+        experiment: str | None,
+        name: str,
+        run_id: str | None,
+        say: Callable[[str], None],
+        has_folder: bool = True,
     ) -> None:
+        self._kept_in = "metrics.jsonl in the run folder" if has_folder else "memory until the run ends"
+        self._elsewhere = " The run folder has them." if has_folder else ""
         self.uri, self.run_id, self.experiment_id = resolve(uri), run_id, ""
         self._experiment, self._name, self._say = experiment, name, say
         self._local, self._warned = self.uri.startswith("sqlite:"), False
@@ -114,13 +122,13 @@ class MlflowSink:
             self._warned = True
             self._say(
                 f"Warning: MLflow at {without_password(self.uri)} cannot be used ({_first_line(error)}). The metrics "
-                "are kept in metrics.jsonl in the run folder, and are sent if it comes back."
+                f"are kept in {self._kept_in}, and are sent if it comes back."
             )
 
     def _say_lost(self, what: str, error: Exception) -> None:
         if what not in self._lost:
             self._lost.add(what)
-            self._say(f"Warning: MLflow did not take {what} ({_first_line(error)}). The run folder has them.")
+            self._say(f"Warning: MLflow did not take {what} ({_first_line(error)}).{self._elsewhere}")
 
     # The Store protocol, which the outbox calls on its own thread.
 

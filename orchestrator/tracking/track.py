@@ -139,7 +139,7 @@ def track(name: str, members: Any = None, **tracking: Any) -> Iterator[Run]:
         yield Run(None, children)
         return
     uri = tracking.get("uri")
-    sink = MlflowSink(uri and os.fspath(uri), tracking.get("experiment"), name, None, console.say)
+    sink = MlflowSink(uri and os.fspath(uri), tracking.get("experiment"), name, None, console.say, has_folder=False)
     status = "FAILED"
     try:
         tags = {f"environment.{key}": value for key, value in hardware.description().items()}

@@ -18,7 +18,7 @@ from torch.testing import assert_close
 
 import orchestrator as orc
 from orchestrator import trees
-from orchestrator.batching import trial
+from orchestrator.batching import checked_call
 from orchestrator.kernels.function import ChainKernel
 from orchestrator.optim.formulas import FORMULAS
 
@@ -388,9 +388,19 @@ def test_the_chains_inside_a_member_go_to_kernels(monkeypatch, device):
 
 
 def test_only_a_call_that_differs_is_watched(monkeypatch):
-    attempts, real = [], trial.attempt
-    monkeypatch.setattr(trial, "attempt", lambda *args, **kwargs: attempts.append(1) or real(*args, **kwargs))
+    attempts, real = [], checked_call.attempt
+    monkeypatch.setattr(checked_call, "attempt", lambda *args, **kwargs: attempts.append(1) or real(*args, **kwargs))
     assert trained(clipped, calls=20).fused and len(attempts) <= 3
+
+
+def test_explain_knows_how_they_ran():
+    agents = orc.Split([Agent() for _ in range(M)])
+    orc.for_each(update)(agents, orc.optimizer(agents, optim.Adam), *batch())
+    orc.for_each(lambda agent: agent.log_alpha.item())(agents)
+    assert str(orc.explain(agents)).splitlines()[1:] == [
+        "  members 0-2: loop (it ran under orc.for_each, whose `reason` says why)",
+        "  members 0-2, in earlier calls: fused (a whole step under orc.for_each)",
+    ]
 
 
 def test_threads_take_turns():

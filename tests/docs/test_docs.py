@@ -19,7 +19,9 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/library.md", "docs/capture.md", "docs/tutorial.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/library.md", "docs/capture.md", "docs/for-each.md", "docs/tutorial.md"]
+)
 def test_the_python_in_the_docs_runs(page, ray_session):
     assert blocks(page, "python")
     exec("\n".join(blocks(page, "python")), {"__name__": "docs"})

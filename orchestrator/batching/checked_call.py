@@ -1,11 +1,11 @@
 """A batched call that is watched, and can be taken back.
 
 Batching runs the function's Python once where the loop runs it M times. That is the same only if the Python changes
-nothing outside the call, and if the members meet nowhere. A trial shows both, with the observer of `orc.capture`.
+nothing outside the call, and if the members meet nowhere. This shows both, with the observer of `orc.capture`.
 It also compares each new kind of operator call with one member's own. All that it writes is saved first, so that the
 loop can start afresh if anything is wrong.
 
-A trial that passes leaves a Watch on the Python state that it read. While that holds, a call with the same signature
+A call that passes leaves a Watch on the Python state that it read. While that holds, a call with the same signature
 takes the same path through the function, and needs no watching.
 """
 
@@ -48,7 +48,7 @@ _REACHES_MEMBERS = f"uses the members' weights other than through its own member
 
 class Passed(NamedTuple):
     result: Any
-    watch: Watch | None  # None if its path may depend on the values of tensors, so that every call needs a trial
+    watch: Watch | None  # None if its path may depend on the values of tensors, so that every call needs a check
     own_memory: bool
 
 
