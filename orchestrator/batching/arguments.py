@@ -99,6 +99,7 @@ class Arguments:
                 return
             problem = f"has shape {tuple(value.shape)}"
             remedy = f"It needs {self.size} entries on axis {dim}, or None in in_dims to be the same for all."
+            remedy += " Tensors of unlike shapes go in orc.per_member([...])."
         elif isinstance(value, optim.Optimizer):
             if isinstance(value, Optimizer):
                 return
@@ -122,7 +123,8 @@ class Arguments:
             if any(id(parameter) not in known for group in optimizer.param_groups for parameter in group["params"]):
                 raise InputError(
                     f"The argument `{self.name_of(optimizer)}` has parameters that belong to no member of a container "
-                    "among the arguments. Pass that container too, or make an optimiser for these containers alone."
+                    "among the arguments. Pass that container too or, if members have been removed or replaced, make "
+                    "a new optimiser."
                 )
 
     def replaced(self, change: Callable[[Part], Any]) -> tuple[list[Any], dict[str, Any]]:

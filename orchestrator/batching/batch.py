@@ -65,10 +65,15 @@ class Plan:
         states = {group: stepper.flat[group.stack] for group in self.groups if group.stack in stepper.flat}
         if any(step_hooks(optimizer)):
             raise Refusal(f"is given an optimiser with hooks, `{self.arguments.name_of(optimizer)}`")
-        if not stepper.all_flat or any(state.columns is None for state in states.values()):
+        if any(state.columns is None for state in states.values()):
+            raise Refusal(
+                f"is given an optimiser, `{self.arguments.name_of(optimizer)}`, that lacks parameters of some members "
+                "and not of others; after adding a member, add its parameters with add_param_group"
+            )
+        if not stepper.all_flat:
             raise Refusal(
                 f"is given an optimiser, `{self.arguments.name_of(optimizer)}`, that cannot step all members at once; "
-                "use an elementwise kind, with the same switches and the same parameters of every member"
+                "use an elementwise kind, with the same switches for every member"
             )
         return states
 
@@ -133,6 +138,11 @@ class BatchedOptimizer(torch.optim.Optimizer):
                     elif (grad := leaf.hand_out()) is not None:
                         grad.zero_()
 
+    def reset(self) -> None:
+        with without_modes(), outside_vmap():
+            for member, state in self._states:
+                self._optimizer.reset_rows(state, range(member.stack.weights.size))
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
@@ -183,14 +193,15 @@ class BatchedCall:
         level = enter_vmap(len(indices), "different")
         try:
             rules = make_rules(level, indices, list(members.values()))
-            rules.draws = None if self._streams is None else Draws(rules, self._streams, indices)
+            rules.draws = None if self._streams is None else Draws(rules.member_by_member, self._streams, indices)
 
             def batched(part: Part) -> Any:
                 if isinstance(part.value, Tensor):
                     return rules.close(_rows(part.value.movedim(part.dim, 0), indices, gathered))
                 if isinstance(part.value, PerMember):
-                    rules.has_numbers = True
-                    return numbers.for_batch([part.value.values[i] for i in indices], rules.floats)
+                    own = numbers.for_batch([part.value.values[i] for i in indices], rules.floats)
+                    rules.has_numbers |= type(own) is numbers.Numbers
+                    return own
                 return members[id(part.value)].module if id(part.value) in members else optimizers[id(part.value)]
 
             args, keywords = plan.arguments.replaced(batched)

@@ -33,16 +33,19 @@ from orchestrator.capture.arguments import entries_of
 from orchestrator.capture.faults import Faults
 from orchestrator.capture.observer import Observer
 from orchestrator.capture.recorder import Phase, Recorder, edited_arguments
+from orchestrator.capture.state import PythonState
 from orchestrator.compat.autograd import graph_nodes, is_batched, unwrapped
 from orchestrator.compat.dispatch import Schema, without_compiler
-from orchestrator.compat.tensors import without_interception, without_modes
+from orchestrator.compat.tensors import without_modes
 from orchestrator.containers import policy
 from orchestrator.containers.group import as_refusal
 from orchestrator.fallbacks import first_line
+from orchestrator.optim.groups import PerMember
 from orchestrator.randomness import RandomState
 
 _AS_AN_ARGUMENT = "pass the container and its orc.optimizer as arguments"
 _EDITS_SHARED = "edits a tensor that all members share; give it an axis of members, and pass it as an argument"
+_UNSEEDED = "whose draws cannot be taken from each member's own stream"
 _REACHES_MEMBERS = f"uses the members' weights other than through its own member; {_AS_AN_ARGUMENT}"
 
 
@@ -63,6 +66,7 @@ class _Ledger(Recorder):
         super().__init__(Faults(), {})
         self.repeatable = True
         self.stopped: Refusal | None = None
+        self.random, self._may_have_drawn = RandomState(), False
         self._made = weakref.WeakSet[torch.UntypedStorage]()
         self._saved: dict[Hashable, tuple[Tensor, Tensor]] = {}
         # Addresses of storages from outside.
@@ -96,6 +100,11 @@ class _Ledger(Recorder):
                 self._save(tensor)
             return function(*args)
 
+    def has_drawn(self) -> bool:
+        """From a default generator."""
+        drew, self._may_have_drawn = self._may_have_drawn, False
+        return drew and self.random.torch_moved()
+
     def note_shared(self, tensor: Tensor) -> None:
         """The function uses a tensor that is not batched."""
         if tensor.untyped_storage() not in self._made and tensor.numel():
@@ -104,6 +113,7 @@ class _Ledger(Recorder):
                 self.stop(_EDITS_SHARED)
 
     def _node(self, func: Any, schema: Schema, args: Any, kwargs: dict[str, Any]) -> None:
+        self._may_have_drawn |= torch.Tag.nondeterministic_seeded in func.tags
         if host_reads.why_not_replayable(func, schema, args, kwargs):
             self.repeatable = False
         for tensor in trees.tensors(edited_arguments(schema, dict(zip(schema.arguments, args)) | kwargs)):
@@ -112,7 +122,7 @@ class _Ledger(Recorder):
     def _dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = super()._dispatch(func, args, kwargs)
         if not self.paused:
-            with without_interception():
+            with without_modes():
                 given = [] if func is torch.ops.aten.lift_fresh.default else trees.tensors((args, kwargs))
                 known = set(map(_address, given))
                 dense = [tensor for tensor in trees.tensors(result) if tensor.layout == torch.strided]
@@ -172,17 +182,20 @@ class _WatchedRules(StepRules):
         return super().received(self._note(tensor))
 
     def _note(self, tensor: Tensor) -> Tensor:
-        if not is_batched(tensor):
-            with without_interception(), without_modes():
-                if tensor.layout == torch.strided:
-                    require_apart(self._plan, tensor)
-                    self._ledger.note_shared(tensor)
+        with without_modes():
+            if is_batched(tensor) and tensor.requires_grad:  # set by a constructor, out of any mode's sight
+                raise Refusal("makes a Parameter or a Variable; write `x.clone().requires_grad_()`")
+            if not is_batched(tensor) and tensor.layout == torch.strided:
+                require_apart(self._plan, tensor)
+                self._ledger.note_shared(tensor)
         return tensor
 
     def operate(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         with recording.paused():
             operator_check.require_same(self, super().operate, func, args, kwargs)
         result = super().operate(func, args, kwargs)
+        if self.draws is not None and self._ledger.has_drawn():
+            raise Refusal(f"calls {getattr(func, '__name__', func)}, {_UNSEEDED}")
         if func in _LAYERS and result.is_cpu and not self._plan.forced:
             size = result.numel() * result.element_size()
             if reason := policy.against_size(self._batch[0].group.template, self.size, size):
@@ -209,6 +222,14 @@ def require_apart(plan: Plan, tensor: Tensor) -> None:
         for buffer in (weights.flat, *weights.constants):
             if 0 <= address - buffer.data_ptr() < buffer.nbytes:
                 raise Refusal(_REACHES_MEMBERS)
+
+
+def _require_no_test_of_identity(plan: Plan, state: PythonState) -> None:
+    """`is` and `type` would tell a stand-in from what it stands for."""
+    if any(state.has(signature.member) for group in plan.groups for signature in group.signatures):
+        raise Refusal(f"reaches the members other than through its argument; {_AS_AN_ARGUMENT}")
+    if "type" in state.globals and any(isinstance(part.value, PerMember) for part in plan.arguments.parts):
+        raise Refusal("calls `type`, perhaps on a per_member value; use isinstance")
 
 
 def _containers_in(node: Any) -> list[Entry]:
@@ -242,7 +263,7 @@ def _attempt(
 ) -> Passed:
     call = BatchedCall(plan, streams, tentative=True)
     ledger = _Ledger([part.value for part in plan.arguments.parts if isinstance(part.value, Tensor)])
-    random, rewind = RandomState(), streams and streams.rewinder()
+    random, rewind = ledger.random, streams and streams.rewinder()
     given = Watch(_containers_in(plan.arguments.whole()))
     divided = {id(part.value) for part in plan.arguments.parts}
     roots = {
@@ -250,13 +271,23 @@ def _attempt(
         "argument": tuple(leaf for leaf in leaves if not isinstance(leaf, Tensor) and id(leaf) not in divided),
         "member": tuple(member.module for member in call.members.values()),
     }
-    run = partial(call.run, function, partial(_WatchedRules, ledger, plan, own_memory))
+
+    def observed(*args: Any, **kwargs: Any) -> Any:
+        with ledger.during(Phase.RECORDED):
+            return trust.call_under_recorder(partial(function, *args, **kwargs))
+
     kept = False
     with Observer(ledger, lambda _: None) as observer:
         try:
             try:
-                with ledger, without_compiler(), host_reads.intercepted(observer.patches), observer.watching(roots):
-                    result = trust.call_under_recorder(run)
+                with (
+                    ledger,
+                    without_compiler(),
+                    host_reads.intercepted(observer.patches),
+                    observer.watching(roots),
+                    ledger.during(Phase.UNSEEN),
+                ):
+                    result = call.run(observed, partial(_WatchedRules, ledger, plan, own_memory))
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # if the mistake is the caller's, the loop will raise it
@@ -271,7 +302,8 @@ def _attempt(
             if (change := watch.change() or given.change()) is not None:
                 raise Refusal(f"changes {change.what}, which the loop does once for each member; do that outside")
             if streams is not None and random.torch_moved():
-                raise Refusal("draws random numbers in a way that cannot be given to each member's own stream")
+                raise Refusal(f"calls a function {_UNSEEDED}")
+            _require_no_test_of_identity(plan, observer.state)
             kept = keep
         finally:
             if not kept:

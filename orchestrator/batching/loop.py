@@ -32,7 +32,11 @@ class _Shares:
         groups = [options_of(self._optimizer.param_groups[n]) | {"params": own} for n, own in sorted(self._own.items())]
         self._stock = self._optimizer.stock(groups or [{"params": []}])
         self._stock.state.update({p: self._state[p] for own in self._own.values() for p in own if p in self._state})
+        vars(self._stock)["reset"] = self._reset
         return self._stock
+
+    def _reset(self) -> None:
+        self._stock.state = self._optimizer.stock([dict(group) for group in self._stock.param_groups]).state
 
     def take_back(self) -> None:
         for (n, own), group in zip(sorted(self._own.items()), self._stock.param_groups):
@@ -49,7 +53,7 @@ class _Shares:
             if differing := [key for key, value in first.items() if any(not _same(value, o.get(key)) for o in others)]:
                 raise InputError(
                     f"The members gave `{self._name}` different values of {differing[0]}, but they are in one group. "
-                    f"Make it with {differing[0]}=orc.per_member([...]), which gives each member a group."
+                    f"Step schedulers outside the function, or make it with {differing[0]}=orc.per_member([...])."
                 )
             self._optimizer.param_groups[n].update(first)
 

@@ -20,6 +20,10 @@ from orchestrator.storage import memory
 
 _NEEDS_ONE = "needs a per_member value as one Python number; use it only in arithmetic and with tensors"
 _FROM_DATA = ("tensor", "as_tensor", "scalar_tensor")
+# These take a tensor wherever they take a number. Names are without their underscores.
+_ELEMENTWISE = {"add", "sub", "mul", "div", "truediv", "pow", "lt", "le", "gt", "ge", "eq", "ne", "lerp", "where"}
+_ELEMENTWISE |= {side + name for side in "ri" for name in ("add", "sub", "mul", "div", "truediv", "pow")}
+_ELEMENTWISE |= {"addcmul", "addcdiv", "clamp", "clip", "setitem"}
 _CLAMPS = ("clamp", "clamp_", "clip", "clip_")
 
 
@@ -89,11 +93,19 @@ def _alike(one: Any, other: Any) -> bool:
     return type(one) is type(other) and one == other
 
 
+def among(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    values = [*args, *kwargs.values()]
+    values += [item for value in values if type(value) in (list, tuple) for item in value]
+    return any(type(value) is Numbers for value in values)
+
+
 def as_tensors(
     rules: OperatorRules, func: Any, args: Sequence[Any], kwargs: dict[str, Any]
-) -> tuple[Any, Sequence[Any], dict[str, Any]]:
-    """The same call of a torch function, with a batched tensor in place of each Numbers."""
+) -> tuple[Any, Sequence[Any], dict[str, Any]] | None:
+    """The same call of a torch function, with a batched tensor in place of each Numbers. None if it takes none."""
     name, tensors = getattr(func, "__name__", ""), trees.tensors((args, kwargs))
+    if name.strip("_") not in _ELEMENTWISE and not (name in _FROM_DATA and type(args[0]) is Numbers):
+        return None
     like = next((tensor for tensor in tensors if tensor.is_floating_point()), tensors[0] if tensors else None)
 
     def tensor(number: Any) -> Tensor:

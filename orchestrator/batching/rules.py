@@ -12,11 +12,15 @@ from torch import Tensor
 
 from orchestrator import recording, trees
 from orchestrator.analysis import chain as chains
+from orchestrator.analysis.sampling import gumbel_softmax
+from orchestrator.analysis.signature import Unfusable
 from orchestrator.batching import numbers
 from orchestrator.batching.gradients import Leaf
 from orchestrator.batching.refusal import Refusal
 from orchestrator.batching.streams import SEEDED, Draws
+from orchestrator.capture import trust
 from orchestrator.compat.autograd import batch_axis, is_batched, outside_vmap, unwrapped
+from orchestrator.compat.dispatch import caller
 from orchestrator.compat.tensors import can_assign_data, is_all_true
 from orchestrator.errors import InputError, spans
 from orchestrator.kernels.interface import Layout
@@ -27,8 +31,8 @@ SHARED_GRADIENT = (
     "and pass their containers and optimisers as arguments"
 )
 # With `own_memory`, each member gets its own result from these, and can write to it.
-_FACTORIES = {torch.zeros, torch.ones, torch.full, torch.zeros_like, torch.ones_like, torch.full_like, Tensor.clone}
-_FACTORIES |= {Tensor.new_zeros, Tensor.new_ones, Tensor.new_full, torch.clone}
+_FACTORIES = {form.format(name) for name in ("zeros", "ones", "full") for form in ("{}", "{}_like", "new_{}")}
+_FACTORIES |= {"clone", "tensor"}
 _FOR_EACH = "_foreach_"
 
 
@@ -54,13 +58,10 @@ class StepRules(OperatorRules):
             return chains.traced_call(func, types, args, kwargs)
         if (rule := _RULES.get(func)) is not None:
             return rule(self, *args, **kwargs)
-        if getattr(func, "__name__", "").startswith(_FOR_EACH):
+        name = getattr(func, "__name__", "")
+        if name.startswith(_FOR_EACH):
             with self:
-                return _one_by_one(func.__name__[len(_FOR_EACH) :], args, kwargs)
-        if self.has_numbers:
-            args = [self.floats.pop(id(a))[1] if id(a) in self.floats else a for a in args] if self.floats else args
-            if any(type(value) is numbers.Numbers for value in (*args, *kwargs.values())):
-                func, args, kwargs = numbers.as_tensors(self, func, args, kwargs)
+                return _one_by_one(name[len(_FOR_EACH) :], args, kwargs)
         if self._frozen:
             args, kwargs = trees.map_tensors(self.received, (args, kwargs))
         if kwargs.get("requires_grad"):
@@ -68,8 +69,36 @@ class StepRules(OperatorRules):
             return self.set_requires_grad(made)
         if self.draws is not None and func in SEEDED:
             return SEEDED[func](self.draws, func, *args, **kwargs)
+        if self.has_numbers:
+            args = [self.floats.pop(id(a))[1] if id(a) in self.floats else a for a in args] if self.floats else args
+            if numbers.among(args, kwargs):
+                if (converted := numbers.as_tensors(self, func, args, kwargs)) is None:
+                    return self._with_own_numbers(func, args, kwargs)
+                func, args, kwargs = converted
         result = self.operate(func, args, kwargs)
-        return self.own_copy(result) if self._own_memory and func in _FACTORIES else result
+        return self.own_copy(result) if self._own_memory and name in _FACTORIES and not _in_optimizer() else result
+
+    def member_by_member(self, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """`call(n, *args, **kwargs)` for the n-th member, with its own tensors and numbers. The results are batched."""
+        leaves, spec = trees.flatten((tuple(args), kwargs))
+        with outside_vmap():
+            rows = {
+                k: self.open(leaf) for k, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and is_batched(leaf)
+            }
+            rows |= {k: leaf.values for k, leaf in enumerate(leaves) if type(leaf) is numbers.Numbers}  # type: ignore[misc]
+            results = []
+            for n in range(self.size):
+                own, named = trees.unflatten([rows[k][n] if k in rows else leaf for k, leaf in enumerate(leaves)], spec)
+                results.append(call(n, *own, **named))
+            return trees.combine(lambda parts: self.close(torch.stack(parts)), results)
+
+    def _with_own_numbers(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """For a function that takes a number where it takes no tensor, such as a rate or a margin."""
+        in_place = kwargs.get("inplace") or (func.__name__.endswith("_") and not func.__name__.endswith("__"))
+        if in_place and not (args and is_batched(args[0])):
+            raise Unfusable(f"calls {func.__name__} on a tensor that all members share")
+        result = self.member_by_member(lambda _, *own, **named: func(*own, **named), args, kwargs)
+        return args[0] if in_place else result
 
     def operate(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """An ordinary operator, for all members."""
@@ -93,7 +122,7 @@ class StepRules(OperatorRules):
         if self.requires_grad(tensor) == requires_grad:
             return tensor
         if not is_batched(tensor):
-            raise Refusal("changes requires_grad of a tensor that all members share; give each member a clone")
+            raise Unfusable("changes requires_grad of a tensor that all members share; give each member a clone")
         inner, leaf = unwrapped(tensor), self._leaf(tensor)
         with outside_vmap():
             if id(inner) not in self._parameters:
@@ -123,8 +152,10 @@ class StepRules(OperatorRules):
             leaf.set(None)
         elif (grad.shape, grad.dtype, grad.device) != (tensor.shape, tensor.dtype, tensor.device):
             raise Refusal("assigns a gradient that does not fit its parameter")
+        elif not is_batched(grad):
+            raise Unfusable("assigns a gradient that all members share")
         else:
-            leaf.set(self.open(self.own_copy(grad)))
+            leaf.set(self.open(grad))
 
     def backward(
         self,
@@ -187,6 +218,19 @@ class StepRules(OperatorRules):
         return True
 
 
+def _in_optimizer() -> bool:
+    """A stock optimiser keeps its count of steps in a tensor, which it reads. That is the same for all members."""
+    frame: Any = caller(1)
+    while trust.module_of(frame).startswith("orchestrator."):
+        frame = frame.f_back
+    return trust.module_of(frame).startswith("torch.optim.") and frame.f_code.co_name == "_init_group"
+
+
+def _gumbel_softmax(rules: StepRules, *args: Any, **kwargs: Any) -> Tensor:
+    with rules:
+        return gumbel_softmax(*args, **kwargs)
+
+
 def _as_list(tensors: Any) -> list[Any]:
     return [tensors] if isinstance(tensors, Tensor) else list(tensors)
 
@@ -207,7 +251,9 @@ def _tensor_backward(rules: StepRules, tensor: Tensor, gradient: Any = None, **o
 
 
 def _set_data(rules: StepRules, tensor: Tensor, data: Tensor) -> None:
-    if data is not tensor:  # as `module.to` does, for a module that is there already
+    """`p.data -= step` assigns what is there already, and so does `module.to` if the module has not moved."""
+    inner = [unwrapped(one) if is_batched(one) else one for one in (tensor, data)]
+    if len({(one.data_ptr(), one.shape, one.stride(), one.dtype) for one in inner}) > 1:
         raise Refusal("assigns to `.data`; write `p.data.copy_(new)`")
 
 
@@ -235,6 +281,7 @@ _RULES: dict[Any, Callable[..., Any]] = {
     # Unlike `.data`, this shares the count of edits, by which a change to a weight or a gradient is noticed.
     _TENSOR.data.__get__: lambda rules, tensor: tensor.detach(),
     _TENSOR.data.__set__: _set_data,
+    torch.nn.functional.gumbel_softmax: _gumbel_softmax,
     can_assign_data: lambda *_: True,
     is_all_true: StepRules.check_all,
     Tensor.detach_: _refusing("calls detach_; use detach"),

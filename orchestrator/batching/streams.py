@@ -6,22 +6,21 @@ shape, layout and function that the member would use alone, and are then stacked
 
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from orchestrator import devices, trees
 from orchestrator.analysis.sampling import DRAWS, FILLS, LIKES
 from orchestrator.analysis.signature import Unfusable
 from orchestrator.analysis.substitution import Rates
 from orchestrator.batching.refusal import Refusal
-from orchestrator.compat.autograd import is_batched, outside_vmap
+from orchestrator.compat.autograd import is_batched
 from orchestrator.compat.tensors import standard_gamma
 from orchestrator.errors import InputError
-from orchestrator.kernels.rules import OperatorRules
 
 _CPU = torch.device("cpu")
 
@@ -78,56 +77,47 @@ def _generator(seed: int | torch.Generator, device: torch.device) -> torch.Gener
 class Draws:
     """The random functions of one batch, each member drawing from its own stream."""
 
-    def __init__(self, rules: OperatorRules, streams: Streams, members: Sequence[int]) -> None:
-        self._rules, self._streams, self._members = rules, streams, members
+    def __init__(self, member_by_member: Callable[..., Any], streams: Streams, members: Sequence[int]) -> None:
+        self._member_by_member, self._streams, self._members = member_by_member, streams, members
 
     def _each(self, draw: Callable[..., Tensor], args: Any, kwargs: dict[str, Any]) -> Tensor:
-        """`draw(n, generator, *args, **kwargs)` for the n-th member, with its part of each tensor."""
+        """`draw(n, *args, generator=..., **kwargs)` for the n-th member."""
         tensors = trees.tensors((args, kwargs))
         device = kwargs.get("device") or (tensors[0].device if tensors else torch.get_default_device())
-        generators = self._streams.on(torch.device(device))
-        with outside_vmap():
-            rows = {id(tensor): self._rules.open(tensor).unbind() for tensor in tensors}
-            drawn = []
-            for n, member in enumerate(self._members):
-                own, keywords = trees.map_tensors(lambda tensor, n=n: rows[id(tensor)][n], (args, kwargs))  # type: ignore[misc]
-                drawn.append(draw(n, generators[member], *own, **keywords))
-            return self._rules.close(torch.stack(drawn))
-
-    def new(self, func: Any, *args: Any, **kwargs: Any) -> Tensor:
-        return self._each(
-            lambda _, generator, *own, **named: func(*own, **named | {"generator": generator}), args, kwargs
+        generators = [self._streams.on(torch.device(device))[member] for member in self._members]
+        return self._member_by_member(
+            lambda n, *own, **named: draw(n, *own, **named | {"generator": generators[n]}), args, kwargs
         )
 
-    def like(self, func: Any, input: Tensor, *bounds: Any, **options: Any) -> Tensor:
-        def draw(_: int, generator: torch.Generator, x: Tensor, **named: Any) -> Tensor:
-            return LIKES[func](_empty_like(x, **named), *bounds, generator=generator)  # type: ignore[operator]
+    def new(self, func: Any, *args: Any, **kwargs: Any) -> Tensor:
+        return self._each(lambda _, *own, **named: func(*own, **named), args, kwargs)
 
-        options.pop("generator", None)
-        return self._each(draw, (input,), options)
+    def like(self, func: Any, *args: Any, **kwargs: Any) -> Tensor:
+        def draw(_: int, input: Tensor, *bounds: Any, generator: torch.Generator, **options: Any) -> Tensor:
+            return LIKES[func](_empty_like(input, **options), *bounds, generator=generator)  # type: ignore[operator]
 
-    def fill(self, func: Any, *args: Any, **kwargs: Any) -> Tensor:
-        if not is_batched(args[0]):
+        return self._each(draw, args, kwargs)
+
+    def fill(self, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if not is_batched(tensor):
             raise Unfusable(f"calls {func.__name__} on a tensor that all members share; start from torch.empty")
+        drawn = self._each(lambda _, x, *own, **named: func(_empty_like(x), *own, **named), (tensor, *args), kwargs)
+        with torch.no_grad() if func in _INITIALISERS else nullcontext():
+            return tensor.copy_(drawn)
 
-        def draw(_: int, generator: torch.Generator, x: Tensor, *own: Any, **named: Any) -> Tensor:
-            return func(_empty_like(x), *own, **named | {"generator": generator})
-
-        return args[0].copy_(self._each(draw, args, kwargs))
-
-    def dropout(self, func: Any, input: Tensor, p: float | Rates, training: bool, inplace: bool) -> Tensor:
+    def dropout(self, func: Any, input: Tensor, p: Any, training: bool, inplace: bool) -> Tensor:
         """With the draws that torch makes on a CPU."""
-        if not training or p == 0:
+        if not training:
             return input
         if func is not F.dropout and input.dim() != _CHANNEL_DROPOUTS[func]:
             raise Refusal(f"calls {func.__name__} on an input with no batch axis")
 
-        def noise(n: int, generator: torch.Generator, x: Tensor) -> Tensor:
-            kept = 1 - (p.values[n] if isinstance(p, Rates) else p)
+        def noise(n: int, x: Tensor, rate: float | Rates, generator: torch.Generator) -> Tensor:
+            kept = 1 - (rate.values[n] if isinstance(rate, Rates) else rate)
             mask = _empty_like(x) if func is F.dropout else x.new_empty(*x.shape[:2], *[1] * (x.dim() - 2))
             return mask.fill_(kept) if kept in (0, 1) else mask.bernoulli_(kept, generator=generator).div_(kept)
 
-        mask = self._each(noise, (input.detach(),), {})
+        mask = self._each(noise, (input.detach(), p), {})
         return input.mul_(mask) if inplace else input * mask
 
 
@@ -139,9 +129,11 @@ def _empty_like(tensor: Tensor, **options: Any) -> Tensor:
 
 
 _CHANNEL_DROPOUTS = {F.dropout1d: 3, F.dropout2d: 4, F.dropout3d: 5}  # the axes of a batched input
+# A mode sees each of these as one call, and not the draw inside it.
+_INITIALISERS = (nn.init.kaiming_uniform_, nn.init.normal_, nn.init.uniform_)
 SEEDED: dict[Any, Callable[..., Tensor]] = {
     **dict.fromkeys((*DRAWS, standard_gamma), Draws.new),
     **dict.fromkeys(LIKES, Draws.like),
-    **dict.fromkeys(FILLS, Draws.fill),
+    **dict.fromkeys((*FILLS, *_INITIALISERS), Draws.fill),
     **dict.fromkeys((F.dropout, *_CHANNEL_DROPOUTS), Draws.dropout),
 }

@@ -24,7 +24,7 @@ def entries_of(node: Any) -> dict[Any, Any] | None:
     kind = type(node)
     if kind in _DICTS:
         return dict(node)
-    if kind in _SEQUENCES or (isinstance(node, tuple) and hasattr(kind, "_fields")):
+    if kind in _SEQUENCES or (isinstance(node, tuple) and hasattr(kind, "__match_args__")):
         return dict(enumerate(node))
     if not dataclasses.is_dataclass(kind) or isinstance(node, nn.Module | dict):
         return None
@@ -82,7 +82,7 @@ def with_entries(node: Any, changes: dict[Any, Any]) -> Any:
     """`node` with these entries changed: itself, unless it is a tuple."""
     if isinstance(node, tuple):
         items = [changes.get(n, item) for n, item in enumerate(node)]
-        return tuple(items) if type(node) is tuple else type(node)(*items)
+        return type(node)(*items) if hasattr(node, "_fields") else type(node)(items)
     for key, item in changes.items():
         if dataclasses.is_dataclass(node):
             object.__setattr__(node, key, item)  # it may be frozen

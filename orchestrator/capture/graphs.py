@@ -25,8 +25,8 @@ from orchestrator.compat.tensors import foreach_copy_
 
 _MOST_GRAPHS = 32
 # Each stream that runs a matrix product has a cuBLAS workspace of up to this size. An eager step has two. We allow as
-# many more as fit in a quarter of the memory that the process has reserved.
-_WORKSPACE_BYTES, _EAGER_WORKSPACES, _WORKSPACE_SHARE = 33 << 20, 2, 0.25
+# many more as fit in an eighth of the memory that the process has reserved.
+_WORKSPACE_BYTES, _EAGER_WORKSPACES, _WORKSPACE_SHARE = 33 << 20, 2, 0.125
 
 
 class GraphReplay:

@@ -12,7 +12,7 @@ from torch import Tensor
 from orchestrator import recording, trees
 from orchestrator.capture import bytecode, trust
 from orchestrator.capture.patches import Patches
-from orchestrator.compat.dispatch import Schema, caller, extra_kernels, schema_of
+from orchestrator.compat.dispatch import Schema, caller, decomposed, extra_kernels, schema_of
 from orchestrator.compat.lookup import private
 
 _UNTAGGED = ("_pack_padded_sequence", "_nested_tensor_from_mask", "_nested_tensor_from_mask_left_aligned")
@@ -49,7 +49,7 @@ def reads_argument(operator: Any) -> str:
 
 def _refusing_operator(operator: Any, *args: Any, **kwargs: Any) -> Any:
     recording.refuse(reads_argument(operator))
-    return operator.decompose(*args, **kwargs)
+    return decomposed(operator, *args, **kwargs)
 
 
 def would_be_caught() -> bool:
@@ -121,7 +121,7 @@ def intercepted(patches: Patches) -> AbstractContextManager[None]:
     for name in ("tensor", "as_tensor"):
         patches.replace(torch, name, _refusing(getattr(torch, name), f"torch.{name} of tensors", _from_tensors))
     # With a kernel of its own, an operator reaches the recorder whole.
-    kernels = [(_ATEN.one_hot.default, "CPU", _ATEN.one_hot.default.decompose)]
+    kernels = [(_ATEN.one_hot.default, "CPU", partial(decomposed, _ATEN.one_hot.default))]
     for key in ("AutogradCPU", "AutogradCUDA"):
         kernels += [(operator, key, partial(_refusing_operator, operator)) for operator in READS_UNSEEN]
     return extra_kernels(kernels)

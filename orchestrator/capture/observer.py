@@ -27,6 +27,7 @@ from orchestrator.capture.state import PythonState, Watched
 from orchestrator.capture.trust import Author
 from orchestrator.compat.dispatch import caller
 from orchestrator.compat.modules import GLOBAL_HOOKS, GLOBAL_STEP_HOOKS
+from orchestrator.compat.tensors import without_modes
 from orchestrator.optim.optimizer import Optimizer
 
 _WHOLE_OBJECT = ("__dict__", "__getstate__", "__reduce__", "__reduce_ex__")
@@ -79,7 +80,8 @@ class Observer:
         """An exception here would come out of the user's own line, so it only ends the recording."""
         phase, self._recorder.phase = self._recorder.phase, Phase.UNSEEN
         try:
-            return method(phase, *args)
+            with without_modes():  # a mode of the step's must not see what is done here
+                return method(phase, *args)
         except Exception as error:
             self._refuse(f"uses Python that cannot be followed ({error!r:.100})")
             return None

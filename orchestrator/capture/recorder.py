@@ -18,8 +18,8 @@ from orchestrator.capture.trace import Buffer, NodeKind, Origin, Trace, TraceNod
 from orchestrator.compat import settings
 from orchestrator.compat.autograd import backward_id, graph_nodes, spending_node
 from orchestrator.compat.cuda import run_watching_for_waits
-from orchestrator.compat.dispatch import DispatchMode, Schema, direct, pytree, schema_of
-from orchestrator.compat.tensors import is_symbolic_zero, without_interception
+from orchestrator.compat.dispatch import DispatchMode, Schema, decomposed, direct, pytree, schema_of
+from orchestrator.compat.tensors import is_symbolic_zero, without_modes
 from orchestrator.intercept import Reporting
 
 _UNINITIALISED = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "empty_permuted")
@@ -160,14 +160,13 @@ class Recorder(DispatchMode, recording.Listener):
             return func(*args, **kwargs)
         if func in host_reads.READS_UNSEEN:
             self.refuse(host_reads.reads_argument(func))
-        if schema.composite and not host_reads.is_kept_whole(
-            schema, args
-        ):  # in inference mode such operators arrive whole
+        # In inference mode, operators that are made of others arrive whole.
+        if schema.composite and not host_reads.is_kept_whole(schema, args):
             with self:
-                return func.decompose(*args, **kwargs)
+                return decomposed(func, *args, **kwargs)
         self._note_backward()
         try:
-            with without_interception():
+            with without_modes():
                 node = self._node(func, schema, args, kwargs)
         except _Unrecordable as error:
             self.refuse(str(error))
@@ -181,7 +180,7 @@ class Recorder(DispatchMode, recording.Listener):
                 self.refuse(host_reads.CATCHES.format(schema.name))
             raise
         try:
-            with without_interception():
+            with without_modes():
                 self._finish(node, func, schema, (args, kwargs), result)
         except _Unrecordable as error:
             self.refuse(str(error))
@@ -296,7 +295,7 @@ class Recorder(DispatchMode, recording.Listener):
         on_host = writes is None
         self._note_backward()
         try:
-            with recording.paused(), without_interception():
+            with recording.paused(), without_modes():
                 own_args = self._views(tuple(args))
                 reads = {view.buffer for view in views_in(own_args)} - {-1}
                 written = set(reads) if writes is None else {self.view(tensor).buffer for tensor in writes} - {-1}
@@ -329,7 +328,7 @@ class Recorder(DispatchMode, recording.Listener):
             self._require_plain(result, "returns", "")
             for what, value in stored:
                 self._require_plain(value, "keeps", f" in {what}")
-            with without_interception():
+            with without_modes():
                 trace.results = self._views(leaves)
             self.require_written({view.buffer for view in views_in(trace.results)} - {-1})
         except _Unrecordable as error:

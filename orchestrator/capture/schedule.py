@@ -13,7 +13,7 @@ STREAMS = 16
 # Forking costs memory and a wait at each join. It pays if the longest chain has at most this share of the work.
 _LONGEST_SHARE = 1 / 3
 _BYTES_PER_LAUNCH = 4 << 20  # what a large GPU reads in the time of its shortest kernel
-_MANY_PRODUCTS = 0.15  # as a share of the nodes that only compute, which leaves out an optimiser's
+_MANY_PRODUCTS = 0.15  # their results' share of all the bytes that the nodes make
 _PRODUCTS = frozenset(("mm", "addmm", "_addmm_activation", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot"))
 
 
@@ -107,7 +107,8 @@ def schedule(nodes: Sequence[TraceNode], buffers: Sequence[Buffer], workspaces: 
     needs = dependencies(nodes, regions(buffers))
     if not _worth_forking(nodes, needs):
         return on_one_stream(nodes)
-    all_limited = sum(node.name in _PRODUCTS for node in nodes) > _MANY_PRODUCTS * sum(node.pure for node in nodes)
+    made = [sum(map(_bytes, views_in(node.result))) for node in nodes]
+    all_limited = sum(size for size, node in zip(made, nodes) if node.name in _PRODUCTS) > _MANY_PRODUCTS * sum(made)
     streams = _streams(nodes, needs, min(workspaces, STREAMS) if all_limited else STREAMS)
     for n, node in enumerate(nodes):
         if (stream := streams[n]) is not None:

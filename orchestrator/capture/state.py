@@ -7,6 +7,7 @@ touches either has been reached, or was made by the step itself and cannot matte
 Classes and SimpleNamespaces cannot report their reads. Of those, every name that the step mentions anywhere is watched.
 """
 
+import io
 import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -73,6 +74,7 @@ class PythonState:
         self.objects: dict[int, Watched] = {}
         self.tensors: dict[int, Tensor] = {}
         self.names: dict[str, str] = {}  # of all attributes that the step has mentioned, with words for each
+        self.globals: set[str] = set()  # the names of those that it has used, and of builtins
         self.arrays: list[np.ndarray] = []
         self.leaves: list[Tensor] = []  # those that may get a gradient
         self.impure: set[types.CodeType] = set()  # trusted functions that torch may call, and the step may not
@@ -188,6 +190,8 @@ class PythonState:
             own = getattr(value, "__name__", name)
             if not trust.is_pure(module, own):
                 self._refuse(f"calls {module}.{own}, which has to run every time; {_OUTSIDE}".replace("builtins.", ""))
+        elif issubclass(kind, io.IOBase):
+            self._refuse(f"uses the file `{name}`, as print does; {_OUTSIDE}")
         elif issubclass(kind, Iterator):
             self._refuse(f"uses `{name}`, an iterator, which has to advance every time; pass its item in")
         elif "random" in f"{kind.__module__}.{kind.__name__}".lower():
@@ -299,6 +303,7 @@ class PythonState:
     def uses_global(self, scope: dict[str, Any], builtins: dict[str, Any], name: str, place: str) -> None:
         if (id(scope), name) not in self._guarded:
             self._guarded.add((id(scope), name))
+            self.globals.add(name)
             value = self._patches.original(scope.get(name, MISSING))
             self._entries.append(Table("", scope, {name: value}, {name: f"`{name}`{_read(place)}"}))
             self.reach(name, builtins.get(name) if value is MISSING else value, place)

@@ -52,6 +52,11 @@ def direct(operator: Any) -> Callable[..., Any]:
     return operator._op
 
 
+def decomposed(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run the operators that define this one. Its `decompose` prefers the compiler's versions, which may differ."""
+    return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
 def bindings_named(name: str) -> list[Callable[..., Any]]:
     """The compiled functions and tensor methods of that name, without the Python that torch wraps some in."""
     return [getattr(owner, name) for owner in _BINDINGS if hasattr(owner, name)]

@@ -264,6 +264,11 @@ class FlatState:
             self.set_numbers(self._numbers)
 
     @property
+    def span_count(self) -> int:
+        """It only grows. A recording that was made with fewer would step columns together that now differ."""
+        return len(self._spans)
+
+    @property
     def tables(self) -> list[Tensor]:
         return [span.table for span in self._spans]
 

@@ -25,6 +25,7 @@ from orchestrator.compat.tensors import set_grads
 from orchestrator.containers.base import Container, MemberList, containers
 from orchestrator.containers.execution import Site
 from orchestrator.errors import InputError
+from orchestrator.optim.flat import FlatState
 from orchestrator.optim.formulas import FORMULAS
 from orchestrator.optim.groups import OptimizerSpec, expand, indices_of
 from orchestrator.optim.stepper import Stepper
@@ -267,7 +268,7 @@ class Optimizer(optim.Optimizer):
         if stepper is not None and stepper.stacked_only and stepper.flat.keys() <= {group.stack for group in groups}:
             for group in (group for group in groups if group.stack in stepper.flat):
                 rows = [row for row, i in enumerate(group.members) if chosen is None or i in chosen]
-                stepper.flat[group.stack].reset(rows, vars(self)["state"], self._starts_with_state)
+                self.reset_rows(stepper.flat[group.stack], rows)
             self.after_steps()
             return
         parameters = [parameter for group in self.param_groups for parameter in group["params"]]
@@ -280,6 +281,9 @@ class Optimizer(optim.Optimizer):
             for parameter in parameters:
                 state.pop(parameter, None)
             state.update(new)
+
+    def reset_rows(self, state: FlatState, rows: Sequence[int]) -> None:
+        state.reset(rows, vars(self)["state"], self._starts_with_state)
 
     def copy_rows(self, pairs: dict[Stack, list[tuple[int, int]]]) -> bool:
         """Copy the state of rows of stacks, each pair a target and a source. False if it is not kept by rows."""
@@ -346,7 +350,7 @@ class _InRecording(recording.Participant):
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer, self._stepper, self._groups = optimizer, optimizer._stepper, optimizer.param_groups
-        self._listed = optimizer._listed
+        self._listed, self._spans = optimizer._listed, optimizer._stepper and optimizer._stepper.span_counts
 
     def refresh(self) -> None:
         optimizer, stepper = self._optimizer, self._stepper
@@ -359,6 +363,8 @@ class _InRecording(recording.Participant):
             return "the optimiser's state has been replaced"
         if optimizer._listed is not self._listed or not optimizer._same_parameters():
             return "the optimiser's parameters have changed"
+        if stepper is not None and stepper.span_counts != self._spans:
+            return "some of the optimiser's parameters have missed a step"
         return "the optimiser's options or state have changed" if stepper is not None and stepper.outdated else None
 
 

@@ -179,6 +179,10 @@ class Stepper:
         return bool(self._options) and not self._plain
 
     @property
+    def span_counts(self) -> list[int]:
+        return [state.span_count for state in self._flat_states]
+
+    @property
     def tables(self) -> list[Tensor]:
         return [table for state in self._flat_states for table in state.tables]
 

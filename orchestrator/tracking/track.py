@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from orchestrator import devices
+from orchestrator import devices, trees
 from orchestrator.errors import InputError, one_of
 from orchestrator.tracking import console, hardware
 from orchestrator.tracking.events import Metrics
@@ -57,8 +57,8 @@ class Run:
             return
         own = {name: float(array) for name, array in arrays.items() if not array.ndim}
         vectors = {name: array for name, array in arrays.items() if array.ndim}
-        own |= {f"{name}_mean": float(a[np.isfinite(a)].mean()) for name, a in vectors.items() if np.isfinite(a).any()}
-        self._sink.metrics(Metrics(self._step, own))
+        means = {f"{name}_mean": float(a[np.isfinite(a)].mean()) for name, a in vectors.items() if np.isfinite(a).any()}
+        self._sink.metrics(Metrics(self._step, means | own))
         columns = {name: array.tolist() for name, array in vectors.items()}
         for i, member in enumerate(self._members or () if columns else ()):
             values = {name: column[i] for name, column in columns.items() if not math.isnan(column[i])}
@@ -68,12 +68,14 @@ class Run:
 
     def _checked(self, name: str, value: Any) -> np.ndarray:
         try:
-            array = np.array(value.tolist() if isinstance(value, torch.Tensor) else value)
+            array = np.array(trees.map_tensors(torch.Tensor.tolist, value))
         except (ValueError, RuntimeError):
             array = np.array(None)
         if array.dtype.kind not in "biuf" or array.ndim > 1:
             given = f"has shape {array.shape}" if array.ndim > 1 else f"is {value!r:.40}"
             raise InputError(f"The metric `{name}` must be a number, or one for each member, but it {given}.")
+        if array.shape == (1,) and len(self._members or ()) != 1:
+            array = array.reshape(())
         if array.ndim and self._members is None:
             self._members = _members(len(array))
         if array.ndim and len(array) != len(self._members or ()):
@@ -95,7 +97,12 @@ class Run:
         self._reported, self._rows, self._has_logged = self._logged, 0, False
 
 
+def _plain(params: Mapping[str, Any]) -> dict[str, Any]:
+    return {str(name): trees.map_tensors(torch.Tensor.tolist, value) for name, value in params.items()}
+
+
 def _members(members: Any) -> list[Member]:
+    members = members.tolist() if hasattr(members, "tolist") else members
     count = members if isinstance(members, int) else len(members) if hasattr(members, "__len__") else 0
     if isinstance(members, str) or not 0 < count <= _MOST_MEMBERS:
         raise InputError(
@@ -104,10 +111,10 @@ def _members(members: Any) -> list[Member]:
         )
     given = range(count) if isinstance(members, int) else members.keys() if hasattr(members, "keys") else members
     found: list[Member] = []
-    for i, one in enumerate(given.tolist() if hasattr(given, "tolist") else given):
-        label = i if isinstance(one, Mapping | torch.nn.Module) else one
-        name = label if isinstance(label, str) and not label.isdigit() else f"member {label}"
-        found.append((name, dict(one) if isinstance(one, Mapping) else {}))
+    for i, one in enumerate(given):
+        label = i if isinstance(one, Mapping | torch.nn.Module) else f"{one:g}" if isinstance(one, float) else one
+        name = label if isinstance(one, str) and not one.isdigit() else f"member {label}"
+        found.append((name, _plain(one) if isinstance(one, Mapping) else {}))
     if len({name for name, _ in found}) < count:
         raise InputError("Two of the members have the same name. Give each its own.")
     return found
@@ -143,7 +150,7 @@ def track(name: str, members: Any = None, **tracking: Any) -> Iterator[Run]:
     status = "FAILED"
     try:
         tags = {f"environment.{key}": value for key, value in hardware.description().items()}
-        sink.describe(dict(tracking.get("params") or {}), tags)
+        sink.describe(_plain(tracking.get("params") or {}), tags)
         sink.wait_until_open()
         run = Run(sink, children)
         try:
@@ -151,6 +158,9 @@ def track(name: str, members: Any = None, **tracking: Any) -> Iterator[Run]:
         finally:
             run.report()
         status = "FINISHED"
+    except SystemExit as stop:
+        status = "FAILED" if stop.code else "FINISHED"
+        raise
     except KeyboardInterrupt:
         status = "KILLED"
         raise

@@ -7,6 +7,7 @@ import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -22,7 +23,7 @@ from orchestrator.batching import checked_call
 from orchestrator.kernels.function import ChainKernel
 from orchestrator.optim.formulas import FORMULAS
 
-STEPS = {"update": update}
+STEPS, HALF = {"update": update}, np.array(0.5)
 
 
 def step(function):
@@ -134,6 +135,27 @@ def own_optimizer(agent, _, x, y):
 
 
 @step
+def everyday_idioms(agent, optimizer, x, y):
+    penalty, shift = torch.tensor(0.0, dtype=x.dtype, device=x.device), torch.zeros(4).to(x).clone().requires_grad_()
+    for parameter in agent.parameters():
+        penalty += parameter.norm()
+    agent.zero_grad()
+    (agent.loss(x + shift, y) + penalty * torch.from_numpy(HALF).to(x)).backward()
+    for parameter in agent.parameters():
+        parameter.data -= 0.01 * parameter.grad
+    agent.log_alpha.grad = linked = torch.zeros((), dtype=x.dtype, device=x.device)
+    linked += 1
+    optimizer.step()
+    return shift.grad, agent.actor(x).detach().max(1)
+
+
+@step
+def starting_afresh(agent, optimizer, x, y):
+    optimizer.reset() if hasattr(type(optimizer), "reset") else optimizer.state.clear()
+    return update(agent, optimizer, x, y) + update(agent, optimizer, -x, y)
+
+
+@step
 def editing_arguments(agent, optimizer, x, y):
     y -= y.mean()
     x[0] = 1
@@ -177,7 +199,11 @@ def test_layers(name):
         optimizer.step()
 
     def arguments():
-        return [trees.map_tensors(lambda t: torch.stack([t.detach().roll(i) for i in range(M)]), inputs())]
+        return [
+            trees.map_tensors(
+                lambda t: torch.stack([t.detach() * (1 + i * t.is_floating_point()) for i in range(M)]), inputs()
+            )
+        ]
 
     batched = trained(function, make=make, arguments=arguments, calls=3)
     assert batched.fused, batched.reason
@@ -271,6 +297,17 @@ def test_choosing_actions(mode):
     assert batched.fused, batched.reason
 
 
+def test_a_shared_teacher_that_is_not_frozen():
+    teacher = Agent()
+
+    def function(agent, optimizer, x, y):
+        with torch.no_grad():
+            y = y + teacher.value(x)
+        return update(agent, optimizer, x, y + teacher.log_alpha.detach())
+
+    assert trained(function, capture=True, calls=8).recorded
+
+
 def test_a_result_can_be_differentiated_outside():
     def function(agent, optimizer, x, y):
         update(agent, optimizer, x, y)
@@ -308,7 +345,17 @@ def test_numbers_for_each_member_act_as_python_numbers():
         assert isinstance(a, float) and isinstance(n, int) and a > 0
         y = net(x)
         scalar = a * y.sum() + (1 - a) ** n / 2
-        return scalar, y.clamp(-a, 0.3), y.add(y, alpha=-a), torch.tensor(a), y.lerp(-y, a), a * 2, n, "text", 1.5
+        return (
+            scalar,
+            y.clamp(-a, 0.3),
+            y.add(y, alpha=-a),
+            torch.tensor(a),
+            (y.lerp(-y, a), F.leaky_relu(y, a), F.huber_loss(y, -y, delta=a), torch.tensor([a, n])),
+            a * 2,
+            n,
+            "text",
+            1.5,
+        )
 
     nets, x = orc.Split([nn.Linear(4, 3) for _ in range(M)]), torch.randn(M, 5, 4)
     arguments = nets, x, orc.per_member([0.1, 0.2, 0.4]), orc.per_member([1, 2, 3])

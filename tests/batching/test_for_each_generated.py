@@ -68,7 +68,7 @@ STATEMENTS = [
     lambda net, target, opts, x, a: net.zero_grad(),
     lambda net, target, opts, x, a: net.second.zero_grad(),
     lambda net, target, opts, x, a: nn.utils.clip_grad_norm_(net.parameters(), a).double(),
-    lambda net, target, opts, x, a: [grad.mul_(1 - a) for grad in existing_grads(net)],
+    lambda net, target, opts, x, a: [grad.mul_(1 - a).sum() for grad in existing_grads(net)],
     lambda net, target, opts, x, a: sum((grad.sum() for grad in existing_grads(net)), x.sum()),
     lambda net, target, opts, x, a: net.first(x).detach(),
     lambda net, target, opts, x, a: x.mul_(1 - a).sum(),
@@ -137,13 +137,15 @@ def test_a_random_step(seed):
     statements = chance.choices(STATEMENTS, k=chance.randint(2, 8)) + [branch] * (branches := chance.random() < 0.1)
 
     def function(*args):
-        return [statement(*args) for statement in statements]
+        return [statement(*args[:-1]) for statement in (statements if args[-1] else statements[::2])]
 
     batched = orc.capture(orc.for_each(function)) if chance.random() < 0.4 else orc.for_each(function)
     number = chance.choice([0.3, orc.per_member([0.1 * (i + 1) for i in range(size)])])
-    quiet = chance.random() < 0.4
+    quiet, period = chance.random() < 0.4, chance.choice([2, 8, 99])
     for call in range(12):
-        population.run(function, batched, nets, targets, optimizers, rand(size, 5, 4), number)
+        population.run(
+            function, batched, nets, targets, optimizers, rand(size, 5, 4), number, call % period != period - 1
+        )
         if call == 0 and len(set(widths)) == 1:
             assert batched.fused != branches, batched.reason
         if not quiet:

@@ -62,7 +62,15 @@ def freezing(agent, *_):
     return 0
 
 
+def optimising_a_latent(agent, *_):
+    with torch.enable_grad():
+        latent = nn.Parameter(agent.actor[0].weight.detach().clone())
+        agent.value(latent).sum().backward()
+    return latent.grad.sum()
+
+
 ACTIONS = {
+    "Parameter": (optimising_a_latent, "makes a Parameter"),
     "branch": (lambda agent, optimizer, loss: 1 if loss > 1 else 2, "data-dependent"),
     "mask": (lambda agent, optimizer, loss: loss[loss > 1].sum(), "data-dependent"),
     "swallowing": (swallowing, "data-dependent"),
@@ -164,6 +172,15 @@ def test_side_effects_happen_once_for_each_member(name, first):
     assert_close(*found, **TIGHT)
 
 
+def test_the_type_of_a_per_member_value_and_a_reset_in_the_loop():
+    def function(agent, optimizer, x, y, number):
+        if type(number) is float:
+            optimizer.reset() if hasattr(optimizer, "reset") else optimizer.state.clear()
+        return update(agent, optimizer, x, y)
+
+    assert "calls `type`" in trained(function, arguments=lambda: (*batch(), orc.per_member([0.1, 1, 0.3]))).reason
+
+
 def test_printing_and_files(capsys, tmp_path):
     @orc.for_each
     def function(net, name):
@@ -173,7 +190,7 @@ def test_printing_and_files(capsys, tmp_path):
 
     function(orc.Split([mlp() for _ in range(M)]), "a")
     assert capsys.readouterr().out == "a\n" * M and (tmp_path / "log").read_text() == "aaa"
-    assert "calls print" in function.reason
+    assert "print" in function.reason
 
 
 def test_a_list_among_the_arguments_is_the_callers_own():
@@ -228,6 +245,7 @@ REACHING = {
         lambda agent, x: agent.log_alpha.data.lerp_(agents[0].log_alpha.data + 1, 0.5)
     ),
     "a view": lambda agents, _: lambda agent, x, w=agents[0].state_dict()["seen"]: agent.seen.add_(w + 1),  # noqa: B008
+    "identity": lambda agents, _: lambda agent, x: x * (agent is agents[1]),
     "the optimiser": lambda agents, optimizer: lambda agent, x: update(agent, optimizer, x, x[:, 0]),
     "clipping": lambda agents, _: lambda agent, x: agent.value(x).sum().backward() or orc.clip_grad_norm_(agents, 1),
 }

@@ -31,6 +31,7 @@ DRAWS = {
 }
 OTHERS = {
     "Gamma": lambda h: distributions.Gamma(h.exp() + 1, 1.0).rsample(),
+    "initialisers": lambda h: h + nn.init.orthogonal_(torch.empty_like(h)) * nn.init.kaiming_uniform_(h.detach() * 1),
     "zeros": lambda h: h + torch.zeros(h.shape, dtype=h.dtype).normal_(),
     "images": lambda h: F.dropout(F.conv2d(h.view(-1, 1, 2, 3), h[:2, :4].view(2, 1, 2, 2)), 0.5).flatten(1),
 }

@@ -319,7 +319,7 @@ def test_python_that_a_replay_would_skip_keeps_the_step_eager(device):
         "Python or NumPy": lambda x: x * (np.random.rand() < 2),
         "`numbers`, an iterator": lambda x: x + next(numbers),
         "time.perf_counter_ns": lambda x: x + time.perf_counter_ns(),
-        "calls print": lambda x: print(end="") or x,
+        "print": lambda x: print(end="") or x,
         "other numbers": lambda x: x + ticking.add_(1)._version,
     }
     for cause, function in cases.items():
@@ -539,3 +539,18 @@ def test_results_share_memory_as_the_eager_steps_do(device):
         return seen
 
     assert as_eager(scenario).recorded
+
+
+@pytest.mark.parametrize("kind", [optim.Adam, optim.NAdam])
+def test_a_layer_that_misses_a_step_after_the_whole_step_was_recorded(kind, device):
+    model = orc.Ensemble([mlp() for _ in range(3)])
+    twin, ours, theirs = pair(model, device, kind)
+    step, eager = orc.capture(training_step(model, ours)), training_step(twin, theirs)
+    for frozen in (False, True, False):
+        for member in (*model, *twin):
+            member[0].requires_grad_(not frozen)
+        race(step, eager, lambda: (rand(5, 4),), device, calls=1 if frozen else 8)
+        for optimizer in (ours, theirs):
+            optimizer.param_groups[0]["lr"] *= 2
+    assert step.recorded, step.reason
+    same_state(model, twin, rtol=1e-6, atol=1e-8)

@@ -221,7 +221,8 @@ def test_a_setting_is_followed_however_it_is_held_and_read(first, tmp_path, monk
         made = load(text, module, place, tmp_path, monkeypatch)
         step, story = orc.capture(made.step), f"seed {seed}, {place}, changed {time}:\n{text}"
         with warnings.catch_warnings(action="error", category=RuntimeWarning):
-            for n in range(22):
+            # A step that refills a cache at several calls in a row changes state, so recording rests for a while.
+            for n in range(280 if "cache_clear" in text and time.startswith("at every") else 22):
                 if n < 12 and TIMES[time](n):
                     made.change(float(n + 2))
                 x = torch.full((2,), n + 1.0)

@@ -262,7 +262,7 @@ def live(seed, fused):
     return w.seen, w.model.state_dict(), grads(w.model), state
 
 
-HARD_SEEDS = {87, 101, 130}  # hooks that come and go around the fast path
+HARD_SEEDS = {168, 87, 101, 130}  # hooks that come and go around the fast path
 
 
 @pytest.mark.parametrize("seed", sorted({*range(int(os.environ.get("SEQUENCES", "40"))), *HARD_SEEDS}))

@@ -26,11 +26,13 @@ def read(uri, run):
 
 @pytest.mark.slow
 def test_each_member_gets_a_curve_and_the_run_its_throughput(uri):
-    with orc.track("mine", [{"lr": 0.1}, {"lr": 0.2}], uri=uri, experiment="own", params={"gamma": 0.9}) as run:
+    with orc.track(
+        "mine", [{"lr": 0.1}, {"lr": torch.tensor(0.25)}], uri=uri, experiment="own", params={"gamma": 0.9}
+    ) as run:
         losses = torch.zeros(2, requires_grad=True) + 0
         for step in range(3):
             losses += torch.tensor([1.0, 3.0])
-            run.log(np.int64(10 * step), rows=64, loss=losses, score=[math.nan, step], rate=torch.tensor(0.5))
+            run.log(np.int64(10 * step), rows=64, loss=losses, score=[math.nan, step], rate=torch.tensor([0.5]))
     client, parent, children = read(uri, run)
 
     def curve(own, name):
@@ -40,7 +42,7 @@ def test_each_member_gets_a_curve_and_the_run_its_throughput(uri):
     assert {own.info.status for own in (parent, *children.values())} == {"FINISHED"}
     assert {name: child.data.params for name, child in children.items()} == {
         "member 0": {"lr": "0.1"},
-        "member 1": {"lr": "0.2"},
+        "member 1": {"lr": "0.25"},
     }
     assert curve(children["member 1"], "loss") == [(0, 3), (10, 6), (20, 9)]
     assert curve(children["member 0"], "score") == [] and curve(parent, "loss_mean") == [(0, 2), (10, 4), (20, 6)]
@@ -54,7 +56,7 @@ def test_each_member_gets_a_curve_and_the_run_its_throughput(uri):
     [
         (None, {"member 0", "member 1"}, ZeroDivisionError, "FAILED"),
         (orc.Split({"it's": mlp(), "b": mlp()}), {"it's", "b"}, KeyboardInterrupt, "KILLED"),
-        (range(5, 7), {"member 5", "member 6"}, ValueError, "FAILED"),
+        (torch.tensor([0.1, 5]), {"member 0.1", "member 5"}, SystemExit, "FINISHED"),
     ],
 )
 def test_names_and_the_status_after_an_error(uri, members, names, error, status):
