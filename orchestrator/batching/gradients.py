@@ -42,6 +42,7 @@ class Leaf:
     # before the function gets hold of it. From then on it is that one tensor, as `.grad` is.
     handed_out: bool = False
     frozen: bool = False  # by the function, for a while
+    awaited: bool = False  # a backward is under way that will give it its first gradient
 
     def hand_out(self) -> Tensor | None:
         if self.uneven:
@@ -99,14 +100,12 @@ class StackGradients:
     def gathered(self, columns: Iterable[int]) -> tuple[Tensor, Presence]:
         """An M x P tensor in which these columns are up to date, and which parameters have a gradient."""
         grads = self._stack.grads
-        if self._flat is None:
-            self._flat = self._new_flat()
-            self._targets = grads.columns_of(self._flat)
+        flat = self._working_buffer()
         for k in columns:
             leaf, target = self.leaves[k], self._targets[k]
             if leaf.uneven:
                 raise Refusal(_UNEVEN)
-            if leaf.grad is None or leaf.grad is target or self._is_copied(k, leaf.grad):
+            if leaf.grad is None or leaf.grad.data_ptr() == target.data_ptr() or self._is_copied(k, leaf.grad):
                 continue
             target.copy_(leaf.grad.detach())
             if leaf.handed_out:
@@ -114,7 +113,7 @@ class StackGradients:
             elif not leaf.grad.requires_grad:
                 leaf.grad = target
         present = [leaf.grad is not None for leaf in self.leaves]
-        return self._flat, ALL if all(present) else Presence(np.tile(present, (grads.shape[0], 1)))
+        return flat, ALL if all(present) else Presence(np.tile(present, (grads.shape[0], 1)))
 
     def _is_copied(self, k: int, grad: Tensor) -> bool:
         then: Any = self._copied.pop(k, (None, 0))
@@ -122,14 +121,26 @@ class StackGradients:
             self._copied[k] = then
         return same
 
-    def _new_flat(self) -> Tensor:
-        """The stack's own buffer if that is free, so that `commit` has nothing to copy."""
+    def _working_buffer(self) -> Tensor:
+        """The stack's own if that is free, so that `commit` has nothing to copy."""
         grads = self._stack.grads
-        if self._tentative:
-            return torch.zeros_like(self._stack.weights.flat)
-        grads.clear()
-        blank = grads.blank()
-        return grads.flat if grads.flat is not None and blank.data_ptr() == grads.flat.data_ptr() else blank
+        if self._flat is None:
+            if not self._tentative:
+                grads.clear()
+            flat = torch.zeros_like(self._stack.weights.flat) if self._tentative else grads.blank()
+            self._flat = grads.flat if grads.flat is not None and flat.data_ptr() == grads.flat.data_ptr() else flat
+            self._targets = grads.columns_of(self._flat)
+        return self._flat
+
+    def room_for(self, positions: list[int]) -> Tensor:
+        """For a kernel's backward. The first gradient of a parameter is written where the optimiser will read it."""
+        leaves = [self.leaves[k] for k in positions if k < len(self.leaves)]
+        if not all(leaf.awaited for leaf in leaves):
+            return torch.empty_like(self._stack.weights.flat)
+        for k, leaf in zip((k for k in positions if k < len(self.leaves)), leaves):
+            leaf.awaited = False
+            self._copied.pop(k, None)
+        return self._working_buffer()
 
     def finish(self) -> None:
         """Raises if the members could not be left with these gradients."""

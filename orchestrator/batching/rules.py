@@ -173,7 +173,13 @@ class StepRules(OperatorRules):
         if inputs is None:
             self.before_backward(_as_list(tensors), leaves)
         options = {"retain_graph": retain_graph, "create_graph": create_graph, "allow_unused": True}
-        grads = self._differentiate(tensors, [leaf.value for leaf in leaves], grad_tensors, options)
+        for leaf in leaves:
+            leaf.awaited = leaf.grad is None and not leaf.uneven
+        try:
+            grads = self._differentiate(tensors, [leaf.value for leaf in leaves], grad_tensors, options)
+        finally:
+            for leaf in leaves:
+                leaf.awaited = False
         with outside_vmap(), torch.set_grad_enabled(create_graph):
             for leaf, grad in zip(leaves, grads):
                 if grad is not None:

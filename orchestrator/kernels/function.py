@@ -1,7 +1,7 @@
 """The autograd nodes of the chain kernels that have their backward written out."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any
 
@@ -38,9 +38,12 @@ class ChainKernel(Kernel):
     def __call__(self, call: Call, layout: Layout, mask: GradMask) -> Tensor:
         return _Node.apply(mask.handle, call.args[0], (self, layout, mask))
 
-    def on_columns(self, x: Tensor, columns: Sequence[Tensor]) -> Tensor:
-        """For a chain that is only part of a member. `columns` are the stack's at `chain.positions`, for autograd."""
-        return _PartNode.apply(self, x, *columns)
+    def on_columns(self, x: Tensor, columns: Sequence[Tensor], room: Callable[[list[int]], Tensor]) -> Tensor:
+        """For a chain that is only part of a member. `columns` are the stack's at `chain.positions`, for autograd.
+
+        `room(positions)` gives a backward an M x P tensor in which it may overwrite those columns.
+        """
+        return _PartNode.apply((self, room), x, *columns)
 
     @abstractmethod
     def forward(self, x: Tensor, layout: Layout, for_input: bool) -> tuple[Tensor, list[Tensor], Any]:
@@ -86,7 +89,8 @@ class _Node(torch.autograd.Function):
 
 class _PartNode(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, kernel: ChainKernel, x: Tensor, *columns: Tensor) -> Tensor:
+    def forward(ctx: Any, call: tuple[ChainKernel, Any], x: Tensor, *columns: Tensor) -> Tensor:
+        kernel, ctx.room = call
         y, saved, ctx.extra = kernel.forward(x, Layout(len(x)), ctx.needs_input_grad[1])
         ctx.kernel = kernel
         ctx.save_for_backward(*columns, *saved)
@@ -98,7 +102,7 @@ class _PartNode(torch.autograd.Function):
         positions, wanted, tensors = kernel.chain.positions, ctx.needs_input_grad[1:], ctx.saved_tensors
         columns, saved = tensors[: len(positions)], list(tensors[len(positions) :])
         if may_write_in_place([grad]) and kernel.can_read([grad, *saved]):
-            into: Any = torch.empty_like(kernel.weights.flat) if any(wanted[1:]) else None
+            into: Any = ctx.room(positions) if any(wanted[1:]) else None
             x_grad = kernel.backward(grad, saved, ctx.extra, Layout(len(grad)), into, wanted[0])
             pairs = zip(positions, wanted[1:])
             return None, x_grad, *(kernel.weights.column(into, k) if needed else None for k, needed in pairs)

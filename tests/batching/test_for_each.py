@@ -150,6 +150,13 @@ def everyday_idioms(agent, optimizer, x, y):
 
 
 @step
+def one_chain_twice(agent, optimizer, x, y):
+    optimizer.zero_grad()
+    (agent.loss(x, y) + agent.loss(-x, y) + agent.critic[0].weight.sum()).backward()
+    optimizer.step()
+
+
+@step
 def starting_afresh(agent, optimizer, x, y):
     optimizer.reset() if hasattr(type(optimizer), "reset") else optimizer.state.clear()
     return update(agent, optimizer, x, y) + update(agent, optimizer, -x, y)
@@ -423,9 +430,9 @@ def test_the_chains_inside_a_member_go_to_kernels(monkeypatch, device):
     def make():
         return Own(lambda s, x: s.actor(x) * s.critic(x), actor=mlp(), critic=Own(forward, a=mlp(4, 5), b=mlp(5, 1)))
 
-    def spy(kernel, x, columns, *, seen=(seen := set()), real=ChainKernel.on_columns):
+    def spy(kernel, x, columns, room, *, seen=(seen := set()), real=ChainKernel.on_columns):
         seen.add((kernel.description, len(columns)))
-        return real(kernel, x, columns)
+        return real(kernel, x, columns, room)
 
     monkeypatch.setattr(ChainKernel, "on_columns", spy)
     nets, x = orc.Split([make() for _ in range(M)]).float().to(device), torch.randn(M, 5, 4, device=device)
