@@ -113,7 +113,7 @@ def _members(members: Any) -> list[Member]:
     found: list[Member] = []
     for i, one in enumerate(given):
         label = i if isinstance(one, Mapping | torch.nn.Module) else f"{one:g}" if isinstance(one, float) else one
-        name = label if isinstance(one, str) and not one.isdigit() else f"member {label}"
+        name = one if isinstance(one, str) and not one.isdigit() else f"member {label}"
         found.append((name, _plain(one) if isinstance(one, Mapping) else {}))
     if len({name for name, _ in found}) < count:
         raise InputError("Two of the members have the same name. Give each its own.")
