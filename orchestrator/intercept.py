@@ -14,6 +14,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from orchestrator.compat.dispatch import caller
 from orchestrator.compat.modules import called_by_parameter_constructor
 from orchestrator.compat.tensors import without_interception
 
@@ -66,6 +67,7 @@ def reporting_class(plain: type, owner: Owner) -> type:
         "reports_to": owner,
         "__torch_function__": classmethod(_torch_function),
         "detach": _detach,
+        "__hash__": _hash,
         "__deepcopy__": lambda self, memo: copy.deepcopy(as_plain(self), {}),
         "__reduce_ex__": lambda self, protocol: as_plain(self).__reduce_ex__(protocol),
     }
@@ -94,6 +96,13 @@ def _torch_function(cls: type[Reporting], function: Any, types: Any, args: Any =
         if use is Use.GRAPH:
             return cls.reports_to.differentiate(function, args, kwargs or {})
         return function(*args, **kwargs or {})
+
+
+def _hash(self: Any) -> int:
+    """A tracer lists the parameters first. Later it would record their first use as a line of ours."""
+    if caller(1).f_globals.get("__name__") == "torch.jit._trace":
+        self.reports_to.before_use(Use.VALUE)
+    return id(self)
 
 
 def _detach(self: Tensor) -> Tensor:

@@ -201,6 +201,17 @@ def tensor_facts(what: str, tensor: Tensor, may_move: bool = False) -> TensorFac
 Entry = Table | Identity | Items | Reading | TensorFacts
 
 
+def renewed(entry: Entry) -> Entry:
+    """The same piece of state, as it is now."""
+    if isinstance(entry, Table):
+        return entry._replace(then=dict(dict.items(entry.table)))
+    if isinstance(entry, Items):
+        return entry._replace(then=tuple(entry.items))
+    if isinstance(entry, Reading):
+        return entry._replace(then=entry.read())
+    return identity(entry.what, entry.owner) if isinstance(entry, Identity) else tensor_facts(entry.what, entry.tensor)
+
+
 class Watch:
     def __init__(self, entries: Iterable[Entry]) -> None:
         self.entries = list(entries)

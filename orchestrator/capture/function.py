@@ -21,7 +21,16 @@ from orchestrator.analysis.watch import MISSING, same_value
 from orchestrator.capture import arguments
 from orchestrator.capture.arguments import VALUES
 from orchestrator.capture.patches import turn_to_record
-from orchestrator.capture.recorded_call import FailedGuard, Inputs, Memory, Recording, Replayer, each_once, record
+from orchestrator.capture.recorded_call import (
+    FailedGuard,
+    Finding,
+    Inputs,
+    Memory,
+    Recording,
+    Replayer,
+    each_once,
+    record,
+)
 from orchestrator.capture.trace import difference
 from orchestrator.compat import settings
 from orchestrator.compat.autograd import under_transform
@@ -88,6 +97,7 @@ class _Signature:
 
     others: list[Any]  # the arguments that are not tensors, kept so that their ids stay theirs
     replayers: list[Replayer] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
     calls: int = 0  # that were not replays
     state: _Tries | _Rest = field(default_factory=_Tries)
     rests: int = 0
@@ -244,9 +254,16 @@ class Captured:
         else:
             self._note("its arguments have other shapes at every call; pad them to a few sizes", final=False)
 
-    def _record(self, signature: _Signature, run: Run, tensors: Sequence[Tensor]) -> tuple[Any, Recording]:
+    def _record(
+        self, signature: _Signature, run: Run, tensors: Sequence[Tensor], like: Recording | None
+    ) -> tuple[Any, Recording]:
+        """`like` is a recording whose guards hold."""
         roots = {"self": self._function, "argument": tuple(signature.others)}
-        return record(run, tensors, roots, self._memory)
+        known = like or next(filter(Finding.holds, signature.findings), None)
+        result, new = record(run, tensors, roots, self._memory, None if known is None else known.loops)
+        if known is None:
+            signature.findings = [Finding.of(new), *signature.findings][:_MOST_RECORDINGS]
+        return result, new
 
     def _attempt(
         self,
@@ -259,7 +276,7 @@ class Captured:
         """Record this call. It will be replayed if an earlier one, under the same conditions, agrees."""
         earlier, failed_guard = _matching_candidate(tries, tensors, failed_guard)
         self.recorded = False
-        result, new = self._record(signature, run, tensors)
+        result, new = self._record(signature, run, tensors, None if earlier is None else earlier.recording)
         reason = _WARMING_UP if failed_guard is None else f"it is being recorded anew, because {failed_guard.reason}"
         tries.attempts, tries.latest = tries.attempts + 1, new.participants
         tries.refusals = tries.refusals + 1 if new.refusal and new.settled else 0
@@ -310,7 +327,7 @@ class Captured:
     def _check_again(self, replayer: Replayer, signature: _Signature, run: Run, tensors: Sequence[Tensor]) -> Any:
         """Run the function in place of a replay, to see whether something that no guard sees has changed it."""
         self.flush()
-        result, new = self._record(signature, run, tensors)
+        result, new = self._record(signature, run, tensors, replayer.recording)
         unchecked, replayer.replays, replayer.checked_at = replayer.replays, 0, time.perf_counter()
         if how := new.refusal or difference(replayer.recording.trace, new.trace):
             damage = f"It depends on state that no guard sees, so up to {unchecked} replays may have been wrong."

@@ -19,6 +19,7 @@ _UNTAGGED = ("_pack_padded_sequence", "_nested_tensor_from_mask", "_nested_tenso
 _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index")
 _RESIZING = ("resize_", "resize_as_", "set_")
 _MASKS = "indexes with a boolean mask, whose size depends on its values; multiply by the mask, or use torch.where"
+_VALUE_SHAPED = "whose result's shape depends on values"
 CATCHES = (
     "catches an error of {}, which depends on values; catch it outside the step, or use a form such as cholesky_ex"
 )
@@ -41,6 +42,10 @@ def _remedy() -> str:
     modules = map(trust.module_of, trust.frames_of_step(caller(1)))
     found = (remedy for module in modules for name, remedy in _REMEDIES.items() if module.startswith(name))
     return next(found, "return the tensor and read it outside, or choose with torch.where")
+
+
+def is_about_values(refusal: str) -> bool:
+    return refusal.startswith((READS, _MASKS.partition("; ")[0])) or _VALUE_SHAPED in refusal
 
 
 def reads_argument(operator: Any) -> str:
@@ -85,7 +90,7 @@ def why_not_replayable(operator: Any, schema: Schema, args: Any, kwargs: dict[st
     if name == "repeat_interleave" and kwargs.get("output_size") is not None:
         return None
     if torch.Tag.dynamic_output_shape in operator.tags or name in _UNTAGGED:
-        return f"calls {name}, whose result's shape depends on values; use a mask of fixed shape"
+        return f"calls {name}, {_VALUE_SHAPED}; use a mask of fixed shape"
     return None
 
 

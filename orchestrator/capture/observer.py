@@ -38,7 +38,11 @@ _OUR_STEP = Optimizer.step.__code__
 
 
 class Observer:
-    def __init__(self, recorder: Recorder, add_leaf: Callable[[Tensor], None]) -> None:
+    def __init__(
+        self, recorder: Recorder, add_leaf: Callable[[Tensor], None], stand_in: Callable[[Any], Any] | None = None
+    ) -> None:
+        """`stand_in` gives the optimiser of ours that steps in place of a stock one, if there is any."""
+        self._stand_in = stand_in
         self._recorder, self._refuse, self.patches = recorder, recorder.refuse_python, Patches()
         self.state = PythonState(self.patches, self._refuse, add_leaf, self._instrument)
         self._thread = get_ident()
@@ -113,14 +117,16 @@ class Observer:
                 self._host_stores |= bytecode.stored_by(code)
             return None
         if code is _OUR_STEP:
-            if state.changed_options(frame.f_locals["self"]):  # a replay has those that it has between calls
-                self._refuse(_SETS_OPTIONS)
-            return None
+            return self._require_same_options(frame.f_locals["self"])
         if set(code.co_freevars) - {"__class__"} and not state.knows(code) and id(code) not in self._nested:
             self._refuse(f"calls {code.co_qualname}, whose closure cannot be found; call it from the step by name")
         self._nested.update(id(constant) for constant in code.co_consts if isinstance(constant, CodeType))
         state.runs(code)
         return self._on_line
+
+    def _require_same_options(self, optimizer: optim.Optimizer) -> None:
+        if self.state.changed_options(optimizer):  # a replay has those that it has between calls
+            self._refuse(_SETS_OPTIONS)
 
     def _on_line(self, frame: FrameType, event: str, _: Any) -> Any:
         key = id(frame.f_code), id(frame.f_globals), frame.f_lineno
@@ -204,7 +210,10 @@ class Observer:
 
     def _reading(self, _: Phase, owner: Any, name: str, frame: FrameType) -> None:
         state = self.state
-        if (watched := self._watched(owner)) is None or name in watched.stores or name == "__class__":
+        if (watched := self._watched(owner)) is None or name == "__class__":
+            return
+        if name in watched.stores:
+            state.read_back(watched, name)
             return
         if name in _WHOLE_OBJECT:
             # A module looks in its `__dict__` only for its tables, which are watched whole.
@@ -246,6 +255,9 @@ class Observer:
             if self._recorder.phase is not Phase.RECORDED or recording.active() is not self._recorder:
                 return step(*args, **kwargs)  # it was kept, and is called later
             self._recorder.before_host_step(owner)
+            if self._stand_in and not (args or kwargs) and (ours := self._stand_in(owner)) is not None:
+                self._report(lambda _: self._require_same_options(owner))
+                return ours.step()
             result = steps.record_step(self._recorder, self.state, owner, step, args, kwargs)
             self._has_stepped = True
             frames = [frame for frame in trust.frames_of_step(caller(1)) if trust.author_of(frame) is Author.FOREIGN]

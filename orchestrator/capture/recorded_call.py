@@ -17,16 +17,19 @@ import torch
 from torch import Tensor
 
 from orchestrator import fallbacks, trees
-from orchestrator.analysis.watch import MISSING, Watch
-from orchestrator.capture import graphs, host_reads, operators, parts, trust
+from orchestrator.analysis.watch import MISSING, TensorFacts, Watch
+from orchestrator.capture import fused_loops, graphs, host_reads, merging, operators, parts, trust
 from orchestrator.capture.codegen import Values
 from orchestrator.capture.faults import Faults, Site
+from orchestrator.capture.fused_loops import FusedLoops, Loop
 from orchestrator.capture.gradients import GradientChanges, LeafGradients
+from orchestrator.capture.loop_search import LoopSearch
 from orchestrator.capture.observer import Observer
 from orchestrator.capture.recorder import Recorder
 from orchestrator.capture.sparsity import most_nonzeros
 from orchestrator.capture.state import PythonState
 from orchestrator.capture.steps import HostStep
+from orchestrator.capture.stock import StockCalls
 from orchestrator.capture.trace import Origin, Trace, View
 from orchestrator.compat.dispatch import without_compiler
 from orchestrator.compat.tensors import without_interception
@@ -43,6 +46,7 @@ class Memory:
 
     faults: Faults = field(default_factory=Faults)
     bounds: dict[View, int] = field(default_factory=dict)
+    may_stack: bool = True  # False if the latest search has found no loop to fuse
 
 
 class FailedGuard(NamedTuple):
@@ -97,6 +101,7 @@ class Recording:
     edited_tensors: tuple[Tensor, ...]  # of the user's, whose versions a replay must raise
     bounds: Mapping[int, int]  # by an argument's position: the most nonzeros in a row that it may have
     sites: tuple[Site, ...]
+    loops: tuple[Loop, ...]
 
     @property
     def expired(self) -> bool:
@@ -139,6 +144,22 @@ class Recording:
         return f"the tensor of shape {shape} that {user} has been replaced"
 
 
+class Finding(NamedTuple):
+    """The loops that a call has found, and the Python state under which another call would run the same ones."""
+
+    loops: tuple[Loop, ...]
+    watch: Watch | None  # None if the call was refused, so that its state is not all known
+
+    @classmethod
+    def of(cls, recording: Recording) -> "Finding":
+        """The weights are about to move into stacks, so their places do not count."""
+        entries = (e._replace(layout=None) if isinstance(e, TensorFacts) else e for e in recording.watch.entries)
+        return cls(recording.loops, None if recording.refusal else Watch(entries))
+
+    def holds(self) -> bool:
+        return self.watch is not None and self.watch.change() is None
+
+
 def each_once(function: Callable[[Tensor], Tensor], tensors: Sequence[Tensor]) -> list[Tensor]:
     """A tensor that is given twice stays one tensor."""
     made = {id(tensor): function(tensor) for tensor in tensors}
@@ -146,20 +167,39 @@ def each_once(function: Callable[[Tensor], Tensor], tensors: Sequence[Tensor]) -
 
 
 def record(
-    run: Callable[[Sequence[Tensor]], Any], tensors: Sequence[Tensor], roots: dict[str, Any], memory: Memory
+    run: Callable[[Sequence[Tensor]], Any],
+    tensors: Sequence[Tensor],
+    roots: dict[str, Any],
+    memory: Memory,
+    loops: Sequence[Loop] | None,
 ) -> tuple[Any, Recording]:
-    """Make the real call, `run(tensors)`. `roots` are the function and its other arguments, each with a name."""
+    """Make the real call, `run(tensors)`. `roots` are the function and its other arguments, each with a name.
+
+    `loops` are those that a call under the same conditions has found. With None, this call looks for them.
+    """
+    to_fuse = [loop for loop in loops or () if loop.reason is None]
+    if loops is None:
+        fused_loops.leave_fast_paths()
+    for loop in to_fuse:  # moving the weights into stacks is no part of the step
+        loop.execution.grouping(loop.members)
     began, recorder = time.perf_counter(), Recorder(memory.faults, memory.bounds)
     # Each argument gets a storage of its own, so that it cannot be taken for the tensor that it is a slice of.
     own = each_once(lambda tensor: storage_memory.alias(tensor.detach()), tensors)
     for position, tensor in enumerate(own):
         if tensor.numel():
             recorder.add_argument(tensor, position)
-    leaves = LeafGradients(recorder)
-    with Observer(recorder, leaves.add) as observer:
+    leaves, stock = LeafGradients(recorder), StockCalls(recorder, may_adopt=loops is not None or not memory.may_stack)
+    with Observer(recorder, leaves.add, stock.stand_in) as observer:
+        search, fused = LoopSearch(recorder, observer.state), FusedLoops(recorder, observer.state, to_fuse)
         with recorder:
             with without_compiler(), host_reads.intercepted(observer.patches), observer.watching(roots):
-                result = trust.call_under_recorder(partial(run, own))
+                stock.install(observer.patches)
+                if loops is None or to_fuse:
+                    fused_loops.intercept_calls(observer.patches, recorder, fused.call if to_fuse else search.call)
+                try:
+                    result = trust.call_under_recorder(partial(run, own))
+                finally:
+                    fused.end()
             for participant in recorder.participants.values():
                 participant.finish()
                 if isinstance(participant, HostStep) and any(map(observer.state.has, participant.scheduled_groups())):
@@ -170,8 +210,14 @@ def record(
         if any(_shares_memory(array, recorder.trace) for array in observer.state.arrays):
             recorder.refuse("uses both a NumPy array and a tensor on its memory; use the tensor alone")
         known = list(observer.state.tensors.values())
-    if recorder.settled and not recorder.refusal and (change := python.change()) is not None:
-        recorder.refusal = f"changes {change.what}, and a replay runs no Python; {change.remedy or _IN_A_TENSOR}"
+        if recorder.settled and not recorder.refusal and (change := python.change()) is not None:
+            recorder.refusal = f"changes {change.what}, and a replay runs no Python; {change.remedy or _IN_A_TENSOR}"
+        if loops is None:
+            loops = search.finish()
+            memory.may_stack = not all(loop.reason for loop in loops)
+            recorder.settled &= not memory.may_stack
+    for loop in to_fuse if recorder.refusal else ():  # the step could be recorded as it was written
+        loop.reason = f"is in a step that could not be recorded with it fused, as that {recorder.refusal}"
 
     trace, outside = recorder.trace, OutsideMemory.of(recorder.trace)
     arguments = {n: buffer.position for n, buffer in enumerate(trace.buffers) if buffer.origin is Origin.ARGUMENT}
@@ -194,6 +240,7 @@ def record(
         edited_tensors=() if recorder.refusal else _lying_at(outside.edited, known),
         bounds=recorder.sparsity.argument_bounds,
         sites=tuple(recorder.sites),
+        loops=tuple(loops),
     )
 
 
@@ -241,15 +288,16 @@ class Replayer:
         self._host_steps = [one for one in recording.participants if isinstance(one, HostStep)]
         self.checked_at = time.perf_counter()
         self._before = [one.before_replay for one in recording.participants]
+        trace = merging.merged(recording.trace)
         self.nodes = operators.live_nodes(
-            recording.trace, partial(faults.raise_deferred, keep_open=True) if recording.sites else None
+            trace, partial(faults.raise_deferred, keep_open=True) if recording.sites else None
         )
         with torch.inference_mode(False):
             device = parts.main_gpu(self.nodes)
             self._backend: operators.ReplayBackend = (
-                operators.OperatorReplay(recording.trace, self.nodes)
+                operators.OperatorReplay(trace, self.nodes)
                 if device is None
-                else graphs.GraphReplay(recording.trace, self.nodes, device)
+                else graphs.GraphReplay(trace, self.nodes, device)
             )
 
     def __call__(self, inputs: Inputs, autocast: Sequence[tuple[str, torch.dtype]]) -> Any:

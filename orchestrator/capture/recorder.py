@@ -16,7 +16,7 @@ from orchestrator.capture.faults import Faults, Site
 from orchestrator.capture.sparsity import Sparsity
 from orchestrator.capture.trace import Buffer, NodeKind, Origin, Trace, TraceNode, View, views_in
 from orchestrator.compat import settings
-from orchestrator.compat.autograd import backward_id, graph_nodes, spending_node
+from orchestrator.compat.autograd import backward_id, graph_nodes, spending_node, under_transform
 from orchestrator.compat.cuda import run_watching_for_waits
 from orchestrator.compat.dispatch import DispatchMode, Schema, decomposed, direct, pytree, schema_of
 from orchestrator.compat.tensors import is_symbolic_zero, without_modes
@@ -95,6 +95,15 @@ class Recorder(DispatchMode, recording.Listener):
             yield
         finally:
             self.phase = before
+
+    def at_step_level(self) -> bool:
+        """Is this the step's own Python, and not that of another thread, a host call, a backward or a transform?"""
+        inside = self.phase is not Phase.RECORDED or backward_id() != -1 or under_transform()
+        return recording.active() is self and not inside and not settings.runs_python_around_operators()
+
+    def buffer_of(self, tensor: Tensor) -> int | None:
+        """None unless an operator has used it."""
+        return self._known.get(tensor.untyped_storage()) if tensor.layout == torch.strided else None
 
     def add_argument(self, tensor: Tensor, position: int) -> None:
         self._add(tensor, Origin.ARGUMENT).position = position
@@ -232,7 +241,9 @@ class Recorder(DispatchMode, recording.Listener):
         if not (schema.name.endswith(("_like", "bernoulli")) or schema.name.startswith("new_")):  # only shapes matter
             self.require_written(node.reads - node.writes)
         if torch.Tag.nondeterministic_seeded in func.tags:
-            self._random = _random_state()
+            before, self._random = self._random, _random_state()
+            own_generator = any(isinstance(value, torch.Generator) for value in (*node.args, *node.kwargs.values()))
+            node.drew = own_generator or not all(map(torch.equal, before, self._random))
         node.writes |= made
         self._append(node, unwritten=schema.name in _UNINITIALISED)
 

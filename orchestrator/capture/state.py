@@ -78,6 +78,7 @@ class PythonState:
         self.arrays: list[np.ndarray] = []
         self.leaves: list[Tensor] = []  # those that may get a gradient
         self.impure: set[types.CodeType] = set()  # trusted functions that torch may call, and the step may not
+        self.objects_read_back = 0  # reads of an object that the step has itself assigned, and may have made
         self._entries: list[Entry] = []
         self._seen: dict[int, Any] = {}  # the values are kept, so that their ids stay theirs
         self._by_name: list[Table] = []
@@ -129,6 +130,19 @@ class PythonState:
                     then = {name: one.before.get(name, MISSING) for name in one.reads}
                     found.append(Table(one.what, attributes, then, one.reads))
         return found
+
+    def as_it_is_now(self) -> watch.Watch:
+        """For all that the step has used or assigned so far, to notice what it changes from here on."""
+        entries = self.entries()
+        entries += [Table(one.what, one.attributes, {}, one.stores) for one in self.objects.values() if one.stores]
+        return watch.Watch(map(watch.renewed, entries))
+
+    def collections(self) -> list[Any]:
+        """The lists, tuples, dicts, ModuleLists and ModuleDicts that the step has reached."""
+        modules = [one for one in self.objects.values() if isinstance(one.owner, nn.Module)]
+        tables = {id(one.attributes.get(name)) for one in modules for name in TABLES}
+        kinds = list | tuple | dict | nn.ModuleList | nn.ModuleDict
+        return [value for key, value in self._seen.items() if key not in tables and issubclass(type(value), kinds)]
 
     def reach(self, name: str, value: Any, place: str = "") -> None:
         """The step can get hold of `value`, which is called `name`, or is somewhere inside what is called so."""
@@ -400,6 +414,11 @@ class PythonState:
         if (slot := dict(values.slots_of(type(watched.owner))).get(name)) is not None:
             self._entries.append(entry := values.slot_entry(watched.reads[name], watched.owner, slot))
             self.reach(name, entry.then, place)
+
+    def read_back(self, watched: Watched, name: str) -> None:
+        """The step is about to read an attribute that it has assigned."""
+        value = watched.attributes.get(name)
+        self.objects_read_back += not (self.has(value) or isinstance(value, Tensor) or values.is_constant(value))
 
     def store(self, watched: Watched, name: str, place: str) -> None:
         """The step is about to assign the attribute."""

@@ -69,6 +69,7 @@ class TraceNode:
     where: str
     grad_mode: bool | None = None  # if the function looks at it
     pure: bool = False  # may it be dropped if nothing uses its result?
+    drew: bool = False  # did it take random numbers? Attention with no dropout may, and does not.
     waits: bool = False  # does it wait for the device?
     foreign: bool = False  # not torch's, so the shapes of its results are not known to be fixed
     operator: Any = None  # as `torch.ops` has it
@@ -80,6 +81,14 @@ def views_in(tree: Any) -> Iterator[View]:
     elif isinstance(tree, list | tuple | dict):
         for item in tree.values() if isinstance(tree, dict) else tree:
             yield from views_in(item)
+
+
+def map_views(function: Callable[[View], Any], tree: Any) -> Any:
+    if isinstance(tree, View):
+        return function(tree)
+    if isinstance(tree, list | tuple):
+        return (list if isinstance(tree, list) else tuple)(map_views(function, item) for item in tree)
+    return {name: map_views(function, item) for name, item in tree.items()} if type(tree) is dict else tree
 
 
 @dataclass

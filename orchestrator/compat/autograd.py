@@ -81,6 +81,17 @@ def is_custom_function(node: Any) -> bool:
     return isinstance(node, torch.autograd.function.BackwardCFunction)
 
 
+def is_plain_view(tensor: Tensor) -> bool:
+    """Does its gradient reach its base through torch's view operators alone? A custom Function may return a view."""
+    base, node = tensor._base, tensor.grad_fn
+    if base is None or not base.requires_grad or base.dtype != tensor.dtype:
+        return False
+    end = torch.autograd.graph.get_gradient_edge(base).node
+    while node is not None and node is not end and not is_custom_function(node) and node.name()[-1].isdigit():
+        node = node.next_functions[0][0]
+    return node is end
+
+
 def backward_can_be_intercepted() -> bool:
     """Does `backward(inputs=...)` tell the tensors in `inputs`, as `autograd.grad` does?"""
     return "handle_torch_function" in torch.autograd.backward.__code__.co_names

@@ -19,6 +19,8 @@ without_interception = private("torch._C:DisableTorchFunctionSubclass")
 without_modes = private("torch._C:DisableTorchFunction")
 # The count of in-place edits, by which autograd refuses a backward through changed values.
 version = attrgetter("_version")
+# The tensor that a view was first taken from, or None.
+base_of = attrgetter("_base")
 _use_count = private("torch:Tensor._use_count")
 # These take lists of tensors in one call. Torch's own optimisers and clipping are built on them.
 foreach_add_ = private("torch:_foreach_add_")
@@ -35,6 +37,8 @@ standard_gamma = private("torch:_standard_gamma")
 can_assign_data = private("torch:_has_compatible_shallow_copy_type")
 # Stock clipping makes a float of its norm in this function, and divides that by a tensor.
 CLIPPING_CODE = getattr(inspect.unwrap(private("torch.nn.utils.clip_grad:_clip_grads_with_norm_")), "__code__", None)
+# Users import stock clipping by name, so it can be replaced only in the cell through which its wrapper calls it.
+CLIPPING_CELL = private("torch.nn.utils:clip_grad_norm_.__closure__")[0]
 # Adam's kernels without the Python around them, which costs more than the update of a small model.
 fused_adam_ = private("torch:_fused_adam_")
 fused_adamw_ = private("torch:_fused_adamw_")

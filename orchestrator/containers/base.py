@@ -7,6 +7,7 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import nn
 
+from orchestrator import recording
 from orchestrator.analysis.signature import Holder
 from orchestrator.cache import BoundedCache
 from orchestrator.compat.autograd import under_transform
@@ -51,7 +52,8 @@ class Container(nn.Module, Holder):
         return [] if self._local is None else self._local[1].groupings.stacks
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Any:
-        for stack in self.stacks():  # whoever walks the model is likely to use the Parameters, or their type
+        # Whoever walks the model is likely to use the Parameters, or their type. A recording does so by stacks.
+        for stack in self.stacks() if recording.active() is None else ():
             stack.fast_path.before_use()
         return super().named_modules(*args, **kwargs)
 

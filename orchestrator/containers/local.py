@@ -190,6 +190,21 @@ class LocalExecution:
                 return pieces + [alone(i, earlier if i < self._editor else call) for i in left]
         return pieces + [piece for job in jobs for piece in fused(job)]
 
+    def fused_only(self, members: Sequence[nn.Module], call: Call) -> dict[int, Any]:
+        """The outputs of the members that fuse, by index. The caller runs the others."""
+        grouping, outputs = self._begin(members), dict[int, Any]()
+        for job in (job for group in (grouping.groups if grouping else ()) for job in self._jobs(group, call)):
+            if not self._accepts(job, self._why_not_fused(job)):
+                continue
+            try:
+                output, how = job.group.run(job.call, job.rows, job.chain, separately=True)
+            except Unfusable as error:
+                self._accepts(job, type(error)(*error.args))
+            else:
+                self._fused.append((job.members, how))
+                outputs.update(zip(job.members, output))
+        return outputs
+
     def _jobs(self, group: Group, call: Call) -> list[FusedCall]:
         if not call.split or all(isinstance(a, Tensor) and a.shape[0] == len(group.members) for a in call.args):
             return [FusedCall(group, None, call)]

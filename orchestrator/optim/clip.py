@@ -163,6 +163,14 @@ def clip_grad_norm_(model: nn.Module, max_norm: float | PerMember, *, per_member
     return norms.to(like.dtype) if like.is_floating_point() else norms
 
 
+def clip_together(parameters: Sequence[Tensor], stacks: Sequence[Stack], max_norm: float) -> Tensor:
+    """Stock clipping by the 2-norm, for distinct parameters of one dtype and device."""
+    gradients = Gradients([parameters], stacks)
+    norm = gradients.squared_norms(parameters[0].device).sqrt()
+    gradients.scale((max_norm / (norm + 1e-6)).clamp(max=1.0))
+    return norm[0].to(parameters[0].dtype)
+
+
 def _limits(max_norm: PerMember, holders: Sequence[MemberList], has_rest: bool) -> tuple[float, ...]:
     """One for each member of each container, and one for the rest."""
     own = choose_container(holders, "max_norm", max_norm)

@@ -247,7 +247,11 @@ class FlatState:
     def has_even_history(self) -> bool:
         """False if the user has edited step counts so that those within a span differ."""
         with recording.paused():
-            return _changes(np.array(self._steps.tolist())) <= self._boundaries
+            return _changes(self._steps.numpy(force=True)) <= self._boundaries
+
+    @property
+    def counts(self) -> Tensor:
+        return self._steps
 
     def _cut(self) -> None:
         offsets, weights, self._spans = self._buffer.offsets, self._buffer.weights, []

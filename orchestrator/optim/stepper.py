@@ -56,6 +56,7 @@ class Stepper:
         self._given_gradients = given_gradients
         self._formula, self.stacks, self._states = formulas.FORMULAS.get(spec.kind), list(stacks), states
         self._capturing, self._first = recording.capturing(), formulas.first_state(spec.options)
+        self.steps_by_labels = False  # in the latest step, did only the device know which members had a gradient?
         self.outdated = False  # has the user changed something that it cannot follow?
         group_of = {id(parameter): n for n, own in enumerate(parameters) for parameter in own}
         # The stock optimiser steps a parameter as often as it is listed.
@@ -186,7 +187,13 @@ class Stepper:
     def tables(self) -> list[Tensor]:
         return [table for state in self._flat_states for table in state.tables]
 
+    @property
+    def counts(self) -> list[Tensor]:
+        """The step counts of each stack."""
+        return [state.counts for state in self.flat.values()]
+
     def step(self, groups: Sequence[dict], presences: Sequence[Presence]) -> None:
+        self.steps_by_labels = any(presence.rows is not None for presence in presences)
         for (stack, state), presence in zip(self.flat.items(), presences):
             stack.enter_recording()
             if stack.grads.flat is None or (presence.cells is not None and not presence.cells.any()):
@@ -226,7 +233,10 @@ class Stepper:
     def follows_state(self) -> bool:
         """After the user has had `states`: False if they changed it so that a new Stepper is needed."""
         self._singles.forget_state()
-        return all(state.still_published(self._states) and state.has_even_history() for state in self._flat_states)
+        return all(state.still_published(self._states) for state in self._flat_states) and self.has_even_history()
+
+    def has_even_history(self) -> bool:
+        return all(state.has_even_history() for state in self.flat.values())
 
 
 def _is_mutable(value: Any) -> bool:

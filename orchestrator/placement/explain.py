@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from orchestrator import fallbacks, trees
+from orchestrator.capture.fused_loops import known_loops
 from orchestrator.cluster.plan import Plan
 from orchestrator.cluster.shares import WorkerShare
 from orchestrator.containers.base import Container, containers
@@ -19,6 +20,10 @@ from orchestrator.kernels.bmm import BmmKernel
 from orchestrator.placement.copies import copy_of
 
 _ORDINARY_WALKS = 4  # over the members, to initialise them, build groups for an optimiser and the like
+_NO_CONTAINER = (
+    "The model has no container, so nothing is fused or placed. "
+    "A loop over a ModuleList or a ModuleDict fuses once its step has run under orc.capture."
+)
 _ONE_BY_ONE = (
     "The members of {} seem to be called one by one, as in `container[i](x)`. Such calls never fuse. "
     "Call the container itself: an Ensemble gives all members the same input, and a Split gives each its own."
@@ -82,7 +87,8 @@ def explain(model: nn.Module, *example: Any, **kwargs: Any) -> Report:
             args, named = trees.map_tensors(torch.clone, (example, kwargs))
             spare(*args, **named)
     entries = tuple(_entry(name, container, tried[name]) for name, container in real.items())
-    advice = [] if real else ["The model has no container, so nothing is fused or placed."]
+    plain = _plain_loops(model)
+    advice = [] if real or plain else [_NO_CONTAINER]
     site: Any = next((container.site for container in real.values() if container.site is not None), None)
     fused = any(unit.execution == "fused" for entry in entries for unit in entry.groups)
     if any(
@@ -90,7 +96,11 @@ def explain(model: nn.Module, *example: Any, **kwargs: Any) -> Report:
     ) and _lacks_compiler(model):
         advice.append("Small MLPs on the CPU run faster with a C compiler, and `cc` (or $CC) is missing or failed.")
     if (fused or site) and not any(container.has_optimizer for container in real.values()):
-        cost = "fetches the members from their workers at every step" if site else "steps them one by one"
+        cost = (
+            "fetches the members from their workers at every step"
+            if site
+            else "steps them one by one outside orc.capture"
+        )
         advice.append(
             f"A stock optimiser is correct here, but it {cost}, which costs most of the speed-up. Use orc.optimizer."
         )
@@ -100,7 +110,25 @@ def explain(model: nn.Module, *example: Any, **kwargs: Any) -> Report:
             'cuda_graphs=True and execution="streams" have no effect. Put the step under orc.capture for both.'
         )
     advice += fallbacks.taken() + (site.client.fallbacks() if site else [])
-    return Report(entries, site.plan if site else None, tuple(advice))
+    return Report((*entries, *plain), site.plan if site else None, tuple(advice))
+
+
+def _plain_loops(model: nn.Module) -> list[ContainerReport]:
+    """Those that steps under orc.capture have run over the model's modules."""
+    if not (loops := known_loops()):
+        return []
+    modules = dict(model.named_modules())
+    inside = set(map(id, modules.values()))
+    lists = {name: one for name, one in modules.items() if isinstance(one, nn.ModuleList | nn.ModuleDict)}
+    found = []
+    for loop in loops:
+        if (called := set(map(id, loop.members))) <= inside:
+            name = next((name for name, one in lists.items() if called <= set(map(id, one.children()))), None)
+            head = ("a loop", "list") if name is None else (name, type(lists[name]).__name__)
+            units = loop.units()
+            latest, earlier = (tuple(unit for unit in units if unit.latest is wanted) for wanted in (True, False))
+            found.append(ContainerReport(*head, "auto", latest, earlier=earlier))
+    return list(dict.fromkeys(found))
 
 
 def _is_called_one_by_one(container: Container) -> bool:

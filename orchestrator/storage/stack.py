@@ -35,6 +35,12 @@ def stack_of(tensor: Tensor) -> "Stack | None":
     return _BY_TENSOR.get(id(tensor))
 
 
+def stacks_of(parameters: Sequence[Tensor]) -> "list[Stack]":
+    """Those that train any of the parameters now."""
+    found = dict.fromkeys(stack for p in parameters if (stack := stack_of(p)) and id(p) in stack.trainable_ids)
+    return [stack for stack in found if not stack.detached()]
+
+
 class Version(NamedTuple):
     """How often the weights had been edited at some moment."""
 

@@ -68,7 +68,7 @@ STATEMENTS = [
     lambda net, target, opts, x, a: net.zero_grad(),
     lambda net, target, opts, x, a: net.second.zero_grad(),
     lambda net, target, opts, x, a: nn.utils.clip_grad_norm_(net.parameters(), a).double(),
-    lambda net, target, opts, x, a: [grad.mul_(1 - a).sum() for grad in existing_grads(net)],
+    lambda net, target, opts, x, a: sum((grad.mul_(1 - a).sum() for grad in existing_grads(net)), x.sum()),
     lambda net, target, opts, x, a: sum((grad.sum() for grad in existing_grads(net)), x.sum()),
     lambda net, target, opts, x, a: net.first(x).detach(),
     lambda net, target, opts, x, a: x.mul_(1 - a).sum(),

@@ -1,0 +1,127 @@
+"""Stepping a stock optimiser's own groups and state with our Stepper, in the recorded calls of `orc.capture`.
+
+The user's object stays what it is, and its own `step` works at any time in between. For that its `state` always has
+every entry, as views of the Stepper's buffers. It cannot report that the user has read them, so they are watched.
+"""
+
+import inspect
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, optim
+
+from orchestrator import recording
+from orchestrator.analysis import watch
+from orchestrator.compat.modules import GLOBAL_STEP_HOOKS, note_stepped, step_hooks
+from orchestrator.compat.tensors import version
+from orchestrator.intercept import owner_of
+from orchestrator.optim.formulas import FORMULAS
+from orchestrator.optim.groups import OptimizerSpec
+from orchestrator.optim.optimizer import Optimizer
+from orchestrator.optim.stepper import Stepper, replays_on_host
+from orchestrator.storage.fast_path import FastPath
+from orchestrator.storage.stack import Stack, stacks_of
+
+_ADOPTED = weakref.WeakKeyDictionary[optim.Optimizer, "Adopted"]()
+_FROM_GRAD_SCALER = {"grad_scale", "found_inf"}
+
+
+def _parameters(stock: optim.Optimizer) -> list[Tensor]:
+    return [parameter for group in stock.param_groups for parameter in group["params"]]
+
+
+def _is_torchs(step: Callable[..., Any] | None) -> bool:
+    """With all that is wrapped around it, as by a scheduler."""
+    while step is not None:
+        if not str(getattr(step, "__globals__", {}).get("__name__")).startswith("torch.optim."):
+            return False
+        step = getattr(step, "__wrapped__", None)
+    return True
+
+
+def can_adopt(stock: Any) -> bool:
+    """On a CPU there is little to gain without a stack, and the optimiser's own `step` keeps its bits."""
+    if type(stock) not in FORMULAS or any(step_hooks(stock)) or any(GLOBAL_STEP_HOOKS):
+        return False
+    if not (_is_torchs(type(stock).step) and _is_torchs(vars(stock).get("step"))) or _FROM_GRAD_SCALER & {*vars(stock)}:
+        return False
+    parameters = _parameters(stock)
+    placed = any(not isinstance(owner_of(parameter), FastPath | None) for parameter in parameters)
+    if placed or any(group.get("differentiable") for group in stock.param_groups):
+        return False
+    return any(not replays_on_host(parameter.device) for parameter in parameters) or bool(stacks_of(parameters))
+
+
+def adopted(stock: optim.Optimizer, create: bool) -> "Adopted | None":
+    """There is one for each optimiser, whichever function steps it."""
+    if create and stock not in _ADOPTED:
+        _ADOPTED[stock] = Adopted(stock)
+    return _ADOPTED.get(stock)
+
+
+class Adopted(Optimizer):
+    def __init__(self, stock: optim.Optimizer) -> None:
+        self._stock: Callable[[], Any] = weakref.ref(stock)
+        accepted = inspect.signature(type(stock)).parameters
+        self._holders = ()
+        self._recipe = OptimizerSpec(type(stock), {k: v for k, v in stock.defaults.items() if k in accepted})
+        vars(self)["state"] = stock.state
+        self._forget()
+        self._entries = watch.Watch([])
+        self._count_versions: list[int] = []
+
+    @property
+    def param_groups(self) -> Any:  # type: ignore[override]
+        return self._stock().param_groups
+
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        self._step()
+        if "step" in vars(self._stock()):  # a scheduler has wrapped it
+            note_stepped(self._stock())
+
+    def _stacks(self) -> list[Stack]:
+        return stacks_of(_parameters(self._stock()))
+
+    def _new_stepper(self, stacks: list[Stack], given_gradients: bool = False) -> Stepper:
+        self._drop_stepper()
+        state = vars(self)["state"] = self._stock().state
+        before = [(entry, name, old) for entry in state.values() for name, old in entry.items()]
+        stepper = super()._new_stepper(stacks)
+        with recording.paused():
+            for entry, name, old in before:  # whoever has kept one of these tensors still sees the state
+                new = entry[name]
+                if isinstance(old, Tensor) and old is not new and _kind(old) == _kind(new):
+                    old.data = new
+        return stepper
+
+    def _follows_user(self) -> bool:
+        stepper = self._stepper
+        if stepper is None or stepper.outdated or self._stock().state is not vars(self)["state"]:
+            return False
+        if not stepper.refresh(self.param_groups):
+            return False
+        counts = stepper.counts
+        if self._entries.change() is None and list(map(version, counts)) == self._count_versions:
+            # An edit through `.data` raises no version. On a GPU, to look for one would be to wait at every step.
+            return not all(one.is_cpu for one in counts) or stepper.has_even_history()
+        if not stepper.follows_state():
+            return False
+        self._watch_state(stepper)
+        return True
+
+    def after_steps(self) -> None:
+        assert self._stepper is not None
+        self._stepper.publish()
+        self._watch_state(self._stepper)
+        if self._stepper.steps_by_labels:  # a member's first step may come in any replay
+            recording.repeat(self._stepper.publish)
+
+    def _watch_state(self, stepper: Stepper) -> None:
+        state = vars(self)["state"]
+        self._entries = watch.Watch(watch.whole("", table) for table in (state, *state.values()))
+        self._count_versions = list(map(version, stepper.counts))
+
+
+def _kind(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.dtype, tensor.device
