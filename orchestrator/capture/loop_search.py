@@ -191,7 +191,7 @@ class LoopSearch:
 class _BackwardNote:
     """Tells a loop which backwards reach one member's output."""
 
-    def __init__(self, seen: _Seen, trace: Trace, member: int, parameters: list[Tensor]) -> None:
+    def __init__(self, seen: _Seen, trace: Trace, member: int, parameters: Sequence[Tensor]) -> None:
         self._seen, self._trace, self._member = weakref.ref(seen), weakref.ref(trace), member
         self._parameters, self._versions = parameters, list(map(version, parameters))
 

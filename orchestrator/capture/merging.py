@@ -168,25 +168,24 @@ def _pattern(
     """What strands must share to merge, and where the tensors from outside lie in their stacks."""
     made = [view.buffer for node in strand for view in views_in(node.result)]
     places: dict[View, int] = {}
-    if not needed.isdisjoint(made):
-        return None
+    usable = needed.isdisjoint(made)
 
     def role(view: View) -> Hashable:
+        nonlocal usable
         buffer, stack = buffers[view.buffer], buffers[whole[view.buffer]]
         if view.buffer in made:
-            return (made.index(view.buffer), view.size) if view == buffer.base else unusable.append(view)
+            usable &= view == buffer.base
+            return made.index(view.buffer), view.size
         if not view.size and not any(view.buffer in node.writes for node in strand):
             return view
         start = buffer.address - stack.address
-        if buffer.origin is not Origin.EXTERNAL or not 0 <= start <= stack.size - buffer.size or not view.size:
-            return unusable.append(view)
+        usable &= buffer.origin is Origin.EXTERNAL and 0 <= start <= stack.size - buffer.size and bool(view.size)
         places.setdefault(view, start // view.dtype.itemsize + view.offset)
         return whole[view.buffer], list(places).index(view), view.size, view.dtype
 
-    unusable: list[View] = []
     pattern = tuple((node.operator, repr(map_views(role, node.args)), repr(node.kwargs)) for node in strand)
     distinct = len({view.buffer for view in places}) == len(places)
-    return (pattern, list(places.values())) if places and distinct and not unusable else None
+    return (pattern, list(places.values())) if places and distinct and usable else None
 
 
 def _for_all(

@@ -124,10 +124,10 @@ def _plain_loops(model: nn.Module) -> list[ContainerReport]:
     for loop in loops:
         if (called := set(map(id, loop.members))) <= inside:
             name = next((name for name, one in lists.items() if called <= set(map(id, one.children()))), None)
-            head = ("a loop", "list") if name is None else (name, type(lists[name]).__name__)
+            kind = "list" if name is None else type(lists[name]).__name__
             units = loop.units()
             latest, earlier = (tuple(unit for unit in units if unit.latest is wanted) for wanted in (True, False))
-            found.append(ContainerReport(*head, "auto", latest, earlier=earlier))
+            found.append(ContainerReport("a loop" if name is None else name, kind, "auto", latest, earlier=earlier))
     return list(dict.fromkeys(found))
 
 

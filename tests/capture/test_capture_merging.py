@@ -68,14 +68,13 @@ def averaging(size, device, dtype, average, pair=lambda olds, news: zip(olds, ne
     torch.manual_seed(0)
     models = [orc.Ensemble([mlp(4, 7, 7, 7, 3) for _ in range(size)]) for _ in range(2)]
     both = Own(lambda s, x: s.old(x) + s.new(x), old=models[0].requires_grad_(False), new=models[1]).to(device, dtype)
-    rate = torch.tensor(0.25, device=device, dtype=dtype)
+    both.register_buffer("rate", torch.tensor(0.25, device=device, dtype=dtype))
 
     @torch.no_grad()
     def function(model, x):
         output = model(x)
-        kept = [
-            average(old, new, rate) for old, new in pair(list(model.old.parameters()), list(model.new.parameters()))
-        ]
+        pairs = pair(list(model.old.parameters()), list(model.new.parameters()))
+        kept = [average(old, new, model.rate) for old, new in pairs]
         return output, kept[-1][0].detach() if isinstance(kept[-1], tuple) else kept[-1].detach()
 
     twin, step = copy.deepcopy(both), orc.capture(function)
