@@ -2,13 +2,38 @@
 
 import itertools
 from collections.abc import Callable
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 
 def mlp(*widths: int, between: Callable[[int], list[nn.Module]] = lambda width: [nn.ReLU()]) -> nn.Module:
     layers = [layer for a, b in itertools.pairwise(widths[:-1]) for layer in (nn.Linear(a, b), *between(b))]
     return nn.Sequential(*layers, nn.Linear(*widths[-2:]))
+
+
+class Sine(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.sin(3 * x)
+
+
+class _Swish(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        return x * x.sigmoid()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        (x,) = ctx.saved_tensors
+        gate = x.sigmoid()
+        return grad * gate * (1 + x * (1 - gate))
+
+
+class Swish(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return _Swish.apply(x)
 
 
 def convnet() -> nn.Module:

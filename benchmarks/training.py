@@ -14,18 +14,25 @@ import torch
 import orchestrator as orc
 from benchmarks import peers
 from benchmarks.timing import race, ratios, seconds_per_call
-from benchmarks.workloads import WORKLOADS, Ours, Step, Workload, fed, step_function
+from benchmarks.workloads import WORKLOADS, Ours, Plain, Step, Workload, fed, step_function
 from orchestrator.tracking.hardware import granted_cpus
 
-_CHECKED_STEPS = 6
+_CHECKED_STEPS = 7
 _JOB_STEPS = 1_000_000  # what "auto" is told lies ahead: so many that only the step time counts, as here
 _SLOW_STEP = 0.5  # seconds; a workload whose loop is slower gets fewer rounds, and all the cores
 
 
 def ours(
-    workload: Workload, device: str, stack: ExitStack, placement: str = "local", recorded: bool = False, **options: Any
+    workload: Workload,
+    device: str,
+    stack: ExitStack,
+    placement: str = "local",
+    recorded: bool = False,
+    compile: bool = False,
+    **options: Any,
 ) -> Step:
-    model, batches = Ours(workload, **options).to(device), workload.batches(device)
+    model = (Plain(workload) if workload.plain else Ours(workload, **options)).to(device)
+    batches = workload.batches(device)
     example = batches[0][:-1]
     extra = {"auto": {"example": example, "steps": _JOB_STEPS}, "cpu_workers": {"workers": 2, "example": example}}
     if placement != "local":  # which an unplaced model already is, without the packages that orc.place needs
@@ -34,7 +41,7 @@ def ours(
             print("  chose", plan.placement, *(reason for reason in plan.reasons if "auto" in reason), flush=True)
     optimizer = torch.optim.Adam(model.parameters()) if workload.stock else orc.optimizer(model, torch.optim.Adam)
     step = step_function(workload, model, optimizer)
-    return fed(orc.capture(step) if recorded else step, batches)
+    return fed(orc.capture(step, compile=compile) if recorded else step, batches)
 
 
 def _warm_up(step: Step) -> float:
@@ -88,6 +95,8 @@ def matmul_rate(device: str) -> float:
 def run(name: str, device: str, chosen_peers: Sequence[str], with_ray: bool) -> dict[str, Any]:
     workload = WORKLOADS[name]
     makers = {"loop": peers.loop, "eager": ours, "recorded": partial(ours, recorded=True)}
+    if workload.floors.compiled:
+        makers["compiled"] = partial(ours, recorded=True, compile=True)
     makers |= {peer: peers.PEERS[peer] for peer in chosen_peers}
     with ExitStack() as stack:
         if workload.kind == "headed" and with_ray:
@@ -97,6 +106,9 @@ def run(name: str, device: str, chosen_peers: Sequence[str], with_ray: bool) -> 
         result = measure(workload, makers, device)
     floors = workload.floors
     floors = {"recorded": floors.gpu} if device == "cuda" else {"eager": floors.eager, "recorded": floors.recorded}
+    if workload.floors.compiled and device == "cpu":
+        over_recorded = (workload.floors.over_recorded or 0) * result["speed_up"]["recorded"]
+        floors["compiled"] = max(workload.floors.compiled, round(over_recorded, 1))
     return result | {"floors": floors, "gflops": workload.flops() / result["ms"]["recorded"] / 1e6}
 
 

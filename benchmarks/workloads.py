@@ -21,6 +21,8 @@ class Floors(NamedTuple):
     eager: float = 0.95
     recorded: float = 0.95
     gpu: float = 0.95  # recorded, on an H200
+    compiled: float | None = None  # with None, it is not compiled
+    over_recorded: float | None = None  # of the compiled step
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,9 @@ class Workload:
     shape: tuple[int, ...] = ()  # of one row, for such a member
     outputs: int = 10
     kind: str = "split"  # or "ensemble", "headed" (a Split under a shared head), "routed"
-    stock: bool = False
+    stock: bool = False  # is the optimiser torch's own?
+    plain: bool = False  # is the model the loop itself, with no container?
+    clips: bool = False  # with torch's own clipping, and `model.zero_grad()`
     forces: bool = False  # is there a loss on the gradient in the input?
     alike: bool = True
     random: bool = False  # with dropout, so that losses only roughly agree
@@ -100,15 +104,17 @@ class Ours(Plain):
         return self.head(self.members(*inputs))
 
 
-def step_function(workload: Workload, model: Callable[..., Tensor], optimizer: Any) -> Callable[..., Tensor]:
+def step_function(workload: Workload, model: Any, optimizer: Any) -> Callable[..., Tensor]:
     def step(x: Tensor, *rest: Tensor) -> Tensor:
-        optimizer.zero_grad()
+        (model if workload.clips else optimizer).zero_grad()
         x = x.detach().requires_grad_() if workload.forces else x
         output = model(x, *rest[:-1])
         loss = nn.functional.mse_loss(output, rest[-1])
         if workload.forces:
             loss = loss + torch.autograd.grad(output.sum(), x, create_graph=True)[0].square().mean()
         loss.backward()
+        if workload.clips:
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         return loss.detach()
 
@@ -146,6 +152,10 @@ def _smooth(_: int) -> nn.Module:
     return nets.mlp(*_ROUTED, between=lambda width: [nn.SiLU()])
 
 
+def _tiny_with(floors: Floors, between: Callable[[int], list[nn.Module]]) -> Workload:
+    return Workload(32, 32, floors, make=lambda _: nets.mlp(*_TINY, between=between), shape=_TINY[:1], outputs=1)
+
+
 def _ensemble(members: int, rows: int, floors: Floors, make: Any, *shape: int, **more: Any) -> Workload:
     return Workload(members, rows, floors, make=make, shape=shape, kind="ensemble", **more)
 
@@ -157,7 +167,11 @@ WORKLOADS = {
     "medium": Workload(32, 128, Floors(1.7, 1.7, 75), (784, 128, 128, 10)),
     "large": Workload(8, 256, Floors(gpu=17), (512, 512, 512, 10)),
     "conv": Workload(16, 32, Floors(1.4, 1.4, 30), make=lambda _: nets.convnet(), shape=_IMAGE),
-    "stock": Workload(32, 32, Floors(1, 1, 1), _TINY, stock=True),
+    "plain": Workload(32, 32, Floors(0.9, 20, 20), _TINY, stock=True, plain=True),
+    "stock": Workload(32, 32, Floors(1, 25, 25), _TINY, stock=True, clips=True),
+    "normed": _tiny_with(Floors(compiled=1, over_recorded=1.5), lambda width: [nn.LayerNorm(width), nn.Mish()]),
+    "siren": _tiny_with(Floors(compiled=1, over_recorded=1.5), lambda width: [nets.Sine()]),
+    "custom": _tiny_with(Floors(recorded=10, compiled=10), lambda width: [nets.Swish()]),
     "unlike": _ensemble(32, 32, Floors(recorded=6, gpu=50), _unlike, 16, alike=False),
     "unlike-dropout": _ensemble(32, 32, Floors(6, 6), _with_dropout, 16, alike=False, random=True),
     "critics": _ensemble(10, 256, Floors(gpu=35), _critic, 23),
@@ -170,8 +184,10 @@ WORKLOADS = {
     "routed-many": Workload(256, 1024, Floors(5, 22, 500), _ROUTED, kind="routed"),
     "routed-wide": Workload(8, 1024, Floors(0.95, 1, 12), (512, 512, 512, 16), kind="routed"),
     "routed-conv": Workload(8, 128, Floors(0.95, 1, 9), make=lambda _: nets.convnet(), shape=_IMAGE, kind="routed"),
-    "routed-normed": Workload(32, 256, Floors(4, 4, 50), make=_normed, shape=(32,), outputs=16, kind="routed"),
-    "forces": Workload(32, 256, Floors(3, 3, 25), make=_smooth, shape=(32,), outputs=16, kind="routed", forces=True),
+    "routed-normed": Workload(32, 256, Floors(4, 4, 50, 8), make=_normed, shape=(32,), outputs=16, kind="routed"),
+    "forces": Workload(
+        32, 256, Floors(3, 3, 25, 11), make=_smooth, shape=(32,), outputs=16, kind="routed", forces=True
+    ),
     "placed": Workload(32, 64, Floors(6, 6), (16, 32, 32, 8), kind="headed"),
     "placed-large": Workload(8, 256, Floors(0.85, 0.85), (512, 512, 512, 16), kind="headed"),
 }

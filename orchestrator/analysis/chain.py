@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from orchestrator.analysis.signature import ModuleSignature
 from orchestrator.analysis.substitution import Rates
+from orchestrator.compat.functions import intercepted
 
 
 class Linear(NamedTuple):
@@ -123,9 +124,14 @@ def is_stock(signature: ModuleSignature) -> bool:
     return all(type(module) in _STOCK and "forward" not in vars(module) for module in signature.modules)
 
 
+def _end_trace(*_: Any, **__: Any) -> None:
+    raise _NotAChain
+
+
 def trace(signature: ModuleSignature) -> Chain | None:
     """The member's forward, if that is a chain through all its trainable parameters."""
-    chain = trace_part(signature.member, signature.position)
+    with intercepted(_end_trace):  # a Function's forward does not show its backward
+        chain = trace_part(signature.member, signature.position)
     return chain if chain is not None and set(chain.positions) >= set(range(len(signature.trainable))) else None
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from orchestrator import trees
 from orchestrator.analysis.sampling import DeterministicMode
@@ -20,6 +21,7 @@ from orchestrator.randomness import RandomState
 
 EDITS_INPUT = "edits its input in place"
 PYTHON_RANDOM = "draws random numbers from Python or NumPy in forward"
+UNSEEN_FUNCTION = "calls a custom autograd.Function under another name; write `YourFunction.apply(...)`"
 # Relative to the largest value compared.
 _TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-4, torch.bfloat16: 0.25, torch.float16: 0.1}
 
@@ -69,7 +71,9 @@ def gradients(outputs: Sequence[Tensor], seeds: Sequence[Tensor], leaves: Sequen
     if not pairs or not wanted:
         return [None] * len(leaves)
     used, used_seeds = zip(*pairs)
-    found = iter(torch.autograd.grad(used, wanted, used_seeds, allow_unused=True))
+    # Given edges and no tensors, a mode is not asked. So it stays on for the Python that the backward runs.
+    ends = [[get_gradient_edge(tensor) for tensor in side] for side in (used, wanted)]
+    found = iter(torch.autograd.grad(ends[0], ends[1], used_seeds, allow_unused=True))
     return [next(found) if leaf.requires_grad else None for leaf in leaves]
 
 
@@ -160,7 +164,7 @@ def _compare(
                 _run_member(signature, call, n, state, cast)
             raise
         outputs = trees.tensors(output)
-        seeds = cotangents(outputs)
+        seeds, functions = cotangents(outputs), sum(hasattr(node, "stands_for") for node in graph_nodes(outputs))
         ours = gradients(outputs, seeds, [*columns, *inputs])
         dtype = coarsest([*columns, *inputs, *outputs])
         totals: list[Any] = [None] * len(inputs)
@@ -171,7 +175,12 @@ def _compare(
             results = trees.tensors(expected)
             _require("an output", [o[n] for o in outputs], results, dtype)
             _require("a buffer", [column[n] for column in columns], own, dtype)
-            loops = gradients(results, [seed[n] for seed in seeds], [*own, *own_inputs])
+            if sum(map(is_custom_function, graph_nodes(results))) != functions:
+                raise Unfusable(UNSEEN_FUNCTION)
+            with standing_in(signature, own):  # a checkpoint runs the member again
+                loops = gradients(results, [seed[n] for seed in seeds], [*own, *own_inputs])
+            if not all(agree(column[n], after, dtype) for column, after in zip(columns[trainable:], own[trainable:])):
+                raise Unfusable("edits a buffer in its backward")
             mine = [None if grad is None else grad[n] for grad in ours[: len(own)]]
             _require("a gradient", mine, loops[: len(own)], dtype, largest(loops[: len(own)]))
             for k, grad in enumerate(loops[len(own) :]):
@@ -216,6 +225,4 @@ def _run_member(
         raise Unfusable(PYTHON_RANDOM)
     if state.torch_moved():
         raise Unfusable("draws random numbers inside a function whose fusing cannot be checked")
-    if any(map(is_custom_function, graph_nodes(trees.tensors(output)))):
-        raise Unfusable("uses a custom autograd.Function")
     return output, own, inputs

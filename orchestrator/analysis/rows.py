@@ -19,6 +19,7 @@ from orchestrator import trees
 from orchestrator.analysis.equivalence import leaving_no_trace
 from orchestrator.analysis.signature import ModuleSignature
 from orchestrator.analysis.substitution import standing_in
+from orchestrator.compat.functions import intercepted
 
 _PRIMES = (7, 11, 13, 17, 19, 23, 29, 31, 37)
 
@@ -216,11 +217,15 @@ def analyse(signature: ModuleSignature, inputs: Sequence[Tensor]) -> RowFacts | 
     return verdict
 
 
+def _refuse_function(*_: Any, **__: Any) -> None:
+    raise _MixesRows("uses a custom autograd.Function, whose backward may mix rows")
+
+
 def _run(signature: ModuleSignature, inputs: Sequence[Tensor]) -> RowFacts | str:
     forward: Callable[..., Any] = signature.member
     copies, probe = [tensor.detach().clone() for tensor in signature.tensors], _Probe(inputs)
     try:
-        with leaving_no_trace([signature]), standing_in(signature, copies), probe:
+        with leaving_no_trace([signature]), standing_in(signature, copies), intercepted(_refuse_function), probe:
             outputs = trees.tensors(forward(*inputs))
     except _MixesRows as error:
         return str(error)

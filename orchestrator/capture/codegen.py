@@ -26,15 +26,15 @@ def live_nodes(trace: Trace) -> list[TraceNode]:
     return kept[::-1]
 
 
-def _tensor_at(storage: torch.UntypedStorage, offset: int, view: View) -> Tensor:
-    tensor = torch.empty(0, dtype=view.dtype, device=view.device).set_(storage, offset, view.size, view.stride)
+def tensor_at(storage: torch.UntypedStorage, view: View) -> Tensor:
+    tensor = torch.empty(0, dtype=view.dtype, device=view.device).set_(storage, view.offset, view.size, view.stride)
     tensor = tensor.conj() if view.conjugated else tensor
     return negated_view(tensor) if view.negated else tensor
 
 
 def _reinterpreted(held: Tensor, base: View, view: View) -> Tensor:
-    shift = (held.storage_offset() - base.offset) * base.dtype.itemsize // view.dtype.itemsize
-    return _tensor_at(held.untyped_storage(), view.offset + shift, view)
+    shift = (int(held.storage_offset()) - base.offset) * base.dtype.itemsize // view.dtype.itemsize
+    return tensor_at(held.untyped_storage(), view._replace(offset=view.offset + shift))
 
 
 def _as_recorded(tensor: Tensor, view: View, name: str) -> Tensor:
@@ -69,6 +69,10 @@ class Writer:
         self._locals.setdefault(view.buffer, []).append(name)
         return name
 
+    def take(self, views: Sequence[View]) -> None:
+        """The function is given these views in place of the Values, wherever they lie."""
+        self.lines.append(f"[{', '.join(map(self._local, views))}] = values")
+
     def spell(self, value: Any) -> str:
         if isinstance(value, View):
             return self._names.get(value) or self._view(value)
@@ -78,7 +82,9 @@ class Writer:
         return self.constant(self._evaluated(value))
 
     def _is_fixed(self, view: View) -> bool:
-        return view.buffer < 0 or self._buffers[view.buffer].origin is Origin.EXTERNAL
+        return view.buffer < 0 or (
+            self._buffers[view.buffer].origin is Origin.EXTERNAL and view.buffer not in self._locals
+        )
 
     def _evaluated(self, value: Any) -> Any:
         if isinstance(value, View):
@@ -91,7 +97,7 @@ class Writer:
             return self._names[view]
         buffer = self._buffers[view.buffer]
         if buffer.storage is not None:
-            self._names[view] = self.constant(_tensor_at(borrowed_storage(buffer.storage()), view.offset, view))  # type: ignore[arg-type]
+            self._names[view] = self.constant(tensor_at(borrowed_storage(buffer.storage()), view))  # type: ignore[arg-type]
             return self._names[view]
         if view == buffer.base:
             self.lines.append(f"{self._local(view)} = values[{view.buffer}]")
@@ -152,13 +158,30 @@ def last_uses(nodes: Sequence[TraceNode]) -> list[list[int]]:
     return found
 
 
-def in_order(trace: Trace, nodes: Sequence[TraceNode], keep: Collection[int]) -> Function:
-    writer = Writer(trace.buffers, keep)
+def _write_calls(writer: Writer, nodes: Sequence[TraceNode], lasting: Collection[int] = ()) -> None:
     for node, finished in zip(nodes, last_uses(nodes)):
         writer.call(node)
         for buffer in finished:
-            writer.release(buffer)
+            if buffer not in lasting:
+                writer.release(buffer)
+
+
+def in_order(trace: Trace, nodes: Sequence[TraceNode], keep: Collection[int]) -> Function:
+    writer = Writer(trace.buffers, keep)
+    _write_calls(writer, nodes)
     return writer.function()
+
+
+def on_views(
+    trace: Trace, nodes: Sequence[TraceNode], inputs: Sequence[View], outputs: Sequence[View]
+) -> Callable[..., Sequence[Tensor]]:
+    """The nodes as a function from tensors to tensors. `inputs` are all the views of buffers that they do not make."""
+    writer = Writer(trace.buffers, ())
+    writer.take(inputs)
+    _write_calls(writer, nodes, {view.buffer for view in outputs})
+    writer.lines.append(f"return [{', '.join(map(writer.spell, outputs))}]")
+    function: Callable[..., Any] = writer.function()
+    return lambda *tensors: function(tensors)
 
 
 def tensors_at(trace: Trace, views: Sequence[View]) -> Function:
@@ -186,7 +209,7 @@ def outputs(trace: Trace, lasting: bool) -> Function:
         if not isinstance(value, View):
             return writer.spell(value)
         if value.buffer >= 0 and (storage := buffers[value.buffer].storage) is not None:
-            return writer.constant(lambda: _tensor_at(storage(), value.offset, value)) + "()"  # type: ignore[arg-type]
+            return writer.constant(lambda: tensor_at(storage(), value)) + "()"  # type: ignore[arg-type]
         alone = value.buffer < 0 or (value.buffer in copied and value.buffer not in shared)
         return writer.spell(value) + (".clone()" if alone else "")
 

@@ -20,6 +20,7 @@ from orchestrator import recording
 from orchestrator.analysis.watch import MISSING, same_value
 from orchestrator.capture import arguments
 from orchestrator.capture.arguments import VALUES
+from orchestrator.capture.compiler import Compiler, advise
 from orchestrator.capture.patches import turn_to_record
 from orchestrator.capture.recorded_call import (
     FailedGuard,
@@ -45,7 +46,9 @@ _MOST_ATTEMPTS = 10  # recorded calls that replays have not repaid
 _REPLAYS_PER_ATTEMPT = 8
 _FIRST_REST = 256  # eager calls before recording is tried again; four times as many each time
 _CHECK_PERIOD = 100  # replays between chances to run the function itself, and compare
+_FIXED_CHECK_PERIOD = 10_000
 _CHECK_SHARE = 0.02  # of the time, at most
+_LONG_RUN = 300.0  # seconds of replays, after which compiling is suggested
 _SURPRISE = "the step of an optimiser or a scheduler has changed {} in the middle of a replay"
 _WARMING_UP = "it is warming up"
 _RESEEDS = "it draws the same numbers from a generator of your own again; seed that outside the step"
@@ -117,13 +120,15 @@ class _Bound:
 class Captured:
     """A function under `orc.capture`."""
 
-    def __init__(self, function: Callable[..., Any], require: bool) -> None:
+    def __init__(self, function: Callable[..., Any], require: bool, compile: bool = False) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function, self._require = function, require
+        self._function, self._options = function, (require, compile)
+        self._require = require
         self.recorded = False
         self.reason: str | None = "it has not been called yet"
         self._signatures: dict[Hashable, _Signature] = {}
-        self._memory = Memory()
+        self._memory = Memory(Compiler() if compile else None)
+        self._seconds = 0.0  # for which it has been replayed, up to the latest check
         self._distrusted: str | None = None
         self._misses_in_a_row = 0  # calls in a row with a signature that was not known
 
@@ -139,12 +144,12 @@ class Captured:
             return types.MethodType(self, instance)
         bound = vars(instance).get(self._attribute)
         if bound is None or bound.instance is not instance:
-            method = Captured(types.MethodType(self._function, instance), self._require)
+            method = Captured(types.MethodType(self._function, instance), *self._options)
             bound = vars(instance)[self._attribute] = _Bound(instance, method)
         return bound.method
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Captured, (self._function, self._require)  # a copy has other addresses, so it records for itself
+        return Captured, (self._function, *self._options)  # a copy has other addresses, so it records for itself
 
     @property
     def fused(self) -> bool:
@@ -232,7 +237,7 @@ class Captured:
         elif self._misses_in_a_row > 2 * _MOST_SIGNATURES:
             self._note_changing_argument(signature)
         # Arguments that are seen only once, such as ever-changing shapes, are not worth a recorded call.
-        elif signature.calls == 1 and len(self._signatures) > 1:
+        elif signature.calls == 1 and len(self._signatures) > 1 and self._memory.compiler is None:
             self._note(_WARMING_UP, final=False)
         else:
             with turn_to_record() as free:
@@ -315,7 +320,7 @@ class Captured:
             tries.candidates = [_Candidate(new, agreements), *tries.candidates][:_MOST_RECORDINGS]
             return failure
         try:
-            replayer = Replayer(new, self._memory.faults)
+            replayer = Replayer(new, self._memory)
         except Exception as error:  # the step itself has worked, so it can go on eagerly
             tries.refusals = _MOST_REFUSALS
             return f"its recording failed ({error!r:.200})"
@@ -328,7 +333,11 @@ class Captured:
         """Run the function in place of a replay, to see whether something that no guard sees has changed it."""
         self.flush()
         result, new = self._record(signature, run, tensors, replayer.recording)
-        unchecked, replayer.replays, replayer.checked_at = replayer.replays, 0, time.perf_counter()
+        unchecked, seconds = replayer.replays, time.perf_counter() - replayer.checked_at
+        replayer.replays, replayer.checked_at = 0, time.perf_counter()
+        if self._memory.compiler is None and self._seconds < _LONG_RUN <= self._seconds + seconds:
+            advise(replayer.trace, replayer.nodes, _LONG_RUN)
+        self._seconds += seconds
         if how := new.refusal or difference(replayer.recording.trace, new.trace):
             damage = f"It depends on state that no guard sees, so up to {unchecked} replays may have been wrong."
             self._distrust(f"it no longer does what was recorded: it {how}", damage)
@@ -342,6 +351,8 @@ class Captured:
 
 
 def _check_is_due(replayer: Replayer) -> bool:
+    if not replayer.recording.rounds_as_replays:  # the numbers must not depend on the clock
+        return replayer.replays >= _FIXED_CHECK_PERIOD
     elapsed = time.perf_counter() - replayer.checked_at
     return replayer.replays > 0 and replayer.recording.seconds <= _CHECK_SHARE * elapsed
 
@@ -383,14 +394,14 @@ def _repeats(tensors: Sequence[Tensor]) -> Hashable:
 
 
 @overload
-def capture(function: Callable[..., Any], /, *, require: bool = False) -> Captured: ...
+def capture(function: Callable[..., Any], /, *, require: bool = False, compile: bool = False) -> Captured: ...
 
 
 @overload
-def capture(*, require: bool = False) -> Callable[[Callable[..., Any]], Captured]: ...
+def capture(*, require: bool = False, compile: bool = False) -> Callable[[Callable[..., Any]], Captured]: ...
 
 
-def capture(function: Callable[..., Any] | None = None, /, *, require: bool = False) -> Any:
+def capture(function: Callable[..., Any] | None = None, /, *, require: bool = False, compile: bool = False) -> Any:
     """Record a step's operators in its first calls, and from then on replay them without its Python.
 
     Calling the result gives what calling the function gives. Its `recorded` says whether the latest call was a replay,
@@ -400,6 +411,7 @@ def capture(function: Callable[..., Any] | None = None, /, *, require: bool = Fa
     Args:
         function: any PyTorch, usually a whole training step. Tensor arguments may have new values at each call.
         require: raise if the function cannot be recorded, instead of running it eagerly.
+        compile: hand the recording to Inductor. That takes seconds the first time, and changes rounding.
 
     Examples:
         >>> model = orc.Ensemble([nn.Linear(8, 1) for _ in range(3)])
@@ -416,7 +428,7 @@ def capture(function: Callable[..., Any] | None = None, /, *, require: bool = Fa
         True
     """
     if function is None:
-        return functools.partial(capture, require=require)
+        return functools.partial(capture, require=require, compile=compile)
     if not callable(function):
         raise InputError(f"capture takes the step's function, not a {type(function).__name__}. Do not call it first.")
-    return Captured(function, require)
+    return Captured(function, require, compile)

@@ -13,7 +13,7 @@ from torch import Tensor
 from orchestrator.capture import codegen
 from orchestrator.capture.codegen import Values
 from orchestrator.capture.parts import Part
-from orchestrator.capture.trace import Origin, Trace, View, views_in
+from orchestrator.capture.trace import Origin, Trace, View, extent, views_in
 
 # Kernels that add with atomics round differently in each run. A graph may differ from the operators by this many
 # times their difference from themselves, or by this many units of rounding, whichever is more.
@@ -36,8 +36,8 @@ class GraphCheck:
         private = [span for span in spans if span not in external]
         self._observe = codegen.tensors_at(trace, [*external, *part.exposed])
         # The graph has its own copies of the private buffers, so only the operators ever edit these.
-        self._external = [(tensor, _on_host(tensor)) for tensor in codegen.tensors_at(trace, external)(values)]
-        self._private = [(tensor, _on_host(tensor)) for tensor in codegen.tensors_at(trace, private)(values)]
+        self._external = [(tensor, on_host(tensor)) for tensor in codegen.tensors_at(trace, external)(values)]
+        self._private = [(tensor, on_host(tensor)) for tensor in codegen.tensors_at(trace, private)(values)]
         self._random_state = self._generator.get_state()
         self._operators(values)
         self._expected = self._outcome(values)
@@ -52,15 +52,15 @@ class GraphCheck:
         except Exception:
             self._run_operators_again()
             raise
-        if all(map(_same_bits, found, self._expected)):
+        if all(map(same_bits, found, self._expected)):
             return launch
         self._run_operators_again()
-        if not all(map(_within_noise, found, self._expected, self._outcome(self._values))):
+        if not all(map(within_noise, found, self._expected, self._outcome(self._values))):
             raise GraphDiffers("its result was not that of its operators")
         return launch
 
     def _outcome(self, values: Values) -> list[Tensor]:
-        return [*map(_on_host, self._observe(values)), self._generator.get_state()]
+        return [*map(on_host, self._observe(values)), self._generator.get_state()]
 
     def _restore(self, saved: Sequence[tuple[Tensor, Tensor]]) -> None:
         for tensor, copy in saved:
@@ -80,23 +80,22 @@ def _edited_spans(part: Part) -> list[View]:
     for node in part.nodes:
         for view in views_in((node.args, node.kwargs)):
             if view.buffer in node.writes and view.buffer not in made:
-                start = view.offset
-                end = start + 1 + sum((size - 1) * stride for size, stride in zip(view.size, view.stride))
+                start, end = view.offset, view.offset + extent(view)
                 if known := spans.get((view.buffer, view.dtype)):
                     start, end = min(start, known.offset), max(end, known.offset + known.size[0])
                 spans[view.buffer, view.dtype] = View(view.buffer, start, (end - start,), (1,), view.dtype, view.device)
     return list(spans.values())
 
 
-def _on_host(tensor: Tensor) -> Tensor:
+def on_host(tensor: Tensor) -> Tensor:
     return tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 
-def _same_bits(one: Tensor, other: Tensor) -> bool:
+def same_bits(one: Tensor, other: Tensor) -> bool:
     return torch.equal(one.view(-1).view(torch.uint8), other.view(-1).view(torch.uint8))
 
 
-def _within_noise(found: Tensor, expected: Tensor, again: Tensor) -> bool:
+def within_noise(found: Tensor, expected: Tensor, again: Tensor) -> bool:
     """`expected` and `again` are from two runs of the operators."""
     if not (expected.is_floating_point() or expected.is_complex()):
         return int((found != expected).sum()) <= _NOISE_MARGIN * int((again != expected).sum())

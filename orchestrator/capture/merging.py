@@ -14,8 +14,18 @@ from typing import Any
 import torch
 
 from orchestrator.capture.schedule import regions
-from orchestrator.capture.trace import Buffer, NodeKind, Origin, Trace, TraceNode, View, map_views, views_in
-from orchestrator.compat.dispatch import direct
+from orchestrator.capture.trace import (
+    Buffer,
+    Origin,
+    Trace,
+    TraceNode,
+    View,
+    allocation,
+    dense_strides,
+    map_views,
+    node_like,
+    views_in,
+)
 
 _ATEN = torch.ops.aten
 _FEWEST = 4  # tensors that are worth merging
@@ -31,30 +41,14 @@ def merged(trace: Trace) -> Trace:
     return trace
 
 
-def _dense_strides(size: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(size[axis + 1 :]) for axis in range(len(size)))
-
-
 def _is_dense(view: View) -> bool:
-    strides = zip(view.size, view.stride, _dense_strides(view.size))
+    strides = zip(view.size, view.stride, dense_strides(view.size))
     return view.buffer >= 0 and not (view.conjugated or view.negated) and all(n == 1 or a == b for n, a, b in strides)
 
 
 def _spacing(places: Sequence[int]) -> int | None:
     steps = {b - a for a, b in pairwise(places)}
     return steps.pop() if len(steps) == 1 and min(steps) > 0 else None
-
-
-def _node(
-    like: TraceNode, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: View | None
-) -> TraceNode:
-    reads, written = {view.buffer for view in views_in(args)}, result or args[0]
-    name = operator.overloadpacket.__name__
-    node = TraceNode(
-        NodeKind.OPERATOR, name, direct(operator), args, kwargs, result, reads, {written.buffer}, like.where
-    )
-    node.operator, node.pure = operator, result is not None
-    return node
 
 
 def _with_merged_joins(trace: Trace) -> Iterator[TraceNode]:
@@ -91,11 +85,7 @@ def _as_one_copy(node: TraceNode, sources: dict[int, View]) -> list[TraceNode] |
         step, strides = joined.stride[axis] * first.size[axis], joined.stride
     source = first._replace(size=(len(parts), *first.size), stride=(spacing, *first.stride))
     target = joined._replace(size=source.size, stride=(step, *strides))
-    options = {"dtype": joined.dtype, "device": joined.device}
-    return [
-        _node(node, _ATEN.empty_strided.default, (list(joined.size), list(joined.stride)), options, joined),
-        _node(node, _ATEN.copy_.default, (target, source), {}, None),
-    ]
+    return [allocation(node, joined), node_like(node, _ATEN.copy_.default, (target, source), {}, None)]
 
 
 def _is_arithmetic(node: TraceNode) -> bool:
@@ -207,7 +197,7 @@ def _for_all(
         args, result = map_views(widened, node.args), node.result
         if result is not None:
             size = len(places), math.prod(result.size)
-            result = wide[node.result] = View(len(buffers), 0, size, _dense_strides(size), result.dtype, result.device)
+            result = wide[node.result] = View(len(buffers), 0, size, dense_strides(size), result.dtype, result.device)
             buffers.append(Buffer(Origin.OPERATOR, result))
-        nodes.append(_node(node, node.operator, args, node.kwargs, result))
+        nodes.append(node_like(node, node.operator, args, node.kwargs, result))
     return nodes

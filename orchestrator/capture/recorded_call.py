@@ -20,17 +20,20 @@ from orchestrator import fallbacks, trees
 from orchestrator.analysis.watch import MISSING, TensorFacts, Watch
 from orchestrator.capture import fused_loops, graphs, host_reads, merging, operators, parts, trust
 from orchestrator.capture.codegen import Values
+from orchestrator.capture.compiler import Compiler
 from orchestrator.capture.faults import Faults, Site
 from orchestrator.capture.fused_loops import FusedLoops, Loop
 from orchestrator.capture.gradients import GradientChanges, LeafGradients
 from orchestrator.capture.loop_search import LoopSearch
 from orchestrator.capture.observer import Observer
 from orchestrator.capture.recorder import Recorder
+from orchestrator.capture.redo import Redo
 from orchestrator.capture.sparsity import most_nonzeros
 from orchestrator.capture.state import PythonState
 from orchestrator.capture.steps import HostStep
 from orchestrator.capture.stock import StockCalls
 from orchestrator.capture.trace import Origin, Trace, View
+from orchestrator.compat import settings
 from orchestrator.compat.dispatch import without_compiler
 from orchestrator.compat.tensors import without_interception
 from orchestrator.recording import Participant
@@ -44,6 +47,7 @@ _IN_A_TENSOR = "do that outside the step, or keep the value in a tensor and edit
 class Memory:
     """What a captured function carries from one recorded call to the next."""
 
+    compiler: Compiler | None = None
     faults: Faults = field(default_factory=Faults)
     bounds: dict[View, int] = field(default_factory=dict)
     may_stack: bool = True  # False if the latest search has found no loop to fuse
@@ -89,6 +93,7 @@ class Recording:
     refusal: str | None  # why it cannot be replayed, worded to follow 'it'
     settled: bool  # False if the call did set-up, so that the next will differ from it
     depends_on_host: bool  # does it use, after a foreign optimiser's or scheduler's step, what that could change?
+    rounds_as_replays: bool  # False if they are compiled, and this call could not be
     seconds: float
     watch: Watch
     participants: tuple[Participant, ...]
@@ -182,13 +187,17 @@ def record(
         fused_loops.leave_fast_paths()
     for loop in to_fuse:  # moving the weights into stacks is no part of the step
         loop.execution.grouping(loop.members)
-    began, recorder = time.perf_counter(), Recorder(memory.faults, memory.bounds)
+    began, redo = time.perf_counter(), None if memory.compiler is None else Redo(memory.compiler)
+    recorder = Recorder(memory.faults, memory.bounds, redo)
     # Each argument gets a storage of its own, so that it cannot be taken for the tensor that it is a slice of.
     own = each_once(lambda tensor: storage_memory.alias(tensor.detach()), tensors)
     for position, tensor in enumerate(own):
         if tensor.numel():
             recorder.add_argument(tensor, position)
-    leaves, stock = LeafGradients(recorder), StockCalls(recorder, may_adopt=loops is not None or not memory.may_stack)
+    leaves, stock = (
+        LeafGradients(recorder),
+        StockCalls(recorder, loops is not None or not memory.may_stack, memory.compiler is not None),
+    )
     with Observer(recorder, leaves.add, stock.stand_in) as observer:
         search, fused = LoopSearch(recorder, observer.state), FusedLoops(recorder, observer.state, to_fuse)
         with recorder:
@@ -215,9 +224,15 @@ def record(
         if loops is None:
             loops = search.finish()
             memory.may_stack = not all(loop.reason for loop in loops)
-            recorder.settled &= not memory.may_stack
+            if memory.may_stack:  # the next call will be another, so this one is not worth compiling either
+                recorder.settled, redo = False, None
     for loop in to_fuse if recorder.refusal else ():  # the step could be recorded as it was written
         loop.reason = f"is in a step that could not be recorded with it fused, as that {recorder.refusal}"
+
+    rounds_as_replays = memory.compiler is None
+    if redo is not None and not recorder.refusal:
+        with _outside_autocast(settings.modes().autocast), torch.no_grad():
+            rounds_as_replays = redo(recorder.trace, recorder.memory())
 
     trace, outside = recorder.trace, OutsideMemory.of(recorder.trace)
     arguments = {n: buffer.position for n, buffer in enumerate(trace.buffers) if buffer.origin is Origin.ARGUMENT}
@@ -228,6 +243,7 @@ def record(
         refusal=recorder.refusal,
         settled=recorder.settled,
         depends_on_host=recorder.depends_on_host,
+        rounds_as_replays=rounds_as_replays,
         seconds=time.perf_counter() - began,
         watch=python,
         participants=tuple(recorder.participants.values()),
@@ -242,6 +258,14 @@ def record(
         sites=tuple(recorder.sites),
         loops=tuple(loops),
     )
+
+
+def _outside_autocast(autocast: Sequence[tuple[str, torch.dtype]]) -> ExitStack:
+    """The casts are among the recorded operators."""
+    stack = ExitStack()
+    for device, _ in autocast:
+        stack.enter_context(torch.autocast(device, enabled=False))
+    return stack
 
 
 def _shares_memory(array: Any, trace: Trace) -> bool:
@@ -280,8 +304,8 @@ def _stores(state: PythonState, recorder: Recorder) -> tuple[tuple[Store, ...], 
 class Replayer:
     """A recording that a second call has confirmed, with the code that replays it."""
 
-    def __init__(self, recording: Recording, faults: Faults) -> None:
-        self.recording, self._faults = recording, faults
+    def __init__(self, recording: Recording, memory: Memory) -> None:
+        self.recording, self._faults, self._compiler = recording, memory.faults, memory.compiler
         self.fallback: str | None = None
         self.surprise: str | None = None  # what a host call changed in the middle of the latest replay
         self.replays = 0
@@ -290,8 +314,12 @@ class Replayer:
         self._before = [one.before_replay for one in recording.participants]
         trace = merging.merged(recording.trace)
         self.nodes = operators.live_nodes(
-            trace, partial(faults.raise_deferred, keep_open=True) if recording.sites else None
+            trace, partial(memory.faults.raise_deferred, keep_open=True) if recording.sites else None
         )
+        if memory.compiler is not None:
+            trace, self.nodes = memory.compiler.applied(trace, self.nodes)
+            memory.compiler.say_if_idle(self.nodes)
+        self.trace = trace
         with torch.inference_mode(False):
             device = parts.main_gpu(self.nodes)
             self._backend: operators.ReplayBackend = (
@@ -306,10 +334,8 @@ class Replayer:
             self._faults.replaying(recording.sites)
         for callback in self._before:
             callback()
-        if autocast:  # the casts are among the recorded operators
-            with ExitStack() as stack:
-                for device, _ in autocast:
-                    stack.enter_context(torch.autocast(device, enabled=False))
+        if autocast:
+            with _outside_autocast(autocast):
                 leaves, computed = self._backend(inputs.values)
         else:
             leaves, computed = self._backend(inputs.values)
@@ -321,8 +347,9 @@ class Replayer:
         for callback in recording.repeated:
             callback()
         self.replays += 1
-        if self._backend.fallback is not self.fallback:
-            self.fallback = self._backend.fallback
+        fallback = self._backend.fallback or (None if self._compiler is None else self._compiler.fallback)
+        if fallback is not self.fallback:
+            self.fallback = fallback
             fallbacks.report(f"A step under orc.capture is slower than it could be: {self.fallback}.")
         return self._hand_over(leaves)
 

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from enum import Enum, auto
 from typing import Any
 
@@ -13,6 +13,7 @@ from orchestrator import recording, trees
 from orchestrator.analysis.values import bytes_of
 from orchestrator.capture import host_reads, trust
 from orchestrator.capture.faults import Faults, Site
+from orchestrator.capture.redo import Redo
 from orchestrator.capture.sparsity import Sparsity
 from orchestrator.capture.trace import Buffer, NodeKind, Origin, Trace, TraceNode, View, views_in
 from orchestrator.compat import settings
@@ -43,7 +44,7 @@ class Phase(Enum):
 
 
 class Recorder(DispatchMode, recording.Listener):
-    def __init__(self, faults: Faults, bounds: dict[View, int]) -> None:
+    def __init__(self, faults: Faults, bounds: dict[View, int], redo: Redo | None = None) -> None:
         super().__init__()
         self.trace, self.sparsity = Trace(), Sparsity(bounds)
         self.phase, self.settled = Phase.UNSEEN, True
@@ -53,7 +54,7 @@ class Recorder(DispatchMode, recording.Listener):
         self.participants: dict[Hashable, Any] = {}
         self.repeated: list[Callable[[], Any]] = []
         self.sites: list[Site] = []  # the checks that replays defer
-        self._faults = faults
+        self._faults, self._redo = faults, redo
         self._arrays: dict[int, bytes] = {}  # by buffer: the contents of NumPy's memory, until an operator edits it
         self._spent: set[Any] = set()  # the autograd nodes whose saved tensors a backward has freed
         # By storage: the buffer's number, or for a gradient that no operator has used yet, its position.
@@ -105,6 +106,10 @@ class Recorder(DispatchMode, recording.Listener):
         """None unless an operator has used it."""
         return self._known.get(tensor.untyped_storage()) if tensor.layout == torch.strided else None
 
+    def memory(self) -> dict[int, torch.UntypedStorage]:
+        """Of the buffers that are still there."""
+        return {number: storage for storage, number in self._known.items()}
+
     def add_argument(self, tensor: Tensor, position: int) -> None:
         self._add(tensor, Origin.ARGUMENT).position = position
 
@@ -114,6 +119,8 @@ class Recorder(DispatchMode, recording.Listener):
     def _add(self, tensor: Tensor, origin: Origin) -> Buffer:
         number = self._known[tensor.untyped_storage()] = len(self.trace.buffers)
         self.trace.buffers.append(Buffer(origin, _describe(tensor, number)))
+        if self._redo is not None and origin in (Origin.ARGUMENT, Origin.GRADIENT):
+            self._redo.given(number, tensor)
         return self.trace.buffers[-1]
 
     def view(self, tensor: Tensor) -> View:
@@ -223,6 +230,8 @@ class Recorder(DispatchMode, recording.Listener):
         self._require_same_arrays(reads)
         for buffer in writes:
             self._arrays.pop(buffer, None)
+        if self._redo is not None:
+            self._redo.before_edit(self.trace, writes)
         node = TraceNode(NodeKind.OPERATOR, schema.name, direct(func), own_args, own_kwargs, None, reads, writes, "")
         node.operator, node.foreign = func, schema.namespace != "aten"
         node.pure = not (seeded or writes or node.foreign)
@@ -274,6 +283,8 @@ class Recorder(DispatchMode, recording.Listener):
         if state in self.trace.draws:
             raise _Unrecordable("sets the state of a random generator of your own")
         self.trace.draws.add(state)
+        if self._redo is not None:
+            self._redo.before_draw(generator)
 
     def _note_backward(self) -> None:
         if backward_id() != -1 and (node := spending_node()) is not None:
@@ -293,6 +304,9 @@ class Recorder(DispatchMode, recording.Listener):
     def call(self, function: Callable[..., Any], args: Sequence[Any], writes: Sequence[Tensor] | None) -> Any:
         with self.during(Phase.UNSEEN):
             with recording.paused():
+                if self._redo is not None and writes and not self.refusal:
+                    with without_modes(), suppress(_Unrecordable):  # add_call refuses
+                        self._redo.before_edit(self.trace, {view.buffer for view in self._views(list(writes))} - {-1})
                 result = function(*args)
             self.add_call(function, args, result, writes)
         return result

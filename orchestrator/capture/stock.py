@@ -19,9 +19,9 @@ from orchestrator.storage.stack import Stack, stacks_of
 
 
 class StockCalls:
-    def __init__(self, recorder: Recorder, may_adopt: bool) -> None:
+    def __init__(self, recorder: Recorder, may_adopt: bool, compiling: bool) -> None:
         """An optimiser is not adopted before the step's loops are known: its Stepper would pin their weights."""
-        self._recorder, self._may_adopt = recorder, may_adopt
+        self._recorder, self._may_adopt, self._compiling = recorder, may_adopt, compiling
 
     def install(self, patches: Patches) -> None:
         for kind, method in ((optim.Optimizer, self._optimizer_zero_grad), (nn.Module, self._module_zero_grad)):
@@ -38,7 +38,7 @@ class StockCalls:
 
     def stand_in(self, optimizer: Any) -> Adopted | None:
         with self._recorder.during(Phase.UNSEEN):
-            if not can_adopt(optimizer):
+            if not can_adopt(optimizer, self._compiling):
                 return None
             if (found := adopted(optimizer, self._may_adopt)) is None:
                 self._recorder.setting_up()

@@ -4,8 +4,9 @@ Tensors are followed by their memory, not by their identity. So a view operator 
 operator made (`p.data`, a saved tensor) is still recognised.
 """
 
+import math
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from orchestrator.analysis.values import bytes_of
+from orchestrator.compat.dispatch import direct
 
 
 class Origin(Enum):
@@ -73,6 +75,33 @@ class TraceNode:
     waits: bool = False  # does it wait for the device?
     foreign: bool = False  # not torch's, so the shapes of its results are not known to be fixed
     operator: Any = None  # as `torch.ops` has it
+
+
+def dense_strides(size: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(size[axis + 1 :]) for axis in range(len(size)))
+
+
+def extent(view: View) -> int:
+    """The elements from its first to its last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(view.size, view.stride))
+
+
+def node_like(
+    like: TraceNode, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: View | None
+) -> TraceNode:
+    """One that was not recorded, for the place of `like`. Without a result it edits its first argument."""
+    reads, written = {view.buffer for view in views_in(args)}, result or args[0]
+    name = operator.overloadpacket.__name__
+    node = TraceNode(
+        NodeKind.OPERATOR, name, direct(operator), args, kwargs, result, reads, {written.buffer}, like.where
+    )
+    node.operator, node.pure = operator, result is not None
+    return node
+
+
+def allocation(like: TraceNode, view: View) -> TraceNode:
+    options = {"dtype": view.dtype, "device": view.device}
+    return node_like(like, torch.ops.aten.empty_strided.default, (list(view.size), list(view.stride)), options, view)
 
 
 def views_in(tree: Any) -> Iterator[View]:

@@ -36,7 +36,7 @@ _PLAIN_WORDS = {
     ("data-dependent", ".item()", "dynamic shape"): (
         "has data-dependent control flow: it branches on, or takes a Python number or a shape from, tensor values"
     ),
-    ("autograd.Function",): "uses a custom autograd.Function",
+    ("autograd.Function",): equivalence.UNSEEN_FUNCTION,
     ("Rates", "rates differ"): "reads the rate of a dropout layer, which differs between the members",
 }
 
@@ -144,8 +144,9 @@ class Group:
         def fused(columns: Sequence[Tensor], call: Call, size: int) -> Any:
             if chain is None:
                 # The check is made without dropout, but a forward that reads a rate must still be found out.
-                with with_rates(signatures[0], {n: Rates([0.0] * size) for n in self.rates}):
-                    return vmap.run(signatures[0], columns, call, Layout(size))
+                return vmap.run(
+                    signatures[0], columns, call, Layout(size), {n: Rates([0.0] * size) for n in self.rates}
+                )
             x, leading = as_blocks(call, chain, size)
             steps = tuple(step for step in chain.steps if not isinstance(step, chains.Dropout))
             return products.evaluate(chain._replace(steps=steps), columns, x).view(size, *leading, -1)

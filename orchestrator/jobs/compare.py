@@ -56,7 +56,7 @@ def compare(config: Config) -> list[dict[str, Any]]:
         own = replace(
             config,
             placement=replace(config.placement, name=placement, execution=execution, fraction=fraction),
-            train=replace(config.train, capture=capture),
+            train=replace(config.train, capture=capture, compile=config.train.compile and capture != "false"),
             tracking=replace(config.tracking, comparison=group),
             output_dir=str(path / name),
         )

@@ -70,10 +70,13 @@ class TrainConfig:
     keep_checkpoints: int = 3
     restarts: int = 3
     capture: str = "auto"
+    compile: bool = False
 
     def __post_init__(self) -> None:
         self.capture = str(self.capture).lower()  # on the command line, true and false are booleans
         one_of("train.capture", self.capture, ("auto", "true", "false"))
+        if self.compile and self.capture == "false":
+            raise InputError("train.compile=true compiles the recorded step. Leave out train.capture=false.")
         one_of("train.schedule", self.schedule, SCHEDULES)
         one_of("train.precision", self.precision, ("float32", "bf16"))
         _at_least(

@@ -3,7 +3,8 @@
 A rule sees one member's view of each tensor. `OperatorRules.open` gives the real tensor, with the members on axis 0.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -17,7 +18,7 @@ from orchestrator import recording
 from orchestrator.analysis.sampling import DROPOUTS, gumbel_softmax
 from orchestrator.analysis.signature import Unfusable
 from orchestrator.analysis.substitution import Rates
-from orchestrator.compat.autograd import add_batch_dim, is_batched, remove_batch_dim
+from orchestrator.compat.autograd import add_batch_dim, enter_vmap, is_batched, leave_vmap, remove_batch_dim
 from orchestrator.compat.tensors import weight_norm
 from orchestrator.kernels import block_norm, recurrent
 from orchestrator.kernels.dropout import mask_for
@@ -58,6 +59,16 @@ class OperatorRules(TorchFunctionMode):
 
     def out_of_channels(self, y: Tensor) -> Tensor:
         return self.close(y.unflatten(1, (self.size, -1)), 1)
+
+
+@contextmanager
+def vmapped(layout: Layout) -> Iterator[OperatorRules]:
+    """A vmap level over the members. Its rules apply once they have been entered too."""
+    level = enter_vmap(layout.size, "different")
+    try:
+        yield OperatorRules(level, layout)
+    finally:
+        leave_vmap()
 
 
 def _linear(batch: OperatorRules, func: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -237,6 +248,15 @@ def _by_copy(batch: OperatorRules, func: Any, input: Tensor, *args: Any, **kwarg
     return input.copy_(getattr(Tensor, func.__name__[:-1])(old, *args, **kwargs))
 
 
+def _set_items(batch: OperatorRules, func: Any, input: Tensor, index: Any, value: Any) -> None:
+    """`x[mask] = 0` needs no shape that depends on values, though vmap takes it to."""
+    masks = isinstance(index, Tensor) and index.dtype == torch.bool and index.shape == input.shape[: index.dim()]
+    if masks and isinstance(value, int | float):
+        input.masked_fill_(index[(..., *[None] * (input.dim() - index.dim()))], value)
+    else:
+        func(input, index, value)
+
+
 def _view(batch: OperatorRules, func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     try:
         return func(input, *args, **kwargs)
@@ -270,6 +290,7 @@ _RULES: dict[Any, Callable[..., Any]] = {
     F.gumbel_softmax: _gumbel_softmax,
     **dict.fromkeys((Tensor.addcdiv_, Tensor.addcmul_, Tensor.clamp_, Tensor.lerp_, Tensor.scatter_), _by_copy),
     Tensor.view: _view,
+    Tensor.__setitem__: _set_items,
     weight_norm: _plain(_weight_norm),
     **{func: _plain(function) for func, function in recurrent.OPERATORS.items()},
 }

@@ -1,7 +1,10 @@
 """The general kernel: one member's own forward, run under vmap on all the members' weights."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -11,13 +14,16 @@ from orchestrator import recording, trees
 from orchestrator.analysis import equivalence
 from orchestrator.analysis.chain import Chain
 from orchestrator.analysis.signature import KeepsState, ModuleSignature, Unfusable, watch_members
-from orchestrator.analysis.substitution import standing_in, with_rates
+from orchestrator.analysis.substitution import Rates, standing_in, with_rates
 from orchestrator.call import Call
-from orchestrator.compat.autograd import enter_vmap, leave_vmap
+from orchestrator.compat.autograd import outside_vmap
+from orchestrator.compat.functions import checkpoint_steps, intercepted
+from orchestrator.kernels import custom_function
 from orchestrator.kernels.columns import columns
 from orchestrator.kernels.interface import Kernel, KernelContext, Layout
 from orchestrator.kernels.mask import GradMask
-from orchestrator.kernels.rules import OperatorRules
+from orchestrator.kernels.rules import OperatorRules, vmapped
+from orchestrator.randomness import RandomState
 
 
 class VmapKernel(Kernel):
@@ -42,8 +48,7 @@ class VmapKernel(Kernel):
             tensors[k] = tensors[k].clone()
         python_state = random.getstate()
         try:
-            with with_rates(members.template, members.rates):
-                output = run(members.template, tensors, call, layout, mask.gate if mask.gated else None)
+            output = run(members.template, tensors, call, layout, members.rates, mask.gate if mask.gated else None)
             if self._watch.change():
                 raise KeepsState
             if random.getstate() != python_state:
@@ -70,11 +75,62 @@ def _write_back(column: Tensor, moved: Tensor, layout: Layout) -> None:
     )
 
 
+@dataclass
+class _Member:
+    """The member that runs for its whole group."""
+
+    signature: ModuleSignature
+    tensors: list[Tensor]
+    rates: dict[int, Rates]
+    gate: Callable[[Tensor], Tensor] | None
+    has_function: bool = False
+
+    @contextmanager
+    def running(self, batch: OperatorRules) -> Iterator[None]:
+        handlers = intercepted(partial(self._apply, batch), partial(self._checkpoint, batch))
+        with with_rates(self.signature, self.rates), standing_in(self.signature, self.tensors), handlers, batch:
+            yield
+
+    def _apply(self, batch: OperatorRules, function: Any, *args: Any, **kwargs: Any) -> Any:
+        self.has_function = True
+        return custom_function.apply(batch, self.gate, function, *args, **kwargs)
+
+    def _checkpoint(
+        self, batch: OperatorRules, function: Any, args: Any, kwargs: Any, keep_draws: bool, has_contexts: bool
+    ) -> Iterator[None]:
+        """`checkpoint` calls `function` between two steps of this. The backward calls it again, in a new vmap."""
+        if has_contexts:
+            raise Unfusable("uses activation checkpointing with a context_fn")
+        with recording.paused():
+            layout, start, drew = batch.layout, RandomState(), False
+
+        def again(*_: Tensor) -> None:
+            now = RandomState() if drew else None
+            try:
+                if drew:  # only then, because a step that sets the state cannot be recorded
+                    start.restore()
+                with outside_vmap(), vmapped(layout) as batch, self.running(batch):
+                    function(*args, **kwargs)
+            finally:
+                if now is not None:
+                    now.restore()
+
+        steps = checkpoint_steps(again, [batch.open(tensor) for tensor in trees.tensors(args)])
+        with outside_vmap(), intercepted():
+            next(steps)
+        with closing(steps):
+            yield
+            with recording.paused():
+                drew = keep_draws and start.torch_moved()
+            next(steps, None)
+
+
 def run(
     signature: ModuleSignature,
     tensors: Sequence[Tensor],
     call: Call,
     layout: Layout,
+    rates: dict[int, Rates],
     gate: Callable[[Tensor], Tensor] | None = None,
 ) -> Any:
     """The outputs of `layout.size` members, whose parameters and buffers are `tensors`, with the members on axis 0."""
@@ -88,19 +144,18 @@ def run(
 
     args = trees.map_tensors(lambda tensor: through_gate(tensor, call.split), call.args)
     kwargs = trees.map_tensors(lambda tensor: through_gate(tensor, False), call.kwargs)
-    level = enter_vmap(layout.size, "different")
-    try:
-        batch = OperatorRules(level, layout)
+    with vmapped(layout) as batch:
         args = trees.map_tensors(lambda t: batch.close(t) if call.split or id(t) in gated else t, args)
         kwargs = trees.map_tensors(lambda t: batch.close(t) if id(t) in gated else t, kwargs)
-        with standing_in(signature, [batch.close(tensor) for tensor in tensors]), batch:
+        member = _Member(signature, [batch.close(tensor) for tensor in tensors], rates, gate)
+        with member.running(batch):
             output = signature.member(*args, **kwargs)
         leaves, spec = trees.flatten(output)
         if not all(leaf is None or isinstance(leaf, Tensor) for leaf in leaves):
             raise Unfusable("returns something other than tensors, or tuples and dicts of them")
         leaves = [None if leaf is None else batch.open(leaf) for leaf in leaves]
-    finally:
-        leave_vmap()
+    if member.has_function and gate is not None and len(leaves) > 1:
+        raise Unfusable("uses a custom autograd.Function, and has several outputs that the loss may use for only some")
     # A copy, as torch.stack makes: the result may be edited in place, and may so far be a weight or an input.
     return trees.unflatten([None if leaf is None else _fresh(leaf) for leaf in leaves], spec)
 

@@ -40,8 +40,8 @@ def _is_torchs(step: Callable[..., Any] | None) -> bool:
     return True
 
 
-def can_adopt(stock: Any) -> bool:
-    """On a CPU there is little to gain without a stack, and the optimiser's own `step` keeps its bits."""
+def can_adopt(stock: Any, compiling: bool) -> bool:
+    """On a CPU there is little to gain without a stack or a compiler, and the optimiser's own `step` keeps its bits."""
     if type(stock) not in FORMULAS or any(step_hooks(stock)) or any(GLOBAL_STEP_HOOKS):
         return False
     if not (_is_torchs(type(stock).step) and _is_torchs(vars(stock).get("step"))) or _FROM_GRAD_SCALER & {*vars(stock)}:
@@ -50,7 +50,11 @@ def can_adopt(stock: Any) -> bool:
     placed = any(not isinstance(owner_of(parameter), FastPath | None) for parameter in parameters)
     if placed or any(group.get("differentiable") for group in stock.param_groups):
         return False
-    return any(not replays_on_host(parameter.device) for parameter in parameters) or bool(stacks_of(parameters))
+    return (
+        compiling
+        or any(not replays_on_host(parameter.device) for parameter in parameters)
+        or bool(stacks_of(parameters))
+    )
 
 
 def adopted(stock: optim.Optimizer, create: bool) -> "Adopted | None":

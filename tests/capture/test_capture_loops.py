@@ -41,9 +41,9 @@ class Training:
 class Twins:
     """One training twice over. The first is captured."""
 
-    def __init__(self, model, device="cpu", kind=Training, **options):
+    def __init__(self, model, device="cpu", kind=Training, capture=orc.capture, **options):
         self.both = self.ours, self.theirs = [kind(copy.deepcopy(model).to(device), **options) for _ in range(2)]
-        self.step, self.device = orc.capture(self.ours.step), device
+        self.step, self.device = capture(self.ours.step), device
 
     def run(self, calls):
         for _ in range(calls):
@@ -314,14 +314,20 @@ CHANGES = [
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("LOOPS", 24))))
 def test_a_random_training(seed):
+    random_training(seed)
+
+
+def random_training(seed, capture=orc.capture, changes=4):
     chance, loops = random.Random(seed), [*FUSED.values(), *FUSED.values(), *(loop for loop, _ in UNFUSED.values())]
     torch.manual_seed(seed), random.seed(seed)
     stock, options = chance.choice(OPTIMIZERS)
     options = options | {"clip": chance.choice([None, 0.5]), "zero": chance.choice(["model", "optimizer"])}
     model = Model(chance.choice(list(MEMBERS.values())), chance.choice(loops))
     inside = [name for name in ("scheduler", "average") if chance.random() < 0.3]
-    twins = Twins(model, kind=Drawn, inside=inside, stock=stock, **options).run(chance.choice([1, 2, 8, 8]))
-    for _ in range(4):
+    twins = Twins(model, kind=Drawn, capture=capture, inside=inside, stock=stock, **options).run(
+        chance.choice([1, 2, 8, 8])
+    )
+    for _ in range(changes):
         change, i, x, loop = (
             chance.choice([*CHANGES, None, None]),
             chance.randrange(M),

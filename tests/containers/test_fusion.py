@@ -353,7 +353,7 @@ def test_the_check_in_float64_forgives_rounding_and_covers_every_member(wrong, s
 
     def fused(columns, call, size):
         sizes.append(size)
-        y = vmap.run(signatures[0], columns, call, Layout(size))
+        y = vmap.run(signatures[0], columns, call, Layout(size), {})
         return y + 1 if y.dtype == torch.float32 else y + (columns[1][:, 0] == marked).view(-1, *[1] * (y.dim() - 1))
 
     with nullcontext() if wrong is None else pytest.raises(equivalence.Differs):

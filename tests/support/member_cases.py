@@ -3,17 +3,6 @@
 import torch
 from helpers import Own, rand
 from torch import nn
-from torch.utils.checkpoint import checkpoint
-
-
-class Reverse(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(ctx, grad):
-        return -grad
 
 
 def counts_calls(self, x):
@@ -50,14 +39,12 @@ def own(forward, **parts):
 LOOPED = {
     "branch": (own(lambda s, x: s.a(x) if s.a(x).sum() > 0 else -s.a(x)), "data-dependent control flow"),
     "item": (own(lambda s, x: s.a(x) * s.a(x).max().item()), "data-dependent control flow"),
-    "function": (own(lambda s, x: Reverse.apply(s.a(x))), "custom autograd.Function"),
     "counter": (own(counts_calls, n=0), "changes its own attributes"),
     "late_counter": (own(counts_late, n=1), "changes its own attributes"),
     "list": (own(logs, log=[]), "changes its own attributes"),
     "buffer": (with_buffer, "assigns to one of its"),
     "first_layer_in_place": (own(lambda s, x: s.a(x.mul_(0.9).clone())), "edits its input in place"),
     "max_norm": (lambda: Own(lambda s, x: s.e((x > 0).long()), e=nn.Embedding(2, 3, max_norm=0.5)), "edits its own"),
-    "checkpointed": (own(lambda s, x: checkpoint(s.a, x.tanh(), use_reentrant=False).tanh()), "it "),
 }
 
 

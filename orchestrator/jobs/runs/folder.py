@@ -20,7 +20,7 @@ _FREE = (
     *("placement.", "tracking.", "predict.", "compare.", "output", "resume", "run"),
     *("data.path", "data.test_path", "data.workers"),
     *("train.epochs", "train.checkpoint_every", "train.keep_checkpoints", "train.restarts"),
-    *("train.independent", "train.capture"),
+    *("train.independent", "train.capture", "train.compile"),
 )
 
 

@@ -43,7 +43,7 @@ def _step_for(setup: Setup, strategy: Strategy) -> Step:
         rows=rows,
         objective=setup.objective,
         draws=bootstrap_draws(len(rows), len(strategy.parts), setup.seed) if options.bootstrap else None,
-        options=replace(options, capture=setup.capture),
+        options=replace(options, capture=setup.capture, compile=options.compile and setup.capture != "false"),
         separate=strategy.separate,
         augment=setup.data.augment,
     )
@@ -125,7 +125,9 @@ class Loop:
             began, first = time.perf_counter(), state.step
             if timeline and first == measured_from:
                 meter.start_timeline()
-            rows, waited = self._advance(chunk, sample or first == measured_from or meter.spans is not None)
+            # A sampled step is eager, so among compiled ones it would make the numbers depend on the clock.
+            sampled = (sample or first == measured_from) and not self._options.compile
+            rows, waited = self._advance(chunk, sampled or meter.spans is not None)
             reporter.show()
             if state.step % per_epoch == 0 or state.step % every == 0:
                 self._settle()  # waits for a GPU, whose work would otherwise not count as the steps' time

@@ -83,7 +83,9 @@ class StepRunner:
         self._resident = resident(step.rows, device)
         self._draws = None if step.draws is None else step.draws.to(device)
         self._required = step.options.capture == "true"
-        self._captured = None if step.options.capture == "false" else capture(self._train, require=self._required)
+        self._captured = None
+        if step.options.capture != "false":
+            self._captured = capture(self._train, require=self._required, compile=step.options.compile)
         self.recorded = False  # was the latest call, other than a sampled one, a replay?
         self.reason: str | None = None  # if not, why
 

@@ -1,0 +1,149 @@
+"""A member's own `autograd.Function`, applied once for its whole group.
+
+Autograd gets one Function of ours, on the real tensors with the members on axis 0. Its forward and its backward run the
+user's under vmap, with a stand-in for the context.
+"""
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import CheckpointFunction
+
+from orchestrator import trees
+from orchestrator.analysis.functions import is_plain, why_not_batched
+from orchestrator.analysis.signature import Unfusable
+from orchestrator.compat.autograd import any_transformed, is_batched, outside_vmap, under_transform
+from orchestrator.compat.functions import has_setup_context, intercepted
+from orchestrator.kernels.interface import Layout
+from orchestrator.kernels.rules import OperatorRules, vmapped
+
+_REENTRANT = "uses activation checkpointing with use_reentrant=True; pass use_reentrant=False"
+
+
+class _Context:
+    """What the user's code takes for `ctx`. Its own attributes go into its `__dict__`."""
+
+    __slots__ = ("__dict__", "_constant", "_materialize", "needs_input_grad", "saved_tensors")
+
+    def __init__(self, needs_input_grad: Sequence[bool], saved: Sequence[Any] = ()) -> None:
+        self.needs_input_grad, self.saved_tensors = tuple(needs_input_grad), tuple(saved)
+        self._constant: Sequence[Tensor] = ()
+        self._materialize = True
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None:
+        self.saved_tensors = tensors
+
+    def save_for_forward(self, *tensors: Tensor) -> None:
+        """Forward-mode derivatives see the loop."""
+
+    def mark_non_differentiable(self, *tensors: Tensor) -> None:
+        self._constant = tensors
+
+    def set_materialize_grads(self, value: bool) -> None:
+        self._materialize = value
+
+    def mark_dirty(self, *tensors: Tensor) -> None:
+        raise Unfusable("uses a custom autograd.Function that edits its input in place")
+
+
+class _Stacked:
+    """A tensor that has the members on axis 0, among others that are the same for all."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+
+def _unwrapped(tree: Any, function: Callable[[Tensor], Tensor]) -> Any:
+    leaves, spec = trees.flatten(tree)
+    return trees.unflatten([function(leaf.tensor) if isinstance(leaf, _Stacked) else leaf for leaf in leaves], spec)
+
+
+def apply(
+    batch: OperatorRules, gate: Callable[[Tensor], Tensor] | None, function: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """In place of `function.apply`, inside `batch`. A backward may make something of a zero gradient, hence `gate`."""
+    if function is CheckpointFunction:
+        raise Unfusable(_REENTRANT)
+    if has_setup_context(function):
+        bound = inspect.signature(function.forward).bind(*args, **kwargs)
+        bound.apply_defaults()
+        args, kwargs = bound.args, bound.kwargs
+    fault = why_not_batched(function)
+    if kwargs or not all(isinstance(arg, Tensor) or all(map(is_plain, trees.flatten(arg)[0])) for arg in args):
+        fault = "is given something other than tensors and numbers"
+    if fault is not None:
+        raise Unfusable(f"uses the custom autograd.Function {function.__name__}, which {fault}")
+    stacked = [isinstance(arg, Tensor) and (is_batched(arg) or arg.requires_grad) for arg in args]
+    given = [batch.open(arg) if own else arg for arg, own in zip(args, stacked)]
+    with outside_vmap(), intercepted():
+        given = [gate(arg) if own and gate is not None else arg for arg, own in zip(given, stacked)]
+        result = _ForAll.apply((function, batch.layout, stacked), *given)
+    return trees.map_tensors(batch.close, result)
+
+
+class _ForAll(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, how: tuple[Any, Layout, list[bool]], *given: Any) -> Any:
+        function, layout, stacked = ctx.how = how
+        ctx.stands_for, context = function, _Context(ctx.needs_input_grad[1:])
+        with vmapped(layout) as batch:
+            args = tuple(batch.close(arg) if own else arg for arg, own in zip(given, stacked))
+            with batch, intercepted(partial(apply, batch, None)):
+                if has_setup_context(function):
+                    function.setup_context(context, args, result := function.forward(*args))
+                else:
+                    result = function.forward(context, *args)
+            outputs = result if isinstance(result, tuple) else (result,)
+            if not all(output is None or isinstance(output, Tensor) for output in outputs):
+                raise Unfusable("uses a custom autograd.Function that returns something other than tensors")
+            opened = [output if output is None else _real(batch, output) for output in outputs]
+            # Autograd knows a saved input or output by its identity, and needs that for a second derivative.
+            real: dict[int, Any] = {id(one): other for one, other in zip((*outputs, *args), (*opened, *given))}
+
+            def kept(tensor: Tensor) -> Any:
+                if not is_batched(tensor):
+                    return tensor
+                return _Stacked(real[id(tensor)] if id(tensor) in real else batch.open(tensor))
+
+            saved, ctx.attributes = trees.map_tensors(kept, (context.saved_tensors, vars(context)))
+        if not all(isinstance(leaf, Tensor) or is_plain(leaf) for leaf in trees.flatten(vars(context))[0]):
+            raise Unfusable("uses a custom autograd.Function that keeps something other than tensors and numbers")
+        ctx.stacked = [isinstance(one, _Stacked) for one in saved]
+        ctx.save_for_backward(*_unwrapped(saved, lambda tensor: tensor))
+        ctx.mark_non_differentiable(*(real[id(tensor)] for tensor in context._constant))
+        ctx.set_materialize_grads(context._materialize)
+        return tuple(opened) if isinstance(result, tuple) else opened[0]
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        function, layout, _ = ctx.how
+        needed = ctx.needs_input_grad[1:]
+        saved = [_Stacked(tensor) if own else tensor for tensor, own in zip(ctx.saved_tensors, ctx.stacked)]
+
+        def for_one(pick: Callable[[Tensor], Tensor]) -> list[Tensor | None]:
+            context = _Context(needed, _unwrapped(saved, pick))
+            vars(context).update(_unwrapped(ctx.attributes, pick))
+            found = function.backward(context, *trees.map_tensors(pick, grads))
+            found = found if isinstance(found, tuple) else (found,)
+            if len(found) < len(needed):
+                raise RuntimeError(f"{function.__name__}.backward returned {len(found)} gradients, not {len(needed)}")
+            return [grad if wanted else None for grad, wanted in zip(found, needed)]
+
+        # A graph of the backward depends on `requires_grad`, which vmap hides from `once_differentiable`.
+        decorated = torch.is_grad_enabled() and hasattr(function.backward, "__wrapped__")
+        if not (decorated or under_transform() or any_transformed(trees.tensors(grads))):
+            with vmapped(layout) as batch:
+                with batch, intercepted(partial(apply, batch, None)):
+                    found = for_one(batch.close)
+                return None, *trees.map_tensors(batch.open, found)
+        members = [for_one(lambda tensor, n=n: tensor[n]) for n in range(layout.size)]  # type: ignore[misc]
+        return None, *(None if column[0] is None else torch.stack(column) for column in zip(*members))
+
+
+def _real(batch: OperatorRules, output: Tensor) -> Tensor:
+    """Autograd refuses an edit of a view that a Function has made, and `open` may make one."""
+    return batch.open(batch.own_copy(output)).detach()
