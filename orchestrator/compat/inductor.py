@@ -18,6 +18,7 @@ def compile_graph(graph: fx.GraphModule, examples: Sequence[Tensor]) -> Callable
         "cpp.threads": torch.get_num_threads(),
         "compile_threads": 1,  # it would keep a pool of processes
         "deterministic": True,  # it would choose among reductions by timing them
+        "triton.autotune_pointwise": False,
         "emulate_precision_casts": True,  # half precision rounds after each operator
         "layout_optimization": False,
         "comprehensive_padding": False,  # later operators count on the recorded strides

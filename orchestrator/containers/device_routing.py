@@ -28,7 +28,11 @@ def route(
     rows, size = len(labels), len(members)
     bound = 1 if labels.dim() == 1 else _most_labels(labels)
     slots = size if bound is None else bound
-    plans = engine.device_plans(members, inputs, rows * slots) if rows * slots else []
+    if not rows * slots:
+        return NotImplemented
+    with recording.paused():  # it only chooses between two exact ways
+        used = int(labels.count_nonzero()) / (rows * slots) if labels.dim() == 2 and labels.is_cpu else 1.0
+    plans = engine.device_plans(members, inputs, rows * slots, used)
     if not plans:
         return NotImplemented
     if bound is None and rows * size * max(plan.work for plan in plans) > _DENSE_WORK.get(labels.device.type, 0):

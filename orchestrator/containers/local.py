@@ -232,7 +232,7 @@ class LocalExecution:
         return plan if isinstance(plan, Unfusable) else self._why_not_fused(sample, sized=False) or plan
 
     def device_plans(
-        self, members: Sequence[nn.Module], inputs: Sequence[Tensor], slots: int
+        self, members: Sequence[nn.Module], inputs: Sequence[Tensor], slots: int, used: float
     ) -> list[ragged.RoutingPlan]:
         """For routing `slots` rows with no read of the labels: a plan for each group, or none if a member has none."""
         grouping = self._begin(members)
@@ -241,7 +241,7 @@ class LocalExecution:
             return []
         plans = []
         for group in grouping.groups:
-            plan = self._ragged_plan(group, inputs, ragged.RowLoad(slots, None))
+            plan = self._ragged_plan(group, inputs, ragged.RowLoad(slots, None, used))
             if isinstance(plan, Unfusable):
                 recording.refuse(f"reads the labels of a Routed container on the host, because a member {plan}")
                 return []

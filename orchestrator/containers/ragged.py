@@ -36,12 +36,14 @@ _GATHER_COST = 30  # of one weight, for one block
 _LOOP_OPERATOR, _VMAP_OPERATOR = 250_000, 700_000  # of calling one operator
 _ROUTING_COST = 3_000_000  # of cutting the blocks
 _BATCHED, _BATCHED_CONVOLUTION = 1.3, 1.4  # how much slower the arithmetic is than in the loop
+_PADDED, _REPLAY_SAVES = 1.3, 0.5  # blocks over their own rows; the share of the calls' cost that a replay saves
 _CONVOLUTION_CALLS = 3  # how much more the operators of a convolutional member cost to call
 
 
 class RowLoad(NamedTuple):
     rows: int
     counts: np.ndarray | None  # for each member of the group; None if they stay on the device
+    used: float = 1.0  # the share of the rows that belong to a member; the others are unused slots
 
 
 @dataclass
@@ -142,7 +144,7 @@ def _plan_chain(group: Group, chain: Chain, x: Tensor, load: RowLoad, forced: bo
     if x.dim() < 2 or x.shape[-1] != first.shape[2] or not typed or x.device != first.device:
         return Unfusable("is given an input that does not fit its first layer")  # the loop will say what is wrong
     inner = x.shape[1:-1].numel()
-    load = RowLoad(load.rows * inner, None if counts is None else counts * inner)
+    load = RowLoad(load.rows * inner, None if counts is None else counts * inner, load.used)
     busy = min(len(group.members), load.rows) if load.counts is None else int(np.count_nonzero(load.counts))
     most = load.rows if load.counts is None else int(load.counts.max())
     # The kernels are asked about a stand-in of the right shape, as the rows have not been sorted yet.
@@ -168,9 +170,16 @@ def _block_size(facts: RowFacts, width: int, members: int, load: RowLoad, must_p
     """The cheapest number of rows for a block, or None if that `must_pay` and would not beat the loop on a CPU."""
     busy = min(members, load.rows) if load.counts is None else np.count_nonzero(load.counts)
     operators = facts.operators * (_CONVOLUTION_CALLS if facts.convolves else 1)
-    loop = load.rows * facts.work + busy * (operators * _LOOP_OPERATOR + _GATHER_COST / 4 * width)
-    budget = loop - _ROUTING_COST - operators * _VMAP_OPERATOR if must_pay else math.inf
-    row = facts.work * (_BATCHED_CONVOLUTION if facts.convolves else _BATCHED)
+    loop = load.used * load.rows * facts.work + busy * (operators * _LOOP_OPERATOR + _GATHER_COST / 4 * width)
+    calls, row = (
+        _ROUTING_COST + operators * _VMAP_OPERATOR,
+        facts.work * (_BATCHED_CONVOLUTION if facts.convolves else _BATCHED),
+    )
+    budget = loop - calls if must_pay else math.inf
+    if must_pay and load.used < 1:  # an eager step would read the labels, and leave the unused slots out
+        budget = min(
+            budget, _PADDED * (load.used * load.rows * row + busy * _GATHER_COST * width) + _REPLAY_SAVES * calls
+        )
     if load.rows * row + busy * _GATHER_COST * width >= budget:  # even with no padding; the search would be felt too
         return None
     if load.counts is None:

@@ -136,6 +136,8 @@ class Installation:
         search = [str(self.lib), *filter(None, [os.environ.get("LD_LIBRARY_PATH")])]
         own = {"NULLCUDA_LIBRARIES": str(self.lib), "LD_LIBRARY_PATH": os.pathsep.join(search)}
         own |= {"TRITON_LIBCUDA_PATH": str(self.lib), "TRITON_CACHE_DIR": str(self.home.parent / "triton")}
+        # Inductor's own launcher would go around the hook in Triton that gives a program its values.
+        own |= {"TORCHINDUCTOR_USE_STATIC_CUDA_LAUNCHER": "0", "TORCHINDUCTOR_CACHE_DIR": str(self.home / "inductor")}
         return os.environ | own
 
 

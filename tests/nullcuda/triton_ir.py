@@ -18,11 +18,15 @@ from typing import NamedTuple
 C_TYPES = {"i1": "_Bool", "i8": "int8_t", "i32": "int32_t", "i64": "int64_t", "f32": "float", "f64": "double"}
 SIZES = {"i1": "1", "i8": "1", "i32": "4", "i64": "8", "f32": "4", "f64": "8"}
 COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+CONSTANTS = {"true": "1", "false": "0", "0xFF800000": "-INFINITY", "0x7F800000": "INFINITY"}
 ELEMENTWISE = {
     **dict.fromkeys(("arith.addi", "arith.addf", "tt.addptr"), "{} + {}"),
     **dict.fromkeys(("arith.subi", "arith.subf"), "{} - {}"),
     **dict.fromkeys(("arith.muli", "arith.mulf"), "{} * {}"),
-    **dict.fromkeys(("arith.divsi", "arith.divf"), "{} / {}"),
+    **dict.fromkeys(("arith.divsi", "arith.divf", "tt.precise_divf"), "{} / {}"),
+    **dict.fromkeys(("arith.extui", "arith.uitofp", "tt.reshape"), "{}"),
+    **{"arith.remsi": "{} % {}", "arith.xori": "{} ^ {}", "math.absf": "fabs({})", "tt.precise_sqrt": "sqrt({})"},
+    **{"arith.maxnumf": "fmax({}, {})", "math.fma": "fma({}, {}, {})", "math.rsqrt": "1 / sqrt({})"},
     **dict.fromkeys(("arith.extsi", "arith.trunci", "arith.extf", "arith.truncf", "arith.sitofp"), "{}"),
     **{"arith.andi": "{} & {}", "arith.ori": "{} | {}", "arith.negf": "-{}", "arith.select": "{} ? {} : {}"},
     **{"math.exp": "exp({})", "math.log": "log({})", "math.sqrt": "sqrt({})"},
@@ -34,6 +38,7 @@ PROGRAM = """
 #include <math.h>
 #include <stdint.h>
 #include <string.h>
+#define rsqrtf(x) (1 / sqrtf(x))
 #define EACH(count) for (int i = 0; i < count; i++)
 #define TOUCH(site, p) (low[site] = low[site] && low[site] < (char*)(p) ? low[site] : (char*)(p), \\
                         high[site] = high[site] > (char*)((p) + 1) ? high[site] : (char*)((p) + 1), p)
@@ -117,7 +122,7 @@ class Translator:
                 condition = f"if ({mask[0]}) " if mask else ""
                 self._code.append(f"EACH({pointers.size}) {condition}{self._site(pointers, True)} = {value};")
             elif operation == "tt.reduce":
-                self._sum(result, operands[0], int(re.search(r"axis = (\d)", rest)[1]))
+                self._reduce(result, operands, int(re.search(r"axis = (\d)", rest)[1]))
             else:
                 self._operation(result, operation, rest, operands)
         return yielded
@@ -144,13 +149,15 @@ class Translator:
             return ELEMENTWISE[operation].format(*operands)
         if operation == "arith.constant":
             number = re.search(r"(?:dense<)?([\w.+-]+)", rest)[1]
-            return {"true": "1", "false": "0"}.get(number, number)
+            return CONSTANTS.get(number, number)
+        if operation == "tt.extern_elementwise":  # of libdevice, whose names are those of C
+            return re.search(r"__nv_(\w+)", rest)[1] + f"({', '.join(map(format, operands))})"
         if operation == "tt.make_range":
             return "i + " + re.search(r"start = (\d+)", rest)[1]
         if operation in ("tt.get_program_id", "tt.get_num_programs"):
             return f"{'id' if operation.endswith('id') else 'grid'}[{'xyz'.index(rest.split()[0])}]"
-        if operation == "tt.broadcast" and len(value.shape) == 2:
-            (rows, columns), width = operands[0].shape, value.shape[1]
+        if operation == "tt.broadcast" and len(value.shape) <= 2:
+            (rows, columns), width = (1, *operands[0].shape)[-2:], value.shape[-1]
             return f"{operands[0].name}[i / {width} % {rows} * {columns} + i % {columns}]"
         if operation == "tt.dot":
             return f"{operands[2]}"
@@ -163,12 +170,24 @@ class Translator:
             f"{total.name}[r * {columns} + i] += {left.name}[r * {inner} + k] * {right.name}[k * {columns} + i];"
         )
 
-    def _sum(self, result, source, axis):
-        _, combining, _, closing = (next(self._lines) for _ in range(4))
-        if "arith.addf" not in combining or len(source.shape) != 2:
-            raise ValueError(f"the null device reduces only matrices, by sums; add `{combining}` to {__file__}")
-        total = self._fill(self._declare(result, re.findall(TYPE, closing)[-1]), "0")
-        self._code.append(f"EACH({source.size}) {total.name}[i {'%/'[axis]} {source.shape[1]}] += {source};")
+    def _reduce(self, result, sources, axis):
+        """The first element along the axis starts each total, and the operation's own block adds each further one."""
+        if len(sources[0].shape) > 2:
+            raise ValueError(f"the null device reduces only vectors and matrices; extend {__file__}")
+        shape = sources[0].shape
+        length, left = shape[axis], shape[:axis] + shape[axis + 1 :]
+        place = f"r * {length} + k" if axis == len(shape) - 1 else f"k * {shape[1]} + r"
+        totals = [self._like(None, source._replace(shape=left)) for source in sources]
+        names = re.findall(rf"({VALUE}):", next(self._lines))
+        both = [self._like(name, source._replace(shape=())) for name, source in zip(names, sources * 2)]
+        so_far, following = both[: len(sources)], both[len(sources) :]
+        self._code.append(f"for (int r = 0; r < {totals[0].size}; r++) for (int k = 0; k < {length}; k++) {{")
+        for first, second, source in zip(so_far, following, sources):
+            self._code.append(f"*(k ? {second.name} : {first.name}) = {source.name}[{place}];")
+        self._code.append("if (k) {")
+        self._assign(so_far, self._block())
+        self._code += ["}", *(f"{total.name}[r] = {first};" for total, first in zip(totals, so_far)), "}"]
+        self._values.update({f"{result}#{n}": total for n, total in enumerate(totals)} | {result: totals[0]})
 
     def _loop(self, result, operation, rest):
         assignments = [(name, self._values[start]) for name, start in re.findall(rf"({VALUE}) = ({VALUE})", rest)]

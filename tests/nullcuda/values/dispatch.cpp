@@ -231,7 +231,8 @@ class Call {
 
 void hook(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   auto below = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect);
-  bool is_cuda = keys.has_backend(c10::BackendComponent::CUDABit) && keys.has(DispatchKey::Dense);
+  // The compiler's fake tensors have CUDA among their keys too, below Meta.
+  bool is_cuda = keys.highestBackendKey() == c10::BackendComponent::CUDABit && keys.has(DispatchKey::Dense);
   if (host_code || !is_cuda) return op.redispatchBoxed(below, stack);
   if (!computing && !special_for(op.schema().name())) return op.redispatchBoxed(below, stack);
   Call call(op, *stack);
