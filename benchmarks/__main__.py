@@ -13,6 +13,8 @@ from benchmarks import inference, jobs, memory, peers, steps, training
 from benchmarks.workloads import WORKLOADS
 from orchestrator.tracking import hardware
 
+_OURS = ("compiled", "recorded", "eager")
+
 
 def show(name: str, values: dict[str, Any]) -> None:
     print(
@@ -42,16 +44,16 @@ def chart(results: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
     rows = {name: result["speed_up"] for name, result in results.items() if name in WORKLOADS}
-    figure = Figure(figsize=(8.5, 7), layout="constrained")
+    figure = Figure(figsize=(8.5, 8), layout="constrained")
     axes = figure.add_subplot(xscale="log", xlabel="speed-up of a training step over the loop")
-    for who, marker in zip(["recorded", "eager", *peers.PEERS], "o*sD^vPX<>"):
+    for who, marker in zip([*_OURS, *peers.PEERS], "ho*sD^vpPX<>"):
         points = [(row[who], name) for name, row in rows.items() if who in row]
         if points:
             axes.scatter(
                 *zip(*points),
-                label=f"ours, {who}" if who in ("recorded", "eager") else who,
+                label=f"ours, {who}" if who in _OURS else who,
                 marker=marker,
-                s=90 if who in ("recorded", "eager") else 30,
+                s=90 if who in _OURS else 30,
             )
     axes.set_xticks([1, 2, 5, 10, 20, 50, 100], ["1x", "2x", "5x", "10x", "20x", "50x", "100x"])
     axes.invert_yaxis()

@@ -5,15 +5,18 @@ import importlib.util
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from benchmarks import members as nets
 from benchmarks.workloads import Plain, Step, Workload, fed, step_function
 
 _MOST_COMPILED = 32  # members; compiling takes over a second for each
 _GRAPH_WARM_UP = 3
+_BATCH_FUSIONS = ("batch_linear", "batch_layernorm", "batch_relu", "batch_tanh", "batch_sigmoid")
 
 
 def _stepping(workload: Workload, model: Any, weights: Any, device: str, graph: bool = False, **adam: Any) -> Step:
@@ -59,12 +62,15 @@ def loop_graph(workload: Workload, device: str, stack: ExitStack) -> Step | None
     return loop(workload, device, stack, fused=True, graph=True) if applies else None
 
 
-def compiled(workload: Workload, device: str, stack: ExitStack) -> Step | None:
+def compiled(workload: Workload, device: str, stack: ExitStack, batch_fusion: bool = False) -> Step | None:
     if workload.stock or workload.kind != "split" or workload.members > _MOST_COMPILED:
         return None
-    torch.compiler.reset()
-    model, mode = Plain(workload).to(device), "reduce-overhead" if device == "cuda" else None
-    return _stepping(workload, torch.compile(model, mode=mode), model.parameters(), device, fused=True)
+    if not batch_fusion:  # which comes second, and must leave this one's code alone
+        torch.compiler.reset()
+    model, options = Plain(workload).to(device), {"triton.cudagraphs": device == "cuda"}
+    if batch_fusion:
+        options["pre_grad_fusion_options"] = {name: {} for name in _BATCH_FUSIONS}
+    return _stepping(workload, torch.compile(model, options=options), model.parameters(), device, fused=True)
 
 
 def _can_be_batched(workload: Workload) -> bool:
@@ -106,7 +112,7 @@ def modelbatch(workload: Workload, device: str, stack: ExitStack) -> Step | None
 
 
 def jax_vmap(workload: Workload, device: str, stack: ExitStack) -> Step | None:
-    if workload.stock or workload.kind != "split" or not workload.widths or not importlib.util.find_spec("optax"):
+    if workload.stock or workload.kind != "split" or len(workload.shape) > 1 or not importlib.util.find_spec("optax"):
         return None
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     os.environ.setdefault("JAX_PLATFORMS", "cuda" if device == "cuda" else "cpu")
@@ -114,16 +120,24 @@ def jax_vmap(workload: Workload, device: str, stack: ExitStack) -> Step | None:
     import optax
 
     jax.config.update("jax_default_matmul_precision", "float32")  # as torch's; on a GPU JAX would use TF32
-    layers = zip(*([layer for layer in member if isinstance(layer, nn.Linear)] for member in Plain(workload).members))
-    stacked = [(torch.stack([x.weight.t() for x in same]), torch.stack([x.bias for x in same])) for same in layers]
+    layers = list(zip(*Plain(workload).members))
+    stacked = [[torch.stack([p.t() for p in same]) for same in zip(*map(nn.Module.parameters, one))] for one in layers]
+    functions = {
+        nn.Linear: lambda h, weight, bias: h @ weight + bias,
+        nn.LayerNorm: lambda h, weight, bias: jax.nn.standardize(h) * weight + bias,
+        nn.ReLU: jax.nn.relu,
+        nn.Mish: jax.nn.mish,
+        nets.Sine: lambda h: jax.numpy.sin(3 * h),
+        nets.Swish: jax.nn.silu,
+    }
     given = stacked, workload.batches("cpu")
     weights, batches = jax.tree.map(lambda tensor: jax.numpy.array(tensor.detach().numpy()), given)
     adam = optax.adam(1e-3)
 
     def member(weights: Any, h: Any) -> Any:
-        for weight, bias in weights[:-1]:
-            h = jax.nn.relu(h @ weight + bias)
-        return h @ weights[-1][0] + weights[-1][1]
+        for (layer, *_), own in zip(layers, weights):
+            h = functions[type(layer)](h, *own)
+        return h
 
     def update(weights: Any, moments: Any, x: Any, target: Any) -> Any:
         loss, grads = jax.value_and_grad(lambda w: ((jax.vmap(member)(w, x) - target) ** 2).mean())(weights)
@@ -190,6 +204,7 @@ PEERS = {
     "loop, graph": loop_graph,
     "vmap, graph": vmap_graph,
     "compile": compiled,
+    "compile, batched": partial(compiled, batch_fusion=True),
     "vmap": vmap,
     "ModelBatch": modelbatch,
     "JAX": jax_vmap,

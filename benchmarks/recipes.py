@@ -98,6 +98,9 @@ def _sac(recipes: Any, rows: int) -> dict[str, float]:
     # What is left with one Linear for all the critics is the actor and the losses, which no container touches.
     updates["one layer"] = stock_sac(recipes, Loop([nn.Linear(23, 1)]), recipes.mlp(17, 64, 12))
     updates["recorded"] = orc.capture(recipes.sac(*nets(orc.Ensemble)), require=True)
+    updates["compiled"] = orc.capture(recipes.sac(*nets(orc.Ensemble)), require=True, compile=True)
+    for update in [*updates.values()] * 6:
+        update(*batch)
     seconds = race({who: lambda update=update: update(*batch) for who, update in updates.items()}, [1, 2])
     loop = seconds.pop("loop")
     return {"loop ms": 1000 * loop} | {who: loop / own for who, own in seconds.items()}

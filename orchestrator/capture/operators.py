@@ -8,7 +8,10 @@ from torch import Tensor
 
 from orchestrator.capture import bindings, codegen
 from orchestrator.capture.codegen import Values
-from orchestrator.capture.trace import NodeKind, Origin, Trace, TraceNode, views_in
+from orchestrator.capture.trace import NodeKind, Origin, Trace, TraceNode, extent, views_in
+from orchestrator.compat.allocator import keep_free_memory
+
+_HEAP_OVER_PEAK = 2  # for the gaps between tensors, and what operators take for themselves
 
 
 class ReplayBackend(Protocol):
@@ -30,6 +33,24 @@ def live_nodes(trace: Trace, before_host: Callable[[], None] | None) -> list[Tra
             nodes.append(TraceNode(NodeKind.HOST, "a check", before_host, (), {}, None, set(), set(), ""))
         nodes.append(node)
     return nodes
+
+
+def reserve_memory(nodes: Sequence[TraceNode]) -> None:
+    """For the results that are alive at one time on the CPU."""
+    alive: dict[int, int] = {}
+    now = peak = 0
+    for node, finished in zip(nodes, codegen.last_uses(nodes)):
+        made = {
+            view.buffer: extent(view) * view.dtype.itemsize
+            for view in views_in(node.result)
+            if view.device.type == "cpu"
+        }
+        alive |= made
+        now += sum(made.values())
+        peak = max(peak, now)
+        now -= sum(alive.pop(buffer, 0) for buffer in finished)
+    if peak:
+        keep_free_memory(_HEAP_OVER_PEAK * peak)
 
 
 class OperatorReplay:

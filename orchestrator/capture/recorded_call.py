@@ -316,6 +316,7 @@ class Replayer:
         self.nodes = operators.live_nodes(
             trace, partial(memory.faults.raise_deferred, keep_open=True) if recording.sites else None
         )
+        operators.reserve_memory(self.nodes)
         if memory.compiler is not None:
             trace, self.nodes = memory.compiler.applied(trace, self.nodes)
             memory.compiler.say_if_idle(self.nodes)

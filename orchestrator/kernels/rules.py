@@ -18,11 +18,21 @@ from orchestrator import recording
 from orchestrator.analysis.sampling import DROPOUTS, gumbel_softmax
 from orchestrator.analysis.signature import Unfusable
 from orchestrator.analysis.substitution import Rates
-from orchestrator.compat.autograd import add_batch_dim, enter_vmap, is_batched, leave_vmap, remove_batch_dim
+from orchestrator.compat.autograd import (
+    add_batch_dim,
+    enter_vmap,
+    is_batched,
+    leave_vmap,
+    outside_vmap,
+    remove_batch_dim,
+)
+from orchestrator.compat.functions import intercepted
 from orchestrator.compat.tensors import weight_norm
 from orchestrator.kernels import block_norm, recurrent
 from orchestrator.kernels.dropout import mask_for
 from orchestrator.kernels.interface import Layout
+
+_LARGE_WEIGHTS = 1 << 16  # elements, from which a Function of ours costs less than the copy that it saves
 
 
 class OperatorRules(TorchFunctionMode):
@@ -71,6 +81,20 @@ def vmapped(layout: Layout) -> Iterator[OperatorRules]:
         leave_vmap()
 
 
+class _Affine(torch.autograd.Function):
+    """The backward of `baddbmm` would give the weights' gradient transposed, to be copied once more."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight if ctx.needs_input_grad[0] else None)
+        return torch.baddbmm(bias.unsqueeze(1), x, weight.mT)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        (x, weight), (for_x, _, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
+        return grad.bmm(weight) if for_x else None, grad.mT.bmm(x), grad.sum(1) if for_bias else None
+
+
 def _linear(batch: OperatorRules, func: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     device = input.device.type
     if torch.is_autocast_enabled(device) and weight.dtype != torch.float64:
@@ -78,8 +102,17 @@ def _linear(batch: OperatorRules, func: Any, input: Tensor, weight: Tensor, bias
         return func(input.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
     if weight.dim() != 2 or bias is None or bias.dim() != 1 or not input.numel() or not is_batched(weight):
         return func(input, weight, bias)
-    x = batch.open(input)
-    y = torch.baddbmm(batch.open(bias).unsqueeze(1), x.reshape(batch.size, -1, x.shape[-1]), batch.open(weight).mT)
+    x, weight, bias = batch.open(input), batch.open(weight), batch.open(bias)
+    rows = x.reshape(batch.size, -1, x.shape[-1])
+    if (
+        weight.requires_grad
+        and weight.is_floating_point()
+        and (weight.numel() >= _LARGE_WEIGHTS or recording.capturing())
+    ):
+        with outside_vmap(), intercepted():
+            y = _Affine.apply(rows, weight, bias)
+    else:
+        y = torch.baddbmm(bias.unsqueeze(1), rows, weight.mT)
     return batch.close(y.view(*x.shape[:-1], -1))
 
 
