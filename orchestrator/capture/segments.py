@@ -86,6 +86,8 @@ def _can_compile(node: TraceNode, buffers: Sequence[Buffer]) -> bool:
         "binary_cross_entropy_with_logits",
     ):
         return False
+    if node.name == "_foreach_norm":  # which the C++ wrapper can call only through Python
+        return False
     given, made = list(views_in((node.args, node.kwargs))), list(views_in(node.result))
     if len({view.device for view in (*given, *made)}) > 1 or any(view.offset or not is_dense(view) for view in made):
         return False

@@ -32,8 +32,6 @@ from orchestrator.kernels import block_norm, recurrent
 from orchestrator.kernels.dropout import mask_for
 from orchestrator.kernels.interface import Layout
 
-_LARGE_WEIGHTS = 1 << 16  # elements, from which a Function of ours costs less than the copy that it saves
-
 
 class OperatorRules(TorchFunctionMode):
     """Applies the rules inside one vmap level over `layout.size` members or blocks."""
@@ -104,11 +102,7 @@ def _linear(batch: OperatorRules, func: Any, input: Tensor, weight: Tensor, bias
         return func(input, weight, bias)
     x, weight, bias = batch.open(input), batch.open(weight), batch.open(bias)
     rows = x.reshape(batch.size, -1, x.shape[-1])
-    if (
-        weight.requires_grad
-        and weight.is_floating_point()
-        and (weight.numel() >= _LARGE_WEIGHTS or recording.capturing())
-    ):
+    if weight.requires_grad and weight.is_floating_point():
         with outside_vmap(), intercepted():
             y = _Affine.apply(rows, weight, bias)
     else:

@@ -26,8 +26,7 @@ _NESTED_BACKWARDS = 256
 _BUFFERS = weakref.WeakSet[torch.UntypedStorage]()
 _LABELS_ON_THE_HOST = (
     "needs the gradients of a Routed container's members one by one, and which of them exist depends on the labels; "
-    "step all their parameters with one orc.optimizer of an elementwise kind, and use its zero_grad and "
-    "orc.clip_grad_norm_"
+    "step all their parameters with one optimiser of an elementwise kind, such as Adam, and clip them all together"
 )
 
 

@@ -1,5 +1,8 @@
 """What we rely on in torch's private interfaces. If one fails on a new torch, compat/ is the place to mend."""
 
+import os
+import platform
+import subprocess
 import sys
 from functools import partial
 
@@ -10,11 +13,11 @@ import torch
 from torch import nn
 
 import orchestrator as orc
-from orchestrator.compat import autograd, dispatch, heap, lookup, modules, settings, tensors
+from orchestrator.compat import autograd, dispatch, functions, heap, lookup, modules, settings, tensors
 
 
 def test_every_private_name_is_there():
-    values = [value for module in (autograd, dispatch, modules, tensors) for value in vars(module).values()]
+    values = [value for module in (autograd, dispatch, functions, modules, tensors) for value in vars(module).values()]
     values += [item for value in values if isinstance(value, list) for item in value]
     assert not [value.path for value in values if isinstance(value, lookup.Missing)]
 
@@ -142,3 +145,23 @@ def test_the_mark_of_torchs_settings_changes_with_each(position):
     finally:
         settings.apply(saved)
     assert (settings.current(), settings.mark()) == (saved, mark)
+
+
+FAULTS = """
+import resource, torch, orchestrator as orc
+step, x = orc.capture(lambda x: torch.stack([(x + n).sin() for n in range(30)]).sum()), torch.ones(200_000)
+for n in range(30):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt if n <= 20 else before
+    step(x)
+print((resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before) // 10)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is told to keep memory")
+def test_replays_fault_no_pages_in_unless_the_environment_tunes_malloc():
+    def faults(**more):
+        done = subprocess.run([sys.executable, "-c", FAULTS], env=os.environ | more, capture_output=True, timeout=120)
+        return int(done.stdout)
+
+    assert 5 * faults() < faults(MALLOC_TRIM_THRESHOLD_="100000")

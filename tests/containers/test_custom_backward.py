@@ -290,3 +290,15 @@ def test_it_is_replayed(name, device):
         return model.state_dict()
 
     as_eager(scenario)
+
+
+def test_torch_is_left_as_it_was():
+    def state():
+        apply = vars(Function)["apply"]
+        return apply, getattr(apply, "__func__", state).__code__, dict(vars(torch.utils.checkpoint))
+
+    model, before = orc.Ensemble([FUSED["nested checkpoints"]() for _ in range(3)]), state()
+    score(model(rand(5, 4))).backward()
+    with pytest.raises(RuntimeError, match="shapes"):
+        model(rand(5, 9))
+    assert state() == before

@@ -232,3 +232,17 @@ def test_under_autocast_weights_keep_their_precision(execution):
     x, weights = torch.randn(6, 8), torch.rand(6, 4)
     with torch.autocast("cpu", torch.bfloat16):
         assert_close(model(x, weights), sum(m(x) * weights[:, i, None] for i, m in enumerate(model)))
+
+
+@pytest.mark.parametrize(("density", "recorded"), [(0.0, False), (0.75, True)])
+def test_a_step_whose_slots_would_be_mostly_unused_is_not_replayed_on_a_cpu(density, recorded):
+    model = orc.Routed([nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.ReLU()) for _ in range(8)])
+    step, labels = (
+        orc.capture(torch.no_grad()(lambda x, labels: model(x, labels))),
+        torch.zeros(64, 8, dtype=torch.bool),
+    )
+    labels[:, 0], labels[0, :6], labels[:, : int(8 * density)] = True, True, True
+    for _ in range(6):
+        x = torch.randn(64, 3, 8, 8)
+        assert_close(step(x, labels), looped(model)(x, labels))
+    assert step.recorded == recorded, step.reason

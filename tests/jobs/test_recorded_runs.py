@@ -55,6 +55,21 @@ def test_recorded_eager_and_resumed_runs_are_identical(work, capsys, monkeypatch
     require_identical("resumed", "replayed")
 
 
+def test_a_compiled_run_repeats_and_resumes_bit_for_bit(work, monkeypatch, caplog, capsys):
+    job = [*TABLE, "model=ensemble", "train.epochs=6", "train.checkpoint_every=25", "train.keep_checkpoints=50"]
+    train("replayed", *job)
+    assert train("compiled", *job, "train.compile=true")["recorded"]
+    assert "compiling" in caplog.text
+    assert_close(weights("compiled"), weights("replayed"), rtol=1e-3, atol=1e-4)
+    monkeypatch.setattr(progress, "_REPORT_SECONDS", 0.01)
+    shutil.copytree("compiled", "resumed")
+    for path in sorted(Path("resumed/checkpoints").iterdir())[1:]:
+        path.unlink()
+    assert main(["train", "resume=resumed"]) == 0
+    require_identical("resumed", "compiled")
+    assert "Leave out train.capture" in refusal(capsys, "train", "train.compile=true", "train.capture=false")
+
+
 def test_evaluation_sampling_and_a_short_batch_cost_no_new_recording(work, monkeypatch):
     replayed = []
     monkeypatch.setattr(progress.Replays, "count", lambda _, steps, recorded, reason: replayed.append(recorded))

@@ -210,16 +210,12 @@ class PackStep:
                 take_step(container, optimizer.optimizers, inputs, loss_of, config.train, device)
 
         mode = capture_mode(config)
-        always = mode == "true" or config.train.compile
-        self._batches, self._captured = (
-            batches,
-            capture(train_on_each, require=mode == "true", compile=config.train.compile),
-        )
-        self._call: Any = self._captured if always or steps >= _WORTH_RECORDING else self._captured.eager
+        self._batches, self._captured = batches, capture(train_on_each, require=mode == "true")
+        self._call: Any = self._captured if mode == "true" or steps >= _WORTH_RECORDING else self._captured.eager
         if mode == "false":
             self._call = train_on_each
         small = sum(parameter.numel() for parameter in container.parameters()) * config.train.batch_size <= _SMALL
-        quick = not config.train.compile and batches.resident and (small or device.type != "cpu")
+        quick = batches.resident and (small or device.type != "cpu")
         self._at_once = _AT_ONCE if quick and steps >= _WORTH_RECORDING * _AT_ONCE else 1
         self.recorded = False  # whether any call was a replay
 

@@ -41,6 +41,8 @@ def _refuse_unsupported(request: Request) -> None:
     config = request.config
     if config.data.repeats > 1:
         raise InputError("A search scores its test rows once, so it takes no data.repeats. Use data.folds=5.")
+    if config.train.compile:
+        raise InputError("A search's steps change shape as trials end, too often for train.compile. Leave it out.")
     if config.train.bootstrap:
         raise InputError(
             "A search takes no train.bootstrap. Its ensemble is varied by data.folds and 'seed=range(0,10)'."
