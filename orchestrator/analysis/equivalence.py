@@ -174,13 +174,14 @@ def _compare(
                 raise Unfusable("gives an output of another structure when fused")
             results = trees.tensors(expected)
             _require("an output", [o[n] for o in outputs], results, dtype)
-            _require("a buffer", [column[n] for column in columns], own, dtype)
+            buffers = list(map(bytes_of, own[trainable:]))
             if sum(map(is_custom_function, graph_nodes(results))) != functions:
                 raise Unfusable(UNSEEN_FUNCTION)
             with standing_in(signature, own):  # a checkpoint runs the member again
                 loops = gradients(results, [seed[n] for seed in seeds], [*own, *own_inputs])
-            if not all(agree(column[n], after, dtype) for column, after in zip(columns[trainable:], own[trainable:])):
-                raise Unfusable("edits a buffer in its backward")
+            if buffers != list(map(bytes_of, own[trainable:])):
+                raise Unfusable("edits a buffer in its backward, as a BatchNorm under activation checkpointing does")
+            _require("a buffer", [column[n] for column in columns], own, dtype)
             mine = [None if grad is None else grad[n] for grad in ours[: len(own)]]
             _require("a gradient", mine, loops[: len(own)], dtype, largest(loops[: len(own)]))
             for k, grad in enumerate(loops[len(own) :]):

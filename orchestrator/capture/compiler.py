@@ -8,6 +8,7 @@ import logging
 import time
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -113,6 +114,8 @@ class _Segment:
         edited = {view for view, node in used if view.buffer in node.writes}
         self._compiler, self._inputs, self._outputs = compiler, inputs, [made[n] for n in made if n in needed]
         self._edited = [n for n, view in enumerate(inputs) if view in edited]
+        dtypes = {view.dtype for view in (*inputs, *made.values()) if view.dtype.is_floating_point}
+        self._eps = max((torch.finfo(dtype).eps for dtype in dtypes), default=0.0)
         self._graph = fx_graph.graph_of(nodes, inputs, self._outputs)
         self._operators = codegen.on_views(trace, nodes, inputs, self._outputs)
         self._threads, self._function = 0, self._operators
@@ -144,22 +147,22 @@ class _Segment:
             del copies, outputs
             found, expected = (self._outcome(one, inputs) for one in (function, self._operators))
             nudged = self._outcome(self._operators, inputs, torch.Generator().manual_seed(0))
-        if not all(map(within_noise, found, expected, nudged)):
+        if not all(map(partial(within_noise, eps=self._eps), found, expected, nudged)):
             raise _Differs("what Inductor made of them gave another result")
         return function
 
     def _outcome(
         self, function: Compiled, inputs: Sequence[Tensor], noise: torch.Generator | None = None
     ) -> list[Tensor]:
-        copies = [_copy(view, tensor, noise) for view, tensor in zip(self._inputs, inputs)]
+        copies = [_copy(view, tensor, noise, self._eps) for view, tensor in zip(self._inputs, inputs)]
         return [on_host(tensor) for tensor in (*function(*copies), *(copies[n] for n in self._edited))]
 
 
-def _copy(view: View, tensor: Tensor, noise: torch.Generator | None = None) -> Tensor:
+def _copy(view: View, tensor: Tensor, noise: torch.Generator | None = None, eps: float = 0.0) -> Tensor:
     """With the same strides and alignment, in memory of its own."""
     span = tensor.as_strided((extent(view),), (1,))
     if noise is not None and tensor.is_floating_point():
-        nudge = min(_NUDGE * torch.finfo(tensor.dtype).eps, _LARGEST_NUDGE)
+        nudge = min(_NUDGE * eps, _LARGEST_NUDGE)
         span = span * (1 + nudge * torch.randn(len(span), generator=noise, dtype=torch.float64, device="cpu")).to(span)
     offset = tensor.data_ptr() % _ALIGNMENT // tensor.itemsize if tensor.is_cuda else 0
     return span.new_empty(offset + len(span))[offset:].copy_(span).as_strided(view.size, view.stride).detach()

@@ -50,6 +50,10 @@ _FIXED_CHECK_PERIOD = 10_000
 _CHECK_SHARE = 0.02  # of the time, at most
 _LONG_RUN = 300.0  # seconds of replays, after which compiling is suggested
 _SURPRISE = "the step of an optimiser or a scheduler has changed {} in the middle of a replay"
+_SETS_UP = (
+    "it sets up new state, such as an optimiser's or a gradient's memory, at every call; "
+    "if it returns or keeps a `.grad`, clone that"
+)
 _WARMING_UP = "it is warming up"
 _RESEEDS = "it draws the same numbers from a generator of your own again; seed that outside the step"
 
@@ -290,7 +294,7 @@ class Captured:
         if new.refusal is not None:
             failure = f"it {new.refusal}"
         elif not new.settled and tries.attempts > _MOST_REFUSALS:
-            failure = "it sets up new state, such as an optimiser's or a gradient's memory, at every call"
+            failure = _SETS_UP
         elif new.settled and signature.calls > 1:
             failure = self._compare(signature, tries, earlier, new)
         self.reason = failure or reason

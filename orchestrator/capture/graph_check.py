@@ -95,8 +95,8 @@ def same_bits(one: Tensor, other: Tensor) -> bool:
     return torch.equal(one.view(-1).view(torch.uint8), other.view(-1).view(torch.uint8))
 
 
-def within_noise(found: Tensor, expected: Tensor, again: Tensor) -> bool:
-    """`expected` and `again` are from two runs of the operators."""
+def within_noise(found: Tensor, expected: Tensor, again: Tensor, eps: float = 0.0) -> bool:
+    """`expected` and `again` are from two runs of the operators. `eps` is that of a coarser dtype on the way."""
     if not (expected.is_floating_point() or expected.is_complex()):
         return int((found != expected).sum()) <= _NOISE_MARGIN * int((again != expected).sum())
     finite = expected.isfinite()
@@ -106,5 +106,5 @@ def within_noise(found: Tensor, expected: Tensor, again: Tensor) -> bool:
     def size(tensor: Tensor) -> float:
         return math.sqrt(tensor[finite].abs().double().square().sum())
 
-    rounding = torch.finfo(expected.dtype).eps * size(expected)
+    rounding = max(eps, torch.finfo(expected.dtype).eps) * size(expected)
     return size(found - expected) <= max(_NOISE_MARGIN * size(again - expected), _ROUNDING_MARGIN * rounding)

@@ -65,6 +65,7 @@ class _Seen:
     rows: set[Any] = field(default_factory=set)
     needs_gradient: set[int] = field(default_factory=set)  # positions of arguments
     backwards: dict[int, _Backward] = field(default_factory=dict)
+    differentiable: int = 0  # members whose outputs need a gradient
     reason: str | None = None  # worded to follow "it", which is a member
 
     def refuse(self, reason: str) -> None:
@@ -134,6 +135,7 @@ class LoopSearch:
         if len(new) < len(made):
             seen.refuse("returns a tensor that shares memory with an input, a weight or another output")
         if seen.reason is None and (nodes := [_node_of(output) for output in outputs if output.requires_grad]):
+            seen.differentiable += 1
             parameters = list(seen.members[-1].parameters())
             note = _BackwardNote(seen, trace, len(seen.members) - 1, parameters)
             for leaf, node in enumerate(nodes):
@@ -185,6 +187,8 @@ class LoopSearch:
         with without_interception():
             if any(not isinstance(owner_of(p), FastPath | None) for one in seen.members for p in one.parameters()):
                 return "is placed on a worker"
+        if recorder.drew_in_backward and seen.backwards:
+            return "is in a step whose backward draws random numbers, which fusing would change"
         return _against_reordering(seen, recorder.trace) or seen.reason or _against_one_backward(seen)
 
 
@@ -254,7 +258,7 @@ def _against_one_backward(seen: _Seen) -> str | None:
     """Fused members have one graph, which a backward runs, and frees, for all of them."""
     backwards = list(seen.backwards.values())
     for backward in backwards:
-        if len(backward.leaves) < len(seen.members) or len(set(map(frozenset, backward.leaves.values()))) > 1:
+        if len(backward.leaves) < seen.differentiable or len(set(map(frozenset, backward.leaves.values()))) > 1:
             return _SEPARATE_BACKWARDS
     if any(backward.frees_graph for backward in backwards[:-1]):
         return "has outputs that get a backward each; sum their losses first"

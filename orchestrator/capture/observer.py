@@ -277,7 +277,12 @@ def _counts(owner: Any, reader: Author) -> bool:
 
 @cache
 def _subclass_of(kind: type) -> type:
-    return type(kind)(kind.__name__, (kind,), {"__slots__": (), "__module__": kind.__module__})
+    """Python makes each new module with `type(sys)`, and one that a step imports must not be of this class for ever."""
+
+    def __new__(_: type, /, *args: Any, **kwargs: Any) -> Any:
+        return kind(*args, **kwargs)
+
+    return type(kind)(kind.__name__, (kind,), {"__slots__": (), "__module__": kind.__module__, "__new__": __new__})
 
 
 @lru_cache(64)

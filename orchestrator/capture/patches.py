@@ -8,6 +8,7 @@ from typing import Any
 
 from orchestrator.analysis.values import class_table
 from orchestrator.analysis.watch import MISSING
+from orchestrator.compat.functions import STAND_IN, TORCHS_APPLY
 
 _RECORDING = threading.RLock()
 
@@ -26,7 +27,8 @@ def turn_to_record() -> Iterator[bool]:
 class Patches(ExitStack):
     def __init__(self) -> None:
         super().__init__()
-        self._originals: dict[int, tuple[Any, Any]] = {}  # by the replacement's id: it, and what it hides
+        # By the replacement's id: it, and what it hides. The engine makes the first by itself, while members run.
+        self._originals: dict[int, tuple[Any, Any]] = {id(STAND_IN): (STAND_IN, TORCHS_APPLY)}
 
     def replace(self, owner: type | ModuleType, name: str, replacement: Callable[..., Any]) -> None:
         # A metaclass may refuse new attributes, and a module's class may be one of ours that reports them.

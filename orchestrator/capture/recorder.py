@@ -51,6 +51,7 @@ class Recorder(DispatchMode, recording.Listener):
         self.refusal: str | None = None
         self.foreign_host_calls = 0  # of functions that are not torch's, inside optimisers' and schedulers' steps
         self.depends_on_host = False  # does the step go on to use something that those could have changed?
+        self.drew_in_backward = False
         self.participants: dict[Hashable, Any] = {}
         self.repeated: list[Callable[[], Any]] = []
         self.sites: list[Site] = []  # the checks that replays defer
@@ -253,6 +254,7 @@ class Recorder(DispatchMode, recording.Listener):
             before, self._random = self._random, _random_state()
             own_generator = any(isinstance(value, torch.Generator) for value in (*node.args, *node.kwargs.values()))
             node.drew = own_generator or not all(map(torch.equal, before, self._random))
+            self.drew_in_backward |= node.drew and backward_id() != -1
         node.writes |= made
         self._append(node, unwritten=schema.name in _UNINITIALISED)
 

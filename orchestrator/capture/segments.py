@@ -30,6 +30,8 @@ from orchestrator.capture.trace import (
 _ATEN = torch.ops.aten
 _FEWEST = 6  # operators that can fuse; with fewer, calling the compiled code costs what it saves
 _CHECK_VALUES = ("binary_cross_entropy", "linalg_", "_linalg_", "cholesky", "histc", "histogram")
+# Compiled, 1 // 0.1 is 10, and the shrinks lose a NaN. The C++ wrapper can reach the last only through Python.
+_LEFT_OUT = ("floor_divide", "softshrink", "hardshrink", "foreach_norm")
 _NEVER_FUSE = ("mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward", "empty", "empty_strided", "full")
 _SAFE_ON_INTEGERS = "_to_copy add add_ clamp clone copy_ eq ge gt le lt mul ne sub sum where"
 _EMPTY, _DRAWS = ("empty_like", "new_empty", "new_empty_strided"), ("rand_like", "randn_like")
@@ -86,7 +88,7 @@ def _can_compile(node: TraceNode, buffers: Sequence[Buffer]) -> bool:
         "binary_cross_entropy_with_logits",
     ):
         return False
-    if node.name == "_foreach_norm":  # which the C++ wrapper can call only through Python
+    if node.name.strip("_") in _LEFT_OUT or node.kwargs.get("rounding_mode"):
         return False
     given, made = list(views_in((node.args, node.kwargs))), list(views_in(node.result))
     if len({view.device for view in (*given, *made)}) > 1 or any(view.offset or not is_dense(view) for view in made):

@@ -25,10 +25,10 @@ _BY_KEYWORD = hasattr(checkpointing, f"{_STEPS}_impl")  # from torch 2.14
 _DRIVEN = f"{_STEPS}_impl" if _BY_KEYWORD else _STEPS
 _torchs_steps = private(f"torch.utils.checkpoint:{_DRIVEN}")
 _has_setup_context = private("torch.autograd.function:_is_setup_context_defined")
-_DESCRIPTOR = vars(Function)["apply"]
-_PYTHON: Any = getattr(_DESCRIPTOR, "__func__", None)
+TORCHS_APPLY = vars(Function)["apply"]
+_PYTHON: Any = getattr(TORCHS_APPLY, "__func__", None)
 _torchs_apply = (
-    _DESCRIPTOR
+    TORCHS_APPLY
     if _PYTHON is None
     else types.FunctionType(_PYTHON.__code__, _PYTHON.__globals__, "apply", None, _PYTHON.__closure__)
 )
@@ -45,6 +45,7 @@ class _Trampoline:
         return __class__._orchestrator_handlers.apply(cls, *args, **kwargs)  # type: ignore[name-defined]
 
 
+STAND_IN: Any = classmethod(vars(_Trampoline)["apply"])
 _handlers, _lock, _users = _Handlers(), threading.Lock(), 0
 Function._orchestrator_handlers = _Trampoline._orchestrator_handlers = _handlers  # type: ignore[attr-defined]
 
@@ -64,7 +65,7 @@ def _count_user(change: int) -> None:
     with _lock:
         _users += change
         if _PYTHON is None:
-            Function.apply = classmethod(_Trampoline.apply) if _users else _DESCRIPTOR  # type: ignore
+            Function.apply = STAND_IN if _users else TORCHS_APPLY  # type: ignore
         else:
             _PYTHON.__code__ = (_Trampoline.apply if _users else _torchs_apply).__code__
         setattr(checkpointing, _DRIVEN, _steps if _users else _torchs_steps)

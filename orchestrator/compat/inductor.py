@@ -20,6 +20,7 @@ def compile_graph(graph: fx.GraphModule, examples: Sequence[Tensor]) -> Callable
         "deterministic": True,  # it would choose among reductions by timing them
         "triton.autotune_pointwise": False,
         "emulate_precision_casts": True,  # half precision rounds after each operator
+        "joint_graph_constant_folding": False,  # it would make 0 of a NaN times 0
         "layout_optimization": False,
         "comprehensive_padding": False,  # later operators count on the recorded strides
         "shape_padding": False,  # which it also decides by timing

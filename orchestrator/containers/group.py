@@ -144,9 +144,8 @@ class Group:
         def fused(columns: Sequence[Tensor], call: Call, size: int) -> Any:
             if chain is None:
                 # The check is made without dropout, but a forward that reads a rate must still be found out.
-                return vmap.run(
-                    signatures[0], columns, call, Layout(size), {n: Rates([0.0] * size) for n in self.rates}
-                )
+                rates = {n: Rates([0.0] * size) for n in self.rates}
+                return vmap.run(signatures[0], columns, call, Layout(size), rates, checking=True)
             x, leading = as_blocks(call, chain, size)
             steps = tuple(step for step in chain.steps if not isinstance(step, chains.Dropout))
             return products.evaluate(chain._replace(steps=steps), columns, x).view(size, *leading, -1)

@@ -37,10 +37,13 @@ class _Reported(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, handle: Tensor, mask: GradMask) -> Tensor:
         ctx.mask = mask
+        ctx.set_materialize_grads(False)
         return handle.data
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: Any, grad: Tensor | None) -> Any:
+        if grad is None:
+            return None, None
         ctx.mask.record()
         return ctx.mask.restricted(grad), None
 
@@ -64,6 +67,8 @@ class _Columns(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
         mask: GradMask = ctx.mask
         weights = mask.stack.weights
+        if all(grad is None for grad in grads):
+            return None, None, None
         mask.record(grads)
         parts = []
         for grad, start, end in zip([*grads, None], weights.offsets, [*weights.offsets[1:], weights.width]):

@@ -7,17 +7,19 @@ user's under vmap, with a stand-in for the context.
 import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction
 
-from orchestrator import trees
+from orchestrator import fallbacks, trees
 from orchestrator.analysis.functions import is_plain, why_not_batched
 from orchestrator.analysis.signature import Unfusable
 from orchestrator.compat.autograd import any_transformed, is_batched, outside_vmap, under_transform
 from orchestrator.compat.functions import has_setup_context, intercepted
+from orchestrator.compat.tensors import version
+from orchestrator.errors import FusionError
 from orchestrator.kernels.interface import Layout
 from orchestrator.kernels.rules import OperatorRules, vmapped
 
@@ -33,6 +35,10 @@ class _Context:
         self.needs_input_grad, self.saved_tensors = tuple(needs_input_grad), tuple(saved)
         self._constant: Sequence[Tensor] = ()
         self._materialize = True
+
+    @property
+    def saved_variables(self) -> tuple[Any, ...]:
+        return self.saved_tensors
 
     def save_for_backward(self, *tensors: Tensor | None) -> None:
         self.saved_tensors = tensors
@@ -62,10 +68,14 @@ def _unwrapped(tree: Any, function: Callable[[Tensor], Tensor]) -> Any:
     return trees.unflatten([function(leaf.tensor) if isinstance(leaf, _Stacked) else leaf for leaf in leaves], spec)
 
 
-def apply(
-    batch: OperatorRules, gate: Callable[[Tensor], Tensor] | None, function: Any, *args: Any, **kwargs: Any
-) -> Any:
-    """In place of `function.apply`, inside `batch`. A backward may make something of a zero gradient, hence `gate`."""
+class Options(NamedTuple):
+    gate: Callable[[Tensor], Tensor] | None  # for the inputs, as a backward may make something of a zero gradient
+    checking: bool  # is this the comparison with the loop, which is to fail if a backward cannot be batched?
+
+
+def apply(batch: OperatorRules, options: Options, function: Any, *args: Any, **kwargs: Any) -> Any:
+    """In place of `function.apply`, inside `batch`."""
+    gate = options.gate
     if function is CheckpointFunction:
         raise Unfusable(_REENTRANT)
     if has_setup_context(function):
@@ -81,18 +91,19 @@ def apply(
     given = [batch.open(arg) if own else arg for arg, own in zip(args, stacked)]
     with outside_vmap(), intercepted():
         given = [gate(arg) if own and gate is not None else arg for arg, own in zip(given, stacked)]
-        result = _ForAll.apply((function, batch.layout, stacked), *given)
+        result = _ForAll.apply((function, batch.layout, stacked, options._replace(gate=None)), *given)
     return trees.map_tensors(batch.close, result)
 
 
 class _ForAll(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, how: tuple[Any, Layout, list[bool]], *given: Any) -> Any:
-        function, layout, stacked = ctx.how = how
+    def forward(ctx: Any, how: tuple[Any, Layout, list[bool], Options], *given: Any) -> Any:
+        function, layout, stacked, options = ctx.how = how
+        ctx.shapes = [arg.shape[1:] if own else None for arg, own in zip(given, stacked)]
         ctx.stands_for, context = function, _Context(ctx.needs_input_grad[1:])
         with vmapped(layout) as batch:
             args = tuple(batch.close(arg) if own else arg for arg, own in zip(given, stacked))
-            with batch, intercepted(partial(apply, batch, None)):
+            with batch, intercepted(partial(apply, batch, options)):
                 if has_setup_context(function):
                     function.setup_context(context, args, result := function.forward(*args))
                 else:
@@ -120,7 +131,7 @@ class _ForAll(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
-        function, layout, _ = ctx.how
+        function, layout, _, options = ctx.how
         needed = ctx.needs_input_grad[1:]
         saved = [_Stacked(tensor) if own else tensor for tensor, own in zip(ctx.saved_tensors, ctx.stacked)]
 
@@ -131,17 +142,34 @@ class _ForAll(torch.autograd.Function):
             found = found if isinstance(found, tuple) else (found,)
             if len(found) < len(needed):
                 raise RuntimeError(f"{function.__name__}.backward returned {len(found)} gradients, not {len(needed)}")
-            return [grad if wanted else None for grad, wanted in zip(found, needed)]
+            # Autograd would sum a broadcast gradient too, but would take the members' axis for the first of its own.
+            wanted = zip(found, needed, ctx.shapes)
+            return [grad.sum_to_size(shape) if own and grad is not None else None for grad, own, shape in wanted]
 
         # A graph of the backward depends on `requires_grad`, which vmap hides from `once_differentiable`.
         decorated = torch.is_grad_enabled() and hasattr(function.backward, "__wrapped__")
         if not (decorated or under_transform() or any_transformed(trees.tensors(grads))):
-            with vmapped(layout) as batch:
-                with batch, intercepted(partial(apply, batch, None)):
-                    found = for_one(batch.close)
-                return None, *trees.map_tensors(batch.open, found)
+            given = trees.tensors((grads, _unwrapped((saved, ctx.attributes), lambda tensor: tensor)))
+            versions = list(map(version, given))
+            try:
+                with vmapped(layout) as batch:
+                    with batch, intercepted(partial(apply, batch, options)):
+                        found = for_one(batch.close)
+                    return None, *trees.map_tensors(batch.open, found)
+            except (RuntimeError, Unfusable) as error:  # it has taken a branch that the check did not see
+                if options.checking or isinstance(error, torch.OutOfMemoryError) or versions != [*map(version, given)]:
+                    raise
+                fallbacks.report(f"{function.__name__}.backward runs member by member: {fallbacks.first_line(error)}")
         members = [for_one(lambda tensor, n=n: tensor[n]) for n in range(layout.size)]  # type: ignore[misc]
-        return None, *(None if column[0] is None else torch.stack(column) for column in zip(*members))
+        return None, *map(_stacked, zip(*members))
+
+
+def _stacked(grads: Sequence[Any]) -> Tensor | None:
+    if all(grad is None for grad in grads):
+        return None
+    if any(grad is None for grad in grads):
+        raise FusionError('A custom backward returns None for only some members. Use execution="loop" for them.')
+    return torch.stack(list(grads))
 
 
 def _real(batch: OperatorRules, output: Tensor) -> Tensor:

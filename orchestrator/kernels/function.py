@@ -68,12 +68,15 @@ class _Node(torch.autograd.Function):
     def forward(ctx: Any, handle: Tensor, x: Tensor, call: tuple[ChainKernel, Layout, GradMask]) -> Tensor:
         kernel, layout, _ = ctx.call = call
         y, saved, ctx.extra = kernel.forward(x, layout, ctx.needs_input_grad[1])
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(*saved)
         ctx.input_kind = x.shape, x.dtype
         return y.clone() if y is saved[-1] else y
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: Any, grad: Tensor | None) -> Any:
+        if grad is None:
+            return None, None, None
         kernel, layout, mask = ctx.call
         saved = list(ctx.saved_tensors)
         if ctx.input_kind != (saved[0].shape, saved[0].dtype):
@@ -93,11 +96,14 @@ class _PartNode(torch.autograd.Function):
         kernel, ctx.room = call
         y, saved, ctx.extra = kernel.forward(x, Layout(len(x)), ctx.needs_input_grad[1])
         ctx.kernel = kernel
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(*columns, *saved)
         return y.clone() if y is saved[-1] else y
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: Any, grad: Tensor | None) -> Any:
+        if grad is None:
+            return (None,) * len(ctx.needs_input_grad)
         kernel: ChainKernel = ctx.kernel
         positions, wanted, tensors = kernel.chain.positions, ctx.needs_input_grad[1:], ctx.saved_tensors
         columns, saved = tensors[: len(positions)], list(tensors[len(positions) :])

@@ -1,4 +1,8 @@
-"""Keeping `.grad` None, as the loop does, for members and parameters that a loss does not reach."""
+"""Keeping `.grad` None, as the loop does, for members and parameters that a loss does not reach.
+
+Autograd would give a Function zeros for a gradient that is None, and Adam would then move the weights before it. So
+every Function of ours turns that off, and passes None on.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -109,10 +113,13 @@ class _Gate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, per_member: Tensor, mask: GradMask) -> Tensor:
         ctx.mask = mask
+        ctx.set_materialize_grads(False)
         return per_member.view_as(per_member)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: Any, grad: Tensor | None) -> Any:
+        if grad is None:
+            return None, None
         unused = ~ctx.mask.used.any(1)
         if not unused.any():
             return grad, None

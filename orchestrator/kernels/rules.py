@@ -84,11 +84,14 @@ class _Affine(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(x, weight if ctx.needs_input_grad[0] else None)
         return torch.baddbmm(bias.unsqueeze(1), x, weight.mT)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: Any, grad: Tensor | None) -> Any:
+        if grad is None:
+            return None, None, None
         (x, weight), (for_x, _, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
         return grad.bmm(weight) if for_x else None, grad.mT.bmm(x), grad.sum(1) if for_bias else None
 

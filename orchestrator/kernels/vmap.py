@@ -82,7 +82,7 @@ class _Member:
     signature: ModuleSignature
     tensors: list[Tensor]
     rates: dict[int, Rates]
-    gate: Callable[[Tensor], Tensor] | None
+    options: custom_function.Options
     has_function: bool = False
 
     @contextmanager
@@ -93,7 +93,7 @@ class _Member:
 
     def _apply(self, batch: OperatorRules, function: Any, *args: Any, **kwargs: Any) -> Any:
         self.has_function = True
-        return custom_function.apply(batch, self.gate, function, *args, **kwargs)
+        return custom_function.apply(batch, self.options, function, *args, **kwargs)
 
     def _checkpoint(
         self, batch: OperatorRules, function: Any, args: Any, kwargs: Any, keep_draws: bool, has_contexts: bool
@@ -132,6 +132,7 @@ def run(
     layout: Layout,
     rates: dict[int, Rates],
     gate: Callable[[Tensor], Tensor] | None = None,
+    checking: bool = False,
 ) -> Any:
     """The outputs of `layout.size` members, whose parameters and buffers are `tensors`, with the members on axis 0."""
     gated: set[int] = set()
@@ -147,7 +148,9 @@ def run(
     with vmapped(layout) as batch:
         args = trees.map_tensors(lambda t: batch.close(t) if call.split or id(t) in gated else t, args)
         kwargs = trees.map_tensors(lambda t: batch.close(t) if id(t) in gated else t, kwargs)
-        member = _Member(signature, [batch.close(tensor) for tensor in tensors], rates, gate)
+        member = _Member(
+            signature, [batch.close(tensor) for tensor in tensors], rates, custom_function.Options(gate, checking)
+        )
         with member.running(batch):
             output = signature.member(*args, **kwargs)
         leaves, spec = trees.flatten(output)

@@ -6,6 +6,7 @@ import gc
 import importlib
 import io
 import random
+import sys
 import time
 import types
 import weakref
@@ -554,3 +555,16 @@ def test_a_layer_that_misses_a_step_after_the_whole_step_was_recorded(kind, devi
             optimizer.param_groups[0]["lr"] *= 2
     assert step.recorded, step.reason
     same_state(model, twin, rtol=1e-6, atol=1e-8)
+
+
+def test_a_module_that_a_step_imports_is_an_ordinary_one(tmp_path, monkeypatch):
+    (tmp_path / "imported_late.py").write_text("SCALE = 2")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def function(x):
+        import imported_late
+
+        return x * imported_late.SCALE * len(sys.byteorder)
+
+    orc.capture(function)(torch.ones(2))
+    assert type(sys.modules.pop("imported_late")) is type(sys)

@@ -11,7 +11,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import TIGHT, ZOO, Own, rand, score, zoo_case
+from helpers import TIGHT, ZOO, Own, mlp, rand, score, zoo_case
 from loop_cases import FUSED, MEMBERS, Model
 from test_capture_loops import Training, Twins, random_training
 from torch import nn
@@ -255,3 +255,20 @@ def test_with_no_compiler_it_still_runs(tmp_path):
     assert done.returncode == 0, done.stderr
     assert "not compiled" in done.stderr
     assert "C++ compiler" in done.stderr
+
+
+@pytest.mark.slow
+def test_inductor_keeps_nans_bins_and_half_precision():
+    layer = mlp(4, 32, 4).float()
+
+    def function(x):
+        with torch.no_grad(), torch.autocast("cpu"):
+            rounded = layer(x.nan_to_num()).float().square().mean()
+        return (x // 0.1 + 1, (x * 0).sum() + 1, F.softshrink(x).sin(), x.sin().cos().exp()), rounded
+
+    step = compiling(function)
+    for x in (*torch.randn(5, 8, 4), torch.tensor([1.0, 2.0, 0.5, torch.nan]).repeat(8, 1)):
+        (exact, rounded), expected = step(x), function(x)
+        assert_close(exact, expected[0], equal_nan=True)
+        assert_close(rounded, expected[1], rtol=0.02, atol=0)
+    assert "compiled code" in names(step)

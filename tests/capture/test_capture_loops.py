@@ -338,3 +338,11 @@ def random_training(seed, capture=orc.capture, changes=4):
             change(training, i, x) if change else setattr(training.model, "run", loop)
         twins.run(chance.choice([1, 2, 7]))
     twins.check()
+
+
+def test_a_frozen_member_does_not_keep_the_others_from_fusing():
+    model = Model(MEMBERS["own"], FUSED["one input"])
+    model.nets[1].requires_grad_(False)
+    twins = Twins(model).run(9).check()
+    assert twins.step.recorded
+    assert ": fused" in twins.report

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 import orchestrator as orc
+from orchestrator.fallbacks import FallbackWarning
 
 
 def function(forward, backward, **more):
@@ -108,7 +109,21 @@ class Scaled(Function):
         return Scaled.by * grad
 
 
+class Times(Function):
+    """It leaves the sum over rows to autograd."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x * weight
+
+    @staticmethod
+    def backward(ctx, grad):
+        return tuple(grad * tensor for tensor in reversed(ctx.saved_tensors))
+
+
 swish = Swish.apply
+Stop = function(lambda ctx, x: x.clone(), lambda ctx, grad: None)
 Clipped = function(lambda ctx, x: x, lambda ctx, grad: grad / grad.norm().clamp(min=math.sqrt(4.0)))
 
 
@@ -126,6 +141,8 @@ FUSED = {
     "tensor attribute": around(lambda s, h: Square.apply(h)),
     "weights": lambda: Own(lambda s, x: Affine.apply(x, s.a.weight, s.a.bias).tanh(), a=nn.Linear(4, 3)),
     "on a shared input": lambda: Own(lambda s, x: s.a(Swish.apply(x)), a=nn.Linear(4, 3)),
+    "a broadcast gradient": around(lambda s, h: Times.apply(h[:3], s.c[0].bias[:4])),
+    "no gradient": around(lambda s, h: Stop.apply(s.c(h)) + h),
     "straight through": around(lambda s, h: Sign.apply(h)),
     "several outputs": around(lambda s, h: (lambda y, _, order: y.gather(-1, order))(*Both.apply(h))),
     "a norm of its own gradient": around(lambda s, h: Clipped.apply(h)),
@@ -302,3 +319,35 @@ def test_torch_is_left_as_it_was():
     with pytest.raises(RuntimeError, match="shapes"):
         model(rand(5, 9))
     assert state() == before
+
+
+def test_a_branch_that_the_check_did_not_see_runs_member_by_member(monkeypatch):
+    late = function(lambda ctx, x: x.tanh(), lambda ctx, g: g / g.norm() if Scaled.by > 1 and g.norm() > 1 else g)
+    model = orc.Ensemble([using(late)() for _ in range(3)])
+    train_both(model, twin := looped(model), lambda: (rand(5, 4),))
+    monkeypatch.setattr(Scaled, "by", 2.0)
+    with pytest.warns(FallbackWarning, match="member by member"):
+        train_both(model, twin, lambda: (rand(5, 4),))
+
+
+def two_heads():
+    return Own(lambda s, x, y: (s.a(x).sin(), s.b(y).sin()), a=nn.Linear(4, 3), b=nn.Linear(4, 3))
+
+
+# Each is a member, and the model's forward. Only some of what goes before the members is reached.
+UNREACHED = {
+    "chain": (mlp, lambda s, x: Stop.apply(torch.stack(s.members(s.first(x)))) + s.other(x).sum()),
+    "widths": (lambda widths=iter(range(20, 999)): mlp(4, next(widths), 3), None),  # noqa: B008
+    "vmap": (lambda: mlp(4, 5, 3, activation=nn.Mish), None),
+    "one head of two": (two_heads, lambda s, x: [y for y, _ in s.members(s.other(x), s.first(x))]),
+}
+
+
+@pytest.mark.parametrize("name", UNREACHED)
+def test_a_gradient_that_is_none_stays_none_through_every_kernel(name):
+    make, forward = UNREACHED[name]
+    members = orc.Ensemble([make() for _ in range(5)], merge="list")
+    model = Own(forward or UNREACHED["chain"][1], members=members, first=nn.Linear(4, 4), other=nn.Linear(4, 4))
+    train_both(model, looped(model), lambda: (rand(5, 4),), kind=torch.optim.AdamW)
+    assert executions(members) == ["fused"]
+    assert model.first.weight.grad is None

@@ -40,6 +40,12 @@ class Reversal(torch.autograd.Function):
         return -grad
 
 
+class Noise(Reversal):
+    @staticmethod
+    def backward(ctx, grad):
+        return grad + torch.randn_like(grad)
+
+
 def running_sum(s, x):
     total, h = 0, s.trunk(x[0])
     for net in s.nets:
@@ -215,6 +221,7 @@ UNFUSED = {
     "computed inside": (lambda s, x: [net(x[0] * i) for i, net in enumerate(s.nets)], "make a list"),
     "unevenly spaced": (lambda s, x: [net(x[i]) for i, net in zip((0, 2, 1), s.nets, strict=True)], "no list"),
     "edited between": (edited_between, "edited inside the loop"),
+    "noisy backward": (lambda s, x: [Noise.apply(net(x[0])) for net in s.nets], "backward draws"),
     "backward each": (backward_each, "same backward"),
     "backward each later": (backward_each_later, "same backward"),
     "one used": (lambda s, x: [net(h) for net, h in zip(s.nets, list(s.trunk(x)), strict=True)][1], "same backward"),
