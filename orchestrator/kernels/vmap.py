@@ -115,9 +115,9 @@ class _Member:
                 if now is not None:
                     now.restore()
 
-        steps = checkpoint_steps(again, [batch.open(tensor) for tensor in trees.tensors(args)])
+        inputs = [batch.open(tensor) for tensor in trees.tensors(args)]
         with outside_vmap(), intercepted():
-            next(steps)
+            next(steps := checkpoint_steps(again, inputs))
         with closing(steps):
             yield
             with recording.paused():
