@@ -107,4 +107,6 @@ def within_noise(found: Tensor, expected: Tensor, again: Tensor, eps: float = 0.
         return math.sqrt(tensor[finite].abs().double().square().sum())
 
     rounding = max(eps, torch.finfo(expected.dtype).eps) * size(expected)
-    return size(found - expected) <= max(_NOISE_MARGIN * size(again - expected), _ROUNDING_MARGIN * rounding)
+    return size(found - expected) <= max(
+        _NOISE_MARGIN * size((again - expected).nan_to_num(0, 0, 0)), _ROUNDING_MARGIN * rounding
+    )

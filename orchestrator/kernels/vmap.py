@@ -18,6 +18,7 @@ from orchestrator.analysis.substitution import Rates, standing_in, with_rates
 from orchestrator.call import Call
 from orchestrator.compat.autograd import outside_vmap
 from orchestrator.compat.functions import checkpoint_steps, intercepted
+from orchestrator.compat.tensors import without_modes
 from orchestrator.kernels import custom_function
 from orchestrator.kernels.columns import columns
 from orchestrator.kernels.interface import Kernel, KernelContext, Layout
@@ -116,7 +117,7 @@ class _Member:
                     now.restore()
 
         inputs = [batch.open(tensor) for tensor in trees.tensors(args)]
-        with outside_vmap(), intercepted():
+        with outside_vmap(), intercepted(), without_modes():
             next(steps := checkpoint_steps(again, inputs))
         with closing(steps):
             yield

@@ -335,6 +335,7 @@ def random_training(seed, capture=orc.capture, changes=4):
             chance.choice(loops),
         )
         for training in twins.both:
+            torch.manual_seed(seed)  # a change may draw
             change(training, i, x) if change else setattr(training.model, "run", loop)
         twins.run(chance.choice([1, 2, 7]))
     twins.check()

@@ -276,7 +276,7 @@ def test_a_checkpoint_keeps_no_activations_and_draws_alike_again():
         torch.manual_seed(0)
         bodies = [nn.Sequential(mlp(4, 64, 64), nn.Dropout(), mlp(64, 3)) for _ in range(3)]
         model = orc.Ensemble([Own(lambda s, x: wrap(s.c, x.sin()), c=body) for body in bodies])
-        x, saved = rand(50, 4), []
+        x, saved = rand(200, 4), []
         with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()) or t, lambda t: t):
             y = model(x)
         rand(3)
@@ -286,7 +286,7 @@ def test_a_checkpoint_keeps_no_activations_and_draws_alike_again():
 
     (ours, kept), (theirs, all_kept) = run(lambda f, x: checkpoint(f, x, use_reentrant=False)), run(lambda f, x: f(x))
     assert_close(ours, theirs, **TIGHT)
-    assert kept < 3 * 50 * 64 <= all_kept
+    assert kept < 3 * 200 * 64 <= all_kept
 
 
 @pytest.mark.parametrize("name", FUSED)
