@@ -74,8 +74,8 @@ def compiled(workload: Workload, device: str, stack: ExitStack, batch_fusion: bo
 
 
 def _can_be_batched(workload: Workload) -> bool:
-    recurrent = any(isinstance(layer, nn.RNNBase) for layer in workload.member(0).modules())
-    return workload.alike and not (workload.stock or workload.random or recurrent or workload.kind == "routed")
+    raises = any(isinstance(layer, nn.RNNBase | nets.Swish) for layer in workload.member(0).modules())
+    return workload.alike and not (workload.stock or workload.random or raises or workload.kind == "routed")
 
 
 def _batched(workload: Workload, model: Plain, members: Any, weights: list, device: str, graph: bool = False) -> Step:

@@ -18,7 +18,7 @@ from typing import Any, Self
 
 from torch import Tensor, nn, optim
 
-from orchestrator import recording
+from orchestrator import collector, recording
 from orchestrator.analysis import watch
 from orchestrator.capture import bytecode, steps, trust
 from orchestrator.capture.patches import Patches
@@ -65,7 +65,8 @@ class Observer:
     @contextmanager
     def watching(self, roots: dict[str, Any]) -> Iterator[None]:
         tracer, on_call = sys.gettrace(), self._on_call
-        with self.patches:
+        # The collector runs finalisers and callbacks, such as JAX's, which would be taken for the step's own Python.
+        with self.patches, collector.paused():
             self._report_attributes(nn.Module)
             for name, root in (roots | {"hook": (*GLOBAL_HOOKS, *GLOBAL_STEP_HOOKS)}).items():
                 self.state.reach(name, root)

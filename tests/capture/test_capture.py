@@ -568,3 +568,16 @@ def test_a_module_that_a_step_imports_is_an_ordinary_one(tmp_path, monkeypatch):
 
     orc.capture(function)(torch.ones(2))
     assert type(sys.modules.pop("imported_late")) is type(sys)
+
+
+def test_a_callback_of_the_collector_is_not_taken_for_the_step():
+    step, before, calls = orc.capture(lambda x: [[x + n] for n in range(9)]), gc.get_threshold(), []
+    gc.callbacks.append(lambda *_: calls.append(time.time()))
+    gc.set_threshold(1)
+    try:
+        for _ in range(4):
+            step(torch.ones(2))
+    finally:
+        gc.set_threshold(*before)
+        gc.callbacks.pop()
+    assert calls and step.recorded, step.reason
