@@ -226,7 +226,8 @@ def record(
             memory.may_stack = not all(loop.reason for loop in loops)
             if memory.may_stack:  # the next call will be another, so this one is not worth compiling either
                 recorder.settled, redo = False, None
-    for loop in to_fuse if recorder.refusal else ():  # the step could be recorded as it was written
+    # The step could be recorded as it was written. What a call refuses while it sets things up may not come again.
+    for loop in to_fuse if recorder.refusal and recorder.settled else ():
         loop.reason = f"is in a step that could not be recorded with it fused, as that {recorder.refusal}"
 
     rounds_as_replays = memory.compiler is None

@@ -7,6 +7,8 @@ import os
 import pickle
 import random
 import re
+import subprocess
+import sys
 import weakref
 
 import pytest
@@ -347,3 +349,29 @@ def test_a_frozen_member_does_not_keep_the_others_from_fusing():
     twins = Twins(model).run(9).check()
     assert twins.step.recorded
     assert ": fused" in twins.report
+
+
+@pytest.mark.slow
+def test_a_loop_is_fused_on_a_machine_where_the_kernel_has_yet_to_be_built(tmp_path):
+    program = """
+import torch
+from torch import nn
+import orchestrator as orc
+
+nets = nn.ModuleList(nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 1)) for _ in range(8))
+optimizer = torch.optim.Adam(nets.parameters())
+
+@orc.capture(require=True)
+def step(x):
+    optimizer.zero_grad()
+    torch.stack([net(x) for net in nets]).square().mean().backward()
+    optimizer.step()
+
+for _ in range(7):
+    step(torch.randn(4, 16))
+print(step.recorded, orc.explain(nets))
+"""
+    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
+    printed = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True, timeout=200)
+    assert printed.startswith("True")
+    assert "members 0-7: fused" in printed
