@@ -6,7 +6,6 @@ the signature rests, and its calls run eagerly for a while.
 """
 
 import functools
-import time
 import types
 import warnings
 from collections.abc import Callable, Hashable, Sequence
@@ -47,7 +46,7 @@ _REPLAYS_PER_ATTEMPT = 8
 _FIRST_REST = 256  # eager calls before recording is tried again; four times as many each time
 _CHECK_PERIOD = 100  # replays between chances to run the function itself, and compare
 _FIXED_CHECK_PERIOD = 10_000
-_CHECK_SHARE = 0.02  # of the time, at most
+_CHECK_SHARE = 0.02  # of the time of the replays, at most
 _LONG_RUN = 300.0  # seconds of replays, after which compiling is suggested
 _SURPRISE = "the step of an optimiser or a scheduler has changed {} in the middle of a replay"
 _SETS_UP = (
@@ -337,8 +336,9 @@ class Captured:
         """Run the function in place of a replay, to see whether something that no guard sees has changed it."""
         self.flush()
         result, new = self._record(signature, run, tensors, replayer.recording)
-        unchecked, seconds = replayer.replays, time.perf_counter() - replayer.checked_at
-        replayer.replays, replayer.checked_at = 0, time.perf_counter()
+        unchecked, seconds = replayer.replays, replayer.clock.seconds
+        replayer.replays = 0
+        replayer.clock.reset()
         if self._memory.compiler is None and self._seconds < _LONG_RUN <= self._seconds + seconds:
             advise(replayer.trace, replayer.nodes, _LONG_RUN)
         self._seconds += seconds
@@ -355,10 +355,12 @@ class Captured:
 
 
 def _check_is_due(replayer: Replayer) -> bool:
+    if not replayer.replays:
+        return False
+    replayer.clock.lap()
     if not replayer.recording.rounds_as_replays:  # the numbers must not depend on the clock
         return replayer.replays >= _FIXED_CHECK_PERIOD
-    elapsed = time.perf_counter() - replayer.checked_at
-    return replayer.replays > 0 and replayer.recording.seconds <= _CHECK_SHARE * elapsed
+    return replayer.recording.seconds <= _CHECK_SHARE * replayer.clock.seconds
 
 
 def _matching_candidate(

@@ -4,6 +4,7 @@ A `Recording` never changes once it is made. `admit` says whether a replay would
 with which a `Replayer` can run: the call's `Inputs`.
 """
 
+import math
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -302,6 +303,26 @@ def _stores(state: PythonState, recorder: Recorder) -> tuple[tuple[Store, ...], 
     return tuple(stores), computed
 
 
+class ReplayClock:
+    """The time for which a step has been replayed, without the pauses in which its program did something else.
+
+    Timing each replay would miss a GPU's work. So runs of replays are timed, and none counts for more than the last.
+    """
+
+    def __init__(self) -> None:
+        self._last_lap = math.inf
+        self.reset()
+
+    def reset(self) -> None:
+        self.seconds, self._lap_began = 0.0, time.perf_counter()
+
+    def lap(self) -> None:
+        now = time.perf_counter()
+        lap, self._lap_began = now - self._lap_began, now
+        self.seconds += min(lap, self._last_lap)
+        self._last_lap = lap
+
+
 class Replayer:
     """A recording that a second call has confirmed, with the code that replays it."""
 
@@ -311,7 +332,7 @@ class Replayer:
         self.surprise: str | None = None  # what a host call changed in the middle of the latest replay
         self.replays = 0
         self._host_steps = [one for one in recording.participants if isinstance(one, HostStep)]
-        self.checked_at = time.perf_counter()
+        self.clock = ReplayClock()
         self._before = [one.before_replay for one in recording.participants]
         trace = merging.merged(recording.trace)
         self.nodes = operators.live_nodes(

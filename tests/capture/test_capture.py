@@ -344,8 +344,9 @@ def test_state_that_no_guard_sees_is_caught_by_the_periodic_check(device, monkey
     assert not step.recorded and "no longer" in step.reason and torch.equal(results[-1], 2 * x)
 
 
-def test_the_periodic_check_takes_a_fiftieth_of_the_time_at_most(monkeypatch):
-    """On a clock by which a recorded call takes one second, and a replay a tenth."""
+@pytest.mark.parametrize("pause", [0, 300])
+def test_the_periodic_check_takes_a_fiftieth_of_the_steps_time_at_most(monkeypatch, pause):
+    """On a clock by which a recorded call takes one second, and a replay a tenth. The program pauses 20 times."""
     clock, checks = types.SimpleNamespace(now=0.0), []
     record = CAPTURE.record
 
@@ -358,10 +359,11 @@ def test_the_periodic_check_takes_a_fiftieth_of_the_time_at_most(monkeypatch):
     monkeypatch.setattr(CAPTURE, "record", slowly)
     monkeypatch.setattr(time, "perf_counter", lambda: clock.now)
     step = orc.capture(torch.neg)
-    for _ in range(5000):
+    for call in range(1, 5001):
         step(torch.ones(()))
-        clock.now += 0.1
-    assert step.recorded and 0.015 * clock.now < len(checks[3:]) <= 0.02 * clock.now
+        clock.now += 0.1 + pause * (call % 250 == 0)
+    seconds = clock.now - 20 * pause
+    assert step.recorded and 0.015 * seconds < len(checks[3:]) <= 0.02 * seconds
 
 
 def test_arguments_may_be_slices_of_what_the_step_holds_and_may_be_edited(device):
