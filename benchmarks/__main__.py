@@ -46,6 +46,7 @@ def chart(results: dict[str, Any], path: Path) -> None:
     rows = {name: result["speed_up"] for name, result in results.items() if name in WORKLOADS}
     figure = Figure(figsize=(8.5, 8), layout="constrained")
     axes = figure.add_subplot(xscale="log", xlabel="speed-up of a training step over the loop")
+    axes.yaxis.update_units(list(rows))  # in the table's order
     for who, marker in zip([*_OURS, *peers.PEERS], "ho*sD^vpPX<>"):
         points = [(row[who], name) for name, row in rows.items() if who in row]
         if points:
@@ -55,10 +56,11 @@ def chart(results: dict[str, Any], path: Path) -> None:
                 marker=marker,
                 s=90 if who in _OURS else 30,
             )
-    axes.set_xticks([1, 2, 5, 10, 20, 50, 100], ["1x", "2x", "5x", "10x", "20x", "50x", "100x"])
+    ticks = [0.2, 0.5, 1, 2, 5, 10, 20, 50, 100]
+    axes.set_xticks(ticks, [f"{tick:g}x" for tick in ticks])
     axes.invert_yaxis()
     axes.grid(alpha=0.3)
-    axes.legend(loc="lower right")
+    figure.legend(loc="outside upper center", ncols=5)
     figure.savefig(path, dpi=110)
 
 
