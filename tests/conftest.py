@@ -5,6 +5,8 @@ import nullcuda
 import pytest
 import torch
 
+from orchestrator import fallbacks
+
 # The tests run several processes at once, and idle OpenMP threads spin on the cores that the others need.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
@@ -32,6 +34,13 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _as_in_a_new_process():
+    """`explain` lists the fallbacks of the whole process, and torch.compile turns validation off for good."""
+    fallbacks._taken.clear()
+    torch.distributions.Distribution.set_default_validate_args(True)
 
 
 @pytest.fixture(autouse=nullcuda.ACTIVE)

@@ -13,7 +13,7 @@ import torch
 
 from orchestrator import devices, trees
 from orchestrator.errors import InputError, one_of
-from orchestrator.tracking import console, hardware
+from orchestrator.tracking import hardware
 from orchestrator.tracking.events import Metrics
 from orchestrator.tracking.mlflow_sink import MlflowSink
 
@@ -146,6 +146,8 @@ def track(name: str, members: Any = None, **tracking: Any) -> Iterator[Run]:
         yield Run(None, children)
         return
     uri = tracking.get("uri")
+    from orchestrator.tracking import console  # rich is imported only by a program that tracks
+
     sink = MlflowSink(uri and os.fspath(uri), tracking.get("experiment"), name, None, console.say, has_folder=False)
     status = "FAILED"
     try:

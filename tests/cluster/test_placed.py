@@ -24,6 +24,7 @@ from helpers import (
     train_both,
     zoo_case,
 )
+from loop_cases import Reversal
 from member_cases import EDITS, LOOPED, scaled
 from optimizer_cases import KINDS, drive, ensemble, routed
 from routed_cases import LABELS, routed_case
@@ -199,7 +200,14 @@ def test_a_change_to_a_member_travels_or_is_refused(placed, edit):
         train_both(model, twin, batch, steps=2)
 
 
-@pytest.mark.parametrize("name", ["branch", "function", "counter", "buffer"])
+def test_members_with_a_backward_of_their_own(placed):
+    model = orc.Ensemble([Own(lambda s, x: Reversal.apply(s.a(x)), a=torch.nn.Linear(4, 3)) for _ in range(4)])
+    twin = looped(model)
+    with placed(model):
+        train_both(model, twin, batch)
+
+
+@pytest.mark.parametrize("name", ["branch", "counter", "buffer"])
 def test_members_that_cannot_fuse(placed, name):
     model = orc.Ensemble([LOOPED[name][0]() for _ in range(3)])
     twin = looped(model)

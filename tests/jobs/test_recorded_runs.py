@@ -103,8 +103,8 @@ def test_a_failure_inside_capture_costs_only_the_recording(work, capsys, monkeyp
     class Failing:
         """Fails halfway through a step, with the weights changed."""
 
-        def __init__(self, function, require):
-            self.inner, self.model = real(function, require=require), function.__self__._model
+        def __init__(self, function, **options):
+            self.inner, self.model = real(function, **options), function.__self__._model
 
         def __getattr__(self, name):
             return getattr(self.inner, name)
