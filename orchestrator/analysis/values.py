@@ -12,6 +12,7 @@ import operator
 import re
 import threading
 import types
+import typing
 import weakref
 from collections import OrderedDict, deque, namedtuple
 from collections.abc import Iterator, Sequence
@@ -39,7 +40,9 @@ _FIELD = type(vars(namedtuple("Row", "field"))["field"])
 _DESCRIPTORS = (_FIELD, types.MemberDescriptorType, types.GetSetDescriptorType, types.GenericAlias, types.UnionType)
 # These have state, but it does not reach a result.
 _WITHOUT_EFFECT = (logging.Logger, type(threading.Lock()), type(threading.RLock()))
-_CONSTANTS = (*_NUMBERS, *_OF_TORCH, *_OTHERS, *_SINGLETONS, *_DESCRIPTORS, *_WITHOUT_EFFECT)
+# From Python 3.12 on these are compiled classes. nn.Module has one as a class attribute.
+_ANNOTATIONS = (typing.TypeVar, typing.ParamSpec, typing.TypeVarTuple, getattr(typing, "TypeAliasType", typing.TypeVar))
+_CONSTANTS = (*_NUMBERS, *_OF_TORCH, *_OTHERS, *_SINGLETONS, *_DESCRIPTORS, *_WITHOUT_EFFECT, *_ANNOTATIONS)
 
 # These only point at other values, and always at the same ones.
 _METHODS = (types.MethodType, types.MethodWrapperType, functools.partial, property, staticmethod, classmethod)
