@@ -145,10 +145,10 @@ def test_a_corrupted_graph_before_a_host_call_is_caught():
 def test_the_check_allows_for_kernels_that_round_differently_in_each_run():
     exact = torch.randn(1000)
     runs = [exact + 1e-4 * torch.randn(1000) for _ in range(3)]
-    assert graph_check._within_noise(*runs)
-    assert not graph_check._within_noise(runs[0], exact, exact)
-    assert not graph_check._within_noise(runs[0].index_fill(0, torch.tensor(3), 9), *runs[1:])
-    assert not graph_check._within_noise(runs[0].index_fill(0, torch.tensor(3), torch.nan), *runs[1:])
+    assert graph_check.within_noise(*runs)
+    assert not graph_check.within_noise(runs[0], exact, exact)
+    assert not graph_check.within_noise(runs[0].index_fill(0, torch.tensor(3), 9), *runs[1:])
+    assert not graph_check.within_noise(runs[0].index_fill(0, torch.tensor(3), torch.nan), *runs[1:])
 
 
 def branching(x):

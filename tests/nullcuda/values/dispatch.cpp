@@ -90,12 +90,14 @@ class Call {
   void run(c10::DispatchKeySet keys, torch::jit::Stack& stack) {
     c10::cuda::CUDAGuard guard(device_);
     size_t below = stack.size() - count();
-    if (op_.hasTag(at::Tag::nondeterministic_seeded)) take_philox_state();
+    bool draws = op_.hasTag(at::Tag::nondeterministic_seeded);
+    if (draws) take_philox_state(0);
     Values results;
     try {
       results = run_host_code(keys);
       queue_values(results);
     } catch (ReadsDevice&) {
+      if (draws) take_philox_state(4);  // the host code has stopped before it could advance the generator
       results = compute_now();
     }
     stack.resize(below);
@@ -115,13 +117,13 @@ class Call {
     return arguments[n].name().starts_with("running_") && training && arguments_[*training].toBool();
   }
 
-  void take_philox_state() {
+  void take_philox_state(uint64_t increment) {
     at::Generator generator = at::globalContext().defaultGenerator(at::Device(at::kCUDA, device_));
     for (auto& argument : arguments_) {
       if (argument.isGenerator()) generator = argument.toGenerator();
     }
     std::scoped_lock lock(generator.mutex());
-    philox_ = generator.get<at::CUDAGeneratorImpl>()->philox_cuda_state(0);
+    philox_ = generator.get<at::CUDAGeneratorImpl>()->philox_cuda_state(increment);
   }
 
   Values run_host_code(c10::DispatchKeySet keys) {
