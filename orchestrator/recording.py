@@ -9,6 +9,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from types import CodeType
 from typing import Any, TypeVar
 
 import torch
@@ -105,6 +106,16 @@ class paused:
     def __exit__(self, *_: Any) -> None:
         if self._listener is not None:
             self._listener.paused = False
+
+
+UNWATCHED: set[CodeType] = set()
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def unwatched(function: F) -> F:
+    """For set-up that runs none of the user's Python, such as building a kernel. What it calls is not the step's."""
+    UNWATCHED.add(function.__code__)
+    return function
 
 
 @contextmanager

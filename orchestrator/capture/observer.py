@@ -98,6 +98,9 @@ class Observer:
     def _on_call(self, frame: FrameType, event: str, _: Any) -> Any:
         if self._recorder.phase is Phase.UNSEEN:
             return None
+        imports = frame.f_code.co_name == "_find_and_load" and "importlib" in trust.module_of(frame)
+        if imports or frame.f_code in recording.UNWATCHED:
+            return self._skip()
         if self._recorder.phase is Phase.HOST or frame.f_code is _OUR_STEP or trust.author_of(frame) is Author.FOREIGN:
             return self._report(self._called, frame)
         if self.state.impure and frame.f_code in self.state.impure:
@@ -107,6 +110,17 @@ class Observer:
             )
             self._report(lambda _: self._refuse(f"{action}, which has to run every time; do that outside the step"))
         return None
+
+    def _skip(self) -> Callable[..., Any]:
+        """Set-up is no part of the step. Nor is an import, which runs once in a process, and often at a first use."""
+        phase, self._recorder.phase = self._recorder.phase, Phase.UNSEEN
+
+        def until_it_returns(_: FrameType, event: str, __: Any) -> Any:
+            if event == "return":  # which an exception causes too
+                self._recorder.phase = phase
+            return until_it_returns
+
+        return until_it_returns
 
     def _called(self, phase: Phase, frame: FrameType) -> Any:
         code, state = frame.f_code, self.state

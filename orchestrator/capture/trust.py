@@ -28,7 +28,7 @@ _ENGINE += " kernels optim randomness recording storage transport trees"
 _TRUSTED = "torch numpy warnings _py_warnings logging abc enum importlib._bootstrap importlib._bootstrap_external"
 _TRUSTED += " _frozen_importlib _frozen_importlib_external inspect re typing typing_extensions"
 _TRUSTED += " antlr4 omegaconf.grammar.gen omegaconf.grammar_parser"  # they parse interpolations, with a cache
-_HELPERS = "cloudpickle filelock orchestrator.files ray sympy triton"
+_HELPERS = "cloudpickle filelock ray sympy triton"
 # Parts of those packages that read or change the world outside.
 _IMPURE = "numpy.lib._npyio_impl numpy.lib.npyio numpy.random torch.cuda.memory torch.cuda.random torch.hub"
 _IMPURE += " torch.random torch.serialization torch.utils.tensorboard"

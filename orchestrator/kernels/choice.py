@@ -25,10 +25,13 @@ class Kernels:
 
     def choose(self, chain: Chain | None, call: Call, layout: Layout) -> Kernel | None:
         if chain not in self._built:
-            with recording.paused(), torch.inference_mode(False):
-                built = [kind.build(self._members, chain) for kind in KERNELS]
-            self._built[chain] = [kernel for kernel in built if kernel is not None]
+            self._built[chain] = self._build(chain)
         for kernel in self._built[chain]:
             if kernel.suits(call, layout):
                 return kernel
         return None
+
+    @recording.unwatched
+    def _build(self, chain: Chain | None) -> list[Kernel]:
+        with recording.paused(), torch.inference_mode(False):
+            return [kernel for kind in KERNELS if (kernel := kind.build(self._members, chain)) is not None]

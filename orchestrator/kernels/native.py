@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from orchestrator import fallbacks
+from orchestrator import fallbacks, recording
 from orchestrator.errors import StorageError
 from orchestrator.files import whole_file
 
@@ -83,6 +83,7 @@ def supported() -> bool:
 
 
 @cache
+@recording.unwatched
 def kernel(dtype: torch.dtype) -> Any:
     """The library for this dtype, with its functions `run` and `adam`, or None."""
     if dtype not in _BITS or not supported():

@@ -57,6 +57,7 @@ def adam(
 
 
 @cache
+@recording.unwatched
 def adam_works(device: torch.device) -> bool:
     """Triton needs a C compiler and a driver that suits it. So a first step is tried, and compared with its formula."""
     if programs(device) is None:

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import gc
 import pickle
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -436,7 +437,9 @@ def test_the_chains_inside_a_member_go_to_kernels(monkeypatch, device):
 
     monkeypatch.setattr(ChainKernel, "on_columns", spy)
     nets, x = orc.Split([make() for _ in range(M)]).float().to(device), torch.randn(M, 5, 4, device=device)
-    assert_close(orc.for_each(lambda net, x: net(x))(nets, x), torch.stack([net(own) for net, own in zip(nets, x)]))
+    function = orc.for_each(lambda net, x: net(x))
+    assert_close(function(nets, x), torch.stack([net(own) for net, own in zip(nets, x)]))
+    assert function.fused, function.reason
     alone = orc.explain(orc.Split([mlp() for _ in range(M)]).float().to(device), x).containers[0].groups[0].reason
     assert seen == {(alone, 4)}
 
@@ -502,3 +505,23 @@ def split(size=M):
 def test_bad_input_names_the_argument(arguments, options, words):
     with pytest.raises(orc.OrchestratorError, match=words):
         orc.for_each(lambda first, second: pytest.fail("it was called"), **options)(*arguments(split()))
+
+
+def test_a_module_that_is_first_imported_in_the_function_runs_once_and_whole(tmp_path, monkeypatch, capsys):
+    (tmp_path / "imported_late.py").write_text("print('imported')\nexec('SCALE = 2')")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def scaled(net, x, talk):
+        import imported_late
+
+        if talk:
+            print("called")
+        return net(x) * imported_late.SCALE
+
+    nets, x = orc.Split([mlp() for _ in range(M)]), rand(M, 5, 4)
+    for talk in (False, True):
+        function = orc.for_each(scaled)
+        assert_close(function(nets, x, talk), 2 * nets(x))
+        assert function.fused is not talk, function.reason
+        assert capsys.readouterr().out.split() == ["imported"] + ["called"] * M * talk
+        del sys.modules["imported_late"]
