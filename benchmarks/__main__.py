@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import inference, jobs, memory, peers, steps, training
+from benchmarks import inference, jobs, memory, mixtures, peers, steps, training
 from benchmarks.workloads import WORKLOADS
 from orchestrator.tracking import hardware
 
@@ -72,6 +72,7 @@ def main() -> int:
         "routed-auto": training.routed_choice,
         "routed-scaling": training.routed_scaling,
         "steps": lambda: steps.run("cuda" if given.gpu else "cpu"),
+        "mixtures": lambda: mixtures.run("cuda" if given.gpu else "cpu"),
         "recipes": lambda: import_module("benchmarks.recipes").run(),
         "features": lambda: inference.features(given.iterations),
         "uneven": inference.uneven,
@@ -110,6 +111,7 @@ def main() -> int:
             for row, values in results[name].items():
                 show(f"{name}: {row}", values)
                 missed += [row] if name == "steps" and values.get("recorded", 0) < steps.FLOORS.get(row, 0) else []
+                missed += [row] if name == "mixtures" and values.get("eager", 0) < mixtures.FLOORS.get(row, 0) else []
             continue
         results[name] = result = training.run(name, device, given.peers, with_ray=not given.gpu)
         show(name, {"loop ms": result["ms"]["loop"]} | {k: v for k, v in result["speed_up"].items() if k != "loop"})

@@ -123,7 +123,7 @@ def _jax_seeds(agents: list[nn.Module], batch: list[Tensor]) -> Step:
     return step
 
 
-def _raced(contenders: dict[str, Step], to: str) -> dict[str, float]:
+def raced(contenders: dict[str, Step], to: str) -> dict[str, float]:
     """Each one's speed-up over `to`."""
     last = {who: torch.tensor([step() for _ in range(6)][-1].tolist()) for who, step in contenders.items()}
     for who, losses in last.items():
@@ -140,7 +140,7 @@ def seeds(device: str) -> dict[str, float]:
         contenders["JAX"] = _jax_seeds(agents, batch)
     optimizers = [torch.optim.Adam(agent.parameters()) for agent in agents]
     contenders["loop"] = lambda: torch.stack([update(*args) for args in zip(agents, optimizers, *batch)])
-    return _raced(contenders, "loop")
+    return raced(contenders, "loop")
 
 
 def train_locally(client: nn.Module, optimizer: torch.optim.Optimizer, x: Tensor, y: Tensor) -> Tensor:
@@ -236,7 +236,7 @@ def clients(device: str) -> dict[str, float]:
     }
     if importlib.util.find_spec("optax"):
         makers["JAX"] = _jax_round
-    return _raced({who: make(*_clients(100, device)) for who, make in makers.items()}, "torch.func")
+    return raced({who: make(*_clients(100, device)) for who, make in makers.items()}, "torch.func")
 
 
 def scaling(device: str) -> dict[str, float]:

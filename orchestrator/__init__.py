@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from orchestrator.batching.function import for_each
     from orchestrator.capture.function import capture
     from orchestrator.containers.ensemble import Ensemble, Split
+    from orchestrator.containers.replicate import replicate
     from orchestrator.containers.routed import Routed
     from orchestrator.containers.sharded import Sharded
     from orchestrator.jobs.serving.load import load
@@ -43,6 +44,7 @@ __all__ = [
     "per_member",
     "place",
     "predict",
+    "replicate",
     "track",
     "verify",
 ]
@@ -52,6 +54,7 @@ _HOMES = {
     "Ensemble": "containers.ensemble",
     "Split": "containers.ensemble",
     "Routed": "containers.routed",
+    "replicate": "containers.replicate",
     "Sharded": "containers.sharded",
     "clip_grad_norm_": "optim.clip",
     "capture": "capture.function",

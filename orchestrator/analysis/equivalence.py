@@ -1,5 +1,6 @@
 """Checking a group against the loop, once for each kind of call, on copies and without a trace."""
 
+import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from operator import itemgetter
@@ -11,9 +12,11 @@ from torch.autograd.graph import get_gradient_edge
 
 from orchestrator import trees
 from orchestrator.analysis.sampling import DeterministicMode
+from orchestrator.analysis.shared import left_unchanged
 from orchestrator.analysis.signature import KeepsState, LoopRaised, ModuleSignature, Unfusable, watch_members
 from orchestrator.analysis.substitution import standing_in
 from orchestrator.analysis.values import bytes_of
+from orchestrator.analysis.watch import Watch
 from orchestrator.call import Call
 from orchestrator.compat.autograd import graph_nodes, is_custom_function
 from orchestrator.compat.tensors import version
@@ -34,6 +37,22 @@ def leaving_no_trace(signatures: Sequence[ModuleSignature]) -> Iterator[RandomSt
     finally:
         watch.restore()
         state.restore()
+
+
+@contextmanager
+def unchanged_python(watch: Watch) -> Iterator[None]:
+    """Around a forward that stands for a whole group. If it fails, or has an effect in Python, that is undone."""
+    python_state = random.getstate()
+    try:
+        yield
+        if watch.change():
+            raise KeepsState
+        if random.getstate() != python_state:
+            raise Unfusable(PYTHON_RANDOM)
+    except Exception:
+        watch.restore()
+        random.setstate(python_state)
+        raise
 
 
 def agree(ours: Tensor | None, loops: Tensor | None, dtype: torch.dtype, scale: float | None = None) -> bool:
@@ -117,22 +136,6 @@ def check(
         raise Differs(difference) from None
 
 
-@contextmanager
-def with_shared_copies(signature: ModuleSignature, cast: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    """A group calls a shared layer once where the loop calls it M times, so that layer must not change."""
-    originals = [table[name] for table, name in signature.shared_homes]
-    given = [cast(tensor.detach().clone()) for tensor in originals]
-    for (table, name), copy in zip(signature.shared_homes, given):
-        table[name] = copy
-    try:
-        yield
-        if any(bytes_of(copy) != bytes_of(cast(original)) for copy, original in zip(given, originals)):
-            raise Unfusable("updates a layer that it shares with other members")
-    finally:
-        for (table, name), original in zip(signature.shared_homes, originals):
-            table[name] = original
-
-
 def _in_float64(tensor: Tensor) -> Tensor:
     return tensor.double() if tensor.is_floating_point() else tensor
 
@@ -148,7 +151,7 @@ def _compare(
         torch.set_grad_enabled(differentiate),
         torch.autograd.graph.saved_tensors_hooks(Tensor.detach, _itself),  # out of an enclosing checkpoint's sight
         DeterministicMode(),
-        with_shared_copies(signatures[0], cast),
+        left_unchanged(signatures[0], cast),
     ):
         trainable = len(signatures[0].trainable)
         _run_member(signatures[0], call, 0, state, cast)

@@ -6,7 +6,7 @@ operator that touches rows must be a known one, used in a way that leaves that a
 hidden from the forward: it gets a token that can be passed to a reshape and is good for nothing else.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from math import prod
 from typing import Any, NamedTuple
@@ -16,8 +16,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from orchestrator import trees
+from orchestrator.analysis.chain import Linear
 from orchestrator.analysis.equivalence import leaving_no_trace
-from orchestrator.analysis.signature import ModuleSignature
+from orchestrator.analysis.shared import left_unchanged
+from orchestrator.analysis.signature import ModuleSignature, Unfusable
 from orchestrator.analysis.substitution import standing_in
 from orchestrator.compat.functions import intercepted
 
@@ -28,7 +30,7 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-_DESCRIBE = _names("dim ndim ndimension dtype device layout is_cuda is_cpu requires_grad is_floating_point is_nested")
+DESCRIBE = _names("dim ndim ndimension dtype device layout is_cuda is_cpu requires_grad is_floating_point is_nested")
 _ELEMENTWISE = _names(
     "relu relu6 elu celu selu gelu silu mish softplus softsign softshrink hardshrink tanhshrink hardtanh hardswish "
     "hardsigmoid leaky_relu log_sigmoid logsigmoid threshold _threshold dropout alpha_dropout where masked_fill clamp "
@@ -63,6 +65,8 @@ class RowFacts(NamedTuple):
     operators: int
     convolves: bool
     fewest_rows: int  # 2 if a BatchNorm in training has only one value for each row and channel
+    # Its linear layers, if it has no BatchNorm in training and uses its own tensors nowhere else.
+    linears: tuple[Linear, ...] | None = None
 
 
 class _MixesRows(BaseException):
@@ -82,6 +86,12 @@ class _RowCount:
         raise _MixesRows("uses the number of its rows")
 
 
+def name_of(func: Any) -> str:
+    """Of a function, method or property of torch's, the same for its in-place form."""
+    name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+    return name.strip("_") if name != "_threshold" else name
+
+
 @cache
 def _is_pointwise(name: str) -> bool:
     packet = getattr(torch.ops.aten, name, None) if name not in _ALONG else None
@@ -90,8 +100,10 @@ def _is_pointwise(name: str) -> bool:
 
 
 class _Probe(TorchFunctionMode):
-    def __init__(self, inputs: Sequence[Tensor]) -> None:
+    def __init__(self, inputs: Sequence[Tensor], own: Sequence[Tensor]) -> None:
         super().__init__()
+        self._positions = {id(tensor): k for k, tensor in enumerate(own)}
+        self.linears: dict[Linear, None] | None = {}
         self.count = len(inputs[0])
         self.with_rows = {id(tensor): tensor for tensor in inputs}
         self.work, self.operators, self.convolves, self.fewest_rows = 0.0, 0, False, 1
@@ -100,16 +112,17 @@ class _Probe(TorchFunctionMode):
         return tensor.shape.index(self.count)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
-        name = name.strip("_") if name != "_threshold" else name
+        name = name_of(func)
         (args, kwargs), counted = self._with_real_count((args, kwargs or {}))
         operands = trees.tensors((args, kwargs))
         rows = [tensor for tensor in operands if id(tensor) in self.with_rows]
+        if name not in DESCRIBE and name not in ("size", "shape"):
+            self._note_own_tensors(name, args, kwargs, operands)
         if not rows and not counted:
             if "rand" in name or ("dropout" in name and kwargs.get("training", True)):
                 raise _MixesRows("draws random numbers that all its rows share")
             return func(*args, **kwargs)
-        if name in _DESCRIBE:
+        if name in DESCRIBE:
             return func(*args, **kwargs)
         if name in ("size", "shape"):
             sizes = func(*args, **kwargs)
@@ -130,6 +143,19 @@ class _Probe(TorchFunctionMode):
         self.with_rows |= {id(output): output for output in outputs}
         self._add_cost(name, args, outputs[0])
         return result
+
+    def _note_own_tensors(self, name: str, args: Any, kwargs: dict[str, Any], operands: list[Tensor]) -> None:
+        positions = [self._positions.get(id(tensor)) for tensor in operands]
+        if name == "batch_norm" and kwargs.get("training", True):
+            self.linears = None
+        elif self.linears is not None and any(k is not None for k in positions):
+            x, weight = operands[:2] if name == "linear" and len(args) > 1 else (None, None)
+            on_rows = x is not None and id(x) in self.with_rows and self.axis(x) == 0
+            own: Any = positions[1:]
+            if on_rows and weight is not None and weight.dim() == 2 and None not in own:
+                self.linears[Linear(own[0], own[1] if len(own) > 1 else None)] = None
+            else:
+                self.linears = None
 
     def _with_real_count(self, tree: Any) -> tuple[Any, bool]:
         leaves, spec = trees.flatten(tree)
@@ -223,14 +249,27 @@ def _refuse_function(*_: Any, **__: Any) -> None:
 
 def _run(signature: ModuleSignature, inputs: Sequence[Tensor]) -> RowFacts | str:
     forward: Callable[..., Any] = signature.member
-    copies, probe = [tensor.detach().clone() for tensor in signature.tensors], _Probe(inputs)
+    copies = [tensor.detach().clone() for tensor in signature.tensors]
+    probe, checkpoints = _Probe(inputs, copies), list[Any]()
+
+    def checkpoint(function: Any, *_: Any) -> Iterator[None]:
+        checkpoints.append(function)
+        yield
+
     try:
-        with leaving_no_trace([signature]), standing_in(signature, copies), intercepted(_refuse_function), probe:
+        with (
+            leaving_no_trace([signature]),
+            left_unchanged(signature),
+            standing_in(signature, copies),
+            intercepted(_refuse_function, checkpoint),
+            probe,
+        ):
             outputs = trees.tensors(forward(*inputs))
-    except _MixesRows as error:
+    except (_MixesRows, Unfusable) as error:
         return str(error)
     except Exception as error:
         return f"could not be run on trial rows ({type(error).__name__})"
     if not all(id(output) in probe.with_rows and probe.axis(output) == 0 for output in outputs):
         return "returns something that does not have one row for each row"
-    return RowFacts(probe.work, probe.operators, probe.convolves, probe.fewest_rows)
+    linears = tuple(probe.linears) if probe.linears and not checkpoints else None
+    return RowFacts(probe.work, probe.operators, probe.convolves, probe.fewest_rows, linears)

@@ -134,7 +134,9 @@ class BatchedMember:
                 return None
             frozen = {k for k, leaf in enumerate(self.gradients.leaves) if leaf.frozen}
             used = [self.columns[k].detach() if k in frozen else self.columns[k] for k in chain.positions]
-            return rules.close(kernel.on_columns(blocks, used, self.gradients.room_for).view(rules.size, *leading, -1))
+            return rules.close(
+                kernel.on_columns(blocks, rules.layout, used, self.gradients.room_for).view(rules.size, *leading, -1)
+            )
 
     def finish(self) -> None:
         """Raises if what the function has done cannot be passed on to the members."""

@@ -38,8 +38,8 @@ _FOR_EACH = "_foreach_"
 
 class StepRules(OperatorRules):
     def __init__(self, level: int, members: Sequence[int], own_memory: bool) -> None:
-        super().__init__(level, Layout(len(members)))
-        self.members, self._own_memory = members, own_memory
+        super().__init__(level, Layout(len(members)), own_memory)
+        self.members = members
         self.draws: Draws | None = None
         self.tracing = False
         self.has_numbers = False
@@ -76,7 +76,7 @@ class StepRules(OperatorRules):
                     return self._with_own_numbers(func, args, kwargs)
                 func, args, kwargs = converted
         result = self.operate(func, args, kwargs)
-        return self.own_copy(result) if self._own_memory and name in _FACTORIES and not _in_optimizer() else result
+        return self.own_copy(result) if self.own_memory and name in _FACTORIES and not _in_optimizer() else result
 
     def member_by_member(self, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """`call(n, *args, **kwargs)` for the n-th member, with its own tensors and numbers. The results are batched."""

@@ -14,7 +14,7 @@ from orchestrator.analysis.values import bytes_of
 from orchestrator.capture import host_reads, trust
 from orchestrator.capture.faults import Faults, Site
 from orchestrator.capture.redo import Redo
-from orchestrator.capture.sparsity import Sparsity
+from orchestrator.capture.sparsity import Sparsity, as_matrix
 from orchestrator.capture.trace import Buffer, NodeKind, Origin, Trace, TraceNode, View, views_in
 from orchestrator.compat import settings
 from orchestrator.compat.autograd import backward_id, graph_nodes, spending_node, under_transform
@@ -390,7 +390,8 @@ class Recorder(DispatchMode, recording.Listener):
             return 0
         view = self.view(matrix)
         buffer = self.trace.buffers[view.buffer]
-        if buffer.origin is Origin.ARGUMENT and view == buffer.base and view.buffer not in self.trace.written():
+        whole = as_matrix(view) == as_matrix(buffer.base)
+        if buffer.origin is Origin.ARGUMENT and whole and view.buffer not in self.trace.written():
             with recording.paused():
                 return self.sparsity.of_argument(view, buffer.position, matrix)
         return self.sparsity.of(view)

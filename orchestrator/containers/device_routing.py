@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from orchestrator import recording, trees
 from orchestrator.analysis.signature import Unfusable
 from orchestrator.containers import reference
+from orchestrator.containers.labels import Routes
 from orchestrator.containers.local import LocalExecution
 from orchestrator.containers.ragged import RoutingPlan
 
@@ -22,34 +23,47 @@ _DENSE_WORK = {"cpu": 5e7, "cuda": 4e9}
 
 
 def route(
-    engine: LocalExecution, members: Sequence[nn.Module], inputs: Sequence[Tensor], labels: Tensor, overlap: str
+    engine: LocalExecution, members: Sequence[nn.Module], inputs: Sequence[Tensor], routes: Routes, overlap: str
 ) -> Any:
-    """The output, or NotImplemented if these members need the labels on the host."""
-    rows, size = len(labels), len(members)
-    bound = 1 if labels.dim() == 1 else _most_labels(labels)
-    slots = size if bound is None else bound
-    if not rows * slots:
+    """The output, or NotImplemented if these members need the labels on the host.
+
+    Inputs with fewer rows than `routes` are repeated.
+    """
+    size = len(members)
+    if routes.labels is None:
+        routes = as_slots(routes.first)
+    labels = routes.first
+    if not labels.numel():
         return NotImplemented
     with recording.paused():  # it only chooses between two exact ways
-        used = int(labels.count_nonzero()) / (rows * slots) if labels.dim() == 2 and labels.is_cpu else 1.0
-    plans = engine.device_plans(members, inputs, rows * slots, used)
+        used = int((labels != size).sum()) / labels.numel() if routes.spare and labels.is_cpu else 1.0
+    plans = engine.device_plans(members, inputs, labels.numel(), used)
     if not plans:
         return NotImplemented
-    if bound is None and rows * size * max(plan.work for plan in plans) > _DENSE_WORK.get(labels.device.type, 0):
+    if routes.unbounded and labels.numel() * max(plan.work for plan in plans) > _DENSE_WORK.get(labels.device.type, 0):
         recording.refuse(
-            "gives a Routed container B x M weights with no known bound on the labels of a row. Pass them as an "
-            "argument of the step, or make them with scatter from a topk"
+            "gives a Routed container B x M weights with no known bound on the labels of a row. Give it the top k "
+            "indices, with weights=, or pass the weights as an argument of the step"
         )
         return NotImplemented
+    if recording.healthy() is not None:  # a replay on a GPU goes on after a bad label, although it changes no weight
+        labels = labels.clamp(0, size if routes.spare else size - 1)
     try:
-        if labels.dim() == 1:
-            # A replay on a GPU goes on after a bad label, although it changes no weight.
-            return _run(
-                plans, inputs, labels if recording.healthy() is None else labels.clamp(0, size - 1), size, False
-            )
-        return _weighted(plans, inputs, labels, slots, overlap)
+        output = _run(plans, inputs, labels, size, routes.spare)
     except Unfusable:
         return NotImplemented
+    return output if routes.weights is None else combined(output, routes, size, overlap)
+
+
+def as_slots(gates: Tensor) -> Routes:
+    """Gates as labels and weights."""
+    (rows, size), bound = gates.shape, _most_labels(gates)
+    if bound is None or bound == size:
+        chosen = torch.arange(size, device=gates.device).expand(rows, size)
+    else:
+        chosen = (gates != 0).float().topk(bound, 1).indices.sort(1).values
+        gates = gates.gather(1, chosen)
+    return Routes(torch.where(gates != 0, chosen, size), gates, True, bound is None)
 
 
 def _most_labels(weights: Tensor) -> int | None:
@@ -60,8 +74,8 @@ def _most_labels(weights: Tensor) -> int | None:
 
 
 def _run(plans: Sequence[RoutingPlan], inputs: Sequence[Tensor], labels: Tensor, size: int, spare: bool) -> Any:
-    """Rows with the label `size` get zeros."""
-    outputs = []
+    """A row for each slot. Those with the label `size` get zeros."""
+    shape, labels, outputs = labels.shape, labels.flatten(), []
     for plan in plans:
         group, own = plan.group, labels
         members = group.stack.weights.size
@@ -74,10 +88,21 @@ def _run(plans: Sequence[RoutingPlan], inputs: Sequence[Tensor], labels: Tensor,
         numbers = torch.arange(max(len(own), members + 1), device=own.device)
         starts = torch.searchsorted(ordered, numbers[: members + 1])
         back = torch.empty_like(order).scatter_(0, order, numbers[: len(own)])
-        output = plan.run([x.index_select(0, order) for x in inputs], starts, spare or partial)
+        output = plan.run([_rows_of_slots(x, order, shape) for x in inputs], starts, spare or partial)
         output = trees.map_tensors(lambda leaf, back=back: leaf.index_select(0, back), output)  # type: ignore[misc]
         outputs.append(_only(output, own < members) if spare or partial else output)
     return outputs[0] if len(outputs) == 1 else trees.combine(lambda leaves: sum(leaves[1:], leaves[0]), outputs)
+
+
+def _rows_of_slots(x: Tensor, slots: Tensor, shape: torch.Size) -> Tensor:
+    """`slots` index the flattened labels, whose shape is `shape`."""
+    copies, each = shape[0] // len(x), shape[1:].numel()
+    if copies * each == 1:
+        return x.index_select(0, slots)
+    if x.is_cpu:
+        return x.index_select(0, slots // each if copies == 1 else slots // each % len(x))
+    # On a GPU the gradient of a row that is selected twice would be summed in another order from run to run.
+    return x[None, :, None].expand(copies, len(x), each, *x.shape[1:]).flatten(0, 2).index_select(0, slots)
 
 
 def _only(output: Any, kept: Tensor) -> Any:
@@ -85,22 +110,21 @@ def _only(output: Any, kept: Tensor) -> Any:
     return trees.map_tensors(lambda leaf: leaf.masked_fill(~kept.view(-1, *[1] * (leaf.dim() - 1)), 0), output)
 
 
-def _weighted(plans: Sequence[RoutingPlan], inputs: Sequence[Tensor], weights: Tensor, slots: int, overlap: str) -> Any:
-    rows, size = weights.shape
-    if slots == size:
-        chosen = torch.arange(size, device=weights.device).expand(rows, size)
-    else:
-        chosen = (weights != 0).float().topk(slots, 1).indices.sort(1).values
-        weights = weights.gather(1, chosen)
-    called = weights != 0
-    repeated = [x.unsqueeze(1).expand(rows, slots, *x.shape[1:]).flatten(0, 1) for x in inputs]
-    output = _run(plans, repeated, torch.where(called, chosen, size).flatten(), size, True)
+def combined(output: Any, routes: Routes, size: int, overlap: str) -> Any:
+    """The weighted sum of each row's slots."""
+    labels, weights = routes.first, routes.weights
+    assert weights is not None
+    if routes.spare:  # an unused slot's weight may be anything
+        weights = weights.masked_fill(labels == size, 0)
     if overlap == "last":
-        output = _only(output, (chosen == torch.where(called, chosen, -1).amax(1, keepdim=True)).flatten())
+        kept = labels == labels.masked_fill(labels == size, -1).amax(1, keepdim=True)
+        output, weights = _only(output, kept.flatten()), weights.masked_fill(~kept, 0)
 
-    def combined(leaf: Tensor) -> Tensor:
+    def summed(leaf: Tensor) -> Tensor:
         terms = reference.weighted(leaf, weights.flatten())
-        y = terms.unflatten(0, (rows, slots)).sum(1).to(terms.dtype)
-        return y / reference.per_row(called.sum(1).clamp(min=1), y) if overlap == "mean" else y
+        y = terms.unflatten(0, labels.shape).sum(1).to(terms.dtype)
+        if overlap == "mean":
+            return y / reference.per_row(reference.labels_per_row(routes, size).clamp(min=1), y)
+        return y
 
-    return trees.map_tensors(combined, output)
+    return trees.map_tensors(summed, output)

@@ -5,19 +5,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from orchestrator import trees
+from orchestrator import recording, trees
 from orchestrator.call import Call
-from orchestrator.containers import reference
+from orchestrator.containers import nested, reference
 from orchestrator.containers.base import MemberList, Members
 from orchestrator.containers.execution import Piece
+from orchestrator.containers.local import LocalExecution
+from orchestrator.containers.routed import Routed
 from orchestrator.errors import InputError, one_of
 from orchestrator.storage import memory
+from orchestrator.storage.stack import Stack
 
 _NOTHING: Any = object()
 
 
 class Merging(MemberList):
     _options = ("merge", "merge_dim")
+    transient = (*MemberList.transient, "together")  # type: ignore[assignment]
+    together: nested.Together | None = None  # if the members are Routed containers that run as one
 
     def __init__(
         self,
@@ -39,7 +44,10 @@ class Merging(MemberList):
         return reference.merged(outputs, self.merge, self.merge_dim)
 
     def _run(self, call: Call) -> Any:
-        pieces = self.engine().each(self.member_list(), call, self.merge == "list")
+        engine, members = self.engine(), self.member_list()
+        if type(members[0]) is Routed and (stacked := self._run_together(members, call)) is not NotImplemented:
+            return trees.map_tensors(lambda leaf: self._merge_axis([leaf]), stacked)
+        pieces = engine.each(members, call, self.merge == "list")
         if len(pieces) == 1 and pieces[0].stacked:
             return trees.map_tensors(lambda leaf: self._merge_axis([leaf]), pieces[0].output)
         if _one_shape(pieces):
@@ -52,6 +60,31 @@ class Merging(MemberList):
         for piece in pieces:
             outputs.update(zip(piece.members, _unbound(piece) if piece.stacked else [piece.output]))
         return reference.merged([outputs[i] for i in range(len(self))], self.merge, self.merge_dim)
+
+    def _run_together(self, members: list[Any], call: Call) -> Any:
+        """With merge="list" the loss may use only some outputs, and the others' members must get no gradient."""
+        engine, known = self.engine(), self.together
+        described = nested.description(members) if self.merge != "list" else None
+        if described is None or not isinstance(engine, LocalExecution):
+            if known is not None:
+                self.together = None
+            return NotImplemented
+        if known is None or (known.described, known.containers, known.outer_execution) != (
+            described,
+            members,
+            self.execution,
+        ):
+            with recording.paused():
+                known = self.together = nested.Together(self, described)
+            recording.setting_up()
+        known.strict &= engine.strict or self.execution != "fused"
+        output = known.run(call) if known.alike else NotImplemented
+        if output is not NotImplemented:
+            engine.note_together(len(members), known)
+        return output
+
+    def stacks(self) -> list[Stack]:
+        return super().stacks() + ([] if self.together is None else self.together.groupings.stacks)
 
     def _merge_axis(self, parts: list[Tensor]) -> Tensor:
         """`parts` have the members, in order, on axis 0."""

@@ -24,9 +24,9 @@ from orchestrator.compat import settings
 from orchestrator.compat.autograd import StopRecomputation
 from orchestrator.errors import InputError
 from orchestrator.fallbacks import first_line
-from orchestrator.kernels import native, products, vmap
+from orchestrator.kernels import grouped, native, products, vmap
 from orchestrator.kernels.choice import Kernels
-from orchestrator.kernels.interface import Kernel, KernelContext, Layout
+from orchestrator.kernels.interface import Compute, KernelContext, Layout
 from orchestrator.kernels.mask import GradMask
 from orchestrator.storage import memory
 from orchestrator.storage.stack import Stack
@@ -50,7 +50,8 @@ class Group:
         # The members' rows of the stack; None if they are all its rows, in order.
         self.stack_rows = None if rows == list(range(stack.weights.size)) else np.array(rows)
         self.rates = _rates(signatures, rows, stack.weights.size)
-        self.kernels = Kernels(KernelContext(template, stack, self.rates))
+        self._context = KernelContext(template, stack, self.rates)
+        self.kernels = Kernels(self._context)
         self._watch = watch_members([template])
         self._stock = chains.is_stock(template)
         with with_rates(template, self.rates):
@@ -73,6 +74,10 @@ class Group:
         """The stack's columns that hold parameters, by their names in a member."""
         pairs = zip(self.template.tensors, self.stack.weights.columns)
         return {self.template.name(tensor): column for tensor, column in pairs if isinstance(tensor, Parameter)}
+
+    @cached_property
+    def grouped_products(self) -> grouped.GroupedProducts:
+        return grouped.GroupedProducts(self._context)
 
     def chain_for(self, call: Call) -> Chain | None:
         """The members' forward as a chain, if it is one and the call suits that."""
@@ -115,19 +120,24 @@ class Group:
         measured_at, activation = self._growth[kind]
         return activation * size / measured_at if measured_at else activation
 
-    def why_not_fused(self, call: Call, rows: np.ndarray | None, chain: Chain | None) -> Unfusable | None:
-        """Why this call cannot run fused. The first call of each kind is checked against the loop."""
+    def why_not_fused(
+        self, call: Call, rows: np.ndarray | None, chain: Chain | None, by_products: bool = False
+    ) -> Unfusable | None:
+        """Why this call cannot run fused. The first call of each kind is checked against the loop.
+
+        `by_products` says that the call is a sample of routed rows, which will go through `grouped_products`.
+        """
         if chain is not None and self._stock:
             return None
         if self.stack.weights.ragged:
             return Unfusable("differs in width from the others, which fuse only when they are called on one tensor")
-        kind = _kind(call, chain)
+        kind = _kind(call, chain), by_products
         if kind not in self._verdicts:
             if len(self._verdicts) >= _MAX_KINDS:
                 return Unfusable("is called in too many different ways to check each one")
             try:
                 with recording.paused():
-                    self._check(call, rows, chain)
+                    self._check(call, rows, chain, by_products)
             except torch.OutOfMemoryError:
                 raise
             except LoopRaised:
@@ -138,19 +148,29 @@ class Group:
                 self._verdicts[kind] = None
         return self._verdicts[kind]
 
-    def _check(self, call: Call, rows: np.ndarray | None, chain: Chain | None) -> None:
+    def _check(self, call: Call, rows: np.ndarray | None, chain: Chain | None, by_products: bool) -> None:
         signatures = self.signatures if rows is None else [self.signatures[row] for row in rows]
 
         def fused(columns: Sequence[Tensor], call: Call, size: int) -> Any:
+            if by_products:
+                return grouped.on_equal_rows(signatures[0], columns, call.args, size)
             if chain is None:
                 # The check is made without dropout, but a forward that reads a rate must still be found out.
                 rates = {n: Rates([0.0] * size) for n in self.rates}
-                return vmap.run(signatures[0], columns, call, Layout(size), rates, checking=True)
+                return vmap.run(
+                    signatures[0], columns, call, Layout(size), rates, self._context.own_memory, checking=True
+                )
             x, leading = as_blocks(call, chain, size)
             steps = tuple(step for step in chain.steps if not isinstance(step, chains.Dropout))
             return products.evaluate(chain._replace(steps=steps), columns, x).view(size, *leading, -1)
 
-        equivalence.check(signatures, call, fused)
+        try:
+            return equivalence.check(signatures, call, fused)
+        except RuntimeError as error:
+            if self._context.own_memory or "inplace" not in str(error):
+                raise
+        self._context.own_memory = True  # as in `y = base(x); y += adapter(x)`
+        return equivalence.check(signatures, call, fused)
 
     def on_device(self, values: np.ndarray) -> Tensor:
         """Kept, so that a step copies nothing from the host."""
@@ -185,7 +205,7 @@ class Group:
         return output, kernel.description
 
 
-def compute(kernel: Kernel, call: Call, layout: Layout, mask: GradMask) -> Any:
+def compute(kernel: Compute, call: Call, layout: Layout, mask: GradMask) -> Any:
     """Raises Unfusable where the kernel fails, so that the loop can run and raise what it would."""
     try:
         return kernel(call, layout, mask)

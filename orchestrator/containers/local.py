@@ -37,6 +37,8 @@ class FusedCall:
 
 
 class LocalExecution:
+    most_device_groups = ragged.MOST_DEVICE_GROUPS
+
     def __init__(self, mode: str, *, numbers: Sequence[int] | None = None, guest: bool = False) -> None:
         """`numbers`, on a worker, are the members' indices in the whole container. A `guest` runs a slice."""
         self.mode, self._numbers = mode, numbers
@@ -87,6 +89,12 @@ class LocalExecution:
             (group.members, "a whole step under orc.for_each") for group in (grouping.groups if grouping else ())
         ]
         self._looped = {} if fused else dict.fromkeys(range(count), "ran under orc.for_each, whose `reason` says why")
+
+    def note_together(self, count: int, inner: "LocalExecution") -> None:
+        """For `units`: the `count` members are Routed containers, whose own members `inner` has just run."""
+        self._remember_latest()
+        self._fused = [(range(count), "their own members run as those of one Routed")] if inner._fused else []
+        self._looped = {} if inner._fused else dict.fromkeys(range(count), "holds members of which none fuses")
 
     def copy_history(self, other: "LocalExecution", theirs: Sequence[nn.Module], copies: Sequence[nn.Module]) -> None:
         """Run `copies` as `other` would run the members that they were copied from."""
@@ -229,14 +237,18 @@ class LocalExecution:
         """How the group can take uneven rows in one go, or why it cannot."""
         sample = FusedCall(group, None, Call(tuple(x[:8] for x in rows), {}, False))
         plan = ragged.plan(group, sample.chain, rows, load, self.mode == "fused")
-        return plan if isinstance(plan, Unfusable) else self._why_not_fused(sample, sized=False) or plan
+        if isinstance(plan, Unfusable):
+            return plan
+        if plan.kernel is group.grouped_products:
+            return group.why_not_fused(sample.call, None, None, by_products=True) or plan
+        return self._why_not_fused(sample, sized=False) or plan
 
     def device_plans(
         self, members: Sequence[nn.Module], inputs: Sequence[Tensor], slots: int, used: float
     ) -> list[ragged.RoutingPlan]:
         """For routing `slots` rows with no read of the labels: a plan for each group, or none if a member has none."""
         grouping = self._begin(members)
-        if grouping is None or grouping.reasons or len(grouping.groups) > ragged.MOST_DEVICE_GROUPS:
+        if grouping is None or grouping.reasons or len(grouping.groups) > self.most_device_groups:
             recording.refuse("has Routed members that do not all fuse, so it reads their labels on the host")
             return []
         plans = []

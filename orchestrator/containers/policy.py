@@ -26,6 +26,8 @@ def against_stacking(signatures: Sequence[ModuleSignature]) -> str | None:
         if not isinstance(layer, nn.RNNBase):
             continue
         weight = next(layer.parameters())
+        if id(weight) not in signatures[0].position:  # it is shared, and stays where it is
+            continue
         if weight.is_cuda:
             return "has a recurrent layer, which cuDNN runs faster from its own flat weights"
         has_own_kernel = layer.mode == "LSTM" and not layer.proj_size and weight.dtype == torch.float32

@@ -1,9 +1,9 @@
 """Running a group on rows that are sorted by member and spread unevenly, and choosing how.
 
-There are three ways, all exact. A C or Triton kernel takes each member's own rows. Chains on the CPU otherwise go in
-two passes, sized from the counts (kernels/routing.py). Anything else that treats rows independently goes in padded
-blocks (kernels/blocks.py). The first and the last need only the shapes, so they also serve when the labels stay on the
-device.
+There are three ways, all exact. A kernel takes each member's own rows: a chain's C or Triton kernel, or grouped
+products (kernels/grouped.py). Chains on the CPU otherwise go in two passes, sized from the counts (kernels/routing.py).
+Anything else that treats rows independently goes in padded blocks (kernels/blocks.py). The first and the last need only
+the shapes, so they also serve when the labels stay on the device.
 """
 
 import math
@@ -24,7 +24,7 @@ from orchestrator.call import Call
 from orchestrator.containers import reference
 from orchestrator.containers.group import Group, compute
 from orchestrator.kernels import blocks, routing
-from orchestrator.kernels.interface import Kernel, Layout
+from orchestrator.kernels.interface import Compute, Layout
 from orchestrator.kernels.mask import GradMask
 
 MOST_DEVICE_GROUPS = 4  # each one makes room for all the rows
@@ -52,10 +52,11 @@ class RoutingPlan:
     chain: Chain | None
     description: str
     work: float  # the cost of a row that belongs to nobody
-    kernel: Kernel | None = None  # one that takes each member's own rows
+    kernel: Compute | None = None  # one that takes each member's own rows
     passes: routing.Shape | None = None
     block: int = 0
     fewest_rows: int = 1
+    layout: Layout | None = None  # for which grouped products were chosen
 
     def run_counted(self, rows: Sequence[Tensor], counts: np.ndarray) -> Any:
         """`counts` are the group's members' rows."""
@@ -79,6 +80,9 @@ class RoutingPlan:
                 x.flatten(0, -2), starts * inner, spare, None if counts is None else counts * inner, mask
             )
             return y.view(*x.shape[:-1], y.shape[-1])
+        if self.kernel is not None and self.layout is not None:
+            layout = Layout(self.layout.size, None, starts, self.layout.most, spare)
+            return compute(self.kernel, Call(tuple(rows), {}, True), layout, mask)
         if self.fewest_rows > 1 and counts is None:
             recording.validate(sizes, _has_lone_row, partial(_refuse_lone_row, self.group))
         cut = self._cut(starts, total, counts)
@@ -127,6 +131,11 @@ def plan(
     facts = "differs in width from the others" if weights.ragged else group.row_facts(rows)
     if isinstance(facts, str):
         return Unfusable(facts)
+    if facts.linears is not None and not group.rates:
+        layout = _own_rows(group, load, rows[0])
+        if (how := group.grouped_products.description(facts.linears, layout, load.rows)) is not None:
+            how += ", on each member's own rows"
+            return RoutingPlan(group, None, how, facts.work, group.grouped_products, layout=layout)
     if load.counts is not None and facts.fewest_rows > 1 and (load.counts == 1).any():
         return Unfusable("has a BatchNorm, which cannot train on one row")
     block = _block_size(facts, weights.width, len(group.members), load, must_pay=rows[0].is_cpu and not forced)
@@ -134,6 +143,12 @@ def plan(
         return Slower(_TOO_FEW)
     description = "vmap of its own forward, on blocks of rows"
     return RoutingPlan(group, None, description, facts.work, block=block, fewest_rows=facts.fewest_rows)
+
+
+def _own_rows(group: Group, load: RowLoad, stand_in: Tensor) -> Layout:
+    """To ask the kernels about, before the rows have been sorted."""
+    busy = min(len(group.members), load.rows) if load.counts is None else int(np.count_nonzero(load.counts))
+    return Layout(busy, None, stand_in, load.rows if load.counts is None else int(load.counts.max()))
 
 
 def _plan_chain(group: Group, chain: Chain, x: Tensor, load: RowLoad, forced: bool) -> RoutingPlan | Unfusable:
@@ -145,11 +160,8 @@ def _plan_chain(group: Group, chain: Chain, x: Tensor, load: RowLoad, forced: bo
         return Unfusable("is given an input that does not fit its first layer")  # the loop will say what is wrong
     inner = x.shape[1:-1].numel()
     load = RowLoad(load.rows * inner, None if counts is None else counts * inner, load.used)
-    busy = min(len(group.members), load.rows) if load.counts is None else int(np.count_nonzero(load.counts))
-    most = load.rows if load.counts is None else int(load.counts.max())
-    # The kernels are asked about a stand-in of the right shape, as the rows have not been sorted yet.
     sample = x.reshape(-1, x.shape[-1])[:1] if x.dim() > 2 else x[:1]
-    own_rows = Layout(busy, None, sample, most)
+    own_rows = _own_rows(group, load, sample)
     kernel = group.kernels.choose(chain, Call((sample.expand(load.rows, -1),), {}, True), own_rows)
     if kernel is not None:
         return RoutingPlan(group, chain, f"{kernel.description}, on each member's own rows", 16 * x.shape[-1], kernel)

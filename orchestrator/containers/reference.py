@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from orchestrator import trees
 from orchestrator.call import Call
 from orchestrator.compat.modules import HOOKS, BatchNorm
+from orchestrator.containers.labels import Routes
 from orchestrator.errors import InputError
 from orchestrator.randomness import RandomState
 
@@ -96,26 +97,34 @@ def weighted(output: Tensor, weights: Tensor) -> Tensor:
     return output * per_row(weights, output)
 
 
-def routed(members: Sequence[nn.Module], inputs: Sequence[Tensor], labels: Tensor, overlap: str) -> Any:
+def routed(members: Sequence[nn.Module], inputs: Sequence[Tensor], routes: Routes, overlap: str) -> Any:
+    labels, weights = routes.labels, routes.weights
     calls = []
     for i, member in enumerate(members):
-        rows = (labels == i if labels.dim() == 1 else labels[:, i]).nonzero().squeeze(1)
-        if len(rows):
-            calls.append((i, rows, call_on_rows(member, i, [x[rows] for x in inputs])))
+        places = (routes.first[:, i] if labels is None else labels == i).nonzero(as_tuple=True)
+        if len(rows := places[0]):
+            own = None if weights is None else weights[rows, i] if labels is None else weights[places]
+            calls.append((rows, own, call_on_rows(member, i, [x[rows] for x in inputs])))
     if not calls:
         return zeros_for(members[0], inputs)
 
     def write_back(leaves: list[Tensor]) -> Tensor:
-        if labels.dim() == 2:
-            leaves = [weighted(leaf, labels[rows, i]) for (i, rows, _), leaf in zip(calls, leaves)]
-        y = leaves[0].new_zeros(len(labels), *leaves[0].shape[1:])
-        for (_, rows, _), leaf in zip(calls, leaves):
-            if labels.dim() == 1 or overlap == "last":
+        leaves = [leaf if own is None else weighted(leaf, own) for (_, own, _), leaf in zip(calls, leaves)]
+        y = leaves[0].new_zeros(len(inputs[0]), *leaves[0].shape[1:])
+        for (rows, _, _), leaf in zip(calls, leaves):
+            if weights is None:
                 y[rows] = leaf
-            else:
-                y[rows] += leaf
-        if labels.dim() == 2 and overlap == "mean":
-            return y / per_row((labels != 0).sum(1).clamp(min=1), y)
+                continue
+            if overlap == "last":
+                y[rows] = 0
+            y.index_add_(0, rows, leaf.to(y.dtype))  # a row may name a member twice
+        if weights is not None and overlap == "mean":
+            return y / per_row(labels_per_row(routes, len(members)).clamp(min=1), y)
         return y
 
     return trees.combine(write_back, [output for _, _, output in calls])
+
+
+def labels_per_row(routes: Routes, size: int) -> Tensor:
+    """Of routes with weights."""
+    return (routes.first != (0 if routes.labels is None else size)).sum(1)

@@ -63,3 +63,9 @@ def sum_by_owner(values: Tensor, owner: Tensor, members: int) -> Tensor:
 def pick(values: Tensor, owner: Tensor) -> Tensor:
     """M x ... as blocks x ..., with `sum_by_owner` as its derivative."""
     return values.index_select(0, owner) if values.is_cpu else values[owner]
+
+
+def without_spare(rows: Tensor, starts: Tensor) -> Tensor:
+    """Zeros in the rows after the last member's, and in their gradient. A product with a mask would let NaN through."""
+    spare = torch.arange(len(rows), device=rows.device) >= starts[-1]
+    return rows.masked_fill(spare.view(-1, *[1] * (rows.dim() - 1)), 0)

@@ -132,7 +132,7 @@ class CKernel(SegmentKernel):
         weights = members.stack.weights
         if chain is None or not layers_fit(chain, weights) or not all(map(is_plain_memory, weights.columns)):
             return None
-        size = sum(column[0].numel() for column in weights.columns if column.dim() == 3)
+        size = sum(weights.columns[k][0].numel() for k in chain.positions if weights.columns[k].dim() == 3)
         small = size <= (_MOST_RAGGED_WEIGHTS if weights.ragged else _MOST_WEIGHTS)
         return cls(members, chain) if small and native.kernel(weights.flat.dtype) is not None else None
 

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -38,12 +39,14 @@ class ChainKernel(Kernel):
     def __call__(self, call: Call, layout: Layout, mask: GradMask) -> Tensor:
         return _Node.apply(mask.handle, call.args[0], (self, layout, mask))
 
-    def on_columns(self, x: Tensor, columns: Sequence[Tensor], room: Callable[[list[int]], Tensor]) -> Tensor:
+    def on_columns(
+        self, x: Tensor, layout: Layout, columns: Sequence[Tensor], room: Callable[[list[int]], Tensor]
+    ) -> Tensor:
         """For a chain that is only part of a member. `columns` are the stack's at `chain.positions`, for autograd.
 
         `room(positions)` gives a backward an M x P tensor in which it may overwrite those columns.
         """
-        return _PartNode.apply((self, room), x, *columns)
+        return _PartNode.apply((self, layout, room), x, *columns)
 
     @abstractmethod
     def forward(self, x: Tensor, layout: Layout, for_input: bool) -> tuple[Tensor, list[Tensor], Any]:
@@ -92,9 +95,9 @@ class _Node(torch.autograd.Function):
 
 class _PartNode(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: tuple[ChainKernel, Any], x: Tensor, *columns: Tensor) -> Tensor:
-        kernel, ctx.room = call
-        y, saved, ctx.extra = kernel.forward(x, Layout(len(x)), ctx.needs_input_grad[1])
+    def forward(ctx: Any, call: tuple[ChainKernel, Layout, Any], x: Tensor, *columns: Tensor) -> Tensor:
+        kernel, ctx.layout, ctx.room = call
+        y, saved, ctx.extra = kernel.forward(x, ctx.layout, ctx.needs_input_grad[1])
         ctx.kernel = kernel
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*columns, *saved)
@@ -109,16 +112,32 @@ class _PartNode(torch.autograd.Function):
         columns, saved = tensors[: len(positions)], list(tensors[len(positions) :])
         if may_write_in_place([grad]) and kernel.can_read([grad, *saved]):
             into: Any = ctx.room(positions) if any(wanted[1:]) else None
-            x_grad = kernel.backward(grad, saved, ctx.extra, Layout(len(grad)), into, wanted[0])
+            x_grad = kernel.backward(grad, saved, ctx.extra, ctx.layout, into, wanted[0])
             pairs = zip(positions, wanted[1:])
             return None, x_grad, *(kernel.weights.column(into, k) if needed else None for k, needed in pairs)
         create_graph = torch.is_grad_enabled()
         with torch.enable_grad():
             x, *own = inputs = [tensor.view_as(tensor) for tensor in (saved[0], *columns)]
-            weights: Any = dict(zip(positions, own))
-            y = products.evaluate(kernel.chain, weights, x, None, kernel.dropout_masks(saved))
+            y = _again(kernel, ctx.layout, x, saved, partial(_picked, dict(zip(positions, own))))
         found = iter(torch.autograd.grad(y, list(compress(inputs, wanted)), grad, create_graph=create_graph))
         return None, *(next(found) if needed else None for needed in wanted)
+
+
+def _picked(columns: dict[int, Tensor], index: Tensor | None) -> Any:
+    return columns if index is None else {k: blocks.pick(column, index) for k, column in columns.items()}
+
+
+def _again(
+    kernel: ChainKernel, layout: Layout, x: Tensor, saved: list[Tensor], columns_at: Callable[[Tensor | None], Any]
+) -> Tensor:
+    """The forward in ordinary operators. `columns_at(index)` gives those rows of the weights."""
+    inputs = [x, *kernel.dropout_masks(saved)]
+    if layout.starts is None:
+        return products.evaluate(kernel.chain, columns_at(layout.index), x, layout.index, inputs[1:], kernel.weights)
+    cut = blocks.cut(layout.starts, len(x), _BLOCK)
+    x, *masks = map(cut.gather, inputs)
+    y = cut.scatter(products.evaluate(kernel.chain, columns_at(cut.owner), x, cut.owner, masks, kernel.weights))
+    return blocks.without_spare(y, layout.starts) if layout.spare else y
 
 
 def _through_autograd(
@@ -130,13 +149,7 @@ def _through_autograd(
         kernel.members.second_order_calls = products.SECOND_ORDER_CALLS
     with torch.enable_grad():
         flat, x = mask.handle.view_as(mask.handle), saved[0].view_as(saved[0])
-        inputs, index = [x, *kernel.dropout_masks(saved)], layout.index
-        if layout.starts is not None:
-            cut = blocks.cut(layout.starts, len(x), _BLOCK)
-            inputs, index = list(map(cut.gather, inputs)), cut.owner
-        columns = plain_columns(kernel.weights, flat, index)
-        y = products.evaluate(kernel.chain, columns, inputs[0], index, inputs[1:], kernel.weights)
-        y = y if layout.starts is None else cut.scatter(y)
+        y = _again(kernel, layout, x, saved, partial(plain_columns, kernel.weights, flat))
     wanted = [tensor for tensor in (flat, x) if tensor.requires_grad]
     found = iter(torch.autograd.grad(y, wanted, grad, create_graph=create_graph))
     mask.record()

@@ -1,6 +1,7 @@
 """What a kernel is. To add one, write a file with a subclass and list it in choice.py."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -23,6 +24,7 @@ class KernelContext:
     stack: Stack
     rates: dict[int, Rates]  # for the dropout layers whose rate differs between members
     second_order_calls: int = 0  # how many more forwards are expected to be differentiated twice
+    own_memory: bool = False  # do the members edit a shared layer's output in place? See OperatorRules.
 
 
 @dataclass(slots=True)
@@ -39,6 +41,9 @@ class Layout:
     most: int = 0  # with `starts`: a bound on one member's rows
     spare: bool = False  # with `starts`: may there be rows after the last member's?
     blocks: Blocks | None = None  # if the blocks have padding
+
+
+Compute = Callable[[Call, Layout, GradMask], Any]
 
 
 class Kernel(ABC):

@@ -70,6 +70,11 @@ def _layers(cell: Cell, x: Tensor, hidden: Any, weights: Sequence[Tensor], biase
     return x.transpose(0, 1) if batch_first else x, *(torch.stack(parts) for parts in zip(*finals))
 
 
+def drops(hidden: Any, weights: Any, biased: Any, layers: Any, dropout: Any, training: Any, *_: Any) -> bool:
+    """Might this call of one of LAYERS use dropout? A PackedSequence shifts the arguments, and is taken to."""
+    return not isinstance(biased, bool) or bool(dropout and training)
+
+
 def _one_step(
     cell: Cell, x: Tensor, hidden: Any, w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None
 ) -> Any:

@@ -1,6 +1,9 @@
 """Operator rules for the general kernel, where vmap alone is wrong, slow or raises.
 
 A rule sees one member's view of each tensor. `OperatorRules.open` gives the real tensor, with the members on axis 0.
+
+A tensor that is not batched is the same for all members, and no rule makes M copies of such a weight. A layer that the
+members share runs once if its input is shared too, and else takes all their inputs as one larger batch.
 """
 
 from collections.abc import Callable, Iterator
@@ -14,7 +17,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from orchestrator import recording
+from orchestrator import recording, trees
 from orchestrator.analysis.sampling import DROPOUTS, gumbel_softmax
 from orchestrator.analysis.signature import Unfusable
 from orchestrator.analysis.substitution import Rates
@@ -36,13 +39,17 @@ from orchestrator.kernels.interface import Layout
 class OperatorRules(TorchFunctionMode):
     """Applies the rules inside one vmap level over `layout.size` members or blocks."""
 
-    def __init__(self, level: int, layout: Layout) -> None:
+    def __init__(self, level: int, layout: Layout, own_memory: bool = False) -> None:
+        """With `own_memory`, each member gets a copy of a shared layer's output, so that it can edit that in place."""
         super().__init__()
-        self.level, self.layout, self.size = level, layout, layout.size
+        self.level, self.layout, self.size, self.own_memory = level, layout, layout.size, own_memory
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         rule = _RULES.get(func)
-        return func(*args, **kwargs or {}) if rule is None else rule(self, func, *args, **kwargs or {})
+        if rule is None:
+            return func(*args, **kwargs or {})
+        result = rule(self, func, *args, **kwargs or {})
+        return trees.map_tensors(self.own_copy, result) if self.own_memory and func in _LAYERS else result
 
     def open(self, tensor: Tensor) -> Tensor:
         return remove_batch_dim(tensor, self.level, self.size, 0)
@@ -79,6 +86,10 @@ def vmapped(layout: Layout) -> Iterator[OperatorRules]:
         leave_vmap()
 
 
+def _shared(*tensors: Tensor | None) -> bool:
+    return not any(tensor is not None and is_batched(tensor) for tensor in tensors)
+
+
 class _Affine(torch.autograd.Function):
     """The backward of `baddbmm` would give the weights' gradient transposed, to be copied once more."""
 
@@ -97,6 +108,8 @@ class _Affine(torch.autograd.Function):
 
 
 def _linear(batch: OperatorRules, func: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if _shared(weight, bias):
+        return func(input, weight, bias) if _shared(input) else batch.close(func(batch.open(input), weight, bias))
     device = input.device.type
     if torch.is_autocast_enabled(device) and weight.dtype != torch.float64:
         dtype = torch.get_autocast_dtype(device)
@@ -119,6 +132,11 @@ def _convolution(names: tuple[str, ...], batch: OperatorRules, func: Any, *args:
     groups = groups or 1
     if x.dim() != weight.dim():
         return _convolution(names, batch, func, x.unsqueeze(0), weight, bias, groups=groups, **options).squeeze(0)
+    if _shared(weight):
+        own_bias, bias = (None, bias) if _shared(bias) else (bias, None)
+        y = func(x if _shared(x) else batch.joined(x), weight, bias, groups=groups, **options)
+        y = y if _shared(x) else batch.close(y.unflatten(0, (batch.size, len(x))))
+        return y if own_bias is None else y + own_bias.to(y.dtype).view(-1, *[1] * (y.dim() - 2))
     if groups == 1 and names is _CONV and not is_batched(x):
         wide = x  # one input for all: an ordinary convolution with M times the filters
     else:
@@ -127,12 +145,6 @@ def _convolution(names: tuple[str, ...], batch: OperatorRules, func: Any, *args:
     if wide.dim() == 4:
         filters = filters.to(memory_format=torch.channels_last)
     return batch.out_of_channels(func(wide, filters, batch.joined(bias), groups=groups, **options))
-
-
-def _statistics(batch: OperatorRules, running: Tensor | None) -> Tensor | None:
-    if running is not None and not is_batched(running):
-        raise Unfusable("normalises with running statistics that are not its own buffers")
-    return None if running is None else batch.open(running).view(-1)
 
 
 def _normalise(
@@ -146,7 +158,16 @@ def _normalise(
     *args: Any,
     **kwargs: Any,
 ) -> Tensor:
-    mean, variance = _statistics(batch, running_mean), _statistics(batch, running_var)
+    updates = kwargs["training" if func is F.batch_norm else "use_input_stats"]
+    if updates and any(running is not None and _shared(running) for running in (running_mean, running_var)):
+        raise Unfusable("updates running statistics that are not its own buffers")
+    if _shared(input, running_mean, running_var, weight, bias):
+        return func(input, running_mean, running_var, weight, bias, *args, **kwargs)
+    # Those that are updated must be views.
+    mean, variance = (
+        batch.open(running).view(-1) if updates and running is not None else batch.joined(running)
+        for running in (running_mean, running_var)
+    )
     if batch.layout.blocks is not None and func is F.batch_norm and kwargs["training"]:
         running = (
             None if mean is None or variance is None else (mean.view(batch.size, -1), variance.view(batch.size, -1))
@@ -167,6 +188,8 @@ def _group_norm(
     bias: Any = None,
     eps: float = 1e-5,
 ) -> Tensor:
+    if _shared(input, weight, bias):
+        return func(input, num_groups, weight, bias, eps)
     wide = batch.into_channels(input).contiguous()
     return batch.out_of_channels(func(wide, num_groups * batch.size, batch.joined(weight), batch.joined(bias), eps))
 
@@ -185,14 +208,21 @@ def _channels_last(grad: Tensor | None) -> Tensor | None:
 
 
 def _table_rows(batch: OperatorRules, indices: Tensor, weight: Tensor, max_norm: float | None, sparse: bool) -> Tensor:
-    """Each member's indices into all the members' tables, laid end to end."""
-    if max_norm is not None or sparse:
+    """Each member's indices into `_table`."""
+    if max_norm is not None or (sparse and (is_batched(weight) or weight.requires_grad)):
         raise Unfusable("has an embedding with max_norm or sparse gradients")
     rows = batch.open(indices)
+    if _shared(weight):
+        return rows
     if rows.numel():  # an index out of range would read another member's table
         recording.validate(rows, partial(_out_of_range, len(weight)), partial(_refuse_out_of_range, len(weight)))
         rows = rows.clamp(0, len(weight) - 1) if recording.healthy() is not None else rows
     return rows + torch.arange(batch.size, device=rows.device).view(-1, *[1] * indices.dim()) * len(weight)
+
+
+def _table(batch: OperatorRules, weight: Tensor) -> Tensor:
+    """The table that the members share, or all their own laid end to end."""
+    return weight if _shared(weight) else batch.joined(weight)
 
 
 def _out_of_range(size: int, rows: Tensor) -> Tensor:
@@ -216,7 +246,11 @@ def _embedding(
     sparse: bool = False,
 ) -> Tensor:
     rows = _table_rows(batch, input, weight, max_norm, sparse)
-    y = batch.close(func(rows, batch.joined(weight), scale_grad_by_freq=scale_grad_by_freq))
+    if _shared(input, weight):
+        return func(input, weight, padding_idx, None, norm_type, scale_grad_by_freq, sparse)
+    if _shared(weight) and weight.requires_grad and scale_grad_by_freq:
+        raise Unfusable("scales the gradient of a shared embedding by how often each member uses a row")
+    y = batch.close(func(rows, _table(batch, weight), scale_grad_by_freq=scale_grad_by_freq))
     return y if padding_idx is None else torch.where((input == padding_idx % len(weight)).unsqueeze(-1), y.detach(), y)
 
 
@@ -224,6 +258,8 @@ def _embedding_bag(
     batch: OperatorRules, func: Any, input: Tensor, weight: Tensor, offsets: Tensor | None = None, **options: Any
 ) -> Tensor:
     rows = _table_rows(batch, input, weight, options.get("max_norm"), options.get("sparse", False))
+    if _shared(input, weight, offsets, options.get("per_sample_weights")):
+        return func(input, weight, offsets, **options)
     if options.get("scale_grad_by_freq"):
         raise Unfusable("has an EmbeddingBag with scale_grad_by_freq")
     if options.get("padding_idx") is not None:  # every member's padding becomes the first member's
@@ -238,13 +274,33 @@ def _embedding_bag(
         if options.pop("include_last_offset", False):
             starts = starts[:, :-1]
         offsets = (starts + torch.arange(batch.size, device=starts.device).unsqueeze(1) * len(input)).flatten()
-    y = func(rows.flatten(0, 1), batch.joined(weight), offsets, **options)
+    y = func(rows.flatten(0, 1), _table(batch, weight), offsets, **options)
     return batch.close(y.unflatten(0, (batch.size, -1)))
 
 
 def _attention(batch: OperatorRules, func: Any, *args: Any, **kwargs: Any) -> Any:
+    if _shared(*trees.tensors((args, kwargs))):
+        if func is F.multi_head_attention_forward:
+            drops = args[10] and kwargs["training"]
+        else:
+            drops = args[4] if len(args) > 4 else kwargs.get("dropout_p")
+        if not drops:
+            return func(*args, **kwargs)
+        args, kwargs = _with_own_query(batch, *args, **kwargs)  # each member draws its own mask
     with sdpa_kernel(SDPBackend.MATH):
         return func(*args, **kwargs)
+
+
+def _with_own_query(batch: OperatorRules, query: Tensor, *args: Any, **kwargs: Any) -> Any:
+    return (batch.close(batch.open(query)), *args), kwargs
+
+
+def _recurrent(batch: OperatorRules, func: Any, input: Tensor, *args: Any) -> Any:
+    if _shared(input, *trees.tensors(args)):
+        if func not in recurrent.LAYERS or not recurrent.drops(*args):
+            return func(input, *args)
+        input = batch.close(batch.open(input))  # each member draws its own masks
+    return recurrent.OPERATORS[func](input, *args)
 
 
 def _dropout(batch: OperatorRules, func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -305,7 +361,7 @@ def _plain(function: Callable[..., Any]) -> Callable[..., Any]:
 
 _CONV = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 _TRANSPOSED = ("input", "weight", "bias", "stride", "padding", "output_padding", "groups", "dilation")
-_RULES: dict[Any, Callable[..., Any]] = {
+_LAYERS: dict[Any, Callable[..., Any]] = {
     F.linear: _linear,
     **dict.fromkeys((F.conv1d, F.conv2d, F.conv3d), partial(_convolution, _CONV)),
     **dict.fromkeys((F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d), partial(_convolution, _TRANSPOSED)),
@@ -315,6 +371,9 @@ _RULES: dict[Any, Callable[..., Any]] = {
     F.embedding: _embedding,
     F.embedding_bag: _embedding_bag,
     **dict.fromkeys((F.scaled_dot_product_attention, F.multi_head_attention_forward), _attention),
+    **dict.fromkeys(recurrent.OPERATORS, _recurrent),
+}
+_RULES = _LAYERS | {
     **dict.fromkeys(DROPOUTS, _dropout),
     **dict.fromkeys((torch.empty, torch.empty_like, Tensor.new_empty), _empty),
     F.gumbel_softmax: _gumbel_softmax,
@@ -322,5 +381,4 @@ _RULES: dict[Any, Callable[..., Any]] = {
     Tensor.view: _view,
     Tensor.__setitem__: _set_items,
     weight_norm: _plain(_weight_norm),
-    **{func: _plain(function) for func, function in recurrent.OPERATORS.items()},
 }

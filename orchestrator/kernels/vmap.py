@@ -1,6 +1,5 @@
 """The general kernel: one member's own forward, run under vmap on all the members' weights."""
 
-import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -11,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator import recording, trees
-from orchestrator.analysis import equivalence
 from orchestrator.analysis.chain import Chain
-from orchestrator.analysis.signature import KeepsState, ModuleSignature, Unfusable, watch_members
+from orchestrator.analysis.equivalence import unchanged_python
+from orchestrator.analysis.signature import ModuleSignature, Unfusable, watch_members
 from orchestrator.analysis.substitution import Rates, standing_in, with_rates
 from orchestrator.call import Call
 from orchestrator.compat.autograd import outside_vmap
@@ -47,17 +46,9 @@ class VmapKernel(Kernel):
         members, tensors = self._members, columns(mask, layout.index)
         for k in self._buffers:  # they move on copies, which count only once the whole call has worked
             tensors[k] = tensors[k].clone()
-        python_state = random.getstate()
-        try:
-            output = run(members.template, tensors, call, layout, members.rates, mask.gate if mask.gated else None)
-            if self._watch.change():
-                raise KeepsState
-            if random.getstate() != python_state:
-                raise Unfusable(equivalence.PYTHON_RANDOM)
-        except Exception:
-            self._watch.restore()
-            random.setstate(python_state)
-            raise
+        with unchanged_python(self._watch):
+            gate = mask.gate if mask.gated else None
+            output = run(members.template, tensors, call, layout, members.rates, members.own_memory, gate)
         with torch.no_grad():
             for k in self._buffers:
                 _write_back(members.stack.weights.columns[k], tensors[k], layout)
@@ -83,11 +74,13 @@ class _Member:
     signature: ModuleSignature
     tensors: list[Tensor]
     rates: dict[int, Rates]
+    own_memory: bool
     options: custom_function.Options
     has_function: bool = False
 
     @contextmanager
     def running(self, batch: OperatorRules) -> Iterator[None]:
+        batch.own_memory = self.own_memory
         handlers = intercepted(partial(self._apply, batch), partial(self._checkpoint, batch))
         with with_rates(self.signature, self.rates), standing_in(self.signature, self.tensors), handlers, batch:
             yield
@@ -132,6 +125,7 @@ def run(
     call: Call,
     layout: Layout,
     rates: dict[int, Rates],
+    own_memory: bool = False,
     gate: Callable[[Tensor], Tensor] | None = None,
     checking: bool = False,
 ) -> Any:
@@ -150,7 +144,11 @@ def run(
         args = trees.map_tensors(lambda t: batch.close(t) if call.split or id(t) in gated else t, args)
         kwargs = trees.map_tensors(lambda t: batch.close(t) if id(t) in gated else t, kwargs)
         member = _Member(
-            signature, [batch.close(tensor) for tensor in tensors], rates, custom_function.Options(gate, checking)
+            signature,
+            [batch.close(tensor) for tensor in tensors],
+            rates,
+            own_memory,
+            custom_function.Options(gate, checking),
         )
         with member.running(batch):
             output = signature.member(*args, **kwargs)

@@ -11,6 +11,7 @@ from orchestrator.containers.base import MemberList, containers
 from orchestrator.errors import InputError
 
 _NOT_OPTIONS = ("params", "param_names")
+_SEVERAL = -1  # owners, with different values, of a frozen parameter. It is left out of the optimiser.
 NEEDS_DEFAULT = (
     "{} is given per member, but the model also has parameters outside those members. "
     "Give their value too: per_member([...], default=...)."
@@ -106,7 +107,9 @@ def _divide(model: nn.Module, group: dict[str, Any]) -> list[dict]:
     parts: dict[tuple[int | None, ...], list[Any]] = {}
     for entry in params:
         parameter = entry[1] if isinstance(entry, tuple) else entry
-        parts.setdefault(tuple(owners[name].get(parameter) for name in varying), []).append(entry)
+        members = tuple(owners[name].get(parameter) for name in varying)
+        if _SEVERAL not in members:
+            parts.setdefault(members, []).append(entry)
     groups = []
     for members, part in parts.items():
         values = {name: v.default if i is None else v.values[i] for (name, v), i in zip(varying.items(), members)}
@@ -121,8 +124,9 @@ def _owners(model: nn.Module, name: str, value: PerMember) -> dict[Tensor, int]:
     owners: dict[Tensor, int] = {}
     for i, member in enumerate(choose_container(found, name, value)):
         for parameter in member.parameters():
-            if value.values[owners.setdefault(parameter, i)] != value.values[i]:
-                raise InputError(
-                    f"Members {owners[parameter]} and {i} share a parameter, so they need the same {name}."
-                )
+            first = owners.setdefault(parameter, i)
+            if first != _SEVERAL and value.values[first] != value.values[i]:
+                if parameter.requires_grad:
+                    raise InputError(f"Members {first} and {i} share a parameter, so they need the same {name}.")
+                owners[parameter] = _SEVERAL
     return owners

@@ -11,6 +11,7 @@ from orchestrator.capture.fused_loops import known_loops
 from orchestrator.cluster.plan import Plan
 from orchestrator.cluster.shares import WorkerShare
 from orchestrator.containers.base import Container, containers
+from orchestrator.containers.ensemble import Merging
 from orchestrator.containers.execution import Unit
 from orchestrator.containers.local import LocalExecution
 from orchestrator.containers.sharded import Sharded
@@ -86,7 +87,11 @@ def explain(model: nn.Module, *example: Any, **kwargs: Any) -> Report:
                 _copy_history(container, real[name])
             args, named = trees.map_tensors(torch.clone, (example, kwargs))
             spare(*args, **named)
-    entries = tuple(_entry(name, container, tried[name]) for name, container in real.items())
+    joint = [one.together for one in tried.values() if isinstance(one, Merging) and one.together is not None]
+    inner: dict[Container, list[Unit]] = {
+        routed: engine.inner_units() for engine in joint if engine.was_called for routed in engine.containers
+    }
+    entries = tuple(_entry(name, container, tried[name], inner.get(tried[name])) for name, container in real.items())
     plain = _plain_loops(model)
     advice = [] if real or plain else [_NO_CONTAINER]
     site: Any = next((container.site for container in real.values() if container.site is not None), None)
@@ -104,7 +109,8 @@ def explain(model: nn.Module, *example: Any, **kwargs: Any) -> Report:
         advice.append(
             f"A stock optimiser is correct here, but it {cost}, which costs most of the speed-up. Use orc.optimizer."
         )
-    advice += [_ONE_BY_ONE.format(e.name or "the model") for e in entries if _is_called_one_by_one(real[e.name])]
+    on_their_own = [name for name in real if tried[name] not in inner]
+    advice += [_ONE_BY_ONE.format(name or "the model") for name in on_their_own if _is_called_one_by_one(real[name])]
     if any(container.cuda_graphs or container.execution == "streams" for container in real.values()):
         advice.append(
             'cuda_graphs=True and execution="streams" have no effect. Put the step under orc.capture for both.'
@@ -154,13 +160,14 @@ def _lacks_compiler(model: nn.Module) -> bool:
     return native.supported() and all(p.is_cpu for p in model.parameters()) and native.kernel(torch.float32) is None
 
 
-def _entry(name: str, container: Container, tried: Container) -> ContainerReport:
+def _entry(name: str, container: Container, tried: Container, units: list[Unit] | None) -> ContainerReport:
+    """`units` are given for a container whose members were run by the one around it."""
     head = name, type(container).__name__, container.execution
     if isinstance(container, Sharded):
         if container.remote is None:
             return ContainerReport(*head, (Unit((0,), "loop", "it is not placed, so it gets all the rows"),))
         return ContainerReport(*head, (), tuple(container.remote.shares.report()))
-    units = tried.engine().units(tried.member_list())
+    units = units or tried.engine().units(tried.member_list())
     if container.remote is not None and tried is not container:
         hosts = container.remote.hosts.items()
         units = [

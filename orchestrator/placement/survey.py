@@ -1,6 +1,7 @@
 """Describing the real machine and the real model for the planner."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from orchestrator.analysis.signature import ModuleSignature
 from orchestrator.cluster.obstacles import obstacle
 from orchestrator.cluster.plan import Gpu, Node
 from orchestrator.containers.base import containers
-from orchestrator.containers.routed import Routed
+from orchestrator.containers.routed import Routed, count_rows
 from orchestrator.containers.sharded import Sharded
 from orchestrator.errors import PlacementError
 from orchestrator.placement.copies import copy_of
@@ -51,9 +52,10 @@ def _label_shares(model: nn.Module, example: Sequence[Any] | None) -> dict[str, 
             container.execution = "loop"
             if isinstance(container, Routed):
                 container.training = True
-                container.tally = tallies[name] = np.zeros(len(container), np.int64)
+                tallies[name] = torch.zeros(len(container), dtype=torch.long, device="cpu")
+                container.register_forward_hook(partial(count_rows, tallies[name]), with_kwargs=True)
         spare(*trees.map_tensors(torch.clone, tuple(example)))
-    return {name: tally / max(tally.sum(), 1) for name, tally in tallies.items()}
+    return {name: tally.numpy() / max(int(tally.sum()), 1) for name, tally in tallies.items()}
 
 
 def workload(model: nn.Module, example: Sequence[Any] | None = None) -> Workload:

@@ -185,11 +185,11 @@ def masked(logits):
 def test_a_top_k_gate_gets_k_slots_a_row(gate, slots, device, monkeypatch):
     from orchestrator.containers import device_routing
 
-    def spy(*args, seen=(seen := set()), weighted=device_routing._weighted):
-        seen.add(args[3])
-        return weighted(*args)
+    def spy(*args, seen=(seen := set()), combined=device_routing.combined):
+        seen.add(args[1].labels.shape[1])
+        return combined(*args)
 
-    monkeypatch.setattr(device_routing, "_weighted", spy)
+    monkeypatch.setattr(device_routing, "combined", spy)
     experts = orc.Routed([MEMBERS["normed"]() for _ in range(12)], execution="fused")
     model = Own(lambda s, x: s.experts(x, gate(s.gate(x))), experts=experts, gate=nn.Linear(4, 12))
     twin, ours, theirs = pair(model, device)

@@ -12,7 +12,7 @@ from torch import Tensor, nn, optim
 
 from orchestrator.cluster.members import RemoteMembers
 from orchestrator.containers.base import containers
-from orchestrator.containers.routed import Routed
+from orchestrator.containers.routed import Routed, count_rows
 from orchestrator.data.rows import Data
 from orchestrator.jobs.config import Config
 from orchestrator.jobs.objective import Objective
@@ -98,18 +98,6 @@ def counting(model: nn.Module, tallies: dict[str, Tensor]) -> Iterator[None]:
     with ExitStack() as hooks:
         for name, tally in tallies.items():
             hooks.enter_context(
-                model.get_submodule(name).register_forward_hook(partial(_count, tally), with_kwargs=True)
+                model.get_submodule(name).register_forward_hook(partial(count_rows, tally), with_kwargs=True)
             )
         yield
-
-
-def _count(tally: Tensor, routed: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-    if not routed.training:
-        return
-    labels = torch.as_tensor(args[1] if len(args) > 1 else kwargs["labels"], device=tally.device).detach()
-    if labels.dim() == 2:
-        tally.add_((labels != 0).sum(0))
-    else:
-        # On a GPU a bad label is reported a little later, and must not fail here first.
-        members = labels.long().clamp(0, len(tally) - 1)
-        tally.index_add_(0, members, torch.ones_like(members))
