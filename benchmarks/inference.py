@@ -14,7 +14,7 @@ from torch import nn
 
 import orchestrator as orc
 from benchmarks.timing import race
-from orchestrator.models.pretrained import Features
+from orchestrator.models.pretrained import Backbone
 
 _SLOWER, _ROW_SECONDS, _ROWS = 2.2, 0.002, 64
 
@@ -23,7 +23,7 @@ def features(iterations: int) -> dict[str, Any]:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
 
-    model, x = Features("microsoft/resnet-50").eval().requires_grad_(False), torch.rand(8, 3, 256, 128)
+    model, x = Backbone("microsoft/resnet-50").eval(), torch.rand(8, 3, 256, 128)
     last, x_last = copy.deepcopy(model).to(memory_format=torch.channels_last), x.to(memory_format=torch.channels_last)
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -50,34 +50,38 @@ class RoutedExperts(orc.Routed):
         return super().forward(x, chosen, weights=weights)
 
 
-def experts(device: str, dtype: torch.dtype = torch.float32) -> dict[str, float]:
-    """OLMoE's block, with its own router for all."""
+def olmoe_block(implementation: str) -> nn.Module:
     from transformers import OlmoeConfig
     from transformers.models.olmoe.modeling_olmoe import OlmoeSparseMoeBlock
 
-    def block(implementation: str) -> nn.Module:
-        sizes = {"hidden_size": _WIDTH, "intermediate_size": _INNER, "num_experts": _EXPERTS}
-        config = OlmoeConfig(**sizes, num_experts_per_tok=_TOP, experts_implementation=implementation)
-        made = OlmoeSparseMoeBlock(config)
-        torch.manual_seed(0)
-        for parameter in made.parameters():
-            nn.init.normal_(parameter, std=0.1)
-        return made.to(device, dtype)
+    sizes = {"hidden_size": _WIDTH, "intermediate_size": _INNER, "num_experts": _EXPERTS}
+    block = OlmoeSparseMoeBlock(OlmoeConfig(**sizes, num_experts_per_tok=_TOP, experts_implementation=implementation))
+    torch.manual_seed(0)
+    for parameter in block.parameters():
+        nn.init.normal_(parameter, std=0.1)
+    return block
+
+
+def with_our_experts(block: nn.Module) -> nn.Module:
+    block.experts = RoutedExperts(map(Expert, block.experts.gate_up_proj, block.experts.down_proj))
+    return block
+
+
+def experts(device: str, dtype: torch.dtype = torch.float32) -> dict[str, float]:
+    """OLMoE's block, with its own router for all."""
 
     def ours() -> nn.Module:
-        made = block("eager")
-        made.experts = RoutedExperts(map(Expert, made.experts.gate_up_proj, made.experts.down_proj))
-        return made
+        return with_our_experts(olmoe_block("eager")).to(device, dtype)
 
-    x = torch.randn(1, _TOKENS, _WIDTH).to(device, dtype).requires_grad_()
+    x = torch.randn(1, _TOKENS, _WIDTH).to(device, dtype)
 
     def loss_of(model: nn.Module) -> Tensor:
-        return (model(x.detach().requires_grad_()) - x.detach().abs()).float().square().mean()
+        return (model(x.detach().requires_grad_()) - x.abs()).float().square().mean()
 
     contenders = {how: _training(ours(), loss_of, how) for how in ("eager", "recorded")}
     contenders["eager, stock Adam"] = _training(ours(), loss_of, "stock")
     for name, implementation in (("loop", "eager"), ("grouped_mm", "grouped_mm"), ("batched_mm", "batched_mm")):
-        contenders[name] = _training(block(implementation), loss_of, "stock")
+        contenders[name] = _training(olmoe_block(implementation).to(device, dtype), loss_of, "stock")
     return raced(contenders, "grouped_mm")
 
 

@@ -37,6 +37,10 @@ def whole_file(path: Path) -> Iterator[Path]:
             temporary.unlink()
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "orchestrator"
+
+
 def write_json(path: Path, value: Any) -> None:
     """Strict JSON: a number that is not finite is written as null."""
     with whole_file(path) as temporary:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from orchestrator.analysis.signature import ModuleSignature
 from orchestrator.analysis.substitution import Rates
@@ -128,9 +129,18 @@ def _end_trace(*_: Any, **__: Any) -> None:
     raise _NotAChain
 
 
+class _NoRealOperators(TorchFunctionMode):
+    """A forward that edits a weight would otherwise do so in the trace, and for the first member alone."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.__name__ in ("__get__", "size", "dim"):
+            return func(*args, **kwargs or {})
+        return traced_call(func, types, args, kwargs)
+
+
 def trace(signature: ModuleSignature) -> Chain | None:
     """The member's forward, if that is a chain through all its trainable parameters."""
-    with intercepted(_end_trace):  # a Function's forward does not show its backward
+    with intercepted(_end_trace), _NoRealOperators():  # a Function's forward does not show its backward
         chain = trace_part(signature.member, signature.position)
     return chain if chain is not None and set(chain.positions) >= set(range(len(signature.trainable))) else None
 

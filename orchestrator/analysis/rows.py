@@ -137,7 +137,7 @@ class _Probe(TorchFunctionMode):
             return result
         positional = any(self.count in tensor.shape for tensor in operands if id(tensor) not in self.with_rows)
         kept = bool(outputs) and all(output.shape.count(self.count) == 1 for output in outputs)
-        unchanged = shapes == [tensor.shape for tensor in rows] and "out" not in kwargs
+        unchanged = shapes == [tensor.shape for tensor in rows] and kwargs.get("out") is None
         if positional or not kept or not unchanged or not self._allows(name, args, kwargs, rows, outputs[0]):
             raise _MixesRows(f"calls `{name}` in a way that is not known to keep rows apart")
         self.with_rows |= {id(output): output for output in outputs}

@@ -50,8 +50,12 @@ def left_unchanged(signature: ModuleSignature, cast: Callable[[Tensor], Tensor] 
     for (table, name), original in zip(signature.shared_homes, originals):
         table[name] = given[id(original)]
     try:
-        with writes if large else nullcontext():
-            yield
+        try:
+            with writes if large else nullcontext():
+                yield
+        except Unfusable:
+            if not writes.saved:  # else that is the cause
+                raise
         replaced = any(table[name] is not given[id(t)] for (table, name), t in zip(signature.shared_homes, originals))
         edited = any(not _is_large(t) and bytes_of(given[id(t)]) != bytes_of(cast(t)) for t in originals)
         if replaced or edited or writes.saved:

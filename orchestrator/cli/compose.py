@@ -36,6 +36,7 @@ def load(
     For a run of a sweep, `number` is its place, and `started` is the time that all the runs share as ${now:...}.
     """
     pairs = dict(map(grammar.pair, arguments))
+    pairs = _with_implied_groups(pairs)
     _check_groups(pairs, own)
     try:
         tree = _composed(pairs, own)
@@ -53,6 +54,14 @@ def load(
             tree["data"]["name"] = "table"
     pairs = {key: value for key, value in pairs.items() if not hydra_keys.is_hydras(key)}
     return schema.config(*_resumed(tree, pairs)) if tree["resume"] else schema.config(tree, pairs)
+
+
+def _with_implied_groups(pairs: dict[str, str]) -> dict[str, str]:
+    """model.backbone stands for heads on a folder of images, unless it is an argument of the user's own model."""
+    is_own = {"model._target_", "resume"} & set(pairs) or pairs.get("model", "routed") not in options_in("model", CONF)
+    if "model.backbone" not in pairs or is_own:
+        return pairs
+    return {"model": "ensemble"} | ({"data": "images"} if "data.path" in pairs else {}) | pairs
 
 
 def _check_groups(pairs: dict[str, str], own: Path | None) -> None:

@@ -71,6 +71,9 @@ def _job(command: str) -> Callable[..., Any]:
 def _run(command: str, arguments: Sequence[str], multirun: bool, own: Path | None) -> None:
     pairs = dict(map(grammar.pair, arguments))
     multirun = hydra_keys.is_multirun(pairs, multirun)
+    if unused := usage.unused(command, pairs):
+        remedy = " For heads on a pretrained model, set model.backbone." * ("predict.pretrained" in unused)
+        print(f"Note: {command} does not use {', '.join(unused)}.{remedy}", file=sys.stderr)
     if multirun and command == "search":
         raise InputError("search takes its ranges without -m. Leave that out.")
     if multirun:

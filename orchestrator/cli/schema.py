@@ -22,6 +22,8 @@ _KEPT = {
 }
 # These are ours too, and a data set's `_target_` gets those that its signature names.
 _SHARED = {"workers": int, "folds": int, "flip": bool, "crop": int}
+# No built-in file sets these, and a user's file may have had an argument of that name before they were ours.
+_ALWAYS_PASSED = ("backbone",)
 
 
 def require_section(name: str, values: Any) -> None:
@@ -51,7 +53,7 @@ def _divided(section: str, values: dict[str, Any], typed: Collection[str]) -> tu
     """A section with a `_target_`, as that target with its arguments, and the options that remain ours."""
     # With a `name`, the section began as a built-in file, whose own keys the target has not asked for.
     built_in = [field.name for field in fields(SECTIONS[section])] if "name" in values else []
-    inherited = [key for key in built_in if f"{section}.{key}" not in typed]
+    inherited = [key for key in built_in if f"{section}.{key}" not in typed and key not in _ALWAYS_PASSED]
     ours = {key: value for key, value in values.items() if key in _KEPT[section]}
     target = {key: value for key, value in values.items() if key not in ours and key not in inherited}
     if section == "data":

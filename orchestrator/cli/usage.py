@@ -1,5 +1,6 @@
 """The text of --help."""
 
+from collections.abc import Collection
 from typing import Any
 
 from omegaconf import OmegaConf
@@ -16,7 +17,7 @@ def options(command: str) -> str:
     lines += [f"  {group:<10} {', '.join(compose.options_in(group, compose.CONF))}" for group in compose.GROUPS]
     lines += ["  Your own model, data, loss, metric or optimizer: GROUP._target_=module.Name GROUP.ARGUMENT=VALUE"]
     lines += ["", "keys, with defaults:"]
-    hidden = (_TRAINING if command == "predict" else _PREDICTING) + (() if command == "compare" else ("compare",))
+    hidden = _hidden(command)
     by_choice = _defaults_by_choice()
     for key, value in Config().flat().items():
         if key.partition(".")[0] not in hidden and not key.endswith(".name"):
@@ -25,6 +26,17 @@ def options(command: str) -> str:
             ]
             lines.append(f"  {key}={_text(value)}" + (f"  (but {', '.join(others)})" if others else ""))
     return "\n".join(lines)
+
+
+def _hidden(command: str) -> tuple[str, ...]:
+    return (_TRAINING if command == "predict" else _PREDICTING) + (() if command == "compare" else ("compare",))
+
+
+def unused(command: str, typed: Collection[str]) -> list[str]:
+    """Those of the keys that the command takes no notice of."""
+    # A run keeps predict.preprocess for its later use, and `predict` can build a model of the user's own.
+    used = ["predict.preprocess", *(key for key in typed if key.startswith("model.") and "model._target_" in typed)]
+    return [key for key in typed if key.partition(".")[0] in _hidden(command) and key not in used]
 
 
 def _defaults_by_choice() -> dict[str, list[tuple[str, Any]]]:

@@ -1,5 +1,6 @@
 """The members that one worker holds of one container."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,8 +8,10 @@ from torch import Tensor, nn
 
 from orchestrator import recording
 from orchestrator.call import Call
+from orchestrator.compat.tensors import version
 from orchestrator.containers.ensemble import Ensemble
 from orchestrator.containers.local import LocalExecution
+from orchestrator.errors import PlacementError
 from orchestrator.optim.clip import Gradients
 
 Key = tuple[str, int, str]  # container, member, name within the member
@@ -36,11 +39,13 @@ class HostedMembers(Ensemble):
 
     transient = (*Ensemble.transient, "_engine", "_attributes")  # type: ignore[assignment]
 
-    def __init__(self, members: dict[int, nn.Module], execution: str) -> None:
+    def __init__(self, members: dict[int, nn.Module], execution: str, shared: Sequence[Tensor] = ()) -> None:
+        """`shared` are the frozen tensors that they share with any member, on this worker or on another."""
         super().__init__(members.values(), execution=execution)
         self.numbers = list(members)
         self._attributes = {i: [vars(module) for module in member.modules()] for i, member in members.items()}
-        self._engine = LocalExecution(execution, numbers=self.numbers)
+        self._engine = LocalExecution(execution, numbers=self.numbers, shared=frozenset(map(id, shared)))
+        self.shared = {id(tensor): (tensor, version(tensor)) for tensor in shared}
 
     def engine(self) -> LocalExecution:
         return self._engine
@@ -57,6 +62,17 @@ class HostedMembers(Ensemble):
             for attributes, flag in zip(self._attributes[i], own):
                 attributes["training"] = flag
         self.look_again()
+
+    def require_shared_unchanged(self) -> None:
+        if any(version(tensor) != then for tensor, then in self.shared.values()):
+            raise PlacementError(
+                "A member updates a layer that it shares with others, as a BatchNorm in training does, and each worker "
+                'would get other values. Put that layer in eval mode before orc.place, or use the "local" placement.'
+            )
+
+    def accept_edit(self, tensor: Tensor) -> None:
+        if id(tensor) in self.shared:
+            self.shared[id(tensor)] = tensor, version(tensor)
 
     def look_again(self) -> None:
         """A worker's engine does not watch for changes to the members, since only requests make them."""

@@ -52,7 +52,7 @@ class RemoteMembers(RemoteOptimizers):
             requests = {}
             for worker, held in placed.hosts.items():
                 try:
-                    packed = pack({i: placed.members[i] for i in held})
+                    packed = pack(({i: placed.members[i] for i in held}, placed.shared_by(held)))
                 except Exception as error:
                     raise PlacementError(
                         f"The members of {name or 'the model'} cannot be sent to a worker: {error}"

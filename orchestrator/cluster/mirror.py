@@ -3,6 +3,7 @@
 Each copy has a class that reports any use of it. ownership.py says what a use makes necessary.
 """
 
+import hashlib
 from collections.abc import Mapping
 from operator import attrgetter
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator import recording
+from orchestrator.analysis.values import bytes_of
 from orchestrator.cluster import ownership
 from orchestrator.cluster.client import WorkerClient
 from orchestrator.cluster.hosted import Key, named_tensors, simple_attributes
@@ -36,6 +38,7 @@ class Mirror(Owner):
         self.gradients = Ownership(ownership.GRADIENTS, GradientOwner.NEITHER, self._fetch_grads, self._send_grads)
         self.version = 0  # counts the changes after which the members would do other operations
         self._kinds: list[tuple] = []
+        self._shared: dict[Tensor, bytes] = {}  # the frozen tensors that members share, with what the workers have
         self.steps = 0  # of optimisers, in this placement
         self._note_state()
 
@@ -49,6 +52,8 @@ class Mirror(Owner):
         }
         self.keys = {tensor: key for key, tensor in self.tensors.items()}
         self.weights.state, self._kinds = WeightOwner.BOTH, list(map(_KIND, self.keys))
+        shared = [tensor for placed in self._placed.values() for tensor in placed.shared_by(range(len(placed.members)))]
+        self._shared = {tensor: _digest(tensor) for tensor in shared}
         self.version += 1
         self.gradients.state = GradientOwner.COORDINATOR if self.has_grads() else GradientOwner.NEITHER
         for tensor in self.keys:
@@ -124,10 +129,22 @@ class Mirror(Owner):
         with without_interception():
             kinds = list(map(_KIND, self.keys))
             self._kinds, self.version = kinds, self.version + (kinds != self._kinds)
+            if any(tensor.requires_grad for tensor in self._shared):
+                raise PlacementError(
+                    "A parameter that placed members share has been unfrozen, and each worker would train its own "
+                    'copy. Freeze it again, or use the "local" placement.'
+                )
+            digests = {tensor: _digest(tensor) for tensor in self._shared}
+            sent = {
+                (tensor, worker) for tensor in digests for worker in values if digests[tensor] == self._shared[tensor]
+            }
             for key, tensor in self.tensors.items():
                 for worker in self.hosts(key):
-                    values[worker][key] = tensor.detach().requires_grad_(tensor.requires_grad)
+                    if (tensor, worker) not in sent:
+                        values[worker][key] = tensor.detach().requires_grad_(tensor.requires_grad)
+                        sent.add((tensor, worker))
         self._client.tell({worker: request(WorkerServer.set_values, own) for worker, own in values.items()})
+        self._shared = digests
 
     def _fetch_grads(self) -> None:
         if self._client.lost is not None:
@@ -157,6 +174,11 @@ class Mirror(Owner):
                         parameter.grad = None
         make = step_request if replicas else request  # replicas' go at every step
         self._client.tell({worker: make(WorkerServer.add_grads, own) for worker, own in grads.items()})
+
+
+def _digest(tensor: Tensor) -> bytes:
+    """An edit through `.data` leaves no mark on a tensor, so its values are compared."""
+    return hashlib.sha256(bytes_of(tensor)).digest()
 
 
 def _take_attributes(module: nn.Module, theirs: dict[str, Any]) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from torch import Tensor, nn
 
+from orchestrator.analysis.partition import shared_constants
 from orchestrator.cluster.hosted import named_tensors
 from orchestrator.compat.modules import HOOKS
 from orchestrator.compat.tensors import have_hooks
@@ -21,7 +22,10 @@ def obstacle(model: nn.Module) -> str | None:
     members = [
         (f"member {i} of {name or 'the model'}", m) for name, c in found.items() for i, m in enumerate(c.member_list())
     ]
-    uses.update(id(tensor) for _, member in members for tensor in named_tensors(member).values())
+    for container in found.values():  # a frozen tensor that one container's members share goes to each worker once
+        shared = shared_constants(container.member_list())
+        own = (id(tensor) for member in container.member_list() for tensor in named_tensors(member).values())
+        uses.update([*shared, *(key for key in own if key not in shared)])
     remedy = 'Remove that, or use the "local" placement.'
     for where, member in members:
         module_hooks = any(getattr(module, hooks) for module in member.modules() for hooks in HOOKS)
@@ -31,7 +35,8 @@ def obstacle(model: nn.Module) -> str | None:
             make_ordinary(tensor)
             if uses[id(tensor)] > 1:
                 return (
-                    f"`{name}` of {where} is shared with another part of the model, and would become a copy. {remedy}"
+                    f"`{name}` of {where} is shared with another part of the model, and would become a copy. "
+                    f"Only the members of one container may share a tensor, and it must be frozen. {remedy}"
                 )
             if type(tensor) not in (nn.Parameter, Tensor):
                 return f"`{name}` of {where} is lazy, already placed, or not a plain tensor. {remedy}"

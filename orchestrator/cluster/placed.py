@@ -1,8 +1,12 @@
 """The coordinator's record of one placed container: who holds its members, and what the user has changed in them."""
 
+from collections.abc import Iterable
 from enum import Enum, auto
 from operator import attrgetter
 
+from torch import Tensor
+
+from orchestrator.analysis.partition import shared_constants
 from orchestrator.analysis.signature import ModuleSignature, watch_members
 from orchestrator.analysis.watch import Watch
 from orchestrator.containers.base import Container
@@ -30,7 +34,8 @@ class PlacedContainer:
 
     def look(self) -> None:
         """Take the members as they are now to be what the workers have."""
-        self.signatures = [ModuleSignature(member) for member in self.members]
+        shared = shared_constants(self.members)
+        self.signatures = [ModuleSignature(member, shared=shared) for member in self.members]
         self._modules = [module for signature in self.signatures for module in signature.modules]
         self.flags = list(map(_TRAINING, self._modules))
         self.watch_again()
@@ -55,6 +60,10 @@ class PlacedContainer:
         self._other_mode = self.flags, self.watch
         self.flags, self.watch = flags, watch_members(self.signatures)
         return Change.TRAINING
+
+    def shared_by(self, held: Iterable[int]) -> list[Tensor]:
+        """The frozen tensors that these members share with any other."""
+        return list({id(tensor): tensor for i in held for tensor in self.signatures[i].shared}.values())
 
     def flags_of(self, worker: int) -> dict[int, list[bool]]:
         return {i: list(map(_TRAINING, self.signatures[i].modules)) for i in self.hosts[worker]}

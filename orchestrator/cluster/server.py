@@ -55,8 +55,11 @@ class WorkerServer:
         self._watch: Recorder | None = None
 
     def load(self, name: str, packed: bytes, execution: str, replica: bool) -> None:
-        members = {i: member.to(self.device) for i, member in unpack(packed, self.device).items()}
-        self.hosted[name], self.calls = HostedMembers(members, execution), {}
+        members, shared = unpack(packed, self.device)
+        for tensor in shared:  # `Module.to` would give each member its own copy of a buffer
+            tensor.data = tensor.data.to(self.device)
+        members = {i: member.to(self.device) for i, member in members.items()}
+        self.hosted[name], self.calls = HostedMembers(members, execution, shared), {}
         self._parameters = {key: p for key, p in self._parameters.items() if key[0] != name}
         self._parameters |= {(name, i, n): p for i, member in members.items() for n, p in member.named_parameters()}
         self._replicas += list(members[0].parameters()) if replica else []
@@ -103,6 +106,7 @@ class WorkerServer:
                 "A member edits its input in place, and on a worker nothing else would see the edit. "
                 "Use the out-of-place form, such as nn.ReLU(inplace=False), for its first operation."
             )
+        hosted.require_shared_unchanged()
         if state is not None and state.torch_moved():
             raise PlacementError(
                 "Activation checkpointing cannot repeat the random numbers (dropout) of placed members. "
@@ -197,7 +201,7 @@ class WorkerServer:
     def values(self) -> dict[tuple[str, int], MemberValues]:
         return {
             (name, i): (
-                {n: tensor.detach() for n, tensor in named_tensors(member).items()},
+                {n: tensor.detach() for n, tensor in named_tensors(member).items() if id(tensor) not in hosted.shared},
                 [simple_attributes(module) for module in member.modules()],
             )
             for name, hosted in self.hosted.items()
@@ -210,12 +214,15 @@ class WorkerServer:
             hosted.look_again()
             for i, member in hosted.numbered():
                 for n, tensor in named_tensors(member).items():
+                    if (name, i, n) not in values:  # a shared tensor comes once, and only if it has changed
+                        continue
                     new = values[name, i, n].to(self.device)
                     if (new.shape, new.dtype) != (tensor.shape, tensor.dtype):
                         tensor.data = new.detach()
                     elif not torch.equal(tensor, new):
                         tensor.copy_(new)
                     tensor.requires_grad_(values[name, i, n].requires_grad)
+                    hosted.accept_edit(tensor)
 
     def units(self, name: str) -> list[Unit]:
         return self.hosted[name].engine().units(self.hosted[name].member_list())

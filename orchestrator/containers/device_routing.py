@@ -121,8 +121,12 @@ def combined(output: Any, routes: Routes, size: int, overlap: str) -> Any:
         output, weights = _only(output, kept.flatten()), weights.masked_fill(~kept, 0)
 
     def summed(leaf: Tensor) -> Tensor:
-        terms = reference.weighted(leaf, weights.flatten())
-        y = terms.unflatten(0, labels.shape).sum(1).to(terms.dtype)
+        if leaf.is_cpu and leaf.dtype == torch.float32 and not torch.is_autocast_enabled("cpu"):
+            # As a product it needs no tensor of all the terms, forward or backward.
+            y = weights.to(leaf).unsqueeze(1).bmm(leaf.reshape(*labels.shape, -1)).reshape(-1, *leaf.shape[1:])
+        else:
+            terms = reference.weighted(leaf, weights.flatten())
+            y = terms.unflatten(0, labels.shape).sum(1).to(terms.dtype)
         if overlap == "mean":
             return y / reference.per_row(reference.labels_per_row(routes, size).clamp(min=1), y)
         return y

@@ -56,8 +56,8 @@ class Group:
         self._stock = chains.is_stock(template)
         with with_rates(template, self.rates):
             self._stock_chain = chains.trace(template) if self._stock else None
-        # A trace computes nothing, so it cannot stand for a forward that may also update a buffer.
-        self._never_a_chain = not all(isinstance(t, Parameter) for t in (*template.constant, *template.shared))
+        # A trace computes nothing, so it cannot stand for a forward that may also update a buffer or what is shared.
+        self._never_a_chain = bool(template.shared) or not all(isinstance(t, Parameter) for t in template.constant)
         self._verdicts: dict[Hashable, Unfusable | None] = {}  # by kind of call: why it cannot fuse
         self._row_facts = BoundedCache[Hashable, row_analysis.RowFacts | str]()
         self._growth = BoundedCache[Hashable, tuple[int, int]]()  # by kind of call: an input's size, an activation's
@@ -166,11 +166,15 @@ class Group:
 
         try:
             return equivalence.check(signatures, call, fused)
-        except RuntimeError as error:
-            if self._context.own_memory or "inplace" not in str(error):
+        except RuntimeError:
+            if self._context.own_memory or not self.template.shared:
                 raise
-        self._context.own_memory = True  # as in `y = base(x); y += adapter(x)`
-        return equivalence.check(signatures, call, fused)
+        self._context.own_memory = True  # for `y = base(x); y += adapter(x)`
+        try:
+            return equivalence.check(signatures, call, fused)
+        except Exception:
+            self._context.own_memory = False
+            raise
 
     def on_device(self, values: np.ndarray) -> Tensor:
         """Kept, so that a step copies nothing from the host."""

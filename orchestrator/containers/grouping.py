@@ -35,6 +35,7 @@ class Options:
     lone: bool = False  # may one member be a group?
     guest: bool = False  # a slice, which gives up its members to any other container
     labels: Mapping[int, Hashable] | None = None  # see GroupingCache.divide
+    shared: frozenset[int] = frozenset()  # the ids of tensors that the members share with others elsewhere
 
 
 def _is_trained(tensor: Tensor) -> bool:
@@ -45,8 +46,8 @@ def _is_trained(tensor: Tensor) -> bool:
 class Survey:
     """The members' signatures, the stacks that they are in, and what keeps some from being moved."""
 
-    def __init__(self, members: Sequence[nn.Module]) -> None:
-        shared = partition.shared_constants(members)
+    def __init__(self, members: Sequence[nn.Module], shared_elsewhere: frozenset[int] = frozenset()) -> None:
+        shared = partition.shared_constants(members) | shared_elsewhere
         self.signatures = signatures = [ModuleSignature(member, _is_trained, shared) for member in members]
         self.reasons = {i: s.reason for i, s in enumerate(signatures) if s.reason} | partition.tied(signatures)
         usable = {i: s for i, s in enumerate(signatures) if i not in self.reasons}
@@ -75,7 +76,7 @@ class Grouping(recording.Participant):
 
     def __init__(self, members: Sequence[nn.Module], barred: dict[int, str], options: Options, owner: object) -> None:
         self.members, self._options = list(members), options
-        survey = Survey(members)
+        survey = Survey(members, options.shared)
         self.signatures, self.reasons = survey.signatures, survey.reasons
         self.reasons |= {i: barred[id(member)] for i, member in enumerate(members) if id(member) in barred}
         # A member that cannot fuse may change itself at every call; only what could let it fuse again is watched.

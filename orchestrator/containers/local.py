@@ -39,10 +39,17 @@ class FusedCall:
 class LocalExecution:
     most_device_groups = ragged.MOST_DEVICE_GROUPS
 
-    def __init__(self, mode: str, *, numbers: Sequence[int] | None = None, guest: bool = False) -> None:
-        """`numbers`, on a worker, are the members' indices in the whole container. A `guest` runs a slice."""
+    def __init__(
+        self,
+        mode: str,
+        *,
+        numbers: Sequence[int] | None = None,
+        guest: bool = False,
+        shared: frozenset[int] = frozenset(),
+    ) -> None:
+        """`numbers`, on a worker, are the members' indices in the whole container. The others are as in Options."""
         self.mode, self._numbers = mode, numbers
-        options = Options(forced=mode == "fused", lone=numbers is not None, guest=guest)
+        options = Options(forced=mode == "fused", lone=numbers is not None, guest=guest, shared=shared)
         self.groupings = GroupingCache(options, trusted=numbers is not None)
         self.strict = mode == "fused"  # is a member that cannot fuse an error?
         self.taken_out = 0  # members that the user has got from the container, one by one

@@ -18,8 +18,11 @@ def _positions(counts: np.ndarray, members: np.ndarray) -> Tensor:
 
 def rows_of(rows: Sequence[Tensor], counts: np.ndarray, members: np.ndarray) -> Sequence[Tensor]:
     """The rows of `members`, which are in rising order."""
-    if counts[members].sum() == len(rows[0]):
+    total = int(counts[members].sum())
+    if total == len(rows[0]):
         return rows
+    if counts[members[0] : members[-1] + 1].sum() == total:
+        return [x.narrow(0, int(counts[: members[0]].sum()), total) for x in rows]
     index = _positions(counts, members)
     return [x.index_select(0, index.to(x.device)) for x in rows]
 

@@ -31,24 +31,28 @@ Labelled = list[tuple[Path, str]]  # each image, with the name of its class's fo
 
 
 class ImageFiles(Dataset):
-    def __init__(self, files: Sequence[Path], classes: Sequence[int], shape: Sequence[int]) -> None:
-        self._files, self._classes, self._shape = files, classes, shape
+    """`columns` have a number for each file: its label if it has one, and its class."""
+
+    def __init__(self, files: Sequence[Path], columns: Sequence[Tensor], shape: Sequence[int]) -> None:
+        self.files, self.columns, self._shape = files, columns, shape
 
     def __len__(self) -> int:
-        return len(self._files)
+        return len(self.files)
 
-    def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        return pixels.read(self._files[index], self._shape, on_white=True), self._classes[index]
+    def __getitem__(self, index: int) -> tuple[Tensor, ...]:
+        return pixels.read(self.files[index], self._shape, on_white=True), *(own[index] for own in self.columns)
 
 
-def load(config: DataConfig, repeat: int) -> Data:
+def load(config: DataConfig, repeat: int, labelled: bool = False, for_backbone: bool = False) -> Data:
+    """If `labelled`, an image's label is the name of the folder that it is in. For a backbone no image is read yet."""
     if config.target or config.route_by or config.task == "regression":
         raise InputError("data=images classifies by folder. Leave out data.target, data.route_by and data.task.")
     notes: list[str] = []
     found = {name: _labelled(folder, notes) for name, folder in _split_folders(config).items()}
     classes = _classes(found)
     numbers = {_key(name): n for n, name in enumerate(classes)}
-    shape = _shape([file for file, _ in found["train"]], config.image_size)
+    shape = [] if for_backbone else _shape([file for file, _ in found["train"]], config.image_size)
+    labels = _labels(found) if labelled else None
 
     codes = np.array([numbers[_key(name)] for _, name in found["train"]])
     everything, parts = found["train"], split(len(codes), config, repeat, "test" not in found, codes)
@@ -58,16 +62,18 @@ def load(config: DataConfig, repeat: int) -> Data:
     in_memory = 4 * math.prod(shape) * sum(map(len, found.values())) <= _MEMORY_SHARE * hardware.granted_memory()
     rows = {}
     for name, own in found.items():
-        files = Rows(ImageFiles([file for file, _ in own], [numbers[_key(folder)] for _, folder in own], shape))
-        rows[name] = _decoded(files, shape, config.workers) if in_memory else files
+        paths, columns = [file for file, _ in own], [torch.tensor([numbers[_key(folder)] for _, folder in own])]
+        if labels is not None:
+            columns.insert(0, label_numbers([file.parent.name for file in paths], labels))
+        files = Rows(ImageFiles(paths, columns, shape))
+        rows[name] = _decoded(files, shape, config.workers) if in_memory and not for_backbone else files
 
     counts = ", ".join(f"{len(rows[name]):,} {name}" for name in _SPLIT_NAMES if name in rows)
-    colour = "grey" if shape[0] == 1 else "colour"
-    summary = (
-        f"{len(classes)} classes; images: {counts}; {colour}, {shape[1]} x {shape[2]} (data.image_size changes that)."
-    )
-    facts = DatasetInfo("classification", len(classes), shape, classes=classes)
-    return Data(rows["train"], rows.get("validation"), rows.get("test"), facts, [summary, *notes])
+    summary = f"{len(classes)} classes; {f'{len(labels)} labels; ' if labels else ''}images: {counts}"
+    if shape:
+        summary += f"; {'grey' if shape[0] == 1 else 'colour'}, {shape[1]} x {shape[2]} (data.image_size changes that)"
+    facts = DatasetInfo("classification", len(classes), shape, labels, classes)
+    return Data(rows["train"], rows.get("validation"), rows.get("test"), facts, [f"{summary}.", *notes])
 
 
 def _key(name: str) -> str:
@@ -137,6 +143,28 @@ def _classes(found: dict[str, Labelled]) -> list[str]:
     return [names[key] for key in sorted(names)]
 
 
+def _labels(found: dict[str, Labelled]) -> list[str]:
+    for file, name in (entry for own in found.values() for entry in own):
+        if _key(name) not in (_key(folder.name) for folder in file.parents[1:]):
+            raise InputError(
+                f"model=routed needs a label for each image, which is the name of a folder inside its class's, such as "
+                f"{file.parent / 'indoor' / file.name}. {file} has none. Add such folders, or use model=ensemble."
+            )
+    names = {_key(file.parent.name): unicodedata.normalize("NFC", file.parent.name) for file, _ in found["train"][::-1]}
+    return [names[key] for key in sorted(names)]
+
+
+def label_numbers(names: Sequence[str], labels: Sequence[str]) -> Tensor:
+    numbers = {_key(label): n for n, label in enumerate(labels)}
+    for name in names:
+        if _key(name) not in numbers:
+            raise InputError(
+                f"An image has the label {name!r}, which no training image had. Put each image in a folder that is "
+                f"named after its label. {choices(name, labels)}"
+            )
+    return torch.tensor([numbers[_key(name)] for name in names])
+
+
 def _shape(files: Sequence[Path], given: Sequence[int]) -> list[int]:
     """Grey if every image is. The commonest size, made small enough to train many members on."""
     sizes: Counter[tuple[int, int]] = Counter()
@@ -153,8 +181,8 @@ def _shape(files: Sequence[Path], given: Sequence[int]) -> list[int]:
 
 
 def _decoded(files: Rows, shape: Sequence[int], workers: int) -> Rows:
-    images, classes, at = torch.empty(len(files), *shape), torch.empty(len(files), dtype=torch.long), 0
-    for batch, targets in files.batches(64, workers):
-        images[at : at + len(batch)], classes[at : at + len(batch)] = batch, targets
+    images, at = torch.empty(len(files), *shape), 0
+    for batch, *_ in files.batches(64, workers):
+        images[at : at + len(batch)] = batch
         at += len(batch)
-    return Rows(TensorDataset(images, classes))
+    return Rows(TensorDataset(images, *files.source.columns))

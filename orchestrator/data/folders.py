@@ -24,6 +24,8 @@ class Reading:
     shape: Sequence[int]  # that images are resized to
     on_white: bool = False
     preprocess: Callable[[Any], Any] | None = None  # the user's own, in place of ours
+    processor: Any = None  # a pretrained model's, which comes after the user's own
+    resizes_arrays: bool = False  # does the processor take an array's floats as an image, and not as its own size?
 
 
 class Batches:
@@ -38,6 +40,7 @@ class Batches:
         self._reading, self._workers = reading, workers
         self.images: list[pixels.Source] = []
         self.names: list[str] = []  # of the images
+        self.labels: Tensor | None = None  # of the images, for a routed model
         self.arrays: list[np.ndarray] = []
         self.dataset: Any = None
         if isinstance(source, str | PathLike):
@@ -103,13 +106,18 @@ class Batches:
 
     def _take(self, rows: range) -> tuple[Any, ...]:
         if self.images:
-            return (_stacked([self._image(self.images[n]) for n in rows]),)
+            x = _stacked([self._image(self.images[n]) for n in rows])
+            return (x,) if self.labels is None else (x, self.labels[rows.start : rows.stop])
         if self.dataset is not None:
             batch = default_collate([self.dataset[n] for n in rows])
-            return (tuple(batch[:-1]) or tuple(batch)) if isinstance(batch, list | tuple) else (batch,)
+            x, *others = (batch[:-1] or batch) if isinstance(batch, list | tuple) else [batch]
+            return x if self._reading.processor is None else _stacked(list(map(self._processed, x))), *others
         first, *others = (np.array(array[rows.start : rows.stop]) for array in self.arrays)
-        if self._reading.preprocess is not None:
-            x = _stacked([self._reading.preprocess(row) for row in first])
+        reading = self._reading
+        if reading.preprocess is not None:
+            x = _stacked([self._processed(reading.preprocess(row)) for row in first])
+        elif reading.processor is not None:
+            x = _stacked([self._processed(row) for row in first])
         elif self.pixel_array:
             x = torch.from_numpy(first) / 255
             channels_last = x.shape[3] in (1, 3) and x.shape[1] not in (1, 3)
@@ -118,10 +126,20 @@ class Batches:
             x = _tensor(first)
         return x, *map(_tensor, others)
 
+    def _processed(self, row: Any) -> Any:
+        if (processor := self._reading.processor) is None:
+            return row
+        values = np.asarray(row)
+        if values.dtype == np.uint8 or self._reading.resizes_arrays or values.ndim != 3 or len(values) not in (1, 3):
+            return processor(pixels.from_array(values))
+        return processor.of_pixels(values.repeat(3 // len(values), 0))
+
     def _image(self, source: pixels.Source) -> Any:
         reading = self._reading
         if reading.preprocess is not None:
-            return reading.preprocess(pixels.decoded(source))
+            return self._processed(reading.preprocess(pixels.decoded(source)))
+        if reading.processor is not None:
+            return reading.processor(pixels.viewable(source, on_white=reading.on_white))
         if len(reading.shape) != 3:
             raise InputError(
                 f"This model takes rows of shape {tuple(reading.shape)}, not images. Give it an .npy file."

@@ -2,7 +2,6 @@
 
 import gzip
 import hashlib
-import os
 import urllib.request
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from torch.utils.data import TensorDataset
 from orchestrator.data.config import DataConfig
 from orchestrator.data.rows import Data, from_datasets
 from orchestrator.errors import InputError
-from orchestrator.files import whole_file
+from orchestrator.files import cache_folder, whole_file
 
 FASHION_URL = "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion/"
 FASHION_DEBIAN = Path("/usr/share/datasets/fashion-mnist")
@@ -76,7 +75,7 @@ def _digits(config: DataConfig, repeat: int) -> list[tuple[Tensor, Tensor]]:
 
 
 def _fashion(path: str | None) -> list[tuple[Tensor, Tensor]]:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "orchestrator" / "fashion-mnist"
+    cache = cache_folder() / "fashion-mnist"
     folder = Path(path).expanduser() if path else FASHION_DEBIAN if FASHION_DEBIAN.is_dir() else cache
     contents = []
     for name in FASHION_FILES:

@@ -62,12 +62,11 @@ def decoded(source: Source) -> Image.Image:
     return image
 
 
-def read(source: Source, shape: Sequence[int], on_white: bool = False) -> Tensor:
-    """Channels x height x width in [0, 1], resized without cropping.
+def viewable(source: Source, mode: str = "RGB", on_white: bool = False) -> Image.Image:
+    """Upright, with 8 bits for each channel.
 
     `on_white` shows a transparent image as a viewer does. Without it, a black drawing on nothing is all black.
     """
-    channels, height, width = shape
     with opened(source) as stored:
         image: Any = ImageOps.exif_transpose(stored)
     if image.mode.startswith("I;16") or (image.mode == "I" and np.asarray(image).max() > 255):
@@ -76,5 +75,27 @@ def read(source: Source, shape: Sequence[int], on_white: bool = False) -> Tensor
         image = Image.fromarray(np.asarray(image) * 255)
     if on_white and image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    resized = image.convert("L" if channels == 1 else "RGB").resize((width, height), Image.Resampling.BILINEAR)
+    return image.convert(mode)
+
+
+def from_array(row: Any) -> Image.Image:
+    """An RGB image, from uint8 values or floats in [0, 1], with its one or three channels first or last."""
+    values = np.asarray(row)
+    if values.ndim == 3 and values.shape[0] in (1, 3):
+        values = values.transpose(1, 2, 0)
+    in_range = values.dtype == np.uint8 or (values.min() >= 0 and values.max() <= 1)
+    if values.ndim != 3 or values.shape[2] not in (1, 3) or not in_range:
+        raise InputError(
+            f"A pretrained model takes images of 1 or 3 channels, as uint8 or in [0, 1], but a row has shape "
+            f"{np.shape(row)} and values from {values.min():g} to {values.max():g}."
+        )
+    values = values if values.dtype == np.uint8 else (values * 255).round().astype(np.uint8)
+    return Image.fromarray(values.repeat(3 // values.shape[2], 2))
+
+
+def read(source: Source, shape: Sequence[int], on_white: bool = False) -> Tensor:
+    """Channels x height x width in [0, 1], resized without cropping."""
+    channels, height, width = shape
+    image = viewable(source, "L" if channels == 1 else "RGB", on_white)
+    resized = image.resize((width, height), Image.Resampling.BILINEAR)
     return torch.from_numpy(np.array(resized)).view(height, width, -1).permute(2, 0, 1) / 255

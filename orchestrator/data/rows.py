@@ -23,7 +23,9 @@ _SCAN_ROWS = 32
 
 
 class Rows:
-    def __init__(self, source: Any) -> None:
+    def __init__(self, source: Any, digest: str | None = None) -> None:
+        """`digest` identifies rows that were computed, and might be rounded otherwise the next time."""
+        self._digest = digest
         if type(source) is Subset and type(source.dataset) is TensorDataset:
             source = TensorDataset(*(tensor[list(source.indices)] for tensor in source.dataset.tensors))
         if not hasattr(source, "__len__") or not hasattr(source, "__getitem__"):
@@ -61,6 +63,8 @@ class Rows:
 
     def digest(self) -> str:
         """Of all rows if they are tensors, else of the first few."""
+        if self._digest is not None:
+            return f"{len(self)} rows, sha256 {self._digest[:16]}"
         digest = hashlib.sha256()
         for tensor in self.tensors or trees.tensors(self.take(torch.arange(min(len(self), 16)))):
             for part in tensor.detach().split(_CHUNK):
@@ -80,6 +84,7 @@ class DatasetInfo:
     center: float = 0.0  # the target was standardised with these
     scale: float = 1.0
     table: dict[str, Any] | None = None
+    backbone: dict[str, Any] | None = None  # the "center" and "scale" with which its features were standardised
 
 
 @dataclass(frozen=True)

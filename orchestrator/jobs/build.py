@@ -13,6 +13,7 @@ from orchestrator.data.augment import Augment
 from orchestrator.data.config import DataConfig
 from orchestrator.data.rows import Data, DatasetInfo, from_datasets
 from orchestrator.errors import InputError
+from orchestrator.jobs import features
 from orchestrator.jobs.config import Config, OptimizerConfig
 from orchestrator.jobs.objective import Metric, Objective, direction
 from orchestrator.models import builtin, convolutional
@@ -61,12 +62,18 @@ def own_data(config: Config) -> Any:
 def data(config: Config, repeat: int = 0, facts: DatasetInfo | None = None) -> Data:
     """The splits of one repeat or, with data.folds, of one fold. A resumed run gives its stored `facts`."""
     seed(config.data.split_seed)
-    return _completed(config, _splits(config, repeat, facts))
+    if not config.model.backbone:
+        return _completed(config, _splits(config, repeat, facts))
+    if config.data.name == "table" or "data" in config.targets:
+        raise InputError("model.backbone needs a folder of images. Use data=images data.path=DIR.")
+    if config.data.flip or config.data.crop:
+        raise InputError("A backbone's features are computed once for each image. Leave out data.flip and data.crop.")
+    return features.as_features(config, _splits(config, repeat, facts), facts)
 
 
 def folds(config: Config) -> list[Data]:
     """A `_target_` is called once. If it shuffles by itself, each call would put other rows among the test rows."""
-    if "data" not in config.targets:
+    if "data" not in config.targets or config.model.backbone:
         return [data(config, fold) for fold in range(config.data.folds)]
     seed(config.data.split_seed)
     own = own_data(config)
@@ -97,11 +104,9 @@ def _splits(config: Config, repeat: int, facts: DatasetInfo | None) -> Data:
         return table.load(config.data, repeat, labelled, config.loss.name, facts)
     if config.data.name != "images":
         return images.load(config.data, repeat, labelled)
-    if labelled:
-        raise InputError("model=routed needs a label beside each row, which data=images lacks. Use model=ensemble.")
     from orchestrator.data import class_folders
 
-    return class_folders.load(config.data, repeat)
+    return class_folders.load(config.data, repeat, bool(labelled), bool(config.model.backbone))
 
 
 def digests(made: Data) -> dict[str, Any]:
@@ -181,7 +186,7 @@ def model(config: Config, facts: DatasetInfo, repeat: int = 0, training: bool = 
 
 def _built_in(config: Config, facts: DatasetInfo, members: int) -> nn.Module:
     width = Objective(loss_name(config, facts), facts).width
-    if (config.data.name, config.model.name) == ("images", "ensemble") and not config.model.bins:
+    if (config.data.name, config.model.name) == ("images", "ensemble") and not (config.model.bins or facts.backbone):
         return convolutional.ensemble(config.model, facts.shape, width, members)
     return builtin.make(config.model, facts.shape, width, members, (facts.table or {}).get("knots"))
 

@@ -118,7 +118,7 @@ class PredictConfig:
     batch_size: int | None = None
     pretrained: str | None = None
     preprocess: str | None = None
-    image_size: list[int] = field(default_factory=lambda: [224, 224])
+    image_size: list[int] = field(default_factory=list)  # else a pretrained model's own, or 224
     benchmark: bool = False
     iterations: int = 1000
 
@@ -126,7 +126,7 @@ class PredictConfig:
         one_of("predict.backend", self.backend, ("auto", "eager", "compile", "onnx"))
         _at_least("predict.", self, batch_size=1, iterations=1)
         self.batch_size = self.batch_size and min(self.batch_size, MAX_BATCH)
-        if len(self.image_size) not in (1, 2) or not all(1 <= side <= 8192 for side in self.image_size):
+        if len(self.image_size) > 2 or not all(1 <= side <= 8192 for side in self.image_size):
             raise InputError(
                 f"predict.image_size must be [height,width], each from 1 to 8192, but is {self.image_size}."
             )

@@ -1,5 +1,7 @@
 """The weights as one tensor for each parameter name, for kernels that are made of ordinary operators."""
 
+import weakref
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -9,14 +11,41 @@ from torch import Tensor
 from orchestrator.kernels.blocks import pick, sum_by_owner
 from orchestrator.kernels.mask import GradMask, may_write_in_place
 from orchestrator.storage.parameters import FlatParameters
+from orchestrator.storage.stack import Stack
 
 
-def columns(mask: GradMask, index: Tensor | None) -> list[Tensor]:
+class Room:
+    """M x P memory for the gradients that the kernels of one call write, each into its own columns.
+
+    It is the stack's own buffer where that is free, so that nothing has to be copied. Only the gradients keep it alive.
+    """
+
+    def __init__(self, stack: Stack) -> None:
+        self._stack, self._used = stack, set[int]()
+        self._memory: Callable[[], Tensor | None] = lambda: None
+
+    def __call__(self, positions: list[int]) -> Tensor:
+        memory = self._memory()
+        if memory is None or not self._used.isdisjoint(positions):  # a layer may be called twice
+            memory = self._stack.grads.blank()
+            self._memory, self._used = weakref.ref(memory), set()
+        self._used.update(positions)
+        return memory
+
+    def holding(self, grads: Sequence[Tensor | None]) -> Tensor | None:
+        """The memory, if these are exactly its columns."""
+        if (memory := self._memory()) is None:
+            return None
+        places = [(column.data_ptr(), column.stride()) for column in self._stack.weights.split(memory)]
+        return memory if places == [None if g is None else (g.data_ptr(), g.stride()) for g in grads] else None
+
+
+def columns(mask: GradMask, index: Tensor | None, room: Room | None = None) -> list[Tensor]:
     """The rows `index` of every column. Their backward reports to `mask`."""
     weights = mask.stack.weights
     if weights.ragged:
         return plain_columns(weights, _Reported.apply(mask.handle, mask), index)
-    return [*(_Columns.apply(mask.handle, mask, index) if weights.shapes else ()), *_constants(weights, index)]
+    return [*(_Columns.apply(mask.handle, mask, index, room) if weights.shapes else ()), *_constants(weights, index)]
 
 
 def plain_columns(weights: FlatParameters, flat: Tensor, index: Tensor | None) -> list[Tensor]:
@@ -50,8 +79,10 @@ class _Reported(torch.autograd.Function):
 
 class _Columns(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, handle: Tensor, mask: GradMask, index: Tensor | None) -> tuple[Tensor, ...]:
-        ctx.mask, ctx.index = mask, index
+    def forward(
+        ctx: Any, handle: Tensor, mask: GradMask, index: Tensor | None, room: Room | None
+    ) -> tuple[Tensor, ...]:
+        ctx.mask, ctx.index, ctx.room = mask, index, room
         ctx.set_materialize_grads(False)
         weights = mask.stack.weights
         count = len(weights.shapes)
@@ -68,8 +99,11 @@ class _Columns(torch.autograd.Function):
         mask: GradMask = ctx.mask
         weights = mask.stack.weights
         if all(grad is None for grad in grads):
-            return None, None, None
+            return None, None, None, None
         mask.record(grads)
+        in_place = ctx.room is not None and may_write_in_place([grad for grad in grads if grad is not None])
+        if in_place and (total := ctx.room.holding(grads)) is not None:
+            return mask.restricted(total), None, None, None
         parts = []
         for grad, start, end in zip([*grads, None], weights.offsets, [*weights.offsets[1:], weights.width]):
             if grad is None:
@@ -78,4 +112,4 @@ class _Columns(torch.autograd.Function):
             grad = grad.reshape(len(grad), end - start)
             parts.append(grad if ctx.index is None else sum_by_owner(grad, ctx.index, weights.size))
         total = torch.cat(parts, 1, out=mask.stack.grads.blank() if may_write_in_place(parts) else None)
-        return mask.restricted(total), None, None
+        return mask.restricted(total), None, None, None

@@ -23,7 +23,7 @@ from orchestrator.call import Call
 from orchestrator.compat.functions import intercepted
 from orchestrator.kernels import blocks
 from orchestrator.kernels.c_kernel import CKernel
-from orchestrator.kernels.columns import columns
+from orchestrator.kernels.columns import Room, columns
 from orchestrator.kernels.function import ChainKernel
 from orchestrator.kernels.interface import KernelContext, Layout
 from orchestrator.kernels.mask import GradMask
@@ -31,6 +31,8 @@ from orchestrator.kernels.triton_kernel import TritonKernel
 
 Product = Callable[[Tensor, Linear], Tensor]  # of rows x features
 _ALIGNMENT = 16  # bytes, of what torch's grouped product takes
+# Such a processor multiplies bfloat16 in float32 anyway, and is several times faster if it is given that.
+_EMULATES_HALVES = torch.backends.cpu.get_cpu_capability() == "AVX2"
 _TORCHS = "torch's grouped product"
 
 
@@ -107,16 +109,17 @@ class GroupedProducts:
 
     def __call__(self, call: Call, layout: Layout, mask: GradMask) -> Any:
         assert layout.starts is not None
-        rows, tensors = call.args, columns(mask, None)
+        rows, room = call.args, Room(mask.stack)
+        tensors = columns(mask, None, room)
         if layout.spare:
             rows = tuple(blocks.without_spare(x, layout.starts) for x in rows)
         segments = _Segments(layout, len(rows[0]))
-        product = partial(self._product, tensors, segments, _Room(self._weights.flat))
+        product = partial(self._product, tensors, segments, room)
         with unchanged_python(self._watch):
             return mask.guarded(_forward(self._members.template, tensors, product, rows))
 
     def _product(
-        self, tensors: Sequence[Tensor], segments: "_Segments", room: "_Room", x: Tensor, layer: Linear
+        self, tensors: Sequence[Tensor], segments: "_Segments", room: Room, x: Tensor, layer: Linear
     ) -> Tensor:
         segments = segments.of(len(x))
         if (kernel := self._kernel(x, layer, segments.layout)) is not None:
@@ -152,19 +155,6 @@ def _computed_in(tensor: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(device) if casts else tensor.dtype
 
 
-class _Room:
-    """M x P memory for the gradients that kernels write. One serves all layers, unless a layer comes twice."""
-
-    def __init__(self, like: Tensor) -> None:
-        self._like, self._used = like, set[int]()
-
-    def __call__(self, positions: list[int]) -> Tensor:
-        if not self._used or not self._used.isdisjoint(positions):
-            self._memory, self._used = torch.empty_like(self._like), set()
-        self._used.update(positions)
-        return self._memory
-
-
 class _Segments:
     """Which of `rows` rows are each member's, in the forms that the products take."""
 
@@ -195,7 +185,10 @@ class _Segments:
         """Torch leaves the spare rows unwritten, in the result and in the input's gradient."""
         dtype = _computed_in(weight)
         x = blocks.without_spare(x, self._starts) if self.layout.spare else x
-        y = _TorchsProduct.apply(x.to(_computed_in(x)), weight.to(dtype), self._ends)
+        x, weight = x.to(_computed_in(x)), weight.to(dtype)
+        if x.is_cpu and x.dtype == dtype and _EMULATES_HALVES:
+            x, weight = x.float(), weight.float()
+        y = _TorchsProduct.apply(x, weight, self._ends).to(dtype)
         y = y if bias is None else y + blocks.pick(bias, self._owners).to(dtype)
         return blocks.without_spare(y, self._starts) if self.layout.spare else y
 

@@ -18,7 +18,7 @@ import torch
 
 from orchestrator import fallbacks, recording
 from orchestrator.errors import StorageError
-from orchestrator.files import whole_file
+from orchestrator.files import cache_folder, whole_file
 
 _SOURCES = [Path(__file__).with_name(name) for name in ("layers.c", "adam.c")]
 _HEADER = Path(__file__).with_name("vectors.h")
@@ -106,7 +106,7 @@ def _library(command: list[str]) -> ctypes.CDLL:
     sources = b"".join(path.read_bytes() for path in (*_SOURCES, _HEADER))
     name = f"layers-{hashlib.sha256(sources + repr(command).encode()).hexdigest()[:16]}.so"
     with suppress(OSError, RuntimeError, StorageError):  # no home, or one that is read-only or not executable
-        kept = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "orchestrator" / name
+        kept = cache_folder() / name
         kept.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         if _is_ours_alone(kept.parent):
             return ctypes.CDLL(str(kept)) if _is_whole(kept) else _built(command, kept)

@@ -52,6 +52,8 @@ def beats_the_loop(shape: Shape, counts: np.ndarray, width: int) -> bool:
 def run(compute: Callable[[Tensor, Layout], Tensor], x: Tensor, counts: np.ndarray, shape: Shape) -> Tensor:
     """`x` is rows x features, sorted by member; the result is in the same order. `compute` runs one pass."""
     members, total = len(counts), len(x)
+    if (counts == shape.first).all():
+        return compute(x.unflatten(0, (members, shape.first)), Layout(members)).flatten(0, 1)
     starts = np.cumsum(counts) - counts
     owner = np.repeat(np.arange(members), counts)
     rank = np.arange(total) - starts[owner]

@@ -109,7 +109,10 @@ class _Affine(torch.autograd.Function):
 
 def _linear(batch: OperatorRules, func: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if _shared(weight, bias):
-        return func(input, weight, bias) if _shared(input) else batch.close(func(batch.open(input), weight, bias))
+        if _shared(input):
+            return func(input, weight, bias)
+        x = batch.open(input)  # as a matrix, or torch might repeat the weight for each of its leading axes
+        return batch.close(func(x.flatten(0, -2), weight, bias).view(*x.shape[:-1], *weight.shape[:-1]))
     device = input.device.type
     if torch.is_autocast_enabled(device) and weight.dtype != torch.float64:
         dtype = torch.get_autocast_dtype(device)
@@ -160,7 +163,7 @@ def _normalise(
 ) -> Tensor:
     updates = kwargs["training" if func is F.batch_norm else "use_input_stats"]
     if updates and any(running is not None and _shared(running) for running in (running_mean, running_var)):
-        raise Unfusable("updates running statistics that are not its own buffers")
+        raise Unfusable("updates running statistics that it shares with other members")
     if _shared(input, running_mean, running_var, weight, bias):
         return func(input, running_mean, running_var, weight, bias, *args, **kwargs)
     # Those that are updated must be views.
@@ -310,7 +313,7 @@ def _dropout(batch: OperatorRules, func: Any, input: Tensor, *args: Any, **kwarg
         draws = batch.open(torch.rand(input.shape, dtype=torch.float32, device=input.device)).contiguous()
         mask = batch.close(mask_for(batch.open(input), rates, batch.layout.index, draws))
         return input.mul_(mask) if kwargs["inplace"] else input * mask
-    if not is_batched(input) and not kwargs.get("inplace"):
+    if not is_batched(input) and kwargs["training"] and kwargs["p"] and not kwargs.get("inplace"):
         input = batch.close(batch.open(input))  # a shared input still gets one mask per member
     return func(input, *args, **kwargs)
 

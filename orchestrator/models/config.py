@@ -18,9 +18,12 @@ class ModelConfig:
     activation: str = "relu"
     dropout: float = 0.0
     bins: int = 0  # intervals in the embedding of each numeric column of a table
+    backbone: str | None = None  # a frozen image model, on whose features the members are heads
 
     def __post_init__(self) -> None:
         one_of("model", self.name, ("branches", "ensemble", "routed"))
+        if self.backbone is not None and (self.name == "branches" or not self.backbone):
+            raise InputError("model.backbone takes the name or folder of an image model, and model=ensemble or routed.")
         if self.members is not None and not 1 <= self.members <= MAX_MEMBERS:
             raise InputError(f"model.members must be from 1 to {MAX_MEMBERS}, but is {self.members}.")
         if not self.hidden or not all(1 <= width <= MAX_WIDTH for width in self.hidden):

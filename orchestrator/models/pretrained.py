@@ -1,56 +1,92 @@
-"""A pretrained image model from Hugging Face, as a feature extractor."""
+"""A frozen image model from Hugging Face, with its own preprocessing."""
 
+import hashlib
+import inspect
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from orchestrator.errors import InputError
 
+_USUAL_SIZE = 224, 224
 
-class Features(nn.Module):
-    """From B x 3 x H x W pixels in [0, 1] to B x features. `shape` is that of one image.
+
+class Processor:
+    """From an RGB image to the model's input, by the checkpoint's own image processor.
+
+    With another `size` than the processor gives, the image is resized to that without cropping, and the processor does
+    the rest.
+    """
+
+    def __init__(self, processor: Any, size: Sequence[int]) -> None:
+        self.hub_processor, self._size = processor, None
+        own = {tuple(self(Image.new("RGB", sides)).shape[1:]) for sides in ((48, 32), (32, 48))}
+        if size or len(own) > 1:  # one that keeps an image's proportions would not give a batch
+            wanted = (size[0], size[-1]) if size else _USUAL_SIZE
+            self._size = None if own == {wanted} else wanted
+        self.shape = list(self(Image.new("RGB", (32, 32))).shape)
+
+    def __call__(self, image: Image.Image) -> Tensor:
+        if self._size is None:
+            return self._processed(image)
+        return self._at_its_size(image.resize(self._size[::-1], Image.Resampling.BILINEAR))
+
+    def of_pixels(self, pixels: Any) -> Tensor:
+        """For channels x height x width in [0, 1], which are not resized."""
+        return self._at_its_size(np.asarray(pixels, np.float32) * 255, input_data_format="channels_first")
+
+    def _at_its_size(self, image: Any, **options: Any) -> Tensor:
+        steps = [name for name in ("do_resize", "do_center_crop") if getattr(self.hub_processor, name, False)]
+        return self._processed(image, **dict.fromkeys(steps, False), **options)
+
+    def _processed(self, image: Any, **options: Any) -> Tensor:
+        return self.hub_processor(image, return_tensors="pt", **options)["pixel_values"][0].float()
+
+
+class Backbone(nn.Module):
+    """From B x 3 x H x W, as `processor` gives them, to B x features. It computes in float32.
 
     Transformers fills weights that a checkpoint lacks with random numbers: a classifier's checkpoint often has no
     pooler. So the features are the pooled output only if no such weight reaches it, and else the last hidden state.
     """
 
-    mean: Tensor
-    std: Tensor
-
-    def __init__(self, name: str, shape: Sequence[int] = (3, 224, 224)) -> None:
+    def __init__(self, name: str, size: Sequence[int] = (), size_option: str = "predict.image_size") -> None:
         super().__init__()
         try:
-            from transformers import AutoModel
-            from transformers.image_processing_base import ImageProcessingMixin
+            from transformers import AutoImageProcessor, AutoModel
         except ImportError as error:
             raise InputError(
-                'predict.pretrained needs transformers. Install this package with its "pretrained" extra.'
+                'A pretrained model needs transformers. Install this package with its "pretrained" extra.'
             ) from error
         try:
-            self.model, loading = AutoModel.from_pretrained(name, output_loading_info=True)
-            settings, _ = ImageProcessingMixin.get_image_processor_dict(name)
-        except (OSError, ValueError, RuntimeError) as error:
+            self.processor = Processor(AutoImageProcessor.from_pretrained(name), size)
+            model, loading = AutoModel.from_pretrained(name, output_loading_info=True)
+        except (OSError, ValueError, RuntimeError, ImportError) as error:
             raise InputError(f"Could not load the image model {name!r}: {error}") from error
-        self.register_buffer("mean", torch.tensor(settings.get("image_mean", [0.0])).view(-1, 1, 1))
-        self.register_buffer("std", torch.tensor(settings.get("image_std", [1.0])).view(-1, 1, 1))
-        self._pooled = self._choose_output(name, sorted(loading["missing_keys"]), shape)
+        self.model = model.float().eval().requires_grad_(False)
+        self._shuffles = "noise" in inspect.signature(model.forward).parameters and hasattr(model.config, "mask_ratio")
+        if self._shuffles:  # a masked autoencoder, which would drop most patches at random
+            model.config.mask_ratio = 0.0
+        self._pooled = self._choose_output(name, sorted(loading["missing_keys"]), size_option)
         self.description = "the pooled output" if self._pooled else "the last hidden state, as it has no trained pooler"
 
-    def _choose_output(self, name: str, missing: list[str], shape: Sequence[int]) -> bool:
+    def _choose_output(self, name: str, missing: list[str], size_option: str) -> bool:
         """Can the pooled output be used? The missing weights are set to NaN, which shows in all that they reach."""
-        weights = self.model.state_dict()
+        weights, shape = self.model.state_dict(), self.processor.shape
         made_up = [key for key in missing if weights[key].is_floating_point()]
         for key in made_up:
             weights[key].fill_(math.nan)
         try:
-            with torch.no_grad():
-                output = self._run(torch.rand(1, *shape, generator=torch.Generator().manual_seed(0)))
+            output = self._run(torch.rand(1, *shape, generator=torch.Generator().manual_seed(0)))
         except (ValueError, RuntimeError, TypeError) as error:
             raise InputError(
-                f"{name!r} cannot take images of shape {list(shape)}: {error} Set predict.image_size to its size."
+                f"{name!r} cannot take images of shape {shape}: {error} Set {size_option} to its size."
             ) from error
         if (pooled := getattr(output, "pooler_output", None)) is not None and pooled.isfinite().all():
             return True
@@ -62,7 +98,13 @@ class Features(nn.Module):
         return False
 
     def _run(self, pixels: Tensor) -> Any:
-        return self.model((pixels - self.mean) / self.std)
+        if hasattr(self.model, "get_image_features"):  # a model of images and text, such as CLIP
+            return self.model.get_image_features(pixel_values=pixels, return_dict=True)
+        if self._shuffles:
+            patches = math.prod(side // self.model.config.patch_size for side in pixels.shape[2:])
+            in_order = torch.arange(patches, dtype=torch.float32, device=pixels.device)
+            return self.model(pixels, noise=in_order.expand(pixels.shape[0], -1))
+        return self.model(pixels)
 
     def forward(self, pixels: Tensor) -> Tensor:
         output = self._run(pixels)
@@ -70,3 +112,29 @@ class Features(nn.Module):
             return output.pooler_output.flatten(1)
         hidden = output.last_hidden_state
         return hidden.mean((2, 3)) if hidden.dim() == 4 else hidden[:, 0]  # a map of features, or the class token
+
+    def digest(self) -> bytes:
+        """Of all that decides the features."""
+        settings = self.model.config.to_diff_dict(), self.processor.hub_processor.to_dict(), self.processor.shape
+        digest = hashlib.sha256(repr(settings).encode())
+        for tensor in self.model.state_dict().values():
+            digest.update(tensor.cpu().contiguous().numpy().data)
+        return digest.digest()
+
+    def save(self, folder: Path) -> None:
+        self.model.save_pretrained(folder)
+        self.processor.hub_processor.save_pretrained(folder)
+
+
+class OnBackbone(nn.Module):
+    """Heads, which were trained on the backbone's features less `center`, over `scale`."""
+
+    center: Tensor
+
+    def __init__(self, backbone: Backbone, heads: nn.Module, center: Sequence[float], scale: float) -> None:
+        super().__init__()
+        self.backbone, self.heads, self.scale = backbone, heads, scale
+        self.register_buffer("center", torch.tensor(center, dtype=torch.float32))
+
+    def forward(self, pixels: Tensor, *labels: Tensor) -> Tensor:
+        return self.heads((self.backbone(pixels) - self.center) / self.scale, *labels)

@@ -30,6 +30,7 @@ class Load:
 
     members: tuple[MemberCost, ...]
     replicated: bool = False
+    shared: int = 0  # bytes of the frozen tensors that the members share, which every worker holds once
 
 
 @dataclass(frozen=True)
@@ -186,6 +187,7 @@ def assign(plan: Plan, loads: Mapping[str, Load]) -> Plan:
             used = [taken + needed for taken in used]
             members[name] = ((0,),) * len(slots)
             continue
+        used = [taken + load.shared for taken in used]
         groups = defaultdict(list)
         for i, member in enumerate(load.members):
             groups[member.group].append(i)

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from orchestrator import trees
+from orchestrator.analysis.partition import shared_constants
 from orchestrator.analysis.signature import ModuleSignature
 from orchestrator.cluster.obstacles import obstacle
 from orchestrator.cluster.plan import Gpu, Node
@@ -65,15 +66,17 @@ def workload(model: nn.Module, example: Sequence[Any] | None = None) -> Workload
     shares, found = _label_shares(model, example), {}
     for name, container in containers(model, outermost=True).items():
         groups: dict[Any, int] = {}
-        members = []
+        members, shared = [], shared_constants(container.member_list())
         for i, member in enumerate(container.member_list()):
             rows = _ROWS * shares[name][i] if name in shares else _ROWS
             cost = 3 * sum(p.numel() for p in member.parameters()) * (rows + _UPDATE_ROWS * min(rows, 1))
-            group = groups.setdefault(tuple(ModuleSignature(member).key.items()), len(groups))
-            members.append(MemberCost(float(cost), training_memory(member), group))
+            signature = ModuleSignature(member, shared=shared)
+            own = training_memory(member) - sum(tensor.nbytes for tensor in signature.shared)
+            members.append(MemberCost(float(cost), own, groups.setdefault(tuple(signature.key.items()), len(groups))))
         if members:
-            found[name] = Load(tuple(members), isinstance(container, Sharded))
+            once = sum(t.nbytes for t in (*container.parameters(), *container.buffers()) if id(t) in shared)
+            found[name] = Load(tuple(members), isinstance(container, Sharded), once)
     if not found:
         raise PlacementError("The model's containers have no members to place.")
-    of_members = sum(member.memory for load in found.values() for member in load.members)
+    of_members = sum(load.shared + sum(member.memory for member in load.members) for load in found.values())
     return Workload(found, training_memory(model) - of_members)

@@ -72,8 +72,8 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     _console(200).print(made)
 
 
-def counted(items: Iterable[Any], total: int) -> Iterator[Any]:
-    yield from progress.track(items, "predict", total, console=_console())
+def counted(items: Iterable[Any], total: int, what: str = "predict") -> Iterator[Any]:
+    yield from progress.track(items, what, total, console=_console())
 
 
 class Bar:

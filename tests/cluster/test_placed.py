@@ -2,6 +2,7 @@
 
 import copy
 import os
+import pickle
 import signal
 import time
 
@@ -34,8 +35,10 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import orchestrator as orc
+from orchestrator import trees
 from orchestrator.compat import settings
 from orchestrator.transport import negotiation
+from orchestrator.transport.link import Link
 
 
 def batch():
@@ -371,3 +374,30 @@ def test_a_lost_worker_is_named_with_the_state_of_the_model(ray_session, how, me
     for pid in (worker, child):
         if psutil.pid_exists(pid):
             os.kill(pid, signal.SIGKILL)
+
+
+def test_a_frozen_base_goes_to_each_worker_once(placed, monkeypatch):
+    base = nn.Sequential(nn.Embedding(20_000, 4), nn.BatchNorm1d(4)).double().requires_grad_(False).eval()
+    model = orc.Ensemble([nn.Sequential(base, mlp()) for _ in range(5)])
+    twin, size, traffic = looped(model), base[0].weight.nbytes, []
+    send, receive = Link.send, Link.receive
+
+    def counted(message):
+        traffic.append(len(pickle.dumps(trees.map_tensors(torch.Tensor.detach, message))))
+        return message
+
+    monkeypatch.setattr(Link, "send", lambda link, message, *more: send(link, counted(message), *more))
+    monkeypatch.setattr(Link, "receive", lambda *args: counted(receive(*args)))
+    with placed(model):
+        train_both(model, twin, lambda: (torch.randint(20_000, (6,)),))
+        assert 2 * size < sum(traffic) < 2.5 * size
+        for net in (model, twin):
+            net[0][0][0].weight.data.mul_(2)
+        train_both(model, twin, lambda: (torch.randint(20_000, (6,)),))
+        assert 4 * size < sum(traffic) < 5 * size
+        base.train()
+        with pytest.raises(orc.OrchestratorError, match="updates a layer that it shares"):
+            model(torch.arange(4))
+    same_state(model, twin)
+    with placed(model.eval()), pytest.raises(orc.OrchestratorError, match="unfrozen"):
+        model.requires_grad_(True)(torch.arange(4))

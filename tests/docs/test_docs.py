@@ -20,7 +20,8 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/library.md", "docs/capture.md", "docs/for-each.md", "docs/tutorial.md"]
+    "page",
+    ["README.md", "docs/library.md", "docs/capture.md", "docs/for-each.md", "docs/tutorial.md", "docs/pretrained.md"],
 )
 def test_the_python_in_the_docs_runs(page, ray_session):
     assert blocks(page, "python")

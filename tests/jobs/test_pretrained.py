@@ -7,6 +7,7 @@ import pictures
 import pytest
 import torch
 from commands import refusal
+from PIL import Image
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
@@ -36,3 +37,26 @@ def test_no_weight_that_the_checkpoint_lacks_reaches_the_features(work, capsys, 
     kept = {name: value.clone() for name, value in stored.items() if "cls_token" not in name}
     save_file(kept, "vit/model.safetensors", {"format": "pt"})
     assert "would be random" in refusal(capsys, *JOB)
+
+
+@pytest.mark.parametrize("kind", ["vit", "half", "mae", "clip", "siglip"])
+def test_features_are_transformers_own(work, kind):
+    model, processor = pictures.tiny_backbone(kind, "model")
+    rows = np.random.default_rng(0).integers(0, 256, (3, 20, 31, 3), np.uint8)
+    (work / "photos").mkdir()
+    for n, row in enumerate(rows):
+        Image.fromarray(row).save(f"photos/{n}.png")
+    np.save("rows.npy", rows)
+    given = processor(list(map(Image.fromarray, rows)), return_tensors="pt")
+    model.config.mask_ratio = 0.0
+    with torch.no_grad():
+        output = model.get_image_features(**given) if kind in ("clip", "siglip") else model(**given)
+    expected = output.last_hidden_state[:, 0] if kind == "mae" else output.pooler_output
+    for path in ("photos", "rows.npy"):
+        assert main(["predict", "predict.pretrained=model", f"data.path={path}", "output=out.npy"]) == 0
+        assert_close(np.load("out.npy"), expected.numpy(), rtol=1e-4, atol=1e-5)
+
+
+def test_a_key_that_the_command_does_not_use_is_named(work, capsys):
+    refused = refusal(capsys, "train", "predict.pretrained=vit", "predict.preprocess=none", "train.epochs=0")
+    assert "train does not use predict.pretrained. For heads" in refused

@@ -1,8 +1,10 @@
 """Folders of images for the tests."""
 
+import json
 from pathlib import Path
 
 import numpy as np
+import pytest
 from PIL import Image
 
 
@@ -41,3 +43,32 @@ def untidy_folder(root):
     for junk in (".ipynb_checkpoints", "__MACOSX"):
         Path(root, junk).mkdir()
         Path(root, junk, "00.png").write_text("not an image")
+
+
+def tiny_backbone(kind, folder):
+    """A checkpoint with random weights, whose processor resizes, and for CLIP crops."""
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    vision = sizes | {"image_size": 16, "patch_size": 4, "initializer_range": 0.3}
+    both, square = {"vision_config": vision, "text_config": sizes | {"vocab_size": 9}}, {"height": 16, "width": 16}
+    name, config, processor, options = {
+        "vit": ("ViT", vision, "ViT", {"size": square}),
+        "half": ("ViT", vision, "ViT", {"size": square, "do_normalize": False}),
+        "mae": ("ViTMAE", vision, "ViT", {"size": square}),
+        "clip": ("CLIP", both, "CLIP", {"size": {"shortest_edge": 18}, "crop_size": square}),
+        "siglip": ("Siglip", both, "Siglip", {"size": square}),
+    }[kind]
+    model = getattr(transformers, f"{name}Model")(getattr(transformers, f"{name}Config")(**config)).eval()
+    (model.half() if kind == "half" else model).save_pretrained(folder)
+    getattr(transformers, f"{processor}ImageProcessor")(**options).save_pretrained(folder)
+    return model.float(), transformers.AutoImageProcessor.from_pretrained(folder)
+
+
+def logged_model(run):
+    import mlflow
+
+    from orchestrator.tracking import mlflow_store
+
+    mlflow.set_tracking_uri(mlflow_store.resolve(None))
+    run_id = json.loads(Path(run, "run.json").read_text())["mlflow_run_id"]
+    return mlflow.pyfunc.load_model(f"runs:/{run_id}/model")

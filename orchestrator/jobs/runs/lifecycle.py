@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.jobs.config import Config
+from orchestrator.jobs.features import keep_backbone
 from orchestrator.jobs.runs import folder
 from orchestrator.jobs.runs.log import RunLog
 from orchestrator.jobs.runs.signals import Interrupted, Signals, resume_command
@@ -35,6 +36,7 @@ def logged(path: Path, config: Config, stored: dict[str, Any], signals: Signals)
     """Claim the folder, and log to it and to MLflow. `stored` is the content of run.json."""
     with folder.claimed(path, bool(config.resume)):
         say(f"Run folder: {path}")
+        keep_backbone(config, path)
         log, status = RunLog(path, config, stored), "FAILED"
         try:
             yield log

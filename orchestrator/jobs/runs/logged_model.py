@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from orchestrator.data.rows import DatasetInfo
-from orchestrator.jobs import answers, build
+from orchestrator.jobs import answers, build, features
 from orchestrator.jobs.config import Config
 from orchestrator.jobs.objective import Prediction
 from orchestrator.tracking import mlflow_model
@@ -46,6 +46,8 @@ def export(run: Path, config: Config, facts: DatasetInfo, stored: dict[str, Any]
     data.mkdir()
     for name in _RUN_FILES:
         shutil.copyfile(run / name, data / name)
+    if facts.backbone is not None:
+        shutil.copytree(run / features.FOLDER, data / features.FOLDER)
     code.mkdir()
     shutil.copyfile(_PACKAGE / "jobs" / "serving" / "model_loader.py", code / f"{_LOADER}.py")
     with zipfile.ZipFile(code / "orchestrator.zip", "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
@@ -72,11 +74,13 @@ def _interfaces(config: Config, facts: DatasetInfo, stored: dict[str, Any]) -> t
     preprocess = config.predict.preprocess
     from_files = config.data.name == "images" and "data" not in config.targets
     if from_files or (preprocess and len(facts.shape) == 3):
-        return Interface({"image": "binary"}), columns
+        return Interface({"image": "binary"} | ({"label": "string"} if from_files and facts.labels else {})), columns
     values = Interface(arrays=[("float32", [facts.outputs])])
     if preprocess not in (None, "none"):  # which may take rows of any shape
         return Interface(), values
     usual: list[dict[str, Any]] = [{"dtype": "float32", "shape": facts.shape}]
+    if facts.backbone is not None:  # which takes images of any size
+        return Interface(), values
     usual += [{"dtype": "int64", "shape": []}] if facts.labels else []
     arrays = [
         (entry["dtype"].replace("bfloat16", "float32"), entry["shape"]) for entry in stored.get("inputs") or usual
@@ -134,7 +138,7 @@ def _users_modules(config: Config) -> list[tuple[ModuleType, Path]]:
 
 
 def _requirements(config: Config, own: list[ModuleType]) -> list[str]:
-    imported = set(_named_modules(config))
+    imported = {*_named_modules(config), *(["transformers"] if config.model.backbone else [])}
     for module in own:
         for value in vars(module).values():
             if inspect.ismodule(value) or inspect.isclass(value) or inspect.isfunction(value):

@@ -34,7 +34,8 @@ def completed(request: Request, data: Data) -> tuple[Request, Options]:
         return not {key, f"{key.partition('.')[0]}.*"} & request.given
 
     config = request.config
-    mlp = config.model.name == "ensemble" and "model" not in config.targets and config.data.name != "images"
+    mlp = config.model.name == "ensemble" and "model" not in config.targets
+    mlp &= config.data.name != "images" or data.facts.backbone is not None
     bins = _bins(data) if mlp else 0
     settings = _settings(config, data, mlp, bins, is_open("data.folds"))
     space = request.space

@@ -9,11 +9,12 @@ from torch import Tensor, nn
 
 from orchestrator.data.rows import DatasetInfo
 from orchestrator.errors import InputError, StorageError
-from orchestrator.jobs import build
+from orchestrator.jobs import build, features
 from orchestrator.jobs.config import Config, from_stored
 from orchestrator.jobs.objective import Objective, Prediction
 from orchestrator.jobs.runs import folder, repeats, tensor_files
 from orchestrator.jobs.search import winner
+from orchestrator.models.pretrained import Backbone, OnBackbone
 from orchestrator.randomness import RandomState
 
 
@@ -67,6 +68,11 @@ def read(path: Path) -> list[Fitted]:
         model.load_state_dict(weights)
     except RuntimeError as error:
         raise InputError(f"The model's code has changed since {path} was trained: {error}") from error
+    if facts.backbone is not None:
+        model = OnBackbone(
+            Backbone(str(path.resolve() / features.FOLDER), config.data.image_size), model, **facts.backbone
+        )
+        generators.restore()
     objective = Objective(build.loss_name(config, facts), facts)
     noise = result["noise_variance"]
     return [Fitted(config, model.eval(), objective, result["set_aside"], noise, record.get("inputs"))]

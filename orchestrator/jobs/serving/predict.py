@@ -22,11 +22,13 @@ from orchestrator.jobs.runs.signals import Signals
 from orchestrator.jobs.serving import fitted, load
 from orchestrator.jobs.serving.fitted import Fitted
 from orchestrator.jobs.serving.preprocessing import Inputs, function_of, inputs_for
+from orchestrator.models.pretrained import Backbone
 from orchestrator.placement.backends import synchronise
 from orchestrator.placement.predict import Predictions
 from orchestrator.tracking import console, hardware
 
 _WARM_UP = 5  # batches
+_IMAGE_SIDE = 224
 _BATCH = 8  # rows, of images or an array
 
 
@@ -128,21 +130,21 @@ def _rows(config: Config, splits: list[Fitted], output: Path, report: dict[str, 
             return
         _write_array(output, inputs.batches, map(answers.values, predictions))
     else:
-        shape = [3, *(options.image_size * 2)[:2]]
-        inputs = Inputs(Batches(source, size, Reading(shape, False, function_of(options.preprocess)), workers))
-        _write_array(output, inputs.batches, execute(_untrained(config, shape), inputs))
+        model, reading = _untrained(config)
+        inputs = Inputs(Batches(source, size, reading, workers))
+        _write_array(output, inputs.batches, execute(model, inputs))
     write_json(output.with_suffix(".report.json"), {"format": folder.FORMAT} | report | {"files": inputs.batches.names})
 
 
-def _untrained(config: Config, shape: list[int]) -> nn.Module:
-    """A model that comes from no run."""
-    if not config.predict.pretrained:
-        return build.model(config, DatasetInfo("regression", 0, shape))
-    from orchestrator.models.pretrained import Features
-
-    features = Features(config.predict.pretrained, shape)
-    console.say(f"Features: {features.description}.")
-    return features
+def _untrained(config: Config) -> tuple[nn.Module, Reading]:
+    """A model that comes from no run, and how it takes its images."""
+    options, preprocess = config.predict, function_of(config.predict.preprocess)
+    if not options.pretrained:
+        shape = [3, *((options.image_size or [_IMAGE_SIDE]) * 2)[:2]]
+        return build.model(config, DatasetInfo("regression", 0, shape)), Reading(shape, False, preprocess)
+    backbone = Backbone(options.pretrained, options.image_size)
+    console.say(f"Features: {backbone.description}.")
+    return backbone, Reading(backbone.processor.shape, False, preprocess, backbone.processor)
 
 
 def _write_table(output: Path, batches: Batches, added: dict[str, np.ndarray]) -> None:

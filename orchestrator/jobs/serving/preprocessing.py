@@ -1,16 +1,19 @@
 """Making sure that new rows reach a trained model as its training rows did."""
 
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from orchestrator.data.class_folders import label_numbers
 from orchestrator.data.folders import Batches, Reading
 from orchestrator.data.rows import moments
 from orchestrator.errors import InputError
 from orchestrator.jobs import build
 from orchestrator.jobs.serving.fitted import Fitted
+from orchestrator.models.pretrained import OnBackbone
 
 Preprocess = str | Callable[[Any], Any] | None  # a function, its import path, or "none"
 
@@ -56,7 +59,12 @@ def inputs_for(
     own_data = config.targets.get("data", {}).get("_target_", "")
     preprocess = preprocess or config.predict.preprocess
     on_white = config.data.name == "images" and not own_data
-    batches = Batches(source, size, Reading(facts.shape, on_white, function_of(preprocess)), workers)
+    processor = fitted.model.backbone.processor if isinstance(fitted.model, OnBackbone) else None
+    reading = Reading(facts.shape, on_white, function_of(preprocess), processor, resizes_arrays=True)
+    if on_white and facts.labels is not None:
+        batches = _labelled_images(source, size, reading, workers, facts.labels)
+    else:
+        batches = Batches(source, size, reading, workers)
     unconfirmed = own_data and preprocess is None and batches.dataset is None
     if unconfirmed and (batches.images or batches.pixel_array):
         raise InputError(f"This run's images were prepared by {own_data}, and these would not be. {_remedy(own_data)}")
@@ -70,7 +78,7 @@ def inputs_for(
             f"The model takes {len(fitted.inputs)} inputs, but the data gives {len(first)}. Give a data set whose "
             "items are (*inputs, target), with any target."
         )
-    if isinstance(first[0], Tensor) and list(first[0].shape[1:]) != facts.shape:
+    if processor is None and isinstance(first[0], Tensor) and list(first[0].shape[1:]) != facts.shape:
         raise InputError(
             f"The new rows have shape {list(first[0].shape[1:])}, but the model was trained on {facts.shape}. "
             "Reshape them."
@@ -80,6 +88,21 @@ def inputs_for(
         say(f"The rows are taken as they are, so they must be prepared as {own_data} prepares its own.")
     dtypes = None if fitted.inputs is None else [getattr(torch, entry["dtype"]) for entry in fitted.inputs]
     return Inputs(batches, dtypes)
+
+
+def _labelled_images(source: Any, size: int, reading: Reading, workers: int, labels: list[str]) -> Batches:
+    """The labels' names come beside the images, or are those of the folders that the files are in."""
+    names = None
+    if isinstance(source, tuple) and len(source) == 2 and isinstance(source[0], list):
+        source, names = source[0], list(map(str, source[1]))
+    batches = Batches(source, size, reading, workers)
+    if names is None and all(isinstance(image, Path) for image in batches.images):
+        names = [Path(str(image)).absolute().parent.name for image in batches.images]
+    if names and batches.images:
+        if len(names) != batches.rows:
+            raise InputError(f"There are {batches.rows} images and {len(names)} labels. Give one label for each.")
+        batches.labels = label_numbers(names, labels)
+    return batches
 
 
 def _remedy(own_data: str) -> str:

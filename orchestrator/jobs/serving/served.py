@@ -16,6 +16,7 @@ class Served:
     def __init__(self, path: str) -> None:
         splits = fitted.read(Path(path))
         self._run, self._table = TrainedRun(splits), splits[0].facts.table is not None
+        self._labelled = splits[0].facts.labels is not None
 
     def predict(self, data: Any, params: dict[str, Any] | None = None) -> Any:
         if isinstance(data, dict):
@@ -26,7 +27,9 @@ class Served:
             return self._run.predict(data).iloc[:, len(data.columns) :]
         if "image" not in data.columns:
             return self._run.predict(data.to_numpy())
-        return self._run.predict([_content(cell) for cell in data["image"]]).drop(columns="file").set_axis(data.index)
+        images = [_content(cell) for cell in data["image"]]
+        given = (images, list(data["label"])) if self._labelled and "label" in data.columns else images
+        return self._run.predict(given).drop(columns="file").set_axis(data.index)
 
 
 def _content(cell: str | bytes) -> bytes:
