@@ -43,6 +43,7 @@ class Chain(NamedTuple):
 
 
 ACTIVATIONS = ("relu", "tanh", "sigmoid", "silu", "gelu", "leaky_relu", "elu", "celu")
+_AUGMENTED = {f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "floordiv", "pow", "mod", "and", "or")}
 _STOCK = {nn.Sequential, nn.Linear, nn.Identity, nn.Flatten, nn.Dropout}
 _STOCK |= {nn.ReLU, nn.Tanh, nn.Sigmoid, nn.SiLU, nn.GELU, nn.LeakyReLU, nn.ELU, nn.CELU}
 
@@ -129,18 +130,20 @@ def _end_trace(*_: Any, **__: Any) -> None:
     raise _NotAChain
 
 
-class _NoRealOperators(TorchFunctionMode):
+class _NoEdits(TorchFunctionMode):
     """A forward that edits a weight would otherwise do so in the trace, and for the first member alone."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.__name__ in ("__get__", "size", "dim"):
-            return func(*args, **kwargs or {})
-        return traced_call(func, types, args, kwargs)
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        in_place = (name.endswith("_") and not name.endswith("__")) or name.startswith("__set") or name in _AUGMENTED
+        if _Value not in types and (in_place or kwargs.get("inplace") or kwargs.get("out") is not None):
+            raise _NotAChain
+        return func(*args, **kwargs)
 
 
 def trace(signature: ModuleSignature) -> Chain | None:
     """The member's forward, if that is a chain through all its trainable parameters."""
-    with intercepted(_end_trace), _NoRealOperators():  # a Function's forward does not show its backward
+    with intercepted(_end_trace), _NoEdits():  # a Function's forward does not show its backward
         chain = trace_part(signature.member, signature.position)
     return chain if chain is not None and set(chain.positions) >= set(range(len(signature.trainable))) else None
 

@@ -7,6 +7,7 @@ hidden from the forward: it gets a token that can be passed to a reshape and is 
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from math import prod
 from typing import Any, NamedTuple
@@ -247,6 +248,24 @@ def _refuse_function(*_: Any, **__: Any) -> None:
     raise _MixesRows("uses a custom autograd.Function, whose backward may mix rows")
 
 
+@contextmanager
+def _expanding_by_tuples() -> Iterator[None]:
+    """Torch takes the token for the rows in `x.expand((rows, 3))`, but not in `x.expand(rows, 3)`."""
+    original, own = Tensor.expand, vars(Tensor).get("expand")
+
+    def expand(x: Tensor, *sizes: Any, **named: Any) -> Tensor:  # the probe knows an operator by its name
+        return original(x, *([sizes] if len(sizes) > 1 else sizes), **named)
+
+    Tensor.expand = expand  # type: ignore[method-assign,assignment]
+    try:
+        yield
+    finally:
+        if own is None:
+            del Tensor.expand
+        else:
+            Tensor.expand = own  # type: ignore[method-assign]
+
+
 def _run(signature: ModuleSignature, inputs: Sequence[Tensor]) -> RowFacts | str:
     forward: Callable[..., Any] = signature.member
     copies = [tensor.detach().clone() for tensor in signature.tensors]
@@ -262,6 +281,7 @@ def _run(signature: ModuleSignature, inputs: Sequence[Tensor]) -> RowFacts | str
             left_unchanged(signature),
             standing_in(signature, copies),
             intercepted(_refuse_function, checkpoint),
+            _expanding_by_tuples(),
             probe,
         ):
             outputs = trees.tensors(forward(*inputs))

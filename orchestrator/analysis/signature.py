@@ -174,7 +174,8 @@ class ModuleSignature:
         if issubclass(kind, _GENERATORS):
             self._refuse(f"draws from its own random generator, `{name}`")
             return None
-        if issubclass(kind, nn.Module):
+        # A module outside the member that has no tensor, as transformers keeps for its kernels, is a plain object.
+        if issubclass(kind, nn.Module) and (id(value) in self._names or _has_tensors(value)):
             if id(value) not in self._names:
                 self._refuse(f"refers, in `{name}`, to a module that is not one of its layers")
             return self._names.get(id(value))
@@ -220,6 +221,12 @@ class ModuleSignature:
             if values.is_changeable(type(value)):
                 found.append(identity(what, value))
         return found
+
+
+def _has_tensors(module: nn.Module) -> bool:
+    """Without `parameters()`, which would end the fast path."""
+    inner = (child for child in compat.children(module).values() if child is not None)
+    return bool(compat.own_parameters(module) or compat.own_buffers(module)) or any(map(_has_tensors, inner))
 
 
 def watch_members(signatures: Iterable[ModuleSignature]) -> Watch:

@@ -28,6 +28,7 @@ class Routes(NamedTuple):
     weights: Tensor | None
     spare: bool = False  # may a label be M, which stands for no member?
     unbounded: bool = False  # were they gates, of which every one got a slot because nothing bounds a row's labels?
+    used: float | None = None  # the share of the labels that is expected to name a member, if that is known
 
     @property
     def first(self) -> Tensor:
@@ -97,13 +98,19 @@ def _is_integer(tensor: Tensor) -> bool:
     return not tensor.is_floating_point() and tensor.dtype != torch.bool
 
 
+def _could_be_per_token(labels: Tensor, x: Tensor) -> bool:
+    """The last axis of floats has features, and that of integers has tokens."""
+    has_tokens = x.dim() > labels.dim() or _is_integer(x)
+    return labels.dim() > 1 and labels.shape[-1] > 1 and has_tokens and x.shape[: labels.dim()] == labels.shape
+
+
 def _require_slots(labels: Tensor, weights: Tensor, x: Tensor) -> None:
     if not _is_integer(labels) or not labels.dim() or labels.shape != weights.shape:
         raise InputError(
             f"With weights=, the labels must be integers of the weights' shape, but they are {labels.dtype} of shape "
             f"{tuple(labels.shape)}, and the weights have shape {tuple(weights.shape)}. Give topk's indices and values."
         )
-    if labels.dim() > 1 and labels.shape == x.shape[:-1] and labels.shape[-1] > 1:
+    if _could_be_per_token(labels, x):
         raise InputError(
             f"For an input of shape {tuple(x.shape)}, labels of shape {tuple(labels.shape)} could be one for each "
             f"token or the top {labels.shape[-1]} for each sequence. {_PER_TOKEN} For whole sequences, scatter the "
@@ -123,7 +130,7 @@ def _require_gates(labels: Tensor, x: Tensor, size: int) -> None:
             f"Integer labels of shape {tuple(labels.shape)} could be members' indices or their gates. With indices, "
             "give weights= too. Give gates as floats or bools."
         )
-    if _is_integer(labels) and x.dim() > 2 and x.shape[1] == size:
+    if _is_integer(labels) and x.dim() <= 3 and _could_be_per_token(labels, x):
         recording.validate(labels, _any_beyond_one, _refuse_beyond_one)
 
 

@@ -50,6 +50,9 @@ class Together(LocalExecution, recording.Participant):
     def _number(self, i: int) -> int:
         return i // self._copies
 
+    def _in_loops_order(self, indices: list[int]) -> list[int]:
+        return sorted(indices, key=lambda i: i % self._copies)
+
     def inner_units(self) -> list[Unit]:
         """As each of the Routed containers would give them."""
         return [replace(unit, members=tuple(sorted(set(unit.members)))) for unit in self.units(self._leaves)]

@@ -14,8 +14,8 @@ M = TypeVar("M", bound=nn.Module)
 def replicate(module: M, count: int) -> list[M]:
     """Copies of `module` that share its frozen parameters, with it and with each other.
 
-    Each has its own trainable parameters, which begin equal, and its own buffers. Only buffers that are no part of the
-    `state_dict()`, such as a transformer's table of positions, are shared too.
+    Each has its own trainable parameters, which begin equal, and its own buffers. Only integer and bool tables
+    that are no part of the `state_dict()`, such as a transformer's positions, are shared too.
 
     Args:
         module: such as a peft model, or a head on a frozen backbone.
@@ -33,5 +33,6 @@ def replicate(module: M, count: int) -> list[M]:
         raise InputError(f"count must be a whole number from 1 to {MAX_COPIES}, not {count!r}.")
     stored = {id(value) for value in module.state_dict(keep_vars=True).values()}
     shared: dict[int, Tensor] = {id(own): own for own in module.parameters() if not own.requires_grad}
-    shared |= {id(buffer): buffer for buffer in module.buffers() if id(buffer) not in stored}
+    tables = [own for own in module.buffers() if own.numel() > 1 and not (own.is_floating_point() or own.is_complex())]
+    shared |= {id(table): table for table in tables if id(table) not in stored}
     return [copy.deepcopy(module, dict(shared)) for _ in range(count)]

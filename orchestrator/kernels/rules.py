@@ -290,8 +290,15 @@ def _attention(batch: OperatorRules, func: Any, *args: Any, **kwargs: Any) -> An
         if not drops:
             return func(*args, **kwargs)
         args, kwargs = _with_own_query(batch, *args, **kwargs)  # each member draws its own mask
+    device = args[0].device.type if args else kwargs["query"].device.type
+    if func is F.scaled_dot_product_attention and torch.is_autocast_enabled(device):  # vmap would leave the casts out
+        args, kwargs = trees.map_tensors(partial(_lowered, torch.get_autocast_dtype(device)), (args, kwargs))
     with sdpa_kernel(SDPBackend.MATH):
         return func(*args, **kwargs)
+
+
+def _lowered(dtype: torch.dtype, tensor: Tensor) -> Tensor:
+    return tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype != torch.float64 else tensor
 
 
 def _with_own_query(batch: OperatorRules, query: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -313,7 +320,9 @@ def _dropout(batch: OperatorRules, func: Any, input: Tensor, *args: Any, **kwarg
         draws = batch.open(torch.rand(input.shape, dtype=torch.float32, device=input.device)).contiguous()
         mask = batch.close(mask_for(batch.open(input), rates, batch.layout.index, draws))
         return input.mul_(mask) if kwargs["inplace"] else input * mask
-    if not is_batched(input) and kwargs["training"] and kwargs["p"] and not kwargs.get("inplace"):
+    if not is_batched(input) and kwargs["training"] and kwargs["p"]:
+        if kwargs.get("inplace"):  # as vmap would, also in the check, which draws nothing
+            raise RuntimeError("dropout in place of a tensor that all members share")
         input = batch.close(batch.open(input))  # a shared input still gets one mask per member
     return func(input, *args, **kwargs)
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import json
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +16,8 @@ from torch import Tensor, nn
 from orchestrator.errors import InputError
 
 _USUAL_SIZE = 224, 224
+_CLASS_TOKENS = ("cls_token", "class_token", "class_embedding")
+_OF_THE_FILE = ("architectures", "dtype", "transformers_version", "_name_or_path")  # settings that saving changes
 
 
 class Processor:
@@ -27,6 +30,8 @@ class Processor:
     def __init__(self, processor: Any, size: Sequence[int]) -> None:
         self.hub_processor, self._size = processor, None
         own = {tuple(self(Image.new("RGB", sides)).shape[1:]) for sides in ((48, 32), (32, 48))}
+        if any(len(sides) != 2 for sides in own):
+            raise ValueError("its processor gives patches or tiles, not one image. Choose one with a fixed resolution")
         if size or len(own) > 1:  # one that keeps an image's proportions would not give a batch
             wanted = (size[0], size[-1]) if size else _USUAL_SIZE
             self._size = None if own == {wanted} else wanted
@@ -73,6 +78,7 @@ class Backbone(nn.Module):
         self._shuffles = "noise" in inspect.signature(model.forward).parameters and hasattr(model.config, "mask_ratio")
         if self._shuffles:  # a masked autoencoder, which would drop most patches at random
             model.config.mask_ratio = 0.0
+        self._has_class_token = any(word in key for key in model.state_dict() for word in _CLASS_TOKENS)
         self._pooled = self._choose_output(name, sorted(loading["missing_keys"]), size_option)
         self.description = "the pooled output" if self._pooled else "the last hidden state, as it has no trained pooler"
 
@@ -111,12 +117,15 @@ class Backbone(nn.Module):
         if self._pooled:
             return output.pooler_output.flatten(1)
         hidden = output.last_hidden_state
-        return hidden.mean((2, 3)) if hidden.dim() == 4 else hidden[:, 0]  # a map of features, or the class token
+        if hidden.dim() == 4:  # a map of features
+            return hidden.mean((2, 3))
+        return hidden[:, 0] if self._has_class_token else hidden.mean(1)
 
     def digest(self) -> bytes:
         """Of all that decides the features."""
-        settings = self.model.config.to_diff_dict(), self.processor.hub_processor.to_dict(), self.processor.shape
-        digest = hashlib.sha256(repr(settings).encode())
+        config = {key: value for key, value in self.model.config.to_dict().items() if key not in _OF_THE_FILE}
+        settings = config, self.processor.hub_processor.to_dict(), self.processor.shape
+        digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode())
         for tensor in self.model.state_dict().values():
             digest.update(tensor.cpu().contiguous().numpy().data)
         return digest.digest()

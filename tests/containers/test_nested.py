@@ -73,6 +73,13 @@ def test_what_must_see_each_container_keeps_them_apart():
     assert unlike(*args).shape == (9, 5)
 
 
+def test_members_that_cannot_fuse_keep_the_loops_order():
+    shared = nn.BatchNorm1d(4)
+    routed = [orc.Routed([nn.Sequential(nn.Linear(4, 4), shared) for _ in range(2)]) for _ in range(3)]
+    model = orc.Ensemble(routed).double()
+    train_both(model, looped(model), lambda: (rand(6, 4), torch.arange(6) % 2), steps=2)
+
+
 def test_an_error_names_the_label():
     def members():
         return [mlp(), Own(lambda s, x: s.a(x[:, :2]), a=nn.Linear(4, 3))]

@@ -7,7 +7,7 @@ import hub
 import pytest
 import torch
 from commands import ROOT
-from helpers import TIGHT, looped, train_both, units
+from helpers import TIGHT, grads, looped, score, train_both, units
 from torch.testing import assert_close
 
 import orchestrator as orc
@@ -40,6 +40,45 @@ def sentences(rows=3):
 def test_an_ensemble_of_adapters_is_their_loop(options):
     model = orc.Ensemble(different(orc.replicate(tiny_adapter(**options), 3)), execution="fused")
     train_both(model, looped(model), sentences)
+
+
+def other_adapter(kind):
+    peft, transformers = pytest.importorskip("peft"), pytest.importorskip("transformers")
+    sizes = {
+        "vocab_size": 50,
+        "hidden_size": 16,
+        "intermediate_size": 32,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+    }
+    own = (
+        {"num_key_value_heads": 1}
+        if kind == "Llama"
+        else {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    )
+    base = getattr(transformers, f"{kind}Model")(
+        getattr(transformers, f"{kind}Config")(**sizes, **own, use_cache=False)
+    )
+    return peft.get_peft_model(
+        base, peft.LoraConfig(task_type="FEATURE_EXTRACTION", r=4, init_lora_weights=False)
+    ).train()
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("routed", [False, True])
+@pytest.mark.parametrize("kind", ["Llama", "Bert"])
+def test_other_bases_fuse_too(kind, routed, autocast):
+    model = (orc.Routed if routed else orc.Ensemble)(
+        different(orc.replicate(other_adapter(kind), 4)), execution="fused"
+    )
+    (tokens, _), mask, found = sentences(9), torch.ones(6, 6).tril().bool().expand(9, 1, 6, 6), []
+    for net in (model, looped(model)):
+        with torch.autocast("cpu", enabled=autocast):
+            y = net(tokens, *[torch.tensor([0, 0, 0, 0, 1, 1, 3, 0, 3])] * routed, mask).last_hidden_state
+        score(y).backward()
+        found.append((y, grads(net)))
+    assert_close(*found, **{"rtol": 0.1, "atol": 0.3} if autocast else {"rtol": 1e-3, "atol": 1e-4})
+    assert len(units(model)) == 1
 
 
 def test_eight_adapters_take_the_memory_of_one_base():

@@ -153,6 +153,7 @@ def test_a_shared_weight_with_a_bias_of_ones_own():
     [
         lambda: Own(lambda s, x: s.a(x, x, x)[0], a=nn.MultiheadAttention(4, 1, dropout=0.5)),
         lambda: Own(lambda s, x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.5)),
+        lambda: nn.Sequential(nn.Conv1d(5, 5, 1), nn.Dropout(inplace=True)).double(),
         lambda: Own(lambda s, x: s.a(x)[0], a=nn.GRU(4, 4, 2, dropout=0.5)),
     ],
 )
@@ -166,6 +167,7 @@ def test_replicas_share_only_what_cannot_differ():
     model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 2))
     model[:2].requires_grad_(False)
     model.register_buffer("positions", torch.arange(3), persistent=False)
+    model.register_buffer("average", torch.zeros(3), persistent=False)
     first, second = orc.replicate(model, 2)
     tensors = [dict(one.named_parameters()) | dict(one.named_buffers()) for one in (first, second)]
     shared = {name for name, tensor in tensors[0].items() if tensor is tensors[1][name]}

@@ -150,6 +150,7 @@ def test_export_takes_them_too(overlap):
         ((2, 4, 8), torch.tensor([[0, 3, 2, 1]] * 2), None, "one for each token, or weights"),
         ((2, 5, 8), ids(2, 5, high=4), None, "flatten the batch and time"),
         ((2, 5, 8), ids(2, 5, high=4), rand(2, 5), "one for each token or the top 5"),
+        ((2, 5, 3, 8), ids(2, 5, high=4), rand(2, 5), "one for each token or the top 5"),
         ((2, 5, 8), ids(2, 5, 4, high=4), None, "indices or their gates"),
         ((2, 5, 8), rand(2, 3, 4), None, r"must begin with \(2, 3\)"),
         ((6, 8), ids(6, 2, high=4), None, "weights="),
@@ -161,6 +162,25 @@ def test_export_takes_them_too(overlap):
 def test_unclear_labels_are_refused(shape, labels, weights, message):
     with pytest.raises(orc.OrchestratorError, match=message):
         orc.Routed([gated() for _ in range(4)])(rand(*shape), labels, weights=weights)
+
+
+def test_padding_that_no_member_could_take_is_still_recorded():
+    model = orc.Routed(
+        [nn.Sequential(nn.Embedding(7, 3), nn.LayerNorm(3)).double() for _ in range(4)],
+        ignore_label=-1,
+        execution="fused",
+    )
+    twin, ours, theirs = pair(model, "cpu")
+    step = orc.capture(training_step(model, ours))
+    padding = torch.arange(12) < 9
+    race(
+        step,
+        training_step(twin, theirs),
+        lambda: (ids(12, 2).masked_fill(padding[:, None], -100), ids(12, high=4).masked_fill(padding, -1)),
+        "cpu",
+        12,
+    )
+    assert step.recorded, step.reason
 
 
 def test_integer_one_hot_labels_stay_gates_for_sequences_of_any_length():

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 from orchestrator.cli.main import main
 from orchestrator.data import pixels
+from orchestrator.models.pretrained import Backbone
 
 pytestmark = pytest.mark.slow
 JOB = ["predict", "predict.pretrained=vit", "predict.image_size=8", "data.path=photos", "output=out.npy"]
@@ -39,7 +40,7 @@ def test_no_weight_that_the_checkpoint_lacks_reaches_the_features(work, capsys, 
     assert "would be random" in refusal(capsys, *JOB)
 
 
-@pytest.mark.parametrize("kind", ["vit", "half", "mae", "clip", "siglip"])
+@pytest.mark.parametrize("kind", ["vit", "half", "mae", "jepa", "clip", "siglip"])
 def test_features_are_transformers_own(work, kind):
     model, processor = pictures.tiny_backbone(kind, "model")
     rows = np.random.default_rng(0).integers(0, 256, (3, 20, 31, 3), np.uint8)
@@ -51,10 +52,19 @@ def test_features_are_transformers_own(work, kind):
     model.config.mask_ratio = 0.0
     with torch.no_grad():
         output = model.get_image_features(**given) if kind in ("clip", "siglip") else model(**given)
-    expected = output.last_hidden_state[:, 0] if kind == "mae" else output.pooler_output
+    tokens = output.last_hidden_state
+    expected = tokens[:, 0] if kind == "mae" else tokens.mean(1) if kind == "jepa" else output.pooler_output
     for path in ("photos", "rows.npy"):
         assert main(["predict", "predict.pretrained=model", f"data.path={path}", "output=out.npy"]) == 0
         assert_close(np.load("out.npy"), expected.numpy(), rtol=1e-4, atol=1e-5)
+
+
+def test_a_saved_copy_of_a_classifier_finds_the_same_kept_features(work):
+    from transformers import ViTForImageClassification
+
+    ViTForImageClassification(pictures.tiny_backbone("vit", "first")[0].config).half().save_pretrained("first")
+    (first := Backbone("first")).save(work / "second")
+    assert Backbone("first").digest() == first.digest() == Backbone("second").digest()
 
 
 def test_a_key_that_the_command_does_not_use_is_named(work, capsys):

@@ -54,6 +54,7 @@ def tiny_backbone(kind, folder):
     name, config, processor, options = {
         "vit": ("ViT", vision, "ViT", {"size": square}),
         "half": ("ViT", vision, "ViT", {"size": square, "do_normalize": False}),
+        "jepa": ("IJepa", vision, "ViT", {"size": square}),
         "mae": ("ViTMAE", vision, "ViT", {"size": square}),
         "clip": ("CLIP", both, "CLIP", {"size": {"shortest_edge": 18}, "crop_size": square}),
         "siglip": ("Siglip", both, "Siglip", {"size": square}),
