@@ -67,6 +67,9 @@ class Listener(ABC):
     ) -> None: ...
 
     @abstractmethod
+    def follow_gradients(self, leaves: Sequence[Tensor]) -> None: ...
+
+    @abstractmethod
     def nonzeros_per_row(self, matrix: Tensor) -> int | None:
         """A bound that holds at every replay, if there is one."""
 
@@ -119,9 +122,9 @@ def unwatched(function: F) -> F:
 
 
 @contextmanager
-def as_captured() -> Iterator[None]:
+def as_captured(capturing: bool = True) -> Iterator[None]:
     """On a GPU autograd would run the block's backward on a thread of its own, where `capturing` is not set."""
-    before, thread.capturing = thread.capturing, True
+    before, thread.capturing = thread.capturing, capturing
     try:
         with torch.autograd.set_multithreading_enabled(False):
             yield
@@ -151,6 +154,12 @@ def repeat(callback: Callable[[], Any]) -> None:
     """Call `callback` after each replay, for bookkeeping such as a count of steps."""
     if (listener := active()) is not None:
         listener.repeat(callback)
+
+
+def follow_gradients(leaves: Sequence[Tensor]) -> None:
+    """Call before using or setting the `.grad` of tensors that the step's own Python need not have reached."""
+    if (listener := active()) is not None:
+        listener.follow_gradients(leaves)
 
 
 def scheduler_has_stepped() -> bool:

@@ -54,5 +54,6 @@ def combine(function: Callable[[list[Tensor]], Any], outputs: Sequence[Any]) -> 
         raise InputError(
             f"The outputs ({kinds}) cannot be merged. Every member must return a tensor, or the same tuple or dict "
             'of tensors; merge="list" takes anything.'
+            + (" Give a transformer use_cache=False." if "Cache" in kinds else "")
         )
     return pytree.tree_unflatten([combine(function, column) for column in zip(*children)], specs[0])

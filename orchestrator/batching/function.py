@@ -60,9 +60,10 @@ class ForEach:
 
     def __init__(self, function: Callable[..., Any], in_dims: InDims, seeds: Iterable[Any] | None) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function, self._parameters = function, Parameters(function, in_dims)
+        self.function, self._parameters = function, Parameters(function, in_dims)
+        self.in_dims = in_dims
         _load_batching_rules()
-        self._streams = None if seeds is None else Streams(seeds)
+        self.streams = None if seeds is None else Streams(seeds)
         self.fused = False
         self.reason: str | None = "it has not been called yet"
         self._verdicts = BoundedCache[Hashable, _Verdict](_MOST_SIGNATURES)
@@ -78,20 +79,21 @@ class ForEach:
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.__call__)(*args, **kwargs)
         arguments = Arguments(self._parameters.bind(args, kwargs))
-        if self._streams is not None and len(self._streams) != arguments.size:
-            raise InputError(f"seeds has {len(self._streams)} entries, but there are {arguments.size} members.")
+        if self.streams is not None and len(self.streams) != arguments.size:
+            raise InputError(f"seeds has {len(self.streams)} entries, but there are {arguments.size} members.")
         with ExitStack() as turns:
             for container in sorted(arguments.containers, key=id):
                 turns.enter_context(container.turn())
             try:
-                result = self._batched(arguments)
+                site = next((container.site for container in arguments.containers if container.site), None)
+                result, reason = (self._batched(arguments), None) if site is None else site.for_each(self, arguments)
             except Refusal as refusal:
                 self._note(arguments, f"it {refusal.reason}")
             else:
-                self._note(arguments, None)
+                self._note(arguments, reason)
                 return result
             recording.refuse(f"runs its members one by one, because {self.reason}")
-            return loop.run(self._function, arguments, self._streams)
+            return loop.run(self.function, arguments, self.streams)
 
     def _note(self, arguments: Arguments, reason: str | None) -> None:
         self.fused, self.reason = reason is None, reason
@@ -125,7 +127,7 @@ class ForEach:
         arguments.check_optimizers()
         try:
             with _unseen_by(recorder):
-                passed = checked_call.attempt(self._function, plan, leaves, self._streams, keep=recorder is None)
+                passed = checked_call.attempt(self.function, plan, leaves, self.streams, keep=recorder is None)
         except Refusal as refusal:
             length = 0 if rest is None else min(4 * rest.length + 3, _LONGEST_REST)
             self._rests[switches] = _Rest(refusal.reason, length, length)
@@ -141,9 +143,9 @@ class ForEach:
         return passed.result
 
     def _unwatched(self, plan: Plan, own_memory: bool) -> Any:
-        call = BatchedCall(plan, self._streams, tentative=False)
+        call = BatchedCall(plan, self.streams, tentative=False)
         try:
-            return call.run(self._function, lambda level, indices, _: StepRules(level, indices, own_memory))
+            return call.run(self.function, lambda level, indices, _: StepRules(level, indices, own_memory))
         except Refusal as refusal:
             self._verdicts.clear()
             raise FusionError(

@@ -23,6 +23,7 @@ from orchestrator.compat.tensors import standard_gamma
 from orchestrator.errors import InputError
 
 _CPU = torch.device("cpu")
+States = dict[str, list[Tensor | None]]  # by the type of device, for each of some members
 
 
 class Streams:
@@ -32,15 +33,48 @@ class Streams:
         except TypeError:
             raise InputError("seeds must have an integer or a torch.Generator for each member.") from None
         self._generators: dict[torch.device, list[torch.Generator]] = {}
+        self._kept: dict[tuple[str, int], Tensor] = {}  # by device type and member: states that have no generator here
+        self.has_users_generators = any(isinstance(seed, torch.Generator) for seed in self._seeds)
+        self.away: Callable[[], None] | None = None  # while workers have the streams: what brings them back
+
+    def recall(self) -> None:
+        if self.away is not None:
+            self.away()
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.recall()
+        return vars(self)
+
+    def saved(self, members: Sequence[int]) -> tuple[list[int], States]:
+        """These members' seeds, and where their streams are."""
+        self.on(_CPU)
+        states: States = {
+            kind: [self._kept.get((kind, i)) for i in members] for kind in {kind for kind, _ in self._kept}
+        }
+        states |= {device.type: [own[i].get_state() for i in members] for device, own in self._generators.items()}
+        seeds = [self._seeds[i] for i in members]
+        return [seed.initial_seed() if isinstance(seed, torch.Generator) else seed for seed in seeds], states
+
+    def restore(self, members: Sequence[int], states: States) -> None:
+        for kind, own in states.items():
+            self._kept |= {(kind, i): state for i, state in zip(members, own) if state is not None}
+        for device in self._generators:
+            self._take_kept(device)
+
+    def _take_kept(self, device: torch.device) -> None:
+        for key in [key for key in self._kept if key[0] == device.type]:
+            self._generators[device][key[1]].set_state(self._kept.pop(key))
 
     def __len__(self) -> int:
         return len(self._seeds)
 
     def on(self, device: torch.device) -> list[torch.Generator]:
         """As with `torch.manual_seed`, a seed starts one stream on each device."""
+        self.recall()
         device = devices.gpu(device.index) if device.type == "cuda" else device
         if device not in self._generators:
             self._generators[device] = [_generator(seed, device) for seed in self._seeds]
+            self._take_kept(device)
         return self._generators[device]
 
     def _in_use(self) -> list[tuple[torch.Generator, list[torch.Generator]]]:

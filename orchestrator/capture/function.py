@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, overload
 import torch
 from torch import Tensor
 
-from orchestrator import recording
+from orchestrator import interrupts, recording
 from orchestrator.analysis.watch import MISSING, same_value
 from orchestrator.capture import arguments
 from orchestrator.capture.arguments import VALUES
@@ -159,6 +159,7 @@ class Captured:
         """Of a function under `orc.for_each`."""
         return self._function.fused  # type: ignore[attr-defined]
 
+    @interrupts.deferred
     def eager(self, *args: Any, **kwargs: Any) -> Any:
         """One call that is neither recorded nor replayed, and gives the same numbers."""
         self.flush()
@@ -169,6 +170,7 @@ class Captured:
         """Raise now any error that a replay on a GPU has put off, such as that of a label out of range."""
         self._memory.faults.raise_deferred()
 
+    @interrupts.deferred
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if recording.capturing() or torch.compiler.is_compiling():  # part of a larger step
             return self._function(*args, **kwargs)
@@ -351,7 +353,7 @@ class Captured:
         self._distrusted = reason
         self._signatures.clear()
         self._note(reason, final=True)
-        warnings.warn(f"orc.capture: {reason}. {damage} From now on it runs eagerly.", RuntimeWarning, stacklevel=3)
+        warnings.warn(f"orc.capture: {reason}. {damage} From now on it runs eagerly.", RuntimeWarning, stacklevel=4)
 
 
 def _check_is_due(replayer: Replayer) -> bool:

@@ -53,12 +53,12 @@ class GradientChanges:
         return {buffer: grads[n] for buffer, n, _ in self.used}
 
     def leave(self, computed: Sequence[Tensor]) -> None:
-        if self.cleared:
-            set_grads(self.cleared)
-        for leaf, grad in self.attached:
-            leaf.grad = grad()
-        if computed:
-            set_grads(self.computed, computed)
+        if self.cleared or self.attached or computed:
+            with without_interception():
+                set_grads(self.cleared)
+                for leaf, grad in self.attached:
+                    leaf.grad = grad()
+                set_grads(self.computed, computed)
 
 
 class _Found(NamedTuple):
@@ -73,8 +73,13 @@ class LeafGradients:
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder, self._found = recorder, list[_Found]()
+        self._ids: set[int] = set()
+        recorder.add_leaf = self.add
 
     def add(self, leaf: Tensor) -> None:
+        if id(leaf) in self._ids:
+            return
+        self._ids.add(id(leaf))
         grad = leaf.grad
         stacked = grad is not None and in_stack(grad)
         if grad is not None and not stacked and grad.layout == torch.strided and grad.numel():

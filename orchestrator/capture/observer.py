@@ -25,6 +25,7 @@ from orchestrator.capture.patches import Patches
 from orchestrator.capture.recorder import Phase, Recorder
 from orchestrator.capture.state import PythonState, Watched
 from orchestrator.capture.trust import Author
+from orchestrator.compat import ddp
 from orchestrator.compat.dispatch import caller
 from orchestrator.compat.modules import GLOBAL_HOOKS, GLOBAL_STEP_HOOKS
 from orchestrator.compat.tensors import without_modes
@@ -207,7 +208,11 @@ class Observer:
 
     def _setter(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def __setattr__(owner: Any, name: str, value: Any) -> None:
-            if self._recorder.phase is not Phase.UNSEEN and get_ident() == self._thread:
+            if (
+                self._recorder.phase is not Phase.UNSEEN
+                and get_ident() == self._thread
+                and not ddp.is_cache(owner, name)
+            ):
                 self._report(self._storing, owner, name, caller(1))
             original(owner, name, value)
 
@@ -225,7 +230,7 @@ class Observer:
 
     def _reading(self, _: Phase, owner: Any, name: str, frame: FrameType) -> None:
         state = self.state
-        if (watched := self._watched(owner)) is None or name == "__class__":
+        if (watched := self._watched(owner)) is None or name == "__class__" or ddp.is_cache(owner, name):
             return
         if name in watched.stores:
             state.read_back(watched, name)

@@ -25,11 +25,14 @@ def literals(trace: Trace) -> Values:
     return {buffer.base.buffer: buffer.value for buffer in trace.buffers if buffer.value is not None}
 
 
-def live_nodes(trace: Trace, before_host: Callable[[], None] | None) -> list[TraceNode]:
-    """`before_host` is called ahead of each host call, which might change weights."""
+def live_nodes(trace: Trace, before_host: Callable[[], None] | None, checks: int = 0) -> list[TraceNode]:
+    """`before_host` raises what the step's deferred `checks` have found, and so waits for the device.
+
+    It is called ahead of each host call, which might change weights, unless that says that it obeys them all itself.
+    """
     nodes = []
     for node in codegen.live_nodes(trace):
-        if node.kind is NodeKind.HOST and before_host is not None:
+        if node.kind is NodeKind.HOST and before_host is not None and getattr(node.function, "obeys", 0) != checks:
             nodes.append(TraceNode(NodeKind.HOST, "a check", before_host, (), {}, None, set(), set(), ""))
         nodes.append(node)
     return nodes

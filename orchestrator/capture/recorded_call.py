@@ -336,7 +336,9 @@ class Replayer:
         self._before = [one.before_replay for one in recording.participants]
         trace = merging.merged(recording.trace)
         self.nodes = operators.live_nodes(
-            trace, partial(memory.faults.raise_deferred, keep_open=True) if recording.sites else None
+            trace,
+            partial(memory.faults.raise_deferred, keep_open=True) if recording.sites else None,
+            len(recording.sites),
         )
         operators.reserve_memory(self.nodes)
         if memory.compiler is not None:

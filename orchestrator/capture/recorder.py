@@ -11,7 +11,7 @@ from torch import Tensor
 
 from orchestrator import recording, trees
 from orchestrator.analysis.values import bytes_of
-from orchestrator.capture import host_reads, trust
+from orchestrator.capture import collectives, host_reads, trust
 from orchestrator.capture.faults import Faults, Site
 from orchestrator.capture.redo import Redo
 from orchestrator.capture.sparsity import Sparsity, as_matrix
@@ -20,7 +20,7 @@ from orchestrator.compat import settings
 from orchestrator.compat.autograd import backward_id, graph_nodes, spending_node, under_transform
 from orchestrator.compat.cuda import run_watching_for_waits
 from orchestrator.compat.dispatch import DispatchMode, Schema, decomposed, direct, pytree, schema_of
-from orchestrator.compat.tensors import is_symbolic_zero, without_modes
+from orchestrator.compat.tensors import is_symbolic_zero, without_interception, without_modes
 from orchestrator.intercept import Reporting
 
 _UNINITIALISED = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "empty_permuted")
@@ -55,6 +55,7 @@ class Recorder(DispatchMode, recording.Listener):
         self.participants: dict[Hashable, Any] = {}
         self.repeated: list[Callable[[], Any]] = []
         self.sites: list[Site] = []  # the checks that replays defer
+        self.add_leaf: Callable[[Tensor], None] = lambda leaf: None  # set by whoever follows the gradients
         self._faults, self._redo = faults, redo
         self._arrays: dict[int, bytes] = {}  # by buffer: the contents of NumPy's memory, until an operator edits it
         self._spent: set[Any] = set()  # the autograd nodes whose saved tensors a backward has freed
@@ -85,6 +86,11 @@ class Recorder(DispatchMode, recording.Listener):
         if key not in self.participants:
             self.participants[key] = make()
         return self.participants[key]
+
+    def follow_gradients(self, leaves: Sequence[Tensor]) -> None:
+        with self.during(Phase.UNSEEN), recording.paused(), without_interception():
+            for leaf in leaves:
+                self.add_leaf(leaf)
 
     def end_here(self, reason: str) -> None:
         """Refuse with `reason` if any operator follows."""
@@ -175,6 +181,8 @@ class Recorder(DispatchMode, recording.Listener):
         schema = schema_of(func)
         if schema.namespace == "profiler":
             return func(*args, **kwargs)
+        if collectives.is_collective(schema):
+            return self._collective(collectives.Collective(func, args, kwargs), trees.tensors((args, kwargs)))
         if func in host_reads.READS_UNSEEN:
             self.refuse(host_reads.reads_argument(func))
         # In inference mode, operators that are made of others arrive whole.
@@ -201,6 +209,14 @@ class Recorder(DispatchMode, recording.Listener):
                 self._finish(node, func, schema, (args, kwargs), result)
         except _Unrecordable as error:
             self.refuse(str(error))
+        return result
+
+    def _collective(self, call: collectives.Collective, tensors: list[Tensor]) -> Any:
+        result = call.run(tensors)
+        self.add_call(call, [tensors], None, None)
+        if not self.refusal:
+            node = self.trace.nodes[-1]
+            node.foreign = True  # so that no check repeats the step in this process alone
         return result
 
     def _node(self, func: Any, schema: Schema, args: Any, kwargs: dict[str, Any]) -> TraceNode | None:

@@ -24,6 +24,7 @@ from orchestrator.analysis.watch import MISSING, Change, Entry, Table
 from orchestrator.capture import bytecode, trust
 from orchestrator.capture.patches import Patches
 from orchestrator.capture.trust import Author
+from orchestrator.compat import ddp
 from orchestrator.compat.autograd import graph_nodes
 from orchestrator.compat.modules import STEP_HOOKS, TABLES
 from orchestrator.compat.tensors import without_interception
@@ -32,6 +33,7 @@ from orchestrator.intercept import owner_of
 _AROUND_THE_GUARDS = {"__globals__", "f_globals", "f_locals", "cell_contents", "initial_seed"}
 # Torch's own compiled objects whose state a replay follows, or that have none.
 _OF_TORCH = (torch.Generator, torch.Stream, torch.Event, torch.jit.ScriptFunction, torch.UntypedStorage)
+_OF_TORCH += ddp.COMPILED_CLASSES  # type: ignore[assignment]
 _OUTSIDE = "do that outside the step, and pass the result in"
 
 
@@ -379,6 +381,8 @@ class PythonState:
         """
         watched.before = attributes = dict(watched.attributes)
         watched.what = what = f"the {type(watched.owner).__name__} {watched.what}"
+        if (work := ddp.unseen_work(watched.owner)) is not None:
+            self._refuse(f"uses DistributedDataParallel with {work}, which a replay could not repeat; leave that out")
         tables = {name: attributes[name] for name in TABLES if isinstance(attributes.get(name), dict)}
         for name, table in tables.items():
             self._seen[id(table)] = table

@@ -23,7 +23,7 @@ class Author(Enum):
 
 
 _ENGINE = "analysis batching call capture cluster cache collector compat containers devices errors fallbacks intercept"
-_ENGINE += " kernels optim randomness recording storage transport trees"
+_ENGINE += " interrupts kernels optim randomness recording storage transport trees"
 # A replay repeats no warning and no log message. The others only look at code and types.
 _TRUSTED = "torch numpy warnings _py_warnings logging abc enum importlib._bootstrap importlib._bootstrap_external"
 _TRUSTED += " _frozen_importlib _frozen_importlib_external inspect re typing typing_extensions"

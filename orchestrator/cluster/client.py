@@ -7,6 +7,7 @@ from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar
 
 from torch import Tensor
 
+from orchestrator import interrupts
 from orchestrator.cluster.plan import Plan
 from orchestrator.cluster.protocol import Reply, WireCall, WorkerRequest, request
 from orchestrator.cluster.server import TraceSpan, WorkerServer
@@ -81,12 +82,14 @@ class WorkerClient:
         """For each worker, why it ran its part of the latest replayed step eagerly, or None if it replayed it."""
         return self.run(WorkerServer.why_not_replaying)
 
+    @interrupts.deferred
     def queue(self, worker: int, asked: WorkerRequest[Any]) -> None:
         """Send with the next message, to save a wake-up."""
         self._queued[worker].append(asked.call)
         if len(self._queued[worker]) > _MOST_QUEUED:
             self._send(worker, None, None)
 
+    @interrupts.deferred
     def tell(self, requests: Mapping[int, WorkerRequest[Any]]) -> None:
         """Send without waiting. A failure surfaces at that worker's next answer."""
         for worker, asked in requests.items():
@@ -100,6 +103,7 @@ class WorkerClient:
             else:
                 self._send(worker, None, asked)
 
+    @interrupts.deferred
     def ask(self, requests: Mapping[int, WorkerRequest[R]], setup: bool = False) -> dict[int, R]:
         """Send to all, then wait for all. `setup` allows the time that loading takes."""
         began = time.perf_counter()
@@ -120,6 +124,7 @@ class WorkerClient:
     def ask_all(self, asked: WorkerRequest[R], setup: bool = False) -> list[R]:
         return list(self.ask(dict.fromkeys(range(len(self)), asked), setup).values())
 
+    @interrupts.deferred
     def begin(self, worker: int, asked: WorkerRequest[R]) -> Ticket[R]:
         """A worker can have one request under way."""
         number = next(self._tickets)
@@ -128,7 +133,13 @@ class WorkerClient:
         return Ticket(worker, number)
 
     def post(
-        self, worker: int, mailbox: Mailbox, tensors: Sequence[Tensor], place: tuple[int, int], answered: bool
+        self,
+        worker: int,
+        mailbox: Mailbox,
+        tensors: Sequence[Tensor],
+        place: tuple[int, int],
+        answered: bool,
+        varying: bool = False,
     ) -> Ticket[list[Tensor]]:
         """Give a worker's program the tensors for its call at `place`, which is the program and the position."""
         if worker in self._owed:  # an interrupted replay's tensors may still be unread in this mailbox
@@ -140,13 +151,16 @@ class WorkerClient:
         # As in `tell_soon`. Where the workers do not fill the cores, there is more to gain by starting early.
         hold = not answered and bool(tensors) and self.spent[worker] < _SHORT_SECONDS and self._may_hold[worker]
         try:
-            link.post(mailbox, tensors, (number if answered else None, *place), hold)
+            (link.post_varying if varying else link.post)(
+                mailbox, tensors, (number if answered else None, *place), hold
+            )
         except (Closed, TimeoutError) as error:
             raise self._lose(worker, error) from None
         if answered:
             self._owed[worker] = number
         return Ticket(worker, number)
 
+    @interrupts.deferred
     def finish(self, ticket: Ticket[R], setup: bool = False) -> R:
         reply = self._reply(*ticket, max(self.timeout, SETUP_SECONDS) if setup else self.timeout)
         if reply.failure is not None:

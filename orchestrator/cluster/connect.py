@@ -9,12 +9,13 @@ import ray
 import torch
 from torch import nn
 
+from orchestrator import interrupts
 from orchestrator.cluster.actors import Workers
 from orchestrator.cluster.answers import answer
 from orchestrator.cluster.client import SETUP_SECONDS, WorkerClient
 from orchestrator.cluster.inventory import own_node
-from orchestrator.cluster.members import RemoteMembers
 from orchestrator.cluster.plan import Plan
+from orchestrator.cluster.site import RemoteSite
 from orchestrator.errors import ActorLost
 from orchestrator.tracking import hardware
 from orchestrator.transport import control, negotiation
@@ -57,10 +58,10 @@ def _link(
 @contextmanager
 def attached(
     model: nn.Module, workers: Workers, plan: Plan, timeout: float, device: torch.device
-) -> Iterator[RemoteMembers]:
+) -> Iterator[RemoteSite]:
     """The model's members on `workers`, for the length of the block."""
-    with connected(workers, plan, timeout, device) as client:
-        remote = RemoteMembers(model, client)
+    with interrupts.deferrable(), connected(workers, plan, timeout, device) as client:
+        remote = RemoteSite(model, client)
         try:
             remote.open()
             yield remote

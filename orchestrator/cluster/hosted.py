@@ -4,13 +4,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
-from orchestrator import recording
+from orchestrator import recording, trees
 from orchestrator.call import Call
 from orchestrator.compat.tensors import version
 from orchestrator.containers.ensemble import Ensemble
+from orchestrator.containers.labels import Routes
 from orchestrator.containers.local import LocalExecution
+from orchestrator.containers.routed import route
 from orchestrator.errors import PlacementError
 from orchestrator.optim.clip import Gradients
 
@@ -63,6 +66,10 @@ class HostedMembers(Ensemble):
                 attributes["training"] = flag
         self.look_again()
 
+    def flags(self) -> dict[int, list[bool]]:
+        """As `set_training` takes them."""
+        return {i: [attributes["training"] for attributes in own] for i, own in self._attributes.items()}
+
     def require_shared_unchanged(self) -> None:
         if any(version(tensor) != then for tensor, then in self.shared.values()):
             raise PlacementError(
@@ -84,10 +91,13 @@ class HostedMembers(Ensemble):
         for (i, _), parameter in parameters.items():
             lists[i].append(parameter)
         # A replay is always on the fast path, where a norm is summed in another order. An eager step must round alike.
+        self._enter_fast_paths()
+        return Gradients(list(lists.values()), self.stacks())
+
+    def _enter_fast_paths(self) -> None:
         for stack in self.stacks() if recording.capturing() else ():
             if not stack.fast_path.left_inside_capture:
                 stack.fast_path.enter()
-        return Gradients(list(lists.values()), self.stacks())
 
     def run_each(self, args: tuple, kwargs: dict[str, Any], split: bool, separately: bool) -> list[tuple]:
         """The fields of each Piece. Built-in types pickle fastest, and a range is one leaf where a list is many."""
@@ -99,6 +109,21 @@ class HostedMembers(Ensemble):
 
     def run_routed(self, rows: list[Tensor], counts: list[int]) -> Any:
         return self._engine.routed(self.member_list(), rows, np.array(counts))
+
+    def run_slots(self, rows: list[Tensor], labels: Tensor, share: float) -> Any:
+        """Routing with fixed shapes. `labels` count from 1, and a row with 0 is another worker's and gives zeros."""
+        self._enter_fast_paths()  # which a step does only for members that have had rows
+        size = len(self)
+        routes = Routes((labels - 1).remainder(size + 1), None, spare=True, used=share)
+        output = route(self._engine, self.member_list(), rows, routes, "sum")
+        if torch.is_grad_enabled() and not any(leaf.requires_grad for leaf in trees.tensors(output)):
+            # No member may have had a row. A recording of this call must go backward as one of any other would.
+            wanted = [x.sum() for x in rows if x.requires_grad] or [
+                torch.zeros((), device=labels.device, requires_grad=True)
+            ]
+            never = labels.new_zeros((), dtype=torch.bool)
+            return trees.map_tensors(lambda leaf: torch.where(never, sum(wanted).to(leaf), leaf), output)  # type: ignore[union-attr]
+        return output
 
     def run_sharded(self, args: tuple, kwargs: dict[str, Any]) -> Any:
         return self[0](*args, **kwargs)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from orchestrator import recording
+from orchestrator import interrupts, recording
 from orchestrator.cluster.client import WorkerClient
 from orchestrator.cluster.obstacles import obstacle
 from orchestrator.cluster.optimizers import RemoteOptimizers
@@ -44,7 +44,7 @@ class RemoteMembers(RemoteOptimizers):
         self._load()
         self.client.ask({n: request(WorkerServer.seed, seed + n) for n in range(len(self.client))}, setup=True)
         for placed in self.placed.values():
-            placed.container.remote, placed.container.site = RemoteExecution(self, placed), self
+            placed.container.remote, placed.container.site = RemoteExecution(self, placed), self  # type: ignore[assignment]
 
     def _load(self) -> None:
         for name, placed in self.placed.items():
@@ -70,6 +70,7 @@ class RemoteMembers(RemoteOptimizers):
         finally:
             self._mirror.detach()
 
+    @interrupts.deferred
     def close(self) -> None:
         lost = self.client.lost
         try:

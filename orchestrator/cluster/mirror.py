@@ -11,16 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from orchestrator import recording
+from orchestrator import interrupts, recording
 from orchestrator.analysis.values import bytes_of
 from orchestrator.cluster import ownership
 from orchestrator.cluster.client import WorkerClient
 from orchestrator.cluster.hosted import Key, named_tensors, simple_attributes
 from orchestrator.cluster.ownership import Access, GradientOwner, Ownership, WeightOwner
 from orchestrator.cluster.placed import PlacedContainer
-from orchestrator.cluster.protocol import request, step_request
+from orchestrator.cluster.protocol import request
 from orchestrator.cluster.server import WorkerServer
-from orchestrator.compat.tensors import without_interception
+from orchestrator.compat.tensors import set_grads, without_interception
 from orchestrator.errors import PlacementError
 from orchestrator.intercept import Owner, Use, reporting_class
 
@@ -34,6 +34,7 @@ class Mirror(Owner):
         self._types = {plain: reporting_class(plain, self) for plain in (nn.Parameter, Tensor)}
         self.tensors: dict[Key, Tensor] = {}
         self.keys: dict[Tensor, Key] = {}
+        self._of_members: list[Tensor] = []  # the tensors that are no replica's
         self.weights = Ownership(ownership.WEIGHTS, WeightOwner.BOTH, self._fetch_values, self._send_values)
         self.gradients = Ownership(ownership.GRADIENTS, GradientOwner.NEITHER, self._fetch_grads, self._send_grads)
         self.version = 0  # counts the changes after which the members would do other operations
@@ -51,6 +52,7 @@ class Mirror(Owner):
             for own, tensor in named_tensors(member).items()
         }
         self.keys = {tensor: key for key, tensor in self.tensors.items()}
+        self._of_members = [tensor for tensor, key in self.keys.items() if not self._placed[key[0]].replica]
         self.weights.state, self._kinds = WeightOwner.BOTH, list(map(_KIND, self.keys))
         shared = [tensor for placed in self._placed.values() for tensor in placed.shared_by(range(len(placed.members)))]
         self._shared = {tensor: _digest(tensor) for tensor in shared}
@@ -68,7 +70,7 @@ class Mirror(Owner):
         """Make the tensors ordinary again."""
         for tensor in self.keys:
             tensor.__class__ = type(tensor).__base__  # type: ignore[assignment]
-        self.keys, self.tensors = {}, {}
+        self.keys, self.tensors, self._of_members = {}, {}, []
 
     def hosts(self, key: Key) -> list[int]:
         return [worker for worker, held in self._placed[key[0]].hosts.items() if key[1] in held]
@@ -77,10 +79,11 @@ class Mirror(Owner):
         return self.gradients.state in (GradientOwner.COORDINATOR, GradientOwner.BOTH)
 
     def has_grads(self) -> bool:
-        """Does any of the coordinator's copies have one?"""
+        """Does any of the coordinator's copies have one? A replica's belongs here, and does not count."""
         with without_interception():
-            return any(grad is not None for grad in map(_GRAD, self.keys))
+            return any(grad is not None for grad in map(_GRAD, self._of_members))
 
+    @interrupts.deferred
     def before_use(self, use: Use) -> None:
         if use in (Use.GRAPH, Use.HOOK):
             raise PlacementError(
@@ -157,23 +160,20 @@ class Mirror(Owner):
 
     def _send_grads(self) -> None:
         if self.has_grads():
-            self._add_grads(replicas=False)
+            grads = self.grads_by_worker(replicas=False)
+            self._client.tell({worker: request(WorkerServer.add_grads, own) for worker, own in grads.items()})
+            with without_interception():
+                set_grads(self._of_members)
 
-    def lend_replica_grads(self) -> None:
-        """A replica's gradient is the coordinator's. Each worker gets a copy, for one step."""
-        self._add_grads(replicas=True)
-
-    def _add_grads(self, replicas: bool) -> None:
+    def grads_by_worker(self, replicas: bool) -> dict[int, dict[Key, Tensor]]:
+        """Those that the coordinator has, of the replicas or of the other members."""
         grads: dict[int, dict[Key, Tensor]] = {}
         with without_interception():
             for key, parameter in self.tensors.items():
                 if parameter.grad is not None and self._placed[key[0]].replica == replicas:
                     for worker in self.hosts(key):
                         grads.setdefault(worker, {})[key] = parameter.grad
-                    if not replicas:
-                        parameter.grad = None
-        make = step_request if replicas else request  # replicas' go at every step
-        self._client.tell({worker: make(WorkerServer.add_grads, own) for worker, own in grads.items()})
+        return grads
 
 
 def _digest(tensor: Tensor) -> bytes:

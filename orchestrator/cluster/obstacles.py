@@ -33,6 +33,11 @@ def obstacle(model: nn.Module) -> str | None:
             return f"There is a hook on {where}, which would run on a worker, out of your sight. {remedy}"
         for name, tensor in named_tensors(member).items():
             make_ordinary(tensor)
+            if tensor.is_meta:
+                return (
+                    f"`{name}` of {where} is on the meta device, so it has no values to send. Give the members their "
+                    'weights first, as with to_empty(device="cpu") and load_state_dict.'
+                )
             if uses[id(tensor)] > 1:
                 return (
                     f"`{name}` of {where} is shared with another part of the model, and would become a copy. "

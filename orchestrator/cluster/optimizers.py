@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from orchestrator import recording
+from orchestrator import recording, trees
 from orchestrator.cluster.client import WorkerClient
 from orchestrator.cluster.mirror import Mirror
 from orchestrator.cluster.ownership import Access
@@ -100,10 +100,20 @@ class RemoteOptimizers:
             self.send_options(key)
         self._need_grads()
         if self._has_replicas:
-            self._mirror.lend_replica_grads()
+            self._lend_replica_grads()
         self.steps.tell_soon(dict.fromkeys(self._optimizers[key].workers, step_request(WorkerServer.step, key)))
         self._count_step()
         recording.repeat(self._count_step)
+
+    def _lend_replica_grads(self) -> None:
+        """A replica's gradient is the coordinator's. Each worker gets a copy, for one step."""
+        self._follow_replica_grads()
+        grads = trees.map_tensors(Tensor.clone, self._mirror.grads_by_worker(replicas=True))  # they are sent later
+        self.steps.queue({worker: step_request(WorkerServer.add_grads, own) for worker, own in grads.items()})
+
+    def _follow_replica_grads(self) -> None:
+        for placed in self.placed.values():
+            recording.follow_gradients(placed.replica_parameters())
 
     def _count_step(self) -> None:
         self._mirror.steps += 1
@@ -113,7 +123,8 @@ class RemoteOptimizers:
         self._guard_optimizer(key)
         self.steps.queue(dict.fromkeys(remote.workers, step_request(WorkerServer.zero_grad, key, set_to_none)))
         if self._has_replicas or (self._mirror.may_have_grads() and self._mirror.has_grads()):
-            with without_interception(), recording.paused():
+            self._follow_replica_grads()
+            with without_interception():
                 zero_grads(remote.parameters, set_to_none)
 
     def _find(self, container: nn.Module) -> PlacedContainer:

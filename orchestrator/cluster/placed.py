@@ -7,7 +7,7 @@ from operator import attrgetter
 from torch import Tensor
 
 from orchestrator.analysis.partition import shared_constants
-from orchestrator.analysis.signature import ModuleSignature, watch_members
+from orchestrator.analysis.signature import Aspect, ModuleSignature, watch_members
 from orchestrator.analysis.watch import Watch
 from orchestrator.containers.base import Container
 from orchestrator.containers.sharded import Sharded
@@ -36,6 +36,10 @@ class PlacedContainer:
         """Take the members as they are now to be what the workers have."""
         shared = shared_constants(self.members)
         self.signatures = [ModuleSignature(member, shared=shared) for member in self.members]
+        first = self.signatures[0].key_without(Aspect.DROPOUT_RATE, Aspect.ATTRIBUTE)
+        self.uniform = not shared and all(
+            s.key_without(Aspect.DROPOUT_RATE, Aspect.ATTRIBUTE) == first for s in self.signatures
+        )
         self._modules = [module for signature in self.signatures for module in signature.modules]
         self.flags = list(map(_TRAINING, self._modules))
         self.watch_again()
@@ -65,8 +69,17 @@ class PlacedContainer:
         """The frozen tensors that these members share with any other."""
         return list({id(tensor): tensor for i in held for tensor in self.signatures[i].shared}.values())
 
+    def replica_parameters(self) -> list[Tensor]:
+        return list(self.members[0].parameters()) if self.replica else []
+
     def flags_of(self, worker: int) -> dict[int, list[bool]]:
         return {i: list(map(_TRAINING, self.signatures[i].modules)) for i in self.hosts[worker]}
+
+    def take_flags(self, flags: dict[int, list[bool]]) -> None:
+        """Those that members have been given on their workers."""
+        for i, own in flags.items():
+            for module, flag in zip(self.signatures[i].modules, own):
+                vars(module)["training"] = flag
 
     def _set_flags(self, flags: list[bool]) -> None:
         for module, flag in zip(self._modules, flags):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from orchestrator import recording
 from orchestrator.capture.function import capture
-from orchestrator.cluster import protocol
+from orchestrator.cluster import partial_rows, protocol
 from orchestrator.cluster.server import ProgramCall, WorkerServer
 from orchestrator.errors import PlacementError
 from orchestrator.transport import frames
@@ -20,7 +20,7 @@ class ProgramPeer(Protocol):
     def wait_for(self, position: int) -> Mailbox:
         """The mailbox with the tensors of the program's call at `position`, once they have come."""
 
-    def answer(self, mailbox: Mailbox, tensors: Sequence[Tensor]) -> None: ...
+    def answer(self, mailbox: Mailbox, tensors: Sequence[Tensor], varying: bool) -> None: ...
 
 
 class ProgramRunner:
@@ -28,6 +28,7 @@ class ProgramRunner:
         self._calls, self._server, self._link, self._coordinator = calls, server, link, coordinator
         self.start = next((position for position, call in enumerate(calls) if call.posted), -1)
         self._inboxes: dict[int, Mailbox] = {}
+        self._given: dict[int, list[Tensor]] = {}  # by position: the call's tensors, at fixed addresses
         self._outboxes = {
             position: link.reserve(frames.size_of(call.answer))
             for position, call in enumerate(calls)
@@ -36,7 +37,7 @@ class ProgramRunner:
         self._step = capture(self._run)
 
     def __call__(self, first: Mailbox) -> None:
-        self._inboxes[self.start] = first
+        self._take(self.start, first)
         self._step()
         self._server.replay_reason = None if self._step.recorded else self._step.reason or "It is warming up."
 
@@ -48,7 +49,7 @@ class ProgramRunner:
                     recording.host_call(self._receive, position)
                 # A mailbox's tensors never move, so the recording reads them where they arrive. It keeps copies,
                 # because the next step's may arrive while this step's backward is still running.
-                tensors = [tensor.clone() for tensor in self._inboxes[position].tensors] if call.posted else []
+                tensors = [tensor.clone() for tensor in self._given[position]] if call.posted else []
                 result = protocol.carry_out(self._server, frames.decode(call.body, tensors))
                 if call.answer is not None:
                     recording.host_call(self._answer, position, self._checked(frames.encode(result).tensors, call))
@@ -66,12 +67,23 @@ class ProgramRunner:
         return tensors
 
     def _receive(self, position: int) -> None:
-        self._inboxes[position] = self._coordinator.wait_for(position)
+        self._take(position, self._coordinator.wait_for(position))
+
+    def _take(self, position: int, inbox: Mailbox) -> None:
+        self._inboxes[position] = inbox
+        if position < 0 or not self._calls[position].rows:
+            self._given[position] = inbox.tensors
+            return
+        if position not in self._given:
+            self._given[position] = partial_rows.room_for(inbox.tensors, self._calls[position].rows)
+        partial_rows.pad(inbox.tensors, self._given[position])
 
     def _answer(self, position: int, tensors: list[Tensor]) -> None:
         for inbox in self._inboxes.values():  # the coordinator fills one again only after an answer
             inbox.buffer.release()
-        self._coordinator.answer(self._outboxes[position], tensors)
+        if varying := bool(self._calls[position].rows):
+            tensors = [tensor[: len(self._inboxes[position].tensors[0])] for tensor in tensors]
+        self._coordinator.answer(self._outboxes[position], tensors, varying)
 
     def close(self) -> None:
         for outbox in self._outboxes.values():

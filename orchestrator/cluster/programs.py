@@ -15,14 +15,18 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from orchestrator import recording
+from orchestrator.cluster import partial_rows
 from orchestrator.cluster.client import WorkerClient
-from orchestrator.cluster.protocol import WorkerRequest, request
-from orchestrator.cluster.server import ProgramCall, WorkerServer
+from orchestrator.cluster.protocol import WorkerRequest, request, step_request
+from orchestrator.cluster.server import CallKind, ProgramCall, WorkerServer
 from orchestrator.transport import frames
 from orchestrator.transport.link import Mailbox
 
 R = TypeVar("R")
 Requests = Mapping[int, WorkerRequest[Any]]
+Labels = Mapping[
+    int, Tensor
+]  # by worker. Of its request and its answer, only the rows with a label other than 0 travel.
 _numbers = itertools.count()
 
 
@@ -35,9 +39,16 @@ class Program(recording.Participant):
         self.sizes: dict[int, dict[int, int]] = defaultdict(dict)  # by worker and position: the bytes that are sent
         self.mailboxes: dict[int, dict[int, Mailbox]] = {}  # likewise, from the first replay on
         self.forwards: set[int | None] = set()  # the ids of the graphs that it makes
+        self.kinds: list[CallKind] = []  # of its forwards
+        self.has_own_requests = False
         weakref.finalize(self, ended.append, (self.number, self.mailboxes))
 
     def finish(self) -> None:
+        if self.has_own_requests and self.calls:
+            recording.refuse(
+                "both calls placed members and runs orc.for_each or an operation across members on them; "
+                "capture the two parts by themselves"
+            )
         recording.repeat(self._start_the_rest)
 
     def before_replay(self) -> None:
@@ -63,17 +74,28 @@ class _Exchange:
         self._program, self._positions, self._answered = program, positions, answered
         self._first: Callable[[], Any] | None = first
 
-    def __call__(self, *tensors: list[Tensor]) -> list[Tensor] | None:
-        """`tensors` has a list for each worker. The result has all their answers' tensors in one."""
+    @property
+    def obeys(self) -> int:
+        """How many of a step's deferred checks. After a bad label, a lone Routed container's workers get no rows."""
+        return int(self._program.kinds == ["slots"])
+
+    def __call__(self, tensors: list[list[Tensor]], labels: list[Tensor]) -> list[Tensor] | None:
+        """Both have an entry for each worker, unless there are no labels. The result has all the answers' tensors."""
         if self._first is not None:
             first, self._first = self._first, None
             return first()
         program, client = self._program, self._program.client
-        tickets = [
-            client.post(worker, program.mailboxes[worker][position], own, (program.number, position), self._answered)
-            for (worker, position), own in zip(self._positions.items(), tensors)
-        ]
-        return [tensor for ticket in tickets for tensor in client.finish(ticket)] if self._answered else None
+        rows, tickets = list(map(partial_rows.rows_with, labels)), []
+        for n, (worker, position) in enumerate(self._positions.items()):
+            own = partial_rows.cut(tensors[n], rows[n]) if rows else tensors[n]
+            mailbox, place = program.mailboxes[worker][position], (program.number, position)
+            tickets.append(client.post(worker, mailbox, own, place, self._answered, varying=bool(rows)))
+        if not self._answered:
+            return None
+        answers = list(map(client.finish, tickets))
+        if rows:
+            answers = [partial_rows.spread(answer, own, len(labels[0])) for answer, own in zip(answers, rows)]
+        return [tensor for answer in answers for tensor in answer]
 
 
 class StepClient:
@@ -88,55 +110,73 @@ class StepClient:
         """Of the recording that is being made."""
         return recording.join(self, lambda: Program(self._client, self._ended))
 
-    def ask(self, requests: Mapping[int, WorkerRequest[R]]) -> dict[int, R]:
+    def outside_programs(self) -> None:
+        """The step makes requests of its own at each replay, which a worker cannot take in the middle of a program."""
+        if (program := self.program()) is not None:
+            program.has_own_requests = True
+
+    def ask(self, requests: Mapping[int, WorkerRequest[R]], labels: Labels | None = None) -> dict[int, R]:
         self._prepare()
         if (program := self.program()) is None:
-            return self._client.ask(requests)
+            return self._ask_now(requests, labels)
         answers: dict[int, frames.EncodedMessage] = {}
 
         def first() -> list[Tensor]:
-            answers.update({worker: frames.encode(own) for worker, own in self._client.ask(requests).items()})
+            answers.update({worker: frames.encode(own) for worker, own in self._ask_now(requests, labels).items()})
             return [tensor.detach() for answer in answers.values() for tensor in answer.tensors]
 
-        tensors = iter(self._record(program, requests, first, answered=True))
+        tensors = iter(self._record(program, requests, labels, first, answered=True))
         results = {}
         for worker, answer in answers.items():
             calls = program.calls[worker]
-            calls[-1] = ProgramCall(calls[-1].body, True, frames.layout_of(answer.tensors))
+            calls[-1] = calls[-1]._replace(answer=frames.layout_of(answer.tensors))
             results[worker] = frames.decode(answer.body, list(itertools.islice(tensors, len(answer.tensors))))
         return results
 
-    def tell_soon(self, requests: Requests) -> None:
-        self._without_answer(requests, self._client.tell_soon)
+    def _ask_now(self, requests: Requests, labels: Labels | None) -> dict[int, Any]:
+        answers = self._client.ask(_cut(requests, labels))
+        for worker, (body, tensors) in answers.items() if labels else ():
+            assert labels is not None
+            rows = partial_rows.rows_with(labels[worker])
+            answers[worker] = frames.decode(body, partial_rows.spread(tensors, rows, len(labels[worker])))
+        return answers
+
+    def tell_soon(self, requests: Requests, labels: Labels | None = None) -> None:
+        self._without_answer(requests, labels, self._client.tell_soon)
 
     def queue(self, requests: Requests) -> None:
-        self._without_answer(requests, self._queue)
+        self._without_answer(requests, None, self._queue)
 
     def _queue(self, requests: Requests) -> None:
         for worker, asked in requests.items():
             self._client.queue(worker, asked)
 
-    def _without_answer(self, requests: Requests, send: Callable[[Requests], None]) -> None:
+    def _without_answer(self, requests: Requests, labels: Labels | None, send: Callable[[Requests], None]) -> None:
         self._prepare()
         if (program := self.program()) is None:
-            send(requests)
+            send(_cut(requests, labels))
         else:
-            self._record(program, requests, lambda: send(requests), answered=False)
+            self._record(program, requests, labels, lambda: send(_cut(requests, labels)), answered=False)
 
-    def _record(self, program: Program, requests: Requests, first: Callable[[], Any], answered: bool) -> Any:
+    def _record(
+        self, program: Program, requests: Requests, labels: Labels | None, first: Callable[[], Any], answered: bool
+    ) -> Any:
         encoded = {worker: frames.encode(asked.call) for worker, asked in requests.items()}
         posted = answered or any(own.tensors for own in encoded.values())
         positions = {}
         for worker, own in encoded.items():
             positions[worker] = len(program.calls[worker])
-            program.calls[worker].append(ProgramCall(own.body, posted))
+            program.calls[worker].append(ProgramCall(own.body, posted, rows=len(labels[worker]) if labels else 0))
             if posted:
                 program.sizes[worker][positions[worker]] = frames.size_of(frames.layout_of(own.tensors))
         if not posted:
             with recording.paused():
                 return first()
-        exchange = _Exchange(program, positions, first, answered)
-        return recording.host_call(exchange, *(own.tensors for own in encoded.values()))
+        exchange, selecting = (
+            _Exchange(program, positions, first, answered),
+            [labels[w] for w in requests] if labels else [],
+        )
+        return recording.host_call(exchange, [own.tensors for own in encoded.values()], selecting)
 
     def _prepare(self) -> None:
         client = self._client
@@ -149,3 +189,14 @@ class StepClient:
                 client.queue(worker, request(WorkerServer.drop_program, number))
                 for mailbox in own.values():
                     client.links[worker].discard(mailbox)
+
+
+def _cut(requests: Requests, labels: Labels | None) -> Requests:
+    if not labels:
+        return requests
+    made = {}
+    for worker, asked in requests.items():
+        body, tensors = frames.encode(asked.call)
+        rows = partial_rows.cut(tensors, partial_rows.rows_with(labels[worker]))
+        made[worker] = step_request(partial_rows.carry_out, body, rows, len(labels[worker]))
+    return made

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from orchestrator import recording, trees
+from orchestrator import interrupts, recording, trees
 from orchestrator.call import Call
 from orchestrator.cluster.client import WorkerClient
 from orchestrator.cluster.placed import PlacedContainer
-from orchestrator.cluster.programs import StepClient
+from orchestrator.cluster.programs import Labels, StepClient
 from orchestrator.cluster.protocol import WorkerRequest, request, step_request
 from orchestrator.cluster.server import CallKind, WorkerServer
 from orchestrator.cluster.shares import Shares
@@ -46,10 +46,12 @@ class RemoteExecution:
         self.owner, self.client, self._placed, self.hosts = owner, owner.client, placed, placed.hosts
         speeds = {worker: self.client.plan.workers[worker].speed for worker in self.hosts}
         self.shares = Shares(speeds) if placed.replica else None
+        self._tables: dict[torch.device, Tensor] = {}
         self.dropped: list[tuple[int, int]] = []
         # Without an input that needs a gradient, autograd would never call the backward.
         self._anchor = torch.zeros((), requires_grad=True)
 
+    @interrupts.deferred
     def each(self, members: Sequence[nn.Module], call: Call, separately: bool) -> list[Piece]:
         payloads = {}
         for worker, held in self.hosts.items():
@@ -65,16 +67,36 @@ class RemoteExecution:
             for own, output, stacked in pieces
         ]
 
+    @interrupts.deferred
     def routed(self, members: Sequence[nn.Module], rows: Sequence[Tensor], counts: np.ndarray) -> Any:
         called = {w: np.array(held) for w, held in self.hosts.items() if counts[self._placed.picks[w]].any()}
         payloads = {w: (list(rows_of(rows, counts, held)), counts[held].tolist()) for w, held in called.items()}
         output = trees.combine(torch.cat, list(self._exchange("routed", payloads).values()))
         return in_sorted_order(output, np.concatenate(list(called.values())), counts)
 
+    def routed_slots(self, rows: Sequence[Tensor], labels: Tensor) -> Any:
+        """With fixed shapes. `labels` has one for each row, and M stands for no member."""
+        size, own = len(self._placed.members), self._table(labels.device).index_select(1, labels)
+        if (healthy := recording.healthy()) is not None:  # then no member gets a row, so none is stepped
+            own = own * healthy
+        payloads = {w: (list(rows), own[n], len(held) / size) for n, (w, held) in enumerate(self.hosts.items())}
+        outputs = self._exchange("slots", payloads, {w: payload[1] for w, payload in payloads.items() if own.is_cpu})
+        return trees.combine(lambda leaves: sum(leaves[1:], leaves[0]), list(outputs.values()))
+
+    def _table(self, device: torch.device) -> Tensor:
+        """Workers x (M + 1): each member's place on each worker, counting from 1, or 0 if it is not there."""
+        if device not in self._tables:
+            table = np.zeros((len(self.hosts), len(self._placed.members) + 1), np.int64)
+            for row, held in zip(table, self.hosts.values()):
+                row[list(held)] = np.arange(1, len(held) + 1)
+            with recording.paused(), torch.inference_mode(False):
+                self._tables[device] = torch.from_numpy(table).to(device, copy=True)
+        return self._tables[device]
+
+    @interrupts.deferred
     def sharded(self, args: Sequence[Any], kwargs: dict, dims: Sequence[int | None], rows: int, out_dim: int) -> Any:
         assert self.shares is not None
-        recording.refuse("calls a placed Sharded container, whose shares of the rows change from step to step")
-        sizes = self.shares.divide(rows)
+        sizes = self.shares.divide(rows, fixed=recording.capturing())
         parts = [[a] * len(sizes) if dim is None else a.split(list(sizes.values()), dim) for a, dim in zip(args, dims)]
         payloads = {worker: (tuple(part[n] for part in parts), kwargs) for n, worker in enumerate(sizes)}
         outputs = self._exchange("sharded", payloads)
@@ -91,7 +113,8 @@ class RemoteExecution:
         answers = self.client.ask(dict.fromkeys(self.hosts, request(WorkerServer.units, self._placed.name)))
         return [dataclasses.replace(unit, worker=worker) for worker, units in answers.items() for unit in units]
 
-    def _exchange(self, kind: CallKind, payloads: dict[int, Any]) -> dict[int, Any]:
+    def _exchange(self, kind: CallKind, payloads: dict[int, Any], labels: Labels | None = None) -> dict[int, Any]:
+        """Where there are `labels`, only the rows with one that is not zero travel, both ways."""
         inputs = {worker: trees.tensors(payload) for worker, payload in payloads.items()}
         for tensor in itertools.chain(*inputs.values()):
             if self.owner.holds(tensor):
@@ -102,7 +125,7 @@ class RemoteExecution:
             self.client.queue(worker, request(WorkerServer.drop, dropped))
         device = next((own[0].device for own in inputs.values() if own), torch.device("cpu"))
         autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
-        pending = _Pending(self, list(payloads)) if torch.is_grad_enabled() else None
+        pending = _Pending(self, list(payloads), labels) if torch.is_grad_enabled() else None
         recomputing = backward_id() != -1
         call = None if pending is None else pending.id
         requests = {
@@ -110,11 +133,11 @@ class RemoteExecution:
             for worker, payload in payloads.items()
         }
         with without_interception():
-            outputs = self._ask_forward(requests, call)
+            outputs = self._ask_forward(kind, requests, call, labels)
             self.measure(list(outputs))
             if pending is None:
                 return trees.map_tensors(lambda tensor: tensor.detach().to(device), outputs)
-            replica = [] if self.shares is None else list(self._placed.members[0].parameters())
+            recording.follow_gradients(replica := self._placed.replica_parameters())
             wanted = [[tensor for tensor in (*own, *replica) if tensor.requires_grad] for own in inputs.values()]
             results = [trees.tensors(output) for output in outputs.values()]
             pending.devices = [[tensor.device for tensor in own] for own in wanted]
@@ -125,10 +148,14 @@ class RemoteExecution:
             )
         return trees.map_tensors(lambda _: next(attached), outputs)
 
-    def _ask_forward(self, requests: dict[int, WorkerRequest[Any]], call: int | None) -> dict[int, Any]:
-        if (program := self.owner.steps.program()) is None:
-            return self.owner.steps.ask(requests)
-        program.forwards.add(call)
+    def _ask_forward(
+        self, kind: CallKind, requests: dict[int, WorkerRequest[Any]], call: int | None, labels: Labels | None
+    ) -> dict[int, Any]:
+        if (program := self.owner.steps.program()) is not None:
+            program.forwards.add(call)
+            program.kinds.append(kind)
+        if program is None or kind == "slots":  # which gives a row for each row, whatever the members do
+            return self.owner.steps.ask(requests, labels)
         # A recording fixes the outputs' shapes, and only the workers can see whether those depend on values.
         for worker in requests:
             self.client.queue(worker, request(WorkerServer.watch_next_forward))
@@ -148,8 +175,8 @@ class RemoteExecution:
 class _Pending:
     """A call whose graph the workers keep until its backward, or until nothing here can ask for one."""
 
-    def __init__(self, execution: RemoteExecution, workers: list[int]) -> None:
-        self.execution, self.workers, self.id = execution, workers, next(_calls)
+    def __init__(self, execution: RemoteExecution, workers: list[int], labels: Labels | None) -> None:
+        self.execution, self.workers, self.id, self._labels = execution, workers, next(_calls), labels
         self.kept = set(workers)
         self.devices: list[list[torch.device]] = []  # by worker, of the inputs that need a gradient
         self.sizes: list[int] = []  # by worker, the number of outputs
@@ -157,6 +184,7 @@ class _Pending:
     def __del__(self) -> None:
         self.execution.dropped += [(worker, self.id) for worker in self.kept]
 
+    @interrupts.deferred
     def backward(self, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
         if torch.is_grad_enabled():
             raise PlacementError('Second derivatives cannot pass through placed members. Use the "local" placement.')
@@ -175,9 +203,9 @@ class _Pending:
         if accumulate:
             execution.owner.before_backward()
         if not any(self.devices):
-            execution.owner.steps.tell_soon(requests)
+            execution.owner.steps.tell_soon(requests, self._labels)
             return []
-        answers = execution.owner.steps.ask(requests)
+        answers = execution.owner.steps.ask(requests, self._labels)
         execution.measure(list(answers))
         return [
             None if grad is None else grad.to(device)

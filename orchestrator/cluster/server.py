@@ -24,7 +24,7 @@ from orchestrator.tracking import hardware
 from orchestrator.transport.frames import TensorLayout
 from orchestrator.transport.packing import unpack
 
-CallKind = Literal["each", "routed", "sharded"]
+CallKind = Literal["each", "routed", "slots", "sharded"]
 TraceSpan = tuple[str, float, float]  # what was done, when it began, and for how many seconds
 MemberValues = tuple[dict[str, Tensor], list[dict[str, Any]]]  # its tensors, and its modules' simple attributes
 
@@ -35,6 +35,7 @@ class ProgramCall(NamedTuple):
     body: bytes  # the request without its tensors
     posted: bool  # does it wait for the coordinator to post them?
     answer: TensorLayout | None = None  # of the tensors that it sends back, if it answers
+    rows: int = 0  # if only some rows of its tensors travel: how many there are in all. See partial_rows.py.
 
 
 class WorkerServer:
@@ -125,7 +126,7 @@ class WorkerServer:
                 "This output's graph is gone. For a second backward, pass retain_graph=True to the first."
             )
         inputs, outputs = self.calls[call] if keep else self.calls.pop(call)
-        pairs = [(output, grad) for output, grad in zip(outputs, grads) if grad is not None]
+        pairs = [(output, grad) for output, grad in zip(outputs, grads) if grad is not None and output.requires_grad]
         roots, seeds = [output for output, _ in pairs], [grad for _, grad in pairs]
         found: list[Tensor | None] = []
         if accumulate:
@@ -141,7 +142,7 @@ class WorkerServer:
 
     def _finish_if_timed(self) -> None:
         """Replicas' shares of the rows follow their times, so only they wait for the device."""
-        if self._replicas and self.device.type == "cuda":
+        if self._replicas and not self.capturing and self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
 
     def drop(self, call: int) -> None:
@@ -151,7 +152,8 @@ class WorkerServer:
         self, key: int, spec: Any, groups: list[list[Key]], options: list[dict], states: dict[Key, dict]
     ) -> None:
         own = [option | {"params": [self._parameters[k] for k in keys]} for keys, option in zip(groups, options)]
-        holders = [holder for hosted in self.hosted.values() for holder in containers(hosted).values()]
+        names = dict.fromkeys(name for keys in groups for name, _, _ in keys)
+        holders = [holder for name in names for holder in containers(self.hosted[name]).values()]
         self.optimizers[key] = optimizer = Optimizer(holders, spec, own)
         for k, state in states.items():
             optimizer.state[self._parameters[k]] = {

@@ -110,7 +110,7 @@ class ServingLoop:
         self._ticket, self._began = message.note[0], time.perf_counter()
         return message.mailbox
 
-    def answer(self, mailbox: Mailbox, tensors: Sequence[Tensor]) -> None:
+    def answer(self, mailbox: Mailbox, tensors: Sequence[Tensor], varying: bool) -> None:
         self._count(_REPLAY)
         ticket, self._ticket = self._ticket, None
-        self._link.post(mailbox, tensors, (ticket, self._spent, self._busy))
+        (self._link.post_varying if varying else self._link.post)(mailbox, tensors, (ticket, self._spent, self._busy))

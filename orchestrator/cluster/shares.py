@@ -19,15 +19,20 @@ class WorkerShare:
 class Shares:
     def __init__(self, speeds: dict[int, float]) -> None:
         self._shares = {worker: speed / sum(speeds.values()) for worker, speed in speeds.items()}
+        self._planned = dict(self._shares)
         self._rows: dict[int, int] = {}
         self._compute: dict[int, float] = {}
         self._transfer: dict[int, float] = {}
 
-    def divide(self, rows: int) -> dict[int, int]:
-        """Rows for each worker that gets some. Each gets at least one if it can, so that it stays measured."""
+    def divide(self, rows: int, fixed: bool = False) -> dict[int, int]:
+        """Rows for each worker that gets some. Each gets at least one if it can, so that it stays measured.
+
+        `fixed` shares are the plan's, as a recording needs the same shapes at every call.
+        """
         self._adapt()
-        workers = sorted(sorted(self._shares, key=lambda worker: -self._shares[worker])[: max(rows, 1)])
-        shares = np.array([self._shares[worker] for worker in workers])
+        by_worker = self._planned if fixed else self._shares
+        workers = sorted(sorted(by_worker, key=lambda worker: -by_worker[worker])[: max(rows, 1)])
+        shares = np.array([by_worker[worker] for worker in workers])
         sizes = np.maximum((shares / shares.sum() * rows).astype(int), min(rows, 1))
         while sizes.sum() > rows:
             sizes[sizes.argmax()] -= 1

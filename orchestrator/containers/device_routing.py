@@ -20,12 +20,12 @@ from orchestrator.containers.ragged import RoutingPlan
 
 # A slot for every member on every row is cheap up to so many multiply-adds.
 _DENSE_WORK = {"cpu": 5e7, "cuda": 4e9}
+_SAMPLE_ROWS = 8
+_PLACED_WORK = 1e4  # what sending a slot to the workers is taken to cost
 
 
-def route(
-    engine: LocalExecution, members: Sequence[nn.Module], inputs: Sequence[Tensor], routes: Routes, overlap: str
-) -> Any:
-    """The output, or NotImplemented if these members need the labels on the host.
+def route(engine: Any, members: Sequence[nn.Module], inputs: Sequence[Tensor], routes: Routes, overlap: str) -> Any:
+    """The output, or NotImplemented if these members need the labels on the host. The engine is local or placed.
 
     Inputs with fewer rows than `routes` are repeated.
     """
@@ -35,12 +35,16 @@ def route(
     labels = routes.first
     if not labels.numel():
         return NotImplemented
-    with recording.paused():  # it only chooses between two exact ways
-        used = int((labels != size).sum()) / labels.numel() if routes.spare and labels.is_cpu else 1.0
-    plans = engine.device_plans(members, inputs, labels.numel(), used)
-    if not plans:
-        return NotImplemented
-    if routes.unbounded and labels.numel() * max(plan.work for plan in plans) > _DENSE_WORK.get(labels.device.type, 0):
+    plans: list[RoutingPlan] = []
+    if isinstance(engine, LocalExecution):
+        if not (
+            plans := engine.device_plans(
+                members, _sample(inputs, routes, size), labels.numel(), _share_used(routes, size)
+            )
+        ):
+            return NotImplemented
+    work = max((plan.work for plan in plans), default=_PLACED_WORK)
+    if routes.unbounded and labels.numel() * work > _DENSE_WORK.get(labels.device.type, 0):
         recording.refuse(
             "gives a Routed container B x M weights with no known bound on the labels of a row. Give it the top k "
             "indices, with weights=, or pass the weights as an argument of the step"
@@ -48,11 +52,36 @@ def route(
         return NotImplemented
     if recording.healthy() is not None:  # a replay on a GPU goes on after a bad label, although it changes no weight
         labels = labels.clamp(0, size if routes.spare else size - 1)
-    try:
-        output = _run(plans, inputs, labels, size, routes.spare)
-    except Unfusable:
-        return NotImplemented
+    if isinstance(engine, LocalExecution):
+        try:
+            output = _run(plans, inputs, labels, size, routes.spare)
+        except Unfusable:
+            return NotImplemented
+    else:
+        each = labels.shape[1:].numel()
+        rows = [x if each == 1 else x.unsqueeze(1).expand(-1, each, *x.shape[1:]).flatten(0, 1) for x in inputs]
+        output = engine.routed_slots(rows, labels.flatten())
     return output if routes.weights is None else combined(output, routes, size, overlap)
+
+
+def _sample(inputs: Sequence[Tensor], routes: Routes, size: int) -> Sequence[Tensor]:
+    """Rows to try the members on. One that goes to no member may hold what none can take, such as a token of -100."""
+    if not routes.spare or all(x.is_floating_point() for x in inputs):
+        return inputs
+    with recording.paused():
+        used = (routes.first != size).view(len(routes.first), -1).any(1)
+        found, rows = used.float().topk(min(len(used), _SAMPLE_ROWS))
+        rows = torch.where(found > 0, rows, rows[:1]) % len(inputs[0])
+        return [x.index_select(0, rows) for x in inputs]
+
+
+def _share_used(routes: Routes, size: int) -> float:
+    """It only chooses between two exact ways, so a replay need not find it again."""
+    labels = routes.first
+    if routes.used is not None or not (routes.spare and labels.is_cpu):
+        return routes.used or 1.0
+    with recording.paused():
+        return int((labels != size).sum()) / labels.numel()
 
 
 def as_slots(gates: Tensor) -> Routes:

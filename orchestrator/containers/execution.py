@@ -1,6 +1,6 @@
 """How a container has its members run, in this process or elsewhere."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from threading import RLock
 from typing import Any, NamedTuple, Protocol
@@ -66,3 +66,17 @@ class Site(Protocol):
         """Of each member's gradient."""
 
     def scale_grads(self, container: nn.Module, factors: Tensor) -> None: ...
+
+    def shares(self, owners: Sequence[Any], uniform: bool = False) -> list[tuple[int, ...]] | None:
+        """The members on each worker, if these containers and optimisers are all here and are divided alike.
+
+        `uniform` also asks that a container's members have tensors of the same shapes, and share none.
+        """
+
+    def on_shares(
+        self, owners: Sequence[Any], function: Callable[..., Any], arguments: Callable[[tuple[int, ...]], tuple]
+    ) -> list[Any]:
+        """`function(*its shares of the owners, *arguments(its members))` on each worker."""
+
+    def for_each(self, function: Any, arguments: Any) -> tuple[Any, str | None]:
+        """A call under orc.for_each: its result, and why it was not batched. Raises Refusal if it cannot be sent."""

@@ -112,6 +112,10 @@ class LocalExecution:
     def _number(self, i: int) -> int:
         return i if self._numbers is None else self._numbers[i]
 
+    def _in_loops_order(self, indices: list[int]) -> list[int]:
+        """It matters to members that share state, or draw random numbers."""
+        return indices
+
     def grouping(self, members: Sequence[nn.Module]) -> Grouping | None:
         grouping = None if self.mode == "loop" else self.groupings.current(members)
         if grouping is not None:
@@ -260,7 +264,8 @@ class LocalExecution:
             return []
         plans = []
         for group in grouping.groups:
-            plan = self._ragged_plan(group, inputs, ragged.RowLoad(slots, None, used))
+            with recording.paused():
+                plan = self._ragged_plan(group, inputs, ragged.RowLoad(slots, None, used))
             if isinstance(plan, Unfusable):
                 recording.refuse(f"reads the labels of a Routed container on the host, because a member {plan}")
                 return []
@@ -278,8 +283,9 @@ class LocalExecution:
         runs, served = [run for _, run in tasks], [indices for indices, _ in tasks]
         if looped := [i for i in sorted(self._looped) if counts[i]]:
             sizes = counts[looped].tolist()
-            for i, *mine in zip(looped, *(x.split(sizes) for x in rows_of(rows, counts, np.array(looped)))):
-                runs.append(partial(reference.call_on_rows, members[i], self._number(i), [x.clone() for x in mine]))
+            parts = dict(zip(looped, zip(*(x.split(sizes) for x in rows_of(rows, counts, np.array(looped))))))
+            for i in (looped := self._in_loops_order(looped)):
+                runs.append(partial(reference.call_on_rows, members[i], self._number(i), [x.clone() for x in parts[i]]))
             served.append(np.array(looped))
         outputs = [run() for run in runs]
         output = outputs[0] if len(outputs) == 1 else trees.combine(torch.cat, outputs)

@@ -108,9 +108,8 @@ class Routed(MemberList):
 def route(
     engine: Execution, members: Sequence[nn.Module], inputs: Sequence[Tensor], routes: Routes, overlap: str
 ) -> Any:
-    if not isinstance(engine, LocalExecution):
-        recording.refuse("calls a placed Routed container, whose workers get varying numbers of rows")
-    elif recording.capturing() or not routes.first.is_cpu:  # on a CPU the counts cost nothing to read, and save padding
+    # On a CPU the counts cost nothing to read, and save padding. For workers they also save sending.
+    if recording.capturing() or (isinstance(engine, LocalExecution) and not routes.first.is_cpu):
         output = device_routing.route(engine, members, inputs, routes, overlap)
         if output is not NotImplemented:
             return output

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from orchestrator import devices, recording
+from orchestrator import devices, interrupts, recording
 from orchestrator.compat.modules import children, own_parameters
 from orchestrator.compat.tensors import foreach_mul_, foreach_norm
 from orchestrator.containers.base import MemberList
@@ -121,6 +121,7 @@ def _gradients(holders: Sequence[MemberList], outside: list[Tensor]) -> Gradient
     return Gradients([*lists, outside], [stack for holder in holders for stack in holder.stacks()])
 
 
+@interrupts.deferred
 @torch.no_grad()
 def clip_grad_norm_(model: nn.Module, max_norm: float | PerMember, *, per_member: bool = False) -> Tensor:
     """Scale the gradients so that their 2-norm is at most `max_norm`, and return the norm before.

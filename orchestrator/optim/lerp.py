@@ -1,24 +1,31 @@
 """`orc.lerp_`: moving averages and target networks, a stack at a time."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from orchestrator import recording
+from orchestrator import interrupts, recording
 from orchestrator.compat.modules import children, own_parameters
 from orchestrator.compat.tensors import foreach_lerp_
 from orchestrator.containers.base import MemberList
 from orchestrator.containers.group import Group
 from orchestrator.errors import InputError
-from orchestrator.optim.groups import NEEDS_DEFAULT, PerMember, choose_container
+from orchestrator.optim.groups import NEEDS_DEFAULT, PerMember, choose_container, per_member
 from orchestrator.storage import memory
 from orchestrator.storage.stack import Stack
 
 _REMEDY = "lerp_ needs two models with the same parameters, such as a model and its copy.deepcopy."
 
 
+class _Whole(NamedTuple):
+    stacks: list[Stack]
+    placed: list[tuple[Any, MemberList, Any]]  # a target, its source and the weight, for the workers to move
+
+
+@interrupts.deferred
 @torch.no_grad()
 def lerp_(target: nn.Module, source: nn.Module, weight: float | Tensor | PerMember) -> None:
     """`p.lerp_(q, weight)` for each parameter `p` of `target` and its counterpart `q` in `source`. Buffers stay.
@@ -39,14 +46,14 @@ def lerp_(target: nn.Module, source: nn.Module, weight: float | Tensor | PerMemb
             raise InputError(f"lerp_ takes the {name} model itself, not a {type(model).__name__}.")
     if isinstance(weight, Tensor) and weight.dim():
         raise InputError(f"weight must be one number, not a tensor of shape {tuple(weight.shape)}.")
-    stacks: list[Stack] = []
+    whole = _Whole([], [])
     varying = None
     if isinstance(weight, PerMember):
         varying = choose_container(list(_containers_in(target)), "weight", weight), weight.values
         weight = weight.default
     # Everything is checked before anything is moved, and a tied parameter moves once.
-    moves = list({id(move[0]): move for move in _moves(target, source, "", stacks, weight, varying)}.values())
-    if any(own is None for _, _, own in moves):
+    moves = list({id(move[0]): move for move in _moves(target, source, "", whole, weight, varying)}.values())
+    if any(own is None for _, _, own in (*moves, *whole.placed)):
         raise InputError(NEEDS_DEFAULT.format("weight"))
     healthy = recording.healthy()
     if varying or healthy is not None or isinstance(weight, Tensor):
@@ -55,9 +62,15 @@ def lerp_(target: nn.Module, source: nn.Module, weight: float | Tensor | PerMemb
             ours.lerp_(theirs, own.to(ours) if isinstance(own, Tensor) else own)
     elif moves:
         foreach_lerp_(*list(zip(*moves))[:2], weight)
-    for stack in stacks:
+    for stack in whole.stacks:
         stack.edited()
         recording.repeat(stack.edited)
+    for container, other, own in whole.placed:
+        container.site.on_shares([container, other], lerp_, partial(_weight_of_share, own))
+
+
+def _weight_of_share(weight: Any, held: Sequence[int]) -> tuple[Any]:
+    return (per_member([weight[i] for i in held]) if isinstance(weight, list) else weight,)
 
 
 def _containers_in(module: nn.Module) -> Iterator[MemberList]:
@@ -74,11 +87,11 @@ def _moves(
     target: nn.Module,
     source: nn.Module,
     path: str,
-    stacks: list[Stack],
+    whole: _Whole,
     weight: Any,
     varying: tuple[MemberList, Sequence[float]] | None,
 ) -> Iterator[tuple[Tensor, Tensor, Any]]:
-    """Each tensor, its counterpart and its weight. The stacks that are edited as a whole go into `stacks`."""
+    """Each tensor, its counterpart and its weight. What is edited as a whole is noted in `whole`."""
     by_member = dict(zip(children(target), varying[1])) if varying is not None and target is varying[0] else {}
     tables = [
         {n: v for n, v in read(m).items() if v is not None}
@@ -98,17 +111,20 @@ def _moves(
         yield ours, theirs, weight
     done: set[str] = set()
     if isinstance(target, MemberList) and isinstance(source, MemberList) and target.keys() == source.keys():
+        if target.site is not None and target.site.shares([target, source], uniform=True):
+            whole.placed.append((target, source, list(by_member.values()) or weight))
+            return
         names, others = target.keys(), {tuple(group.members): group for group in source.whole_groups()}
         for group in target.whole_groups():
             if (other := others.get(tuple(group.members))) is not None and (columns := _columns(group, other)):
                 own = tuple(by_member[names[i]] for i in group.members if by_member)
                 for column, goal in columns:
                     yield column, goal, _by_row(own, column) if own else weight
-                stacks.append(group.stack)
+                whole.stacks.append(group.stack)
                 done.update(names[i] for i in group.members)
     for name, child in tables[2].items():
         if name not in done and name in tables[3]:
-            yield from _moves(child, tables[3][name], f"{path}{name}.", stacks, by_member.get(name, weight), varying)
+            yield from _moves(child, tables[3][name], f"{path}{name}.", whole, by_member.get(name, weight), varying)
 
 
 def _by_row(weights: tuple[float, ...], like: Tensor) -> Tensor:

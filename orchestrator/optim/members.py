@@ -1,6 +1,7 @@
 """Operations across a container's members: loading one model into all, averaging them, and copying some over others.
 
-Each works on a whole group's columns at once, and in place, so that a recorded step stays valid.
+Each works on a whole group's columns at once, and in place, so that a recorded step stays valid. Placed members
+stay on their workers, each of which does its share.
 """
 
 from collections.abc import Iterable, Sequence
@@ -10,9 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn, optim
 
-from orchestrator import recording
+from orchestrator import interrupts, recording, trees
 from orchestrator.compat.modules import has_plain_state
 from orchestrator.containers.base import MemberList
+from orchestrator.containers.execution import Site
 from orchestrator.containers.group import Group
 from orchestrator.errors import InputError
 from orchestrator.optim.groups import indices_of
@@ -37,9 +39,13 @@ def _state(module: nn.Module) -> dict[str, Tensor]:
     return module.state_dict(keep_vars=True)
 
 
-def _rows_of(container: MemberList, caller: str) -> list[_Rows]:
+def _require_container(container: MemberList, caller: str) -> None:
     if not isinstance(container, MemberList) or not len(container):
         raise InputError(f"{caller} takes an orc container with members, not this {type(container).__name__}.")
+
+
+def _rows_of(container: MemberList, caller: str) -> list[_Rows]:
+    _require_container(container, caller)
     found = []
     for group in container.whole_groups():
         template, weights = group.template, group.stack.weights
@@ -65,15 +71,24 @@ def _shapes(rows: _Rows) -> dict[str, torch.Size]:
     return {name: tensor.shape[1:] for name, tensor in rows.tensors.items()}
 
 
-def _checked_state(module: nn.Module, parts: Sequence[_Rows], caller: str) -> dict[str, Tensor]:
+def _state_of_model(module: nn.Module, caller: str) -> dict[str, Tensor]:
     if not isinstance(module, nn.Module):
         raise InputError(f"{caller} takes the model itself, not a {type(module).__name__}.")
-    state = _state(module)
+    return _state(module)
+
+
+def _rows_like(container: MemberList, shapes: dict[str, torch.Size], caller: str) -> list[_Rows]:
+    parts = _rows_of(container, caller)
     for rows in parts:
-        _require_alike(
-            {n: t.shape for n, t in state.items()}, _shapes(rows), ("the module", f"member {rows.members[0]}")
-        )
-    return state
+        _require_alike(shapes, _shapes(rows), ("the module", f"member {rows.members[0]}"))
+    return parts
+
+
+def _site_of(container: Any, *optimizers: Any) -> Site | None:
+    """Where the members are, if their workers can do an operation by themselves."""
+    site = container.site if isinstance(container, MemberList) else None
+    ours = all(isinstance(one, Optimizer) for one in optimizers)
+    return site if site is not None and ours and site.shares([container, *optimizers], uniform=True) else None
 
 
 def _edited(parts: Iterable[_Rows]) -> None:
@@ -97,8 +112,15 @@ def broadcast_(container: MemberList, module: nn.Module) -> None:
         >>> torch.equal(clients[2].weight, server.weight)
         True
     """
-    parts = _rows_of(container, "broadcast_")
-    state = {name: tensor.clone() for name, tensor in _checked_state(module, parts, "broadcast_").items()}
+    state = {name: tensor.clone() for name, tensor in _state_of_model(module, "broadcast_").items()}
+    if (site := _site_of(container)) is not None:
+        site.on_shares([container], _load, lambda _: (state,))
+    else:
+        _load(container, state)
+
+
+def _load(container: MemberList, state: dict[str, Tensor]) -> None:
+    parts = _rows_like(container, {name: tensor.shape for name, tensor in state.items()}, "broadcast_")
     for rows in parts:
         for name, column in rows.tensors.items():
             column.copy_(state[name])
@@ -121,16 +143,33 @@ def average_(module: nn.Module, container: MemberList, weights: Sequence[float] 
         >>> torch.equal(server.weight, clients[1].weight)
         True
     """
-    parts = _rows_of(container, "average_")
-    state, shares = _checked_state(module, parts, "average_"), _shares(weights, len(container))
-    means = {}
+    state, site = _state_of_model(module, "average_"), _site_of(container)
+    shapes = {name: tensor.shape for name, tensor in state.items()}
+    exact = {name: tensor.is_floating_point() or tensor.is_complex() for name, tensor in state.items()}
+    dtypes = {
+        name: torch.promote_types(t.dtype, torch.float32 if exact[name] else torch.float64) for name, t in state.items()
+    }
+    if site is None:
+        parts = _rows_like(container, shapes, "average_")
+        sums = _sums(parts, dtypes, _shares(weights, len(container)))
+    else:
+        shares = _shares(weights, len(container))
+        by_worker = site.on_shares(
+            [container], _sums_of_share, lambda held: (shapes, dtypes, [shares[i] for i in held])
+        )
+        sums = [own for one in by_worker for own in one]
     for name, tensor in state.items():
-        exact = tensor.is_floating_point() or tensor.is_complex()
-        dtype = torch.promote_types(tensor.dtype, torch.float32 if exact else torch.float64)
-        total = reduce(torch.add, [_weighted_sum(rows, name, shares, dtype).to(tensor.device) for rows in parts])
-        means[name] = total if exact else total.round()
-    for name, tensor in state.items():
-        tensor.copy_(means[name])
+        total = reduce(torch.add, [own[name].to(tensor.device) for own in sums])
+        tensor.copy_(total if exact[name] else total.round())
+
+
+def _sums(parts: Sequence[_Rows], dtypes: dict[str, torch.dtype], shares: Sequence[float]) -> list[dict[str, Tensor]]:
+    return [{name: _weighted_sum(rows, name, shares, dtype) for name, dtype in dtypes.items()} for rows in parts]
+
+
+def _sums_of_share(container: MemberList, shapes: Any, dtypes: Any, shares: list[float]) -> list[dict[str, Tensor]]:
+    sums = _sums(_rows_like(container, shapes, "average_"), dtypes, shares)
+    return [{name: reduce(torch.add, [own[name] for own in sums]) for name in dtypes}]
 
 
 def _shares(weights: Any, count: int) -> list[float]:
@@ -156,6 +195,7 @@ def _weighted_sum(rows: _Rows, name: str, shares: Sequence[float], dtype: torch.
         return (factors @ column.to(dtype).reshape(len(column), column.shape[1:].numel())).view(column.shape[1:])
 
 
+@interrupts.deferred
 @torch.no_grad()
 def copy_members_(
     container: MemberList,
@@ -179,13 +219,17 @@ def copy_members_(
         >>> torch.equal(population[1].weight, population[3].weight)
         True
     """
-    parts = _rows_of(container, "copy_members_")
+    _require_container(container, "copy_members_")
     targets, sources = indices_of(targets, len(container), "targets"), indices_of(sources, len(container), "sources")
     if len(targets) != len(sources) or len(set(targets)) < len(targets):
         raise InputError(f"targets={targets} and sources={sources} must be equally long, with no target twice.")
     optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [] if optimizer is None else [optimizer]
     if not all(isinstance(one, optim.Optimizer) for one in optimizers):
         raise InputError(f"optimizer must be an optimiser or a list of them, not a {type(optimizer).__name__}.")
+    if (site := _site_of(container, *optimizers)) is not None:
+        _copy_placed(site, [container, *optimizers], list(zip(targets, sources)))
+        return
+    parts = _rows_of(container, "copy_members_")
     places = {i: (n, row) for n, rows in enumerate(parts) for row, i in enumerate(rows.members)}
     moves: dict[tuple[int, int], list[tuple[int, int]]] = {}  # by the target's part and the source's: their rows
     for target, source in zip(targets, sources):
@@ -210,21 +254,62 @@ def copy_members_(
 
 
 def _copy_state(optimizer: optim.Optimizer, members: list[nn.Module], targets: list[int], sources: list[int]) -> None:
-    """Parameter by parameter. A tensor that is there already is edited in place."""
     recording.refuse("copies the optimiser state of members that are not in one stack; do that outside the step")
+    for target, entries in zip(targets, [_state_entries(optimizer, members[source]) for source in sources]):
+        _set_state_entries(optimizer, members[target], entries)
+
+
+def _state_entries(optimizer: optim.Optimizer, member: nn.Module) -> dict[str, dict[str, Any]]:
+    """A copy of the member's optimiser state, by the names of its parameters."""
+    state = optimizer.state
+    return {name: trees.map_tensors(Tensor.clone, dict(state.get(p, {}))) for name, p in member.named_parameters()}
+
+
+def _set_state_entries(optimizer: optim.Optimizer, member: nn.Module, entries: dict[str, dict[str, Any]]) -> None:
+    """A tensor that is there already is edited in place."""
     state, listed = optimizer.state, {id(p) for group in optimizer.param_groups for p in group["params"]}
-    copies = {}
-    for target, source in zip(targets, sources):
-        theirs = dict(members[source].named_parameters())
-        for name, parameter in members[target].named_parameters():
-            if id(parameter) in listed:
-                entry = state.get(theirs[name], {})
-                copies[parameter] = {key: v.clone() if isinstance(v, Tensor) else v for key, v in entry.items()}
-    for parameter, entry in copies.items():
-        if not entry or state.get(parameter, {}).keys() != entry.keys():
+    for name, parameter in member.named_parameters():
+        if id(parameter) not in listed:
+            continue
+        if not entries[name] or state.get(parameter, {}).keys() != entries[name].keys():
             state.pop(parameter, None)
-        for key, value in entry.items():
+        for key, value in entries[name].items():
             if isinstance(own := state[parameter].get(key), Tensor):
                 own.copy_(value)
             else:
-                state[parameter][key] = value
+                state[parameter][key] = trees.map_tensors(Tensor.clone, value)
+
+
+def _copy_placed(site: Site, owners: list[Any], pairs: list[tuple[int, int]]) -> None:
+    """Only a source whose target is on another worker travels. Each pair is a target and its source."""
+    recording.refuse("copies placed members; do that outside the step")
+    shares = site.shares(owners) or []
+    home = {i: (worker, n) for worker, held in enumerate(shares) for n, i in enumerate(held)}
+    travelling = {source for target, source in pairs if home[target][0] != home[source][0]}
+    read = site.on_shares(owners, _read_share, lambda held: ({i: home[i][1] for i in travelling.intersection(held)},))
+    copies = {i: copy for own in read for i, copy in own.items()}
+
+    def moves(held: tuple[int, ...]) -> tuple[Any, ...]:
+        own = [(home[target][1], source) for target, source in pairs if target in held]
+        inside = [(target, home[source][1]) for target, source in own if source in held]
+        return inside, [(target, copies[source]) for target, source in own if source not in held]
+
+    site.on_shares(owners, _write_share, moves)
+
+
+def _read_share(container: MemberList, *given: Any) -> dict[int, Any]:
+    *optimizers, places = given
+    members = container.member_list()
+    return {
+        i: (members[n].state_dict(), [_state_entries(one, members[n]) for one in optimizers]) for i, n in places.items()
+    }
+
+
+def _write_share(container: MemberList, *given: Any) -> None:
+    *optimizers, inside, arrived = given
+    copy_members_(container, [target for target, _ in inside], [source for _, source in inside], optimizers)
+    members = container.member_list()
+    for target, (weights, states) in arrived:
+        members[target].load_state_dict(weights)
+        for optimizer, entries in zip(optimizers, states):
+            _set_state_entries(optimizer, members[target], entries)

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn, optim
 
-from orchestrator import recording, trees
+from orchestrator import interrupts, recording, trees
 from orchestrator.compat.autograd import profiler_enabled
 from orchestrator.compat.heap import addresses
 from orchestrator.compat.modules import GLOBAL_STEP_HOOKS, cast_state, children, own_parameters, step_hooks
@@ -114,6 +114,7 @@ class Optimizer(optim.Optimizer):
         self._drop_stepper()
         vars(self)["state"] = value
 
+    @interrupts.deferred
     def gather_state(self) -> None:
         """Bring back what is on workers."""
         if sites := self._sites:
@@ -129,7 +130,7 @@ class Optimizer(optim.Optimizer):
     def _same_parameters(self) -> bool:
         return addresses(list(map(_PARAMS, self.param_groups))) == self._addresses
 
-    def _spread(self) -> list[Site]:
+    def spread(self) -> list[Site]:
         """Divide the parameters between this process and the workers, and send those their state if they lack it."""
         sites = list(dict.fromkeys(filter(None, map(_SITE, self._holders))))
         if sites == self._sites and self._same_parameters():
@@ -146,6 +147,11 @@ class Optimizer(optim.Optimizer):
                 site.start_optimizer(self.key, self, self._recipe, self.param_groups, vars(self)["state"])
             self._sites = sites
         return sites
+
+    @property
+    def has_unplaced_parameters(self) -> bool:
+        """As of the latest `spread`."""
+        return any(self._here)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         # Torch's wrapper for hooks and the profiler costs as much as the update of a small model.
@@ -183,8 +189,9 @@ class Optimizer(optim.Optimizer):
     def _state_is_held(self) -> bool:
         return sys.getrefcount(vars(self)["state"]) > self._state_users
 
+    @interrupts.deferred
     def _step(self) -> None:
-        for site in self._spread():
+        for site in self.spread():
             site.step(self.key)
         stacks = self._stacks()
         with torch.no_grad():
@@ -206,7 +213,7 @@ class Optimizer(optim.Optimizer):
 
     def flat_stepper(self) -> Stepper:
         """For a caller that steps its FlatStates with gradients of its own, and then calls `after_steps`."""
-        self._spread()
+        self.spread()
         stacks = self._stacks()
         with torch.no_grad():
             if self._stepper is None or not (self._stepper.takes_gradients_of(stacks) and self._follows_user()):
@@ -238,9 +245,10 @@ class Optimizer(optim.Optimizer):
         recording.setting_up()
         return self._stepper
 
+    @interrupts.deferred
     def zero_grad(self, set_to_none: bool = True) -> None:
         self = self._itself()
-        for site in self._spread():
+        for site in self.spread():
             site.zero_grad(self.key, set_to_none)
         recording.join(self, lambda: _InRecording(self))
         if set_to_none and self._stepper is not None:
@@ -253,6 +261,7 @@ class Optimizer(optim.Optimizer):
                 recording.setting_up()
         zero_grads([parameter for own in self._here for parameter in own], set_to_none)
 
+    @interrupts.deferred
     def reset(self, members: Sequence[int] | Tensor | None = None) -> None:
         """Make the state as new, in place, so that a recorded step stays valid. Options stay as they are.
 
@@ -264,6 +273,12 @@ class Optimizer(optim.Optimizer):
         if members is not None and len({len(holder) for holder in lists}) != 1:
             raise InputError("reset(members) needs a model with a container, or with several of one length.")
         chosen = None if members is None else set(indices_of(members, len(lists[0]), "members"))
+        site, owners = lists[0].site if lists else None, [*lists, self]
+        if site is not None and site.shares(owners) is not None and not self.has_unplaced_parameters:
+            site.on_shares(
+                owners, _reset_share, lambda held: (chosen and [n for n, i in enumerate(held) if i in chosen],)
+            )
+            return
         stepper, groups = self._current_stepper(), [group for holder in lists for group in holder.whole_groups()]
         if stepper is not None and stepper.stacked_only and stepper.flat.keys() <= {group.stack for group in groups}:
             for group in (group for group in groups if group.stack in stepper.flat):
@@ -303,11 +318,12 @@ class Optimizer(optim.Optimizer):
     def _current_stepper(self) -> Stepper | None:
         """The one that has the true state, if any has."""
         stepper = self._stepper
-        if stepper is None or self._spread() or stepper is not self._stepper or stepper.stacks != self._stacks():
+        if stepper is None or self.spread() or stepper is not self._stepper or stepper.stacks != self._stacks():
             return None
         recording.join(self, lambda: _InRecording(self))
         return stepper if self._follows_user() else None
 
+    @interrupts.deferred
     def state_dict(self) -> dict[str, Any]:
         """The stock optimiser's. Of placed members' state it has copies, so that their recordings stay valid."""
         self = self._itself()
@@ -324,6 +340,7 @@ class Optimizer(optim.Optimizer):
             for parameter in copies:
                 del own[parameter]
 
+    @interrupts.deferred
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self = self._itself()
         self.gather_state()
@@ -366,6 +383,12 @@ class _InRecording(recording.Participant):
         if stepper is not None and stepper.span_counts != self._spans:
             return "some of the optimiser's parameters have missed a step"
         return "the optimiser's options or state have changed" if stepper is not None and stepper.outdated else None
+
+
+def _reset_share(*given: Any) -> None:
+    *_, optimizer, members = given
+    if members is None or members:
+        optimizer.reset(members)
 
 
 def _by_parameter(optimizer: optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:

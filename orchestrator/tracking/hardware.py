@@ -6,6 +6,7 @@ import platform
 import sys
 import time
 import warnings
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
@@ -145,6 +146,10 @@ def usage(device: torch.device) -> dict[str, Any]:
         sample["gpu_memory_mb"] = torch.cuda.memory_allocated(device) / MB
         sample["gpu"] = gpu_usage(str(torch.cuda.get_device_properties(device).uuid))
     return sample
+
+
+# For each placement of this process, what gives its workers' `usage`.
+WORKERS = weakref.WeakKeyDictionary[Any, Callable[[Any], list[dict[str, Any]]]]()
 
 
 class Gauge:

@@ -84,7 +84,9 @@ class Run:
 
     def _sample_hardware(self) -> dict[str, float]:
         device = devices.gpu() if torch.cuda.is_initialized() else torch.device("cpu")
-        return self._gauge.metrics({"coordinator": hardware.usage(device)})
+        workers = [sample for site, usage in list(hardware.WORKERS.items()) for sample in usage(site)]
+        samples = {f"worker_{n}": sample for n, sample in enumerate(workers)}
+        return self._gauge.metrics({"coordinator": hardware.usage(device)} | samples)
 
     def report(self) -> None:
         """Log the throughput and the use of the hardware since the previous report. `log` does that every 2 s."""

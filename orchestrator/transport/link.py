@@ -22,7 +22,7 @@ from orchestrator.transport.control import ControlChannel
 from orchestrator.transport.frames import EncodedMessage, TensorLayout
 
 _SMALLEST = 1 << 18
-_MOST_LAYOUTS = 8  # whose views a buffer remembers
+_MOST_LAYOUTS = 64  # whose views a buffer remembers
 _HEAD_SIZE = struct.Struct("<Q")
 _BULK = -1  # in place of a buffer's number
 
@@ -97,6 +97,12 @@ class Link:
             layout = frames.layout_of(tensors)
             mailbox.fixed = mailbox.views(layout)
         self._fill(mailbox, layout, tensors, note, hold)
+
+    def post_varying(
+        self, mailbox: Mailbox, tensors: Sequence[Tensor], note: tuple[Any, ...], hold: bool = False
+    ) -> None:
+        """Like `post`, for any tensors that fit. At the other end they have no fixed addresses."""
+        self._fill(mailbox, frames.layout_of(tensors), tensors, note, hold)
 
     def discard(self, mailbox: Mailbox) -> None:
         self._discarded.append(mailbox.number)

@@ -2,7 +2,6 @@
 
 import copy
 import os
-import pickle
 import signal
 import time
 
@@ -33,12 +32,11 @@ from step_cases import STEPS, ZEROS, run_steps
 from torch import nn, optim
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
+from traffic import counted_bytes
 
 import orchestrator as orc
-from orchestrator import trees
 from orchestrator.compat import settings
 from orchestrator.transport import negotiation
-from orchestrator.transport.link import Link
 
 
 def batch():
@@ -379,16 +377,8 @@ def test_a_lost_worker_is_named_with_the_state_of_the_model(ray_session, how, me
 def test_a_frozen_base_goes_to_each_worker_once(placed, monkeypatch):
     base = nn.Sequential(nn.Embedding(20_000, 4), nn.BatchNorm1d(4)).double().requires_grad_(False).eval()
     model = orc.Ensemble([nn.Sequential(base, mlp()) for _ in range(5)])
-    twin, size, traffic = looped(model), base[0].weight.nbytes, []
-    send, receive = Link.send, Link.receive
-
-    def counted(message):
-        traffic.append(len(pickle.dumps(trees.map_tensors(torch.Tensor.detach, message))))
-        return message
-
-    monkeypatch.setattr(Link, "send", lambda link, message, *more: send(link, counted(message), *more))
-    monkeypatch.setattr(Link, "receive", lambda *args: counted(receive(*args)))
-    with placed(model):
+    twin, size = looped(model), base[0].weight.nbytes
+    with counted_bytes(monkeypatch) as traffic, placed(model):
         train_both(model, twin, lambda: (torch.randint(20_000, (6,)),))
         assert 2 * size < sum(traffic) < 2.5 * size
         for net in (model, twin):

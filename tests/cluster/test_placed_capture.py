@@ -11,6 +11,7 @@ import torch
 from helpers import TIGHT, Headed, Own, ids, looped, mlp, rand, same_state, score
 from torch import nn, optim
 from torch.testing import assert_close
+from traffic import counted_bytes
 
 import orchestrator as orc
 from orchestrator import recording
@@ -161,8 +162,6 @@ def selecting():
 @pytest.mark.parametrize(
     ("make", "batches", "options", "reason"),
     [
-        (lambda: Headed(orc.Routed([mlp(), mlp()])), lambda: (rand(6, 4), ids(6, high=2)), {}, ""),
-        (lambda: orc.Sharded(mlp()), batch, {}, "placed Sharded"),
         (plain, batch, {"make_step": penalised}, "parameters of placed members"),
         (plain, batch, {"stock": True}, "parameters of placed members"),
         (selecting, lambda: (rand(20, 4),), {}, "on worker 0 that indexes with a boolean mask"),
@@ -174,6 +173,67 @@ def test_what_cannot_be_replayed_runs_eagerly_and_says_why(placed, make, batches
     with placed(model):
         step = train(model, twin, batches, **options)
     assert not step.recorded and step.reason and reason in step.reason
+
+
+def mixing():
+    return Own(lambda s, x: s.a(x - x.mean(0)), a=nn.Linear(4, 3))
+
+
+def top_two(self, x, _):
+    weights, chosen = self.trunk(x).softmax(1).topk(2)
+    return self.members(self.trunk(x), chosen, weights=weights)
+
+
+ROUTED = {
+    "labels": lambda: Headed(orc.Routed([mlp() for _ in range(4)])),
+    "top k": lambda: Own(top_two, trunk=mlp(4, 4), members=orc.Routed([mlp() for _ in range(4)])),
+    "normed": lambda: Headed(
+        orc.Routed([nn.Sequential(mlp(), nn.LayerNorm(3)).double() for _ in range(4)], execution="fused")
+    ),
+    "mixing": lambda: Own(
+        lambda s, x, y: s.members(s.trunk(x), y), trunk=mlp(4, 4), members=orc.Routed([mixing() for _ in range(4)])
+    ),
+}
+
+
+@pytest.mark.parametrize("transport", [None, "gloo"])
+@pytest.mark.parametrize("name", ROUTED)
+def test_a_routed_step_is_replayed_with_new_labels(placed, monkeypatch, name, transport):
+    if transport:
+        monkeypatch.setattr(negotiation, "candidates", lambda *_: [transport])
+    model, options = ROUTED[name](), {"lr": 0.01, "eps": 1e-3}
+    twin = looped(model)
+    with placed(model) as remote:
+        step = orc.capture(step_of(model, orc.optimizer(model, optim.AdamW, **options), clip=name == "labels"))
+        loop = step_of(twin, optim.AdamW(twin.parameters(), **options), clip=name == "labels")
+        for n in range(30):  # while it is being recorded, one worker has no rows
+            args = rand(9, 4), ids(9, high=1 if n < 12 else n % 4 + 1)
+            assert_close(step(*args), loop(*args), **TIGHT)
+        assert step.recorded, step.reason
+        assert (remote.client.replay_reasons() == [None, None]) == (name != "mixing")
+    same_state(model, twin)
+
+
+def test_a_routed_row_goes_only_to_its_own_worker(placed, monkeypatch):
+    model = orc.Routed([mlp(1000, 3) for _ in range(4)])
+    with placed(model):
+        step = orc.capture(step_of(model, orc.optimizer(model, optim.SGD, lr=1e-6)))
+        for _ in range(10):
+            with counted_bytes(monkeypatch) as traffic:
+                step(x := rand(64, 1000), ids(64, high=4))
+            assert x.nbytes < sum(traffic) < 1.05 * x.nbytes
+        assert step.recorded
+
+
+@pytest.mark.parametrize("with_parameters", [False, True])
+def test_a_sharded_step_is_replayed_on_fixed_shares(placed, with_parameters):
+    sharded = orc.Sharded(mlp(4, 5, 4) if with_parameters else nn.Tanh())
+    model = nn.Sequential(mlp(4, 4), sharded, mlp())
+    twin = looped(model)
+    with placed(model) as remote:
+        step = train(model, twin, lambda: (rand(7, 4),), steps=20)
+        assert step.recorded and remote.client.replay_reasons() == [None, None], step.reason
+        assert_close(*([p.grad for p in net.parameters()] for net in (model, twin)), **TIGHT)
 
 
 def counting(self, x):
