@@ -73,6 +73,8 @@ def main() -> int:
         "routed-scaling": training.routed_scaling,
         "steps": lambda: steps.run("cuda" if given.gpu else "cpu"),
         "mixtures": lambda: mixtures.run("cuda" if given.gpu else "cpu"),
+        "placed-seeds": steps.placed_seeds,
+        "traffic": lambda: import_module("benchmarks.traffic").run(),
         "recipes": lambda: import_module("benchmarks.recipes").run(),
         "features": lambda: inference.features(given.iterations),
         "uneven": inference.uneven,
@@ -95,7 +97,7 @@ def main() -> int:
         print("GPU benchmarks skipped: no GPU was found.")
         return 0
     names = given.names or (
-        [n for n, w in WORKLOADS.items() if w.kind != "headed"] + ["steps"] if given.gpu else [*WORKLOADS, *others]
+        [n for n, w in WORKLOADS.items() if not w.placed] + ["steps"] if given.gpu else [*WORKLOADS, *others]
     )
     names = [own for name in names for own in (WORKLOADS if name == "training" else [name])]
     for name in set(names) - {*WORKLOADS, *others}:
@@ -110,7 +112,8 @@ def main() -> int:
             results[name] = others[name]()
             for row, values in results[name].items():
                 show(f"{name}: {row}", values)
-                missed += [row] if name == "steps" and values.get("recorded", 0) < steps.FLOORS.get(row, 0) else []
+                stepped = name in ("steps", "placed-seeds")
+                missed += [row] if stepped and values.get("recorded", 0) < steps.FLOORS.get(row, 0) else []
                 missed += [row] if name == "mixtures" and values.get("eager", 0) < mixtures.FLOORS.get(row, 0) else []
             continue
         results[name] = result = training.run(name, device, given.peers, with_ray=not given.gpu)

@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 
 from benchmarks.jobs import TRAIN
 
+_JOBS = {"branches": ["model.members=8"], "routed": ["model=routed", "data=rotated_digits"]}
 _STEPS_PER_EPOCH = 23
 _STALL_SECONDS = 600
 
@@ -36,10 +37,10 @@ def _actors(driver: psutil.Process) -> list[psutil.Process]:
     return found
 
 
-def run(folder: Path, steps: int, kills: int) -> dict[str, object]:
+def run(folder: Path, model: str, steps: int, kills: int) -> dict[str, object]:
     chance = random.Random(0)
     due = sorted(chance.sample(range(steps // 50, steps - steps // 50), kills))
-    job = ["placement=cpu_workers", "placement.workers=2", "model.members=8", "tracking.dashboard=false"]
+    job = ["placement=cpu_workers", "placement.workers=2", *_JOBS[model], "tracking.dashboard=false"]
     job += [f"train.epochs={-(-steps // _STEPS_PER_EPOCH)}", f"train.restarts={2 * kills}", f"output_dir={folder}"]
     driver = psutil.Popen([*TRAIN, *job], cwd=folder.parent, stdout=subprocess.DEVNULL)
     samples, seen, moved, passed = [], 0, time.monotonic(), 0
@@ -68,6 +69,7 @@ def run(folder: Path, steps: int, kills: int) -> dict[str, object]:
         "steps": result["steps"],
         "kills": kills - len(due),
         "restarts": result["restarts"],
+        "recorded": result["recorded"],
         "MB and descriptors, first fifth": early,
         "last fifth": late,
     }
@@ -77,10 +79,11 @@ def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.soak")
     parser.add_argument("--steps", type=int, default=100_000)
     parser.add_argument("--kills", type=int, default=20)
+    parser.add_argument("--model", choices=list(_JOBS), default="branches")
     given, weights, flat = parser.parse_args(), [], True
     with tempfile.TemporaryDirectory() as parent:
         for name, kills in (("disturbed", given.kills), ("undisturbed", 0)):
-            found = run(Path(parent, name), given.steps, kills)
+            found = run(Path(parent, name), given.model, given.steps, kills)
             print(name, found, flush=True)
             flat &= all(
                 late <= 1.1 * early

@@ -2,7 +2,9 @@
 
 import copy
 import importlib.util
+import itertools
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -15,7 +17,8 @@ from benchmarks.memory import peak_mb
 from benchmarks.timing import race
 
 Step = Callable[[], Any]
-FLOORS = {"seeds": 9.0, "clients": 1.3}  # recorded: over the loop, and over torch.func
+# Recorded: over the loop, over torch.func, and over one thread in one process.
+FLOORS = {"seeds": 9.0, "clients": 1.3, "placed-seeds": 1.6}
 _LOCAL_STEPS, _RATE, _NORM = 5, 0.05, 0.5
 
 
@@ -141,6 +144,25 @@ def seeds(device: str) -> dict[str, float]:
     optimizers = [torch.optim.Adam(agent.parameters()) for agent in agents]
     contenders["loop"] = lambda: torch.stack([update(*args) for args in zip(agents, optimizers, *batch)])
     return raced(contenders, "loop")
+
+
+def many_seeds(placement: ExitStack | None, changing: bool = True) -> Step:
+    """256 agents, recorded, on two workers if there is a stack to hold them. Two batches alternate, or one stays."""
+    agents, batch = _agents(256, "cpu")
+    members, step = orc.Split(agents), orc.capture(orc.for_each(update), require=True)
+    batches = itertools.cycle([batch, [tensor.flip(0) for tensor in batch]] if changing else [batch])
+    if placement is not None:
+        placement.enter_context(orc.place(members, "cpu_workers", workers=2))
+    optimizer = orc.optimizer(members, torch.optim.Adam)
+    return lambda: step(members, optimizer, *next(batches))
+
+
+def placed_seeds() -> dict[str, dict[str, float]]:
+    with ExitStack() as stack:
+        contenders = {"local": many_seeds(None), "recorded": many_seeds(stack)}
+        torch.testing.assert_close(*([step() for _ in range(6)] for step in contenders.values()), rtol=1e-3, atol=1e-4)
+        seconds = race(contenders, [1], budget=0.5)
+    return {"placed-seeds": {"local ms": 1000 * seconds["local"], "recorded": seconds["local"] / seconds["recorded"]}}
 
 
 def train_locally(client: nn.Module, optimizer: torch.optim.Optimizer, x: Tensor, y: Tensor) -> Tensor:

@@ -99,8 +99,8 @@ def run(name: str, device: str, chosen_peers: Sequence[str], with_ray: bool) -> 
         makers["compiled"] = partial(ours, recorded=True, compile=True)
     makers |= {peer: peers.PEERS[peer] for peer in chosen_peers}
     with ExitStack() as stack:
-        if workload.kind == "headed" and with_ray:
-            stack.enter_context(_ray(crews=2))
+        if workload.placed and with_ray:
+            stack.enter_context(ray_for(crews=2))
             makers["recorded, local"] = makers["recorded"]
             makers |= {who: partial(makers[who], placement="cpu_workers") for who in ("eager", "recorded")}
         result = measure(workload, makers, device)
@@ -143,7 +143,7 @@ def routed_scaling() -> dict[str, Any]:
     return found
 
 
-def _ray(crews: int = 1) -> Any:
+def ray_for(crews: int = 1) -> Any:
     from orchestrator.cluster import runtime
 
     return runtime.session(None, cpus=crews * granted_cpus(), dashboard=False)
@@ -152,7 +152,7 @@ def _ray(crews: int = 1) -> Any:
 def automatic(names: Sequence[str]) -> dict[str, Any]:
     """`auto` beside each fixed placement: its step time over the best one's."""
     found = {}
-    with _ray(crews=2):  # "auto" may keep workers of its own
+    with ray_for(crews=2):  # "auto" may keep workers of its own
         for name in names:
             makers = {p: lambda *args, p=p: ours(*args, p) for p in ("auto", "local", "cpu_workers")}
             times = measure(WORKLOADS[name], makers | {"loop": peers.loop}, "cpu", rounds=21)["ms"]

@@ -35,6 +35,7 @@ class Workload:
     shape: tuple[int, ...] = ()  # of one row, for such a member
     outputs: int = 10
     kind: str = "split"  # or "ensemble", "headed" (a Split under a shared head), "routed"
+    placed: bool = False  # is ours on two workers?
     stock: bool = False  # is the optimiser torch's own?
     plain: bool = False  # is the model the loop itself, with no container?
     clips: bool = False  # with torch's own clipping, and `model.zero_grad()`
@@ -188,6 +189,7 @@ WORKLOADS = {
     "forces": Workload(
         32, 256, Floors(3, 3, 25, 11), make=_smooth, shape=(32,), outputs=16, kind="routed", forces=True
     ),
-    "placed": Workload(32, 64, Floors(6, 6), (16, 32, 32, 8), kind="headed"),
-    "placed-large": Workload(8, 256, Floors(0.85, 0.85), (512, 512, 512, 16), kind="headed"),
+    "placed": Workload(32, 64, Floors(6, 6), (16, 32, 32, 8), kind="headed", placed=True),
+    "placed-large": Workload(8, 256, Floors(0.85, 0.85), (512, 512, 512, 16), kind="headed", placed=True),
+    "placed-routed": Workload(32, 256, Floors(0.95, 8), _ROUTED, kind="routed", placed=True),
 }

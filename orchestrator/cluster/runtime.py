@@ -1,14 +1,17 @@
 """Starting, joining and stopping Ray."""
 
+import itertools
 import json
 import logging
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -18,6 +21,7 @@ from orchestrator.errors import PlacementError
 
 _OBJECT_STORE_BYTES = 512 << 20  # steps do not use it, and what does not fit goes to disk
 _SHUTDOWN_SECONDS = 8.0
+_START_ATTEMPTS, _SILENT_SECONDS = 3, 10.0
 PRIVATE = "local"  # as an address, in Ray's own convention
 
 
@@ -93,37 +97,66 @@ def _own_raylet() -> psutil.Process | None:
 
 
 @contextmanager
-def _private(cpus: int, gpus: int | None, dashboard: bool) -> Iterator[Session]:
-    with private_settings() as (folder, home), ExitStack() as stack:
-        from orchestrator.compat import ray_internals
+def _saying_that_it_waits() -> Iterator[None]:
+    began, done = time.monotonic(), threading.Event()
 
+    def report() -> None:
+        while not done.wait(_SILENT_SECONDS):
+            waited, load = time.monotonic() - began, psutil.getloadavg()[0]
+            print(f"Waiting for Ray to start: {waited:.0f} s so far, at a load of {load:.1f}.", file=sys.stderr)
+
+    threading.Thread(target=report, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+
+
+def _start(folder: Path, home: Path, **options: Any) -> Any:
+    """Start a private Ray, again if it fails. On a busy machine one of its processes is often too late for another."""
+    from orchestrator.compat import ray_internals
+
+    for attempt in itertools.count(1):
         others = set(psutil.Process().children())
         try:
-            with keeping_signals(), environment({"HOME": str(home)}):
-                context = ray_internals.start_in(
-                    str(folder),
-                    address=PRIVATE,
-                    num_cpus=cpus,
-                    num_gpus=gpus,
-                    include_dashboard=dashboard,
-                    object_store_memory=_OBJECT_STORE_BYTES,
-                    logging_level=logging.ERROR,
-                )
+            try:
+                # Ray opens its folder to every user, so it gets one inside ours.
+                with keeping_signals(), environment({"HOME": str(home)}):
+                    return ray_internals.start_in(str(folder / str(attempt)), **options)
+            finally:
+                _family.update(_with_descendants(set(psutil.Process().children()) - others))
         except PlacementError:
             raise
         except Exception as error:  # Ray raises a bare Exception when a node is late
-            raise PlacementError(
-                f"Ray did not start: {_first_line(error)}. That happens on a machine that is overloaded, or short of "
-                f'memory or of space in {folder.parent}. Try again, or use the "local" placement.'
-            ) from error
-        finally:
-            started = set(psutil.Process().children()) - others
-            _family.update(_with_descendants(started))
-            stack.callback(_shut_down)
+            if attempt == _START_ATTEMPTS:
+                raise PlacementError(
+                    f"Ray did not start: {_first_line(error)}. It was tried {attempt} times. That happens on a machine "
+                    f"that is overloaded, or short of memory or of space in {folder.parent}. Try again later, or use "
+                    'the "local" placement.'
+                ) from error
+            print(f"Ray did not start ({_first_line(error)}). Trying again.", file=sys.stderr)
+            _shut_down()
+
+
+@contextmanager
+def _private(cpus: int, gpus: int | None, dashboard: bool) -> Iterator[Session]:
+    with private_settings() as (folder, home), ExitStack() as stack:
+        stack.callback(_shut_down)
+        with _saying_that_it_waits():
+            context = _start(
+                folder,
+                home,
+                address=PRIVATE,
+                num_cpus=cpus,
+                num_gpus=gpus,
+                include_dashboard=dashboard,
+                object_store_memory=_OBJECT_STORE_BYTES,
+                logging_level=logging.ERROR,
+            )
         token = os.environ.get("RAY_AUTH_TOKEN_PATH") if os.environ.get("RAY_AUTH_MODE") == "token" else None
         _list_metrics_ports(Path(token).parent if token else Path.home() / ".ray", stack)
         url = context.dashboard_url
-        named = {process.name(): process for process in started if _alive(process)}
+        named = {process.name(): process for process in _family if _alive(process)}
         hint = token and f"cat {token}"
         yield Session(f"http://{url}" if url else None, hint, named.get("raylet"), named.get("gcs_server"))
 

@@ -106,7 +106,7 @@ def _sweep(parent: Path) -> None:
 @contextmanager
 def private_settings() -> Iterator[tuple[Path, Path]]:
     """Settings under which Ray stays on this machine. Yields its private folder, and the HOME to start it with."""
-    parent = Path(tempfile.gettempdir() if len(tempfile.gettempdir()) < 20 else "/tmp")  # its sockets need short paths
+    parent = Path(tempfile.gettempdir() if len(tempfile.gettempdir()) < 18 else "/tmp")  # its sockets need short paths
     _sweep(parent)
     folder = Path(tempfile.mkdtemp(prefix=f"orc-{os.getpid()}-", dir=parent))
     try:

@@ -14,22 +14,28 @@ from orchestrator.jobs.config import Config
 from orchestrator.jobs.runs import folder
 from orchestrator.jobs.runs.signals import Signals
 from orchestrator.tracking import console, mlflow_store, plots
+from orchestrator.tracking.mlflow_sink import MlflowSink
 
-_STOP_SECONDS = 120
+_STOP_SECONDS, _ERROR_CHARACTERS = 120, 500
 
 
-def _train(config: Config) -> None:
+def _train(config: Config, errors: Any) -> None:
     from orchestrator.jobs.training.command import train
 
     try:
         train(config)
-    except OrchestratorError as error:
+    except Exception as error:
+        errors.put(str(error).strip().partition("\n")[0][:_ERROR_CHARACTERS] or type(error).__name__)
+        if not isinstance(error, OrchestratorError):
+            raise
         sys.exit(f"Error: {error}")
 
 
-def _succeeds(config: Config) -> bool:
-    """Train in a new process, so that start-up and peak memory are the run's own."""
-    process = multiprocessing.get_context("spawn").Process(target=_train, args=(config,))
+def _failure(config: Config) -> str | None:
+    """Train in a new process, so that start-up and peak memory are the run's own. Returns why it failed, if it did."""
+    context = multiprocessing.get_context("spawn")
+    errors = context.SimpleQueue()
+    process = context.Process(target=_train, args=(config, errors))
     process.start()
     try:
         with Signals():
@@ -37,7 +43,18 @@ def _succeeds(config: Config) -> bool:
     finally:
         process.terminate()
         process.join(_STOP_SECONDS)
-    return process.exitcode == 0
+    if process.exitcode == 0:
+        return None
+    return f"Its process ended with status {process.exitcode}." if errors.empty() else errors.get()
+
+
+def _track_failure(config: Config, name: str, error: str) -> None:
+    """Put a failed run on the comparison's page, even one that failed before it had reached MLflow."""
+    stored, options = Path(str(config.output_dir), "run.json"), config.tracking
+    run_id = json.loads(stored.read_text(encoding="utf-8")).get("mlflow_run_id") if stored.exists() else None
+    sink = MlflowSink(options.uri, options.experiment, name, run_id, console.say)
+    sink.describe({}, {"comparison": options.comparison, "mlflow.runName": f"FAILED {name}", "error": error})
+    sink.close("FAILED")
 
 
 def compare(config: Config) -> list[dict[str, Any]]:
@@ -47,7 +64,7 @@ def compare(config: Config) -> list[dict[str, Any]]:
     path, group = Path(config.output_dir or new).expanduser().resolve(), new.name
     folder.require_unused(path)
     results: list[dict[str, Any]] = []
-    failed = []
+    failed: dict[str, str] = {}
 
     def run(name: str, placement: str, execution: str, capture: str) -> bool:
         """Was it recorded?"""
@@ -60,8 +77,10 @@ def compare(config: Config) -> list[dict[str, Any]]:
             tracking=replace(config.tracking, comparison=group),
             output_dir=str(path / name),
         )
-        if not _succeeds(own):
-            failed.append(name)
+        if (error := _failure(own)) is not None:
+            failed[name] = error
+            if config.tracking.enabled and results:
+                _track_failure(own, name, error)
             return False
         results.append({"name": name} | json.loads((path / name / "result.json").read_text()))
         return results[-1]["recorded"]
@@ -74,13 +93,13 @@ def compare(config: Config) -> list[dict[str, Any]]:
         name = placement + (f"-{execution}" if execution != "auto" else "")
         if run(name, placement, execution, config.train.capture) and config.compare.eager:
             run(f"{name}-eager", placement, execution, "false")
-    _report(config, path, group, results)
+    _report(config, path, group, results, failed)
     if failed:
         raise InputError(f"These runs failed, for the reasons above: {', '.join(failed)}.")
     return results
 
 
-def _report(config: Config, path: Path, group: str, results: list[dict[str, Any]]) -> None:
+def _report(config: Config, path: Path, group: str, results: list[dict[str, Any]], failed: dict[str, str]) -> None:
     baseline = results[0]["samples_per_second"]
     results.sort(key=lambda result: -result["samples_per_second"])
     rows = [
@@ -91,25 +110,20 @@ def _report(config: Config, path: Path, group: str, results: list[dict[str, Any]
             "yes" if result["recorded"] else "no",
             f"{result['startup_seconds']:.1f} s",
             f"{result['peak_memory_mb']:,.0f} MB",
-            "-" if result["gpu_utilisation"] is None else f"{result['gpu_utilisation']:.0f}%",
+            *("-" if result[key] is None else f"{result[key]:.0f}%" for key in ("cpu_utilisation", "gpu_utilisation")),
             "-" if result["train_loss"][-1] is None else f"{result['train_loss'][-1]:.5f}",
         ]
         for result in results
     ]
-    console.table(["run", "rows/s", "speed-up", "recorded", "start-up", "peak memory", "GPU", "final loss"], rows)
-    write_json(path / "comparison.json", {"format": folder.FORMAT, "runs": results})
-    plots.comparison(path / "comparison.png", results)
+    header = ["run", "rows/s", "speed-up", "recorded", "start-up", "peak memory", "CPU", "GPU", "final loss"]
+    console.table(header, rows + [[name, "failed", *["-"] * (len(header) - 2)] for name in failed])
+    write_json(path / "comparison.json", {"format": folder.FORMAT, "runs": results, "failed": failed})
+    plots.comparison(path / "comparison.png", results, failed)
     console.say(f"Where the time goes: {path / 'comparison.png'}")
     if not (tracked := [result["mlflow_run_id"] for result in results if result["mlflow_run_id"]]):
         return
-    charts = [
-        ["samples_per_second"],
-        [f"step_ms_{part}" for part in plots.STEP_PARTS],
-        ["peak_memory_mb"],
-    ]
-    if any(result["gpu_utilisation"] is not None for result in results):
-        charts += [["gpu_utilisation"], ["peak_gpu_memory_mb"]]
-    charts = [[f"result/{name}" for name in chart] for chart in charts]
+    speed, *others = ((title, [f"result/{key}"]) for key, title in plots.compared_figures(results).items())
+    charts = dict([speed, (plots.STEP_TITLE, [f"result/step_ms_{part}" for part in plots.STEP_PARTS]), *others])
     uri = mlflow_store.resolve(config.tracking.uri)
     try:
         console.say(f"Comparison: {mlflow_store.show_comparison(uri, tracked, group, charts, path / 'comparison.png')}")

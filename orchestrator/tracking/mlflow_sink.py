@@ -20,7 +20,7 @@ from orchestrator.tracking.outbox import Outbox, Parcel
 _client, _SETTINGS = mlflow_store.connect, mlflow_store.SETTINGS
 # How long the end of a run waits while nothing gets through: for a server that has answered before, and otherwise.
 _OUTAGE_SECONDS, _SERVER_SECONDS = 180.0, 15.0
-_METRICS_IN_A_BATCH = 900
+_METRICS_IN_A_BATCH, _PARAMS_IN_A_BATCH = 900, 100
 
 
 def _user() -> str:
@@ -112,7 +112,8 @@ class MlflowSink:
                 self._say(f"Waiting up to {_OUTAGE_SECONDS:.0f} s for MLflow to answer again. Ctrl-C ends the wait.")
             return _OUTAGE_SECONDS
 
-        outbox.close(Parcel("the status", lambda: self._client.set_terminated(self.run_id, status, ended)), patience)
+        last = Parcel("the status", lambda: self._client.set_terminated(self.run_id, status, ended))
+        outbox.close(last, patience, urgent=status == "KILLED")
         if not outbox.delivered:
             self._say_down(TimeoutError("it is too slow"))
         return outbox.delivered
@@ -187,25 +188,28 @@ class MlflowSink:
         return self._client.create_run(self.experiment_id, began, tags, self._name).info.run_id
 
     def _log_description(self, run_id: str | None, params: dict[str, Any], tags: dict[str, Any]) -> None:
-        from mlflow.entities import Param, RunTag
+        from mlflow.entities import RunTag
 
         known = self._client.get_run(run_id).data.params  # a resumed run's cannot change
-        new = [Param(safe_key(k), str(v)[:6000]) for k, v in params.items() if safe_key(k) not in known]
+        new = [param for param in _params(params) if param.key not in known]
         self._client.log_batch(run_id, params=new, tags=[RunTag(safe_key(k), str(v)[:8000]) for k, v in tags.items()])
 
     def _log_child(self, name: str, params: dict[str, Any], metrics: list[Metrics], status: str | None) -> None:
         """With no `status`, it goes on running."""
         if self._children is None:
             self._children = self._find_children()
-        if name not in self._children:
+        if is_new := name not in self._children:
             tags = {"mlflow.parentRunId": self.run_id, "mlflow.user": _user()}
             self._children[name] = self._client.create_run(self.experiment_id, tags=tags, run_name=name).info
         if (info := self._children[name]).status != "RUNNING":
             return
-        if params and name not in self._described:
+        batches = _batches(metrics)
+        if is_new and len(params) <= _PARAMS_IN_A_BATCH:  # a search has hundreds of children, so each request counts
+            self._client.log_batch(info.run_id, batches.pop(0) if batches else [], _params(params))
+        elif params and name not in self._described:
             self._log_description(info.run_id, params, {})
-            self._described.add(name)
-        for batch in _batches(metrics):
+        self._described.add(name)
+        for batch in batches:
             self._client.log_batch(info.run_id, metrics=batch)
         if status is not None:
             self._client.set_terminated(info.run_id, status)
@@ -219,6 +223,12 @@ class MlflowSink:
             found |= {run.info.run_name: run.info for run in page}
             if not (token := page.token):
                 return found
+
+
+def _params(values: dict[str, Any]) -> list[Any]:
+    from mlflow.entities import Param
+
+    return [Param(safe_key(name), str(value)[:6000]) for name, value in values.items()]
 
 
 def _batches(events: Sequence[Metrics]) -> list[list[Any]]:

@@ -6,7 +6,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlsplit
@@ -109,33 +109,37 @@ def experiment(client: Any, name: str | None) -> tuple[str, str | None]:
     )
 
 
-def show_comparison(uri: str, runs: Sequence[str], group: str, charts: Sequence[Sequence[str]], picture: Path) -> str:
+def show_comparison(
+    uri: str, runs: Sequence[str], group: str, charts: Mapping[str, Sequence[str]], picture: Path
+) -> str:
     """Attach `picture` to the runs, whose status and times stay as they are, and return a link to a view of them."""
-    from PIL import Image
-
     client = connect(uri)
     for run in runs:
         client.log_artifact(run, str(picture))
-    with Image.open(picture) as image:
-        client.log_image(runs[0], image, key=picture.stem, step=0, synchronous=True)
     experiment_id = client.get_run(runs[0]).info.experiment_id
-    view = _view(group, charts, picture.stem)
-    client.set_experiment_tag(experiment_id, f"mlflow.sharedViewState.{group}", json.dumps(view))
+    client.set_experiment_tag(experiment_id, f"mlflow.sharedViewState.{group}", json.dumps(_view(group, charts)))
     return link(uri, experiment_id, view=group)
 
 
-def _view(group: str, charts: Sequence[Sequence[str]], image: str) -> dict[str, Any]:
-    """The state of MLflow's page, as its Share button stores it: a chart for each list of metrics, and the image."""
-    card = {"deleted": False, "isGenerated": False, "metricSectionId": "comparison", "runsCountToCompare": 100}
-    cards = [
-        card | {"type": "BAR", "uuid": names[0], "metricKey": names[0], "selectedMetricKeys": list(names)}
-        for names in charts
-    ]
-    cards.insert(1, card | {"type": "IMAGE", "uuid": image, "imageKeys": [image], "step": 0, "showRunParams": False})
-    section = {"uuid": "comparison", "name": "Comparison", "display": True, "isReordered": True, "deleted": False}
+def _view(group: str, charts: Mapping[str, Sequence[str]]) -> dict[str, Any]:
+    """The state of MLflow's page, as its Share button stores it. The runs are ranked by the first chart.
+
+    Beside MLflow's panels a laptop's screen has room for one chart. Each has a section, whose name serves as its title.
+    """
+    card = {"type": "BAR", "deleted": False, "isGenerated": False, "runsCountToCompare": 100}
+    section = {"display": True, "isReordered": True, "deleted": False, "columns": 1}
     return {
         "searchFilter": f"tags.comparison='{group}'",
-        "compareRunCharts": cards,
-        "compareRunSections": [section],
+        "orderByKey": f"metrics.`{next(iter(charts.values()))[0]}`",
+        "orderByAsc": False,
+        "compareRunCharts": [
+            card
+            | {"uuid": names[0], "metricKey": names[0], "selectedMetricKeys": list(names), "metricSectionId": title}
+            for title, names in charts.items()
+        ],
+        "compareRunSections": [
+            section | {"uuid": title, "name": title, "cardHeight": 340 if len(names) == 1 else 500}
+            for title, names in charts.items()
+        ],
         "isAccordionReordered": True,
     }

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-_IDLE_SECONDS, _RETRY_SECONDS = 5.0, 1.0
+_IDLE_SECONDS, _RETRY_SECONDS, _URGENT_SECONDS = 5.0, 1.0, 5.0
 
 
 @dataclass
@@ -41,9 +41,9 @@ class Outbox:
         self._items: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._parcels: list[Parcel] = []
         self._last: Parcel | None = None
-        self._wake, self._abandoned = threading.Event(), threading.Event()
+        self._wake, self._abandoned, self._last_sent = threading.Event(), threading.Event(), threading.Event()
         self.tried = threading.Event()  # set after the first attempt to open
-        self.opened = self.failing = self.delivered = False
+        self.opened = self.failing = self.delivered = self._urgent = False
         self.progress_at = time.monotonic()
         self._thread = threading.Thread(target=self._work, name="outbox", daemon=True)
 
@@ -54,13 +54,21 @@ class Outbox:
         if self._thread.is_alive():
             self._items.put(item)
 
-    def close(self, last: Parcel, patience: Callable[[], float]) -> None:
-        """Send what is left, then `last`. Give up once nothing has got through for `patience()` seconds."""
+    def close(self, last: Parcel, patience: Callable[[], float], urgent: bool = False) -> None:
+        """Send what is left, then `last`. Give up once nothing has got through for `patience()` seconds.
+
+        If it is `urgent`, or the wait is interrupted, the process may not live to send the rest, and `last` goes first.
+        """
         self._last, self.progress_at = last, time.monotonic()
+        self._urgent = urgent
         self._wake.set()
         try:
             while self._thread.is_alive() and time.monotonic() - self.progress_at < patience():
-                self._thread.join(0.1)
+                time.sleep(0.02)  # an interrupted `join` takes the thread for dead
+        except KeyboardInterrupt:
+            self._urgent = True
+            self._last_sent.wait(0 if self.failing else _URGENT_SECONDS)
+            raise
         finally:
             self._abandoned.set()
 
@@ -91,11 +99,18 @@ class Outbox:
         for parcel in list(self._parcels):
             if self._abandoned.is_set():
                 return False
+            if self._urgent:
+                self._send_last()
             self._send(parcel)
         if last is None:
             return False
-        last.send()
+        self._send_last()
         return not self._parcels
+
+    def _send_last(self) -> None:
+        if self._last is not None and not self._last_sent.is_set():
+            self._last.send()
+            self._last_sent.set()
 
     def _send(self, parcel: Parcel) -> None:
         try:

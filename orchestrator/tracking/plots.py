@@ -1,6 +1,7 @@
 """The pictures in a run folder."""
 
 import math
+import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 from orchestrator.files import whole_file
 
 STEP_PARTS = ("data", "members", "transfer", "head", "optimiser")
+STEP_TITLE = "Parts of a step, ms"
 _MOST_NAMED = 10  # curves, which is the number of colours
 _MOST_DRAWN = 200
 _MOST_COUNTED = 15  # classes, for which the cells have room for numbers
@@ -110,35 +112,53 @@ def predicted_against_true(
             axes.set_yticks(range(len(classes)), short)
 
 
-def comparison(path: Path, runs: Sequence[Mapping[str, Any]]) -> None:
-    """Each run's throughput, and beside it why: the parts of its step, its memory and its use of the GPU."""
-    figures = {"samples_per_second": "Rows per second", "step_ms": "", "peak_memory_mb": "Peak memory, MB"}
-    figures |= {"gpu_utilisation": "GPU busy, %", "peak_gpu_memory_mb": "Peak GPU memory, MB"}
-    figures = {key: title for key, title in figures.items() if any(run[key] is not None for run in runs)}
+def compared_figures(runs: Sequence[Mapping[str, Any]]) -> dict[str, str]:
+    """The keys of result.json that a comparison shows beside the parts of a step, with their titles."""
+    figures = {"samples_per_second": "Rows per second", "peak_memory_mb": "Peak memory, MB"}
+    if any(run["gpu_utilisation"] is not None for run in runs):
+        return figures | {"gpu_utilisation": "GPU busy, %", "peak_gpu_memory_mb": "Peak GPU memory, MB"}
+    return figures | {"cpu_utilisation": "CPU, % of a core"}
+
+
+def comparison(path: Path, runs: Sequence[Mapping[str, Any]], failed: Mapping[str, str]) -> None:
+    """Each run's throughput, best first, and why: the parts of its step, its memory and its use of the hardware."""
+    figures = compared_figures(runs)
     names = [f"{run['name']}\n({'recorded' if run['recorded'] else 'not recorded'})" for run in runs]
-    widths = [2.2 if key == "step_ms" else 1 for key in figures]
-    with _figure(path, 1.5 + 2.4 * sum(widths), 1.5 + 0.55 * len(runs)) as figure:
-        panels = figure.subplots(1, len(figures), sharey=True, width_ratios=widths)
-        for axes, (key, title) in zip(panels, figures.items()):
-            if key == "step_ms":
-                _draw_steps(axes, names, [run[key] for run in runs])
-                continue
-            bars = axes.barh(names, [run[key] or 0 for run in runs], color="slategrey")
+    with _figure(path, 11, 1.3 + 0.5 * (len(runs) + len(failed))) as figure:
+        widths = [1.1, 3, *[1] * (len(figures) - 1)]
+        speed, steps, *others = figure.subplots(1, len(widths), sharey=True, width_ratios=widths)
+        for axes, (key, title) in zip([speed, *others], figures.items()):
+            bars = axes.barh(range(len(runs)), [run[key] or 0 for run in runs], color="slategrey")
             axes.bar_label(bars, ["-" if run[key] is None else f"{run[key]:,.0f}" for run in runs], padding=3)
-            axes.set(title=title, xticks=[], xmargin=0.4)
-        panels[0].invert_yaxis()
+            axes.set_title(title, fontsize="medium")
+            axes.set(xticks=[], xmargin=0.7)
+        _draw_steps(steps, [run["step_ms"] for run in runs])
+        for n, error in enumerate(failed.values(), len(runs)):
+            speed.text(0, n, " failed", color="firebrick", va="center")
+            steps.text(
+                0,
+                n,
+                textwrap.fill(error, 66, max_lines=2, initial_indent=" ", subsequent_indent=" "),
+                color="firebrick",
+                va="center",
+                fontsize="small",
+            )
+        speed.set_yticks(range(len(runs) + len(failed)), [*names, *failed])
+        speed.set_ylim(len(runs) + len(failed) - 0.4, -0.6)
         figure.legend(loc="outside lower center", ncols=len(STEP_PARTS), frameon=False)
 
 
-def _draw_steps(axes: Any, names: Sequence[str], steps: Sequence[Mapping[str, float]]) -> None:
-    """As shares of the step, since on one scale the fast runs would be slivers. The milliseconds are written in."""
-    totals = [sum(step.values()) or math.inf for step in steps]
-    starts = [0.0] * len(steps)
+def _draw_steps(axes: Any, steps: Sequence[Mapping[str, float]]) -> None:
+    """On one scale. A fast run's bar may be too short to read, so its largest part is also named."""
+    ends = [0.0] * len(steps)
     for part in STEP_PARTS:
-        shares = [100 * step.get(part, 0) / total for step, total in zip(steps, totals)]
-        bars = axes.barh(names, shares, left=starts, label=part)
-        written = [f"{step[part]:.2f}" if share > 9 else "" for step, share in zip(steps, shares)]
-        axes.bar_label(bars, written, label_type="center", color="white", fontsize="small")
-        starts = [start + share for start, share in zip(starts, shares)]
-    axes.bar_label(bars, [f"{sum(step.values()):.2f}" for step in steps], padding=3)
-    axes.set(title="Parts of a step, ms", xlim=(0, 115), xticks=[])
+        spent = [step.get(part, 0) for step in steps]
+        bars = axes.barh(range(len(steps)), spent, left=ends, label=part)
+        ends = [end + own for end, own in zip(ends, spent)]
+    largest = [max(step, key=step.__getitem__, default="") for step in steps]
+    labels = [
+        f"{end:.3g}: {step[part] / end:.0%} {part}" if end else "" for step, part, end in zip(steps, largest, ends)
+    ]
+    axes.bar_label(bars, labels, padding=3, fontsize="small")
+    axes.set_title(STEP_TITLE, fontsize="medium")
+    axes.set_xlim(0, 1.45 * max(ends) or 1)

@@ -32,7 +32,7 @@ from step_cases import STEPS, ZEROS, run_steps
 from torch import nn, optim
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
-from traffic import counted_bytes
+from benchmarks.traffic import counted_bytes
 
 import orchestrator as orc
 from orchestrator.compat import settings
@@ -378,7 +378,7 @@ def test_a_frozen_base_goes_to_each_worker_once(placed, monkeypatch):
     base = nn.Sequential(nn.Embedding(20_000, 4), nn.BatchNorm1d(4)).double().requires_grad_(False).eval()
     model = orc.Ensemble([nn.Sequential(base, mlp()) for _ in range(5)])
     twin, size = looped(model), base[0].weight.nbytes
-    with counted_bytes(monkeypatch) as traffic, placed(model):
+    with counted_bytes() as traffic, placed(model):
         train_both(model, twin, lambda: (torch.randint(20_000, (6,)),))
         assert 2 * size < sum(traffic) < 2.5 * size
         for net in (model, twin):

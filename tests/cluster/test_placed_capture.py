@@ -11,7 +11,7 @@ import torch
 from helpers import TIGHT, Headed, Own, ids, looped, mlp, rand, same_state, score
 from torch import nn, optim
 from torch.testing import assert_close
-from traffic import counted_bytes
+from benchmarks.traffic import counted_bytes
 
 import orchestrator as orc
 from orchestrator import recording
@@ -219,7 +219,7 @@ def test_a_routed_row_goes_only_to_its_own_worker(placed, monkeypatch):
     with placed(model):
         step = orc.capture(step_of(model, orc.optimizer(model, optim.SGD, lr=1e-6)))
         for _ in range(10):
-            with counted_bytes(monkeypatch) as traffic:
+            with counted_bytes() as traffic:
                 step(x := rand(64, 1000), ids(64, high=4))
             assert x.nbytes < sum(traffic) < 1.05 * x.nbytes
         assert step.recorded

@@ -9,7 +9,7 @@ import torch
 from helpers import TIGHT, mlp, rand
 from torch import nn, optim
 from torch.testing import assert_close
-from traffic import counted_bytes
+from benchmarks.traffic import counted_bytes
 
 import orchestrator as orc
 
@@ -148,7 +148,7 @@ def test_traffic_does_not_grow_with_the_members_and_an_argument_goes_once(placed
         with placed(models):
             step, optimizer = orc.for_each(update, seeds=range(SIZE)), orc.optimizer(models, optim.Adam)
             step(models, optimizer, x, 1.0)
-            with counted_bytes(monkeypatch) as traffic:
+            with counted_bytes() as traffic:
                 for _ in range(3):
                     step(models, optimizer, x, 1.0)
                     optimizer.reset([1])

@@ -97,7 +97,7 @@ def page():
     with sync_playwright() as playwright:
         only_here = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=[*quiet, only_here])
-        page = browser.new_page(viewport={"width": 1900, "height": 800})
+        page = browser.new_page(viewport={"width": 1400, "height": 1400})
         page.set_default_timeout(60_000)
         yield page
         browser.close()

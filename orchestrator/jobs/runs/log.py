@@ -21,7 +21,7 @@ from orchestrator.tracking.mlflow_sink import MlflowSink
 from orchestrator.tracking.mlflow_store import without_password
 
 _FIGURES = ["samples_per_second", "step_seconds", "predicted_step_seconds", "startup_seconds", "peak_memory_mb"]
-_FIGURES += ["gpu_utilisation", "peak_gpu_memory_mb"]
+_FIGURES += ["cpu_utilisation", "gpu_utilisation", "peak_gpu_memory_mb"]
 _MEASURED = [*_FIGURES, "placement", "device", "workers", "step_ms", "recorded"]
 # The options of a group that still apply when it has a `_target_`.
 _BESIDE_A_TARGET = {

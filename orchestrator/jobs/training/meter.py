@@ -35,6 +35,7 @@ class Meter:
         self._busy = [0.0] * len(client or ())
         self._busy_mark = list(self._busy)
         self._gauge = hardware.Gauge()
+        self._cpu: list[tuple[float, float]] = []  # when, and the CPU seconds of all processes: first and latest
 
     @property
     def samples_per_second(self) -> float:
@@ -46,6 +47,8 @@ class Meter:
 
     def count(self, rows: int, steps: int, seconds: float, loading: float = 0.0) -> None:
         """`loading` is the part of `seconds` that was spent waiting for rows."""
+        if not self._cpu:
+            self._samples()
         self.loading_seconds += loading
         self.rows, self.steps, self.seconds = self.rows + rows, self.steps + steps, self.seconds + seconds
         if self._client is not None:
@@ -138,13 +141,26 @@ class Meter:
             "step_ms": {name: total / self.steps for name, total in self._step_ms.items()},
             "peak_memory_mb": self.peak_memory_mb,
             "peak_gpu_memory_mb": self.peak_gpu_memory_mb,
+            "cpu_utilisation": self._cpu_utilisation(),
             "gpu_utilisation": sum(self.utilisation) / len(self.utilisation) if self.utilisation else None,
         }
 
-    def _hardware(self) -> dict[str, float]:
+    def _cpu_utilisation(self) -> float | None:
+        """In percent of one core, as `top` gives it."""
+        if len(self._cpu) < 2 or not self.steps:
+            return None
+        (began, before), (ended, after) = self._cpu
+        return 100 * (after - before) / (ended - began)
+
+    def _samples(self) -> dict[str, dict[str, Any]]:
         samples = {"coordinator": hardware.usage(self._device)}
         if self._client is not None:
             samples |= {f"worker_{n}": sample for n, sample in enumerate(self._client.usage())}
+        self._cpu[1:] = [(time.perf_counter(), sum(sample["cpu_seconds"] for sample in samples.values()))]
+        return samples
+
+    def _hardware(self) -> dict[str, float]:
+        samples = self._samples()
         values = self._gauge.metrics(samples)
         self.peak_memory_mb = max(self.peak_memory_mb, sum(sample["memory_mb"] for sample in samples.values()))
         if used_on_gpus := [value for name, value in values.items() if name.startswith("gpu_memory_mb/gpu_")]:
