@@ -85,7 +85,7 @@ def test_every_placement_has_the_baselines_losses_and_the_same_metric_names(work
 
 def test_routed_digits(work, ray_session):
     result = train("out", "placement=fractional", "placement.workers=2", "model=routed", "data=rotated_digits")
-    assert result["test"]["accuracy"] >= 0.94
+    assert result["test"]["accuracy"] >= 0.94 and result["recorded"]
     assert sum(entry["rows"] for entry in result["labels"]) == 20 * 1437
 
 

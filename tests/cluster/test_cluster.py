@@ -22,3 +22,31 @@ def test_submitted_jobs_use_their_cluster_and_a_node_that_joins_later(work, chil
         pytest.skip("network namespaces need Linux, iproute2 and root")
     with started([*isolated, sys.executable, str(ROOT / "tests/support/namespaces.py")], child_env) as command:
         command.wait(seconds=900)
+
+
+LATE_ONCE = """
+import os, pathlib, psutil, time
+from orchestrator.cluster import runtime, startup
+ray = startup.load_ray()
+init, runtime._SILENT_SECONDS, folders = ray.init, 0.5, []
+
+def late_once(**options):
+    folders.append(pathlib.Path(options["_temp_dir"]))
+    context = init(**options)
+    if len(folders) == 1:
+        raise Exception("The current node timed out during startup.")
+    return context
+
+ray.init = late_once
+with runtime.session("local", cpus=1, dashboard=False):
+    assert ray.get(ray.remote(lambda: 42).remote()) == 42 and len(folders) == 2
+    assert sum(p.name() == "raylet" and p.status() != "zombie" for p in psutil.Process().children()) == 1
+    assert folders[1].parent.stat().st_mode & 0o777 == 0o700
+assert not folders[1].parent.exists()
+"""
+
+
+def test_a_failed_start_is_tried_again_in_a_private_folder(work, child_env):
+    with started([sys.executable, "-c", LATE_ONCE], child_env) as command:
+        output = command.wait()
+    assert "Trying again" in output and "Waiting for Ray to start" in output

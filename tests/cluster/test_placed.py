@@ -32,9 +32,9 @@ from step_cases import STEPS, ZEROS, run_steps
 from torch import nn, optim
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
-from benchmarks.traffic import counted_bytes
 
 import orchestrator as orc
+from benchmarks.traffic import counted_bytes
 from orchestrator.compat import settings
 from orchestrator.transport import negotiation
 
@@ -343,6 +343,12 @@ def test_tied_members_and_bad_options_are_refused_before_ray():
             pass
     model[1][0].weight = model[0][0].weight
     with pytest.raises(orc.OrchestratorError, match="is shared"), orc.place(model, "cpu_workers"):
+        pass
+
+
+def test_members_on_the_meta_device_are_refused():
+    model = orc.Ensemble([mlp(), mlp()]).to("meta")
+    with pytest.raises(orc.OrchestratorError, match="meta device"), orc.place(model, "cpu_workers"):
         pass
 
 

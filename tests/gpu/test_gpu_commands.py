@@ -76,8 +76,9 @@ def test_the_baseline_runs_on_the_gpu(work, cpu_losses):
 
 @pytest.mark.parametrize("placement", ["local", "fractional"])
 def test_a_routed_job(work, child_env, cpu_losses, placement):
-    result = run(child_env, *ROUTED, f"placement={placement}", "train.epochs=3")
-    assert result["train_loss"] == cpu_losses(*ROUTED) and (result["recorded"] or placement != "local")
+    result = run(child_env, *ROUTED, f"+placement={placement}")
+    assert result["train_loss"][:3] == cpu_losses(*ROUTED) and result["recorded"]
+    assert result["test"]["accuracy"] >= 0.94
 
 
 def test_a_search_finds_what_it_finds_on_the_cpu(work, child_env):

@@ -1,5 +1,6 @@
 """Transports and workers on GPUs. The transports need only torch and cloudpickle."""
 
+import copy
 import importlib.util
 import multiprocessing
 from contextlib import suppress
@@ -96,16 +97,42 @@ def test_a_model_on_the_gpu_trains_on_workers(ray_session, placement, transports
     assert all(parameter.is_cuda for parameter in model.parameters())
 
 
+def routed_on_gpu():
+    model = Headed(orc.Routed([mlp() for _ in range(6)])).cuda()
+    return model, looped(model), lambda: (rand(5, 4).cuda(), torch.randint(6, (5,)).cuda())
+
+
 @needs_ray
-def test_workers_replay_cuda_graphs(ray_session):
-    model, twin, batch = on_gpu()
+def test_whole_steps_run_on_the_workers_gpus(ray_session):
+    def update(model, optimizer, x):
+        optimizer.zero_grad()
+        (loss := model(x).square().mean()).backward()
+        optimizer.step()
+        return loss.detach()
+
+    def losses(models):
+        step, optimizer = orc.capture(orc.for_each(update), require=True), orc.optimizer(models, torch.optim.SGD)
+        return [step(models, optimizer, x) for x in batches]
+
+    models, batches = orc.Split([mlp() for _ in range(6)]).cuda(), rand(12, 6, 5, 4).cuda()
+    twin = copy.deepcopy(models)
+    with orc.place(models, "fractional", workers=2):
+        found = losses(models)
+        assert models.site.client.replay_reasons() == [None, None] and not models.site.client.fallbacks()
+    torch.testing.assert_close((found, models.state_dict()), (losses(twin), twin.state_dict()))
+
+
+@needs_ray
+@pytest.mark.parametrize("make", [on_gpu, routed_on_gpu])
+def test_workers_replay_cuda_graphs(ray_session, make):
+    model, twin, batch = make()
 
     def step_of(net):
         optimizer = orc.optimizer(net, torch.optim.Adam, lr=0.01, eps=1e-3)
 
-        def step(x):
+        def step(*inputs):
             optimizer.zero_grad()
-            (loss := score(net(x))).backward()
+            (loss := score(net(*inputs))).backward()
             optimizer.step()
             return loss.detach()
 

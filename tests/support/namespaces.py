@@ -26,6 +26,26 @@ print("predicted under", predictions.notes["placement"])
 with runtime.session("local", cpus=1, dashboard=False):
     print("a private Ray gave", ray.get(ray.remote(lambda: 6 * 7).remote()), "on", len(ray.nodes()), "node")
 """
+WHOLE_STEPS = """
+import copy, torch, orchestrator as orc, shipped
+
+def update(net, optimizer, x):
+    optimizer.zero_grad()
+    (loss := net(x + torch.randn_like(x)).square().mean()).backward()
+    optimizer.step()
+    return loss.detach()
+
+def losses(nets):
+    step, optimizer = orc.capture(orc.for_each(update, seeds=range(6))), orc.optimizer(nets, torch.optim.Adam)
+    return [step(nets, optimizer, x) for x in batches]
+
+nets, batches = orc.Split([shipped.Net() for _ in range(6)]), torch.randn(8, 6, 3, 4)
+twin = copy.deepcopy(nets)
+with orc.place(nets, "cpu_workers") as plan:
+    found = losses(nets)
+torch.testing.assert_close((found, nets.state_dict()), (losses(twin), twin.state_dict()))
+print("whole steps by", *plan.transports)
+"""
 
 
 def run(*command):
@@ -69,6 +89,7 @@ del os.environ["PYTHONPATH"]  # the nodes must get the code from the job
 for folder in ("orchestrator", "conf", "scripts"):
     shutil.copytree(ROOT / folder, Path("project", folder), ignore=shutil.ignore_patterns("__pycache__"))
 Path("project/predict.py").write_text(PREDICT)
+Path("project/steps.py").write_text(WHOLE_STEPS)
 Path("shipped").mkdir()
 Path("shipped/__init__.py").write_text(
     "import torch\nclass Net(torch.nn.Linear):\n  def __init__(s): super().__init__(4, 2)"
@@ -89,3 +110,4 @@ with tempfile.TemporaryDirectory(prefix="orc-test-", dir="/tmp", ignore_cleanup_
     assert result_of("out")["workers"] == 1
     output = ended(submit("predict", "predict.py"), "predict")
     assert "predicted under cpu_workers" in output and "a private Ray gave 42 on 1 node" in output, output
+    assert "whole steps by gloo" in ended(submit("steps", "steps.py"), "steps")

@@ -6,11 +6,12 @@ import http.server
 import json
 import os
 import shutil
+import signal
 import socket
 import sys
 import threading
 import time
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from pathlib import Path
 
 import pytest
@@ -160,3 +161,23 @@ def test_a_reopened_run_gets_no_child_twice(client):
         (run.info.run_name, run.info.status, run.data.params["lr"], run.data.metrics["loss"]) for run in children
     )
     assert found == [(name, "FINISHED", "0.1", 2.0) for name in "abc"]
+
+
+@pytest.mark.parametrize("status", ["FINISHED", "KILLED"])
+def test_after_a_signal_the_status_goes_ahead_of_the_children(client, monkeypatch, status):
+    sink, seen = mlflow_sink.MlflowSink(None, None, "parent", None, print), []
+    sink.wait_until_open()
+
+    def slow_child(*_):
+        seen.append(client.get_run(sink.run_id).info.status)
+        if status == "FINISHED" and len(seen) == 2:
+            os.kill(os.getpid(), signal.SIGINT)
+        time.sleep(0.05)
+
+    monkeypatch.setattr(sink, "_log_child", slow_child)
+    for n in range(20):
+        sink.child(str(n), {}, [])
+    with pytest.raises(KeyboardInterrupt) if status == "FINISHED" else nullcontext():
+        sink.close(status)
+    assert client.get_run(sink.run_id).info.status == status
+    assert seen[0] == "RUNNING" and len(seen) < 20 if status == "FINISHED" else seen == ["KILLED"] * 20

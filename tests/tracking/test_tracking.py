@@ -13,6 +13,7 @@ import urllib.request
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 from commands import OWN, ROOT, refusal, result_of, script, started, train, until
 
@@ -109,14 +110,39 @@ def keep(page, name):
         page.screenshot(path=Path(os.environ["SCREENSHOTS"], name))
 
 
+def runs_in_progress(command):
+    children = psutil.Process(command.process.pid).children()
+    return [child for child in children if "--multiprocessing-fork" in child.cmdline()]
+
+
+def test_the_parts_of_steps_are_drawn_on_one_scale(work, monkeypatch):
+    drawn = []
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, *_, **__: drawn.append(figure))
+    run = {"recorded": True, "samples_per_second": 1, "peak_memory_mb": 1, "peak_gpu_memory_mb": 1}
+    runs = [run | {"name": str(ms), "gpu_utilisation": 50, "step_ms": {"members": ms, "head": 1}} for ms in (8, 42)]
+    plots.comparison(work / "comparison.png", runs, {"per_gpu": "It cost $5 and $6."})
+    speed, steps, *others = drawn[0].axes
+    assert [bar.get_width() for bar in steps.patches if bar.get_width()] == [8, 42, 1, 1]
+    assert speed.get_yticklabels()[-1].get_text() == "per_gpu" and "$6" in steps.texts[-1].get_text()
+    assert "GPU busy, %" in [axes.get_title() for axes in others]
+
+
 def test_compare_and_its_link_to_mlflow(work, child_env, request):
-    job = ["compare.placements=[local]", "train.epochs=4", "output_dir=out"]
+    job = ["compare.placements=[local,fractional,per_gpu]", "train.epochs=4", "tracking.dashboard=false"]
+    job += ["placement.workers=2", "output_dir=out"]
     with started(script("compare", *job), child_env) as command:
-        output = command.wait()
+        until(lambda: "== per_gpu" in command.output, 400)
+        until(lambda: runs_in_progress(command))
+        runs_in_progress(command)[0].kill()
+        output = command.wait(1)
+    assert re.search(r"per_gpu +failed", output) and re.search(r"fractional +[\d,]+ .* MB +\d+%", output)
+    assert "status -9" in json.loads(Path("out/comparison.json").read_text())["failed"]["per_gpu"]
     assert re.search(r"baseline +[\d,]+ +1\.00x", output) and Path("out/comparison.png").exists()
     assert re.search(r"local +[\d,]+ +[\d.]+x +yes", output) and re.search(r"local-eager +[\d,]+ +[\d.]+x +no", output)
     one_after_another = sorted(runs(), key=lambda run: run.info.start_time)
-    assert [run.info.run_name.split(":")[0] for run in one_after_another] == ["baseline", "local", "local eager"]
+    names = [run.info.run_name.split(":")[0] for run in one_after_another]
+    assert names == ["baseline", "local", "local eager", "fractional", "fractional eager", "FAILED per_gpu"]
+    assert one_after_another.pop().info.status == "FAILED"
     assert all(a.info.end_time < b.info.start_time for a, b in itertools.pairwise(one_after_another))
     for run in one_after_another:
         parts = [value for name, value in run.data.metrics.items() if name.startswith("result/step_ms_")]
@@ -128,9 +154,12 @@ def test_compare_and_its_link_to_mlflow(work, child_env, request):
         until(lambda: fetch(f"http://127.0.0.1:{port}/health"))
         page.goto(link)
         cards = page.locator("[data-testid=experiment-view-compare-runs-card]")
-        cards.nth(1).locator("img").first.wait_for()
-        for n, name in ((0, "samples_per_second"), (2, "step_ms_members"), (3, "peak_memory_mb")):
-            assert f"result/{name}" in cards.nth(n).inner_text()
+        cards.nth(1).get_by_text("result/step_ms_transfer").last.wait_for()
+        page.get_by_text("FAILED per_gpu").first.wait_for()
+        for n, name in enumerate(["samples_per_second", "step_ms_members", "peak_memory_mb", "cpu_utilisation"]):
+            cards.nth(n).scroll_into_view_if_needed()
+            cards.nth(n).get_by_text(f"result/{name}").first.wait_for()
+        cards.nth(0).scroll_into_view_if_needed()
         keep(page, "mlflow.png")
         page.get_by_placeholder("Search metric charts").fill("result/(samples|startup|test_acc)")
         chart = page.locator("[data-testid=experiment-view-compare-runs-card]", has_text="result/samples_per_second")
