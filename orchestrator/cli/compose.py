@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,39 @@ def options_in(group: str, *folders: Path) -> list[str]:
     return sorted(file.stem for place in folders for file in (place / group).glob("*.yaml"))
 
 
+def own_groups(own: Path | None) -> list[str]:
+    """Such as `experiment`: the user's folders of config files that are named after none of our options."""
+    found = {file.parent.name for file in own.glob("*/*.yaml")} if own else set()
+    return sorted(found - {*vars(Config()), "hydra"})
+
+
+def given(arguments: Sequence[str], own: Path | None) -> frozenset[str]:
+    """The keys and groups that the user set, which no default replaces. GROUP.* stands for a file of their own."""
+    pairs = _set_by_own_groups(arguments, own) | dict(map(grammar.pair, arguments))
+    files = [group for group in GROUPS if own and pairs.get(group) in options_in(group, own)]
+    return frozenset({*pairs, *(f"{group}.*" for group in files)})
+
+
+def _set_by_own_groups(arguments: Sequence[str], own: Path | None) -> dict[str, Any]:
+    """What the chosen files of the user's own groups set, and the files that those include."""
+    chosen = dict(map(grammar.pair, arguments))
+    waiting = [own / group / f"{chosen[group]}.yaml" for group in own_groups(own) if own and group in chosen]
+    found: dict[str, Any] = {}
+    for file in waiting:
+        if not file.is_file() or waiting.count(file) > 2:  # Hydra reports a missing file, or a cycle
+            continue
+        values: Any = OmegaConf.to_container(OmegaConf.load(file))
+        for entry in values.pop("defaults", []):
+            for group, name in (entry if isinstance(entry, dict) else {"": entry}).items():
+                group = group.removeprefix("override ").strip("/")
+                found |= {group: name} if group in GROUPS else {}
+                is_own = own is not None and group in own_groups(own)
+                waiting += [Path(own or "", group, f"{name}.yaml") if is_own else file.parent / f"{name}.yaml"]
+        for key, value in values.items():
+            found |= {f"{key}.{name}": one for name, one in value.items()} if isinstance(value, dict) else {key: value}
+    return found
+
+
 def load(
     arguments: Sequence[str], own: Path | None = None, number: int | None = None, started: datetime | None = None
 ) -> Config:
@@ -41,7 +75,7 @@ def load(
     try:
         tree = _composed(pairs, own)
         for key in (key for key in pairs if key in LITERAL):
-            if key not in grammar.TABLE_FORMAT or "_target_" not in tree["data"]:
+            if key not in (*grammar.TABLE_FORMAT, *grammar.SPLITS) or "_target_" not in tree["data"]:
                 _set(tree, key, _literal(key, pairs[key]))
         tree = _resolved(tree, number, started or datetime.now())
     except (HydraException, OmegaConfBaseException, YAMLError) as error:
@@ -52,7 +86,8 @@ def load(
             _set(tree, key, grammar.names(pairs[key], tree["data"][key.removeprefix("data.")]))
         if "data" not in pairs and tree["data"].get("target") and not tree["resume"]:
             tree["data"]["name"] = "table"
-    pairs = {key: value for key, value in pairs.items() if not hydra_keys.is_hydras(key)}
+    pairs = {key: value for key, value in pairs.items() if not hydra_keys.is_hydras(key) and key not in own_groups(own)}
+    pairs = dict.fromkeys(_set_by_own_groups(arguments, own), "") | pairs
     return schema.config(*_resumed(tree, pairs)) if tree["resume"] else schema.config(tree, pairs)
 
 
@@ -68,7 +103,7 @@ def _check_groups(pairs: dict[str, str], own: Path | None) -> None:
     folders = [CONF] + ([own] if own else [])
     if own is not None and not own.is_dir():
         raise InputError(f"--config-dir {own} is not a folder.")
-    for group in GROUPS:
+    for group in (*GROUPS, *own_groups(own)):
         for name in set(options_in(group, CONF)) & set(options_in(group, *folders[1:])):
             raise InputError(f"{own}/{group}/{name}.yaml has the name of a built-in file, which would win. Rename it.")
         if group in pairs and grammar.parsed(group, pairs[group]).is_sweep_override():
@@ -83,7 +118,9 @@ def _composed(pairs: dict[str, str], own: Path | None) -> dict[str, Any]:
     for key, value in pairs.items():
         if key in GROUPS:
             overrides.append(f"{key}={value}")
-        elif key in grammar.TABLE_FORMAT:  # as an argument of a `_target_`, it has Hydra's types
+        elif key in own_groups(own):
+            overrides.append(f"+{key}={value}")
+        elif key in (*grammar.TABLE_FORMAT, *grammar.SPLITS):  # as an argument of a `_target_`, it has Hydra's types
             overrides.append(f"++{key}={value if value.isalnum() and value.isascii() else grammar.quoted(value)}")
         elif key not in LITERAL and not hydra_keys.is_hydras(key):
             if grammar.parsed(key, value).is_sweep_override():
@@ -114,14 +151,26 @@ def _literal(key: str, value: str) -> str | None:
     return text
 
 
+def _hydras(context: Any, key: str) -> Any:
+    if (value := OmegaConf.select(context.hydra, key)) is not None:
+        return value
+    if key in ("runtime.output_dir", "run.dir"):
+        raise InputError(f"${{hydra:{key}}} needs a single run whose folder is named. Set output_dir, and leave out -m")
+    raise InputError(f"${{hydra:{key}}} has no value here. Those that have are in docs/commands.md")
+
+
 def _resolved(tree: dict[str, Any], number: int | None, started: datetime) -> dict[str, Any]:
     """Interpolated, with the run's folder in output_dir. A key that was left at its default can be named too."""
     tree["hydra"]["job"] |= {"num": number or 0, "id": number or 0}
+    if number is None and (named := tree["output_dir"] or tree["resume"] or tree["hydra"]["run"]["dir"]):
+        tree["hydra"]["runtime"]["output_dir"] = (
+            os.path.abspath(os.path.expanduser(named)) if "${" not in named else named
+        )
     defaults = asdict(Config())
     sections = {name: defaults[name] | tree.get(name, {}) for name in SECTIONS if isinstance(tree.get(name, {}), dict)}
     context = OmegaConf.create(tree | sections)
     OmegaConf.register_new_resolver("now", started.strftime, replace=True)
-    OmegaConf.register_new_resolver("hydra", lambda key: OmegaConf.select(context.hydra, key), replace=True)
+    OmegaConf.register_new_resolver("hydra", partial(_hydras, context), replace=True)
     values: Any = OmegaConf.to_container(context, resolve=True)
     hydra = values["hydra"]
     resolved = {

@@ -14,7 +14,8 @@ PATHS = ("output_dir", "resume", "run", "output", "tracking.uri", "tracking.expe
 FOLDERS = ("hydra.run.dir", "hydra.sweep.dir", "hydra.sweep.subdir")
 INTERPOLATED = (*PATHS, "data.path", "data.test_path", *FOLDERS)
 TABLE_FORMAT = ("data.delimiter", "data.encoding")
-LITERAL = (*INTERPOLATED, "data.target", "data.route_by", "data.sheet", *TABLE_FORMAT)
+SPLITS = ("data.split_by_time", "data.split_by_group")
+LITERAL = (*INTERPOLATED, "data.target", "data.route_by", "data.sheet", *TABLE_FORMAT, *SPLITS)
 NAME_LISTS = ("data.ignore", "data.categorical")
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""

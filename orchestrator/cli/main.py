@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from orchestrator import collector
 from orchestrator.cli import compose, grammar, hydra_keys, ranges, sweeps, usage
 from orchestrator.errors import InputError, OrchestratorError
+from orchestrator.jobs.config import Config
 from orchestrator.jobs.runs import folder
 from orchestrator.jobs.runs.signals import Signals
 
@@ -34,6 +35,7 @@ _COMMANDS = {
     "predict": _Command(
         "serving.predict", "Run a trained or pretrained model on new rows.", "run=DIR data.path=new.csv output=out.csv"
     ),
+    "export": _Command("serving.export", "Write a trained run as one ONNX file.", "run=DIR output=model.onnx"),
     "compare": _Command(
         "compare", "Train under several placements, and rank them.", "compare.placements=[local,fractional]"
     ),
@@ -77,16 +79,24 @@ def _run(command: str, arguments: Sequence[str], multirun: bool, own: Path | Non
     if multirun and command == "search":
         raise InputError("search takes its ranges without -m. Leave that out.")
     if multirun:
-        _sweep(command, sweeps.runs(arguments, own))
+        _sweep(command, sweeps.runs(arguments, own), own)
     elif command == "search" or (command == "train" and ranges.resumes_search(arguments)):
         request = ranges.load([f"{key}={grammar.for_hydra(key, value)}" for key, value in pairs.items()], own)
         _job("search")(request)
     else:
         config = compose.load(arguments, own)
-        _job(command)(config)
+        _job(command)(_completed(command, config, arguments, own))
 
 
-def _sweep(command: str, runs: list[sweeps.Run]) -> None:
+def _completed(command: str, config: Config, arguments: Sequence[str], own: Path | None) -> Config:
+    if command not in ("train", "plan", "compare"):
+        return config
+    from orchestrator.jobs import table_defaults
+
+    return table_defaults.completed(config, compose.given(arguments, own))
+
+
+def _sweep(command: str, runs: list[sweeps.Run], own: Path | None) -> None:
     from orchestrator.cli import ranking
 
     job, finished = _job(command), []
@@ -95,7 +105,7 @@ def _sweep(command: str, runs: list[sweeps.Run]) -> None:
             print(f"== {' '.join(run.arguments)}", flush=True)
             if command == "train" and not (run.config.output_dir or run.config.resume):
                 run = replace(run, config=replace(run.config, output_dir=str(folder.new_path())))
-            finished.append((run, job(run.config)))
+            finished.append((run, job(_completed(command, run.config, run.arguments, own))))
     finally:  # the runs before a failure or an interruption still count
         if command == "train":
             ranking.show(finished)

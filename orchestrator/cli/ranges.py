@@ -66,7 +66,7 @@ def load(arguments: Sequence[str], own: Path | None = None) -> Request:
             raise _cannot_vary(key)
         if key not in grammar.LITERAL and (values := _range(key, value, maybe_own)) is not None:
             space[key] = values
-    if not {"model", "model._target_", "resume"} & set(pairs):
+    if not {"model", "model._target_", "resume"} & compose.given(arguments, own):
         pairs = {"model": "ensemble"} | pairs
     # Hydra gets one valid value, only to know that the key was set. Each trial puts its own in that place.
     pairs |= {key: _STAND_INS.get(key, "0") for key in space}
@@ -83,7 +83,7 @@ def load(arguments: Sequence[str], own: Path | None = None) -> Request:
     config = spaces.at_first_values(config, space)
     space = dict(sorted((spaces.parse(stored.get("space", {})) | space).items()))
     search = SearchConfig(**stored.get("options", {}) | {name: _setting(name, v) for name, v in settings.items()})
-    return Request(config, search, space, frozenset({*pairs, *(f"{group}.*" for group in own_files)}))
+    return Request(config, search, space, compose.given(arguments, own) | set(pairs))
 
 
 def _refuse_interpolations(

@@ -23,7 +23,7 @@ _KEPT = {
 # These are ours too, and a data set's `_target_` gets those that its signature names.
 _SHARED = {"workers": int, "folds": int, "flip": bool, "crop": int}
 # No built-in file sets these, and a user's file may have had an argument of that name before they were ours.
-_ALWAYS_PASSED = ("backbone",)
+_ALWAYS_PASSED = ("backbone", "split_by_time", "split_by_group")
 
 
 def require_section(name: str, values: Any) -> None:
@@ -72,6 +72,8 @@ def _converted(kind: type, values: dict[str, Any], prefix: str) -> dict[str, Any
     for key, value in values.items():
         if key not in types:
             raise InputError(f"Unknown option '{prefix}{key}'. {choices(key, [n for n in types if n != 'name'])}")
+        if prefix + key == "data.target" and isinstance(value, list):  # in a config file
+            value = f"[{','.join(map(repr, map(str, value)))}]"
         if types[key].startswith("list") and not isinstance(value, list):
             value = [value]
         parts = value if isinstance(value, list) else [value]

@@ -16,7 +16,12 @@ def options(command: str) -> str:
     lines = ["groups, as GROUP=NAME or +GROUP=NAME:"]
     lines += [f"  {group:<10} {', '.join(compose.options_in(group, compose.CONF))}" for group in compose.GROUPS]
     lines += ["  Your own model, data, loss, metric or optimizer: GROUP._target_=module.Name GROUP.ARGUMENT=VALUE"]
-    lines += ["", "keys, with defaults:"]
+    lines = [] if command == "export" else [*lines, ""]
+    lines += [
+        "keys, with defaults"
+        + " (for a table, some are chosen from the data; see docs/tables.md)" * (command == "train")
+        + ":"
+    ]
     hidden = _hidden(command)
     by_choice = _defaults_by_choice()
     for key, value in Config().flat().items():
@@ -29,6 +34,8 @@ def options(command: str) -> str:
 
 
 def _hidden(command: str) -> tuple[str, ...]:
+    if command == "export":
+        return tuple(name for name in vars(Config()) if name not in ("run", "output"))
     return (_TRAINING if command == "predict" else _PREDICTING) + (() if command == "compare" else ("compare",))
 
 

@@ -18,6 +18,7 @@ from orchestrator.errors import PlacementError
 from orchestrator.optim.clip import Gradients
 
 Key = tuple[str, int, str]  # container, member, name within the member
+PythonState = tuple[list[dict[str, Any]], dict[str, bool]]  # each module's attributes, and each tensor's requires_grad
 _SIMPLE = (bool, int, float, str, Tensor, type(None))
 
 
@@ -69,6 +70,15 @@ class HostedMembers(Ensemble):
     def flags(self) -> dict[int, list[bool]]:
         """As `set_training` takes them."""
         return {i: [attributes["training"] for attributes in own] for i, own in self._attributes.items()}
+
+    def python_states(self) -> dict[int, PythonState]:
+        return {
+            i: (
+                list(map(simple_attributes, member.modules())),
+                {name: own.requires_grad for name, own in member.named_parameters()},
+            )
+            for i, member in self.numbered()
+        }
 
     def require_shared_unchanged(self) -> None:
         if any(version(tensor) != then for tensor, then in self.shared.values()):

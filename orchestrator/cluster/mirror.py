@@ -15,7 +15,7 @@ from orchestrator import interrupts, recording
 from orchestrator.analysis.values import bytes_of
 from orchestrator.cluster import ownership
 from orchestrator.cluster.client import WorkerClient
-from orchestrator.cluster.hosted import Key, named_tensors, simple_attributes
+from orchestrator.cluster.hosted import Key, PythonState, named_tensors, simple_attributes
 from orchestrator.cluster.ownership import Access, GradientOwner, Ownership, WeightOwner
 from orchestrator.cluster.placed import PlacedContainer
 from orchestrator.cluster.protocol import request
@@ -118,6 +118,21 @@ class Mirror(Owner):
             if placed.watch.change():
                 placed.watch_again()
         self._note_state()
+
+    def take_python_states(self, name: str, states: dict[int, PythonState]) -> None:
+        """Those that a function has left on the workers."""
+        placed = self._placed[name]
+        with without_interception():
+            for i, (attributes, trainable) in states.items():
+                for module, own in zip(placed.signatures[i].modules, attributes):
+                    _take_attributes(module, own)
+                for own_name, wanted in trainable.items():
+                    if (tensor := self.tensors.get((name, i, own_name))) is not None:
+                        tensor.requires_grad = wanted
+            kinds = list(map(_KIND, self.keys))
+            self._kinds, self.version = kinds, self.version + (kinds != self._kinds)
+            if placed.watch.change():
+                placed.look()
 
     def _take_tensors(self, name: str, i: int, tensors: dict[str, Tensor]) -> None:
         for own, value in tensors.items():

@@ -41,6 +41,7 @@ class PlacedContainer:
             s.key_without(Aspect.DROPOUT_RATE, Aspect.ATTRIBUTE) == first for s in self.signatures
         )
         self._modules = [module for signature in self.signatures for module in signature.modules]
+        self.kinds = list(dict.fromkeys(map(type, self._modules)))
         self.flags = list(map(_TRAINING, self._modules))
         self.watch_again()
 
@@ -80,6 +81,8 @@ class PlacedContainer:
         for i, own in flags.items():
             for module, flag in zip(self.signatures[i].modules, own):
                 vars(module)["training"] = flag
+        self.flags = list(map(_TRAINING, self._modules))
+        self.watch_again()
 
     def _set_flags(self, flags: list[bool]) -> None:
         for module, flag in zip(self._modules, flags):

@@ -150,7 +150,8 @@ class RemoteSite(RemoteMembers):
 
     def _message(self, function: ForEach, arguments: Arguments) -> Message:
         with without_interception(), recording.paused():
-            return whole_steps.message_of(function, arguments, self._share_of)
+            kinds = [kind for container in arguments.containers for kind in self._find(container).kinds]
+            return whole_steps.message_of(function, arguments, self._share_of, kinds)
 
     def _before_whole_step(self, arguments: Arguments) -> None:
         for key, worker in itertools.product(self._ended, range(len(self.client))):
@@ -170,6 +171,8 @@ class RemoteSite(RemoteMembers):
         for outcome in outcomes:
             for name, flags in outcome.flags.items():
                 self.placed[name].take_flags(flags)
+            for name, states in outcome.members.items():
+                self._mirror.take_python_states(name, states)
         for optimizer in optimizers:
             note_stepped(optimizer)
             self._count_step()
@@ -182,6 +185,7 @@ class RemoteSite(RemoteMembers):
                         "schedulers outside the function, or make those options with orc.per_member."
                     )
                 optimizer.param_groups[n].update(first)
+                self._optimizers[optimizer.key].options = []  # what the workers have is no longer what was sent
 
 
 class _SameCall(recording.Participant):

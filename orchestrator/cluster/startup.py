@@ -132,13 +132,16 @@ def private_settings() -> Iterator[tuple[Path, Path]]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
+def is_installed(file: str) -> bool:
+    return file.startswith((*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")))
+
+
 def own_code() -> list[str]:
     """This package, and the loaded modules that are not installed: other nodes have neither."""
-    installed = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
     found = {str(Path(__file__).parents[1])}
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")
-        if name.startswith("__") or not isinstance(file, str) or file.startswith(installed) or not os.path.isabs(file):
+        if name.startswith("__") or not isinstance(file, str) or is_installed(file) or not os.path.isabs(file):
             continue
         parts = name.split(".") + (["__init__"] if Path(file).stem == "__init__" else [])
         if Path(file).suffix == ".py" and list(Path(file).with_suffix("").parts[-len(parts) :]) == parts:

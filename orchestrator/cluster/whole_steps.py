@@ -7,7 +7,7 @@ differs from the previous call, and keeps the rest as the same objects, so that 
 import itertools
 import types
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +19,7 @@ from orchestrator.batching.arguments import Arguments, Part
 from orchestrator.batching.function import ForEach
 from orchestrator.batching.refusal import Refusal
 from orchestrator.batching.streams import Streams
-from orchestrator.cluster import worker_steps
+from orchestrator.cluster import module_variables, worker_steps
 from orchestrator.cluster.client import WorkerClient
 from orchestrator.cluster.protocol import request, step_request
 from orchestrator.cluster.worker_steps import Changes, Modes, Outcome, OwnValues, Share
@@ -50,7 +50,8 @@ class Message(NamedTuple):
 
 
 @recording.unwatched
-def message_of(each: ForEach, arguments: Arguments, share_of: Callable[[Any], Share]) -> Message:
+def message_of(each: ForEach, arguments: Arguments, share_of: Callable[[Any], Share], kinds: Iterable[type]) -> Message:
+    """`kinds` are the classes of the members and of their layers."""
     divisions: dict[int, Division] = {}
 
     def marked(tensor: Tensor, division: Division) -> Tensor:
@@ -67,8 +68,9 @@ def message_of(each: ForEach, arguments: Arguments, share_of: Callable[[Any], Sh
         return share_of(part.value)
 
     given = arguments.replaced(sendable)
+    variables = module_variables.reached_from([each.function, *kinds])
     try:
-        function, rest = frames.encode((_by_value(each.function), each.in_dims)), frames.encode(given)
+        function, rest = frames.encode((_by_value(each.function), each.in_dims, variables)), frames.encode(given)
     except Exception as error:
         raise Refusal(f"cannot be sent to the workers ({first_line(error)})", with_place=False) from error
     tensors = function.tensors + rest.tensors
@@ -127,6 +129,12 @@ class WholeSteps:
             )
             for worker, outcome in outcomes.items():
                 self._take_edits(message, hosts[worker], outcome.edited)
+            if any(outcome.edited for outcome in outcomes.values()) and not all(
+                map(_same, message.tensors, self._copies)
+            ):
+                raise PlacementError(
+                    worker_steps.HAS_EFFECT.format("edits an argument that shares memory with another")
+                )
         except BaseException:
             self._forget()
             raise

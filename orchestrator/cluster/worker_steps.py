@@ -1,9 +1,11 @@
 """A worker's side of `orc.for_each`, and of the operations across members. See whole_steps.py."""
 
+import random
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,7 +15,7 @@ from orchestrator.batching.function import ForEach
 from orchestrator.batching.streams import States, Streams
 from orchestrator.capture.arguments import entries_of, with_entries
 from orchestrator.capture.function import capture
-from orchestrator.cluster.hosted import HostedMembers
+from orchestrator.cluster.hosted import HostedMembers, PythonState
 from orchestrator.cluster.server import WorkerServer
 from orchestrator.compat.tensors import version
 from orchestrator.errors import PlacementError
@@ -65,6 +67,7 @@ class Outcome(NamedTuple):
     edited: dict[int, Tensor]  # by position, the tensors that the function has edited
     options: dict[int, dict[int, dict]]  # by optimiser and group, those that it has set
     flags: dict[str, dict[int, list[bool]]]  # by container, the training flags, if it has changed any
+    members: dict[str, dict[int, PythonState]]  # by container. A batched call is known to leave these as they were.
 
 
 class _Function:
@@ -87,28 +90,37 @@ class _Function:
         self.tensors = {n: self.tensors[n] for n in range(changes.count)}
         tensors = list(self.tensors.values())
         if new[0]:
-            function, in_dims = frames.decode(self.bodies[0], tensors[: changes.in_function])
+            function, in_dims, self.variables = frames.decode(self.bodies[0], tensors[: changes.in_function])
             self.each = ForEach(function, in_dims, None)
             self.captured = capture(self.each)
         if new[1]:
             self.arguments = frames.decode(self.bodies[1], tensors[changes.in_function :])
+        for variable in self.variables:  # at every call, since another function may have had other values
+            variable.assign()
         if any(new):
             self._given = self._state()
         self.each.streams = self.streams
 
     def _state(self) -> frames.EncodedMessage:
-        return frames.encode((self.each.function, self.arguments))
+        return frames.encode((self.each.function, self.arguments, [own.as_it_is_now() for own in self.variables]))
 
-    def require_no_effect(self) -> None:
+    def require_no_effect(self, generators: tuple) -> None:
         """A batched call is known to change no Python state."""
         if any(tensor.is_leaf and tensor.grad is not None for tensor in self._given.tensors):
             raise PlacementError(
                 HAS_EFFECT.format("gives a gradient to a tensor that is no member's; detach or freeze it")
             )
         if not self.each.fused:
+            if _python_generators() != generators:
+                raise PlacementError(HAS_EFFECT.format("draws from the generator of Python or of NumPy"))
             now = self._state()
             if now.body != self._given.body or list(map(id, now.tensors)) != list(map(id, self._given.tensors)):
                 raise PlacementError(HAS_EFFECT.format("changes an argument, a global or a variable from outside it"))
+
+
+def _python_generators() -> tuple:
+    _, key, *rest = np.random.get_state()
+    return random.getstate(), np.asarray(key).tobytes(), rest
 
 
 def _function(server: WorkerServer, key: int) -> _Function:
@@ -150,7 +162,7 @@ def run(server: WorkerServer, key: int, changes: Changes, modes: Modes) -> Outco
     args, kwargs = results.joined([given], own)
     flags = {name: one.flags() for name, one in containers.items()}
     options = {name: list(map(options_of, one.param_groups)) for name, one in optimizers.items()}
-    versions = list(map(version, function.tensors.values()))
+    versions, generators = list(map(version, function.tensors.values())), _python_generators()
     try:
         with (
             recording.as_captured(False),  # the coordinator's recording is not this worker's
@@ -159,10 +171,11 @@ def run(server: WorkerServer, key: int, changes: Changes, modes: Modes) -> Outco
         ):
             result = (function.captured if modes.captured else function.each)(*args, **kwargs)
     finally:
-        for one in containers.values() if not function.each.fused else ():
-            one.look_again()
+        new_flags = {name: now for name, one in containers.items() if (now := one.flags()) != flags[name]}
+        for name in new_flags if function.each.fused else containers:
+            containers[name].look_again()
     server.replay_reason = function.captured.reason
-    function.require_no_effect()
+    function.require_no_effect(generators)
     for one in containers.values():
         one.require_shared_unchanged()
     if optimizers:  # their steps have ended the graph
@@ -172,7 +185,8 @@ def run(server: WorkerServer, key: int, changes: Changes, modes: Modes) -> Outco
         function.each.reason,
         {n: tensor for (n, tensor), then in zip(function.tensors.items(), versions) if version(tensor) != then},
         {name: new for name, one in optimizers.items() if (new := _set_options(one, options[name]))},
-        {name: now for name, one in containers.items() if (now := one.flags()) != flags[name]},
+        new_flags,
+        {} if function.each.fused else {name: one.python_states() for name, one in containers.items()},
     )
 
 

@@ -57,6 +57,10 @@ def all_match(text: pd.Series, pattern: str) -> bool:
 
 def _present(cells: pd.Series) -> pd.Series:
     text = as_text(cells.dropna()).str.strip().str.replace("\u2212", "-")
+    if text.str.contains("[\uff10-\uff19]").any():  # full-width digits, as East Asian keyboards type them
+        text = text.mask(text.str.fullmatch("[-+.,0-9\uff0b-\uff0e\uff10-\uff19]+"), text.str.normalize("NFKC")).astype(
+            TEXT
+        )
     return text[~text.str.lower().isin(MISSING)]
 
 

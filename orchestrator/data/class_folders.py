@@ -33,17 +33,25 @@ Labelled = list[tuple[Path, str]]  # each image, with the name of its class's fo
 class ImageFiles(Dataset):
     """`columns` have a number for each file: its label if it has one, and its class."""
 
-    def __init__(self, files: Sequence[Path], columns: Sequence[Tensor], shape: Sequence[int]) -> None:
-        self.files, self.columns, self._shape = files, columns, shape
+    def __init__(
+        self, files: Sequence[Path], columns: Sequence[Tensor], shape: Sequence[int], levels: pixels.Levels
+    ) -> None:
+        self.files, self.columns, self._shape, self._levels = files, columns, shape, levels
 
     def __len__(self) -> int:
         return len(self.files)
 
     def __getitem__(self, index: int) -> tuple[Tensor, ...]:
-        return pixels.read(self.files[index], self._shape, on_white=True), *(own[index] for own in self.columns)
+        return pixels.read(self.files[index], self._shape, True, self._levels), *(own[index] for own in self.columns)
 
 
-def load(config: DataConfig, repeat: int, labelled: bool = False, for_backbone: bool = False) -> Data:
+def load(
+    config: DataConfig,
+    repeat: int,
+    labelled: bool = False,
+    for_backbone: bool = False,
+    stored: DatasetInfo | None = None,
+) -> Data:
     """If `labelled`, an image's label is the name of the folder that it is in. For a backbone no image is read yet."""
     if config.target or config.route_by or config.task == "regression":
         raise InputError("data=images classifies by folder. Leave out data.target, data.route_by and data.task.")
@@ -52,6 +60,7 @@ def load(config: DataConfig, repeat: int, labelled: bool = False, for_backbone: 
     classes = _classes(found)
     numbers = {_key(name): n for n, name in enumerate(classes)}
     shape = [] if for_backbone else _shape([file for file, _ in found["train"]], config.image_size)
+    levels = stored.levels if stored else _levels([file for file, _ in found["train"]])
     labels = _labels(found) if labelled else None
 
     codes = np.array([numbers[_key(name)] for _, name in found["train"]])
@@ -65,14 +74,16 @@ def load(config: DataConfig, repeat: int, labelled: bool = False, for_backbone: 
         paths, columns = [file for file, _ in own], [torch.tensor([numbers[_key(folder)] for _, folder in own])]
         if labels is not None:
             columns.insert(0, label_numbers([file.parent.name for file in paths], labels))
-        files = Rows(ImageFiles(paths, columns, shape))
+        files = Rows(ImageFiles(paths, columns, shape, levels))
         rows[name] = _decoded(files, shape, config.workers) if in_memory and not for_backbone else files
 
     counts = ", ".join(f"{len(rows[name]):,} {name}" for name in _SPLIT_NAMES if name in rows)
     summary = f"{len(classes)} classes; {f'{len(labels)} labels; ' if labels else ''}images: {counts}"
     if shape:
         summary += f"; {'grey' if shape[0] == 1 else 'colour'}, {shape[1]} x {shape[2]} (data.image_size changes that)"
-    facts = DatasetInfo("classification", len(classes), shape, labels, classes)
+    facts = DatasetInfo("classification", len(classes), shape, labels, classes, levels=levels)
+    if levels:
+        notes.append(f"In images of more than 8 bits, {levels[0]:g} is black and {levels[1]:g} is white.")
     return Data(rows["train"], rows.get("validation"), rows.get("test"), facts, [f"{summary}.", *notes])
 
 
@@ -178,6 +189,16 @@ def _shape(files: Sequence[Path], given: Sequence[int]) -> list[int]:
     (size, _), *_ = sizes.most_common(1)
     factor = min(1.0, _LONGEST_SIDE / max(size))
     return [channels, *(max(4, round(side * factor)) for side in size)]
+
+
+def _levels(files: Sequence[Path]) -> list[float] | None:
+    """The range that the deep images use, which for a 12-bit camera or a scan is a small part of their format's."""
+    ends: list[float] = []
+    for file in files:
+        with pixels.opened(file) as image:
+            if pixels.is_deep(image) and len(values := np.asarray(image)[np.isfinite(image)]):
+                ends += [float(values.min()), float(values.max())]
+    return [min(ends), max(ends)] if ends and min(ends) < max(ends) else None
 
 
 def _decoded(files: Rows, shape: Sequence[int], workers: int) -> Rows:

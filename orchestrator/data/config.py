@@ -37,6 +37,8 @@ class DataConfig:
     image_size: list[int] = field(default_factory=list)
     flip: bool = False
     crop: int = 0  # pixels
+    split_by_time: str | None = None
+    split_by_group: str | None = None
 
     def __post_init__(self) -> None:
         one_of("data set", self.name, DATA)
@@ -46,6 +48,7 @@ class DataConfig:
         one_of("data.scaling", self.scaling, ("standard", "robust"))
         self._check_format()
         self._check_images()
+        self._check_split()
         for name in ("test_fraction", "validation_fraction"):
             if not 0 <= getattr(self, name) < 1:
                 raise InputError(f"data.{name} must be in [0, 1), but is {getattr(self, name)}.")
@@ -60,6 +63,12 @@ class DataConfig:
             )
         if not 0 <= self.workers <= MAX_WORKERS:
             raise InputError(f"data.workers must be from 0 to {MAX_WORKERS}, but is {self.workers}.")
+
+    def _check_split(self) -> None:
+        if self.split_by_time and self.split_by_group:
+            raise InputError("Rows are split by time or by group. Leave out data.split_by_time or data.split_by_group.")
+        if self.split_by_time and self.repeats > 1:
+            raise InputError("There is only one split by time, so it takes no data.repeats. Use data.folds.")
 
     def _check_images(self) -> None:
         if len(self.image_size) > 2 or not all(4 <= side <= 1024 for side in self.image_size):

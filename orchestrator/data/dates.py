@@ -27,6 +27,7 @@ _YEAR_AND_MONTH = r"(?:19|20)\d\d-(?:0[1-9]|1[0-2])"
 _TIME = r"(?:t|,? +)(\d\d?):(\d\d)(?::(\d\d(?:[.,]\d+)?))? ?([ap]m)? ?(?:z|utc|gmt|([-+])(\d\d):?(\d\d)?)?"
 _DATE = rf"(?:{_WEEKDAY})?(?:{'|'.join([*_FORMS, _EITHER_ORDER, _YEAR_AND_MONTH])})(?:{_TIME})?"
 _YEAR = 365.2425
+PERIODS = {"year": _YEAR, "week": 7, "day": 1}  # in days
 
 
 def _wave(function: np.ufunc, period: float) -> Callable[[np.ndarray], np.ndarray]:
@@ -36,13 +37,12 @@ def _wave(function: np.ufunc, period: float) -> Callable[[np.ndarray], np.ndarra
 # Stored runs name these, so their meanings are fixed.
 PARTS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "time": lambda days: days,
-    "year_sin": _wave(np.sin, _YEAR),
-    "year_cos": _wave(np.cos, _YEAR),
-    "week_sin": _wave(np.sin, 7),
-    "week_cos": _wave(np.cos, 7),
     "weekend": lambda days: np.where(np.isnan(days), np.nan, (days + 3) % 7 >= 5),
-    "day_sin": _wave(np.sin, 1),
-    "day_cos": _wave(np.cos, 1),
+    **{
+        f"{cycle}_{wave.__name__}": _wave(wave, period)
+        for cycle, period in PERIODS.items()
+        for wave in (np.sin, np.cos)
+    },
 }
 
 

@@ -17,7 +17,8 @@ _WORDS = {".": "point", ",": "comma"}
 
 def _pattern(mark: str, other: str) -> str:
     whole = rf"[1-9]\d{{0,2}}(?:(?:[{other}]\d\d)*[{other}{_SPACES}]\d{{3}})+|\d+"
-    return rf"[-+]?(?:(?:(?:{whole})(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][-+]?\d+)?|(?i:inf|infinity))"
+    number = rf"[-+]?(?:(?:(?:{whole})(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][-+]?\d+)?|(?i:inf|infinity))"
+    return number.replace(r"\d", "[0-9]")  # some engines take the digits of every script for \d
 
 
 _NUMBER = {".": _pattern(".", ","), ",": _pattern(",", ".")}

@@ -1,9 +1,12 @@
 """From parsed columns to a model's inputs. A feature is a plain dict, because runs store it as JSON.
 
 {"name", "categories"}                     one input for each category
-{"name", "center", "scale"}                one input: (value - center) / scale
+{"name", "categories", "embedded"}         one input: the category's place, from 1, for the model to embed
+{"name", "center", "scale"}                one input: (value - center) / scale; with "duration", of seconds
 {"name", "center", "scale", "squash"}      the same, with its tails drawn in
 {"name", "date", "center", "scale"}        one of `dates.PARTS`; "order" is there for dates such as 01/02/2024
+
+"spellings" has, by category, those that were not written in ASCII with single spaces. An export needs them.
 """
 
 from dataclasses import dataclass
@@ -18,9 +21,10 @@ from torch import Tensor
 from orchestrator.data import dates, limits
 from orchestrator.data.cells import TEXT, Categories, Column
 from orchestrator.data.dates import Dates
+from orchestrator.data.rows import width
 from orchestrator.errors import InputError
 
-MAX_CATEGORIES = 100  # the commonest of a text column; the others share the all-zero code
+MAX_CATEGORIES, MAX_EMBEDDED = 100, 100_000  # the commonest of a text column; the others count as missing
 MISSING, UNKNOWN = -2, -1
 _SQUASH = 3.0  # in interquartile ranges
 _BLOCK = 1 << 16  # rows that are encoded at a time
@@ -29,17 +33,20 @@ Feature = dict[str, Any]
 Values = np.ndarray | Dates | Categories
 
 
-def width(feature: Feature) -> int:
-    return len(feature["categories"]) if "categories" in feature else 1
-
-
-def learn(name: str, values: Values, rows: np.ndarray, robust: bool) -> list[Feature]:
-    """The column's features, from `rows` alone. There are none if those teach nothing."""
+def learn(name: str, values: Values, rows: np.ndarray, robust: bool, embeds: bool = False) -> list[Feature]:
+    """The column's features, from `rows` alone. There are none if those teach nothing. `embeds` is if the model can."""
     if isinstance(values, Categories):
         codes = values.codes[rows]
         counts = pd.Series(np.bincount(codes[codes >= 0], minlength=len(values.keys)), index=values.keys)
-        common = counts[counts > 1].sort_index().sort_values(ascending=False, kind="stable").head(MAX_CATEGORIES)
-        return [{"name": name, "categories": sorted(common.index)}] if common.sum() > 0.1 * counts.sum() else []
+        common = counts[counts > 1].sort_index().sort_values(ascending=False, kind="stable")
+        common = common.head(MAX_EMBEDDED if embeds else MAX_CATEGORIES)
+        if not common.sum() > 0.1 * counts.sum():
+            return []
+        feature: Feature = {"name": name, "categories": sorted(common.index)}
+        written = pd.Series(values.spellings, index=values.keys)[common.index]
+        if len(unusual := written[~written.str.fullmatch(r"[!-~]+(?: [!-~]+)*")]):
+            feature["spellings"] = unusual.to_dict()
+        return [feature | ({"embedded": True} if len(common) > MAX_CATEGORIES else {})]
     known = (values.days if isinstance(values, Dates) else values)[rows]
     known = known[~np.isnan(known)]
     if not len(known):
@@ -78,6 +85,9 @@ def places(found: Categories, keys: list[str]) -> np.ndarray:
         # The same date is spelt in many ways.
         place_of = {day: n for n, day in enumerate(ours.tolist())}
         at = np.where(at < 0, [place_of.get(day, UNKNOWN) for day in theirs.tolist()], at)
+    if (at < 0).any():  # a program that takes the code 007 for a number passes on 7
+        padded = {key.lstrip("0") or "0": n for n, key in enumerate(keys) if key.startswith("0") and key.isdecimal()}
+        at = np.where(at < 0, [padded.get(key, UNKNOWN) for key in found.keys], at) if padded else at
     return np.append(at, MISSING)
 
 
@@ -113,7 +123,10 @@ class Encoder:
             values = self.values[feature["name"]]
             if n in lookups:
                 codes = lookups[n][values.codes[rows]]
-                x[at + codes[codes >= 0], np.flatnonzero(codes >= 0)] = 1
+                if "embedded" in feature:
+                    x[at] = (codes + 1).clip(min=0)
+                else:
+                    x[at + codes[codes >= 0], np.flatnonzero(codes >= 0)] = 1
             else:
                 scaled = np.nan_to_num((_raw(feature, values, rows) - feature["center"]) / feature["scale"])
                 squash = feature.get("squash")

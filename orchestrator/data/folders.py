@@ -26,6 +26,7 @@ class Reading:
     preprocess: Callable[[Any], Any] | None = None  # the user's own, in place of ours
     processor: Any = None  # a pretrained model's, which comes after the user's own
     resizes_arrays: bool = False  # does the processor take an array's floats as an image, and not as its own size?
+    levels: pixels.Levels = None
 
 
 class Batches:
@@ -139,12 +140,12 @@ class Batches:
         if reading.preprocess is not None:
             return self._processed(reading.preprocess(pixels.decoded(source)))
         if reading.processor is not None:
-            return reading.processor(pixels.viewable(source, on_white=reading.on_white))
+            return reading.processor(pixels.viewable(source, on_white=reading.on_white, levels=reading.levels))
         if len(reading.shape) != 3:
             raise InputError(
                 f"This model takes rows of shape {tuple(reading.shape)}, not images. Give it an .npy file."
             )
-        return pixels.read(source, reading.shape, reading.on_white)
+        return pixels.read(source, reading.shape, reading.on_white, reading.levels)
 
 
 def _numbers(array: Any, problem: str) -> np.ndarray:

@@ -147,8 +147,18 @@ def _counts_up(names: list[str]) -> bool:
     return bool(is_years or (values[0] <= 1 and (np.diff(values) == 1).all()))
 
 
+def _has_row_names(body: pd.DataFrame, filled: np.ndarray) -> bool:
+    """Is every row one cell longer than the header, and does the first column number the rows from 1?"""
+    if body.empty or body.iloc[:, 0].dtype == object or not filled[:, -1].all():
+        return False
+    return body.iloc[:, 0].tolist() == [str(n + 1) for n in range(len(body))]
+
+
 def _below(grid: pd.DataFrame, filled: np.ndarray, at: int, path: Path, problems: Problems) -> pd.DataFrame:
     names, body, filled = _names(grid, at), grid.iloc[at + 1 :], filled[at + 1 :]
+    # R writes no cell above its row names.
+    if len(names) > 2 and all(names[:-1]) and not names[-1] and _has_row_names(body, filled):
+        names = ["", *names[:-1]]
     with_name = [n for n, name in enumerate(names) if name] or [len(names)]
     unnamed = [n for n, name in enumerate(names) if not name and filled[:, n].any()]
     dropped = np.zeros(len(body), bool)

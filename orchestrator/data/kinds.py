@@ -4,7 +4,7 @@ from enum import Enum
 
 import pandas as pd
 
-from orchestrator.data import dates
+from orchestrator.data import dates, durations
 from orchestrator.data.cells import Column, all_match
 from orchestrator.data.decimals import ANY_NUMBER
 
@@ -32,12 +32,13 @@ _MONEY = r"(?:USD|EUR|GBP|CHF|JPY|INR|CAD|AUD) ?[\d.]+"
 class Kind(Enum):
     NUMBERS = "numbers"
     DATES = "dates"
+    DURATIONS = "times of day, or durations"
     TEXT = "text"
     CODES = "codes, some of them all digits"
     FEW = "a few values, not all of them plain numbers"
 
 
-def of(column: Column) -> Kind:
+def of(column: Column, with_durations: bool = True) -> Kind:
     """NUMBERS also for numbers with stray words or with units, so that they are refused and not encoded."""
     if column.bare_numbers is not None:
         return Kind.NUMBERS
@@ -48,6 +49,8 @@ def of(column: Column) -> Kind:
         return Kind.NUMBERS
     if dates.looks_like(column):
         return Kind.DATES
+    if with_durations and durations.looks_like(column):
+        return Kind.DURATIONS
     if not looks_numeric(column):
         return Kind.TEXT
     is_number = column.text.str.fullmatch(ANY_NUMBER)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from orchestrator.data import dates, features, totals
+from orchestrator.data import dates, durations, features, totals
 from orchestrator.data.cells import NO_VALUE, TEXT, Categories, Column
 from orchestrator.data.config import DataConfig
 from orchestrator.data.decimals import Reader
@@ -43,6 +43,8 @@ def parse(
                 values[name] = reader.numbers(column, (advice or {}).get(name, ""))
             elif kind is Kind.DATES:
                 values[name] = _dates(sheet, column, config.date_order, orders.get(name))
+            elif kind is Kind.DURATIONS:
+                values[name] = durations.read(column)
             else:
                 values[name] = column.categories
     if sheet.path != IN_MEMORY:
@@ -105,17 +107,22 @@ def drop_rows_without(sheet: Sheet, target: str, holds_classes: bool, problems: 
     sheet.frame, sheet.skipped = sheet.frame[~missing], int(missing.sum())
 
 
-def known(sheet: Sheet, name: str, found: Categories, names: list[str], what: str) -> np.ndarray:
-    """Each row's place in `names`, which are classes or labels."""
-    keys = Column(pd.Series(names, dtype=TEXT), sheet.path).categories.keys
-    codes = features.places(found, list(keys))[found.codes]
+def places(found: Categories, names: list[str]) -> np.ndarray:
+    """Each row's place in `names`, which are classes or labels. It is negative for a row that has none of them."""
+    keys = Column(pd.Series(names, dtype=TEXT), IN_MEMORY).categories.keys
+    return features.places(found, list(keys))[found.codes]
+
+
+def known(sheet: Sheet, name: str, found: Categories, names: list[str], what: str, remedy: str = "") -> np.ndarray:
+    """As `places`, but such a row is refused."""
+    codes = places(found, names)
     require_all(sheet, name, found)
     if (codes < 0).any():
         row = sheet.frame.index[codes.argmin()]
         cell = sheet.frame[name][row]
         raise InputError(
             f"Row {row}, column {name!r} of {sheet.path}, has the {what} {str(cell)!r}, which no training row has. "
-            f"Remove the row, or train on more rows like it. {choices(cell, names)}"
+            f"Remove the row, or train on more rows like it.{remedy} {choices(cell, names)}"
         )
     return codes
 

@@ -16,6 +16,8 @@ from orchestrator.errors import InputError
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 Source = Path | bytes | Image.Image  # a file, its content, or an open image
+Levels = Sequence[float] | None  # the values of black and white, in an image of more than 8 bits
+_BRIGHTEST_FRACTION = 2.0  # resampling leaves a float image in [0, 1] a little over 1
 
 
 def hidden(name: str) -> bool:
@@ -62,20 +64,38 @@ def decoded(source: Source) -> Image.Image:
     return image
 
 
-def viewable(source: Source, mode: str = "RGB", on_white: bool = False) -> Image.Image:
+def is_deep(image: Image.Image) -> bool:
+    return image.mode in ("I", "F") or image.mode.startswith("I;16")
+
+
+def _upright(source: Source) -> Any:
+    """A photograph can take a gigabyte, so it is copied only if it is the caller's."""
+    with opened(source) as image:
+        return ImageOps.exif_transpose(image, in_place=image is not source) or image
+
+
+def _shades(image: Image.Image, levels: Sequence[float]) -> np.ndarray:
+    """From 0 to 1. A pixel that is not a number is black."""
+    black, white = levels
+    return np.nan_to_num((np.asarray(image, np.float32) - black) / (white - black)).clip(0, 1)
+
+
+def viewable(source: Source, mode: str = "RGB", on_white: bool = False, levels: Levels = None) -> Image.Image:
     """Upright, with 8 bits for each channel.
 
     `on_white` shows a transparent image as a viewer does. Without it, a black drawing on nothing is all black.
     """
-    with opened(source) as stored:
-        image: Any = ImageOps.exif_transpose(stored)
-    if image.mode.startswith("I;16") or (image.mode == "I" and np.asarray(image).max() > 255):
+    image = _upright(source)
+    if levels and is_deep(image):
+        image = Image.fromarray((_shades(image, levels) * 255).round())
+    elif image.mode.startswith("I;16") or (image.mode == "I" and np.asarray(image).max() > 255):
         image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))  # convert() would clip at 255
-    elif image.mode == "F" and np.asarray(image).max() <= 1:
-        image = Image.fromarray(np.asarray(image) * 255)
+    elif image.mode == "F" and (values := np.nan_to_num(np.asarray(image), posinf=0)).max() <= _BRIGHTEST_FRACTION:
+        image = Image.fromarray(values * 255)
     if on_white and image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert(mode)
+        image = image if image.mode == "RGBA" else image.convert("RGBA")
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    return image if image.mode == mode else image.convert(mode)
 
 
 def from_array(row: Any) -> Image.Image:
@@ -93,9 +113,12 @@ def from_array(row: Any) -> Image.Image:
     return Image.fromarray(values.repeat(3 // values.shape[2], 2))
 
 
-def read(source: Source, shape: Sequence[int], on_white: bool = False) -> Tensor:
+def read(source: Source, shape: Sequence[int], on_white: bool = False, levels: Levels = None) -> Tensor:
     """Channels x height x width in [0, 1], resized without cropping."""
     channels, height, width = shape
+    if levels and is_deep(source := _upright(source)):  # with all its levels, not 256
+        resized = Image.fromarray(_shades(source, levels)).resize((width, height), Image.Resampling.BILINEAR)
+        return torch.from_numpy(np.array(resized)).repeat(channels, 1, 1)
     image = viewable(source, "L" if channels == 1 else "RGB", on_white)
     resized = image.resize((width, height), Image.Resampling.BILINEAR)
     return torch.from_numpy(np.array(resized)).view(height, width, -1).permute(2, 0, 1) / 255

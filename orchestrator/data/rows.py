@@ -1,6 +1,7 @@
 """A data set as the training loop sees it: rows of `(*inputs, target)`, in three splits."""
 
 import hashlib
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -58,6 +59,12 @@ class Rows:
     def _take_from(self, size: int, start: int) -> list[Any]:
         return self.take(torch.arange(start, min(start + size, len(self))))
 
+    def targets(self, workers: int = 0) -> Tensor:
+        if self.tensors:
+            return self.tensors[-1]
+        # Copies, because a loader's tensor keeps a file open for as long as it lives.
+        return torch.cat([batch[-1].clone() for batch in self.batches(_SCAN_ROWS, workers)])
+
     def subset(self, indices: np.ndarray) -> "Rows | None":
         return Rows(Subset(self.source, indices.tolist())) if len(indices) else None
 
@@ -81,10 +88,35 @@ class DatasetInfo:
     shape: list[int]  # of one row of the first input
     labels: list[str] | None = None  # if the second input is a label
     classes: list[str] | None = None
-    center: float = 0.0  # the target was standardised with these
-    scale: float = 1.0
+    center: Any = 0.0  # the target was standardised with these: numbers, or lists for a table's several targets
+    scale: Any = 1.0
     table: dict[str, Any] | None = None
     backbone: dict[str, Any] | None = None  # the "center" and "scale" with which its features were standardised
+    class_weights: list[float] | None = None
+    levels: list[float] | None = None  # the values of black and white in images of more than 8 bits
+
+    def units(self, like: Tensor) -> tuple[Any, Any]:
+        """`center` and `scale`, to compute with `like`, whose last axis is over the targets."""
+        if isinstance(self.scale, list):
+            return like.new_tensor(self.center), like.new_tensor(self.scale)
+        return self.center, self.scale
+
+    @property
+    def target_names(self) -> list[str]:
+        """Of a table's several targets. Else there are none."""
+        return (self.table or {}).get("targets", [])
+
+    @property
+    def embedded(self) -> dict[int, int]:
+        """A table's inputs that hold a category's number, each with its count of categories."""
+        learnt = self.table["features"] if self.table else []
+        starts = itertools.accumulate(map(width, learnt), initial=0)
+        return {at: len(feature["categories"]) for at, feature in zip(starts, learnt) if "embedded" in feature}
+
+
+def width(feature: dict[str, Any]) -> int:
+    """How many inputs one of a table's features is."""
+    return len(feature["categories"]) if "categories" in feature and "embedded" not in feature else 1
 
 
 @dataclass(frozen=True)
@@ -152,7 +184,7 @@ def from_datasets(made: Any, config: DataConfig, repeat: int, labels: list[str] 
     if config.task == "regression" or (config.task == "auto" and target.is_floating_point()):
         facts, classes = DatasetInfo("regression", target[0].numel(), shape, labels), None
     else:
-        targets = _targets(rows, config.workers)
+        targets = rows.targets(config.workers)
         facts = DatasetInfo("classification", int(targets.max()) + 1, shape, labels)
         names = getattr(rows.source, "classes", None)  # where an ImageFolder has them
         if isinstance(names, list) and len(set(map(str, names))) == len(names) == facts.outputs:
@@ -177,10 +209,3 @@ def _given_splits(made: Any, config: DataConfig) -> tuple[Rows, Rows | None, Row
             "This data comes with its own validation rows. Leave out data.validation_fraction and data.folds."
         )
     return train, others[0], others[1]
-
-
-def _targets(rows: Rows, workers: int) -> Tensor:
-    if rows.tensors:
-        return rows.tensors[-1]
-    # Copies, because a loader's tensor keeps a file open for as long as it lives.
-    return torch.cat([batch[-1].clone() for batch in rows.batches(_SCAN_ROWS, workers)])

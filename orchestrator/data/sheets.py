@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyarrow import parquet
 
 from orchestrator.data import delimited, header, limits, workbooks
@@ -115,8 +116,19 @@ def _parquet(path: Path) -> pd.DataFrame:
         limits.require_shape(stored.num_rows, len(file.schema_arrow), path)
         unpacked = sum(stored.row_group(n).total_byte_size for n in range(stored.num_row_groups))
         limits.require_bytes(unpacked, 2 * limits.MAX_BYTES, f"Unpacked, {path}")
+        limits.require_text(_text_length(path, file.schema_arrow), unpacked, path)
         # As floats, the long ids of a column with gaps would lose digits.
         return file.read().to_pandas(types_mapper={pa.int64(): pd.Int64Dtype(), pa.uint64(): pd.UInt64Dtype()}.get)
+
+
+def _text_length(path: Path, schema: pa.Schema) -> int:
+    """Read as dictionaries, texts are not repeated."""
+    kinds = pa.string(), pa.large_string(), pa.binary(), pa.large_binary()
+    names = [field.name for field in schema if field.type in kinds or pa.types.is_dictionary(field.type)]
+    with parquet.ParquetFile(path, read_dictionary=names) as file:
+        columns = (column for batch in file.iter_batches(columns=names) for column in batch.columns)
+        texts = (one for one in columns if pa.types.is_dictionary(one.type) and one.type.value_type in kinds)
+        return sum(pc.sum(pc.binary_length(one.dictionary).take(one.indices)).as_py() or 0 for one in texts)
 
 
 def from_frame(frame: pd.DataFrame, path: Path = IN_MEMORY, form: str = "a DataFrame") -> Sheet:

@@ -18,6 +18,8 @@ from orchestrator.data.rows import DatasetInfo
 from orchestrator.data.sheets import Sheet
 from orchestrator.errors import InputError
 
+_UNSEEN = " predict.unseen_labels=missing leaves such rows without a prediction."
+
 
 @dataclass(frozen=True)
 class Encoded:
@@ -26,15 +28,20 @@ class Encoded:
     notes: list[str]
 
 
-def encode(source: str | Path | pd.DataFrame, facts: DatasetInfo, config: DataConfig | None = None) -> Encoded:
-    """A run's inputs for every row of `source`, whose columns are matched by name. The target is not needed."""
+def encode(
+    source: str | Path | pd.DataFrame, facts: DatasetInfo, config: DataConfig | None = None, any_label: bool = False
+) -> Encoded:
+    """A run's inputs for every row of `source`, whose columns are matched by name. The target is not needed.
+
+    With `any_label`, a row whose label the run does not know gets a negative one, and is not refused.
+    """
     assert facts.table is not None
     config, problems = config or DataConfig(), Problems()
     with problems.gathered():
         sheet = opened(source, facts.table, config, problems)
         values = parsed(sheet, facts.table, config, problems)
     problems.check()
-    made = inputs(sheet, values, facts, np.arange(len(sheet.frame)))
+    made = inputs(sheet, values, facts, np.arange(len(sheet.frame)), any_label, _UNSEEN)
     told = [] if isinstance(source, pd.DataFrame) else [str(sheet)]
     return Encoded(sheet, made, told + sheet.notes + unlearnt(sheet, values, facts.table["features"]))
 
@@ -61,11 +68,10 @@ def opened(source: str | Path | pd.DataFrame, table: dict[str, Any], config: Dat
 
 def _name_by_position(sheet: Sheet, table: dict[str, Any]) -> None:
     names, count = table["columns"], sheet.frame.shape[1]
-    if count == len(names) - 1:
-        names = [name for name in names if name != table["target"]]
-        sheet.notes.append(
-            f"{sheet.path} has one column fewer than the training file, so it is taken to lack the target."
-        )
+    if count == len(names) - len(wanted := target_columns(table)):
+        names = [name for name in names if name not in wanted]
+        fewer = "one column" if len(wanted) == 1 else f"{len(wanted)} columns"
+        sheet.notes.append(f"{sheet.path} has {fewer} fewer than the training file, so it is taken to lack the target.")
     if count != len(names):
         raise InputError(
             f"{sheet.path} has no header and {count} columns, but the training file had {len(names)}. Give the same "
@@ -74,7 +80,13 @@ def _name_by_position(sheet: Sheet, table: dict[str, Any]) -> None:
     sheet.frame = sheet.frame.set_axis(names, axis=1)
 
 
+def target_columns(table: dict[str, Any]) -> list[str]:
+    return table.get("targets") or [table["target"]]
+
+
 def kind_of(feature: Feature) -> Kind:
+    if "duration" in feature:
+        return Kind.DURATIONS
     return Kind.TEXT if "categories" in feature else Kind.DATES if "date" in feature else Kind.NUMBERS
 
 
@@ -85,14 +97,13 @@ def parsed(
     wanted = {feature["name"]: (kind_of(feature), "which the model was trained on") for feature in table["features"]}
     if table["route_by"]:
         wanted[table["route_by"]] = Kind.TEXT, "which chooses the member"
-    if target:
-        wanted[table["target"]] = target, "the target"
+    targets = target_columns(table) if target else []
+    wanted |= {name: (target, "the target") for name in targets if target}
     found = {}
     for name, (_, why) in wanted.items():
         with problems.gathered():
             found[name] = sheet.find(name, why)
-    if target and table["target"] in found:
-        column = sheet.column(found[table["target"]])
+    for column in (sheet.column(found[name]) for name in targets if name in found):
         parsing.drop_rows_without(sheet, column.name, not kinds.looks_numeric(column), problems)
     renamed = [feature | {"name": found.get(feature["name"])} for feature in table["features"]]
     own_kinds = {own: wanted[name][0] for name, own in found.items()}
@@ -100,21 +111,38 @@ def parsed(
     return {name: values[own] for name, own in found.items() if own in values}
 
 
-def inputs(sheet: Sheet, values: dict[str, Any], facts: DatasetInfo, rows: np.ndarray) -> list[Tensor]:
+def inputs(
+    sheet: Sheet,
+    values: dict[str, Any],
+    facts: DatasetInfo,
+    rows: np.ndarray,
+    any_label: bool = False,
+    remedy: str = "",
+) -> list[Tensor]:
     assert facts.table is not None
     found = [Encoder(facts.table["features"], values)(rows)]
     if facts.labels is not None:
         route = facts.table["route_by"]
-        labels = parsing.known(sheet, sheet.find(route, "the label"), values[route], facts.labels, "label")
+        if any_label:
+            labels = parsing.places(values[route], facts.labels)
+        else:
+            labels = parsing.known(sheet, sheet.find(route, "the label"), values[route], facts.labels, "label", remedy)
         found.append(torch.from_numpy(labels[rows]))
     return found
+
+
+def target_values(values: dict[str, Any], table: dict[str, Any]) -> np.ndarray:
+    """Of a regression: one for each row, or rows x targets."""
+    return (
+        np.column_stack([values[name] for name in table["targets"]]) if "targets" in table else values[table["target"]]
+    )
 
 
 def targets(sheet: Sheet, values: dict[str, Any], facts: DatasetInfo, rows: np.ndarray) -> Tensor:
     assert facts.table is not None
     name = facts.table["target"]
     if facts.classes is None:
-        return torch.from_numpy((values[name][rows] - facts.center) / facts.scale).float()
+        return torch.from_numpy((target_values(values, facts.table)[rows] - facts.center) / facts.scale).float()
     classes = parsing.known(sheet, sheet.find(name, "the target"), values[name], facts.classes, "class")
     return torch.from_numpy(classes[rows])
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import TensorDataset
 
-from orchestrator.data import features, kinds, parsing, sheets, stored, targets
+from orchestrator.data import features, kinds, parsing, report, sheets, splits, stored, targets
 from orchestrator.data.config import DataConfig
 from orchestrator.data.kinds import Kind
 from orchestrator.data.problems import Problems
@@ -33,6 +33,9 @@ class Table:
     kinds: dict[str, Kind] = field(default_factory=dict)  # of the columns that may become features
     values: dict[str, Any] = field(default_factory=dict)  # of those, the target and the route
     test: tuple[Sheet, dict[str, Any]] | None = None  # data.test_path's sheet and values
+    several: list[str] = field(default_factory=list)  # the targets, if there is more than one
+    split_keys: np.ndarray | None = None  # each row's time or group
+    embeds: bool = False  # can the model embed a column with many categories?
 
     def __len__(self) -> int:
         return len(self.sheet.frame)
@@ -46,6 +49,9 @@ class Table:
 
     def split(self, repeat: int) -> list[np.ndarray]:
         """The training, validation and test rows."""
+        if self.split_keys is not None:
+            divide = splits.by_time if self.config.split_by_time else splits.by_group
+            return divide(self.split_keys, self.config, repeat, self.test is None)
         classes = self.strata if self.config.folds > 1 else None
         return split(len(self), self.config, repeat, with_test=self.test is None, classes=classes)
 
@@ -59,12 +65,20 @@ class Table:
             facts = replace(like, table=like.table | {"features": learnt})
         if self.classes is not None:
             return facts
-        known = self.values[self.target][train]
-        return replace(facts, center=float(known.mean()), scale=float(known.std()) or 1.0)
+        known = stored.target_values(self.values, facts.table or {})[train]
+        spread = known.std(axis=0)
+        return replace(facts, center=known.mean(axis=0).tolist(), scale=np.where(spread, spread, 1.0).tolist())
+
+    def usable(self, rows: np.ndarray) -> list[features.Feature]:
+        return [
+            feature | ({"duration": True} if kind is Kind.DURATIONS else {})
+            for name, kind in self.kinds.items()
+            if name in self.values
+            for feature in features.learn(name, self.values[name], rows, self.config.scaling == "robust", self.embeds)
+        ]
 
     def _layout(self, train: np.ndarray) -> DatasetInfo:
-        robust = self.config.scaling == "robust"
-        learnt = [one for name in self.kinds for one in features.learn(name, self.values[name], train, robust)]
+        learnt = self.usable(train)
         if not learnt:
             raise InputError(
                 f"{self.sheet.path} has no usable column beside the target {self.target!r}: the others are ignored, "
@@ -73,7 +87,9 @@ class Table:
         width = sum(map(features.width, learnt))
         features.require_values(len(self), width)
         labels = targets.names(self.sheet.column(self.route), self.values[self.route], train) if self.route else None
-        task, outputs = ("classification", len(self.classes)) if self.classes else ("regression", 1)
+        task, outputs = (
+            ("classification", len(self.classes)) if self.classes else ("regression", len(self.several) or 1)
+        )
         return DatasetInfo(task, outputs, [width], labels, self.classes, table=self.record(learnt))
 
     def record(self, learnt: list[features.Feature]) -> dict[str, Any]:
@@ -88,7 +104,7 @@ class Table:
             "encoding": sheet.encoding,
             "delimiter": sheet.delimiter,
             "decimal": sheet.decimal,
-        }
+        } | ({"targets": self.several} if self.several else {})
 
     def rows(self, facts: DatasetInfo, positions: np.ndarray) -> Rows | None:
         return _rows(self.sheet, self.values, facts, positions)
@@ -100,7 +116,7 @@ class Table:
         return self.encoded(self.learn(train, like), train, validation, test)
 
     def encoded(self, facts: DatasetInfo, train: np.ndarray, validation: np.ndarray, test: np.ndarray) -> Data:
-        training, notes = self.rows(facts, train), self._notes(facts)
+        training, notes = self.rows(facts, train), self._notes(facts, train, test)
         assert training is not None
         if self.test is None:
             return Data(training, self.rows(facts, validation), self.rows(facts, test), facts, notes)
@@ -108,24 +124,21 @@ class Table:
         tested = _rows(sheet, values, facts, np.arange(len(sheet.frame)))
         return Data(training, self.rows(facts, validation), tested, facts, [*notes, str(sheet), *sheet.notes])
 
-    def _notes(self, facts: DatasetInfo) -> list[str]:
+    def _notes(self, facts: DatasetInfo, train: np.ndarray, test: np.ndarray) -> list[str]:
         assert facts.table is not None
-        used = {feature["name"]: stored.kind_of(feature) for feature in facts.table["features"]}
-        text, dates = ([name for name in used if used[name] is kind] for kind in (Kind.TEXT, Kind.DATES))
+        learnt, config = facts.table["features"], self.config
         task = f"classification into {facts.outputs} classes" if facts.classes else "regression"
-        summary = (
-            f"Target {self.target!r}: {task} (data.task changes that). {len(used) - len(text) - len(dates)} numeric "
-            f"columns; text columns: {text or 'none'}" + (f"; date columns: {dates}." if dates else ".")
-        )
-        notes = [str(self.sheet), summary, *self.sheet.notes]
-        for name, kind in self.kinds.items():
-            if name not in used:
-                why = "it holds codes that" if kind is Kind.CODES else "it is empty, or its values"
-                notes.append(f"Column {name!r} is left out: {why} hardly ever repeat.")
-            elif kind in (Kind.CODES, Kind.FEW):
-                notes.append(f"Column {name!r} is read as categories: it holds {kind.value}.")
-            elif kind is Kind.DATES and (order := self.values[name].order):
-                notes.append(f"Column {name!r} is read as dates with the {order.replace('_', ' ')}.")
+        summary = f"Target {self.several or self.target!r}: {task} (data.task changes that). The other columns became:"
+        target = self.values[self.target] if self.classes is None else self.values[self.target].codes
+        notes = [str(self.sheet), summary, *report.columns(learnt), *self.sheet.notes]
+        notes += report.remarks(self.kinds, self.values, learnt, target, train)
+        dated = [feature["name"] for feature in learnt if "date" in feature]
+        if config.split_by_group:
+            notes.append(f"Whole groups of {config.split_by_group!r} are held out, so that column is no input.")
+        elif dated and len(test) and not config.split_by_time:
+            notes.append(
+                f"The test rows are drawn at random. To test a forecast, name {dated[0]!r} in data.split_by_time."
+            )
         return notes
 
 
@@ -137,10 +150,15 @@ def _rows(sheet: Sheet, values: dict[str, Any], facts: DatasetInfo, positions: n
 
 
 def load(
-    config: DataConfig, repeat: int, labelled: bool | None, loss: str = "auto", facts: DatasetInfo | None = None
+    config: DataConfig,
+    repeat: int,
+    labelled: bool | None,
+    loss: str = "auto",
+    facts: DatasetInfo | None = None,
+    embeds: bool = False,
 ) -> Data:
     """One split of the table. With `facts`, a stored run's preprocessing is used and nothing is learnt."""
-    table = read(config, labelled, loss, facts)
+    table = replace(read(config, labelled, loss, facts), embeds=embeds)
     train, validation, test = table.split(repeat)
     return table.encoded(facts or table.learn(train), train, validation, test)
 
@@ -157,15 +175,29 @@ def read(config: DataConfig, labelled: bool | None, loss: str = "auto", facts: D
         raise InputError("model=routed needs data.route_by=COLUMN: the column whose value chooses each row's member.")
     problems = Problems()
     with problems.gathered():
-        table = Table(config, sheets.read(config.path, config, problems, [config.target]), config.target)
+        sheet = sheets.read(config.path, config, problems, names := targets.listed(config.target))
+        names = [config.target] if config.target in sheet.frame.columns else names
+        table = Table(config, sheet, names[0], several=names if len(names) > 1 else [])
         if facts is None:
             _parse(table, labelled, targets.task_asked(config.task, loss), problems)
         else:
             _parse_as(table, facts, problems)
         if config.test_path:
             table.test = _test_file(table, facts, problems)
+        if by := config.split_by_time or config.split_by_group:
+            _split_by(table, sheet.find(by, "by which the rows are split"), problems)
     problems.check()
     return table
+
+
+def _split_by(table: Table, name: str, problems: Problems) -> None:
+    table.split_keys = splits.keys(table.sheet, name, table.config, problems)
+    if table.test is not None:
+        splits.require_apart(table.sheet, table.test[0], name, table.config, problems)
+    if table.config.split_by_group and name == table.route:
+        raise InputError(
+            f"data.route_by and data.split_by_group are both {name!r}, so no test row would have a member."
+        )
 
 
 def _found(sheet: Sheet, names: list[Any], why: str, problems: Problems) -> list[str]:
@@ -181,9 +213,19 @@ def _parse(table: Table, labelled: bool | None, task: str, problems: Problems) -
     categorical = set(_found(sheet, config.categorical, "named by data.categorical", problems))
     ignored = set(_found(sheet, config.ignore, "named by data.ignore", problems))
     table.route = next(iter(_found(sheet, [config.route_by], "named by data.route_by", problems)), None)
-    target = next(iter(_found(sheet, [config.target], "the target", problems)), None)
-    if target and table.route == target:
-        problems.add(f"data.route_by and data.target are both column {target!r}: the label would give the answer away.")
+    ignored |= set(_found(sheet, [config.split_by_group], "by which the rows are split", Problems()))
+    wanted = _found(sheet, table.several or [table.target], "the target", problems)
+    target = next(iter(wanted), None)
+    if table.several:
+        if task == "classification" or categorical & set(wanted) or len(set(wanted)) < len(wanted):
+            raise InputError(
+                "A list of targets must be different columns of numbers. For classes, train a run for each."
+            )
+        task, table.several = "regression", wanted
+    if table.route in wanted:
+        problems.add(
+            f"data.route_by and data.target are both column {table.route!r}: the label would give the answer away."
+        )
         table.route = None
     if table.route and labelled is False:
         sheet.notes.append(
@@ -192,17 +234,18 @@ def _parse(table: Table, labelled: bool | None, task: str, problems: Problems) -
         categorical, table.route = categorical | {table.route}, None
     task = "classification" if target in categorical else task
     special = {table.route: Kind.TEXT} if table.route else {}
-    if target:
-        has_numbers = kinds.looks_numeric(sheet.column(target))
-        parsing.drop_rows_without(sheet, target, not has_numbers, problems)
-        special[target] = Kind.NUMBERS if task == "regression" or (task == "auto" and has_numbers) else Kind.TEXT
-        table.target = target
+    for name in wanted:
+        has_numbers = kinds.looks_numeric(sheet.column(name))
+        parsing.drop_rows_without(sheet, name, not has_numbers, problems)
+        special[name] = Kind.NUMBERS if task == "regression" or (task == "auto" and has_numbers) else Kind.TEXT
+    table.target = target or table.target
 
     for name in sheet.frame.columns:
-        if name.strip() and name not in (target, table.route) and name not in ignored:
-            table.kinds[name] = Kind.TEXT if name in categorical else kinds.of(sheet.column(name))
+        if name.strip() and name not in (*wanted, table.route) and name not in ignored:
+            # A model of the user's own has a fixed number of inputs, which counts times of day as categories.
+            table.kinds[name] = Kind.TEXT if name in categorical else kinds.of(sheet.column(name), labelled is not None)
     advice = dict.fromkeys(table.kinds, parsing.NOT_NUMERIC)
-    advice[table.target] = "If they are classes, set data.task=classification, with loss=auto."
+    advice[table.target] = "" if table.several else "If they are classes, set data.task=classification, with loss=auto."
     table.values = parsing.parse(sheet, table.kinds | special, config, problems, advice)
 
     if table.route in table.values:
@@ -219,20 +262,14 @@ def _parse(table: Table, labelled: bool | None, task: str, problems: Problems) -
 def _parse_as(table: Table, facts: DatasetInfo, problems: Problems) -> None:
     assert facts.table is not None
     table.target, table.route, table.classes = facts.table["target"], facts.table["route_by"], facts.classes
+    table.several = facts.target_names
     kind = Kind.TEXT if facts.classes else Kind.NUMBERS
     table.values = stored.parsed(table.sheet, facts.table, table.config, problems, kind)
 
 
 def _test_file(table: Table, facts: DatasetInfo | None, problems: Problems) -> tuple[Sheet, dict[str, Any]]:
     """It needs the columns that can become features; an id that is left out may be absent."""
-    everything = np.arange(len(table))
-    usable = [
-        feature
-        for name in table.kinds
-        if name in table.values
-        for feature in features.learn(name, table.values[name], everything, robust=False)
-    ]
-    record = facts.table if facts and facts.table else table.record(usable)
+    record = facts.table if facts and facts.table else table.record(table.usable(np.arange(len(table))))
     sheet = stored.opened(str(table.config.test_path), record, table.config, problems)
     kind = Kind.TEXT if table.classes else Kind.NUMBERS
     return sheet, stored.parsed(sheet, record, table.config, problems, kind if table.target in table.values else None)

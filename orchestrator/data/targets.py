@@ -1,5 +1,7 @@
 """What the target asks for, and the names of classes and labels."""
 
+import re
+
 import numpy as np
 
 from orchestrator.data import cells, limits
@@ -8,6 +10,14 @@ from orchestrator.errors import InputError
 
 _FEW_WHOLE_NUMBERS = 10  # a numeric target with no more values than this holds classes
 _TASK_OF_LOSS = {"mse": "regression", "gaussian_nll": "regression", "cross_entropy": "classification"}
+
+
+def listed(target: str) -> list[str]:
+    """The columns that data.target names: one, or several as [a,b]. A name with a comma goes in quotes."""
+    if not (target.startswith("[") and target.endswith("]")):
+        return [target]
+    names = [name.strip() for name in re.findall(r"""\s*(?:'[^']*'|"[^"]*"|[^,]+)""", target[1:-1])]
+    return [name[1:-1] if name[0] == name[-1] in "'\"" else name for name in names if name] or [target]
 
 
 def task_asked(task: str, loss: str) -> str:

@@ -30,6 +30,8 @@ def read(path: Path, wanted: str | None, expected: Sequence[str], or_only: bool)
     with _opened(path, values=True) as book:
         name = _chosen(book, wanted, expected, or_only, path)
         columns, valueless = _values(book[name], path)
+    text = sum(len(cell) for column in columns.values() for cell in column.values() if isinstance(cell, str))
+    limits.require_text(text, unpacked, path)
     if valueless:
         with _opened(path, values=False) as book:
             for cell in _cells(book[name], path):

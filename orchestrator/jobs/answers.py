@@ -42,15 +42,26 @@ def columns(predictions: Sequence[Prediction], facts: DatasetInfo) -> dict[str, 
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
-def _columns(prediction: Prediction, facts: DatasetInfo) -> dict[str, np.ndarray]:
+def class_names(facts: DatasetInfo) -> list[str]:
+    return facts.classes or [str(n) for n in range(facts.outputs)]
+
+
+def tensors(prediction: Prediction, facts: DatasetInfo) -> dict[str, Tensor]:
+    """The "probabilities", as B x classes, or a regression's columns."""
     if prediction.mean is None:
-        classes = facts.classes or [str(n) for n in range(facts.outputs)]
-        probabilities = values(prediction).numpy()[:, : len(classes)]
-        named = {f"probability_{name}": probabilities[:, n] for n, name in enumerate(classes)}
-        return {"prediction": np.array(classes, dtype=object)[probabilities.argmax(1)]} | named
+        return {"probabilities": values(prediction)[:, : len(class_names(facts))]}
     found = {"prediction": prediction.mean}
     if prediction.noise is not None and prediction.disagreement is not None:
         spreads = variance(prediction), prediction.noise, prediction.disagreement
         found |= {name: own.sqrt() for name, own in zip(("std", "std_noise", "std_disagreement"), spreads)}
-    suffixes = [""] if facts.outputs == 1 else [f"_{n}" for n in range(facts.outputs)]
-    return {name + suffix: own[:, n].numpy() for name, own in found.items() for n, suffix in enumerate(suffixes)}
+    suffixes = [""] if facts.outputs == 1 else [f"_{name}" for name in facts.target_names or range(facts.outputs)]
+    return {name + suffix: own[:, n] for name, own in found.items() for n, suffix in enumerate(suffixes)}
+
+
+def _columns(prediction: Prediction, facts: DatasetInfo) -> dict[str, np.ndarray]:
+    found = {name: own.numpy() for name, own in tensors(prediction, facts).items()}
+    if prediction.mean is not None:
+        return found
+    classes, probabilities = class_names(facts), found["probabilities"]
+    named = {f"probability_{name}": probabilities[:, n] for n, name in enumerate(classes)}
+    return {"prediction": np.array(classes, dtype=object)[probabilities.argmax(1)]} | named

@@ -1,6 +1,7 @@
 """From options to the data, model and optimiser."""
 
 import inspect
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -68,22 +69,42 @@ def data(config: Config, repeat: int = 0, facts: DatasetInfo | None = None) -> D
         raise InputError("model.backbone needs a folder of images. Use data=images data.path=DIR.")
     if config.data.flip or config.data.crop:
         raise InputError("A backbone's features are computed once for each image. Leave out data.flip and data.crop.")
-    return features.as_features(config, _splits(config, repeat, facts), facts)
+    return _completed(config, features.as_features(config, _splits(config, repeat, facts), facts))
 
 
-def folds(config: Config) -> list[Data]:
+def folds(config: Config, stored: Sequence[DatasetInfo] = ()) -> list[Data]:
     """A `_target_` is called once. If it shuffles by itself, each call would put other rows among the test rows."""
     if "data" not in config.targets or config.model.backbone:
-        return [data(config, fold) for fold in range(config.data.folds)]
-    seed(config.data.split_seed)
-    own = own_data(config)
-    return [_completed(config, from_datasets(own, config.data, fold)) for fold in range(config.data.folds)]
+        made = [data(config, fold, stored[fold] if stored else None) for fold in range(config.data.folds)]
+    else:
+        seed(config.data.split_seed)
+        own = own_data(config)
+        made = [_completed(config, from_datasets(own, config.data, fold)) for fold in range(config.data.folds)]
+    # Members of several folds take one step together, so they have one loss.
+    return [replace(fold, facts=replace(fold.facts, class_weights=made[-1].facts.class_weights)) for fold in made]
+
+
+def with_knots(made: Data) -> Data:
+    """A resumed run has its own already."""
+    assert made.facts.table is not None and made.train.tensors is not None
+    knots = made.facts.table.get("knots") or learn_knots(made.train.tensors[0], made.facts.embedded)
+    return replace(made, facts=replace(made.facts, table=made.facts.table | {"knots": knots}))
+
+
+def _balanced(config: Config, made: Data) -> Data:
+    """As in scikit-learn, every class weighs the same in all, and the rows' mean weight is 1."""
+    if made.facts.task != "classification" or "loss" in config.targets:
+        raise InputError("train.class_weights needs classes, and the built-in loss. Leave it out, or set data.task.")
+    counts = made.train.targets(config.data.workers).long().flatten().bincount(minlength=made.facts.outputs)
+    weights = (counts.sum() / counts.count_nonzero() / counts).nan_to_num(posinf=1.0)
+    return replace(made, facts=replace(made.facts, class_weights=weights.tolist()))
 
 
 def _completed(config: Config, made: Data) -> Data:
-    if config.model.bins and made.facts.table is not None and made.train.tensors:
-        table = made.facts.table | {"knots": learn_knots(made.train.tensors[0])}
-        made = replace(made, facts=replace(made.facts, table=table))
+    if config.model.bins and made.facts.table is not None:
+        made = with_knots(made)
+    if config.train.class_weights:
+        made = _balanced(config, made)
     if config.data.flip or config.data.crop:
         if len(made.facts.shape) != 3 or config.data.crop >= min(made.facts.shape[1:]):
             raise InputError(
@@ -101,12 +122,15 @@ def _splits(config: Config, repeat: int, facts: DatasetInfo | None) -> Data:
     if config.data.name == "table":
         from orchestrator.data import table
 
-        return table.load(config.data, repeat, labelled, config.loss.name, facts)
+        embeds = labelled is not None and config.model.name != "branches"
+        return table.load(config.data, repeat, labelled, config.loss.name, facts, embeds)
+    if config.data.split_by_time or config.data.split_by_group:
+        raise InputError("data.split_by_time and data.split_by_group name a table's column. Use them with data=table.")
     if config.data.name != "images":
         return images.load(config.data, repeat, labelled)
     from orchestrator.data import class_folders
 
-    return class_folders.load(config.data, repeat, bool(labelled), bool(config.model.backbone))
+    return class_folders.load(config.data, repeat, bool(labelled), bool(config.model.backbone), facts)
 
 
 def digests(made: Data) -> dict[str, Any]:
@@ -151,7 +175,8 @@ class _CheckedOnce:
 
 def objective(config: Config, facts: DatasetInfo) -> Objective:
     own = function(config.targets["loss"]) if "loss" in config.targets else None
-    return Objective(loss_name(config, facts), facts, own, _metric(config, facts))
+    weights = None if facts.class_weights is None else torch.tensor(facts.class_weights)
+    return Objective(loss_name(config, facts), facts, own, _metric(config, facts), weights)
 
 
 def _metric(config: Config, facts: DatasetInfo) -> Metric | None:
@@ -188,7 +213,7 @@ def _built_in(config: Config, facts: DatasetInfo, members: int) -> nn.Module:
     width = Objective(loss_name(config, facts), facts).width
     if (config.data.name, config.model.name) == ("images", "ensemble") and not (config.model.bins or facts.backbone):
         return convolutional.ensemble(config.model, facts.shape, width, members)
-    return builtin.make(config.model, facts.shape, width, members, (facts.table or {}).get("knots"))
+    return builtin.make(config.model, facts.shape, width, members, (facts.table or {}).get("knots"), facts.embedded)
 
 
 def _require_room(config: Config, facts: DatasetInfo, members: int) -> None:

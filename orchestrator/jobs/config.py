@@ -71,8 +71,11 @@ class TrainConfig:
     restarts: int = 3
     capture: str = "auto"
     compile: bool = False
+    class_weights: str | None = None
 
     def __post_init__(self) -> None:
+        if self.class_weights is not None:
+            one_of("train.class_weights", self.class_weights, ("balanced",))
         self.capture = str(self.capture).lower()  # on the command line, true and false are booleans
         one_of("train.capture", self.capture, ("auto", "true", "false"))
         if self.compile and self.capture == "false":
@@ -121,8 +124,10 @@ class PredictConfig:
     image_size: list[int] = field(default_factory=list)  # else a pretrained model's own, or 224
     benchmark: bool = False
     iterations: int = 1000
+    unseen_labels: str = "refuse"
 
     def __post_init__(self) -> None:
+        one_of("predict.unseen_labels", self.unseen_labels, ("refuse", "missing"))
         one_of("predict.backend", self.backend, ("auto", "eager", "compile", "onnx"))
         _at_least("predict.", self, batch_size=1, iterations=1)
         self.batch_size = self.batch_size and min(self.batch_size, MAX_BATCH)

@@ -62,10 +62,12 @@ def as_features(config: Config, data: Data, stored: DatasetInfo | None) -> Data:
     backbone, notes = backbone_of(config), list(data.notes)
     splits = {name: rows for name in ("train", "validation", "test") if (rows := getattr(data, name)) is not None}
     images = {name: rows.source.files if rows.tensors is None else rows.tensors[0] for name, rows in splits.items()}
-    keys = {name: [hashlib.sha256(_content(image)).digest() for image in own] for name, own in images.items()}
+    levels = data.facts.levels
+    scale = str(levels or "").encode()
+    keys = {name: [hashlib.sha256(_content(image) + scale).digest() for image in own] for name, own in images.items()}
     by_key = {key: image for name in splits for key, image in zip(keys[name], images[name])}
     with _store(backbone, notes) as store:
-        known = _features(backbone, by_key, store, config.data.workers, notes)
+        known = _features(backbone, by_key, store, config.data.workers, levels, notes)
     # Every fold has the same rows outside the test, so one standardisation serves them all.
     seen = np.stack([known[key] for key in sorted(key for name in splits if name != "test" for key in keys[name])])
     center = seen.mean(0, np.float64).astype(np.float32)
@@ -110,7 +112,12 @@ def _store(backbone: Backbone, notes: list[str]) -> Iterator[sqlite3.Connection]
 
 
 def _features(
-    backbone: Backbone, images: dict[bytes, Any], store: sqlite3.Connection, workers: int, notes: list[str]
+    backbone: Backbone,
+    images: dict[bytes, Any],
+    store: sqlite3.Connection,
+    workers: int,
+    levels: pixels.Levels,
+    notes: list[str],
 ) -> dict[bytes, np.ndarray]:
     rows = (store.execute("SELECT vector FROM features WHERE image = ?", (key,)).fetchone() for key in images)
     known = {key: np.frombuffer(row[0], np.float32) for key, row in zip(images, rows) if row}
@@ -120,7 +127,7 @@ def _features(
         return known
     batches = [new[start : start + _BATCH] for start in range(0, len(new), _BATCH)]
     processed = read_ahead(
-        partial(_processed, backbone.processor), [[images[k] for k in own] for own in batches], workers
+        partial(_processed, backbone.processor, levels), [[images[k] for k in own] for own in batches], workers
     )
     device = hardware.usable_device(console.say)
     backbone.to(device)
@@ -135,8 +142,9 @@ def _features(
     return known
 
 
-def _processed(processor: Processor, images: Sequence[Path | Tensor]) -> list[Tensor]:
+def _processed(processor: Processor, levels: pixels.Levels, images: Sequence[Path | Tensor]) -> list[Tensor]:
     opened = (
-        pixels.viewable(one, on_white=True) if isinstance(one, Path) else pixels.from_array(one) for one in images
+        pixels.viewable(one, on_white=True, levels=levels) if isinstance(one, Path) else pixels.from_array(one)
+        for one in images
     )
     return [torch.stack(list(map(processor, opened)))]

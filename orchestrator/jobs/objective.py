@@ -5,7 +5,7 @@ An output is B x width, or M x B x width for an ensemble. Each member of an ense
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from orchestrator.errors import InputError
 _LEAST_VARIANCE = 1e-6
 _BINS = 10
 _PROBE_ROWS = 64
+_Z_95 = 1.959964  # standard deviations, on either side of the mean
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,10 @@ def direction(metric: Metric, facts: DatasetInfo) -> str:
         right = 8.0 * F.one_hot(target, facts.outputs)
         wrong = -right + torch.rand(right.shape, generator=generator)
     else:
-        target = facts.center + facts.scale * torch.rand(_PROBE_ROWS, facts.outputs, generator=generator)
-        right, wrong = target.clone(), target.flip(0) + facts.scale
+        drawn = torch.rand(_PROBE_ROWS, facts.outputs, generator=generator)
+        center, scale = facts.units(drawn)
+        target = center + scale * drawn
+        right, wrong = target.clone(), target.flip(0) + scale
     remedy = f"Could not tell whether a higher {metric.name} is better. Set metric.mode=max or metric.mode=min."
     try:
         good, bad = metric(right, target), metric(wrong, target)
@@ -75,6 +78,11 @@ class Objective:
     facts: DatasetInfo
     own: Callable[[Any, Tensor], Tensor] | None = None  # the user's loss, in place of the named one
     metric: Metric | None = None
+    class_weights: Tensor | None = None
+
+    def to(self, device: torch.device) -> "Objective":
+        """For a step, which must copy nothing from the host."""
+        return self if self.class_weights is None else replace(self, class_weights=self.class_weights.to(device))
 
     @property
     def width(self) -> int:
@@ -109,34 +117,40 @@ class Objective:
         if output.dtype in (torch.bfloat16, torch.float16):
             output = output.float()
         if self.name == "cross_entropy":
-            if output.dim() == 2:
+            if output.dim() == 2 and self.class_weights is None:
                 return F.cross_entropy(output, target.long())
-            rows = F.cross_entropy(output.flatten(0, 1), target.long().repeat(len(output)), reduction="none").view(
-                len(output), -1
-            )
+            classes = target.long().repeat(output.shape[:-2].numel())
+            rows = F.cross_entropy(output.flatten(0, -2), classes, reduction="none").view(output.shape[:-1])
+            if self.class_weights is not None:
+                rows = rows * self.class_weights.to(rows.device).index_select(0, target.long())
         elif self.name == "mse":
             rows = (output - target.reshape(len(target), -1)).square().mean(-1)
         else:
             rows = _gaussian_nll(target.reshape(len(target), -1), *_mean_and_variance(output)).mean(-1)
         return (rows if weights is None else rows * weights).mean(-1)
 
-    def predict(self, output: Tensor, noise: float) -> Prediction:
+    def predict(self, output: Tensor, noise: float, dtype: torch.dtype = torch.float64) -> Prediction:
         """The mixture of the members in `output`. `noise` is the training error, for a loss that predicts none."""
-        members = (output if output.dim() == 3 else output.unsqueeze(0)).double()
+        members = (output if output.dim() == 3 else output.unsqueeze(0)).to(dtype)
         if self.name == "cross_entropy":
             return Prediction(members.log_softmax(-1).logsumexp(0) - math.log(len(members)))
         plain = self.name == "mse"
         means, variances = (
             (members, torch.full_like(members, max(noise, _LEAST_VARIANCE))) if plain else _mean_and_variance(members)
         )
-        scale = self.facts.scale
-        mean = means.mean(0) * scale + self.facts.center
+        center, scale = self.facts.units(means)
+        mean = means.mean(0) * scale + center
         return Prediction(None, mean, variances.mean(0) * scale**2, means.var(0, correction=0) * scale**2)
+
+    def gives_intervals(self, output: Tensor) -> bool:
+        """One model with a plain squared error knows nothing about the spread of a single row."""
+        return self.name != "mse" or output.dim() == 3
 
     def truth(self, target: Tensor) -> Tensor:
         if self.name == "cross_entropy":
             return target.long()
-        return target.double().reshape(len(target), -1) * self.facts.scale + self.facts.center
+        center, scale = self.facts.units(values := target.double().reshape(len(target), -1))
+        return values * scale + center
 
     def own_metric(self, output: Tensor, target: Tensor) -> float:
         """The user's metric. An ensemble's logits are the log-probabilities of its mixture. NaN if it has diverged."""
@@ -161,12 +175,40 @@ class Objective:
                 "accuracy": (prediction.log_probabilities.argmax(1) == truth).double().mean().item(),
                 "nll": F.nll_loss(prediction.log_probabilities, truth).item(),
                 "calibration_error": ((claimed - observed).abs() * shares).sum().item(),
-            }
+            } | _scores_by_class(prediction.log_probabilities, truth)
         assert prediction.mean is not None
-        return {
-            "rmse": (prediction.mean - truth).square().mean().sqrt().item(),
+        errors = (prediction.mean - truth).square()
+        found = {
+            "rmse": errors.mean().sqrt().item(),
             "nll": _gaussian_nll(truth, prediction.mean, variance(prediction)).mean().item(),
         }
+        if self.gives_intervals(output):
+            found["coverage_95"] = (errors <= _Z_95**2 * variance(prediction)).double().mean().item()
+        return found | {
+            f"rmse_{name}": own.mean().sqrt().item() for name, own in zip(self.facts.target_names, errors.t())
+        }
+
+
+def _scores_by_class(log_probabilities: Tensor, truth: Tensor) -> dict[str, float]:
+    """Means over the classes that occur: of the recall, and of the AUC against the rest.
+
+    They are scikit-learn's figures. Its functions would take as long as an epoch, after each of which these are logged.
+    """
+    counts = truth.bincount()
+    present = counts.nonzero().squeeze(1)
+    right = truth.bincount((log_probabilities.argmax(1) == truth).double())
+    found = {"balanced_accuracy": (right[present] / counts[present]).mean().item()}
+    if len(present) < 2 or log_probabilities.isnan().any():
+        return found
+    areas = []
+    for own in present.tolist():
+        scores, is_own = log_probabilities[:, own], truth == own
+        others = scores[~is_own].sort().values
+        beaten = sum(
+            torch.searchsorted(others, scores[is_own], right=with_ties).sum().item() for with_ties in (False, True)
+        )
+        areas.append(beaten / (2 * len(others) * (len(truth) - len(others))))
+    return found | {"auc": sum(areas) / len(areas)}
 
 
 def variance(prediction: Prediction) -> Tensor:

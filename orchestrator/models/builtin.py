@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ from orchestrator.containers.ensemble import Ensemble, Split
 from orchestrator.containers.routed import Routed
 from orchestrator.errors import InputError
 from orchestrator.models.config import ACTIVATIONS, ModelConfig
-from orchestrator.models.embedding import PiecewiseLinear
+from orchestrator.models.embedding import CategoryEmbedding, PiecewiseLinear
 
 _BRANCH_INPUTS, _BRANCH_OUTPUTS = 16, 8
 Knots = Sequence[Sequence[float]]
@@ -90,21 +90,32 @@ class RoutedImages(nn.Module):
         return self.head(self.members(x, labels))
 
 
-def plain_member(options: ModelConfig, shape: Sequence[int], outputs: int, knots: Knots | None) -> nn.Module:
+def plain_member(
+    options: ModelConfig, shape: Sequence[int], outputs: int, knots: Knots | None, embedded: Mapping[int, int] | None
+) -> nn.Module:
     """An MLP from B x shape to B x outputs."""
     first: list[nn.Module] = [nn.Flatten()] if len(shape) > 1 else []
     width = math.prod(shape)
     if options.bins and knots is not None:
         embedding = PiecewiseLinear(knots, options.bins)
         first, width = [embedding], embedding.width
+    if embedded:
+        categories = CategoryEmbedding(width, embedded)
+        first, width = [*first, categories], categories.width
     dense = mlp(width, *options.hidden, outputs, activation=options.activation, dropout=options.dropout)
     return nn.Sequential(*first, *dense)
 
 
 def make(
-    options: ModelConfig, shape: Sequence[int], outputs: int, members: int, knots: Knots | None = None
+    options: ModelConfig,
+    shape: Sequence[int],
+    outputs: int,
+    members: int,
+    knots: Knots | None = None,
+    embedded: Mapping[int, int] | None = None,
 ) -> nn.Module:
     """The model that `options` names. `knots` are those of a table's training rows, from `embedding.learn_knots`.
+    `embedded` are its inputs that hold a category's number, each with its count of categories.
 
     An ensemble gives M x B x outputs. Neither it nor a routed model of anything but images has a shared layer.
     """
@@ -117,4 +128,4 @@ def make(
     if options.name == "routed" and len(shape) == 3:
         return RoutedImages(shape, outputs, members, options.hidden, options.activation, options.dropout)
     container = Routed if options.name == "routed" else Ensemble
-    return container([plain_member(options, shape, outputs, knots) for _ in range(members)])
+    return container([plain_member(options, shape, outputs, knots, embedded) for _ in range(members)])

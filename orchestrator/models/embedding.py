@@ -1,11 +1,12 @@
-"""A piecewise-linear embedding of a table's numeric columns.
+"""Embeddings of a table's columns: a piecewise-linear one for numbers, and a learnt one for many categories.
 
 A plain MLP finds sharp changes in one column hard to learn, which is where boosted trees beat it. Giving it one ramp
 for each interval of the column makes any such change a linear function of its input (Gorishniy, Rubachev and Babenko,
-arXiv 2203.05556). The embedding has no parameter: the member's first layer holds a vector for each ramp.
+arXiv 2203.05556). That embedding has no parameter: the member's first layer holds a vector for each ramp.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -13,21 +14,24 @@ from torch import Tensor, nn
 
 from orchestrator.models.config import MAX_BINS
 
+_CATEGORY_WIDTH = 16
 
-def learn_knots(x: Tensor) -> list[list[float]]:
+
+def learn_knots(x: Tensor, categorical: Collection[int] = ()) -> list[list[float]]:
     """For each column of the training rows `x` (B x features), the ends of up to MAX_BINS intervals.
 
-    A column with two values or fewer, such as a category's indicator, has none.
+    A column with two values or fewer, such as a category's indicator, has none. Nor have the `categorical` ones.
     """
     knots = []
-    for column in x.t():
-        values, counts = np.unique(column.numpy(), return_counts=True)
+    for n, column in enumerate(x.t()):
+        # A ramp between two values that differ by rounding alone, as sines of whole turns do, would magnify it.
+        values, counts = np.unique(column.numpy().round(4), return_counts=True)
         if len(values) > MAX_BINS + 1:
             # With plain quantiles, a value that most rows share would take nearly all the intervals.
             shares = np.sqrt(counts).cumsum()
             places = shares.searchsorted(np.linspace(0, shares[-1], MAX_BINS + 1))
             values = values[np.unique(places)]
-        knots.append(values.tolist() if len(values) > 2 else [])
+        knots.append(values.tolist() if len(values) > 2 and n not in categorical else [])
     return knots
 
 
@@ -71,3 +75,28 @@ class PiecewiseLinear(nn.Module):
         # it, and not the noise of all the others.
         at_centre = (-self.starts / self.lengths).clamp(0, 1)
         return torch.cat([x, (ramps - at_centre) * self.heights], -1)
+
+
+class CategoryEmbedding(nn.Module):
+    """From B x `inputs` to B x `width`: each input in `counts`, a category's number from 1, becomes a learnt vector.
+
+    The number 0 stands for a missing or unknown category, and gives zeros.
+    """
+
+    columns: Tensor
+    others: Tensor
+    offsets: Tensor
+
+    def __init__(self, inputs: int, counts: Mapping[int, int]) -> None:
+        super().__init__()
+        *offsets, total = itertools.accumulate((count + 1 for count in counts.values()), initial=0)
+        self.width, self.vectors = inputs + (_CATEGORY_WIDTH - 1) * len(counts), nn.Embedding(total, _CATEGORY_WIDTH)
+        nn.init.normal_(self.vectors.weight, std=1 / _CATEGORY_WIDTH**0.5)  # as long as a one-hot vector
+        self.register_buffer("columns", torch.tensor(list(counts)))
+        self.register_buffer("others", torch.tensor([n for n in range(inputs) if n not in counts], dtype=torch.long))
+        self.register_buffer("offsets", torch.tensor(offsets))
+
+    def forward(self, x: Tensor) -> Tensor:
+        numbers = x.index_select(1, self.columns).long()
+        vectors = self.vectors(numbers + self.offsets) * (numbers > 0).unsqueeze(2)
+        return torch.cat([x.index_select(1, self.others), vectors.flatten(1)], 1)

@@ -127,6 +127,7 @@ def _load(container: MemberList, state: dict[str, Tensor]) -> None:
     _edited(parts)
 
 
+@interrupts.deferred
 @torch.no_grad()
 def average_(module: nn.Module, container: MemberList, weights: Sequence[float] | Tensor | None = None) -> None:
     """Give `module` the weighted mean of the members' parameters and buffers. Integer buffers are rounded.

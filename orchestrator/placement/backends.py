@@ -36,29 +36,41 @@ def synchronise() -> None:
         torch.cuda.synchronize()
 
 
-def _onnx(model: nn.Module, example: Sequence[Any]) -> Runner:
+def onnx_packages(wanted_by: str) -> tuple[Any, Any]:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or ONNX Runtime reports to its makers
     try:
-        import onnx  # noqa: F401
+        import onnx
         import onnxruntime
     except ImportError as error:
-        raise InputError('backend="onnx" needs ONNX Runtime. Install this package with its "onnx" extra.') from error
-    if not all(isinstance(argument, Tensor) for argument in example):
-        raise InputError('backend="onnx" takes only tensors as arguments. Use backend="eager".')
-    leaves, spec = trees.flatten(model(*example))
+        raise InputError(f'{wanted_by} needs ONNX Runtime. Install this package with its "onnx" extra.') from error
+    return onnx, onnxruntime
+
+
+def write_onnx(model: nn.Module, example: Sequence[Tensor], path: Path) -> list[str]:
+    """For any number of rows. Returns the names of its inputs."""
     names = [f"input{n}" for n in range(len(example))]
-    settings, device = onnxruntime.SessionOptions(), example[0].device
-    settings.intra_op_num_threads, settings.log_severity_level = torch.get_num_threads(), 3
-    providers: list[Any] = ["CPUExecutionProvider"]
-    if device.type == "cuda" and _ONNX_ON_GPU in onnxruntime.get_available_providers():
-        providers.insert(0, (_ONNX_ON_GPU, {"device_id": device.index}))
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
+    with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
         warnings.simplefilter("ignore")
         logging.getLogger("torch.onnx._internal.exporter._registration").setLevel(logging.ERROR)  # about torchvision
         # The tracing exporter is several times faster, but it would bake a branch on a value into the graph.
         rows = [{0: torch.export.Dim.AUTO} if x.dim() else None for x in example]
         program = torch.export.export(_Flat(model), tuple(example), dynamic_shapes=(tuple(rows),))
-        torch.onnx.export(program, (), Path(folder) / "model.onnx", input_names=names, verbose=False)
+        torch.onnx.export(program, (), path, input_names=names, verbose=False)
+    return names
+
+
+def _onnx(model: nn.Module, example: Sequence[Any]) -> Runner:
+    _, onnxruntime = onnx_packages('backend="onnx"')
+    if not all(isinstance(argument, Tensor) for argument in example):
+        raise InputError('backend="onnx" takes only tensors as arguments. Use backend="eager".')
+    leaves, spec = trees.flatten(model(*example))
+    settings, device = onnxruntime.SessionOptions(), example[0].device
+    settings.intra_op_num_threads, settings.log_severity_level = torch.get_num_threads(), 3
+    providers: list[Any] = ["CPUExecutionProvider"]
+    if device.type == "cuda" and _ONNX_ON_GPU in onnxruntime.get_available_providers():
+        providers.insert(0, (_ONNX_ON_GPU, {"device_id": device.index}))
+    with tempfile.TemporaryDirectory() as folder:
+        names = write_onnx(model, example, Path(folder) / "model.onnx")
         session = onnxruntime.InferenceSession(Path(folder) / "model.onnx", settings, providers)
     _warn_if_moved(device, session.get_providers())  # a provider may be listed, and then fail to load
     expected = {entry.name: entry.shape for entry in session.get_inputs()}

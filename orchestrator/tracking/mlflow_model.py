@@ -16,15 +16,15 @@ from orchestrator.tracking.mlflow_store import SETTINGS
 class Interface:
     """What a model takes or gives: named columns, or arrays with a row on each entry of the first axis."""
 
-    columns: dict[str, str] = field(default_factory=dict)  # each with an MLflow type, or "any"
+    columns: dict[str, str] = field(default_factory=dict)  # each with an MLflow type
     arrays: Sequence[tuple[str, Sequence[int]]] = ()  # NumPy type, and one row's shape
 
 
 def _schema(interface: Interface) -> Any:
-    from mlflow.types.schema import AnyType, ColSpec, Schema, TensorSpec
+    from mlflow.types.schema import ColSpec, Schema, TensorSpec
 
     if interface.columns:
-        return Schema([ColSpec(AnyType() if kind == "any" else kind, name) for name, kind in interface.columns.items()])
+        return Schema([ColSpec(kind, name) for name, kind in interface.columns.items()])
     several = len(interface.arrays) > 1
     specs = [
         TensorSpec(np.dtype(dtype), (-1, *shape), f"input_{n}" if several else None)

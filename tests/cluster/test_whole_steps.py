@@ -1,17 +1,19 @@
 """`orc.for_each` and the operations across members, on workers, against the same program in one process."""
 
 import copy
+import random
 import threading
 from contextlib import nullcontext
 
+import own_settings
 import pytest
 import torch
 from helpers import TIGHT, mlp, rand
 from torch import nn, optim
 from torch.testing import assert_close
-from benchmarks.traffic import counted_bytes
 
 import orchestrator as orc
+from benchmarks.traffic import counted_bytes
 
 SIZE, SCALE = 5, 1.0
 
@@ -161,14 +163,82 @@ def test_what_would_be_lost_on_a_worker_is_refused(placed):
     functions = {
         "a variable from outside": lambda model, x: log.append(1),
         "that all members share": lambda model, x: total.add_(1),
+        "a global": lambda model, x: own_settings.LOG.append(1),
+        "generator of Python": lambda model, x: x * random.random(),
         "is no member's": lambda model, x: teacher(x).sum().backward(),
     }
     with placed(models):
         for message, function in functions.items():
             with pytest.raises(orc.OrchestratorError, match=message):
                 orc.for_each(function)(models, rand(SIZE, 4))
+        with pytest.raises(orc.OrchestratorError, match="shares memory"):
+            orc.for_each(lambda model, a, b: a.add_(1).sum() + b.sum())(models, x := rand(SIZE, 4), x[:, 1:])
         with pytest.raises(orc.OrchestratorError, match="Call backward inside"):
             orc.for_each(lambda model, x: model(x).sum())(models, rand(SIZE, 4)).sum().backward()
+
+
+@pytest.mark.parametrize("recorded", [False, True])
+def test_the_variables_of_an_imported_module_are_followed(placed, recorded, monkeypatch):
+    def scenario(models):
+        each = orc.for_each(lambda model, x: own_settings.scaled(model(x)).detach())
+        step, x, seen = orc.capture(each) if recorded else each, rand(SIZE, 4), []
+        for n in range(18):
+            monkeypatch.setattr(own_settings, "SCALE", 2.0 + n // 6)
+            monkeypatch.setattr(own_settings.Options, "shift", float(n // 9))
+            seen.append(step(models, x))
+        return seen
+
+    as_local(placed, scenario)
+
+
+def set_rate(model, optimizer, value):
+    for group in optimizer.param_groups:
+        group["lr"] = value
+
+
+def set_count(model, optimizer, value):
+    for module in model.modules():
+        module.count = value
+
+
+SETTINGS = {
+    "mode": (lambda model, optimizer, value: model.train(value), False, True),
+    "frozen": (lambda model, optimizer, value: model.requires_grad_(value), False, True),
+    "rate": (set_rate, 0.001, 0.1),
+    "attribute": (set_count, 7, 0),
+}
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_what_the_function_sets_is_seen_outside_and_can_be_set_back(placed, name):
+    change, inside, outside = SETTINGS[name]
+
+    def train(model, optimizer, x):
+        optimizer.zero_grad()
+        if (loss := model(x).square().mean() + model.count).requires_grad:
+            loss.backward()
+            optimizer.step()
+        return loss.detach()
+
+    def set_inside(model, optimizer):
+        change(model, optimizer, inside)
+
+    def scenario(models):
+        optimizer, x, seen = orc.optimizer(models, optim.SGD, lr=0.1), rand(SIZE, 6, 4), []
+        step = orc.for_each(train)
+        for _ in range(2):
+            orc.for_each(set_inside)(models, optimizer)
+            seen.append((models[0].count, models[0].training, next(models.parameters()).requires_grad))
+            seen.append(step(models, optimizer, x))
+            models.state_dict()
+            seen.append(step(models, optimizer, x))
+            change(models, optimizer, outside)
+            seen.append(step(models, optimizer, x))
+        return seen
+
+    model = orc.Split([nn.Sequential(nn.BatchNorm1d(4), mlp()).double() for _ in range(SIZE)])
+    set_count(model, None, 0)
+    as_local(placed, scenario, model)
 
 
 def test_what_cannot_be_sent_runs_here_and_says_why(placed):

@@ -152,6 +152,8 @@ def _final_metrics(result: dict[str, Any]) -> dict[str, float]:
     values |= {f"result/step_ms_{part}": spent for part, spent in result.get("step_ms", {}).items()}
     for split in ("validation", "test"):
         values |= {f"result/{split}_{name}": value for name, value in result.get(split, {}).items()}
+    for baseline, scores in result.get("baselines", {}).items():
+        values |= {f"baseline/{baseline}_{name}": value for name, value in scores.items()}
     for kind in ("member", "label"):
         for entry in result.get(f"{kind}s", ()):
             own = entry["test"] | entry.get("options", {}) | ({"rows": entry["rows"]} if "rows" in entry else {})

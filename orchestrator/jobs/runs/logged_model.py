@@ -68,9 +68,9 @@ def export(run: Path, config: Config, facts: DatasetInfo, stored: dict[str, Any]
 def _interfaces(config: Config, facts: DatasetInfo, stored: dict[str, Any]) -> tuple[Interface, Interface]:
     columns = Interface(_output_columns(config, facts, stored))
     if facts.table is not None:
-        # With types, MLflow would refuse whole numbers in a column of doubles, and a gap in one of integers.
-        names = [feature["name"] for feature in facts.table["features"]] + [facts.table["route_by"]]
-        return Interface(dict.fromkeys(filter(None, names), "any")), columns
+        # With types, MLflow would refuse whole numbers in a column of doubles, and a gap in one of integers. With
+        # names and no types it refuses CSV. The run checks the columns itself.
+        return Interface(), columns
     preprocess = config.predict.preprocess
     from_files = config.data.name == "images" and "data" not in config.targets
     if from_files or (preprocess and len(facts.shape) == 3):

@@ -27,6 +27,11 @@ def summary(kind: str, results: list[dict[str, Any]]) -> dict[str, Any]:
     made["train_loss"] = [statistics.fmean(epoch) for epoch in zip(*(result["train_loss"] for result in results))]
     made |= _scores(results)
     made[f"{kind}s"] = [result["validation" if kind == "fold" else "test"] for result in results]
+    made["baselines"] = {
+        name: _scores([{"validation": {}, "test": result["baselines"][name]} for result in results])["test"]
+        for name in results[0]["baselines"]
+        if all(name in result["baselines"] for result in results)
+    }
     if "members" in results[0]:
         made["members"] = [
             {"member": n, "options": own[0]["options"]} | _scores(list(own))

@@ -10,7 +10,7 @@ from typing import Any
 
 from orchestrator import collector
 from orchestrator.data.rows import input_summary
-from orchestrator.jobs import build
+from orchestrator.jobs import baselines, build
 from orchestrator.jobs.runs import folder
 from orchestrator.jobs.runs.lifecycle import command_run, logged
 from orchestrator.jobs.runs.signals import Signals
@@ -32,12 +32,13 @@ def search(request: Request) -> dict[str, Any]:
     with command_run(request.config, "search") as (path, signals):
         if request.config.resume:
             preparation.require_same_job(path, request)
-        result = _search(request, path, signals)
-    _summarise(result, path)
+        result, verdict = _search(request, path, signals)
+    _summarise(result, verdict, path)
     return result
 
 
-def _search(request: Request, path: Path, signals: Signals) -> dict[str, Any]:
+def _search(request: Request, path: Path, signals: Signals) -> tuple[dict[str, Any], list[str]]:
+    """The result, and the lines that put it beside the baselines."""
     began = time.monotonic()
     request, folds = preparation.prepared(request)
     config, facts = request.config, winner.joined([fold.facts for fold in folds])
@@ -68,10 +69,14 @@ def _search(request: Request, path: Path, signals: Signals) -> dict[str, Any]:
             startup, signals.deferring = time.monotonic() - began, True
             progress.train(runner, signals)
             signals.deferring = False
-            return log.finish(progress.finish() | {"startup_seconds": startup}, facts)
+            result, objective = progress.finish(), build.objective(config, folds[-1].facts)
+            result["baselines"], notes = baselines.scores(folds[-1], objective, config.data.workers)
+            return log.finish(result | {"startup_seconds": startup}, facts), baselines.verdict(
+                result, objective
+            ) + notes
 
 
-def _summarise(result: dict[str, Any], path: Path) -> None:
+def _summarise(result: dict[str, Any], verdict: list[str], path: Path) -> None:
     def scores(entry: dict[str, Any]) -> str:
         test = "".join(f", test {name} {value:.4f}" for name, value in entry["test"].items())
         return f"validation {result['score_name']} {entry['score']:.4f}{test}"
@@ -83,5 +88,7 @@ def _summarise(result: dict[str, Any], path: Path) -> None:
         if count > 1
         else "It is the run's model."
     )
+    for line in verdict:
+        say(line)
     ends = ", ".join(f"{count} {status}" for status, count in result["trials"].items())
     say(f"Done: {ends}. Results: {path / 'leaderboard.csv'}")

@@ -1,6 +1,7 @@
 """What a search chooses where the user chose nothing. It depends on the data's size, and never on the clock."""
 
 import math
+from collections.abc import Collection
 from dataclasses import replace
 
 from orchestrator.data.rows import Data
@@ -25,30 +26,34 @@ _EPOCHS = 18, 198  # multiples of 9, so that the rungs are whole ninths
 _USUAL_WIDTH = 400  # inputs and outputs of an MLP, above which it gets fewer epochs
 _MOST_RAMPS = 512  # in the embedding of all numeric columns together
 _SEEDS = 10_000
+_WAVES, _SMALLEST_WAVE = 4, 9
+
+
+def is_open(key: str, given: Collection[str]) -> bool:
+    return key not in given and f"{key.partition('.')[0]}.*" not in given
 
 
 def completed(request: Request, data: Data) -> tuple[Request, Options]:
     """The request with its gaps filled, and the settings that were filled in. `data` has no folds yet."""
-
-    def is_open(key: str) -> bool:
-        return not {key, f"{key.partition('.')[0]}.*"} & request.given
-
-    config = request.config
+    config, given = request.config, request.given
     mlp = config.model.name == "ensemble" and "model" not in config.targets
     mlp &= config.data.name != "images" or data.facts.backbone is not None
-    bins = _bins(data) if mlp else 0
-    settings = _settings(config, data, mlp, bins, is_open("data.folds"))
+    bins = most_bins(data, 32) if mlp else 0
+    settings = _settings(config, data, mlp, bins, is_open("data.folds", given) and not config.data.split_by_time)
     space = request.space
     if not space:
         if "optimizer" not in request.given and "optimizer" not in config.targets:
             settings["optimizer.name"] = "adamw"
         proposed = _space(configured(config, settings), data, mlp, bins)
-        space = {key: values for key, values in sorted(proposed.items()) if is_open(key) or key == "seed"}
-    settings = {key: value for key, value in settings.items() if is_open(key) and key not in space}
+        space = {key: values for key, values in sorted(proposed.items()) if is_open(key, given) or key == "seed"}
+    settings = {key: value for key, value in settings.items() if is_open(key, given) and key not in space}
     size = combinations(space)
     trials = min(request.search.trials or (size if size <= _LARGEST_GRID else _TRIALS), size)
     config = at_first_values(configured(config, settings), space)
-    return Request(config, replace(request.search, trials=int(trials)), space, request.given), settings
+    search = replace(request.search, trials=int(trials))
+    if search.sampler == "tpe" and is_open("search.wave", given) and trials < size:  # it learns from earlier waves
+        search.wave = settings["search.wave"] = min(search.wave, max(_SMALLEST_WAVE, math.ceil(trials / _WAVES)))
+    return Request(config, search, space, given), settings
 
 
 def _settings(config: Config, data: Data, mlp: bool, bins: int, may_fold: bool) -> Options:
@@ -62,24 +67,28 @@ def _settings(config: Config, data: Data, mlp: bool, bins: int, may_fold: bool) 
     if config.loss.name == "auto" and data.facts.task == "regression":
         settings["loss.name"] = "mse"
     if mlp:
-        width = math.prod(data.facts.shape) + data.facts.outputs
-        epochs = 9 * round(_ROWS_SEEN * min(1, _USUAL_WIDTH / width) / rows / 9)
-        settings["train.epochs"] = min(max(epochs, _EPOCHS[0]), _EPOCHS[1])
-        settings["train.batch_size"] = min(max(2 ** round(math.log2(rows / 12)), 32), 256)
-        settings["model.hidden"] = [128, 128]
-    if mlp and data.facts.table is not None:
-        settings["data.scaling"] = "robust"
+        settings |= for_mlp(data)
     if bins:
         settings["model.bins"] = math.ceil(bins / 2)
     return settings
 
 
-def _bins(data: Data) -> int:
+def for_mlp(data: Data) -> Options:
+    rows, width = len(data.train) + len(data.validation or ()), math.prod(data.facts.shape) + data.facts.outputs
+    epochs = 9 * round(_ROWS_SEEN * min(1, _USUAL_WIDTH / width) / rows / 9)
+    return {
+        "train.epochs": min(max(epochs, _EPOCHS[0]), _EPOCHS[1]),
+        "train.batch_size": min(max(2 ** round(math.log2(rows / 12)), 32), 256),
+        "model.hidden": [128, 128],
+    } | ({} if data.facts.table is None else {"data.scaling": "robust"})
+
+
+def most_bins(data: Data, limit: int) -> int:
     """The most intervals that a numeric column gets."""
     if data.facts.table is None or data.train.tensors is None:
         return 0
-    numeric = sum(map(bool, learn_knots(data.train.tensors[0][:_MOST_FOLDED_ROWS])))
-    bins = min(32, _MOST_RAMPS // numeric) if numeric else 0
+    numeric = sum(map(bool, learn_knots(data.train.tensors[0][:_MOST_FOLDED_ROWS], data.facts.embedded)))
+    bins = min(limit, _MOST_RAMPS // numeric) if numeric else 0
     return bins if bins > 1 else 0
 
 

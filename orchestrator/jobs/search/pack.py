@@ -135,7 +135,15 @@ class _Training:
                 fit.first_loss = loss
         self.container.train()
         steps = (self.pack.until - first) * self.batches.per_epoch
-        step = PackStep(self.config, self.container, self.optimizer, self.batches, self.objective, self.device, steps)
+        step = PackStep(
+            self.config,
+            self.container,
+            self.optimizer,
+            self.batches,
+            self.objective.to(self.device),
+            self.device,
+            steps,
+        )
         while epoch < self.pack.until and all(fit.status == Status.RUNNING for fit in self.fits):
             if epoch > first and time.monotonic() - began > SLICE_SECONDS:
                 break

@@ -4,7 +4,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from orchestrator.data.rows import Data
+from orchestrator.data.rows import Data, DatasetInfo
 from orchestrator.errors import InputError
 from orchestrator.jobs import build
 from orchestrator.jobs.config import from_stored
@@ -12,7 +12,6 @@ from orchestrator.jobs.runs import folder
 from orchestrator.jobs.search import defaults
 from orchestrator.jobs.search import space as spaces
 from orchestrator.jobs.search.config import Request, SearchConfig
-from orchestrator.models.embedding import learn_knots
 from orchestrator.tracking.console import say
 
 
@@ -27,7 +26,10 @@ def prepared(request: Request) -> tuple[Request, list[Data]]:
         if settings:
             say(f"Chosen for this data: {spaces.describe(settings)}")
         config = request.config
-    folds = build.folds(config)
+    if request.search.sampler == "tpe" and request.search.wave >= (request.search.trials or 0):
+        say("Note: all trials are in one wave, so tpe has nothing to learn from. Set search.wave below search.trials.")
+    stored = folder.read_record(Path(config.resume).expanduser())["search"]["folds"] if config.resume else []
+    folds = build.folds(config, [DatasetInfo(**facts) for facts in stored])
     if folds[0].validation is None:
         raise InputError("A search chooses on validation rows. Set data.folds=5 or data.validation_fraction=0.2.")
     if "model" not in config.targets and ("model.bins" in request.space or config.model.bins):
@@ -54,8 +56,7 @@ def _refuse_unsupported(request: Request) -> None:
 def _with_knots(data: Data) -> Data:
     if data.facts.table is None or data.train.tensors is None:
         raise InputError("model.bins embeds a table's numeric columns, and this data is no table. Leave it out.")
-    table = data.facts.table | {"knots": learn_knots(data.train.tensors[0])}
-    return replace(data, facts=replace(data.facts, table=table))
+    return build.with_knots(data)
 
 
 def description(request: Request, folds: list[Data]) -> dict[str, Any]:

@@ -31,7 +31,7 @@ def conclude(
     outputs = {trial.number: halving.output(trial) for trial in trials}
     validation = Evaluation(objective, torch.stack([outputs[trial.number] for trial in picked]), halving.target, None)
     best_validation = validation.of_member(0)
-    noise, best_noise = _noise(validation), _noise(best_validation)
+    noise, best_noise = validation.noise(), best_validation.noise()
     test = _test(model, halving, device)
     # The best trial is the first pick on each fold, so its test scores need no second pass.
     best_test = test and Evaluation(objective, test.output[:: len(picked)], test.target, None)
@@ -53,14 +53,6 @@ def conclude(
         "curves": {},
         "plots": test.for_plots(noise, ()) if test else None,
     }
-
-
-def _noise(validation: Evaluation) -> float:
-    """The variance around a prediction, for a loss that predicts none: its squared error on rows it has not seen."""
-    if validation.objective.name != "mse":
-        return 1.0
-    mean = validation.output if validation.output.dim() == 2 else validation.output.mean(0)
-    return (mean - validation.target.reshape(mean.shape)).square().mean().item()
 
 
 @torch.no_grad()

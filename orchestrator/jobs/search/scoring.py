@@ -1,6 +1,7 @@
 """Judging outputs on validation rows, and picking an ensemble from them."""
 
 import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -17,7 +18,8 @@ def rescaled(values: Tensor, source: DatasetInfo, to: DatasetInfo) -> Tensor:
     """Targets or means that were standardised as in `source`, as if they had been standardised as in `to`."""
     if (source.center, source.scale) == (to.center, to.scale):
         return values
-    return values * (source.scale / to.scale) + (source.center - to.center) / to.scale
+    (center, scale), (new_center, new_scale) = source.units(values), to.units(values)
+    return values * (scale / new_scale) + (center - new_center) / new_scale
 
 
 def rescaled_output(output: Tensor, loss: str, source: DatasetInfo, to: DatasetInfo) -> Tensor:
@@ -25,7 +27,7 @@ def rescaled_output(output: Tensor, loss: str, source: DatasetInfo, to: DatasetI
     if loss != "gaussian_nll" or (source.center, source.scale) == (to.center, to.scale):
         return rescaled(output, source, to)
     mean, spread = output.chunk(2, -1)
-    variance = F.softplus(spread) * (source.scale / to.scale) ** 2
+    variance = F.softplus(spread) * (source.units(spread)[1] / to.units(spread)[1]) ** 2
     return torch.cat([rescaled(mean, source, to), _spread(variance)], -1)
 
 
@@ -60,6 +62,7 @@ class Scorer:
         if objective.own is not None:
             return loss
         scale = objective.facts.scale
+        scale = statistics.geometric_mean(scale) if isinstance(scale, list) else scale
         return math.sqrt(loss) * scale if objective.name == "mse" else loss + math.log(scale)
 
     def greedy(self, outputs: Sequence[Tensor], target: Tensor, most: int) -> tuple[list[int], float]:

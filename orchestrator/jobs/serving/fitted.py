@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from orchestrator.data.rows import DatasetInfo
@@ -33,14 +34,12 @@ class Fitted:
     def facts(self) -> DatasetInfo:
         return self.objective.facts
 
-    def prediction(self, output: Tensor) -> Prediction:
+    def prediction(self, output: Tensor, dtype: torch.dtype = torch.float64) -> Prediction:
         output = output.cpu().unsqueeze(1) if output.dim() == 1 else output.cpu()
         if output.dim() == 3:
             output = output[[n for n in range(len(output)) if n not in self.set_aside]]
-        made = self.objective.predict(output, self.noise)
-        # One model with a plain squared error knows nothing about the spread of a single row.
-        alone = self.objective.name == "mse" and output.dim() == 2
-        return Prediction(mean=made.mean) if alone else made
+        made = self.objective.predict(output, self.noise, dtype)
+        return made if self.objective.gives_intervals(output) else Prediction(mean=made.mean)
 
 
 def read(path: Path) -> list[Fitted]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator import trees
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, one_of
 from orchestrator.jobs import answers
 from orchestrator.jobs.objective import Prediction
 from orchestrator.jobs.serving import fitted
@@ -53,7 +53,9 @@ class TrainedRun:
         self._splits = splits
         self.model: nn.Module = splits[0].model if len(splits) == 1 else nn.ModuleList(own.model for own in splits)
 
-    def predict(self, data: Any, *, preprocess: Preprocess = None, batch_size: int | None = None) -> Any:
+    def predict(
+        self, data: Any, *, preprocess: Preprocess = None, batch_size: int | None = None, unseen_labels: str = "refuse"
+    ) -> Any:
         """What the `predict` command writes.
 
         | run | `data` | result |
@@ -64,26 +66,31 @@ class TrainedRun:
 
         `preprocess` turns a PIL image or an array's row into the model's input. A run on a data set of your own needs
         it for images, or "none" to say that they only have to be scaled to [0, 1].
+
+        With `unseen_labels="missing"`, a table's row whose label has no member is predicted as missing, not refused.
         """
         import pandas as pd
 
         if batch_size is not None and not (isinstance(batch_size, int) and batch_size > 0):
             raise InputError(f"batch_size must be a whole number of 1 or more, but is {batch_size!r}.")
+        one_of("unseen_labels", unseen_labels, ("refuse", "missing"))
         splits, facts = self._splits, self._splits[0].facts
         if facts.table is not None:
             if preprocess is not None:
                 raise InputError("A table's run has its own preprocessing. Leave out preprocess.")
-            sheet, added = table_columns(splits, data, None, batch_size or TABLE_BATCH, _eagerly, _log.warning)
+            sheet, added = table_columns(
+                splits, data, None, batch_size or TABLE_BATCH, eagerly, _log.warning, unseen_labels
+            )
             frame = data if isinstance(data, pd.DataFrame) else sheet.frame.reset_index(drop=True)
             return pd.concat([frame, pd.DataFrame(added, index=frame.index)], axis=1)
         inputs = inputs_for(splits[0], data, batch_size or OTHER_BATCH, preprocess, _log.warning)
-        made = list(predictions(splits, [inputs] * len(splits), _eagerly))
+        made = list(predictions(splits, [inputs] * len(splits), eagerly))
         if inputs.batches.images:
             return pd.DataFrame({"file": inputs.batches.names} | answers.columns(made, facts))
         return torch.cat([answers.values(prediction) for prediction in made]).numpy()
 
 
-def _eagerly(model: nn.Module, batches: Any) -> Iterator[Tensor]:
+def eagerly(model: nn.Module, batches: Any) -> Iterator[Tensor]:
     device = next(model.parameters(), torch.empty(0)).device
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
@@ -107,19 +114,36 @@ def predictions(splits: list[Fitted], inputs: list[Inputs] | list[list[Any]], ex
 
 
 def table_columns(
-    splits: list[Fitted], source: Any, options: Any, size: int, execute: Execute, say: Callable[[str], None]
+    splits: list[Fitted],
+    source: Any,
+    options: Any,
+    size: int,
+    execute: Execute,
+    say: Callable[[str], None],
+    unseen_labels: str,
 ) -> tuple[Any, dict[str, np.ndarray]]:
     """The table as it was read, and the columns to add to it. `options` say how to read a file."""
     from orchestrator.data import table
 
-    encoded = [table.encode(source, own.facts, options) for own in splits]
+    encoded = [table.encode(source, own.facts, options, unseen_labels == "missing") for own in splits]
     sheet = encoded[0].sheet
     for note in encoded[0].notes:
         say(note)
     for own, rows in zip(splits, encoded):
         _refuse_diverged_labels(own, rows.inputs, sheet)
+    unseen = np.zeros(len(sheet.frame), bool)
+    for labels in (labels for rows in encoded for labels in rows.inputs[1:]):
+        unseen |= (labels < 0).numpy()
+        labels.clamp_(min=0)
     batches = [list(zip(*(x.split(size) for x in rows.inputs))) for rows in encoded]
     added = answers.columns(list(predictions(splits, batches, execute)), splits[0].facts)
+    if unseen.any():
+        for column in added.values():
+            column[unseen] = None
+        say(
+            f"{unseen.sum()} of {len(unseen)} rows have no label that was trained on, and get no prediction. The first is "
+            f"row {sheet.frame.index[unseen.argmax()]}."
+        )
     if taken := [name for name in added if name in sheet.frame.columns]:
         raise InputError(f"{sheet.path} already has the columns {taken}, which the output would replace. Rename them.")
     return sheet, added

@@ -102,7 +102,12 @@ def _table(config: Config, splits: list[Fitted], output: Path, report: dict[str,
     if not config.data.path or config.predict.preprocess:
         raise InputError("A table's run has its own preprocessing. Give data.path=FILE, and no predict.preprocess.")
     size, execute = config.predict.batch_size or load.TABLE_BATCH, partial(_outputs, config, report)
-    export.write(*load.table_columns(splits, config.data.path, config.data, size, execute, console.say), output)
+    export.write(
+        *load.table_columns(
+            splits, config.data.path, config.data, size, execute, console.say, config.predict.unseen_labels
+        ),
+        output,
+    )
 
 
 def _source(config: Config) -> Any:

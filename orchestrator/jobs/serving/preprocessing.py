@@ -60,7 +60,9 @@ def inputs_for(
     preprocess = preprocess or config.predict.preprocess
     on_white = config.data.name == "images" and not own_data
     processor = fitted.model.backbone.processor if isinstance(fitted.model, OnBackbone) else None
-    reading = Reading(facts.shape, on_white, function_of(preprocess), processor, resizes_arrays=True)
+    reading = Reading(
+        facts.shape, on_white, function_of(preprocess), processor, resizes_arrays=True, levels=facts.levels
+    )
     if on_white and facts.labels is not None:
         batches = _labelled_images(source, size, reading, workers, facts.labels)
     else:

@@ -5,6 +5,8 @@ import binascii
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from orchestrator.errors import InputError
 from orchestrator.jobs.serving import fitted
 from orchestrator.jobs.serving.load import TrainedRun
@@ -19,6 +21,12 @@ class Served:
         self._labelled = splits[0].facts.labels is not None
 
     def predict(self, data: Any, params: dict[str, Any] | None = None) -> Any:
+        if self._table and not hasattr(data, "columns"):  # MLflow passes on JSON records or columns as they came
+            import pandas as pd
+
+            data = pd.DataFrame(
+                {name: np.atleast_1d(own) for name, own in data.items()} if isinstance(data, dict) else list(data)
+            )
         if isinstance(data, dict):
             return self._run.predict(tuple(data[f"input_{n}"] for n in range(len(data))))
         if not hasattr(data, "columns"):

@@ -15,7 +15,7 @@ from orchestrator.cluster.plan import Plan
 from orchestrator.data.rows import Data, DatasetInfo, input_summary
 from orchestrator.errors import InputError
 from orchestrator.files import write_json
-from orchestrator.jobs import build
+from orchestrator.jobs import baselines, build
 from orchestrator.jobs.config import Config, from_stored
 from orchestrator.jobs.runs import folder, repeats, tensor_files
 from orchestrator.jobs.runs.checkpoints import Checkpoints
@@ -71,6 +71,9 @@ def _train_repeats(config: Config, path: Path, signals: Signals) -> dict[str, An
             summary["best_member"] = ranking.best_member(summary)
         write_json(path / "result.json", summary)
     say(repeats.describe(kind, summary))
+    facts = DatasetInfo(**folder.read_record(folders[0])["facts"])
+    for line in baselines.verdict(summary, build.objective(config, facts)):
+        say(line)
     return summary
 
 
@@ -173,10 +176,13 @@ def _train_once(config: Config, path: Path, repeat: int, signals: Signals) -> di
         with logged(path, config, stored, signals) as log:
             result, ready_at = _run(job, choice, held, log, signals, stack)
             times = {"startup_seconds": ready_at - began, "predicted_step_seconds": choice.step_seconds}
+            result["baselines"], notes = baselines.scores(data, objective, config.data.workers)
             result = log.finish(result | times, data.facts)
         scores = "".join(f", test {name} {value:.4f}" for name, value in result["test"].items())
         speed = f"{result['samples_per_second']:,.0f} rows/s{' recorded' * result['recorded']}"
         say(f"Done: {result['steps']} steps, {speed}{scores}. Results: {path / 'result.json'}")
+        for line in (*baselines.verdict(result, objective), *notes):
+            say(line)
         if held is not None and config.tracking.keep_ray:
             say(f"Ray stays up for {config.tracking.keep_ray:g} s. Ctrl-C ends it.")
             signals.wait(config.tracking.keep_ray)

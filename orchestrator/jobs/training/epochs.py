@@ -89,7 +89,9 @@ class Evaluator:
             self._say_ended(epoch, n)
 
         values = {"train/loss": self.total(losses)}
-        if self._setup.objective.name == "mse" and math.isfinite(values["train/loss"]):
+        if judged is not None:
+            state.noise = judged.noise(self.left_out())
+        elif self._setup.objective.name == "mse" and math.isfinite(values["train/loss"]):
             state.noise = values["train/loss"] / (len(losses) - len(self.left_out()))
         for n, loss in enumerate(validation):
             if loss is not None and state.parts[n].status != "diverged":
@@ -115,6 +117,8 @@ def results(setup: Setup, state: TrainingState, strategy: Strategy, evaluator: E
     data, left_out, metric = setup.data, evaluator.left_out(), setup.objective.metric
     validation = None if data.validation is None else evaluator.evaluate(data.validation)
     test = None if data.test is None else evaluator.evaluate(data.test)
+    if validation is not None:  # the weights may be those of an earlier epoch
+        state.noise = validation.noise(left_out)
     result: dict[str, Any] = {
         "steps": state.step,
         "train_loss": state.curves["train"],

@@ -49,6 +49,13 @@ class Evaluation:
     def of_member(self, member: int) -> "Evaluation":
         return Evaluation(self.objective, self.output[member], self.target, self.labels)
 
+    def noise(self, aside: Sequence[int] = ()) -> float:
+        """The variance around a prediction, for a loss that predicts none: its squared error on these rows."""
+        if self.objective.name != "mse":
+            return 1.0
+        mean = self.output if self.output.dim() == 2 else self._kept(aside).mean(0)
+        return (mean - self.target.reshape(mean.shape)).square().mean().item()
+
     def metrics(self, noise: float, aside: Sequence[int] = ()) -> dict[str, float]:
         return self.objective.metrics(self._kept(aside), self.target, noise)
 

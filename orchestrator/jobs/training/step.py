@@ -80,7 +80,7 @@ class StepRunner:
 
     def __init__(self, step: Step, model: nn.Module, optimizer: optim.Optimizer, device: torch.device) -> None:
         self._step, self._model, self._optimizer, self._device = step, model, optimizer, device
-        self._resident = resident(step.rows, device)
+        self._resident, self._objective = resident(step.rows, device), step.objective.to(device)
         self._draws = None if step.draws is None else step.draws.to(device)
         self._required = step.options.capture == "true"
         self._captured = None
@@ -148,6 +148,6 @@ class StepRunner:
             inputs[0] = step.augment.apply(inputs[0], given[-1])
         weights = None if self._draws is None else self._draws.index_select(0, indices).t()
         mark()
-        losses_of = partial(step.objective.losses, target=target, weights=weights)
+        losses_of = partial(self._objective.losses, target=target, weights=weights)
         optimizers = [self._optimizer]
         return take_step(self._model, optimizers, inputs, losses_of, step.options, self._device, step.separate, mark)
