@@ -53,7 +53,8 @@ def _divided(section: str, values: dict[str, Any], typed: Collection[str]) -> tu
     """A section with a `_target_`, as that target with its arguments, and the options that remain ours."""
     # With a `name`, the section began as a built-in file, whose own keys the target has not asked for.
     built_in = [field.name for field in fields(SECTIONS[section])] if "name" in values else []
-    inherited = [key for key in built_in if f"{section}.{key}" not in typed and key not in _ALWAYS_PASSED]
+    passed = [key for key in _ALWAYS_PASSED if values.get(key) is not None]
+    inherited = [key for key in built_in if f"{section}.{key}" not in typed and key not in passed]
     ours = {key: value for key, value in values.items() if key in _KEPT[section]}
     target = {key: value for key, value in values.items() if key not in ours and key not in inherited}
     if section == "data":

@@ -1,6 +1,6 @@
 """The variables of the user's own modules that a function may read.
 
-A pickle only names an imported module, and its functions and classes. A worker imports them afresh, so a setting such as
+A pickle only names an imported module, and its functions and classes. A worker imports them afresh, so a setting like
 `config.SCALE` would have its first value there. These variables therefore travel with the function.
 """
 

@@ -106,7 +106,7 @@ class RemoteSite(RemoteMembers):
             form = body, frames.layout_of(answered)
             if first and first[0] != form:
                 raise PlacementError(
-                    "The workers gave other kinds of results than when the step was recorded. Do not use orc.capture on it."
+                    "The workers' results differ in kind from those that were recorded. Do not capture this step."
                 )
             first[:] = [form]
             return [tensor.detach() for tensor in answered]
@@ -119,7 +119,7 @@ class RemoteSite(RemoteMembers):
         optimizers = arguments.optimizers
         if (hosts := self._hosts([*arguments.containers, *optimizers])) is None:
             raise Refusal(
-                "is given containers that are not all placed on the workers alike; place them together, as in one ModuleList",
+                "is given containers that are not all placed on the workers alike; place them together, in one model",
                 with_place=False,
             )
         message = self._message(function, arguments)

@@ -224,5 +224,5 @@ def joined(parts: Sequence[Any], hosts: Hosts) -> Any:
 
 def _refuse_backward(_: Tensor) -> None:
     raise PlacementError(
-        "The graph of what a function under orc.for_each returns stays on the workers. Call backward inside the function."
+        "The graph of a result of orc.for_each stays on the workers. Call backward inside the function."
     )

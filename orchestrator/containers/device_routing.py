@@ -37,11 +37,9 @@ def route(engine: Any, members: Sequence[nn.Module], inputs: Sequence[Tensor], r
         return NotImplemented
     plans: list[RoutingPlan] = []
     if isinstance(engine, LocalExecution):
-        if not (
-            plans := engine.device_plans(
-                members, _sample(inputs, routes, size), labels.numel(), _share_used(routes, size)
-            )
-        ):
+        sample = _sample(inputs, routes, size)
+        plans = engine.device_plans(members, sample, labels.numel(), _share_used(routes, size))
+        if not plans:
             return NotImplemented
     work = max((plan.work for plan in plans), default=_PLACED_WORK)
     if routes.unbounded and labels.numel() * work > _DENSE_WORK.get(labels.device.type, 0):

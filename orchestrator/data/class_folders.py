@@ -159,7 +159,7 @@ def _labels(found: dict[str, Labelled]) -> list[str]:
         if _key(name) not in (_key(folder.name) for folder in file.parents[1:]):
             raise InputError(
                 f"model=routed needs a label for each image, which is the name of a folder inside its class's, such as "
-                f"{file.parent / 'indoor' / file.name}. {file} has none. Add such folders, or use model=ensemble."
+                f"{file.parent / 'indoor' / file.name}. {file} has none. Use model=ensemble, or add such folders."
             )
     names = {_key(file.parent.name): unicodedata.normalize("NFC", file.parent.name) for file, _ in found["train"][::-1]}
     return [names[key] for key in sorted(names)]
@@ -196,7 +196,7 @@ def _levels(files: Sequence[Path]) -> list[float] | None:
     ends: list[float] = []
     for file in files:
         with pixels.opened(file) as image:
-            if pixels.is_deep(image) and len(values := np.asarray(image)[np.isfinite(image)]):
+            if pixels.is_deep(image) and len(values := np.asarray(image)[np.isfinite(np.asarray(image))]):
                 ends += [float(values.min()), float(values.max())]
     return [min(ends), max(ends)] if ends and min(ends) < max(ends) else None
 

@@ -6,7 +6,7 @@
 {"name", "center", "scale", "squash"}      the same, with its tails drawn in
 {"name", "date", "center", "scale"}        one of `dates.PARTS`; "order" is there for dates such as 01/02/2024
 
-"spellings" has, by category, those that were not written in ASCII with single spaces. An export needs them.
+"spellings" has, by category, those that an export could not work out from it.
 """
 
 from dataclasses import dataclass
@@ -44,8 +44,9 @@ def learn(name: str, values: Values, rows: np.ndarray, robust: bool, embeds: boo
             return []
         feature: Feature = {"name": name, "categories": sorted(common.index)}
         written = pd.Series(values.spellings, index=values.keys)[common.index]
-        if len(unusual := written[~written.str.fullmatch(r"[!-~]+(?: [!-~]+)*")]):
-            feature["spellings"] = unusual.to_dict()
+        usual = written.str.fullmatch(r"[!-~]+(?: [!-~]+)*")
+        if unusual := {key: own for key, own in written[~usual].items() if own not in usual_spellings(key)}:
+            feature["spellings"] = unusual
         return [feature | ({"embedded": True} if len(common) > MAX_CATEGORIES else {})]
     known = (values.days if isinstance(values, Dates) else values)[rows]
     known = known[~np.isnan(known)]
@@ -55,6 +56,10 @@ def learn(name: str, values: Values, rows: np.ndarray, robust: bool, embeds: boo
         return [rescaled({"name": name} | ({"squash": _SQUASH} if robust else {}), values, rows)]
     order = {"order": values.order} if values.order else {}
     return [rescaled({"name": name, "date": part} | order, values, rows) for part in dates.parts_of(known)]
+
+
+def usual_spellings(key: str) -> set[str]:
+    return {key, key.upper(), key.title(), key.capitalize()}
 
 
 def rescaled(feature: Feature, values: Values, rows: np.ndarray) -> Feature:

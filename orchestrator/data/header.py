@@ -85,6 +85,8 @@ def _header_row(grid: pd.DataFrame, filled: np.ndarray, expected: Sequence[str],
             break
     if at and gapless[at - 1] and _holds_data(grid, at):
         at -= 1  # it names only some columns
+    if at and filled[at - 1, :-1].all() and _has_row_names(grid.iloc[at:], filled[at:]):
+        return at - 1
     if not certain and _holds_data(grid, at):
         raise InputError(
             f"Row {grid.index[at]} of {path} holds data where the header should be. If there is no header, add "

@@ -71,7 +71,10 @@ def is_deep(image: Image.Image) -> bool:
 def _upright(source: Source) -> Any:
     """A photograph can take a gigabyte, so it is copied only if it is the caller's."""
     with opened(source) as image:
-        return ImageOps.exif_transpose(image, in_place=image is not source) or image
+        if image is source:
+            return ImageOps.exif_transpose(image)
+        ImageOps.exif_transpose(image, in_place=True)
+        return image
 
 
 def _shades(image: Image.Image, levels: Sequence[float]) -> np.ndarray:
@@ -116,8 +119,8 @@ def from_array(row: Any) -> Image.Image:
 def read(source: Source, shape: Sequence[int], on_white: bool = False, levels: Levels = None) -> Tensor:
     """Channels x height x width in [0, 1], resized without cropping."""
     channels, height, width = shape
-    if levels and is_deep(source := _upright(source)):  # with all its levels, not 256
-        resized = Image.fromarray(_shades(source, levels)).resize((width, height), Image.Resampling.BILINEAR)
+    if levels and is_deep(image := _upright(source)):  # with all its levels, not 256
+        resized = Image.fromarray(_shades(image, levels)).resize((width, height), Image.Resampling.BILINEAR)
         return torch.from_numpy(np.array(resized)).repeat(channels, 1, 1)
     image = viewable(source, "L" if channels == 1 else "RGB", on_white)
     resized = image.resize((width, height), Image.Resampling.BILINEAR)

@@ -21,7 +21,9 @@ def columns(learnt: list[Feature]) -> list[str]:
     for feature in learnt:
         name = feature["name"]
         if "categories" in feature:
-            found["embedded categories" if "embedded" in feature else "categories"][name] = [str(len(feature["categories"]))]
+            found["embedded categories" if "embedded" in feature else "categories"][name] = [
+                str(len(feature["categories"]))
+            ]
         elif "date" in feature:
             part = feature["date"].partition("_")[0].replace("time", "trend")
             found["dates"][name] += [part] * (part not in found["dates"][name])
@@ -35,7 +37,9 @@ def columns(learnt: list[Feature]) -> list[str]:
     return lines
 
 
-def remarks(kinds: dict[str, Kind], values: dict[str, Any], learnt: list[Feature], target: np.ndarray, train: np.ndarray) -> list[str]:
+def remarks(
+    kinds: dict[str, Kind], values: dict[str, Any], learnt: list[Feature], target: np.ndarray, train: np.ndarray
+) -> list[str]:
     """`target` has a number for each row. Only the rows `train` are looked at."""
     used, notes = {feature["name"]: feature for feature in learnt}, []
     for name, kind in kinds.items():
@@ -61,7 +65,9 @@ def _left_out(name: str, found: Any, kept: list[str], train: np.ndarray) -> list
         return []
     count = len(np.unique(codes))
     why = "occur only once" if count == len(codes) else f"are not among the {len(kept):,} commonest"
-    remedy = " model=ensemble and model=routed embed them all." * (len(kept) == features.MAX_CATEGORIES and count < len(codes))
+    remedy = " model=ensemble and model=routed embed them all." * (
+        len(kept) == features.MAX_CATEGORIES and count < len(codes)
+    )
     return [f"Column {name!r}: {count:,} values, in {len(codes):,} training rows, {why}, and count as missing.{remedy}"]
 
 

@@ -25,7 +25,9 @@ def keys(sheet: Sheet, name: str, config: DataConfig, problems: Problems) -> np.
     found = parsing.parse(replace(sheet, notes=[]), {name: kind}, config, problems).get(name, np.zeros(0))
     times = found.days if isinstance(found, Dates) else found
     if (missing := np.isnan(times)).any():
-        raise InputError(f"{column.at(int(missing.argmax()))}, and data.split_by_time needs each row's time. Fill it in.")
+        raise InputError(
+            f"{column.at(int(missing.argmax()))}, and data.split_by_time needs each row's time. Fill it in."
+        )
     return times
 
 

@@ -196,10 +196,10 @@ def _scores_by_class(log_probabilities: Tensor, truth: Tensor) -> dict[str, floa
     """
     counts = truth.bincount()
     present = counts.nonzero().squeeze(1)
+    if len(present) < 2 or log_probabilities.isnan().any():
+        return {}
     right = truth.bincount((log_probabilities.argmax(1) == truth).double())
     found = {"balanced_accuracy": (right[present] / counts[present]).mean().item()}
-    if len(present) < 2 or log_probabilities.isnan().any():
-        return found
     areas = []
     for own in present.tolist():
         scores, is_own = log_probabilities[:, own], truth == own

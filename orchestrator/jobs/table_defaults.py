@@ -1,8 +1,13 @@
-"""What `train` chooses for a table where the user chose nothing. Like a search's, it never depends on the clock."""
+"""What `train` chooses for a table where the user chose nothing. Like a search's, it never depends on the clock.
+
+The options were settled together, in three sets: the network, the optimiser and the length of training. Whoever gives a
+network's widths, an optimiser's option or the epochs has a recipe in mind, and gets the plain defaults for that set.
+"""
 
 from collections.abc import Collection
 from dataclasses import replace
 
+from orchestrator.data.rows import Data
 from orchestrator.jobs import build
 from orchestrator.jobs.config import Config
 from orchestrator.jobs.search import defaults
@@ -14,29 +19,39 @@ _FEWEST_ROWS, _PATIENCE = 100, 30
 
 
 def completed(config: Config, given: Collection[str]) -> Config:
-    """`given` has the keys and groups that the user set. A model of the user's own keeps the plain defaults."""
+    """`given` has the keys and groups that the user set. Only the built-in MLPs get such defaults."""
     if config.resume or config.data.name != "table" or {"model", "data"} & set(config.targets):
         return config
-    settings: Options = {}
-    if not any(key.partition(".")[0] == "model" for key in given):
-        settings["model.name"] = "ensemble"
+    groups = {key.partition(".")[0] for key in given}
+    settings: Options = {} if "model" in groups else {"model.name": "ensemble"}
     chosen = configured(config, settings)
     if chosen.model.name == "branches":
         return config
     data = build.data(replace(chosen, data=replace(chosen.data, folds=1), model=replace(chosen.model, bins=0)))
-    settings |= defaults.for_mlp(data) | {"train.schedule": "cosine", "model.dropout": 0.1}
-    settings["model.bins"] = defaults.most_bins(data, MAX_BINS)
-    # Held-out rows stop the members in time, and give the intervals their width. A rare label cannot spare any.
-    may_hold_out = defaults.is_open("data.validation_fraction", given) and config.data.folds == 1
-    if may_hold_out and chosen.model.name == "ensemble" and len(data.train) >= _FEWEST_ROWS:
-        settings["data.validation_fraction"] = 0.1
-    if "data.validation_fraction" in settings or data.validation is not None or config.data.folds > 1:
-        settings["train.patience"] = _PATIENCE
-    if not {"optimizer", "optimizer._target_"} & set(given):
+    sizes = defaults.for_mlp(data)
+    if defaults.is_open("model.hidden", given):
+        settings |= {key: sizes[key] for key in ("model.hidden", "data.scaling")}
+        # No dropout, whose draws would make the result depend on the placement.
+        settings["model.bins"] = defaults.most_bins(data, MAX_BINS)
+    if "optimizer" not in groups:
         settings |= {"optimizer.name": "adamw", "optimizer.lr": 3e-3, "optimizer.weight_decay": 0.1}
-    if data.facts.task == "regression" and "loss" not in given and "loss" not in config.targets:
-        settings["loss.name"] = "mse"
+    if defaults.is_open("train.epochs", given):
+        settings |= {key: sizes[key] for key in ("train.epochs", "train.batch_size")} | {"train.schedule": "cosine"}
+        settings |= _with_held_out_rows(chosen, data, given)
     settings = {key: value for key, value in settings.items() if defaults.is_open(key, given)}
     if settings:
         say(f"Chosen for this data: {describe(settings)}")
     return configured(config, settings)
+
+
+def _with_held_out_rows(config: Config, data: Data, given: Collection[str]) -> Options:
+    """They stop the members in time, and give a squared error's intervals their width. A rare label can spare none."""
+    settings: Options = {}
+    if data.validation is None and config.data.folds == 1:
+        is_open = defaults.is_open("data.validation_fraction", given)
+        if not is_open or config.model.name != "ensemble" or len(data.train) < _FEWEST_ROWS:
+            return {}
+        settings["data.validation_fraction"] = 0.1
+    if data.facts.task == "regression" and not any(key.partition(".")[0] == "loss" for key in given):
+        settings["loss.name"] = "mse"
+    return settings | {"train.patience": _PATIENCE}

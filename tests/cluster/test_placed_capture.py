@@ -11,9 +11,9 @@ import torch
 from helpers import TIGHT, Headed, Own, ids, looped, mlp, rand, same_state, score
 from torch import nn, optim
 from torch.testing import assert_close
-from benchmarks.traffic import counted_bytes
 
 import orchestrator as orc
+from benchmarks.traffic import counted_bytes
 from orchestrator import recording
 from orchestrator.transport import negotiation
 

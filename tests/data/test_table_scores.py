@@ -57,16 +57,29 @@ def test_the_defaults_come_near_the_trees_and_the_intervals_hold(work, capsys):
 def test_what_is_set_is_kept_and_a_resumed_run_keeps_what_was_chosen(work):
     saved(y=steps)
     Path("conf/experiment").mkdir(parents=True)
-    Path("conf/experiment/base.yaml").write_text("# @package _global_\ntrain: {batch_size: 64, schedule: constant}\n")
+    Path("conf/experiment/base.yaml").write_text(
+        "# @package _global_\ntrain: {batch_size: 64, schedule: constant, patience: 50}\n"
+    )
     Path("conf/experiment/mine.yaml").write_text("# @package _global_\ndefaults: [base, override /optimizer: sgd]\n")
-    job = [*JOB, "--config-dir=conf", "+experiment=mine", "model=ensemble", "model.hidden=50"]
-    assert main(["train", *job, *QUIET, "train.epochs=2", "output_dir=part"]) == 0
+    job = [*JOB, "--config-dir=conf", "+experiment=mine", "model=ensemble", "model.bins=3"]
+    train("part", *job)
     config = stored("part")
-    assert (config["train"]["batch_size"], config["model"]["hidden"], config["optimizer"]["name"]) == (64, [50], "sgd")
-    assert config["optimizer"]["lr"] == [0.01] and config["model"]["bins"] and config["data"]["scaling"] == "robust"
-    assert main(["train", "resume=part", "train.epochs=4"]) == 0
-    train("whole", *job, "train.epochs=4")
-    assert_close(weights("part"), weights("whole"), rtol=0, atol=0)
+    assert (config["train"]["batch_size"], config["model"]["bins"], config["optimizer"]["name"]) == (64, 3, "sgd")
+    assert config["optimizer"]["lr"] == [0.01] and config["data"]["scaling"] == "robust"
+    assert (config["train"]["epochs"], config["train"]["patience"], config["train"]["schedule"]) == (
+        198,
+        50,
+        "constant",
+    )
+    before = weights("part")
+    assert main(["train", "resume=part"]) == 0 and stored("part") == config
+    assert_close(weights("part"), before, rtol=0, atol=0)
+
+
+def test_a_whole_recipe_is_left_as_it_is(work, capsys):
+    saved(y=steps)
+    train("run", *JOB, "model=ensemble", "model.hidden=50", "optimizer.lr=0.01", "train.epochs=1")
+    assert "Chosen" not in capsys.readouterr().out and weights("run")["0.0.weight"].shape == (50, 1)
 
 
 def test_the_baselines_are_scikit_learns_and_a_loss_to_them_is_said(work, capsys):
@@ -74,7 +87,10 @@ def test_the_baselines_are_scikit_learns_and_a_loss_to_them_is_said(work, capsys
     result = train("run", *JOB, "train.epochs=1", "optimizer.lr=0", "data.validation_fraction=0")
     data = loaded(scaling="robust")
     (x, y), (new, truth) = data.train.tensors, data.test.tensors
-    guesses = {"constant": y.mean().expand(len(new)), "boosted_trees": HistGradientBoostingRegressor().fit(x, y).predict(new)}
+    guesses = {
+        "constant": y.mean().expand(len(new)),
+        "boosted_trees": HistGradientBoostingRegressor().fit(x, y).predict(new),
+    }
     expected = {name: metrics.root_mean_squared_error(truth, own) * data.facts.scale for name, own in guesses.items()}
     assert {name: own["rmse"] for name, own in result["baselines"].items()} == pytest.approx(expected, rel=1e-4)
     assert "loses to them on rmse" in capsys.readouterr().out
@@ -131,7 +147,10 @@ def test_no_group_is_on_two_sides_and_no_training_row_is_later(seed):
 @pytest.mark.parametrize("option", ["data.split_by_time=day", "data.split_by_group=day"])
 def test_the_commands_hold_out_days_that_a_random_split_would_give_away(work, command, option):
     days = pd.date_range("2024-01-01", periods=40).strftime("%d.%m.%Y")
-    saved(day=lambda random, _: random.choice(days, 400), y=lambda _, frame: frame["day"].map(days.get_loc) * 7 % 11 + frame["x"] / 99)
+    saved(
+        day=lambda random, _: random.choice(days, 400),
+        y=lambda _, frame: frame["day"].map(days.get_loc) * 7 % 11 + frame["x"] / 99,
+    )
     job = [command, *JOB, *QUIET, "train.epochs=2", option, *["search.trials=2"] * (command == "search")]
     assert main([*job, "output_dir=run"]) == 0
     first = result_of("run")
@@ -158,13 +177,17 @@ def test_splits_that_cannot_be_made_are_refused(work, capsys):
 
 @pytest.mark.parametrize("model", ["model=ensemble", "model=routed data.route_by=side"])
 def test_many_categories_are_used_whole(work, capsys, model):
-    saved(3000, shop=lambda random, _: [f"s{n}" for n in random.integers(150, size=3000)], side=lambda _, frame: frame["x"] > 0,
-          y=lambda _, frame: frame["shop"].str[1:].astype(int) * 37 % 20 + frame["x"] / 99)
+    saved(
+        3000,
+        shop=lambda random, _: [f"s{n}" for n in random.integers(150, size=3000)],
+        side=lambda random, _: random.integers(8, size=3000),
+        y=lambda _, frame: frame["shop"].str[1:].astype(int) * 37 % 20 + frame["x"] / 99,
+    )
     job = [*JOB, *model.split(), "train.epochs=15", "model.bins=2", "train.batch_size=64"]
     result = train("run", *job)
     assert result["test"]["rmse"] < 1.5 and result["recorded"] and not result["fallbacks"]
     assert "embedded categories: 'shop' (150)" in capsys.readouterr().out
-    short = [*job, "train.epochs=1", "model.dropout=0", "optimizer=sgd", "optimizer.lr=0.1"]
+    short = [*job, "train.epochs=1", "optimizer=sgd", "optimizer.lr=0.1"]
     train("fused", *short), train("loop", *short, "placement=baseline")
     assert_close(weights("fused"), weights("loop"), rtol=1e-3, atol=1e-5)
     train("branches", *JOB, "model=branches", "train.epochs=1")
@@ -172,8 +195,13 @@ def test_many_categories_are_used_whole(work, capsys, model):
 
 
 def test_whole_numbers_that_are_no_quantities_get_a_note(work):
-    saved(1000, row=lambda *_: range(1000), store=lambda random, _: random.integers(30, size=1000),
-          age=lambda random, _: random.integers(30, size=1000), y=lambda _, frame: frame["store"] * 7 % 11 + frame["age"] / 3 + frame["x"])
+    saved(
+        1000,
+        row=lambda *_: range(1000),
+        store=lambda random, _: random.integers(30, size=1000),
+        age=lambda random, _: random.integers(30, size=1000),
+        y=lambda _, frame: frame["store"] * 7 % 11 + frame["age"] / 3 + frame["x"],
+    )
     notes = [note for note in loaded().notes if "read as numbers" in note]
     assert len(notes) == 2 and "'row'" in notes[0] and "row id" in notes[0] and "'store'" in notes[1]
 

@@ -213,7 +213,7 @@ def test_one_net_per_group_and_class_names(flats, capsys, ray_session):
 
 @pytest.mark.parametrize("placement", ["local", "cpu_workers"])
 def test_a_stopped_member_stays_at_its_best_and_a_diverged_one_is_set_aside(flats, capsys, ray_session, placement):
-    job = [*JOB, "loss=mse", "optimizer=adamw", "data.validation_fraction=0.25", "train.patience=2"]
+    job = [*JOB, "model.hidden=50", "loss=mse", "optimizer=adamw", "data.validation_fraction=0.25", "train.patience=2"]
     result = train("run", *job, "optimizer.lr=[0.1,0.0001,1e9]", "train.epochs=25", f"placement={placement}")
     assert [member["status"] for member in result["members"]] == ["stopped", "trained", "diverged"]
     assert "member 2 diverged and is set aside" in capsys.readouterr().out

@@ -61,7 +61,10 @@ def sales(rows, seed):
 def raw(frame):
     feed = {name: frame[name].fillna("").to_numpy(object) for name in ("town", "shop")}
     feed["day"] = ((frame["day"] - pd.Timestamp(0)) / pd.Timedelta(days=1)).to_numpy(float)
-    return feed | {"area, m²": frame["area, m²"].to_numpy(), "wait": pd.to_timedelta(frame["wait"]).dt.total_seconds().to_numpy()}
+    return feed | {
+        "area, m²": frame["area, m²"].to_numpy(),
+        "wait": pd.to_timedelta(frame["wait"]).dt.total_seconds().to_numpy(),
+    }
 
 
 @pytest.mark.parametrize(
@@ -76,7 +79,14 @@ def raw(frame):
 )
 def test_a_table(work, capsys, job):
     sales(900, 0).to_csv("sales.csv", index=False)
-    quick = ["train.epochs=3", "model.hidden=[16]", "placement=local", "tracking.enabled=false", "output_dir=run"]
+    quick = [
+        "train.epochs=3",
+        "model.hidden=[16]",
+        *["model.bins=8", "data.scaling=robust"] * ("branches" not in job),
+        "placement=local",
+        "tracking.enabled=false",
+        "output_dir=run",
+    ]
     assert main([*job.split(), "data.path=sales.csv", *quick]) == 0
     new = sales(50, 1)
     new.loc[:3, "town"], new.loc[:3, "shop"] = ["Atlantis", " ZÜRICH", "7.0", None], "n/a"
@@ -89,7 +99,9 @@ def test_a_table(work, capsys, job):
 def test_a_run_of_the_first_release(work):
     run, frame = ROOT / "tests/fixtures/run-format-1", pd.read_csv(ROOT / "tests/fixtures/table.csv")
     text = frame.select_dtypes(exclude="number")
-    feed = {name: own.fillna("").to_numpy(object) if name in text else own.to_numpy(float) for name, own in frame.items()}
+    feed = {
+        name: own.fillna("").to_numpy(object) if name in text else own.to_numpy(float) for name, own in frame.items()
+    }
     require_same(exported(run, feed), orc.load(run).predict(frame))
 
 
@@ -107,7 +119,9 @@ def test_a_model_of_ones_own(work):
     (entry,) = orc.load("run")._splits[0].inputs
     x = np.random.default_rng(0).normal(size=(1, *entry["shape"])).astype(np.float32)
     found = exported("run", {"input_0": x})
-    np.testing.assert_allclose(found.get("probabilities", found["prediction"]).ravel(), orc.load("run").predict(x).ravel(), atol=1e-4)
+    np.testing.assert_allclose(
+        found.get("probabilities", found["prediction"]).ravel(), orc.load("run").predict(x).ravel(), atol=1e-4
+    )
 
 
 def test_a_file_that_would_differ_is_not_written(work, capsys, monkeypatch):

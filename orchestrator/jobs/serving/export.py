@@ -88,8 +88,8 @@ def _require_same(found: dict[str, np.ndarray], expected: dict[str, np.ndarray],
     for name, own in expected.items():
         if not np.allclose(found[name], own, rtol=0, atol=_TOLERANCE * size, equal_nan=True):
             raise InputError(
-                f"Under ONNX Runtime, {name} differs from the run's by {np.abs(found[name] - own).max():.3g}, so no file "
-                "was written. Use orc.load, or the run's MLflow model."
+                f"Under ONNX Runtime, {name} differs from the run's by {np.abs(found[name] - own).max():.3g}, so "
+                "no file was written. Use orc.load, or the run's MLflow model."
             )
 
 

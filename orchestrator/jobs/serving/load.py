@@ -141,8 +141,8 @@ def table_columns(
         for column in added.values():
             column[unseen] = None
         say(
-            f"{unseen.sum()} of {len(unseen)} rows have no label that was trained on, and get no prediction. The first is "
-            f"row {sheet.frame.index[unseen.argmax()]}."
+            f"{unseen.sum()} of {len(unseen)} rows have no label that was trained on, and get no prediction. The first "
+            f"is row {sheet.frame.index[unseen.argmax()]}."
         )
     if taken := [name for name in added if name in sheet.frame.columns]:
         raise InputError(f"{sheet.path} already has the columns {taken}, which the output would replace. Rename them.")

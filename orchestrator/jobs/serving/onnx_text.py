@@ -8,6 +8,7 @@ import onnx
 from onnx import TensorProto, helper
 
 from orchestrator.data.cells import MISSING
+from orchestrator.data.features import usual_spellings
 from orchestrator.errors import InputError
 from orchestrator.jobs.serving.portable import Vocabulary
 
@@ -18,7 +19,7 @@ _ML = "ai.onnx.ml"
 
 def _spellings(key: str, written: str) -> set[str]:
     """With ASCII letters in lower case. That is all that a runtime can do without the system's locales."""
-    forms = {key, written, key.upper(), key.title(), key.capitalize()}
+    forms = {written, *usual_spellings(key)}
     forms |= {f"{key}.0"} if key.lstrip("+-").isdecimal() else set()
     forms |= {unicodedata.normalize("NFD", form) for form in forms}
     return {padded.encode().lower().decode() for form in forms for padded in (form, f" {form}", f"{form} ")}
@@ -83,7 +84,9 @@ def finished(
         total = unknown[0]
         for more in unknown[1:]:
             total = graph.add("Add", total, more)
-        gives.append(helper.make_tensor_value_info(graph.add("Identity", total, output=UNKNOWN), TensorProto.INT64, ["rows"]))
+        gives.append(
+            helper.make_tensor_value_info(graph.add("Identity", total, output=UNKNOWN), TensorProto.INT64, ["rows"])
+        )
     for node in graph.nodes:  # torch notes each one's source, with the paths of this machine
         node.ClearField("metadata_props")
         node.ClearField("doc_string")
