@@ -20,6 +20,7 @@ from orchestrator.tracking import hardware
 
 MAX_CLASSES = 10_000
 _LONGEST_SIDE = 64  # unless data.image_size is given
+_NO_DATA = 1e30  # larger values mark a pixel that has none, as NaN does
 _MEMORY_SHARE = 0.25  # larger sets are read from their files at every step
 _SPLIT_NAMES = {
     "train": ("train", "training"),
@@ -196,7 +197,7 @@ def _levels(files: Sequence[Path]) -> list[float] | None:
     ends: list[float] = []
     for file in files:
         with pixels.opened(file) as image:
-            if pixels.is_deep(image) and len(values := np.asarray(image)[np.isfinite(np.asarray(image))]):
+            if pixels.is_deep(image) and len(values := np.asarray(image)[np.abs(np.asarray(image)) < _NO_DATA]):
                 ends += [float(values.min()), float(values.max())]
     return [min(ends), max(ends)] if ends and min(ends) < max(ends) else None
 

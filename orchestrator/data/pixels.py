@@ -80,7 +80,7 @@ def _upright(source: Source) -> Any:
 def _shades(image: Image.Image, levels: Sequence[float]) -> np.ndarray:
     """From 0 to 1. A pixel that is not a number is black."""
     black, white = levels
-    return np.nan_to_num((np.asarray(image, np.float32) - black) / (white - black)).clip(0, 1)
+    return np.nan_to_num((np.asarray(image, np.float32).clip(black, white) - black) / (white - black))
 
 
 def viewable(source: Source, mode: str = "RGB", on_white: bool = False, levels: Levels = None) -> Image.Image:

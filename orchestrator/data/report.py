@@ -28,7 +28,7 @@ def columns(learnt: list[Feature]) -> list[str]:
             part = feature["date"].partition("_")[0].replace("time", "trend")
             found["dates"][name] += [part] * (part not in found["dates"][name])
         else:
-            found["seconds" if "duration" in feature else "numbers"][name] = []
+            found["seconds, with 5:50 as 5 h 50 min" if "duration" in feature else "numbers"][name] = []
     lines = []
     for kind, own in found.items():
         named = [repr(name) + (f" ({', '.join(details)})" if details else "") for name, details in own.items()]

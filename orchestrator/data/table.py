@@ -194,6 +194,8 @@ def _split_by(table: Table, name: str, problems: Problems) -> None:
     table.split_keys = splits.keys(table.sheet, name, table.config, problems)
     if table.test is not None:
         splits.require_apart(table.sheet, table.test[0], name, table.config, problems)
+    if table.config.split_by_group and name == table.target and table.classes:
+        raise InputError(f"data.split_by_group names the target {name!r}, so no test class would be trained on.")
     if table.config.split_by_group and name == table.route:
         raise InputError(
             f"data.route_by and data.split_by_group are both {name!r}, so no test row would have a member."

@@ -89,6 +89,7 @@ def verdict(result: dict[str, Any], objective: Objective) -> list[str]:
     """The lines that put a run's test scores beside the baselines', and say where it falls short."""
     ours, lines = result["test"], []
     own = {objective.metric.name: objective.metric.mode == "max"} if objective.metric else {}
+    own |= {f"rmse_{name}": False for name in objective.facts.target_names}
     compared = {name: higher for name, higher in (_HIGHER_IS_BETTER | own).items() if name in ours}
     for baseline, theirs in result.get("baselines", {}).items():
         shared = [name for name in compared if name in theirs]

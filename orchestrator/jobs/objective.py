@@ -138,7 +138,9 @@ class Objective:
         means, variances = (
             (members, torch.full_like(members, max(noise, _LEAST_VARIANCE))) if plain else _mean_and_variance(members)
         )
-        center, scale = self.facts.units(means)
+        # In float64, which a target such as a timestamp needs. An exporter would round Python's numbers to float32.
+        means, variances = means.double(), variances.double()
+        center, scale = (means.new_tensor(own).view(-1) for own in (self.facts.center, self.facts.scale))
         mean = means.mean(0) * scale + center
         return Prediction(None, mean, variances.mean(0) * scale**2, means.var(0, correction=0) * scale**2)
 

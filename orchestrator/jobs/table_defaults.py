@@ -8,6 +8,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from orchestrator.data.rows import Data
+from orchestrator.errors import InputError
 from orchestrator.jobs import build
 from orchestrator.jobs.config import Config
 from orchestrator.jobs.search import defaults
@@ -51,6 +52,11 @@ def _with_held_out_rows(config: Config, data: Data, given: Collection[str]) -> O
         is_open = defaults.is_open("data.validation_fraction", given)
         if not is_open or config.model.name != "ensemble" or len(data.train) < _FEWEST_ROWS:
             return {}
+        if config.data.split_by_group or config.data.split_by_time:
+            try:
+                build.data(configured(config, {"data.validation_fraction": 0.1}))
+            except InputError:  # too few groups or times
+                return {}
         settings["data.validation_fraction"] = 0.1
     if data.facts.task == "regression" and not any(key.partition(".")[0] == "loss" for key in given):
         settings["loss.name"] = "mse"

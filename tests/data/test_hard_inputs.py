@@ -51,14 +51,17 @@ def test_a_long_text_that_is_stored_once_is_counted_for_each_cell(work, monkeypa
         read(name)
 
 
-@pytest.mark.parametrize(("suffix", "dtype", "scale"), [("png", np.uint16, 1), ("tif", np.float32, 0.00101)])
-def test_deep_images_keep_their_levels_in_training_and_prediction(work, suffix, dtype, scale):
+@pytest.mark.parametrize(
+    ("suffix", "dtype", "scale", "gap"),
+    [("png", np.uint16, 1, 0), ("tif", np.float32, 0.00101, np.nan), ("tif", np.float32, 1, -3.4e38)],
+)
+def test_deep_images_keep_their_levels_in_training_and_prediction(work, suffix, dtype, scale, gap):
     values = np.random.default_rng(0).permutation(np.linspace(0, 1000, 8 * 36).round()).reshape(8, 6, 6)
     files = [Path("images", "ab"[n // 4], f"{n}.{suffix}") for n in range(8)]
     for file, own in zip(files, values):
         file.parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(np.where(own == 500, np.nan if suffix == "tif" else 0, own * scale).astype(dtype)).save(file)
-    expected = torch.from_numpy(np.where(values == 500, 0, values) / 1000).float().unsqueeze(1)
+        Image.fromarray(np.where(own == values[0, 0, 0], gap, own * scale).astype(dtype)).save(file)
+    expected = torch.from_numpy(np.where(values == values[0, 0, 0], 0, values) / 1000).float().unsqueeze(1)
     found = class_folders.load(DataConfig("images", "images", test_fraction=0), 0).train.tensors[0]
     assert_close(found.flatten().sort().values, expected.flatten().sort().values)
     train("run", "data=images", "data.path=images", "model=ensemble", "train.epochs=1")

@@ -159,6 +159,12 @@ def test_the_commands_hold_out_days_that_a_random_split_would_give_away(work, co
     assert result_of("run")["test"] == pytest.approx(first["test"])
 
 
+def test_three_groups_are_enough_for_the_defaults(work):
+    saved(150, y=steps, group=lambda random, _: random.integers(3, size=150))
+    assert train("run", *JOB, "data.split_by_group=group", "train.batch_size=200", "model.hidden=4")["test"]
+    assert not stored("run")["data"]["validation_fraction"]
+
+
 def test_splits_that_cannot_be_made_are_refused(work, capsys):
     frame = saved(y=steps, town=lambda random, _: random.choice(["a", "b"], 400), year=lambda *_: [None, *range(399)])
     frame.to_csv("test.csv", index=False)
@@ -168,6 +174,7 @@ def test_splits_that_cannot_be_made_are_refused(work, capsys):
         "Row 2, column 'year'": ["data.split_by_time=year"],
         "shares the group": ["data.split_by_group=town", "data.test_path=test.csv"],
         "begins before the end": ["data.split_by_time=x", "data.test_path=test.csv"],
+        "no test class": ["data.target=town", "data.split_by_group=town"],
         "needs classes": ["train.class_weights=balanced"],
     }
     for message, options in cases.items():

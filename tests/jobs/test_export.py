@@ -96,6 +96,14 @@ def test_a_table(work, capsys, job):
     assert "Not in the file: reading dates. Give ['day'] as days" in capsys.readouterr().out
 
 
+def test_a_large_target_keeps_its_small_differences(work):
+    x = np.random.default_rng(0).normal(size=100)
+    pd.DataFrame({"x": x, "y": 1.7e9 + 2 * x}).to_csv("t.csv", index=False)
+    train("run", "data.path=t.csv", "data.target=y", "train.epochs=1")
+    found, expected = exported("run", {"x": x}), orc.load("run").predict(pd.DataFrame({"x": x}))
+    assert np.abs(found["prediction"] - expected["prediction"]).max() < 1e-4
+
+
 def test_a_run_of_the_first_release(work):
     run, frame = ROOT / "tests/fixtures/run-format-1", pd.read_csv(ROOT / "tests/fixtures/table.csv")
     text = frame.select_dtypes(exclude="number")

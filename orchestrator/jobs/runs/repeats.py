@@ -57,4 +57,5 @@ def describe(kind: str, made: dict[str, Any]) -> str:
     split = "validation" if kind == "fold" else "test"
     errors, prefix = made[f"{split}_standard_error"], "validation " if kind == "fold" else ""
     scores = ", ".join(f"{name} {value:.4f} +- {errors[name]:.4f}" for name, value in made[split].items())
-    return f"Over {len(made[f'{kind}s'])} {kind}s: {prefix}{scores}"
+    tested = "".join(f", test {name} {value:.4f}" for name, value in made["test"].items() if kind == "fold")
+    return f"Over {len(made[f'{kind}s'])} {kind}s: {prefix}{scores}{tested}"

@@ -1,7 +1,6 @@
 """Judging outputs on validation rows, and picking an ensemble from them."""
 
 import math
-import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -49,7 +48,8 @@ class Scorer:
             return self.objective.metric.name
         if self.objective.own is not None:
             return "loss"
-        return "rmse" if self.objective.name == "mse" else "nll"
+        name = "rmse" if self.objective.name == "mse" else "nll"
+        return f"standardised_{name}" if self.objective.facts.target_names else name
 
     def losses(self, outputs: Tensor, target: Tensor) -> list[float]:
         """One for each of M outputs, which are M x B x width. The user's metric, if any, stands in for the loss."""
@@ -61,8 +61,7 @@ class Scorer:
             return -loss if objective.metric.mode == "max" else loss
         if objective.own is not None:
             return loss
-        scale = objective.facts.scale
-        scale = statistics.geometric_mean(scale) if isinstance(scale, list) else scale
+        scale = 1.0 if objective.facts.target_names else objective.facts.scale  # several targets share no unit
         return math.sqrt(loss) * scale if objective.name == "mse" else loss + math.log(scale)
 
     def greedy(self, outputs: Sequence[Tensor], target: Tensor, most: int) -> tuple[list[int], float]:

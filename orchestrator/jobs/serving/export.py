@@ -1,5 +1,6 @@
 """The `export` command: a run as one ONNX file, which is written only if it gives the run's own predictions."""
 
+import itertools
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from orchestrator.data.rows import DatasetInfo
 from orchestrator.errors import InputError, OrchestratorError
 from orchestrator.fallbacks import first_line
 from orchestrator.files import whole_file
@@ -66,7 +68,7 @@ def export(config: Config) -> None:
             f"This model cannot be written as ONNX: {first_line(error)}. It must not branch on its input's values, and "
             "must be under 2 GB. orc.load and the run's MLflow model serve any model."
         ) from error
-    _require_same(found, interface.expected, classes)
+    _require_same(found, interface.expected, classes, facts)
     with whole_file(output) as temporary:
         temporary.write_bytes(content)
     for verb, entries in (("takes", session.get_inputs()), ("gives", session.get_outputs())):
@@ -81,11 +83,13 @@ def _described(entry: Any) -> str:
     return f"{entry.name!r} ({' x '.join(map(str, entry.shape))}, {kind})"
 
 
-def _require_same(found: dict[str, np.ndarray], expected: dict[str, np.ndarray], classes: list[str] | None) -> None:
+def _require_same(
+    found: dict[str, np.ndarray], expected: dict[str, np.ndarray], classes: list[str] | None, facts: DatasetInfo
+) -> None:
     if classes:
         expected = {"probabilities": np.column_stack([expected[f"probability_{name}"] for name in classes])}
-    size = max(np.abs(np.nan_to_num(own)).max() for own in expected.values())
-    for name, own in expected.items():
+    # The columns come target after target, and each is judged by its own target's standard deviation.
+    for (name, own), size in zip(expected.items(), itertools.cycle(np.ravel(facts.scale))):
         if not np.allclose(found[name], own, rtol=0, atol=_TOLERANCE * size, equal_nan=True):
             raise InputError(
                 f"Under ONNX Runtime, {name} differs from the run's by {np.abs(found[name] - own).max():.3g}, so "
@@ -122,7 +126,7 @@ def _table(splits: list[Fitted]) -> Interface:
     if dated:
         left_out.append(f"reading dates. Give {dated} as days since 1970-01-01 00:00 UTC, with the time as a fraction.")
     if timed := [name for name, feature in learnt.items() if "duration" in feature]:
-        left_out.append(f"reading times of day and durations. Give {timed} in seconds.")
+        left_out.append(f"reading times of day and durations. Give {timed} in seconds; 5:50 was read as 21,000.")
     if any(vocabulary is not None for vocabulary in columns.values()):
         left_out.append(
             "matching every spelling of a category. One that is not matched counts as missing, and unknown_categories "
