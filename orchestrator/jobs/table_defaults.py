@@ -33,7 +33,7 @@ def completed(config: Config, given: Collection[str]) -> Config:
     if defaults.is_open("model.hidden", given):
         settings |= {key: sizes[key] for key in ("model.hidden", "data.scaling")}
         # No dropout, whose draws would make the result depend on the placement.
-        settings["model.bins"] = defaults.most_bins(data, MAX_BINS)
+        settings["model.bins"] = defaults.most_bins(data, MAX_BINS) if len(data.train) >= _FEWEST_ROWS else 0
     if "optimizer" not in groups:
         settings |= {"optimizer.name": "adamw", "optimizer.lr": 3e-3, "optimizer.weight_decay": 0.1}
     if defaults.is_open("train.epochs", given):

@@ -431,9 +431,9 @@ def test_the_chains_inside_a_member_go_to_kernels(monkeypatch, device):
     def make():
         return Own(lambda s, x: s.actor(x) * s.critic(x), actor=mlp(), critic=Own(forward, a=mlp(4, 5), b=mlp(5, 1)))
 
-    def spy(kernel, x, columns, room, *, seen=(seen := set()), real=ChainKernel.on_columns):
+    def spy(kernel, x, layout, columns, room, *, seen=(seen := set()), real=ChainKernel.on_columns):
         seen.add((kernel.description, len(columns)))
-        return real(kernel, x, columns, room)
+        return real(kernel, x, layout, columns, room)
 
     monkeypatch.setattr(ChainKernel, "on_columns", spy)
     nets, x = orc.Split([make() for _ in range(M)]).float().to(device), torch.randn(M, 5, 4, device=device)

@@ -64,6 +64,7 @@ def test_optimisers(kind, options, stock, device):
 @pytest.mark.parametrize("stock", [False, True])
 @pytest.mark.parametrize("where", ["outside", "after", "before"])
 def test_a_scheduler_needs_no_new_recording(where, stock, device):
+    gc.collect()  # an earlier test's stack, if freed during a recording, would cost two more calls of warm-up
     model = Headed(orc.Ensemble([mlp() for _ in range(3)], merge="mean"))
     twin, ours, theirs = pair(model, device, stock=stock)
 

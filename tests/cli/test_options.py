@@ -158,7 +158,7 @@ def ranked(output):
 
 @pytest.mark.slow
 def test_a_sweep_ends_with_a_ranked_table(work, capsys):
-    sweep = ["train", *QUICK, "optimizer.lr=0.00001,0.1,0.01", "hydra.mode=MULTIRUN"]
+    sweep = ["train", *QUICK, "model.hidden=50", "optimizer.lr=0.00001,0.1,0.01", "hydra.mode=MULTIRUN"]
     assert main([*sweep, "hydra.sweep.dir=out"]) == 0
     output = capsys.readouterr().out
     name = re.search(r"Ranked by test (\w+), lowest first", output)[1]

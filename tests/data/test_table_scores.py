@@ -185,12 +185,12 @@ def test_splits_that_cannot_be_made_are_refused(work, capsys):
 @pytest.mark.parametrize("model", ["model=ensemble", "model=routed data.route_by=side"])
 def test_many_categories_are_used_whole(work, capsys, model):
     saved(
-        3000,
-        shop=lambda random, _: [f"s{n}" for n in random.integers(150, size=3000)],
-        side=lambda random, _: random.integers(8, size=3000),
+        9000,
+        shop=lambda random, _: [f"s{n}" for n in random.integers(150, size=9000)],
+        side=lambda random, _: random.integers(8, size=9000),
         y=lambda _, frame: frame["shop"].str[1:].astype(int) * 37 % 20 + frame["x"] / 99,
     )
-    job = [*JOB, *model.split(), "train.epochs=15", "model.bins=2", "train.batch_size=64"]
+    job = [*JOB, *model.split(), "train.epochs=8", "model.bins=2", "train.batch_size=64"]
     result = train("run", *job)
     assert result["test"]["rmse"] < 1.5 and result["recorded"] and not result["fallbacks"]
     assert "embedded categories: 'shop' (150)" in capsys.readouterr().out
