@@ -74,7 +74,8 @@ class LeafGradients:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder, self._found = recorder, list[_Found]()
         self._ids: set[int] = set()
-        recorder.add_leaf = self.add
+        itself = weakref.proxy(self)  # a cycle would keep a dropped step's model alive
+        recorder.add_leaf = lambda leaf: itself.add(leaf)
 
     def add(self, leaf: Tensor) -> None:
         if id(leaf) in self._ids:

@@ -98,7 +98,9 @@ def page():
     with sync_playwright() as playwright:
         only_here = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=[*quiet, only_here])
-        page = browser.new_page(viewport={"width": 1400, "height": 1400})
+        page = browser.new_page(
+            viewport={"width": 1400, "height": 2400}
+        )  # MLflow draws only the charts that are in view
         page.set_default_timeout(60_000)
         yield page
         browser.close()
@@ -107,7 +109,9 @@ def page():
 def keep(page, name):
     if "SCREENSHOTS" in os.environ:
         page.wait_for_timeout(2000)
-        page.screenshot(path=Path(os.environ["SCREENSHOTS"], name))
+        page.screenshot(
+            path=Path(os.environ["SCREENSHOTS"], name), clip={"x": 0, "y": 0, "width": 1400, "height": 1400}
+        )
 
 
 def runs_in_progress(command):
@@ -157,9 +161,7 @@ def test_compare_and_its_link_to_mlflow(work, child_env, request):
         cards.nth(1).get_by_text("result/step_ms_transfer").last.wait_for()
         page.get_by_text("FAILED per_gpu").first.wait_for()
         for n, name in enumerate(["samples_per_second", "step_ms_members", "peak_memory_mb", "cpu_utilisation"]):
-            cards.nth(n).scroll_into_view_if_needed()
             cards.nth(n).get_by_text(f"result/{name}").first.wait_for()
-        cards.nth(0).scroll_into_view_if_needed()
         keep(page, "mlflow.png")
         page.get_by_placeholder("Search metric charts").fill("result/(samples|startup|test_acc)")
         chart = page.locator("[data-testid=experiment-view-compare-runs-card]", has_text="result/samples_per_second")
