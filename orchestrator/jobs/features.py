@@ -22,7 +22,7 @@ from orchestrator.errors import InputError, StorageError
 from orchestrator.files import cache_folder
 from orchestrator.jobs.config import Config
 from orchestrator.models.pretrained import Backbone, Processor
-from orchestrator.tracking import console, hardware
+from orchestrator.tracking import hardware
 
 FOLDER = "backbone"  # in a run's, with a copy of the model, so that the run needs no hub
 _BATCH = 16
@@ -125,6 +125,8 @@ def _features(
     notes.append(f"Features: {backbone.description}; {len(new):,} computed, {len(known):,} from the cache.")
     if not new:
         return known
+    from orchestrator.tracking import console  # which `orc.load` does not need
+
     batches = [new[start : start + _BATCH] for start in range(0, len(new), _BATCH)]
     processed = read_ahead(
         partial(_processed, backbone.processor, levels), [[images[k] for k in own] for own in batches], workers
