@@ -218,11 +218,13 @@ def test_a_routed_row_goes_only_to_its_own_worker(placed, monkeypatch):
     model = orc.Routed([mlp(1000, 3) for _ in range(4)])
     with placed(model):
         step = orc.capture(step_of(model, orc.optimizer(model, optim.SGD, lr=1e-6)))
-        for _ in range(10):
+        for _ in range(6):  # uncounted, since a recording would take the counter for a part of the step
+            step(rand(64, 1000), ids(64, high=4))
+        for call in (step.eager, step, step, step):
             with counted_bytes() as traffic:
-                step(x := rand(64, 1000), ids(64, high=4))
+                call(x := rand(64, 1000), ids(64, high=4))
             assert x.nbytes < sum(traffic) < 1.05 * x.nbytes
-        assert step.recorded
+        assert step.recorded, step.reason
 
 
 @pytest.mark.parametrize("with_parameters", [False, True])

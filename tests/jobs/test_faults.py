@@ -154,7 +154,7 @@ def test_a_folder_is_not_overwritten_shared_or_resumed_as_another_job(work, caps
     shutil.copy(ROOT / "tests/fixtures/table.csv", "t.csv")
     train("out", "model=ensemble", "data=table", "data.path=t.csv", "data.target=price", "train.epochs=1")
     assert "already holds a run" in refusal(capsys, "train", "output_dir=out")
-    assert "model.hidden: was [50], now [9]" in refusal(capsys, "train", "resume=out", "model.hidden=9")
+    assert "model.hidden: was [128, 128], now [9]" in refusal(capsys, "train", "resume=out", "model.hidden=9")
     with folder.claimed(work / "out", resuming=True):
         assert "Another run is using" in refusal(capsys, "train", "resume=out")
     pd.read_csv("t.csv").iloc[1:].to_csv("t.csv", index=False)

@@ -25,7 +25,7 @@ JOBS = {
     "own": [*OWN, "model.dropout=0.2", "train.batch_size=12", "train.epochs=8"],
     "members": [*TABLE, *STOPPING, "model=ensemble", "optimizer.lr=[0.3,0.003,1e6]", "train.bootstrap=true"],
     "images": ["model=ensemble", "model.members=2", "data.test_fraction=0.7", "data.crop=1", "train.epochs=5"],
-    "labels": [*TABLE, *STOPPING, "model=routed", "data.route_by=city"],
+    "labels": [*TABLE, *STOPPING, "model=routed", "model.hidden=32", "data.route_by=city"],
 }
 
 
