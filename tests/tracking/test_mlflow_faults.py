@@ -164,7 +164,9 @@ def test_a_reopened_run_gets_no_child_twice(client):
 
 
 @pytest.mark.parametrize("status", ["FINISHED", "KILLED"])
-def test_after_a_signal_the_status_goes_ahead_of_the_children(client, monkeypatch, status):
+def test_after_a_signal_the_status_goes_ahead_of_the_children(client, monkeypatch, request, status):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores the signal
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     sink, seen = mlflow_sink.MlflowSink(None, None, "parent", None, print), []
     sink.wait_until_open()
 
