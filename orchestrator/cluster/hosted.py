@@ -1,7 +1,7 @@
 """The members that one worker holds of one container."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -9,17 +9,27 @@ from torch import Tensor, nn
 
 from orchestrator import recording, trees
 from orchestrator.call import Call
-from orchestrator.compat.tensors import version
+from orchestrator.cluster.module_variables import Reach
+from orchestrator.compat.tensors import set_grads, version
 from orchestrator.containers.ensemble import Ensemble
 from orchestrator.containers.labels import Routes
 from orchestrator.containers.local import LocalExecution
 from orchestrator.containers.routed import route
 from orchestrator.errors import PlacementError
 from orchestrator.optim.clip import Gradients
+from orchestrator.transport.packing import unpack
 
 Key = tuple[str, int, str]  # container, member, name within the member
 PythonState = tuple[list[dict[str, Any]], dict[str, bool]]  # each module's attributes, and each tensor's requires_grad
 _SIMPLE = (bool, int, float, str, Tensor, type(None))
+
+
+class Outside(NamedTuple):
+    """Pickles of what members read beside their own attributes. See module_variables.py."""
+
+    classes: list[bytes]  # unpickling one that was pickled whole renews its methods and their variables
+    variables: list[bytes]
+    trainable: bool  # does a tensor among all this need a gradient?
 
 
 def named_tensors(member: nn.Module) -> dict[str, Tensor]:
@@ -41,7 +51,7 @@ class HostedMembers(Ensemble):
     Whatever that container is, the `run_` methods give the outputs that it merges on the coordinator.
     """
 
-    transient = (*Ensemble.transient, "_engine", "_attributes")  # type: ignore[assignment]
+    transient = (*Ensemble.transient, "_engine", "_attributes", "_outside")  # type: ignore[assignment]
 
     def __init__(self, members: dict[int, nn.Module], execution: str, shared: Sequence[Tensor] = ()) -> None:
         """`shared` are the frozen tensors that they share with any member, on this worker or on another."""
@@ -50,6 +60,25 @@ class HostedMembers(Ensemble):
         self._attributes = {i: [vars(module) for module in member.modules()] for i, member in members.items()}
         self._engine = LocalExecution(execution, numbers=self.numbers, shared=frozenset(map(id, shared)))
         self.shared = {id(tensor): (tensor, version(tensor)) for tensor in shared}
+        self._outside: list[Tensor] = []  # those that need a gradient
+
+    def take(self, outside: Outside, device: torch.device) -> None:
+        for packed in outside.classes:
+            unpack(packed, device)
+        for packed in outside.variables:
+            unpack(packed, device).or_own().assign()
+        self._outside = []
+        if outside.trainable:
+            own = set(map(id, self.parameters()))
+            self._outside = [t for t in Reach(self).tensors if t.requires_grad and t.is_leaf and id(t) not in own]
+            set_grads(self._outside)
+
+    def require_no_gradient_outside(self) -> None:
+        if any(tensor.grad is not None for tensor in self._outside):
+            raise PlacementError(
+                "A member gives a gradient to a tensor in a global or a class's variable, and on workers only their "
+                'copy gets it. Freeze that tensor, pass it as an argument, or use the "local" placement.'
+            )
 
     def engine(self) -> LocalExecution:
         return self._engine

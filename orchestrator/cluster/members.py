@@ -59,7 +59,13 @@ class RemoteMembers(RemoteOptimizers):
                     ) from error
                 requests[worker] = request(WorkerServer.load, name, packed, *options)
             self.client.ask(requests, setup=True)
+            self._send_outside(placed, with_classes=False)
         self._mirror.attach()
+
+    def _send_outside(self, placed: PlacedContainer, with_classes: bool) -> None:
+        if any(outside := placed.outside(with_classes)):
+            asked = request(WorkerServer.set_outside, placed.name, outside)
+            self.client.ask(dict.fromkeys(placed.hosts, asked), setup=True)
 
     def _take_back(self) -> None:
         """Make the coordinator's tensors ordinary again, with all that the workers know if they can still be asked."""
@@ -88,7 +94,9 @@ class RemoteMembers(RemoteOptimizers):
         placed = self.placed[name]
         with recording.paused():
             self.bring_up_to_date(placed)
-        recording.join((self, name, id(placed.flags), self._mirror.version), lambda: _Computing(self, placed))
+        recording.join(
+            (self, name, id(placed.flags), placed.version, self._mirror.version), lambda: _Computing(self, placed)
+        )
 
     def bring_up_to_date(self, placed: PlacedContainer) -> None:
         self._send_settings()
@@ -97,7 +105,7 @@ class RemoteMembers(RemoteOptimizers):
 
     def state_of(self, placed: PlacedContainer) -> tuple[Any, ...]:
         """What decides which operations the workers will do."""
-        return self._mirror.version, placed.flags, self._settings_mark
+        return self._mirror.version, placed.version, placed.flags, self._settings_mark
 
     def _send_settings(self) -> None:
         if (mark := torch_settings.mark()) != self._settings_mark:
@@ -109,9 +117,11 @@ class RemoteMembers(RemoteOptimizers):
         if placed.container.member_list() != placed.members:
             raise PlacementError("Members cannot be added or removed while they are placed. Do it outside orc.place.")
         change = placed.change()
-        if change is Change.TRAINING:
+        if change in (Change.TRAINING, Change.VARIABLES):
             for worker in placed.hosts:
                 self.client.queue(worker, request(WorkerServer.set_training, placed.name, placed.flags_of(worker)))
+        if change is Change.VARIABLES:
+            self._send_outside(placed, with_classes=True)
         elif change is Change.OTHER:
             self._take_back()
             if (reason := obstacle(self._model)) is not None:
@@ -140,7 +150,7 @@ class _Computing(recording.Participant):
         if self._members.client.lost is not None:
             return "the members are no longer on their workers"
         same = self._members.state_of(self._placed) == self._state
-        return None if same else "a placed member, its mode or one of torch's settings changed"
+        return None if same else "a placed member, its mode, a variable that it reads or a setting of torch changed"
 
 
 class _Backward(recording.Participant):

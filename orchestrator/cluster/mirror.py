@@ -129,10 +129,13 @@ class Mirror(Owner):
                 for own_name, wanted in trainable.items():
                     if (tensor := self.tensors.get((name, i, own_name))) is not None:
                         tensor.requires_grad = wanted
-            kinds = list(map(_KIND, self.keys))
-            self._kinds, self.version = kinds, self.version + (kinds != self._kinds)
+            self._note_kinds()
             if placed.watch.change():
                 placed.look()
+
+    def _note_kinds(self) -> None:
+        kinds = list(map(_KIND, self.keys))
+        self._kinds, self.version = kinds, self.version + (kinds != self._kinds)
 
     def _take_tensors(self, name: str, i: int, tensors: dict[str, Tensor]) -> None:
         for own, value in tensors.items():
@@ -145,8 +148,7 @@ class Mirror(Owner):
     def _send_values(self) -> None:
         values: dict[int, dict[Key, Tensor]] = {worker: {} for worker in range(len(self._client))}
         with without_interception():
-            kinds = list(map(_KIND, self.keys))
-            self._kinds, self.version = kinds, self.version + (kinds != self._kinds)
+            self._note_kinds()
             if any(tensor.requires_grad for tensor in self._shared):
                 raise PlacementError(
                     "A parameter that placed members share has been unfrozen, and each worker would train its own "

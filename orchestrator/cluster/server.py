@@ -10,7 +10,7 @@ from torch import Tensor
 from orchestrator import fallbacks, trees
 from orchestrator.capture.faults import Faults
 from orchestrator.capture.recorder import Recorder
-from orchestrator.cluster.hosted import HostedMembers, Key, named_tensors, simple_attributes
+from orchestrator.cluster.hosted import HostedMembers, Key, Outside, named_tensors, simple_attributes
 from orchestrator.compat import settings as torch_settings
 from orchestrator.compat.tensors import set_grads, version
 from orchestrator.containers.base import containers
@@ -84,6 +84,9 @@ class WorkerServer:
     def set_training(self, name: str, flags: dict[int, list[bool]]) -> None:
         self.hosted[name].set_training(flags)
 
+    def set_outside(self, name: str, outside: Outside) -> None:
+        self.hosted[name].take(outside, self.device)
+
     def forward(
         self,
         name: str,
@@ -133,6 +136,8 @@ class WorkerServer:
             torch.autograd.backward(roots, seeds, retain_graph=keep)
             found = [tensor.grad for tensor in inputs]
             set_grads(inputs)
+            for hosted in self.hosted.values():
+                hosted.require_no_gradient_outside()
         elif inputs:
             found = list(torch.autograd.grad(roots, inputs, seeds, retain_graph=keep, allow_unused=True))
         self._finish_if_timed()

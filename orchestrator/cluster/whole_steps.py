@@ -19,8 +19,9 @@ from orchestrator.batching.arguments import Arguments, Part
 from orchestrator.batching.function import ForEach
 from orchestrator.batching.refusal import Refusal
 from orchestrator.batching.streams import Streams
-from orchestrator.cluster import module_variables, worker_steps
+from orchestrator.cluster import worker_steps
 from orchestrator.cluster.client import WorkerClient
+from orchestrator.cluster.module_variables import Reach
 from orchestrator.cluster.protocol import request, step_request
 from orchestrator.cluster.worker_steps import Changes, Modes, Outcome, OwnValues, Share
 from orchestrator.errors import PlacementError
@@ -68,7 +69,7 @@ def message_of(each: ForEach, arguments: Arguments, share_of: Callable[[Any], Sh
         return share_of(part.value)
 
     given = arguments.replaced(sendable)
-    variables = module_variables.reached_from([each.function, *kinds])
+    variables = Reach([each.function, *kinds]).variables
     try:
         function, rest = frames.encode((_by_value(each.function), each.in_dims, variables)), frames.encode(given)
     except Exception as error:

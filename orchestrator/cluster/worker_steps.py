@@ -90,7 +90,8 @@ class _Function:
         self.tensors = {n: self.tensors[n] for n in range(changes.count)}
         tensors = list(self.tensors.values())
         if new[0]:
-            function, in_dims, self.variables = frames.decode(self.bodies[0], tensors[: changes.in_function])
+            function, in_dims, variables = frames.decode(self.bodies[0], tensors[: changes.in_function])
+            self.variables = [variable.or_own() for variable in variables]
             self.each = ForEach(function, in_dims, None)
             self.captured = capture(self.each)
         if new[1]:

@@ -1,0 +1,134 @@
+"""Placed members whose code reads variables outside them, against the same program in one process."""
+
+import threading
+
+import own_settings
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import TIGHT, Own, rand
+from torch.testing import assert_close
+
+import orchestrator as orc
+from orchestrator.fallbacks import FallbackWarning
+
+SCRIPT = """
+import argparse, torch
+temperature, options, offset, step = 1.0, argparse.Namespace(gain=1.0), torch.zeros(3).double(), 0
+
+def squash(x):
+    return torch.tanh(x / temperature)
+
+def held(self, x):
+    return squash(self.layer(x))
+
+class Member(torch.nn.Linear):
+    shift, step = 0.0, 1
+
+    def forward(self, x):
+        return self.step * options.gain * squash(super().forward(x)) + offset + self.shift
+
+    def value(self, x):
+        return super().forward(x) * bonus
+bonus = 1.0
+"""
+CHANGES = [
+    "temperature = 2.0",
+    "options.gain = 3.0",
+    "offset.data.add_(1)",
+    "Member.shift = 0.5",
+    "def squash(x): return torch.sin(x * temperature)",
+    "temperature = 0.5",
+]
+
+
+def main_script():
+    exec(SCRIPT, script := {"__name__": "__main__"})
+    return script
+
+
+def stepper(model, recorded):
+    optimizer = orc.optimizer(model, torch.optim.SGD, lr=0.01)
+
+    def step(x):
+        optimizer.zero_grad()
+        (y := model(x)).square().mean().backward()
+        optimizer.step()
+        return y.detach()
+
+    return orc.capture(step) if recorded else step
+
+
+def follows(placed, make, changes, recorded):
+    """Each change is followed by enough steps to record again. The last steps are replays on both sides."""
+    model, twin = (orc.Ensemble([make() for _ in range(4)], execution=how) for how in ("auto", "loop"))
+    twin.load_state_dict(model.state_dict())
+    with placed(model):
+        step, plain = stepper(model, recorded), stepper(twin, False)
+        for change in [lambda: None, *changes]:
+            change()
+            for _ in range(16):
+                assert_close(step(x := rand(5, 4)), plain(x), **TIGHT)
+        assert not recorded or (step.recorded and model.site.client.replay_reasons() == [None, None]), step.reason
+    assert_close(model.state_dict(), twin.state_dict(), **TIGHT)
+
+
+@pytest.mark.parametrize("recorded", [False, True])
+@pytest.mark.parametrize("holder", ["class", "attribute"])
+def test_the_main_scripts_variables(placed, holder, recorded):
+    script = main_script()
+
+    def make():
+        return (
+            script["Member"](4, 3).double() if holder == "class" else Own(script["held"], layer=torch.nn.Linear(4, 3))
+        )
+
+    follows(placed, make, [lambda line=line: exec(line, script) for line in CHANGES], recorded)
+
+
+@pytest.mark.parametrize("recorded", [False, True])
+def test_an_imported_modules_variables(placed, recorded, monkeypatch):
+    monkeypatch.setattr(own_settings, "SCALE", 0.3)  # before the workers import it
+    monkeypatch.setattr(own_settings, "OFFSET", rand(3))
+    changes = [
+        lambda: monkeypatch.setattr(own_settings.Options, "shift", 0.2),
+        lambda: monkeypatch.setitem(own_settings.TABLE, "power", 2),
+        lambda: own_settings.OFFSET.add_(1),
+        lambda: monkeypatch.setattr(own_settings, "ACTIVATION", F.relu),
+    ]
+    follows(placed, lambda: own_settings.Member(4, 3).double(), changes, recorded)
+
+
+def test_a_method_that_only_for_each_calls(placed):
+    script = main_script()
+    model, x = orc.Split([script["Member"](4, 3).double() for _ in range(4)]), rand(4, 5, 4)
+    value = orc.for_each(lambda member, x: member.value(x).detach())
+    with placed(model):
+        first = value(model, x)
+        script["bonus"] = 2.0
+        assert_close(value(model, x), 2 * first)
+
+
+def test_a_global_with_an_attributes_name_ends_no_recording(placed):
+    script = main_script()
+    model = orc.Ensemble([script["Member"](4, 3).double() for _ in range(4)])
+    with placed(model):
+        step = stepper(model, recorded=True)
+        for script["step"] in range(8):
+            step(rand(5, 4))
+        assert step.recorded, step.reason
+
+
+def test_a_gradient_that_would_stay_on_a_worker_is_refused(placed):
+    script = main_script()
+    script["offset"].requires_grad_()
+    model = orc.Ensemble([script["Member"](4, 3).double() for _ in range(4)])
+    with placed(model), pytest.raises(orc.OrchestratorError, match="tensor in a global"):
+        model(rand(5, 4, grad=True)).sum().backward()
+
+
+def test_a_variable_that_cannot_travel_is_named(placed, monkeypatch):
+    monkeypatch.setitem(own_settings.TABLE, "lock", threading.Lock())
+    model = orc.Ensemble([own_settings.Member(4, 3) for _ in range(4)])
+    with pytest.warns(FallbackWarning, match="own_settings.TABLE"), placed(model):
+        pass
