@@ -57,6 +57,7 @@ class Aspect(Enum):
     TYPE = "the type of {}"
     LAYERS = "the layers of {}"
     ATTRIBUTE = "`{}`"
+    MODE = "the mode `{}`"
     DROPOUT_RATE = "the rate `{}`"
     WIDTH = "the width `{}`"
     TIES = "which weights are tied or frozen"
@@ -236,6 +237,8 @@ def watch_members(signatures: Iterable[ModuleSignature]) -> Watch:
 def _aspect_of(module: nn.Module, attribute: str) -> Aspect:
     if type(module) is nn.Dropout and attribute == "p":
         return Aspect.DROPOUT_RATE
+    if attribute == "training":
+        return Aspect.MODE
     return Aspect.WIDTH if attribute in ("in_features", "out_features") else Aspect.ATTRIBUTE
 
 

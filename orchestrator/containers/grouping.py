@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from orchestrator import recording
 from orchestrator.analysis import partition
-from orchestrator.analysis.signature import ModuleSignature, difference
+from orchestrator.analysis.signature import Aspect, ModuleSignature, difference
 from orchestrator.analysis.watch import Watch, reading, tensor_facts
 from orchestrator.compat.modules import HOOKS, inside_functional_call
 from orchestrator.compat.tensors import have_hooks, without_interception
@@ -84,6 +84,8 @@ class Grouping(recording.Participant):
         stuck = {i: reason for i, reason in survey.pinned.items() if i in fusable and i not in survey.homes}
         self.reasons |= stuck
         self.groups: list[Group] = []
+        # orc.for_each, which gives labels, needs a whole stack for each group.
+        self._divided = set() if options.labels is not None else _divided_by_mode(fusable, survey.homes)
         for indices in partition.look_alikes({i: s for i, s in fusable.items() if i not in stuck}, options.labels):
             if reason := None if options.forced else policy.against_stacking([fusable[i] for i in indices]):
                 self.reasons |= dict.fromkeys(indices, reason)
@@ -104,7 +106,7 @@ class Grouping(recording.Participant):
 
     def _add_groups(self, indices: list[int], survey: Survey, owner: object) -> None:
         """Members stay in a stack that another container is using, or that something pins. The others get a new one."""
-        fixed = {survey.homes.get(i) for i in survey.pinned}
+        fixed = {survey.homes.get(i) for i in survey.pinned} | self._divided
         by_stack: dict[Stack | None, list[int]] = defaultdict(list)
         for i in indices:
             home = survey.homes.get(i)
@@ -112,7 +114,7 @@ class Grouping(recording.Participant):
             by_stack[home if stays else None].append(i)
         for stack, own in by_stack.items():
             parts = [self.signatures[i] for i in own]
-            if len(own) == 1 and not self._options.lone:
+            if len(own) == 1 and not self._options.lone and stack not in self._divided:
                 self.reasons[own[0]] = self._why_alone(own[0], indices)
                 continue
             home = survey.homes.get(own[0])
@@ -158,6 +160,23 @@ def _obstacles(refused: Sequence[nn.Module], stuck: Sequence[Tensor]) -> tuple[A
     hooks = tuple((type(module), *(len(getattr(module, name)) for name in HOOKS)) for module in refused)
     with without_interception():
         return hooks, tuple(sorted(memory.pinned(stuck)))
+
+
+def _divided_by_mode(signatures: Mapping[int, ModuleSignature], homes: Mapping[int, Stack]) -> set[Stack]:
+    """The stacks whose members differ only in being in training or in eval mode.
+
+    They stay whole. Else each `model.eval()` would join their members again, and moving them ends every recording.
+    """
+    by_stack = defaultdict(list)
+    for i in signatures.keys() & homes.keys():
+        by_stack[homes[i]].append(signatures[i])
+    return {
+        stack
+        for stack, own in by_stack.items()
+        if len(own) == stack.weights.size
+        and len({signature.key_without(Aspect.DROPOUT_RATE) for signature in own}) > 1
+        and len({signature.key_without(Aspect.DROPOUT_RATE, Aspect.MODE) for signature in own}) == 1
+    }
 
 
 def _is_exactly(stack: Stack, signatures: Sequence[ModuleSignature]) -> bool:

@@ -3,12 +3,12 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from orchestrator import devices, interrupts, recording
+from orchestrator import devices, interrupts
 from orchestrator.compat.modules import children, own_parameters
 from orchestrator.compat.tensors import foreach_mul_, foreach_norm
 from orchestrator.containers.base import MemberList
@@ -18,12 +18,21 @@ from orchestrator.storage import memory
 from orchestrator.storage.stack import Stack
 
 
+class _Buffer(NamedTuple):
+    """A stack's gradients. None stands for all."""
+
+    grad: Tensor
+    lists: tuple[int, ...]  # one for each row
+    live: Tensor | None  # the rows that have gradients
+    present: Tensor | None  # the elements that do
+
+
 class Gradients:
     """The gradients of some lists of parameters, measured and scaled list by list."""
 
     def __init__(self, lists: Sequence[Sequence[Tensor]], stacks: Sequence[Stack]) -> None:
         self._size = len(lists)
-        self._stacked: list[tuple[Tensor, tuple[int, ...], Tensor | None]] = []  # buffer, its rows' lists, live rows
+        self._stacked: list[_Buffer] = []
         self._single: dict[int, list[Tensor]] = {}
         owner = {id(parameter): n for n, parameters in enumerate(lists) for parameter in parameters}
         for stack in dict.fromkeys(stacks):
@@ -42,24 +51,22 @@ class Gradients:
         presence, flat = stack.grads.presence(), stack.grads.flat
         if presence is None or flat is None:
             return False
-        # Under orc.capture an eager call must add up its norms as a replay does, on the fast path or off it.
-        if not (stack.fast_path.active or presence.cells is None or recording.capturing()):
-            return False
         if presence.cells is None or presence.cells.any():
-            live = presence.rows
-            if presence.cells is not None:  # what the buffer holds for a parameter with no gradient means nothing
-                flat.masked_fill_(~stack.grads.element_mask(presence.cells), 0)
-            elif stack.weights.ragged:  # an earlier step's NaN would stay in the padding
+            width = stack.weights.offsets[-1]
+            # What the buffer holds for a parameter with no gradient means nothing, or is an old gradient that is kept.
+            present = None if presence.cells is None else stack.grads.element_mask(presence.cells)[:, :width]
+            if present is None and stack.weights.ragged:  # an earlier step's NaN would stay in the padding
                 flat.masked_fill_(stack.weights.unused, 0)
-            self._stacked.append((flat[:, : stack.weights.offsets[-1]], rows, live))
+            self._stacked.append(_Buffer(flat[:, :width], rows, presence.rows, present))
         return True
 
     def squared_norms(self, device: torch.device | None = None) -> Tensor:
         """In the widest float of `device`, on that device or else where the gradients are."""
-        some = [grad for grad, _, _ in self._stacked] + [grads[0] for grads in self._single.values()]
+        some = [buffer.grad for buffer in self._stacked] + [grads[0] for grads in self._single.values()]
         device = device or (some[0].device if some else torch.device("cpu"))
         squares = torch.zeros(self._size, dtype=devices.widest_float(device), device=device)
-        for grad, rows, live in self._stacked:
+        for grad, rows, live, present in self._stacked:
+            grad = grad if present is None else torch.where(present, grad, 0)
             own = torch.linalg.vector_norm(grad, dim=1).to(devices.widest_float(grad.device)).square()
             squares.index_add_(
                 0, memory.index(rows, device), (own if live is None else own.masked_fill(~live, 0)).to(squares)
@@ -72,9 +79,10 @@ class Gradients:
         return squares
 
     def scale(self, factors: Tensor) -> None:
-        for grad, rows, live in self._stacked:
+        for grad, rows, live, present in self._stacked:
             own = factors.index_select(0, memory.index(rows, factors.device)).to(grad)
-            grad.mul_((own if live is None else own.masked_fill(~live, 1)).unsqueeze(1))
+            own = (own if live is None else own.masked_fill(~live, 1)).unsqueeze(1)
+            grad.mul_(own if present is None else torch.where(present, own, 1))
         for n, grads in self._single.items():
             for device in dict.fromkeys(grad.device for grad in grads):
                 foreach_mul_([grad for grad in grads if grad.device == device], factors[n].to(device))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import TIGHT, ZOO, Own, grads, ids, looped, mlp, rand, score, train_both, units, zoo_case
+from helpers import TIGHT, ZOO, Own, grads, ids, looped, mlp, rand, same_state, score, train_both, units, zoo_case
 from member_cases import (
     EDITS,
     LOOPED,
@@ -359,3 +359,34 @@ def test_the_check_in_float64_forgives_rounding_and_covers_every_member(wrong, s
     with nullcontext() if wrong is None else pytest.raises(equivalence.Differs):
         equivalence.check(signatures, Call((torch.randn(9, 3, 3),), {}, split), fused)
     assert max(sizes[1:]) == 2
+
+
+@pytest.mark.parametrize("resting", [[1], [0, 3]])
+@pytest.mark.parametrize("name", ["mlp", "convnet"])
+def test_members_left_in_eval_mode_stay_in_their_stack_and_in_the_recording(name, resting):
+    model, batch = zoo_case(name, split=False, size=4)
+    twin, ((x,), _) = looped(model), batch()
+    x = x.detach()
+
+    def run(net, optimizer, capture):
+        @capture
+        def step():
+            optimizer.zero_grad()
+            score(net(x)).backward()
+            orc.clip_grad_norm_(net, 1.0, per_member=True)
+            optimizer.step()
+
+        seen = []
+        for _ in range(4):
+            with torch.no_grad():
+                seen.append(net.eval()(x))
+            net.train()
+            for i in resting:
+                net[i].eval()
+            step(), step()
+        return step, seen
+
+    step, ours = run(model, orc.optimizer(model, torch.optim.SGD, lr=0.1), orc.capture)
+    assert_close(ours, run(twin, torch.optim.SGD(twin.parameters(), lr=0.1), lambda f: f)[1], **TIGHT)
+    same_state(model, twin)
+    assert step.recorded, step.reason

@@ -58,14 +58,14 @@ class Evaluator:
         losses = torch.tensor(judged.losses(), dtype=torch.float64)
         return judged.metrics(self._state.noise, self.left_out()) | {"loss": self.total(losses)}
 
-    def _some_training_rows(self) -> Evaluation:
+    def some_training_rows(self) -> Evaluation:
         train = self._setup.data.train
         rows = train.subset(np.arange(min(len(train), max(512, 32 * len(self._state.parts)))))
         assert rows is not None
         return self.evaluate(rows)
 
     def before_training(self) -> None:
-        losses = self._strategy.by_part(self._some_training_rows(), Evaluation.losses)
+        losses = self._strategy.by_part(self.some_training_rows(), Evaluation.losses)
         self.stopping.start_from(losses, self._strategy.separate)
 
     def after_epoch(self, epoch: int, losses: Tensor) -> None:
@@ -78,7 +78,7 @@ class Evaluator:
             validation = scores = strategy.by_part(judged, Evaluation.losses)
             if self._setup.objective.metric is not None and self._setup.config.train.patience:
                 scores = strategy.by_part(judged, Evaluation.scores)
-        training = strategy.training_losses(losses, self._some_training_rows)
+        training = strategy.training_losses(losses, self.some_training_rows)
         ended = self.stopping.judge(epoch, training, validation, scores)
         if len(self.stopping.having("diverged")) == len(state.parts):
             raise InputError(

@@ -87,9 +87,14 @@ class Loop:
         self._checkpoints.save(self.state.step, saved)
 
     def restore(self, saved: dict[str, Any]) -> None:
-        """All of a checkpoint but the weights, which are loaded before the model is placed."""
+        """The rest of a checkpoint whose weights were loaded before the model was placed."""
         setup, site, scheduler = self.setup, self.setup.site, self._scheduler
         self.state.load(saved)
+        if any(part.status != "training" for part in self.state.parts):
+            # Members that are frozen at their first call are stacked apart, which rounds differently. So they are
+            # called before that, as in the run that wrote the checkpoint. The call may have changed a buffer.
+            self._evaluator.some_training_rows()
+            setup.model.load_state_dict(saved["model"])
         load_optimizer(setup.model, setup.optimizer, saved)
         scheduler.load_state_dict(saved["scheduler"])
         for group, base in zip(setup.optimizer.param_groups, scheduler.base_lrs):  # train.epochs may have grown
