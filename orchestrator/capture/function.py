@@ -44,9 +44,6 @@ _MOST_REFUSALS = 3  # in a row; the first calls may read values while they set t
 _MOST_ATTEMPTS = 10  # recorded calls that replays have not repaid
 _REPLAYS_PER_ATTEMPT = 8
 _FIRST_REST = 256  # eager calls before recording is tried again; four times as many each time
-_CHECK_PERIOD = 100  # replays between chances to run the function itself, and compare
-_FIXED_CHECK_PERIOD = 10_000
-_CHECK_SHARE = 0.02  # of the time of the replays, at most
 _LONG_RUN = 300.0  # seconds of replays, after which compiling is suggested
 _SURPRISE = "the step of an optimiser or a scheduler has changed {} in the middle of a replay"
 _SETS_UP = (
@@ -196,7 +193,7 @@ class Captured:
                 self.recorded, self.reason = True, replayer.fallback
                 if isinstance(tries := signature.state, _Tries) and tries.attempts > 0:
                     tries.attempts -= 1 / _REPLAYS_PER_ATTEMPT
-                if replayer.replays % _CHECK_PERIOD == 0 and _check_is_due(replayer):
+                if replayer.check_is_due():
                     with turn_to_record() as free:
                         if free:
                             del admitted  # it holds gradients, which autograd would then copy
@@ -354,15 +351,6 @@ class Captured:
         self._signatures.clear()
         self._note(reason, final=True)
         warnings.warn(f"orc.capture: {reason}. {damage} From now on it runs eagerly.", RuntimeWarning, stacklevel=4)
-
-
-def _check_is_due(replayer: Replayer) -> bool:
-    if not replayer.replays:
-        return False
-    replayer.clock.lap()
-    if not replayer.recording.rounds_as_replays:  # the numbers must not depend on the clock
-        return replayer.replays >= _FIXED_CHECK_PERIOD
-    return replayer.recording.seconds <= _CHECK_SHARE * replayer.clock.seconds
 
 
 def _matching_candidate(

@@ -4,7 +4,6 @@ A `Recording` never changes once it is made. `admit` says whether a replay would
 with which a `Replayer` can run: the call's `Inputs`.
 """
 
-import math
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -19,7 +18,7 @@ from torch import Tensor
 
 from orchestrator import fallbacks, trees
 from orchestrator.analysis.watch import MISSING, TensorFacts, Watch
-from orchestrator.capture import fused_loops, graphs, host_reads, merging, operators, parts, trust
+from orchestrator.capture import fused_loops, graphs, host_reads, merging, operators, parts, periodic_check, trust
 from orchestrator.capture.codegen import Values
 from orchestrator.capture.compiler import Compiler
 from orchestrator.capture.faults import Faults, Site
@@ -303,26 +302,6 @@ def _stores(state: PythonState, recorder: Recorder) -> tuple[tuple[Store, ...], 
     return tuple(stores), computed
 
 
-class ReplayClock:
-    """The time for which a step has been replayed, without the pauses in which its program did something else.
-
-    Timing each replay would miss a GPU's work. So runs of replays are timed, and none counts for more than the last.
-    """
-
-    def __init__(self) -> None:
-        self._last_lap = math.inf
-        self.reset()
-
-    def reset(self) -> None:
-        self.seconds, self._lap_began = 0.0, time.perf_counter()
-
-    def lap(self) -> None:
-        now = time.perf_counter()
-        lap, self._lap_began = now - self._lap_began, now
-        self.seconds += min(lap, self._last_lap)
-        self._last_lap = lap
-
-
 class Replayer:
     """A recording that a second call has confirmed, with the code that replays it."""
 
@@ -332,7 +311,7 @@ class Replayer:
         self.surprise: str | None = None  # what a host call changed in the middle of the latest replay
         self.replays = 0
         self._host_steps = [one for one in recording.participants if isinstance(one, HostStep)]
-        self.clock = ReplayClock()
+        self.clock = periodic_check.ReplayClock()
         self._before = [one.before_replay for one in recording.participants]
         trace = merging.merged(recording.trace)
         self.nodes = operators.live_nodes(
@@ -352,6 +331,11 @@ class Replayer:
                 if device is None
                 else graphs.GraphReplay(trace, self.nodes, device)
             )
+
+    def check_is_due(self) -> bool:
+        return self.replays % periodic_check.PERIOD == 0 and periodic_check.is_due(
+            self.replays, self.clock, self.recording.seconds, self.recording.rounds_as_replays
+        )
 
     def __call__(self, inputs: Inputs, autocast: Sequence[tuple[str, torch.dtype]]) -> Any:
         recording = self.recording

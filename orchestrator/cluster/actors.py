@@ -122,14 +122,19 @@ class ActorProcess:
         if self._gpu is not None:
             torch.cuda.set_per_process_memory_fraction(memory_fraction(self._slot, self._gpu))
 
-    def keep_to_core(self) -> None:
-        """Left alone, the scheduler wakes workers on the coordinator's core, where they take turns and interrupt it."""
+    def keep_to_core(self) -> bool:
+        """Returns whether it has one of its own.
+
+        Left alone, the scheduler wakes workers on the coordinator's core, where they take turns and interrupt it.
+        """
         with suppress(AttributeError, OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
             cores = sorted(os.sched_getaffinity(0))
             core = self._slot.core if self.node == self._slot.node else None
             if core is not None and len(cores) == hardware.granted_cpus() > core:
                 os.sched_setaffinity(0, {cores[core]})
+                return True
+        return False
 
     def describe(self) -> ActorInfo:
         location = negotiation.Location(self.node, hardware.gpu_uuid(self.device))
@@ -174,7 +179,7 @@ class Worker:
             channel = stack.enter_context(closing(self._listener.accept(setup_seconds)))
             device = self._process.device
             self._process.enter_thread()
-            self._process.keep_to_core()
+            channel.stay_awake = self._process.keep_to_core()
             transport, _ = negotiation.negotiate(channel, transports, End(False, device, _own_ip(), timeout))
             ServingLoop(WorkerServer(device), stack.enter_context(closing(Link(channel, transport, device)))).run()
 

@@ -35,9 +35,6 @@ class WorkerClient:
     def __init__(self, links: Sequence[Link], plan: Plan, timeout: float) -> None:
         self.links, self.plan, self.timeout = list(links), plan, timeout
         self._queued: list[list[WireCall]] = [[] for _ in links]
-        self._may_hold = [
-            slot.core is not None and link.transport.name == "shared_memory" for slot, link in zip(plan.workers, links)
-        ]
         self._tickets = itertools.count()
         self._owed: dict[int, int] = {}  # by worker: the ticket that it has yet to answer
         self.lost: tuple[str, str] | None = None
@@ -148,12 +145,8 @@ class WorkerClient:
             self._send(worker, None, None)
         number = next(self._tickets)
         link = self.links[worker]
-        # As in `tell_soon`. Where the workers do not fill the cores, there is more to gain by starting early.
-        hold = not answered and bool(tensors) and self.spent[worker] < _SHORT_SECONDS and self._may_hold[worker]
         try:
-            (link.post_varying if varying else link.post)(
-                mailbox, tensors, (number if answered else None, *place), hold
-            )
+            (link.post_varying if varying else link.post)(mailbox, tensors, (number if answered else None, *place))
         except (Closed, TimeoutError) as error:
             raise self._lose(worker, error) from None
         if answered:

@@ -1,6 +1,7 @@
 """The members that one worker holds of one container."""
 
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ from orchestrator.transport.packing import unpack
 
 Key = tuple[str, int, str]  # container, member, name within the member
 PythonState = tuple[list[dict[str, Any]], dict[str, bool]]  # each module's attributes, and each tensor's requires_grad
+_TRAINING = itemgetter("training")
 _SIMPLE = (bool, int, float, str, Tensor, type(None))
 
 
@@ -98,7 +100,7 @@ class HostedMembers(Ensemble):
 
     def flags(self) -> dict[int, list[bool]]:
         """As `set_training` takes them."""
-        return {i: [attributes["training"] for attributes in own] for i, own in self._attributes.items()}
+        return {i: list(map(_TRAINING, own)) for i, own in self._attributes.items()}
 
     def python_states(self) -> dict[int, PythonState]:
         return {

@@ -40,6 +40,8 @@ class RemoteMembers(RemoteOptimizers):
     def open(self) -> None:
         # Drawing the workers' seeds would shift the random numbers that the user's loop sees.
         seed = int.from_bytes(hashlib.sha256(torch.get_rng_state().numpy().tobytes()).digest()[:7])
+        for worker in range(len(self.client)):
+            self.client.queue(worker, request(WorkerServer.set_workers, len(self.client)))
         self._send_settings()
         self._load()
         self.client.ask({n: request(WorkerServer.seed, seed + n) for n in range(len(self.client))}, setup=True)

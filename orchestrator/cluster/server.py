@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from orchestrator import fallbacks, trees
+from orchestrator.capture import periodic_check
 from orchestrator.capture.faults import Faults
 from orchestrator.capture.recorder import Recorder
 from orchestrator.cluster.hosted import HostedMembers, Key, Outside, named_tensors, simple_attributes
@@ -67,6 +68,9 @@ class WorkerServer:
         if self.device.type == "cpu" and not replica:
             for dtype in {parameter.dtype for parameter in self._parameters.values()}:
                 native.kernel(dtype)  # compiling must not count against a step's deadline
+
+    def set_workers(self, count: int) -> None:
+        periodic_check.share_among(count)
 
     def seed(self, value: int) -> None:
         torch.manual_seed(value)

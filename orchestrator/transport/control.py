@@ -16,6 +16,7 @@ _LENGTH = struct.Struct("<Q")
 _SMALL = 1 << 16  # a message up to this size takes one system call each way
 _TOKEN_BYTES = 32
 _GREETING_SECONDS = 5.0
+_AWAKE_SECONDS = 0.001
 
 
 class Closed(Exception):
@@ -40,21 +41,17 @@ class ControlChannel:
                 self._writable.register(self._pidfd, select.POLLIN)
         self._unread = bytearray()  # kept between calls, so that Ctrl-C during a wait loses nothing
         self._half_sent = False
-        self._held = b""
-
-    def hold(self, *parts: bytes | memoryview) -> None:
-        """Keep a small message until the next `send`, which saves the other end a wake-up."""
-        self._held += b"".join((_LENGTH.pack(sum(map(len, parts))), *parts))
+        self.stay_awake = False  # before sleeping in a wait for a message, for a process with a core of its own
 
     def send(self, *parts: bytes | memoryview) -> None:
         """Send the parts as one message. Raises Closed or TimeoutError."""
         if self._half_sent:
             raise Closed
-        size, held, self._held = sum(map(len, parts)), self._held, b""
+        size = sum(map(len, parts))
         if size > _SMALL:
-            self._send_all(held, _LENGTH.pack(size), *parts)
+            self._send_all(_LENGTH.pack(size), *parts)
             return
-        whole = b"".join((held, _LENGTH.pack(size), *parts))
+        whole = b"".join((_LENGTH.pack(size), *parts))
         try:
             sent = self._socket.send(whole)
         except OSError:  # the socket is full or closed, and the general way tells which
@@ -84,6 +81,8 @@ class ControlChannel:
                 self._unread = unread[end:]
                 del unread[end:], unread[: _LENGTH.size]
                 return unread
+            if self.stay_awake:
+                self._poll_briefly()
             self._wait(self._readable, timeout)
             try:
                 chunk = self._socket.recv(_SMALL if end < _SMALL else 16 * _SMALL)
@@ -99,6 +98,12 @@ class ControlChannel:
 
     def is_readable(self) -> bool:
         return bool(self._unread or self._readable.poll(0))
+
+    def _poll_briefly(self) -> None:
+        """Waking a sleeping core takes as long as a small step's work. The core goes to any process that wants it."""
+        deadline = time.perf_counter() + _AWAKE_SECONDS
+        while not self._readable.poll(0) and time.perf_counter() < deadline:
+            os.sched_yield()
 
     def _wait(self, poll: "select.poll", timeout: float | None) -> None:
         if self._socket.fileno() < 0:

@@ -87,22 +87,17 @@ class Link:
         with torch.inference_mode(False):
             return Mailbox(next(self._numbers), *self.transport.create(max(size, 1)))
 
-    def post(self, mailbox: Mailbox, tensors: Sequence[Tensor], note: tuple[Any, ...], hold: bool = False) -> None:
-        """Send tensors of the same layout as ever, with a note of built-in values. The last must have been read.
-
-        With `hold`, the other end hears of them only with the next message.
-        """
+    def post(self, mailbox: Mailbox, tensors: Sequence[Tensor], note: tuple[Any, ...]) -> None:
+        """Send tensors of the same layout as ever, with a note of built-in values. The last must have been read."""
         layout = None
         if mailbox.fixed is None:
             layout = frames.layout_of(tensors)
             mailbox.fixed = mailbox.views(layout)
-        self._fill(mailbox, layout, tensors, note, hold)
+        self._fill(mailbox, layout, tensors, note)
 
-    def post_varying(
-        self, mailbox: Mailbox, tensors: Sequence[Tensor], note: tuple[Any, ...], hold: bool = False
-    ) -> None:
+    def post_varying(self, mailbox: Mailbox, tensors: Sequence[Tensor], note: tuple[Any, ...]) -> None:
         """Like `post`, for any tensors that fit. At the other end they have no fixed addresses."""
-        self._fill(mailbox, frames.layout_of(tensors), tensors, note, hold)
+        self._fill(mailbox, frames.layout_of(tensors), tensors, note)
 
     def discard(self, mailbox: Mailbox) -> None:
         self._discarded.append(mailbox.number)
@@ -120,29 +115,21 @@ class Link:
         self._pool.append(self.reserve(max(_SMALLEST, size + size // 2)))  # with room for routed rows to vary
         return self._pool[-1]
 
-    def _fill(
-        self, mailbox: Mailbox, layout: TensorLayout | None, tensors: Sequence[Tensor], content: Any, hold: bool = False
-    ) -> None:
+    def _fill(self, mailbox: Mailbox, layout: TensorLayout | None, tensors: Sequence[Tensor], content: Any) -> None:
         views, size = mailbox.views(layout)
         mailbox.buffer.acquire()
         _copy(views, tensors)
         mailbox.buffer.publish(size)
         mailbox.last_message = self._sent + 1
-        self._announce(mailbox.number, mailbox.handle, layout, content, hold=hold)
+        self._announce(mailbox.number, mailbox.handle, layout, content)
         mailbox.handle = None
 
     def _announce(
-        self,
-        number: int | None,
-        handle: Any,
-        layout: TensorLayout | None,
-        content: Any,
-        *bulk: memoryview,
-        hold: bool = False,
+        self, number: int | None, handle: Any, layout: TensorLayout | None, content: Any, *bulk: memoryview
     ) -> None:
         self._sent += 1
         head = pickle.dumps((self._sent, self._read, self._discarded, number, handle, layout, content), protocol=5)
-        (self.control.hold if hold else self.control.send)(_HEAD_SIZE.pack(len(head)), head, *bulk)
+        self.control.send(_HEAD_SIZE.pack(len(head)), head, *bulk)
         self._discarded = []
 
     def receive(self, timeout: float | None) -> Any:

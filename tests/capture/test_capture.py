@@ -23,6 +23,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import orchestrator as orc
+from orchestrator.capture import periodic_check
 
 
 @pytest.mark.parametrize("name", [name for name in ZOO if name != "embedding_bag_offsets"])
@@ -333,7 +334,7 @@ def test_python_that_a_replay_would_skip_keeps_the_step_eager(device):
 
 
 def test_state_that_no_guard_sees_is_caught_by_the_periodic_check(device, monkeypatch):
-    monkeypatch.setattr(CAPTURE, "_CHECK_SHARE", float("inf"))
+    monkeypatch.setattr(periodic_check, "_SHARE", float("inf"))
     edits, x = torch.zeros(()), torch.ones(2, device=device)
     step = orc.capture(lambda x: x * (1 + edits._version))
     for _ in range(1150):

@@ -19,7 +19,7 @@ from torch.testing import assert_close
 
 import orchestrator as orc
 from orchestrator import trees
-from orchestrator.capture import compiler, fx_graph, segments
+from orchestrator.capture import compiler, fx_graph, periodic_check, segments
 from orchestrator.capture import function as capture_function
 from orchestrator.capture.trace import View
 from orchestrator.fallbacks import FallbackWarning
@@ -165,8 +165,8 @@ def resumes_bit_for_bit(monkeypatch, device, sizes):
     assert_close((first + expected[0], expected[1][0]), (plain[0], plain[1][0]), rtol=1e-3, atol=1e-4)
     assert torch.equal(expected[2], plain[2])
     assert not all(map(torch.equal, expected[1][0].values(), plain[1][0].values()))
-    monkeypatch.setattr(capture_function, "_CHECK_PERIOD", 2)
-    monkeypatch.setattr(capture_function, "_CHECK_SHARE", 1e9)
+    monkeypatch.setattr(periodic_check, "PERIOD", 2)
+    monkeypatch.setattr(periodic_check, "_SHARE", 1e9)
     found = Noisy(compiling, device, saved).run(range(7, 14), sizes)
     assert_close((found[0], found[1][0]), (expected[0], expected[1][0]), rtol=0, atol=0)
 
@@ -224,8 +224,9 @@ def test_shapes_that_never_settle_are_not_compiled_for_ever(graphs, monkeypatch)
 
 
 def test_a_long_run_is_told_once_and_compiling_is_shown(graphs, monkeypatch, caplog):
-    for name, value in {"_CHECK_PERIOD": 2, "_CHECK_SHARE": 1e9, "_LONG_RUN": 1e-9}.items():
-        monkeypatch.setattr(capture_function, name, value)
+    monkeypatch.setattr(periodic_check, "PERIOD", 2)
+    monkeypatch.setattr(periodic_check, "_SHARE", 1e9)
+    monkeypatch.setattr(capture_function, "_LONG_RUN", 1e-9)
     with caplog.at_level(logging.WARNING):
         Noisy(orc.capture).run(range(12))
         assert ["compile=True" in message for message in caplog.messages] == [True]
