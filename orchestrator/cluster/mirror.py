@@ -32,6 +32,7 @@ class Mirror(Owner):
     def __init__(self, placed: Mapping[str, PlacedContainer], client: WorkerClient) -> None:
         self._placed, self._client = placed, client
         self._types = {plain: reporting_class(plain, self) for plain in (nn.Parameter, Tensor)}
+        self._replica_type = reporting_class(nn.Parameter, _Replicas(self, placed))
         self.tensors: dict[Key, Tensor] = {}
         self.keys: dict[Tensor, Key] = {}
         self._of_members: list[Tensor] = []  # the tensors that are no replica's
@@ -58,8 +59,9 @@ class Mirror(Owner):
         self._shared = {tensor: _digest(tensor) for tensor in shared}
         self.version += 1
         self.gradients.state = GradientOwner.COORDINATOR if self.has_grads() else GradientOwner.NEITHER
-        for tensor in self.keys:
-            tensor.__class__ = self._types[type(tensor)]
+        for tensor, key in self.keys.items():
+            is_replicas = self._placed[key[0]].replica and type(tensor) is nn.Parameter
+            tensor.__class__ = self._replica_type if is_replicas else self._types[type(tensor)]
 
     def fetch_all(self) -> None:
         with without_interception():
@@ -191,6 +193,19 @@ class Mirror(Owner):
                     for worker in self.hosts(key):
                         grads.setdefault(worker, {})[key] = parameter.grad
         return grads
+
+
+class _Replicas(Owner):
+    """A replica's gradient never leaves the coordinator, so a step may use it, as clipping does, and be recorded."""
+
+    def __init__(self, mirror: Mirror, placed: Mapping[str, PlacedContainer]) -> None:
+        self._mirror, self._placed = mirror, placed
+
+    def before_use(self, use: Use) -> None:
+        if use is not Use.GRAD:
+            self._mirror.before_use(use)
+        elif recording.active() is not None:
+            recording.follow_gradients([p for placed in self._placed.values() for p in placed.replica_parameters()])
 
 
 def _digest(tensor: Tensor) -> bytes:

@@ -15,6 +15,7 @@ from torch.testing import assert_close
 import orchestrator as orc
 from benchmarks.traffic import counted_bytes
 from orchestrator import recording
+from orchestrator.capture import periodic_check
 from orchestrator.transport import negotiation
 
 EXACT = {"rtol": 0, "atol": 0}
@@ -330,3 +331,37 @@ def test_workers_forget_the_recordings_that_the_coordinator_drops(placed):
             assert step.recorded
             gc.collect()
         assert max(remote.client.run(lambda server: len(server.programs))) <= 2
+
+
+def test_workers_share_the_time_for_periodic_checks(placed):
+    def is_due(server, share):
+        clock = periodic_check.ReplayClock()
+        clock.seconds = 1000.0
+        return periodic_check.is_due(100, clock, 1000 * share, rounds_as_replays=True)
+
+    with placed(model := orc.Ensemble([mlp() for _ in range(4)])):
+        assert [model.site.client.run(is_due, share) for share in (0.009, 0.015)] == [[True, True], [False, False]]
+    assert is_due(None, 0.015)
+
+
+@pytest.mark.parametrize("stock", [False, True])
+def test_a_sharded_step_with_clipping_is_replayed(placed, stock):
+    def clipping(net, optimizer):
+        def step(x):
+            optimizer.zero_grad()
+            score(net(x)).backward()
+            norm = nn.utils.clip_grad_norm_(net.parameters(), 0.1) if stock else orc.clip_grad_norm_(net, 0.1)
+            optimizer.step()
+            return norm
+
+        return step
+
+    model = nn.Sequential(mlp(4, 4), orc.Sharded(mlp(4, 5, 4)), mlp())
+    twin = looped(model)
+    with placed(model):
+        step = orc.capture(clipping(model, orc.optimizer(model, optim.SGD, lr=0.5)))
+        plain = clipping(twin, optim.SGD(twin.parameters(), lr=0.5))
+        for _ in range(12):
+            assert_close(step(x := rand(7, 4)), plain(x), **TIGHT)
+        assert step.recorded, step.reason
+    assert_close(model.state_dict(), twin.state_dict(), **TIGHT)
