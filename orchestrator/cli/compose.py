@@ -75,20 +75,20 @@ def load(
     try:
         tree = _composed(pairs, own)
         for key in (key for key in pairs if key in LITERAL):
-            if key not in (*grammar.TABLE_FORMAT, *grammar.SPLITS) or "_target_" not in tree["data"]:
+            if key not in grammar.LITERAL_FOR_TABLES or "_target_" not in tree["data"]:
                 _set(tree, key, _literal(key, pairs[key]))
         tree = _resolved(tree, number, started or datetime.now())
     except (HydraException, OmegaConfBaseException, YAMLError) as error:
         cause = str(error).partition("\n")[0]
         raise InputError(f"Could not understand the options: {cause}. See --help.") from None
-    for group in set(own_groups(own)) & set(tree):
+    for group in (groups := set(own_groups(own))) & set(tree):
         raise InputError(f'The chosen file in {own}/{group} must begin with the line "# @package _global_".')
     if isinstance(tree["data"], dict) and "_target_" not in tree["data"]:
         for key in (key for key in grammar.NAME_LISTS if key in pairs):
             _set(tree, key, grammar.names(pairs[key], tree["data"][key.removeprefix("data.")]))
         if "data" not in pairs and tree["data"].get("target") and not tree["resume"]:
             tree["data"]["name"] = "table"
-    pairs = {key: value for key, value in pairs.items() if not hydra_keys.is_hydras(key) and key not in own_groups(own)}
+    pairs = {key: value for key, value in pairs.items() if not hydra_keys.is_hydras(key) and key not in groups}
     pairs = dict.fromkeys(_set_by_own_groups(arguments, own), "") | pairs
     return schema.config(*_resumed(tree, pairs)) if tree["resume"] else schema.config(tree, pairs)
 
@@ -117,12 +117,13 @@ def _check_groups(pairs: dict[str, str], own: Path | None) -> None:
 def _composed(pairs: dict[str, str], own: Path | None) -> dict[str, Any]:
     """The config files under the overrides, not yet interpolated. Literal values are left for the caller."""
     overrides = [f"hydra.searchpath=[{grammar.quoted(f'file://{own.resolve()}')}]"] if own else []
+    groups = own_groups(own)
     for key, value in pairs.items():
         if key in GROUPS:
             overrides.append(f"{key}={value}")
-        elif key in own_groups(own):
+        elif key in groups:
             overrides.append(f"+{key}={value}")
-        elif key in (*grammar.TABLE_FORMAT, *grammar.SPLITS):  # as an argument of a `_target_`, it has Hydra's types
+        elif key in grammar.LITERAL_FOR_TABLES:
             overrides.append(f"++{key}={value if value.isalnum() and value.isascii() else grammar.quoted(value)}")
         elif key not in LITERAL and not hydra_keys.is_hydras(key):
             if grammar.parsed(key, value).is_sweep_override():

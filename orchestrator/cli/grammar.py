@@ -13,9 +13,9 @@ from orchestrator.errors import InputError
 PATHS = ("output_dir", "resume", "run", "output", "tracking.uri", "tracking.experiment", "predict.pretrained")
 FOLDERS = ("hydra.run.dir", "hydra.sweep.dir", "hydra.sweep.subdir")
 INTERPOLATED = (*PATHS, "data.path", "data.test_path", *FOLDERS)
-TABLE_FORMAT = ("data.delimiter", "data.encoding")
-SPLITS = ("data.split_by_time", "data.split_by_group")
-LITERAL = (*INTERPOLATED, "data.target", "data.route_by", "data.sheet", *TABLE_FORMAT, *SPLITS)
+# As arguments of a data `_target_`, these have Hydra's types.
+LITERAL_FOR_TABLES = ("data.delimiter", "data.encoding", "data.split_by_time", "data.split_by_group")
+LITERAL = (*INTERPOLATED, "data.target", "data.route_by", "data.sheet", *LITERAL_FOR_TABLES)
 NAME_LISTS = ("data.ignore", "data.categorical")
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""

@@ -57,16 +57,16 @@ def load(arguments: Sequence[str], own: Path | None = None) -> Request:
     """`own` is a folder with the user's config files."""
     pairs = _pairs(arguments)
     settings = {key.removeprefix("search."): pairs.pop(key) for key in list(pairs) if key.startswith("search.")}
-    own_files = {group for group in compose.GROUPS if own and pairs.get(group) in compose.options_in(group, own)}
+    given = compose.given(arguments, own)
     # A config file or a stored run may have a `_target_`. Whether it does is known only once the config is composed.
-    maybe_own = {g for g in ("model", "optimizer") if g in own_files or f"{g}._target_" in pairs or "resume" in pairs}
+    maybe_own = {g for g in ("model", "optimizer") if {f"{g}.*", f"{g}._target_", "resume"} & given}
     space: Space = {}
     for key, value in pairs.items():
         if key == "data.path" and "," in value and not Path(value.strip("'\"")).expanduser().exists():
             raise _cannot_vary(key)
         if key not in grammar.LITERAL and (values := _range(key, value, maybe_own)) is not None:
             space[key] = values
-    if not {"model", "model._target_", "resume"} & compose.given(arguments, own):
+    if not {"model", "model._target_", "resume"} & given:
         pairs = {"model": "ensemble"} | pairs
     # Hydra gets one valid value, only to know that the key was set. Each trial puts its own in that place.
     pairs |= {key: _STAND_INS.get(key, "0") for key in space}

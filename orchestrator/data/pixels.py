@@ -88,7 +88,10 @@ def viewable(source: Source, mode: str = "RGB", on_white: bool = False, levels: 
 
     `on_white` shows a transparent image as a viewer does. Without it, a black drawing on nothing is all black.
     """
-    image = _upright(source)
+    return _in_8_bits(_upright(source), mode, on_white, levels)
+
+
+def _in_8_bits(image: Image.Image, mode: str, on_white: bool, levels: Levels) -> Image.Image:
     if levels and is_deep(image):
         image = Image.fromarray((_shades(image, levels) * 255).round())
     elif image.mode.startswith("I;16") or (image.mode == "I" and np.asarray(image).max() > 255):
@@ -119,9 +122,10 @@ def from_array(row: Any) -> Image.Image:
 def read(source: Source, shape: Sequence[int], on_white: bool = False, levels: Levels = None) -> Tensor:
     """Channels x height x width in [0, 1], resized without cropping."""
     channels, height, width = shape
-    if levels and is_deep(image := _upright(source)):  # with all its levels, not 256
+    image = _upright(source)
+    if levels and is_deep(image):  # with all its levels, not 256
         resized = Image.fromarray(_shades(image, levels)).resize((width, height), Image.Resampling.BILINEAR)
         return torch.from_numpy(np.array(resized)).repeat(channels, 1, 1)
-    image = viewable(source, "L" if channels == 1 else "RGB", on_white)
+    image = _in_8_bits(image, "L" if channels == 1 else "RGB", on_white, None)
     resized = image.resize((width, height), Image.Resampling.BILINEAR)
     return torch.from_numpy(np.array(resized)).view(height, width, -1).permute(2, 0, 1) / 255

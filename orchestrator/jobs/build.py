@@ -86,7 +86,8 @@ def folds(config: Config, stored: Sequence[DatasetInfo] = ()) -> list[Data]:
 
 def with_knots(made: Data) -> Data:
     """A resumed run has its own already."""
-    assert made.facts.table is not None and made.train.tensors is not None
+    if made.facts.table is None or made.train.tensors is None:
+        raise InputError("model.bins embeds a table's numeric columns, and this data is no table. Leave it out.")
     knots = made.facts.table.get("knots") or learn_knots(made.train.tensors[0], made.facts.embedded)
     return replace(made, facts=replace(made.facts, table=made.facts.table | {"knots": knots}))
 

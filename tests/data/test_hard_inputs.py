@@ -116,3 +116,14 @@ def test_a_served_table_answers_csv_as_it_does_json(work, child_env):
     done = subprocess.run(command, env=child_env, capture_output=True, text=True, timeout=200)
     expected = orc.load("run").predict(pd.DataFrame({"x": [12], "code": ["007"]}))["prediction"][0]
     assert list(map(float, done.stdout.split())) == pytest.approx([expected] * 4), done.stderr
+
+
+def test_a_run_on_8_bits_says_how_it_reads_deeper_images(work, capsys):
+    for n in range(8):
+        Path("images", "ab"[n % 2]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(np.full((6, 6), 30 * n, np.uint8)).save(Path("images", "ab"[n % 2], f"{n}.png"))
+    train("run", "data=images", "data.path=images", "model=ensemble", "train.epochs=1")
+    Image.fromarray(np.full((6, 6), 4000, np.uint16)).save("scan.png")
+    for path, said in (("images", False), ("scan.png", True)):
+        assert main(["predict", "run=run", f"data.path={path}", "output=out.csv", "placement=local"]) == 0
+        assert ("has more than 8 bits" in capsys.readouterr().out) == said

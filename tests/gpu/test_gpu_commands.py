@@ -19,6 +19,7 @@ if not torch.cuda.is_available():
 for needed in ("ray", "hydra", "pandas", "sklearn", "matplotlib"):
     pytest.importorskip(needed)
 
+import numpy as np
 import pandas as pd
 import pictures
 from commands import OWN, ROOT, result_of, script, started, train, until, weights
@@ -79,6 +80,22 @@ def test_a_routed_job(work, child_env, cpu_losses, placement):
     result = run(child_env, *ROUTED, f"+placement={placement}")
     assert result["train_loss"][:3] == cpu_losses(*ROUTED) and result["recorded"]
     assert result["test"]["accuracy"] >= 0.94
+
+
+def test_a_table_with_an_embedding_class_weights_and_members_that_stop(work, child_env):
+    rng = np.random.default_rng(0)
+    town, size = rng.integers(150, size=3000), rng.normal(size=3000)
+    kind = np.where(town % 7 + size + rng.normal(size=3000) > 5, "rare", "usual")
+    pd.DataFrame({"town": [f"t{n}" for n in town], "size": size, "kind": kind}).to_csv("table.csv", index=False)
+    job = ["data.path=table.csv", "data.target=kind", "model=ensemble", "model.hidden=16", "model.bins=4"]
+    job += ["train.class_weights=balanced", "train.epochs=6", "train.patience=1", "data.validation_fraction=0.1"]
+    job += ["optimizer.lr=[0.01,1e6,0.003]", "train.clip=1", "placement=local"]
+    on_gpu = run(child_env, *job)
+    with started(script("train", *job, *QUIET, "output_dir=cpu"), child_env | {"CUDA_VISIBLE_DEVICES": ""}) as command:
+        assert "embedding" in command.wait()
+    assert on_gpu["recorded"] and on_gpu["set_aside"] == [1]
+    assert on_gpu["test"] == pytest.approx(result_of("cpu")["test"], abs=0.01)
+    assert on_gpu["train_loss"] == pytest.approx(result_of("cpu")["train_loss"], rel=1e-3)
 
 
 def test_a_search_finds_what_it_finds_on_the_cpu(work, child_env):

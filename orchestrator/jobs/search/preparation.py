@@ -33,7 +33,7 @@ def prepared(request: Request) -> tuple[Request, list[Data]]:
     if folds[0].validation is None:
         raise InputError("A search chooses on validation rows. Set data.folds=5 or data.validation_fraction=0.2.")
     if "model" not in config.targets and ("model.bins" in request.space or config.model.bins):
-        folds = [_with_knots(fold) for fold in folds]
+        folds = list(map(build.with_knots, folds))
     for note in folds[0].notes:
         say(note)
     return request, folds
@@ -51,12 +51,6 @@ def _refuse_unsupported(request: Request) -> None:
         )
     if config.model.name == "ensemble" and "model" not in config.targets and config.model.members not in (None, 1):
         raise InputError("In a search each trial is one member. Leave out model.members, and set search.trials.")
-
-
-def _with_knots(data: Data) -> Data:
-    if data.facts.table is None or data.train.tensors is None:
-        raise InputError("model.bins embeds a table's numeric columns, and this data is no table. Leave it out.")
-    return build.with_knots(data)
 
 
 def description(request: Request, folds: list[Data]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from orchestrator.data import pixels
 from orchestrator.data.class_folders import label_numbers
 from orchestrator.data.folders import Batches, Reading
 from orchestrator.data.rows import moments
@@ -67,6 +68,8 @@ def inputs_for(
         batches = _labelled_images(source, size, reading, workers, facts.labels)
     else:
         batches = Batches(source, size, reading, workers)
+    if facts.levels is None and reading.preprocess is None:
+        _say_if_deep(batches, say)
     unconfirmed = own_data and preprocess is None and batches.dataset is None
     if unconfirmed and (batches.images or batches.pixel_array):
         raise InputError(f"This run's images were prepared by {own_data}, and these would not be. {_remedy(own_data)}")
@@ -90,6 +93,19 @@ def inputs_for(
         say(f"The rows are taken as they are, so they must be prepared as {own_data} prepares its own.")
     dtypes = None if fitted.inputs is None else [getattr(torch, entry["dtype"]) for entry in fitted.inputs]
     return Inputs(batches, dtypes)
+
+
+def _say_if_deep(batches: Batches, say: Callable[[str], None]) -> None:
+    """A 12-bit camera's image is nearly black on a 16-bit scale."""
+    for name, source in zip(batches.names[:_CHECKED_ROWS], batches.images):
+        with pixels.opened(source) as image:
+            is_deep = pixels.is_deep(image)
+        if is_deep:
+            say(
+                f"Image {name} has more than 8 bits, and this run has no levels for such images. White is taken to be "
+                "65535, or 1 for floats. If yours use another range, convert them as the training images were."
+            )
+            return
 
 
 def _labelled_images(source: Any, size: int, reading: Reading, workers: int, labels: list[str]) -> Batches:
