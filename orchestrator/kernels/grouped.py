@@ -33,6 +33,8 @@ Product = Callable[[Tensor, Linear], Tensor]  # of rows x features
 _ALIGNMENT = 16  # bytes, of what torch's grouped product takes
 # Such a processor multiplies bfloat16 in float32 anyway, and is several times faster if it is given that.
 _EMULATES_HALVES = torch.backends.cpu.get_cpu_capability() == "AVX2"
+# On any other, float32 wins up to these weights and multiply-adds of one member: each half product is slow to set up.
+_SMALL_LAYER, _SMALL_PRODUCT = 1 << 14, 1 << 20
 _TORCHS = "torch's grouped product"
 
 
@@ -186,7 +188,9 @@ class _Segments:
         dtype = _computed_in(weight)
         x = blocks.without_spare(x, self._starts) if self.layout.spare else x
         x, weight = x.to(_computed_in(x)), weight.to(dtype)
-        if x.is_cpu and x.dtype == dtype and _EMULATES_HALVES:
+        size = weight.shape[1:].numel()
+        small = size <= _SMALL_LAYER and len(x) * size <= len(weight) * _SMALL_PRODUCT
+        if x.is_cpu and x.dtype == dtype and (_EMULATES_HALVES or small):
             x, weight = x.float(), weight.float()
         y = _TorchsProduct.apply(x, weight, self._ends).to(dtype)
         y = y if bias is None else y + blocks.pick(bias, self._owners).to(dtype)

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import orchestrator as orc
 from orchestrator import recording
+from orchestrator.kernels import grouped
 
 
 def gated(width=8, bias=True):
@@ -94,7 +95,10 @@ def test_a_block_on_batch_and_time_is_recorded(name, form, device):
 
 @pytest.mark.parametrize("form", ["indices", "padded"])
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "autocast"])
-def test_gated_experts_are_not_padded(precision, form, kernel, device):
+def test_gated_experts_are_not_padded(precision, form, kernel, device, monkeypatch):
+    if form == "padded":  # as large layers run, on a processor that has products in bfloat16
+        monkeypatch.setattr(grouped, "_EMULATES_HALVES", False)
+        monkeypatch.setattr(grouped, "_SMALL_LAYER", 0)
     dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
     model = block(gated, form).to(device, dtype)
     twin, (x, real), found = looped(model), tokens(), []
