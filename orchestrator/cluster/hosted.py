@@ -17,6 +17,7 @@ from orchestrator.containers.labels import Routes
 from orchestrator.containers.local import LocalExecution
 from orchestrator.containers.routed import route
 from orchestrator.errors import PlacementError
+from orchestrator.fallbacks import first_line
 from orchestrator.optim.clip import Gradients
 from orchestrator.transport.packing import unpack
 
@@ -29,8 +30,7 @@ _SIMPLE = (bool, int, float, str, Tensor, type(None))
 class Outside(NamedTuple):
     """Pickles of what members read beside their own attributes. See module_variables.py."""
 
-    classes: list[bytes]  # unpickling one that was pickled whole renews its methods and their variables
-    variables: list[bytes]
+    variables: dict[str, bytes]
     trainable: bool  # does a tensor among all this need a gradient?
 
 
@@ -64,16 +64,19 @@ class HostedMembers(Ensemble):
         self.shared = {id(tensor): (tensor, version(tensor)) for tensor in shared}
         self._outside: list[Tensor] = []  # those that need a gradient
 
-    def take(self, outside: Outside, device: torch.device) -> None:
-        for packed in outside.classes:
-            unpack(packed, device)
-        for packed in outside.variables:
-            unpack(packed, device).or_own().assign()
-        self._outside = []
+    def take(self, outside: Outside, device: torch.device) -> dict[str, str]:
+        """Returns the variables that could not be set, each with the cause."""
+        failed = {}
+        for name, packed in outside.variables.items():
+            try:
+                unpack(packed, device).or_own().assign()
+            except Exception as error:
+                failed[name] = first_line(error)
         if outside.trainable:
             own = set(map(id, self.parameters()))
             self._outside = [t for t in Reach(self).tensors if t.requires_grad and t.is_leaf and id(t) not in own]
             set_grads(self._outside)
+        return failed
 
     def require_no_gradient_outside(self) -> None:
         if any(tensor.grad is not None for tensor in self._outside):

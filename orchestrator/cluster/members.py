@@ -11,7 +11,7 @@ from orchestrator.cluster.client import WorkerClient
 from orchestrator.cluster.obstacles import obstacle
 from orchestrator.cluster.optimizers import RemoteOptimizers
 from orchestrator.cluster.ownership import Access
-from orchestrator.cluster.placed import Change, PlacedContainer
+from orchestrator.cluster.placed import Change, PlacedContainer, report_unsent
 from orchestrator.cluster.plan import Plan
 from orchestrator.cluster.protocol import request
 from orchestrator.cluster.remote import RemoteExecution
@@ -20,7 +20,6 @@ from orchestrator.compat import settings as torch_settings
 from orchestrator.compat.tensors import without_interception
 from orchestrator.containers.base import containers
 from orchestrator.errors import ActorLost, PlacementError
-from orchestrator.transport.packing import pack
 
 
 class RemoteMembers(RemoteOptimizers):
@@ -49,25 +48,31 @@ class RemoteMembers(RemoteOptimizers):
             placed.container.remote, placed.container.site = RemoteExecution(self, placed), self  # type: ignore[assignment]
 
     def _load(self) -> None:
+        for worker in range(len(self.client)):
+            self.client.queue(worker, request(WorkerServer.forget_outside))
         for name, placed in self.placed.items():
             options = placed.container.execution, placed.replica
             requests = {}
             for worker, held in placed.hosts.items():
                 try:
-                    packed = pack(({i: placed.members[i] for i in held}, placed.shared_by(held)))
+                    packed = placed.pack(({i: placed.members[i] for i in held}, placed.shared_by(held)))
                 except Exception as error:
                     raise PlacementError(
                         f"The members of {name or 'the model'} cannot be sent to a worker: {error}"
                     ) from error
                 requests[worker] = request(WorkerServer.load, name, packed, *options)
             self.client.ask(requests, setup=True)
-            self._send_outside(placed, with_classes=False)
+            self._send_outside(placed)
         self._mirror.attach()
+        for placed in self.placed.values():
+            placed.must_send = False
 
-    def _send_outside(self, placed: PlacedContainer, with_classes: bool) -> None:
-        if any(outside := placed.outside(with_classes)):
+    def _send_outside(self, placed: PlacedContainer) -> None:
+        if any(outside := placed.outside()):
             asked = request(WorkerServer.set_outside, placed.name, outside)
-            self.client.ask(dict.fromkeys(placed.hosts, asked), setup=True)
+            failed, *_ = self.client.ask(dict.fromkeys(placed.hosts, asked), setup=True).values()
+            for variable, cause in failed.items():
+                report_unsent(variable, cause)
 
     def _take_back(self) -> None:
         """Make the coordinator's tensors ordinary again, with all that the workers know if they can still be asked."""
@@ -96,9 +101,7 @@ class RemoteMembers(RemoteOptimizers):
         placed = self.placed[name]
         with recording.paused():
             self.bring_up_to_date(placed)
-        recording.join(
-            (self, name, id(placed.flags), placed.version, self._mirror.version), lambda: _Computing(self, placed)
-        )
+        recording.join((self, name, id(placed.flags), self._mirror.version), lambda: _Computing(self, placed))
 
     def bring_up_to_date(self, placed: PlacedContainer) -> None:
         self._send_settings()
@@ -107,7 +110,7 @@ class RemoteMembers(RemoteOptimizers):
 
     def state_of(self, placed: PlacedContainer) -> tuple[Any, ...]:
         """What decides which operations the workers will do."""
-        return self._mirror.version, placed.version, placed.flags, self._settings_mark
+        return self._mirror.version, placed.flags, self._settings_mark
 
     def _send_settings(self) -> None:
         if (mark := torch_settings.mark()) != self._settings_mark:
@@ -119,12 +122,12 @@ class RemoteMembers(RemoteOptimizers):
         if placed.container.member_list() != placed.members:
             raise PlacementError("Members cannot be added or removed while they are placed. Do it outside orc.place.")
         change = placed.change()
-        if change in (Change.TRAINING, Change.VARIABLES):
+        if change is Change.TRAINING:
             for worker in placed.hosts:
                 self.client.queue(worker, request(WorkerServer.set_training, placed.name, placed.flags_of(worker)))
-        if change is Change.VARIABLES:
-            self._send_outside(placed, with_classes=True)
         elif change is Change.OTHER:
+            for each in self.placed.values():  # also at the next call, if this fails
+                each.must_send = True
             self._take_back()
             if (reason := obstacle(self._model)) is not None:
                 raise PlacementError(reason)

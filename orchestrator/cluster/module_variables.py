@@ -12,16 +12,17 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from orchestrator.analysis import values
 from orchestrator.analysis.watch import MISSING, Entry, Table, Watch, attributes_of, reading, whole
-from orchestrator.capture.bytecode import ANY_NAME, Line, lines_of
+from orchestrator.capture.bytecode import ANY_NAME, lines_of
 from orchestrator.cluster.startup import is_installed
 from orchestrator.compat.tensors import version, without_interception
 from orchestrator.transport import frames
 
 _WHAT = "a variable that members read"
+_NOT_IN_A_CALL = {"__init__", "__new__", "__post_init__", "__init_subclass__", "__repr__", "__del__"}
 
 
 class Variable(NamedTuple):
@@ -33,10 +34,12 @@ class Variable(NamedTuple):
         return f"{getattr(self.owner, '__qualname__', self.owner)}.{self.name}"
 
     def assign(self) -> None:
-        setattr(self._holder(), self.name, self.value)
+        if (old := value_of(self.owner, self.name)) is not self.value:  # an enum's member could not be set again
+            setattr(_holder(self.owner), self.name, self.value)
+            _as_imported.setdefault((self.owner, self.name), old)
 
     def as_it_is_now(self) -> "Variable":
-        return self._replace(value=getattr(self._holder(), self.name, None))
+        return self._replace(value=value_of(self.owner, self.name))
 
     def or_own(self) -> "Variable":
         """This process's own object if it is no different, since a copy of a sentinel would not be that sentinel."""
@@ -45,10 +48,28 @@ class Variable(NamedTuple):
             theirs, ours = frames.encode(self), frames.encode(own)
         except Exception:
             return self
-        return own if theirs.body == ours.body and not theirs.tensors else self
+        return own if theirs.body == ours.body and not theirs.tensors and own.value is not MISSING else self
 
-    def _holder(self) -> Any:
-        return importlib.import_module(self.owner) if isinstance(self.owner, str) else self.owner
+
+_as_imported: dict[tuple[str | type, str], Any] = {}  # on a worker: what each assigned variable was before
+
+
+def undo_assignments() -> None:
+    """The coordinator may since have deleted a variable, or put a definition back."""
+    while _as_imported:
+        (owner, name), value = _as_imported.popitem()
+        if value is MISSING:
+            delattr(_holder(owner), name)
+        else:
+            setattr(_holder(owner), name, value)
+
+
+def _holder(owner: str | type) -> Any:
+    return importlib.import_module(owner) if isinstance(owner, str) else owner
+
+
+def value_of(owner: str | type, name: str) -> Any:
+    return vars(_holder(owner)).get(name, MISSING)
 
 
 @functools.cache
@@ -61,10 +82,19 @@ def _is_ours(module: str) -> bool:
     return module.partition(".")[0] == "orchestrator"
 
 
-def _lines(code: types.CodeType) -> Iterator[Line]:
-    yield from lines_of(code).values()
+def _is_users_function(value: Any) -> bool:
+    return type(value) is types.FunctionType and _is_users(str(value.__globals__.get("__name__")))
+
+
+def _is_pickled_whole(code: Any) -> bool:
+    """Of a function or a class."""
+    return code.__module__ == "__main__" or "<" in code.__qualname__
+
+
+def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
     for inner in code.co_consts:
-        yield from _lines(inner) if isinstance(inner, types.CodeType) else ()
+        yield from _codes(inner) if isinstance(inner, types.CodeType) else ()
 
 
 class Reach:
@@ -73,9 +103,10 @@ class Reach:
     It does not look into installed packages' code, nor into a collection that is too large to watch.
     """
 
-    def __init__(self, roots: Iterable[Any]) -> None:
+    def __init__(self, roots: Iterable[Any], attributes: Iterable[str] = ()) -> None:
+        """`attributes` are further ones that something uses."""
         self._waiting, self._seen = list(roots), dict[int, Any]()
-        self._attributes: set[str] = set()  # that the code mentions
+        self.attributes = {"forward", "backward", *attributes}  # and all that the code mentions
         self._holders: list[tuple[str | type, dict[str, Any]]] = []  # modules and classes
         self._found: dict[tuple[int, str], tuple[dict[str, Any], Variable]] = {}  # with the dict that each is in
         while self._waiting:
@@ -85,8 +116,8 @@ class Reach:
                     self._visit(value)
             for owner, table in self._holders:
                 # A name that is computed may be that of any setting, but to follow all code would find too much.
-                computed = [name for name in table if ANY_NAME in self._attributes and _is_setting(table[name])]
-                self._note(owner, table, self._attributes.union(computed))
+                computed = [name for name in table if ANY_NAME in self.attributes and _is_setting(table[name])]
+                self._note(owner, table, self.attributes.union(computed))
 
     def _note(self, owner: str | type, table: dict[str, Any], names: set[str]) -> None:
         for name in sorted(names.intersection(table)):
@@ -96,62 +127,112 @@ class Reach:
                 self._waiting += [value.__init__] if issubclass(type(value), type) else []  # it may be called
 
     def _visit(self, value: Any) -> None:
-        kind = type(value)
-        if issubclass(kind, types.ModuleType):
+        if issubclass(type(value), types.ModuleType):
             self._holders += [(value.__name__, vars(value))] * _is_users(value.__name__)
-        elif issubclass(kind, type):
-            for base in (base for base in value.__mro__ if _is_users(base.__module__)):
-                self._holders.append((base, table := values.class_table(base)))
-                self._note(base, table, {"forward", "backward"})
-                self._waiting += [table[name] for name in ("__call__", "__getattr__", "__getitem__") if name in table]
-        elif kind is types.FunctionType and _is_users(module := str(value.__globals__.get("__name__"))):
-            lines = list(_lines(value.__code__))
-            self._attributes.update(*(line.attributes for line in lines))
-            self._note(module, value.__globals__, set().union(*(line.globals for line in lines)))
-            self._waiting += (values.contents(_WHAT, value) or values.NOTHING).held
-        elif kind is types.FunctionType:
-            self._waiting += [value.__wrapped__] if hasattr(value, "__wrapped__") else []
+        elif issubclass(type(value), type):
+            self._visit_class(value)
+        elif _is_users_function(value):
+            self._visit_function(value)
         elif _is_data(value):
-            self._waiting += [kind, *(values.contents(_WHAT, value) or values.NOTHING).held]
-            self._waiting += (attributes_of(value) or {}).values()
+            self._waiting.append(type(value))
+        self._waiting += _held_by(value)
+
+    def _visit_class(self, kind: type) -> None:
+        """Python calls the special methods, and a library's base class those that override its own."""
+        libraries = [base for base in kind.__mro__ if not _is_users(base.__module__) and base is not nn.Module]
+        for base in (base for base in kind.__mro__ if _is_users(base.__module__)):
+            self._holders.append((base, table := values.class_table(base)))
+            self._waiting += [
+                own
+                for name, own in table.items()
+                if name not in _NOT_IN_A_CALL
+                and type(own) is types.FunctionType
+                and (name.startswith("__") or any(name in vars(library) for library in libraries))
+            ]
+
+    def _visit_function(self, function: types.FunctionType) -> None:
+        names = function.__globals__
+        for code in _codes(function.__code__):
+            for line in lines_of(code).values():
+                self.attributes |= line.attributes
+                self._note(names["__name__"], names, line.globals)
+                for module, level in line.imports:
+                    package = (names.get("__package__") or "").rsplit(".", level - 1)[:1] if level else []
+                    parts = ".".join(filter(None, [*package, module])).split(".")
+                    self._waiting += [sys.modules.get(parts[0]), sys.modules.get(".".join(parts))]
+                    self.attributes.update(code.co_names)  # among them are those that it imports
 
     @property
     def variables(self) -> list[Variable]:
         """Those that a pickle of the code would leave out."""
-        return [variable for _, variable in self._found.values() if _travels(variable)]
+        return [own for _, own in self._found.values() if not _goes_with_its_code(own) and not _is_definition(own)]
 
     @property
     def tensors(self) -> list[Tensor]:
         return [value for value in self._seen.values() if issubclass(type(value), Tensor)]
 
     def watch(self) -> Watch:
-        entries: list[Entry] = [
-            Table(_WHAT, table, {own.name: own.value}, {own.name: _WHAT}) for table, own in self._found.values()
-        ]
-        for value in self._seen.values():
-            is_function = type(value) is types.FunctionType
-            if _is_users(str(value.__globals__.get("__name__"))) if is_function else _is_data(value):
-                entries += (values.contents(_WHAT, value) or values.NOTHING).entries
-                entries += values.slot_entries(_WHAT, value)
-                entries += [] if (attributes := attributes_of(value)) is None else [whole(_WHAT, attributes)]
-        with without_interception():
-            return Watch([*entries, *map(_tensor_entry, self.tensors)])
+        """Of all of it, and of the attributes that a module or a class may yet get."""
+        tables = [_table(table, [own.name]) for table, own in self._found.values()]
+        tables += [_table(table, self.attributes) for _, table in self._holders]
+        return _watch(tables, self._seen.values())
+
+    def watch_what_stays(self) -> Watch:
+        """Of what no pickle takes along: an imported function itself, its closure, defaults and attributes."""
+        definitions = [own for _, own in self._found.values() if _is_definition(own) and not _goes_with_its_code(own)]
+        waiting, held = [own.value for own in definitions], {}
+        while waiting:
+            if id(value := waiting.pop()) not in held:
+                held[id(value)] = value
+                waiting += _held_by(value)
+        replaced = [reading(f"`{own}`", functools.partial(_definition_now, own)) for own in definitions]
+        return _watch(replaced, held.values())
 
 
-def methods_of(kind: type) -> list[Any]:
-    """The user's own, but for the one that has run already."""
-    tables = [vars(base) for base in kind.__mro__ if _is_users(base.__module__)]
-    return [own for table in tables for name, own in table.items() if name != "__init__" and hasattr(own, "__get__")]
+def methods_pickled_whole(kinds: Iterable[type]) -> set[str]:
+    bases = {base for kind in kinds for base in kind.__mro__ if _is_users(base.__module__) and _is_pickled_whole(base)}
+    return {name for base in bases for name in vars(base)} - {"forward"}
+
+
+def _held_by(value: Any) -> list[Any]:
+    attributes = attributes_of(value) or {}
+    if _can_change(value):
+        return [*(values.contents(_WHAT, value) or values.NOTHING).held, *attributes.values()]
+    return [attributes["__wrapped__"]] if "__wrapped__" in attributes else []
+
+
+def _can_change(value: Any) -> bool:
+    return _is_users_function(value) or _is_data(value)
 
 
 def _is_data(value: Any) -> bool:
+    """What a cache holds is no setting."""
     kind = type(value)
-    other = issubclass(kind, Tensor | type | types.ModuleType) or _is_ours(kind.__module__)
-    return not (other or value is MISSING or values.is_constant(value) or values.is_too_large(value))
+    other = issubclass(kind, Tensor | type | types.ModuleType | types.FunctionType) or _is_ours(kind.__module__)
+    ignored = value is MISSING or hasattr(kind, "cache_info")
+    return not (other or ignored or values.is_constant(value) or values.is_too_large(value))
 
 
 def _is_setting(value: Any) -> bool:
     return values.is_constant(value) or type(value) in (tuple, list, dict)
+
+
+def _table(table: dict[str, Any], names: Iterable[str]) -> Table:
+    keys = {name: f"`{name}`" for name in names if not name.startswith("__")}
+    return Table(_WHAT, table, {name: table[name] for name in keys if name in table}, keys)
+
+
+def _watch(tables: Iterable[Entry], held: Iterable[Any]) -> Watch:
+    entries = list(tables)
+    with without_interception():
+        for value in held:
+            if issubclass(type(value), Tensor):
+                entries.append(_tensor_entry(value))
+            elif _can_change(value):
+                entries += (values.contents(_WHAT, value) or values.NOTHING).entries
+                entries += values.slot_entries(_WHAT, value)
+                entries += [] if (attributes := attributes_of(value)) is None else [whole(_WHAT, attributes)]
+        return Watch(entries)
 
 
 def _tensor_entry(tensor: Tensor) -> Entry:
@@ -161,13 +242,22 @@ def _tensor_entry(tensor: Tensor) -> Entry:
     return reading(_WHAT, lambda: tensor.is_inference() or version(tensor))
 
 
-def _travels(variable: Variable) -> bool:
-    """Not if it is pickled with the main script's code, or if importing its module defines it."""
+def _goes_with_its_code(variable: Variable) -> bool:
+    owner = variable.owner
+    return owner == "__main__" if isinstance(owner, str) else _is_pickled_whole(owner)
+
+
+def _is_definition(variable: Variable) -> bool:
+    """Is it code that importing the module puts there, as far as its name tells?"""
     owner, name, value = variable
-    module = owner if isinstance(owner, str) else owner.__module__
-    if module == "__main__" or isinstance(value, types.ModuleType):
-        return False
-    if isinstance(value, type) or hasattr(type(value), "__get__"):
-        is_assigned = isinstance(value, type | types.FunctionType)
-        return is_assigned and (value.__module__, value.__name__) != (module, name)
-    return True
+    value = value.__func__ if type(value) is staticmethod else value
+    if isinstance(value, type | types.FunctionType):
+        module = owner if isinstance(owner, str) else owner.__module__
+        return (value.__module__, value.__name__) == (module, name)
+    return isinstance(value, types.ModuleType) or hasattr(type(value), "__get__")
+
+
+def _definition_now(definition: Variable) -> Any:
+    """As it was, if what has taken its place can travel."""
+    now = definition.as_it_is_now()
+    return now.value if _is_definition(now) else definition.value

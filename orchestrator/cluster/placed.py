@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from enum import Enum, auto
 from operator import attrgetter
 from types import FunctionType
+from typing import Any
 
 from torch import Tensor
 
@@ -13,19 +14,19 @@ from orchestrator.analysis.signature import Aspect, ModuleSignature, watch_membe
 from orchestrator.analysis.values import is_constant
 from orchestrator.analysis.watch import Watch
 from orchestrator.cluster.hosted import Outside
-from orchestrator.cluster.module_variables import Reach, methods_of
+from orchestrator.cluster.module_variables import Reach, methods_pickled_whole, value_of
 from orchestrator.compat.tensors import without_interception
 from orchestrator.containers.base import Container
 from orchestrator.containers.sharded import Sharded
 from orchestrator.transport.packing import pack
 
 _TRAINING = attrgetter("training")
+_MANY_IN_A_ROW = 8
 
 
 class Change(Enum):
     NONE = auto()
     TRAINING = auto()  # only train and eval flags, which are cheap to send
-    VARIABLES = auto()  # also those that the members' classes read, which are sent without the members
     OTHER = auto()  # the members have to be sent again
 
 
@@ -38,7 +39,9 @@ class PlacedContainer:
         self.positions = sorted(range(len(listed)), key=listed.__getitem__)  # of each member among the workers'
         self.in_order = listed == sorted(listed)
         self.members = container.member_list()
-        self.version = 0  # counts the changes of what the members' code reads
+        self.must_send = False  # whatever a watch says
+        self._called: set[str] = set()  # their methods other than forward that run on the workers
+        self._resent = 0  # calls in a row that found a variable changed
         self.look()
 
     def look(self) -> None:
@@ -54,46 +57,39 @@ class PlacedContainer:
         self.flags = list(map(_TRAINING, self._modules))
         self.watch_again()
         held = [value for signature in self.signatures for _, value in signature.held.values()]
-        self._classes = list(dict.fromkeys([*self.kinds, *map(type, held)]))
-        # A function in an attribute may have been pickled with its variables, and only new members replace it.
-        self._by_functions = Reach(value for value in held if type(value) is FunctionType)
-        self._function_watch = self._by_functions.watch()
-        self._follow_classes()
+        functions = [value for value in held if type(value) is FunctionType]
+        self._reach = Reach([*self.kinds, *map(type, held), *functions], self._called)
+        self._variables, self._staying = self._reach.watch(), self._reach.watch_what_stays()
 
-    def _follow_classes(self) -> None:
-        self._by_classes = Reach([*self._classes, *(own for kind in self._classes for own in methods_of(kind))])
-        self._class_watch, self.version = self._by_classes.watch(), self.version + 1
+    def will_use(self, attributes: set[str]) -> None:
+        """The workers have such a method with the variables of the time when it was sent, which nothing has watched."""
+        if new := attributes & methods_pickled_whole(self.kinds) - self._called:
+            self._called, self.must_send = self._called | new, True
 
-    def outside(self, with_classes: bool) -> Outside:
+    def pack(self, value: Any) -> bytes:
+        """With an imported module's sentinels by name, as copies would not be them."""
+        sentinels = [own for own in self._reach.variables if type(own.value) is object]
+        return pack(value, {id(own.value): (value_of, (own.owner, own.name)) for own in sentinels})
+
+    def outside(self) -> Outside:
         """What the members' code reads beside the members."""
-        packed = [pack(self._classes)] if with_classes else []
-        reaches, variables = (self._by_classes, self._by_functions), []
-        for variable in {str(one): one for reach in reaches for one in reach.variables}.values():
+        packed = {}
+        for variable in self._reach.variables:
             try:
-                variables.append(pack(variable))
+                packed[str(variable)] = self.pack(variable)
             except Exception as error:
                 if not is_constant(variable.value):
-                    fallbacks.report(
-                        f"`{variable}` cannot be sent to the workers ({fallbacks.first_line(error)}), so their members "
-                        "use the value that importing its module gives."
-                    )
-        return Outside(packed, variables, any(t.requires_grad for reach in reaches for t in reach.tensors))
+                    report_unsent(str(variable), fallbacks.first_line(error))
+        return Outside(packed, any(tensor.requires_grad for tensor in self._reach.tensors))
 
     def watch_again(self) -> None:
         self.watch = watch_members(self.signatures)
         self._other_mode: tuple[list[bool], Watch] | None = None
 
     def change(self) -> Change:
-        """Since the last call. After OTHER, call `look`; a lesser change is taken to be sent."""
-        with without_interception():
-            if self._function_watch.change():
-                return Change.OTHER
-            if (change := self._change_of_members()) is Change.OTHER or not self._class_watch.change():
-                return change
-            self._follow_classes()
-        return Change.VARIABLES
-
-    def _change_of_members(self) -> Change:
+        """Since the last call. A change of flags is taken to be sent; after any other, call `look`."""
+        if self.must_send or self._variable_has_changed():
+            return Change.OTHER
         if not self.watch.change():
             return Change.NONE
         if self._other_mode is not None and not self._other_mode[1].change():  # back from eval, or back to it
@@ -108,6 +104,25 @@ class PlacedContainer:
         self._other_mode = self.flags, self.watch
         self.flags, self.watch = flags, watch_members(self.signatures)
         return Change.TRAINING
+
+    def _variable_has_changed(self) -> bool:
+        with without_interception():
+            if (change := self._variables.change()) is None:
+                self._resent = 0
+                return False
+            lost = self._staying.change()
+        if lost is not None:
+            fallbacks.report(
+                f"An imported function that placed members use, or something that it holds, has changed ({lost.what}). "
+                "The workers keep what importing it gave. Put such a setting in a variable of the module."
+            )
+        self._resent += 1
+        if self._resent == _MANY_IN_A_ROW:
+            fallbacks.report(
+                f"Placed members are sent again at every call, because {change.what} keeps changing. Pass it as an "
+                "argument, or keep it in a buffer."
+            )
+        return True
 
     def shared_by(self, held: Iterable[int]) -> list[Tensor]:
         """The frozen tensors that these members share with any other."""
@@ -130,6 +145,13 @@ class PlacedContainer:
     def _set_flags(self, flags: list[bool]) -> None:
         for module, flag in zip(self._modules, flags):
             vars(module)["training"] = flag
+
+
+def report_unsent(variable: str, cause: str) -> None:
+    fallbacks.report(
+        f"`{variable}` cannot be sent to the workers ({cause}), so their members use the value that importing its "
+        "module gives."
+    )
 
 
 def _selector(held: tuple[int, ...]) -> slice | list[int]:

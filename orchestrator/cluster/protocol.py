@@ -18,16 +18,7 @@ P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
 WireCall = tuple[str | Callable[..., Any], tuple[Any, ...]]  # a method goes by its name
 # After a failure a worker skips its requests until it has reported it, except these: the coordinator sends each once.
-ALWAYS = {
-    "set_training",
-    "set_outside",
-    "set_torch_settings",
-    "set_options",
-    "set_capturing",
-    "add_program",
-    "drop_program",
-    "drop",
-}
+ALWAYS = {"set_training", "set_torch_settings", "set_options", "set_capturing", "add_program", "drop_program", "drop"}
 
 
 class WorkerRequest(NamedTuple, Generic[R]):

@@ -11,6 +11,7 @@ from orchestrator import fallbacks, trees
 from orchestrator.capture import periodic_check
 from orchestrator.capture.faults import Faults
 from orchestrator.capture.recorder import Recorder
+from orchestrator.cluster import module_variables
 from orchestrator.cluster.hosted import HostedMembers, Key, Outside, named_tensors, simple_attributes
 from orchestrator.compat import settings as torch_settings
 from orchestrator.compat.tensors import set_grads, version
@@ -88,8 +89,11 @@ class WorkerServer:
     def set_training(self, name: str, flags: dict[int, list[bool]]) -> None:
         self.hosted[name].set_training(flags)
 
-    def set_outside(self, name: str, outside: Outside) -> None:
-        self.hosted[name].take(outside, self.device)
+    def forget_outside(self) -> None:
+        module_variables.undo_assignments()
+
+    def set_outside(self, name: str, outside: Outside) -> dict[str, str]:
+        return self.hosted[name].take(outside, self.device)
 
     def forward(
         self,

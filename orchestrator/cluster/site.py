@@ -16,6 +16,7 @@ from orchestrator.batching.refusal import Refusal
 from orchestrator.cluster import whole_steps, worker_steps
 from orchestrator.cluster.client import WorkerClient
 from orchestrator.cluster.members import RemoteMembers
+from orchestrator.cluster.module_variables import Reach
 from orchestrator.cluster.ownership import Access
 from orchestrator.cluster.protocol import request, step_request
 from orchestrator.cluster.whole_steps import Hosts, Message, WholeSteps
@@ -117,6 +118,7 @@ class RemoteSite(RemoteMembers):
     @interrupts.deferred
     def for_each(self, function: ForEach, arguments: Arguments) -> tuple[Any, str | None]:
         optimizers = arguments.optimizers
+        self._announce(function, arguments)
         if (hosts := self._hosts([*arguments.containers, *optimizers])) is None:
             raise Refusal(
                 "is given containers that are not all placed on the workers alike; place them together, in one model",
@@ -147,6 +149,13 @@ class RemoteSite(RemoteMembers):
         elif any(isinstance(leaf, OwnValues) for leaf in trees.flatten(parts)[0]):
             recording.refuse("returns values other than tensors from the workers")
         return whole_steps.joined(parts, hosts), reasons[0] if reasons else None
+
+    @recording.unwatched
+    def _announce(self, function: ForEach, arguments: Arguments) -> None:
+        with without_interception(), recording.paused():
+            used = Reach([function.function]).attributes
+            for container in (own for own in arguments.containers if own.site is self):
+                self._find(container).will_use(used)
 
     def _message(self, function: ForEach, arguments: Arguments) -> Message:
         with without_interception(), recording.paused():

@@ -3,6 +3,7 @@
 import io
 import pickle
 import sys
+from collections.abc import Mapping
 from contextvars import ContextVar
 from importlib import import_module
 from types import ModuleType
@@ -28,7 +29,11 @@ class CodePickler(cloudpickle.Pickler):
 class _ModelPickler(CodePickler):
     """Torch would put a tensor back on the GPU that it came from. Here the receiver chooses."""
 
+    reductions: Mapping[int, Any]
+
     def reducer_override(self, value: Any) -> Any:
+        if id(value) in self.reductions:
+            return self.reductions[id(value)]
         if isinstance(value, torch.device) and value.type not in ("cpu", "meta"):
             return _own_device, ()
         if isinstance(value, Tensor) and not (value.is_cpu or value.is_meta or nn.parameter.is_lazy(value)):
@@ -49,10 +54,15 @@ def _on_own_device(on_host: Tensor, is_parameter: bool, requires_grad: bool, att
     return tensor
 
 
-def pack(value: Any) -> bytes:
-    """A pickle of a model or a job, with the code of `__main__` in it. Parameters stay Parameters."""
+def pack(value: Any, reductions: Mapping[int, Any] | None = None) -> bytes:
+    """A pickle of a model or a job, with the code of `__main__` in it. Parameters stay Parameters.
+
+    `reductions` has, by id, what to use in place of some objects' `__reduce__`.
+    """
     packed = io.BytesIO()
-    _ModelPickler(packed).dump(value)
+    pickler = _ModelPickler(packed)
+    pickler.reductions = reductions or {}
+    pickler.dump(value)
     return packed.getvalue()
 
 

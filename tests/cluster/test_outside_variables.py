@@ -26,11 +26,19 @@ class Member(torch.nn.Linear):
     shift, step = 0.0, 1
 
     def forward(self, x):
+        assert self.unset is UNSET
         return self.step * options.gain * squash(super().forward(x)) + offset + self.shift
+
+    def report(self):
+        print(step)
+
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.unset = UNSET
 
     def value(self, x):
         return super().forward(x) * bonus
-bonus = 1.0
+bonus, UNSET = 1.0, object()
 """
 CHANGES = [
     "temperature = 2.0",
@@ -95,6 +103,12 @@ def test_an_imported_modules_variables(placed, recorded, monkeypatch):
         lambda: monkeypatch.setitem(own_settings.TABLE, "power", 2),
         lambda: own_settings.OFFSET.add_(1),
         lambda: monkeypatch.setattr(own_settings, "ACTIVATION", F.relu),
+        lambda: monkeypatch.setattr(own_settings.Member, "gain", 2.0, raising=False),  # it was inherited
+        lambda: monkeypatch.setattr(own_settings.Member, "last", staticmethod(torch.sin)),
+        lambda: monkeypatch.setattr(own_settings, "LATER", 0.7, raising=False),
+        lambda: monkeypatch.setattr(own_settings, "IMPORTED", 0.9),
+        lambda: monkeypatch.setattr(own_settings, "AS_FLOAT", 0.8),
+        monkeypatch.undo,
     ]
     follows(placed, lambda: own_settings.Member(4, 3).double(), changes, recorded)
 
@@ -109,7 +123,7 @@ def test_a_method_that_only_for_each_calls(placed):
         assert_close(value(model, x), 2 * first)
 
 
-def test_a_global_with_an_attributes_name_ends_no_recording(placed):
+def test_a_global_that_no_call_reads_ends_no_recording(placed):
     script = main_script()
     model = orc.Ensemble([script["Member"](4, 3).double() for _ in range(4)])
     with placed(model):
@@ -127,8 +141,33 @@ def test_a_gradient_that_would_stay_on_a_worker_is_refused(placed):
         model(rand(5, 4, grad=True)).sum().backward()
 
 
-def test_a_variable_that_cannot_travel_is_named(placed, monkeypatch):
-    monkeypatch.setitem(own_settings.TABLE, "lock", threading.Lock())
+@pytest.mark.parametrize("make", [threading.Lock, own_settings.NeverUnpickled])
+def test_a_variable_that_cannot_travel_is_named(placed, monkeypatch, make):
+    monkeypatch.setitem(own_settings.TABLE, "other", make())
     model = orc.Ensemble([own_settings.Member(4, 3) for _ in range(4)])
     with pytest.warns(FallbackWarning, match="own_settings.TABLE"), placed(model):
         pass
+
+
+def test_a_change_that_cannot_travel_is_named(placed, monkeypatch):
+    model = orc.Ensemble([own_settings.Member(4, 3).double() for _ in range(4)])
+    with placed(model):
+        monkeypatch.setitem(own_settings.Member.last.__defaults__[0], "factor", 2.0)
+        with pytest.warns(FallbackWarning, match="keep what importing it gave"):
+            model(rand(5, 4))
+
+
+def test_sending_at_every_call_is_said_and_a_failure_to_send_is_not_forgotten(placed):
+    script = main_script()
+    model, x = orc.Ensemble([script["Member"](4, 3).double() for _ in range(4)]), rand(5, 4)
+    with placed(model):
+        with pytest.warns(FallbackWarning, match="`temperature` keeps changing"):
+            for script["temperature"] in range(2, 11):
+                model(x)
+        script["options"].lock, script["options"].gain = threading.Lock(), 2.0
+        for _ in range(2):
+            with pytest.raises(orc.OrchestratorError, match="cannot be sent"):
+                model(x)
+        del script["options"].lock
+        found = model(x)
+    assert_close(found, torch.stack([member(x) for member in model]), **TIGHT)
