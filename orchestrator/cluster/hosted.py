@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from orchestrator import recording, trees
 from orchestrator.call import Call
 from orchestrator.cluster.module_variables import Reach
+from orchestrator.cluster.outside import Outside
 from orchestrator.compat.tensors import set_grads, version
 from orchestrator.containers.ensemble import Ensemble
 from orchestrator.containers.labels import Routes
@@ -25,13 +26,6 @@ Key = tuple[str, int, str]  # container, member, name within the member
 PythonState = tuple[list[dict[str, Any]], dict[str, bool]]  # each module's attributes, and each tensor's requires_grad
 _TRAINING = itemgetter("training")
 _SIMPLE = (bool, int, float, str, Tensor, type(None))
-
-
-class Outside(NamedTuple):
-    """Pickles of what members read beside their own attributes. See module_variables.py."""
-
-    variables: dict[str, bytes]
-    trainable: bool  # does a tensor among all this need a gradient?
 
 
 def named_tensors(member: nn.Module) -> dict[str, Tensor]:

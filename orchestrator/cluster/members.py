@@ -10,8 +10,9 @@ from orchestrator import interrupts, recording
 from orchestrator.cluster.client import WorkerClient
 from orchestrator.cluster.obstacles import obstacle
 from orchestrator.cluster.optimizers import RemoteOptimizers
+from orchestrator.cluster.outside import report_unsent
 from orchestrator.cluster.ownership import Access
-from orchestrator.cluster.placed import Change, PlacedContainer, report_unsent
+from orchestrator.cluster.placed import Change, PlacedContainer
 from orchestrator.cluster.plan import Plan
 from orchestrator.cluster.protocol import request
 from orchestrator.cluster.remote import RemoteExecution
@@ -55,7 +56,7 @@ class RemoteMembers(RemoteOptimizers):
             requests = {}
             for worker, held in placed.hosts.items():
                 try:
-                    packed = placed.pack(({i: placed.members[i] for i in held}, placed.shared_by(held)))
+                    packed = placed.outside.pack(({i: placed.members[i] for i in held}, placed.shared_by(held)))
                 except Exception as error:
                     raise PlacementError(
                         f"The members of {name or 'the model'} cannot be sent to a worker: {error}"
@@ -68,7 +69,7 @@ class RemoteMembers(RemoteOptimizers):
             placed.must_send = False
 
     def _send_outside(self, placed: PlacedContainer) -> None:
-        if any(outside := placed.outside()):
+        if any(outside := placed.outside.packed()):
             asked = request(WorkerServer.set_outside, placed.name, outside)
             failed, *_ = self.client.ask(dict.fromkeys(placed.hosts, asked), setup=True).values()
             for variable, cause in failed.items():

@@ -3,25 +3,17 @@
 from collections.abc import Iterable
 from enum import Enum, auto
 from operator import attrgetter
-from types import FunctionType
-from typing import Any
 
 from torch import Tensor
 
-from orchestrator import fallbacks
 from orchestrator.analysis.partition import shared_constants
 from orchestrator.analysis.signature import Aspect, ModuleSignature, watch_members
-from orchestrator.analysis.values import is_constant
 from orchestrator.analysis.watch import Watch
-from orchestrator.cluster.hosted import Outside
-from orchestrator.cluster.module_variables import Reach, methods_pickled_whole, value_of
-from orchestrator.compat.tensors import without_interception
+from orchestrator.cluster.outside import OutsideVariables
 from orchestrator.containers.base import Container
 from orchestrator.containers.sharded import Sharded
-from orchestrator.transport.packing import pack
 
 _TRAINING = attrgetter("training")
-_MANY_IN_A_ROW = 8
 
 
 class Change(Enum):
@@ -40,8 +32,7 @@ class PlacedContainer:
         self.in_order = listed == sorted(listed)
         self.members = container.member_list()
         self.must_send = False  # whatever a watch says
-        self._called: set[str] = set()  # their methods other than forward that run on the workers
-        self._resent = 0  # calls in a row that found a variable changed
+        self.outside = OutsideVariables()
         self.look()
 
     def look(self) -> None:
@@ -56,31 +47,7 @@ class PlacedContainer:
         self.kinds = list(dict.fromkeys(map(type, self._modules)))
         self.flags = list(map(_TRAINING, self._modules))
         self.watch_again()
-        held = [value for signature in self.signatures for _, value in signature.held.values()]
-        functions = [value for value in held if type(value) is FunctionType]
-        self._reach = Reach([*self.kinds, *map(type, held), *functions], self._called)
-        self._variables, self._staying = self._reach.watch(), self._reach.watch_what_stays()
-
-    def will_use(self, attributes: set[str]) -> None:
-        """The workers have such a method with the variables of the time when it was sent, which nothing has watched."""
-        if new := attributes & methods_pickled_whole(self.kinds) - self._called:
-            self._called, self.must_send = self._called | new, True
-
-    def pack(self, value: Any) -> bytes:
-        """With an imported module's sentinels by name, as copies would not be them."""
-        sentinels = [own for own in self._reach.variables if type(own.value) is object]
-        return pack(value, {id(own.value): (value_of, (own.owner, own.name)) for own in sentinels})
-
-    def outside(self) -> Outside:
-        """What the members' code reads beside the members."""
-        packed = {}
-        for variable in self._reach.variables:
-            try:
-                packed[str(variable)] = self.pack(variable)
-            except Exception as error:
-                if not is_constant(variable.value):
-                    report_unsent(str(variable), fallbacks.first_line(error))
-        return Outside(packed, any(tensor.requires_grad for tensor in self._reach.tensors))
+        self.outside.look(self.signatures, self.kinds)
 
     def watch_again(self) -> None:
         self.watch = watch_members(self.signatures)
@@ -88,7 +55,7 @@ class PlacedContainer:
 
     def change(self) -> Change:
         """Since the last call. A change of flags is taken to be sent; after any other, call `look`."""
-        if self.must_send or self._variable_has_changed():
+        if self.must_send or self.outside.have_changed():
             return Change.OTHER
         if not self.watch.change():
             return Change.NONE
@@ -104,25 +71,6 @@ class PlacedContainer:
         self._other_mode = self.flags, self.watch
         self.flags, self.watch = flags, watch_members(self.signatures)
         return Change.TRAINING
-
-    def _variable_has_changed(self) -> bool:
-        with without_interception():
-            if (change := self._variables.change()) is None:
-                self._resent = 0
-                return False
-            lost = self._staying.change()
-        if lost is not None:
-            fallbacks.report(
-                f"An imported function that placed members use, or something that it holds, has changed ({lost.what}). "
-                "The workers keep what importing it gave. Put such a setting in a variable of the module."
-            )
-        self._resent += 1
-        if self._resent == _MANY_IN_A_ROW:
-            fallbacks.report(
-                f"Placed members are sent again at every call, because {change.what} keeps changing. Pass it as an "
-                "argument, or keep it in a buffer."
-            )
-        return True
 
     def shared_by(self, held: Iterable[int]) -> list[Tensor]:
         """The frozen tensors that these members share with any other."""
@@ -145,13 +93,6 @@ class PlacedContainer:
     def _set_flags(self, flags: list[bool]) -> None:
         for module, flag in zip(self._modules, flags):
             vars(module)["training"] = flag
-
-
-def report_unsent(variable: str, cause: str) -> None:
-    fallbacks.report(
-        f"`{variable}` cannot be sent to the workers ({cause}), so their members use the value that importing its "
-        "module gives."
-    )
 
 
 def _selector(held: tuple[int, ...]) -> slice | list[int]:

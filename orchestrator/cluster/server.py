@@ -12,7 +12,8 @@ from orchestrator.capture import periodic_check
 from orchestrator.capture.faults import Faults
 from orchestrator.capture.recorder import Recorder
 from orchestrator.cluster import module_variables
-from orchestrator.cluster.hosted import HostedMembers, Key, Outside, named_tensors, simple_attributes
+from orchestrator.cluster.hosted import HostedMembers, Key, named_tensors, simple_attributes
+from orchestrator.cluster.outside import Outside
 from orchestrator.compat import settings as torch_settings
 from orchestrator.compat.tensors import set_grads, version
 from orchestrator.containers.base import containers

@@ -152,10 +152,11 @@ class RemoteSite(RemoteMembers):
 
     @recording.unwatched
     def _announce(self, function: ForEach, arguments: Arguments) -> None:
+        """The function may call other methods of the members than forward."""
         with without_interception(), recording.paused():
             used = Reach([function.function]).attributes
-            for container in (own for own in arguments.containers if own.site is self):
-                self._find(container).will_use(used)
+            for placed in (self._find(own) for own in arguments.containers if own.site is self):
+                placed.must_send |= placed.outside.follow(used)
 
     def _message(self, function: ForEach, arguments: Arguments) -> Message:
         with without_interception(), recording.paused():
