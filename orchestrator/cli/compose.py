@@ -81,7 +81,8 @@ def load(
     except (HydraException, OmegaConfBaseException, YAMLError) as error:
         cause = str(error).partition("\n")[0]
         raise InputError(f"Could not understand the options: {cause}. See --help.") from None
-    for group in (groups := set(own_groups(own))) & set(tree):
+    groups = set(own_groups(own))
+    for group in groups & set(tree):
         raise InputError(f'The chosen file in {own}/{group} must begin with the line "# @package _global_".')
     if isinstance(tree["data"], dict) and "_target_" not in tree["data"]:
         for key in (key for key in grammar.NAME_LISTS if key in pairs):

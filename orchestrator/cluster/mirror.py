@@ -32,7 +32,7 @@ class Mirror(Owner):
     def __init__(self, placed: Mapping[str, PlacedContainer], client: WorkerClient) -> None:
         self._placed, self._client = placed, client
         self._types = {plain: reporting_class(plain, self) for plain in (nn.Parameter, Tensor)}
-        self._replica_type = reporting_class(nn.Parameter, _Replicas(self, placed))
+        self._replica_type = reporting_class(nn.Parameter, _Replicas(self))
         self.tensors: dict[Key, Tensor] = {}
         self.keys: dict[Tensor, Key] = {}
         self._of_members: list[Tensor] = []  # the tensors that are no replica's
@@ -76,6 +76,10 @@ class Mirror(Owner):
 
     def hosts(self, key: Key) -> list[int]:
         return [worker for worker, held in self._placed[key[0]].hosts.items() if key[1] in held]
+
+    def follow_replica_grads(self) -> None:
+        for placed in self._placed.values() if recording.active() is not None else ():
+            recording.follow_gradients(placed.replica_parameters())
 
     def may_have_grads(self) -> bool:
         return self.gradients.state in (GradientOwner.COORDINATOR, GradientOwner.BOTH)
@@ -198,14 +202,14 @@ class Mirror(Owner):
 class _Replicas(Owner):
     """A replica's gradient never leaves the coordinator, so a step may use it, as clipping does, and be recorded."""
 
-    def __init__(self, mirror: Mirror, placed: Mapping[str, PlacedContainer]) -> None:
-        self._mirror, self._placed = mirror, placed
+    def __init__(self, mirror: Mirror) -> None:
+        self._mirror = mirror
 
     def before_use(self, use: Use) -> None:
-        if use is not Use.GRAD:
+        if use is Use.GRAD:
+            self._mirror.follow_replica_grads()
+        else:
             self._mirror.before_use(use)
-        elif recording.active() is not None:
-            recording.follow_gradients([p for placed in self._placed.values() for p in placed.replica_parameters()])
 
 
 def _digest(tensor: Tensor) -> bytes:

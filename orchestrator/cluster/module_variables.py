@@ -6,10 +6,11 @@ is pickled whole, with the values that its variables have at that moment, so it 
 """
 
 import functools
-import importlib
+import importlib.util
 import sys
 import types
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -86,9 +87,8 @@ def _is_users_function(value: Any) -> bool:
     return type(value) is types.FunctionType and _is_users(str(value.__globals__.get("__name__")))
 
 
-def _is_pickled_whole(code: Any) -> bool:
-    """Of a function or a class."""
-    return code.__module__ == "__main__" or "<" in code.__qualname__
+def _is_pickled_whole(kind: type) -> bool:
+    return kind.__module__ == "__main__" or "<" in kind.__qualname__
 
 
 def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -157,9 +157,9 @@ class Reach:
                 self.attributes |= line.attributes
                 self._note(names["__name__"], names, line.globals)
                 for module, level in line.imports:
-                    package = (names.get("__package__") or "").rsplit(".", level - 1)[:1] if level else []
-                    parts = ".".join(filter(None, [*package, module])).split(".")
-                    self._waiting += [sys.modules.get(parts[0]), sys.modules.get(".".join(parts))]
+                    with suppress(ImportError):  # a relative import outside a package, on a line that may never run
+                        name = importlib.util.resolve_name("." * level + module, names.get("__package__"))
+                        self._waiting += [sys.modules.get(name.partition(".")[0]), sys.modules.get(name)]
                     self.attributes.update(code.co_names)  # among them are those that it imports
 
     @property

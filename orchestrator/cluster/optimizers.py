@@ -107,13 +107,9 @@ class RemoteOptimizers:
 
     def _lend_replica_grads(self) -> None:
         """A replica's gradient is the coordinator's. Each worker gets a copy, for one step."""
-        self._follow_replica_grads()
+        self._mirror.follow_replica_grads()
         grads = trees.map_tensors(Tensor.clone, self._mirror.grads_by_worker(replicas=True))  # they are sent later
         self.steps.queue({worker: step_request(WorkerServer.add_grads, own) for worker, own in grads.items()})
-
-    def _follow_replica_grads(self) -> None:
-        for placed in self.placed.values():
-            recording.follow_gradients(placed.replica_parameters())
 
     def _count_step(self) -> None:
         self._mirror.steps += 1
@@ -123,7 +119,7 @@ class RemoteOptimizers:
         self._guard_optimizer(key)
         self.steps.queue(dict.fromkeys(remote.workers, step_request(WorkerServer.zero_grad, key, set_to_none)))
         if self._has_replicas or (self._mirror.may_have_grads() and self._mirror.has_grads()):
-            self._follow_replica_grads()
+            self._mirror.follow_replica_grads()
             with without_interception():
                 zero_grads(remote.parameters, set_to_none)
 

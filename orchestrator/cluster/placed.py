@@ -39,10 +39,8 @@ class PlacedContainer:
         """Take the members as they are now to be what the workers have."""
         shared = shared_constants(self.members)
         self.signatures = [ModuleSignature(member, shared=shared) for member in self.members]
-        first = self.signatures[0].key_without(Aspect.DROPOUT_RATE, Aspect.ATTRIBUTE, Aspect.MODE)
-        self.uniform = not shared and all(
-            s.key_without(Aspect.DROPOUT_RATE, Aspect.ATTRIBUTE, Aspect.MODE) == first for s in self.signatures
-        )
+        first, *others = (s.key_without(Aspect.DROPOUT_RATE, Aspect.ATTRIBUTE, Aspect.MODE) for s in self.signatures)
+        self.uniform = not shared and all(key == first for key in others)
         self._modules = [module for signature in self.signatures for module in signature.modules]
         self.kinds = list(dict.fromkeys(map(type, self._modules)))
         self.flags = list(map(_TRAINING, self._modules))

@@ -6,7 +6,6 @@ network's widths, an optimiser's option or the epochs has a recipe in mind, and 
 
 from collections.abc import Collection
 from dataclasses import replace
-from functools import cache, partial
 
 from orchestrator.data.rows import Data
 from orchestrator.errors import InputError
@@ -29,17 +28,17 @@ def completed(config: Config, given: Collection[str]) -> Config:
     chosen = configured(config, settings)
     if chosen.model.name == "branches":
         return config
-    whole = replace(chosen, data=replace(chosen.data, folds=1), model=replace(chosen.model, bins=0))
-    read = cache(partial(build.data, whole))  # only if something depends on the data
-    if defaults.is_open("model.hidden", given):
-        sizes = defaults.for_mlp(data := read())
+    network, length = defaults.is_open("model.hidden", given), defaults.is_open("train.epochs", given)
+    if network or length:  # only these depend on the data
+        data = build.data(replace(chosen, data=replace(chosen.data, folds=1), model=replace(chosen.model, bins=0)))
+        sizes = defaults.for_mlp(data)
+    if network:
         settings |= {key: sizes[key] for key in ("model.hidden", "data.scaling")}
         # No dropout, whose draws would make the result depend on the placement.
         settings["model.bins"] = defaults.most_bins(data, MAX_BINS) if len(data.train) >= _FEWEST_ROWS else 0
     if "optimizer" not in groups:
         settings |= {"optimizer.name": "adamw", "optimizer.lr": 3e-3, "optimizer.weight_decay": 0.1}
-    if defaults.is_open("train.epochs", given):
-        sizes = defaults.for_mlp(data := read())
+    if length:
         settings |= {key: sizes[key] for key in ("train.epochs", "train.batch_size")} | {"train.schedule": "cosine"}
         settings |= _with_held_out_rows(chosen, data, given)
     settings = {key: value for key, value in settings.items() if defaults.is_open(key, given)}
