@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, optim
 
-from orchestrator.capture.arguments import entries_of, flatten, kind_of, with_entries
 from orchestrator.containers.base import MemberList
 from orchestrator.errors import InputError
 from orchestrator.optim.groups import PerMember
 from orchestrator.optim.optimizer import Optimizer, parameter_ids
+from orchestrator.watch.arguments import entries_of, flatten, kind_of, with_entries
 
 InDims = int | Sequence[int | None] | None
 _DIVISIBLE = (Tensor, MemberList, optim.Optimizer, PerMember)
@@ -83,7 +83,9 @@ class Arguments:
 
     def _find_parts(self) -> list[Part]:
         parts: list[Part] = []
-        self.replaced(lambda part: parts.append(part) or part.value)  # type: ignore[func-returns-value]
+        # The loop may append tensors to a list that had none, and those are not to be divided.
+        self._left_whole: set[tuple[int, int | str]] = set()
+        self.replaced(parts.append)
         return parts
 
     def _each_once(self, kind: type) -> list[Any]:
@@ -129,7 +131,7 @@ class Arguments:
 
     def replaced(self, change: Callable[[Part], Any]) -> tuple[list[Any], dict[str, Any]]:
         """The arguments with `change(part)` for each part. A list, dict or dataclass that has one is a copy."""
-        values = {one.key: _replaced(one.value, one, change) for one in self._arguments}
+        values = {one.key: self._replaced(one.value, one, change) for one in self._arguments}
         keywords = {key: values.pop(key) for key in list(values) if isinstance(key, str)}
         return list(values.values()), keywords
 
@@ -145,12 +147,15 @@ class Arguments:
         keys = [one.key for one in self._arguments]
         return (*map(kind_of, leaves), *flags, *keys, arrangement), leaves
 
-
-def _replaced(node: Any, argument: Argument, change: Callable[[Part], Any]) -> Any:
-    if isinstance(node, _DIVISIBLE):
-        if argument.dim is None and isinstance(node, Tensor | MemberList):
+    def _replaced(self, node: Any, argument: Argument, change: Callable[[Part], Any]) -> Any:
+        if isinstance(node, _DIVISIBLE):
+            if argument.dim is None and isinstance(node, Tensor | MemberList):
+                return node
+            return change(Part(argument.name, node, argument.dim or 0))
+        if (id(node), argument.key) in self._left_whole:
             return node
-        return change(Part(argument.name, node, argument.dim or 0))
-    entries = entries_of(node) or {}
-    changes = {key: new for key, item in entries.items() if (new := _replaced(item, argument, change)) is not item}
-    return with_entries(copy.copy(node), changes) if changes else node
+        entries = (entries_of(node) or {}).items()
+        changes = {key: new for key, item in entries if (new := self._replaced(item, argument, change)) is not item}
+        if not changes:
+            self._left_whole.add((id(node), argument.key))
+        return with_entries(copy.copy(node), changes) if changes else node

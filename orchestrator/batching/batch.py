@@ -13,7 +13,6 @@ from orchestrator.batching import numbers, results
 from orchestrator.batching.arguments import Arguments, Part
 from orchestrator.batching.gradients import found_in
 from orchestrator.batching.member import BatchedMember
-from orchestrator.batching.refusal import Refusal
 from orchestrator.batching.rules import StepRules
 from orchestrator.batching.streams import Draws, Streams
 from orchestrator.compat.autograd import enter_vmap, leave_vmap, outside_vmap
@@ -28,6 +27,7 @@ from orchestrator.optim.flat import FlatState
 from orchestrator.optim.groups import PerMember
 from orchestrator.optim.optimizer import Optimizer
 from orchestrator.storage import memory
+from orchestrator.watch.call import Refusal
 
 MakeRules = Callable[[int, Sequence[int], Sequence[BatchedMember]], StepRules]
 

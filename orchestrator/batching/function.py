@@ -3,31 +3,30 @@
 import functools
 import types
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple, overload
 
 import torch
 from torch import Tensor
 
-from orchestrator import recording
-from orchestrator.analysis.watch import Watch
+from orchestrator.base.cache import BoundedCache
 from orchestrator.batching import checked_call, loop
 from orchestrator.batching.arguments import Arguments, InDims, Parameters
 from orchestrator.batching.batch import BatchedCall, Plan
-from orchestrator.batching.refusal import Refusal
 from orchestrator.batching.rules import StepRules
 from orchestrator.batching.streams import Streams
-from orchestrator.cache import BoundedCache
-from orchestrator.capture.patches import turn_to_record
-from orchestrator.capture.recorder import Phase, Recorder
 from orchestrator.compat import settings
 from orchestrator.compat.autograd import under_transform
 from orchestrator.compat.modules import caching_parametrizations
 from orchestrator.compat.tensors import without_interception
+from orchestrator.containers.execution import StaysHere
 from orchestrator.containers.local import LocalExecution
 from orchestrator.errors import FusionError, InputError
+from orchestrator.watch import recording
+from orchestrator.watch.backoff import Backoff
+from orchestrator.watch.call import Refusal
+from orchestrator.watch.guards import Watch
 
 _MOST_SIGNATURES = 16
 _LONGEST_REST = 255  # calls in the loop between two checks that fail
@@ -46,15 +45,6 @@ class _Verdict(NamedTuple):
         return any(reference() is None for reference in self.needs)
 
 
-@dataclass
-class _Rest:
-    """After failed checks in a row, calls run as the loop for a while: 0, 3, 15 and so on."""
-
-    reason: str
-    length: int
-    left: int
-
-
 class ForEach:
     """A function under `orc.for_each`."""
 
@@ -67,7 +57,7 @@ class ForEach:
         self.fused = False
         self.reason: str | None = "it has not been called yet"
         self._verdicts = BoundedCache[Hashable, _Verdict](_MOST_SIGNATURES)
-        self._rests = BoundedCache[Hashable, _Rest](_MOST_SIGNATURES)
+        self._rests = BoundedCache[Hashable, tuple[Backoff, str]](_MOST_SIGNATURES)  # after a failed check, and why
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -78,15 +68,14 @@ class ForEach:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.__call__)(*args, **kwargs)
-        arguments = Arguments(self._parameters.bind(args, kwargs))
+        arguments = self.bind(args, kwargs)
         if self.streams is not None and len(self.streams) != arguments.size:
             raise InputError(f"seeds has {len(self.streams)} entries, but there are {arguments.size} members.")
         with ExitStack() as turns:
             for container in sorted(arguments.containers, key=id):
                 turns.enter_context(container.turn())
             try:
-                site = next((container.site for container in arguments.containers if container.site), None)
-                result, reason = (self._batched(arguments), None) if site is None else site.for_each(self, arguments)
+                result, reason = self._anywhere(arguments)
             except Refusal as refusal:
                 self._note(arguments, f"it {refusal.reason}")
             else:
@@ -94,6 +83,17 @@ class ForEach:
                 return result
             recording.refuse(f"runs its members one by one, because {self.reason}")
             return loop.run(self.function, arguments, self.streams)
+
+    def bind(self, args: Any, kwargs: dict[str, Any]) -> Arguments:
+        return Arguments(self._parameters.bind(args, kwargs))
+
+    def _anywhere(self, arguments: Arguments) -> tuple[Any, str | None]:
+        """The result, and why workers have run it as the loop if they have."""
+        site = next((container.site for container in arguments.containers if container.site), None)
+        if site is not None:
+            with suppress(StaysHere):
+                return site.for_each(self, arguments)
+        return self._batched(arguments), None
 
     def _note(self, arguments: Arguments, reason: str | None) -> None:
         self.fused, self.reason = reason is None, reason
@@ -107,10 +107,9 @@ class ForEach:
             raise Refusal("is called under a function transform, a tracer or parametrize.cached()")
         given, leaves = arguments.signature()
         switches = tuple(leaf for leaf in leaves if leaf is None or isinstance(leaf, bool | str))
-        rest = self._rests.get(switches)
-        if rest is not None and rest.left:
-            rest.left -= 1
-            raise Refusal(rest.reason, with_place=False)
+        rest, reason = self._rests.get(switches) or (Backoff(0, _LONGEST_REST), "")
+        if rest.waits():
+            raise Refusal(reason, with_place=False)
         plan = Plan(arguments)
         with without_interception():
             for leaf in leaves:
@@ -118,29 +117,25 @@ class ForEach:
                     checked_call.require_apart(plan, leaf)
         seen, needs = plan.signature()
         key, recorder = (given, seen, settings.modes()), recording.active()
-        # A recording has replaced some of what a Watch looks at, so under one nothing is taken as known, or kept.
-        verdict = None if recorder is not None else self._verdicts.get(key)
+        verdict = self._verdicts.get(key)
         if verdict is not None and not verdict.expired and verdict.watch.change() is None:
             self._rests.pop(switches, None)
             return self._unwatched(plan, verdict.own_memory)
 
         arguments.check_optimizers()
         try:
-            with _unseen_by(recorder):
-                passed = checked_call.attempt(self.function, plan, leaves, self.streams, keep=recorder is None)
+            passed = checked_call.attempt(self.function, plan, self.streams, keep=recorder is None)
         except Refusal as refusal:
-            length = 0 if rest is None else min(4 * rest.length + 3, _LONGEST_REST)
-            self._rests[switches] = _Rest(refusal.reason, length, length)
+            rest.fail()
+            self._rests[switches] = rest, refusal.reason
             raise
         self._rests.pop(switches, None)
-        if recorder is not None:
-            return self._unwatched(plan, passed.own_memory)
         for old in [old for old, known in self._verdicts.items() if known.expired]:
             del self._verdicts[old]
         if passed.watch is not None:
             others = [leaf for leaf in leaves if not isinstance(leaf, Tensor)]
             self._verdicts[key] = _Verdict(passed.watch, passed.own_memory, needs, others)
-        return passed.result
+        return passed.result if recorder is None else self._unwatched(plan, passed.own_memory)
 
     def _unwatched(self, plan: Plan, own_memory: bool) -> Any:
         call = BatchedCall(plan, self.streams, tentative=False)
@@ -161,18 +156,6 @@ def _load_batching_rules() -> None:
     """Torch registers those of nll_loss and some others at the first `torch.vmap`, which we do not go through."""
     with recording.paused():
         torch.vmap(torch.neg)(torch.zeros(1, device="cpu"))
-
-
-@contextmanager
-def _unseen_by(recorder: recording.Listener | None) -> Iterator[None]:
-    """For a checked call, which must have the observer to itself."""
-    with ExitStack() as stack:
-        if not stack.enter_context(turn_to_record()):
-            raise Refusal("cannot be checked while another thread is recording")
-        if isinstance(recorder, Recorder):
-            stack.enter_context(recorder.during(Phase.UNSEEN))
-            stack.enter_context(recording.paused())
-        yield
 
 
 @overload

@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from orchestrator.batching.refusal import Refusal
 from orchestrator.compat.tensors import version
 from orchestrator.storage.gradients import ALL, Presence
 from orchestrator.storage.stack import Stack
+from orchestrator.watch.call import Refusal
 
 _UNEVEN = "uses gradients that only some of the members have; call zero_grad first"
 

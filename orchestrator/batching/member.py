@@ -1,10 +1,8 @@
 """The module that a batched function is given for "the member".
 
-It is a copy of a group's first member, whose parameters and buffers are replaced, for one call, by batched tensors on
-the whole group's. Being a copy, it cannot be mistaken for that member if the function also reaches the real one.
+It is a stand-in for a group's first member, which for one call holds batched tensors on the whole group's.
 """
 
-import copy
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,43 +11,39 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from orchestrator import recording
-from orchestrator.analysis import chain as chains
-from orchestrator.analysis.signature import ModuleSignature
-from orchestrator.analysis.substitution import standing_in, with_rates
 from orchestrator.batching.gradients import Found, StackGradients
-from orchestrator.batching.refusal import Refusal
-from orchestrator.call import Call
 from orchestrator.compat.autograd import outside_vmap
 from orchestrator.compat.modules import GLOBAL_HOOKS, HOOKS
-from orchestrator.compat.tensors import mark_as_parameter, version, without_interception, without_modes
+from orchestrator.compat.tensors import version, without_modes
 from orchestrator.containers.group import Group, as_blocks
 from orchestrator.kernels import columns
 from orchestrator.kernels.function import ChainKernel
 from orchestrator.kernels.interface import Layout
 from orchestrator.kernels.mask import GradMask
+from orchestrator.members import chain as chains
+from orchestrator.members.call import Call
+from orchestrator.members.stand_in import StandIn
+from orchestrator.watch import recording
+from orchestrator.watch.call import Refusal
 
 _SHADOWS: "weakref.WeakKeyDictionary[Group, Shadow]" = weakref.WeakKeyDictionary()
 
 
-class Shadow:
-    """The copy, which lasts as long as its group."""
+class Shadow(StandIn):
+    """One that lasts as long as its group, and whose chains run on our kernels."""
 
-    def __init__(self, template: ModuleSignature) -> None:
-        kept = {id(tensor): tensor for tensor in (*template.tensors, *template.shared)}
-        trained = set(map(id, template.trainable))
-        with recording.paused(), without_interception():
-            member = copy.deepcopy(template.member, kept)
-            self.signature = ModuleSignature(member, lambda t: id(t) in trained, set(map(id, template.shared)))
+    def __init__(self, group: Group) -> None:
+        super().__init__(group.template, group.rates)
         self.running: BatchedMember | None = None
-        for module in self.signature.modules:
+        for module in self.modules:
             if sum(type(inner) is nn.Linear for inner in module.modules()) > 1 and "forward" not in vars(module):
                 vars(module)["forward"] = _ChainForward(self, module)
 
     @staticmethod
     def of(group: Group) -> "Shadow":
         if group not in _SHADOWS:
-            _SHADOWS[group] = Shadow(group.template)
+            with recording.paused():
+                _SHADOWS[group] = Shadow(group)
         return _SHADOWS[group]
 
 
@@ -77,7 +71,7 @@ class BatchedMember:
 
     def __init__(self, group: Group, found: tuple[Found, ...], tentative: bool) -> None:
         self.group, self.stack, self.shadow = group, group.stack, Shadow.of(group)
-        self.module = self.shadow.signature.member
+        self.module = self.shadow.module
         self.stack.enter_recording()
         weights, count = self.stack.weights, len(self.stack.weights.shapes)
         self.mask = GradMask(self.stack)
@@ -94,22 +88,17 @@ class BatchedMember:
 
     @contextmanager
     def standing_in(self, rules: Any) -> Iterator[None]:
-        signature = self.shadow.signature
-        # Reading an attribute shows the copy to a recording that is under way, while it still has its own tensors.
-        modes = [module.training for module in signature.modules]
+        modes = [vars(module)["training"] for module in self.shadow.modules]
         self._rules, self.stand_ins = rules, [rules.close(column) for column in self.columns]
         self._position = {id(stand_in): k for k, stand_in in enumerate(self.stand_ins)}
-        for stand_in, tensor in zip(self.stand_ins, signature.tensors):
-            if isinstance(tensor, nn.Parameter):
-                mark_as_parameter(stand_in)
         self.shadow.running = self
         try:
-            with with_rates(signature, self.group.rates), standing_in(signature, self.stand_ins):
+            with self.shadow.holding(self.stand_ins):
                 yield
         finally:
             self.shadow.running = None
             del self._rules, self.stand_ins
-            for n, (module, mode) in enumerate(zip(signature.modules, modes)):
+            for n, (module, mode) in enumerate(zip(self.shadow.modules, modes)):
                 if vars(module)["training"] != mode:
                     self._switched[n], vars(module)["training"] = not mode, mode
 

@@ -11,12 +11,12 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from orchestrator import trees
-from orchestrator.batching.refusal import Refusal
+from orchestrator.base import trees
 from orchestrator.compat.dispatch import caller
 from orchestrator.compat.tensors import CLIPPING_CODE
 from orchestrator.kernels.rules import OperatorRules
 from orchestrator.storage import memory
+from orchestrator.watch.call import Refusal
 
 _NEEDS_ONE = "needs a per_member value as one Python number; use it only in arithmetic and with tensors"
 _FROM_DATA = ("tensor", "as_tensor", "scalar_tensor")

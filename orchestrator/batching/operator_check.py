@@ -10,28 +10,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from orchestrator import trees
-from orchestrator.analysis import equivalence
-from orchestrator.analysis.sampling import DeterministicMode
-from orchestrator.batching.refusal import Refusal
-from orchestrator.cache import BoundedCache
+from orchestrator.base import trees
+from orchestrator.base.cache import BoundedCache
+from orchestrator.base.randomness import RandomState
 from orchestrator.compat import settings
 from orchestrator.compat.autograd import is_batched, outside_vmap, unwrapped
 from orchestrator.kernels.rules import OperatorRules
-from orchestrator.randomness import RandomState
+from orchestrator.members.trial import kind_of
+from orchestrator.watch import compare
+from orchestrator.watch.call import Refusal
+from orchestrator.watch.sampling import DeterministicMode
 
 _CHECKED = BoundedCache[Hashable, bool](4096)
 
 
 def _kind(leaf: Any) -> Any:
-    if isinstance(leaf, Tensor):
-        inner = unwrapped(leaf) if is_batched(leaf) else leaf
-        return leaf.dim(), leaf.dtype, leaf.device.type, inner is leaf, inner.requires_grad
-    return leaf if leaf is None or isinstance(leaf, bool | str | torch.dtype) else type(leaf)
+    batched = isinstance(leaf, Tensor) and is_batched(leaf)
+    return kind_of(unwrapped(leaf) if batched else leaf), batched
 
 
 def require_same(rules: OperatorRules, operate: Callable[..., Any], func: Any, args: Any, kwargs: Any) -> None:
-    """Raise Refusal unless `operate(func, args, kwargs)` gives the first and the last member what `func` gives it."""
+    """Raise Refusal unless `operate(func, args, kwargs)` gives the first two members what `func` gives it."""
     name, (leaves, spec) = getattr(func, "__name__", ""), trees.flatten((tuple(args), kwargs))
     if "empty" in name or not any(isinstance(leaf, Tensor) and is_batched(leaf) for leaf in leaves):
         return
@@ -62,28 +61,19 @@ def _agrees(rules: OperatorRules, operate: Callable[..., Any], func: Any, leaves
         return [*trees.tensors(run(*trees.unflatten(given, spec))), *own]
 
     with outside_vmap():
-        copies, inputs = equivalence.copies(originals)
+        (copies, inputs), (twins, twin_inputs) = compare.copies(originals), compare.copies(originals)
     batched = results(lambda args, kwargs: operate(func, args, kwargs), list(map(rules.close, copies)))
     with outside_vmap():
-        ours = list(map(rules.open, batched))
-        seeds = equivalence.cotangents(ours)
-        our_grads = equivalence.gradients(ours[: -len(places)] or ours, seeds, inputs)
-        dtype = equivalence.coarsest([*inputs, *ours])
-        for n in {0, rules.size - 1}:
-            copies, own_inputs = equivalence.copies(
-                [tensor.detach()[n].contiguous().requires_grad_(tensor.requires_grad) for tensor in originals]
-            )
-            expected = results(lambda args, kwargs: func(*args, **kwargs), copies)
-            own_seeds = [seed[n] for seed in seeds]
-            grads = equivalence.gradients(expected[: -len(places)] or expected, own_seeds, own_inputs)
-            mine = [None if tensor is None else tensor[n] for tensor in (*ours, *our_grads)]
-            if len(ours) != len(expected) or not _close(mine, [*expected, *grads], own_seeds, dtype):
-                return False
-    return True
-
-
-def _close(ours: Sequence[Any], theirs: Sequence[Any], seeds: Sequence[Tensor], dtype: torch.dtype) -> bool:
-    """Relative to all that went in, as a mean of centred values is nothing but rounding."""
-    floats = [tensor for tensor in (*theirs, *seeds) if tensor is not None and tensor.is_floating_point()]
-    scale = equivalence.largest(floats)
-    return all(equivalence.agree(one, other, dtype, scale) for one, other in zip(ours, theirs))
+        few = range(min(2, rules.size))
+        ours = [rules.open(tensor)[: len(few)] for tensor in batched]
+        rows = [[twin[n].clone(memory_format=torch.contiguous_format) for twin in twins] for n in few]
+        each = [results(lambda args, kwargs: func(*args, **kwargs), own) for own in rows]
+        theirs = [torch.stack(column) for column in zip(*each)]
+        found, expected = (
+            compare.outcome(side[: -len(places)] or side, {str(n): leaf for n, leaf in enumerate(own)})
+            | {f"input {n}": tensor for n, tensor in enumerate(side[-len(places) :])}
+            for side, own in ((ours, inputs), (theirs, twin_inputs))
+        )
+        # Relative to all that went in, as a mean of centred values is nothing but rounding.
+        floats = [tensor for tensor in expected.values() if tensor is not None and tensor.is_floating_point()]
+        return compare.difference(found, expected, max(1.0, compare.largest(floats))) is None

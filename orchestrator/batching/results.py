@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from orchestrator.capture.arguments import entries_of, with_entries
 from orchestrator.errors import InputError
+from orchestrator.watch.arguments import entries_of, with_entries
 
 
 def joined(trees: Sequence[Any], join: Callable[[list[Any]], Any]) -> Any:

@@ -10,21 +10,21 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from orchestrator import recording, trees
-from orchestrator.analysis import chain as chains
-from orchestrator.analysis.sampling import gumbel_softmax
-from orchestrator.analysis.signature import Unfusable
+from orchestrator.base import trees
 from orchestrator.batching import numbers
 from orchestrator.batching.gradients import Leaf
-from orchestrator.batching.refusal import Refusal
 from orchestrator.batching.streams import SEEDED, Draws
-from orchestrator.capture import trust
 from orchestrator.compat.autograd import batch_axis, is_batched, outside_vmap, unwrapped
 from orchestrator.compat.dispatch import caller
 from orchestrator.compat.tensors import can_assign_data, is_all_true
 from orchestrator.errors import InputError, spans
 from orchestrator.kernels.interface import Layout
 from orchestrator.kernels.rules import OperatorRules
+from orchestrator.members import chain as chains
+from orchestrator.members.signature import Unfusable
+from orchestrator.watch import recording, trust
+from orchestrator.watch.call import Refusal
+from orchestrator.watch.sampling import gumbel_softmax
 
 SHARED_GRADIENT = (
     "uses the gradient of a tensor that is not the member's own; freeze or detach what the members share, "

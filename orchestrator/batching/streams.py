@@ -13,14 +13,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from orchestrator import devices, trees
-from orchestrator.analysis.sampling import DRAWS, FILLS, LIKES
-from orchestrator.analysis.signature import Unfusable
-from orchestrator.analysis.substitution import Rates
-from orchestrator.batching.refusal import Refusal
+from orchestrator.base import devices, trees
 from orchestrator.compat.autograd import is_batched
 from orchestrator.compat.tensors import standard_gamma
 from orchestrator.errors import InputError
+from orchestrator.members.signature import Unfusable
+from orchestrator.members.stand_in import Rates
+from orchestrator.watch.call import Refusal
+from orchestrator.watch.sampling import DRAWS, FILLS, LIKES
 
 _CPU = torch.device("cpu")
 States = dict[str, list[Tensor | None]]  # by the type of device, for each of some members
@@ -82,10 +82,8 @@ class Streams:
         gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
         return [(torch.default_generator, self.on(_CPU)), *((one, self.on(one.device)) for one in gpus)]
 
-    def rewinder(self) -> Callable[[], Any]:
-        """A function that sets the streams back to where they are now."""
-        states = [(generator, generator.get_state()) for _, own in self._in_use() for generator in own]
-        return lambda: [generator.set_state(state) for generator, state in states]
+    def generators(self) -> list[torch.Generator]:
+        return [generator for _, own in self._in_use() for generator in own]
 
     @contextmanager
     def as_default(self, member: int) -> Iterator[None]:

@@ -15,12 +15,8 @@ from typing import Any, NamedTuple, overload
 import torch
 from torch import Tensor
 
-from orchestrator import interrupts, recording
-from orchestrator.analysis.watch import MISSING, same_value
-from orchestrator.capture import arguments
-from orchestrator.capture.arguments import VALUES
-from orchestrator.capture.compiler import Compiler, advise
-from orchestrator.capture.patches import turn_to_record
+from orchestrator.base import interrupts
+from orchestrator.capture.passes.compiler import Compiler, advise
 from orchestrator.capture.recorded_call import (
     FailedGuard,
     Finding,
@@ -37,13 +33,18 @@ from orchestrator.compat.autograd import under_transform
 from orchestrator.compat.dispatch import mode_count
 from orchestrator.compat.modules import caching_parametrizations
 from orchestrator.errors import CaptureError, InputError
+from orchestrator.watch import arguments, recording
+from orchestrator.watch.arguments import VALUES
+from orchestrator.watch.backoff import Backoff
+from orchestrator.watch.guards import MISSING, same_value
+from orchestrator.watch.patches import turn_to_watch
 
 _MOST_SIGNATURES = 16
 _MOST_RECORDINGS = 4  # for one signature: training and evaluation, or the calls of an accumulation cycle
 _MOST_REFUSALS = 3  # in a row; the first calls may read values while they set things up
 _MOST_ATTEMPTS = 10  # recorded calls that replays have not repaid
 _REPLAYS_PER_ATTEMPT = 8
-_FIRST_REST = 256  # eager calls before recording is tried again; four times as many each time
+_FIRST_REST = 256  # eager calls before recording is tried again
 _LONG_RUN = 300.0  # seconds of replays, after which compiling is suggested
 _SURPRISE = "the step of an optimiser or a scheduler has changed {} in the middle of a replay"
 _SETS_UP = (
@@ -81,17 +82,17 @@ class _Tries:
 class _Rest:
     """Recording has been given up for so many calls. If one value kept changing, it ends when that has stopped."""
 
-    def __init__(self, reason: str, calls: int, culprit: Callable[[], Any] | None) -> None:
-        self.reason, self._left, self._culprit = reason, calls, culprit
-        self._value, self._unchanged, self._patience = MISSING, 0, calls // 64
+    def __init__(self, reason: str, backoff: Backoff, culprit: Callable[[], Any] | None) -> None:
+        backoff.fail()
+        self.reason, self._backoff, self._culprit = reason, backoff, culprit
+        self._value, self._unchanged, self._patience = MISSING, 0, backoff.length // 64
 
     def is_over(self) -> bool:
         """Counts one call."""
-        self._left -= 1
         if self._culprit is not None:
             value = self._culprit()
             self._value, self._unchanged = value, self._unchanged + 1 if same_value(value, self._value) else 0
-        return self._left < 0 or self._unchanged >= self._patience
+        return not self._backoff.waits() or self._unchanged >= self._patience
 
 
 @dataclass
@@ -103,7 +104,7 @@ class _Signature:
     findings: list[Finding] = field(default_factory=list)
     calls: int = 0  # that were not replays
     state: _Tries | _Rest = field(default_factory=_Tries)
-    rests: int = 0
+    backoff: Backoff = field(default_factory=lambda: Backoff(_FIRST_REST))
 
 
 @dataclass
@@ -194,7 +195,7 @@ class Captured:
                 if isinstance(tries := signature.state, _Tries) and tries.attempts > 0:
                     tries.attempts -= 1 / _REPLAYS_PER_ATTEMPT
                 if replayer.check_is_due():
-                    with turn_to_record() as free:
+                    with turn_to_watch() as free:
                         if free:
                             del admitted  # it holds gradients, which autograd would then copy
                             return self._check_again(replayer, signature, run, tensors)
@@ -242,7 +243,7 @@ class Captured:
         elif signature.calls == 1 and len(self._signatures) > 1 and self._memory.compiler is None:
             self._note(_WARMING_UP, final=False)
         else:
-            with turn_to_record() as free:
+            with turn_to_watch() as free:
                 if free:
                     return self._attempt(signature, signature.state, run, tensors, failed_guard)
             self._note("another thread is recording", final=False)
@@ -303,8 +304,7 @@ class Captured:
                     f"it would need a new recording too often: {failed_guard.reason}",
                     failed_guard.read,
                 )
-            signature.state = _Rest(self.reason, _FIRST_REST * 4**signature.rests, culprit)
-            signature.rests += 1
+            signature.state = _Rest(self.reason, signature.backoff, culprit)
         return result
 
     def _compare(self, signature: _Signature, tries: _Tries, earlier: _Candidate | None, new: Recording) -> str | None:

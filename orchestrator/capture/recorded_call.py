@@ -16,28 +16,31 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from orchestrator import fallbacks, trees
-from orchestrator.analysis.watch import MISSING, TensorFacts, Watch
-from orchestrator.capture import fused_loops, graphs, host_reads, merging, operators, parts, periodic_check, trust
+from orchestrator import fallbacks
+from orchestrator.base import trees
 from orchestrator.capture.codegen import Values
-from orchestrator.capture.compiler import Compiler
-from orchestrator.capture.faults import Faults, Site
-from orchestrator.capture.fused_loops import FusedLoops, Loop
-from orchestrator.capture.gradients import GradientChanges, LeafGradients
-from orchestrator.capture.loop_search import LoopSearch
-from orchestrator.capture.observer import Observer
-from orchestrator.capture.recorder import Recorder
-from orchestrator.capture.redo import Redo
-from orchestrator.capture.sparsity import most_nonzeros
-from orchestrator.capture.state import PythonState
-from orchestrator.capture.steps import HostStep
-from orchestrator.capture.stock import StockCalls
+from orchestrator.capture.passes import merging, parts
+from orchestrator.capture.passes.compiler import Compiler
+from orchestrator.capture.replay import graphs, operators, periodic_check
+from orchestrator.capture.replay.redo import Redo
 from orchestrator.capture.trace import Origin, Trace, View
+from orchestrator.capture.tracing import fused_loops
+from orchestrator.capture.tracing.faults import Faults, Site
+from orchestrator.capture.tracing.fused_loops import FusedLoops, Loop
+from orchestrator.capture.tracing.gradients import GradientChanges, LeafGradients
+from orchestrator.capture.tracing.loop_search import LoopSearch
+from orchestrator.capture.tracing.observer import StepObserver
+from orchestrator.capture.tracing.recorder import Recorder
+from orchestrator.capture.tracing.sparsity import most_nonzeros
+from orchestrator.capture.tracing.steps import HostStep
+from orchestrator.capture.tracing.stock import StockCalls
 from orchestrator.compat import settings
-from orchestrator.compat.dispatch import without_compiler
 from orchestrator.compat.tensors import without_interception
-from orchestrator.recording import Participant
 from orchestrator.storage import memory as storage_memory
+from orchestrator.watch import trust, values
+from orchestrator.watch.guards import MISSING, TensorFacts, Watch
+from orchestrator.watch.recording import Participant
+from orchestrator.watch.state import PythonState
 
 _DATA_PTR = torch.UntypedStorage.data_ptr
 _IN_A_TENSOR = "do that outside the step, or keep the value in a tensor and edit that in place"
@@ -133,11 +136,11 @@ class Recording:
             return FailedGuard("an argument shares memory with a tensor that it edits")
         if self.bounds and any(most_nonzeros(tensors[position]) > bound for position, bound in self.bounds.items()):
             return FailedGuard("a row has more labels than any before")
-        if (values := self.gradients.inputs()) is None:
+        if (given := self.gradients.inputs()) is None:
             return FailedGuard("other parameters have gradients than when it was recorded")
         for buffer, position in self.arguments.items():
-            values[buffer] = tensors[position]
-        return Inputs(values, storages)
+            given[buffer] = tensors[position]
+        return Inputs(given, storages)
 
     def _replaced(self, storages: Sequence[Any]) -> str:
         pairs = zip(self.outside.buffers, storages, self.outside.addresses)
@@ -198,24 +201,24 @@ def record(
         LeafGradients(recorder),
         StockCalls(recorder, loops is not None or not memory.may_stack, memory.compiler is not None),
     )
-    with Observer(recorder, leaves.add, stock.stand_in) as observer:
+    with StepObserver(recorder, leaves.add, stock.stand_in) as observer:
         search, fused = LoopSearch(recorder, observer.state), FusedLoops(recorder, observer.state, to_fuse)
+        with observer.watching(roots):
+            stock.install(observer.patches)
+            if loops is None or to_fuse:
+                fused_loops.intercept_calls(observer.patches, recorder, fused.call if to_fuse else search.call)
+            try:
+                result = trust.call_under_observer(partial(run, own))
+            finally:
+                fused.end()
         with recorder:
-            with without_compiler(), host_reads.intercepted(observer.patches), observer.watching(roots):
-                stock.install(observer.patches)
-                if loops is None or to_fuse:
-                    fused_loops.intercept_calls(observer.patches, recorder, fused.call if to_fuse else search.call)
-                try:
-                    result = trust.call_under_recorder(partial(run, own))
-                finally:
-                    fused.end()
             for participant in recorder.participants.values():
                 participant.finish()
                 if isinstance(participant, HostStep) and any(map(observer.state.has, participant.scheduled_groups())):
                     recorder.refuse("reads an optimiser's options, which its scheduler changes; read them outside")
         stores, stored = _stores(observer.state, recorder)
         recorder.finish(result, stored)
-        gradients, python = leaves.changes(), Watch(observer.state.entries())
+        gradients, python = leaves.changes(), Watch([*observer.state.entries(), *values.torchs_functions()])
         if any(_shares_memory(array, recorder.trace) for array in observer.state.arrays):
             recorder.refuse("uses both a NumPy array and a tensor on its memory; use the tensor alone")
         known = list(observer.state.tensors.values())
@@ -378,7 +381,7 @@ class Replayer:
         """Assign what the step assigns, and return what it returns."""
         trace = self.recording.trace
         result = trees.unflatten(leaves, trace.result_spec)
-        result, *values = result if trace.stored else [result]
+        result, *assigned = result if trace.stored else [result]
         for attributes, name, constant in self.recording.stores:
-            attributes[name] = values.pop(0) if constant is MISSING else constant
+            attributes[name] = assigned.pop(0) if constant is MISSING else constant
         return result

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from orchestrator.analysis.values import bytes_of
 from orchestrator.compat.dispatch import direct
+from orchestrator.watch.values import bytes_of
 
 
 class Origin(Enum):

@@ -11,7 +11,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from orchestrator import collector
+from orchestrator.base import collector
 from orchestrator.cli import compose, grammar, hydra_keys, ranges, sweeps, usage
 from orchestrator.errors import InputError, OrchestratorError
 from orchestrator.jobs.config import Config

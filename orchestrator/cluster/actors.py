@@ -17,12 +17,12 @@ from typing import Any, NamedTuple
 import ray
 from ray.util.metrics import Gauge
 
-from orchestrator import collector
+from orchestrator.base import collector
 
 with collector.paused():  # in an actor, this is where torch loads
     import torch
 
-from orchestrator import devices
+from orchestrator.base import devices
 from orchestrator.cluster.plan import CUDA_CONTEXT, Gpu, Slot
 from orchestrator.cluster.server import WorkerServer
 from orchestrator.cluster.serving import ServingLoop

@@ -7,7 +7,7 @@ from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar
 
 from torch import Tensor
 
-from orchestrator import interrupts
+from orchestrator.base import interrupts
 from orchestrator.cluster.plan import Plan
 from orchestrator.cluster.protocol import Reply, WireCall, WorkerRequest, request
 from orchestrator.cluster.server import TraceSpan, WorkerServer

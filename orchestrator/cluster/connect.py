@@ -9,7 +9,7 @@ import ray
 import torch
 from torch import nn
 
-from orchestrator import interrupts
+from orchestrator.base import interrupts
 from orchestrator.cluster.actors import Workers
 from orchestrator.cluster.answers import answer
 from orchestrator.cluster.client import SETUP_SECONDS, WorkerClient

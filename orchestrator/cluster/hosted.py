@@ -8,37 +8,23 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from orchestrator import recording, trees
-from orchestrator.call import Call
-from orchestrator.cluster.module_variables import Reach
-from orchestrator.cluster.outside import Outside
-from orchestrator.compat.tensors import set_grads, version
+from orchestrator.base import trees
+from orchestrator.compat.tensors import without_interception
 from orchestrator.containers.ensemble import Ensemble
 from orchestrator.containers.labels import Routes
 from orchestrator.containers.local import LocalExecution
 from orchestrator.containers.routed import route
-from orchestrator.errors import PlacementError
-from orchestrator.fallbacks import first_line
+from orchestrator.members.call import Call
+from orchestrator.members.signature import ModuleSignature
 from orchestrator.optim.clip import Gradients
-from orchestrator.transport.packing import unpack
+from orchestrator.watch import recording
 
 Key = tuple[str, int, str]  # container, member, name within the member
-PythonState = tuple[list[dict[str, Any]], dict[str, bool]]  # each module's attributes, and each tensor's requires_grad
 _TRAINING = itemgetter("training")
-_SIMPLE = (bool, int, float, str, Tensor, type(None))
 
 
 def named_tensors(member: nn.Module) -> dict[str, Tensor]:
     return dict(member.named_parameters()) | dict(member.named_buffers())
-
-
-def simple_attributes(module: nn.Module) -> dict[str, Any]:
-    """The attributes that a forward may change, and that can travel back."""
-    return {
-        name: value.detach() if isinstance(value, Tensor) else value
-        for name, value in vars(module).items()
-        if isinstance(value, _SIMPLE) and name != "training"
-    }
 
 
 class HostedMembers(Ensemble):
@@ -47,7 +33,7 @@ class HostedMembers(Ensemble):
     Whatever that container is, the `run_` methods give the outputs that it merges on the coordinator.
     """
 
-    transient = (*Ensemble.transient, "_engine", "_attributes", "_outside")  # type: ignore[assignment]
+    transient = (*Ensemble.transient, "_engine", "_attributes")  # type: ignore[assignment]
 
     def __init__(self, members: dict[int, nn.Module], execution: str, shared: Sequence[Tensor] = ()) -> None:
         """`shared` are the frozen tensors that they share with any member, on this worker or on another."""
@@ -55,29 +41,12 @@ class HostedMembers(Ensemble):
         self.numbers = list(members)
         self._attributes = {i: [vars(module) for module in member.modules()] for i, member in members.items()}
         self._engine = LocalExecution(execution, numbers=self.numbers, shared=frozenset(map(id, shared)))
-        self.shared = {id(tensor): (tensor, version(tensor)) for tensor in shared}
-        self._outside: list[Tensor] = []  # those that need a gradient
+        self.shared = set(map(id, shared))
 
-    def take(self, outside: Outside, device: torch.device) -> dict[str, str]:
-        """Returns the variables that could not be set, each with the cause."""
-        failed = {}
-        for name, packed in outside.variables.items():
-            try:
-                unpack(packed, device).or_own().assign()
-            except Exception as error:
-                failed[name] = first_line(error)
-        if outside.trainable:
-            own = set(map(id, self.parameters()))
-            self._outside = [t for t in Reach(self).tensors if t.requires_grad and t.is_leaf and id(t) not in own]
-            set_grads(self._outside)
-        return failed
-
-    def require_no_gradient_outside(self) -> None:
-        if any(tensor.grad is not None for tensor in self._outside):
-            raise PlacementError(
-                "A member gives a gradient to a tensor in a global or a class's variable, and on workers only their "
-                'copy gets it. Freeze that tensor, pass it as an argument, or use the "local" placement.'
-            )
+    def signature(self, i: int) -> ModuleSignature:
+        """Of the member with this number in the whole container."""
+        with without_interception():
+            return ModuleSignature(self.member_list()[self.numbers.index(i)], shared=self.shared)
 
     def engine(self) -> LocalExecution:
         return self._engine
@@ -98,26 +67,6 @@ class HostedMembers(Ensemble):
     def flags(self) -> dict[int, list[bool]]:
         """As `set_training` takes them."""
         return {i: list(map(_TRAINING, own)) for i, own in self._attributes.items()}
-
-    def python_states(self) -> dict[int, PythonState]:
-        return {
-            i: (
-                list(map(simple_attributes, member.modules())),
-                {name: own.requires_grad for name, own in member.named_parameters()},
-            )
-            for i, member in self.numbered()
-        }
-
-    def require_shared_unchanged(self) -> None:
-        if any(version(tensor) != then for tensor, then in self.shared.values()):
-            raise PlacementError(
-                "A member updates a layer that it shares with others, as a BatchNorm in training does, and each worker "
-                'would get other values. Put that layer in eval mode before orc.place, or use the "local" placement.'
-            )
-
-    def accept_edit(self, tensor: Tensor) -> None:
-        if id(tensor) in self.shared:
-            self.shared[id(tensor)] = tensor, version(tensor)
 
     def look_again(self) -> None:
         """A worker's engine does not watch for changes to the members, since only requests make them."""

@@ -1,26 +1,42 @@
 """A model's members on workers: moving them out, keeping both sides in step, and bringing them back."""
 
 import hashlib
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
-from orchestrator import interrupts, recording
+from orchestrator import fallbacks
+from orchestrator.base import interrupts
+from orchestrator.cluster import variables
 from orchestrator.cluster.client import WorkerClient
 from orchestrator.cluster.obstacles import obstacle
 from orchestrator.cluster.optimizers import RemoteOptimizers
-from orchestrator.cluster.outside import report_unsent
 from orchestrator.cluster.ownership import Access
 from orchestrator.cluster.placed import Change, PlacedContainer
 from orchestrator.cluster.plan import Plan
 from orchestrator.cluster.protocol import request
 from orchestrator.cluster.remote import RemoteExecution
+from orchestrator.cluster.screening import Answer, Screen
 from orchestrator.cluster.server import WorkerServer
 from orchestrator.compat import settings as torch_settings
 from orchestrator.compat.tensors import without_interception
 from orchestrator.containers.base import containers
+from orchestrator.containers.execution import StaysHere
 from orchestrator.errors import ActorLost, PlacementError
+from orchestrator.members import trial as trials
+from orchestrator.members.call import Call
+from orchestrator.members.chain import STOCK, is_stock
+from orchestrator.members.signature import ModuleSignature
+from orchestrator.members.trial import Trial, Verdict
+from orchestrator.transport.packing import pack
+from orchestrator.watch import recording
+from orchestrator.watch.guards import Watch
+from orchestrator.watch.values import torchs_functions
+
+_MANY_TIMES = 16
 
 
 class RemoteMembers(RemoteOptimizers):
@@ -30,7 +46,8 @@ class RemoteMembers(RemoteOptimizers):
         found = containers(model, outermost=True)
         placed = {name: PlacedContainer(name, found[name], hosts) for name, hosts in client.plan.members.items()}
         super().__init__(placed, client)
-        self._model = model
+        self._model, self._containers = model, list(found.values())
+        self._sent_again = 0
         self._settings_mark: torch_settings.Values = ()
 
     @property
@@ -42,38 +59,115 @@ class RemoteMembers(RemoteOptimizers):
         seed = int.from_bytes(hashlib.sha256(torch.get_rng_state().numpy().tobytes()).digest()[:7])
         for worker in range(len(self.client)):
             self.client.queue(worker, request(WorkerServer.set_workers, len(self.client)))
+            self.client.queue(worker, request(WorkerServer.forget_variables))
         self._send_settings()
-        self._load()
+        self._load(list(self.placed.values()))
         self.client.ask({n: request(WorkerServer.seed, seed + n) for n in range(len(self.client))}, setup=True)
         for placed in self.placed.values():
             placed.container.remote, placed.container.site = RemoteExecution(self, placed), self  # type: ignore[assignment]
 
-    def _load(self) -> None:
-        for worker in range(len(self.client)):
-            self.client.queue(worker, request(WorkerServer.forget_outside))
-        for name, placed in self.placed.items():
-            options = placed.container.execution, placed.replica
-            requests = {}
-            for worker, held in placed.hosts.items():
-                try:
-                    packed = placed.outside.pack(({i: placed.members[i] for i in held}, placed.shared_by(held)))
-                except Exception as error:
-                    raise PlacementError(
-                        f"The members of {name or 'the model'} cannot be sent to a worker: {error}"
-                    ) from error
-                requests[worker] = request(WorkerServer.load, name, packed, *options)
-            self.client.ask(requests, setup=True)
-            self._send_outside(placed)
-        self._mirror.attach()
-        for placed in self.placed.values():
-            placed.must_send = False
+    def _load(self, chosen: Sequence[PlacedContainer]) -> None:
+        try:
+            for placed in chosen:
+                options, requests = (placed.container.execution, placed.replica), {}
+                for worker, held in placed.hosts.items():
+                    try:
+                        packed = pack(({i: placed.members[i] for i in held}, placed.shared_by(held)))
+                    except Exception as error:
+                        raise PlacementError(
+                            f"The members of {placed.name or 'the model'} cannot be sent to a worker: {error}"
+                        ) from error
+                    requests[worker] = request(WorkerServer.load, placed.name, packed, *options)
+                self.client.ask(requests, setup=True)
+                placed.must_send = False
+        finally:
+            self._mirror.attach(sent=len(chosen) == len(self.placed))
 
-    def _send_outside(self, placed: PlacedContainer) -> None:
-        if any(outside := placed.outside.packed()):
-            asked = request(WorkerServer.set_outside, placed.name, outside)
-            failed, *_ = self.client.ask(dict.fromkeys(placed.hosts, asked), setup=True).values()
-            for variable, cause in failed.items():
-                report_unsent(variable, cause)
+    def _send_again(self, chosen: Sequence[PlacedContainer], changed: bool = False) -> None:
+        """Also at the next call, if this fails."""
+        self._sent_again += 1
+        if self._sent_again == _MANY_TIMES:
+            fallbacks.report(
+                f"Placed members have been sent {_MANY_TIMES} times, as an attribute or a variable that they read "
+                "keeps changing. Pass that as an argument, or keep it in a buffer."
+            )
+        for placed in chosen:
+            placed.must_send = True
+        self._take_back()
+        if (reason := obstacle(self._model)) is not None:
+            self._mirror.attach()
+            raise PlacementError(reason)
+        for placed in chosen if changed else ():
+            placed.look()
+        self._load(chosen)
+        self._mirror.before_computing()
+
+    def screen(self, placed: PlacedContainer, call: Call, sample: Callable[[Any], Any] | None) -> None:
+        """Raises StaysHere unless the workers may make this call. `sample` is given if they get only some of its rows."""
+
+        def arguments(i: int) -> tuple[Any, dict[str, Any]]:
+            args = tuple(argument[i] for argument in call.args) if call.split else call.args
+            return args if sample is None else sample(args), call.kwargs
+
+        def here(i: int) -> tuple[Trial, Verdict]:
+            trial = self._trial([signature := placed.signatures[i]], call)
+            if is_stock(signature):
+                return trial, Verdict(guards=Watch(torchs_functions([nn.Module, *STOCK])))
+            verdict = trial.of_member(signature, *arguments(i))
+            verdict.reads_values |= sample is not None and verdict.reads_sizes
+            return trial, verdict
+
+        def there(i: int, trial: Trial) -> Answer:
+            self._send_variables(placed.screens[placed])
+            asked = request(WorkerServer.try_member, placed.name, i, trial.device, trial.lent, *arguments(i))
+            return self.client.ask({(worker := placed.host_of(i)): asked}, setup=True)[worker]
+
+        given, more = (*call.args, *call.kwargs.values()), (*call.kwargs, call.split)
+        self._require_fit([placed], placed, given, more, here, there)
+
+    def _trial(self, signatures: Sequence[ModuleSignature], arguments: Any) -> Trial:
+        others = trials.real_ids(signature for placed in self.placed.values() for signature in placed.signatures)
+        return Trial(trials.device_for(signatures, arguments), others, inspect=variables.read_by)
+
+    def _send_variables(self, screen: Screen) -> None:
+        for worker in range(len(self.client)) if (packed := variables.packed(screen.variables)) else ():
+            self.client.queue(worker, request(WorkerServer.set_variables, packed))
+
+    def _require_fit(
+        self, chosen: Sequence[PlacedContainer], called: Any, given: Any, more: Hashable, *trial: Any
+    ) -> None:
+        def templates() -> list[int]:
+            first: dict[Hashable, int] = {}
+            for i, kind in enumerate(zip(*(placed.kinds() for placed in chosen))):
+                first.setdefault(kind, i)
+            return list(first.values())
+
+        if called not in chosen[0].screens:
+            chosen[0].screens[called] = Screen()
+        more = more, *(bytes(placed.flags) for placed in chosen), self._mirror.kinds_version
+        resend = partial(self._send_again, chosen)
+        verdict = chosen[0].screens[called].verdict(given, more, templates, resend, *trial)
+        if verdict.effect is not None:
+            self._withdraw(chosen, verdict.effect, trials.device_for([], given))
+
+    def _withdraw(self, chosen: Sequence[PlacedContainer], reason: str, device: torch.device) -> NoReturn:
+        recording.setting_up()
+        with recording.paused():
+            self._take_back()
+            for placed in chosen:
+                del self.placed[placed.name]
+                placed.container.remote = placed.container.site = None
+                placed.container.stays = reason
+                self.client.tell(dict.fromkeys(placed.hosts, request(WorkerServer.unload, placed.name)))
+            self._mirror.attach()
+            names = " and ".join(placed.name or "the model" for placed in chosen)
+            try:
+                for placed in chosen if device.type != "cpu" else ():
+                    placed.container.to(device)
+            except torch.OutOfMemoryError:
+                raise PlacementError(f"The members of {names} do not fit on {device}, and {reason}.") from None
+        fallbacks.report(f"The members of {names} stay in the driver, because {reason}.")
+        raise StaysHere
 
     def _take_back(self) -> None:
         """Make the coordinator's tensors ordinary again, with all that the workers know if they can still be asked."""
@@ -93,8 +187,8 @@ class RemoteMembers(RemoteOptimizers):
             if lost is None:
                 raise
         finally:
-            for placed in self.placed.values():
-                placed.container.remote = placed.container.site = None
+            for container in self._containers:
+                container.remote = container.site = container.stays = None
             self.client.close()
 
     def before_computing(self, name: str) -> None:
@@ -107,7 +201,7 @@ class RemoteMembers(RemoteOptimizers):
     def bring_up_to_date(self, placed: PlacedContainer) -> None:
         self._send_settings()
         self._send_changes(placed)
-        self._mirror.weights.on(Access.COMPUTE)
+        self._mirror.before_computing()
 
     def state_of(self, placed: PlacedContainer) -> tuple[Any, ...]:
         """What decides which operations the workers will do."""
@@ -127,14 +221,10 @@ class RemoteMembers(RemoteOptimizers):
             for worker in placed.hosts:
                 self.client.queue(worker, request(WorkerServer.set_training, placed.name, placed.flags_of(worker)))
         elif change is Change.OTHER:
-            for each in self.placed.values():  # also at the next call, if this fails
-                each.must_send = True
-            self._take_back()
-            if (reason := obstacle(self._model)) is not None:
-                raise PlacementError(reason)
-            for each in self.placed.values():
-                each.look()
-            self._load()
+            self._send_again([placed], changed=True)
+
+    def after_computing(self) -> None:
+        self._mirror.after_computing()
 
     def before_backward(self) -> None:
         self._mirror.gradients.on(Access.BACKWARD)
@@ -148,15 +238,15 @@ class _Computing(recording.Participant):
         self._members, self._placed, self._state = members, placed, members.state_of(placed)
 
     def refresh(self) -> None:
-        if self._members.client.lost is None:
+        if self._members.client.lost is None and self._placed.container.site is not None:
             with self._members.turn:
                 self._members.bring_up_to_date(self._placed)
 
     def check(self) -> str | None:
-        if self._members.client.lost is not None:
+        if self._members.client.lost is not None or self._placed.container.site is None:
             return "the members are no longer on their workers"
         same = self._members.state_of(self._placed) == self._state
-        return None if same else "a placed member, its mode, a variable that it reads or a setting of torch changed"
+        return None if same else "a placed member, its mode or a setting of torch changed"
 
 
 class _Backward(recording.Participant):

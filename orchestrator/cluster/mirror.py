@@ -6,23 +6,24 @@ Each copy has a class that reports any use of it. ownership.py says what a use m
 import hashlib
 from collections.abc import Mapping
 from operator import attrgetter
-from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from orchestrator import interrupts, recording
-from orchestrator.analysis.values import bytes_of
+from orchestrator import fallbacks
+from orchestrator.base import interrupts
 from orchestrator.cluster import ownership
 from orchestrator.cluster.client import WorkerClient
-from orchestrator.cluster.hosted import Key, PythonState, named_tensors, simple_attributes
+from orchestrator.cluster.hosted import Key, named_tensors
 from orchestrator.cluster.ownership import Access, GradientOwner, Ownership, WeightOwner
 from orchestrator.cluster.placed import PlacedContainer
 from orchestrator.cluster.protocol import request
 from orchestrator.cluster.server import WorkerServer
 from orchestrator.compat.tensors import set_grads, without_interception
 from orchestrator.errors import PlacementError
-from orchestrator.intercept import Owner, Use, reporting_class
+from orchestrator.storage import memory
+from orchestrator.watch import recording
+from orchestrator.watch.intercept import Owner, Use, reporting_class
+from orchestrator.watch.values import bytes_of
 
 _GRAD = attrgetter("grad")
 _KIND = attrgetter("shape", "dtype", "requires_grad")
@@ -39,13 +40,15 @@ class Mirror(Owner):
         self.weights = Ownership(ownership.WEIGHTS, WeightOwner.BOTH, self._fetch_values, self._send_values)
         self.gradients = Ownership(ownership.GRADIENTS, GradientOwner.NEITHER, self._fetch_grads, self._send_grads)
         self.version = 0  # counts the changes after which the members would do other operations
+        self.kinds_version = 0  # counts those to a tensor's shape, dtype or requires_grad
         self._kinds: list[tuple] = []
+        self._followed = False  # does another tensor share a copy's memory, as one in a kept state_dict does?
         self._shared: dict[Tensor, bytes] = {}  # the frozen tensors that members share, with what the workers have
         self.steps = 0  # of optimisers, in this placement
         self._note_state()
 
-    def attach(self) -> None:
-        """The workers have just been sent the members."""
+    def attach(self, sent: bool = False) -> None:
+        """`sent` if the workers have just been sent all the members."""
         self.tensors = {
             (name, i, own): tensor
             for name, placed in self._placed.items()
@@ -54,7 +57,8 @@ class Mirror(Owner):
         }
         self.keys = {tensor: key for key, tensor in self.tensors.items()}
         self._of_members = [tensor for tensor, key in self.keys.items() if not self._placed[key[0]].replica]
-        self.weights.state, self._kinds = WeightOwner.BOTH, list(map(_KIND, self.keys))
+        self.weights.state = WeightOwner.BOTH if sent else WeightOwner.COORDINATOR
+        self._note_kinds()
         shared = [tensor for placed in self._placed.values() for tensor in placed.shared_by(range(len(placed.members)))]
         self._shared = {tensor: _digest(tensor) for tensor in shared}
         self.version += 1
@@ -62,6 +66,25 @@ class Mirror(Owner):
         for tensor, key in self.keys.items():
             is_replicas = self._placed[key[0]].replica and type(tensor) is nn.Parameter
             tensor.__class__ = self._replica_type if is_replicas else self._types[type(tensor)]
+
+    def before_computing(self) -> None:
+        if self.weights.state is not WeightOwner.WORKERS:
+            with without_interception():
+                followed = bool(memory.aliased([tensor for tensor in self.keys if tensor not in self._shared]))
+            if followed and not self._followed:
+                fallbacks.report(
+                    "A tensor shares the memory of a placed member's, as those in a state_dict() do. To keep it "
+                    "current, the weights are fetched and sent at every step. Clone it, or drop it."
+                )
+            self._followed, self.version = followed, self.version + followed
+            if followed:  # it may have been edited
+                self.weights.on(Access.USE_VALUE)
+        self.weights.on(Access.COMPUTE)
+
+    def after_computing(self) -> None:
+        if self._followed:
+            with without_interception():
+                self.before_use(Use.VALUE)
 
     def fetch_all(self) -> None:
         with without_interception():
@@ -111,45 +134,20 @@ class Mirror(Owner):
     def _fetch_values(self) -> None:
         if self._client.lost is not None:
             return
-        # Where the user has changed an attribute, the user's value wins over what a forward made of the old one.
-        unchanged = [placed for placed in self._placed.values() if not placed.watch.change()]
         for worker in reversed(range(len(self._client))):  # one at a time for memory; of replicas, worker 0's are kept
             values = self._client.ask({worker: request(WorkerServer.values)})[worker]
-            for (name, i), (tensors, attributes) in values.items():
-                self._take_tensors(name, i, tensors)
-                if self._placed[name] in unchanged:
-                    for module, own in zip(self._placed[name].signatures[i].modules, attributes):
-                        _take_attributes(module, own)
-        for placed in unchanged:
-            if placed.watch.change():
-                placed.watch_again()
+            for key, value in values.items():
+                tensor = self.tensors.get(key)
+                if tensor is not None and tensor.shape == value.shape:
+                    tensor.data.copy_(value)
+                elif tensor is not None:
+                    tensor.data = value.to(tensor.device)
         self._note_state()
-
-    def take_python_states(self, name: str, states: dict[int, PythonState]) -> None:
-        """Those that a function has left on the workers."""
-        placed = self._placed[name]
-        with without_interception():
-            for i, (attributes, trainable) in states.items():
-                for module, own in zip(placed.signatures[i].modules, attributes):
-                    _take_attributes(module, own)
-                for own_name, wanted in trainable.items():
-                    if (tensor := self.tensors.get((name, i, own_name))) is not None:
-                        tensor.requires_grad = wanted
-            self._note_kinds()
-            if placed.watch.change():
-                placed.look()
 
     def _note_kinds(self) -> None:
         kinds = list(map(_KIND, self.keys))
-        self._kinds, self.version = kinds, self.version + (kinds != self._kinds)
-
-    def _take_tensors(self, name: str, i: int, tensors: dict[str, Tensor]) -> None:
-        for own, value in tensors.items():
-            tensor = self.tensors.get((name, i, own))
-            if tensor is not None and tensor.shape == value.shape:
-                tensor.data.copy_(value)
-            elif tensor is not None:
-                tensor.data = value.to(tensor.device)
+        changed = kinds != self._kinds
+        self._kinds, self.version, self.kinds_version = kinds, self.version + changed, self.kinds_version + changed
 
     def _send_values(self) -> None:
         values: dict[int, dict[Key, Tensor]] = {worker: {} for worker in range(len(self._client))}
@@ -215,14 +213,3 @@ class _Replicas(Owner):
 def _digest(tensor: Tensor) -> bytes:
     """An edit through `.data` leaves no mark on a tensor, so its values are compared."""
     return hashlib.sha256(bytes_of(tensor)).digest()
-
-
-def _take_attributes(module: nn.Module, theirs: dict[str, Any]) -> None:
-    ours = simple_attributes(module)
-    for name, value in theirs.items():
-        old = ours.get(name)
-        if isinstance(value, Tensor) and isinstance(old, Tensor):
-            if not torch.equal(value := value.to(old.device), old):
-                vars(module)[name] = value
-        elif isinstance(value, Tensor) or isinstance(old, Tensor) or value != old:
-            vars(module)[name] = value

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 from torch import Tensor, nn
 
-from orchestrator.analysis.partition import shared_constants
 from orchestrator.cluster.hosted import named_tensors
 from orchestrator.compat.modules import HOOKS
 from orchestrator.compat.tensors import have_hooks
 from orchestrator.containers.base import Container, containers
+from orchestrator.members.partition import shared_constants
 from orchestrator.storage.fast_path import make_ordinary
 
 

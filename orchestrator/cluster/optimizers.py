@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from orchestrator import recording, trees
+from orchestrator.base import trees
 from orchestrator.cluster.client import WorkerClient
 from orchestrator.cluster.mirror import Mirror
 from orchestrator.cluster.ownership import Access
@@ -20,6 +20,7 @@ from orchestrator.cluster.server import WorkerServer
 from orchestrator.compat.tensors import without_interception
 from orchestrator.optim.groups import options_of
 from orchestrator.optim.optimizer import zero_grads
+from orchestrator.watch import recording
 
 
 @dataclass
@@ -96,7 +97,7 @@ class RemoteOptimizers:
         self._guard_optimizer(key)
         self._refuse_moving_options(key)
         with recording.paused():
-            self._mirror.weights.on(Access.COMPUTE)
+            self._mirror.before_computing()
             self.send_options(key)
         self._need_grads()
         if self._has_replicas:
@@ -104,6 +105,7 @@ class RemoteOptimizers:
         self.steps.tell_soon(dict.fromkeys(self._optimizers[key].workers, step_request(WorkerServer.step, key)))
         self._count_step()
         recording.repeat(self._count_step)
+        self._mirror.after_computing()
 
     def _lend_replica_grads(self) -> None:
         """A replica's gradient is the coordinator's. Each worker gets a copy, for one step."""
@@ -171,7 +173,7 @@ class _InRecording(recording.Participant):
 
     def refresh(self) -> None:
         if self._obstacle() is None:
-            self._mirror.weights.on(Access.COMPUTE)
+            self._mirror.before_computing()
             self._site.send_options(self._key)
 
     def check(self) -> str | None:

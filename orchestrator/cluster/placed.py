@@ -1,17 +1,19 @@
 """The coordinator's record of one placed container: who holds its members, and what the user has changed in them."""
 
-from collections.abc import Iterable
+import weakref
+from collections.abc import Hashable, Iterable
 from enum import Enum, auto
 from operator import attrgetter
+from typing import Any
 
 from torch import Tensor
 
-from orchestrator.analysis.partition import shared_constants
-from orchestrator.analysis.signature import Aspect, ModuleSignature, watch_members
-from orchestrator.analysis.watch import Watch
-from orchestrator.cluster.outside import OutsideVariables
+from orchestrator.cluster.screening import Screen
 from orchestrator.containers.base import Container
 from orchestrator.containers.sharded import Sharded
+from orchestrator.members.partition import shared_constants
+from orchestrator.members.signature import Aspect, ModuleSignature, watch_members
+from orchestrator.watch.guards import Watch
 
 _TRAINING = attrgetter("training")
 
@@ -32,7 +34,7 @@ class PlacedContainer:
         self.in_order = listed == sorted(listed)
         self.members = container.member_list()
         self.must_send = False  # whatever a watch says
-        self.outside = OutsideVariables()
+        self.screens: weakref.WeakKeyDictionary[Any, Screen] = weakref.WeakKeyDictionary()  # by what is called
         self.look()
 
     def look(self) -> None:
@@ -42,10 +44,20 @@ class PlacedContainer:
         first, *others = (s.key_without(Aspect.DROPOUT_RATE, Aspect.ATTRIBUTE, Aspect.MODE) for s in self.signatures)
         self.uniform = not shared and all(key == first for key in others)
         self._modules = [module for signature in self.signatures for module in signature.modules]
-        self.kinds = list(dict.fromkeys(map(type, self._modules)))
         self.flags = list(map(_TRAINING, self._modules))
         self.watch_again()
-        self.outside.look(self.signatures, self.kinds)
+        self.screens.clear()
+
+    def kinds(self) -> list[Hashable]:
+        """For each member, a key that is equal for those whose Python does the same."""
+        flags = [tuple(map(_TRAINING, signature.modules)) for signature in self.signatures]
+        keys = [
+            i if s.reason else s.key_without(Aspect.DROPOUT_RATE, Aspect.MODE) for i, s in enumerate(self.signatures)
+        ]
+        return list(zip(keys, flags))
+
+    def host_of(self, i: int) -> int:
+        return next(worker for worker, held in self.hosts.items() if i in held)
 
     def watch_again(self) -> None:
         self.watch = watch_members(self.signatures)
@@ -53,7 +65,7 @@ class PlacedContainer:
 
     def change(self) -> Change:
         """Since the last call. A change of flags is taken to be sent; after any other, call `look`."""
-        if self.must_send or self.outside.have_changed():
+        if self.must_send:
             return Change.OTHER
         if not self.watch.change():
             return Change.NONE

@@ -5,13 +5,13 @@ from typing import Protocol
 
 from torch import Tensor
 
-from orchestrator import recording
 from orchestrator.capture.function import capture
 from orchestrator.cluster import partial_rows, protocol
 from orchestrator.cluster.server import ProgramCall, WorkerServer
 from orchestrator.errors import PlacementError
 from orchestrator.transport import frames
 from orchestrator.transport.link import Link, Mailbox
+from orchestrator.watch import recording
 
 
 class ProgramPeer(Protocol):

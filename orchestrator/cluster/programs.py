@@ -14,13 +14,13 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from orchestrator import recording
 from orchestrator.cluster import partial_rows
 from orchestrator.cluster.client import WorkerClient
 from orchestrator.cluster.protocol import WorkerRequest, request, step_request
 from orchestrator.cluster.server import CallKind, ProgramCall, WorkerServer
 from orchestrator.transport import frames
 from orchestrator.transport.link import Mailbox
+from orchestrator.watch import recording
 
 R = TypeVar("R")
 Requests = Mapping[int, WorkerRequest[Any]]

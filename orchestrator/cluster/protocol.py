@@ -19,6 +19,7 @@ R = TypeVar("R", covariant=True)
 WireCall = tuple[str | Callable[..., Any], tuple[Any, ...]]  # a method goes by its name
 # After a failure a worker skips its requests until it has reported it, except these: the coordinator sends each once.
 ALWAYS = {"set_training", "set_torch_settings", "set_options", "set_capturing", "add_program", "drop_program", "drop"}
+ALWAYS |= {"set_variables", "unload"}
 
 
 class WorkerRequest(NamedTuple, Generic[R]):

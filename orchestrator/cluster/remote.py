@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from threading import RLock
 from typing import Any, Protocol
 
@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from orchestrator import interrupts, recording, trees
-from orchestrator.call import Call
+from orchestrator.base import interrupts, trees
 from orchestrator.cluster.client import WorkerClient
 from orchestrator.cluster.placed import PlacedContainer
 from orchestrator.cluster.programs import Labels, StepClient
@@ -23,8 +22,11 @@ from orchestrator.compat.tensors import without_interception
 from orchestrator.containers.execution import Piece, Unit
 from orchestrator.containers.rows import in_sorted_order, rows_of
 from orchestrator.errors import InputError, PlacementError
+from orchestrator.members.call import Call
+from orchestrator.watch import recording
 
 _calls = itertools.count()
+_SAMPLE_ROWS = 8
 
 
 class Owner(Protocol):
@@ -37,6 +39,10 @@ class Owner(Protocol):
     def holds(self, parameter: Tensor) -> bool: ...
 
     def before_computing(self, name: str) -> None: ...
+
+    def screen(self, placed: PlacedContainer, call: Call, sample: Callable[[Any], Any] | None) -> None: ...
+
+    def after_computing(self) -> None: ...
 
     def before_backward(self) -> None: ...
 
@@ -53,6 +59,7 @@ class RemoteExecution:
 
     @interrupts.deferred
     def each(self, members: Sequence[nn.Module], call: Call, separately: bool) -> list[Piece]:
+        self._prepare(call)
         payloads = {}
         for worker, held in self.hosts.items():
             args = call.args
@@ -69,6 +76,7 @@ class RemoteExecution:
 
     @interrupts.deferred
     def routed(self, members: Sequence[nn.Module], rows: Sequence[Tensor], counts: np.ndarray) -> Any:
+        self._prepare(Call(tuple(x[:_SAMPLE_ROWS] for x in rows), {}, False), tuple)
         called = {w: np.array(held) for w, held in self.hosts.items() if counts[self._placed.picks[w]].any()}
         payloads = {w: (list(rows_of(rows, counts, held)), counts[held].tolist()) for w, held in called.items()}
         output = trees.combine(torch.cat, list(self._exchange("routed", payloads).values()))
@@ -76,7 +84,9 @@ class RemoteExecution:
 
     def routed_slots(self, rows: Sequence[Tensor], labels: Tensor) -> Any:
         """With fixed shapes. `labels` has one for each row, and M stands for no member."""
-        size, own = len(self._placed.members), self._table(labels.device).index_select(1, labels)
+        size = len(self._placed.members)
+        self._prepare(Call(tuple(rows), {}, False), lambda args: [x[labels < size][:_SAMPLE_ROWS] for x in args])
+        own = self._table(labels.device).index_select(1, labels)
         if (healthy := recording.healthy()) is not None:  # then no member gets a row, so none is stepped
             own = own * healthy
         payloads = {w: (list(rows), own[n], len(held) / size) for n, (w, held) in enumerate(self.hosts.items())}
@@ -96,6 +106,7 @@ class RemoteExecution:
     @interrupts.deferred
     def sharded(self, args: Sequence[Any], kwargs: dict, dims: Sequence[int | None], rows: int, out_dim: int) -> Any:
         assert self.shares is not None
+        self._prepare(Call(tuple(args), kwargs, False), tuple)
         sizes = self.shares.divide(rows, fixed=recording.capturing())
         parts = [[a] * len(sizes) if dim is None else a.split(list(sizes.values()), dim) for a, dim in zip(args, dims)]
         payloads = {worker: (tuple(part[n] for part in parts), kwargs) for n, worker in enumerate(sizes)}
@@ -113,13 +124,16 @@ class RemoteExecution:
         answers = self.client.ask(dict.fromkeys(self.hosts, request(WorkerServer.units, self._placed.name)))
         return [dataclasses.replace(unit, worker=worker) for worker, units in answers.items() for unit in units]
 
-    def _exchange(self, kind: CallKind, payloads: dict[int, Any], labels: Labels | None = None) -> dict[int, Any]:
-        """Where there are `labels`, only the rows with one that is not zero travel, both ways."""
-        inputs = {worker: trees.tensors(payload) for worker, payload in payloads.items()}
-        for tensor in itertools.chain(*inputs.values()):
+    def _prepare(self, call: Call, sample: Callable[[Any], Any] | None = None) -> None:
+        for tensor in trees.tensors((call.args, call.kwargs)):
             if self.owner.holds(tensor):
                 tensor.detach()  # a member's own weight, passed as an input, must be current
         self.owner.before_computing(self._placed.name)
+        self.owner.screen(self._placed, call, sample)
+
+    def _exchange(self, kind: CallKind, payloads: dict[int, Any], labels: Labels | None = None) -> dict[int, Any]:
+        """Where there are `labels`, only the rows with one that is not zero travel, both ways."""
+        inputs = {worker: trees.tensors(payload) for worker, payload in payloads.items()}
         while self.dropped:
             worker, dropped = self.dropped.pop()
             self.client.queue(worker, request(WorkerServer.drop, dropped))
@@ -135,6 +149,7 @@ class RemoteExecution:
         with without_interception():
             outputs = self._ask_forward(kind, requests, call, labels)
             self.measure(list(outputs))
+            self.owner.after_computing()
             if pending is None:
                 return trees.map_tensors(lambda tensor: tensor.detach().to(device), outputs)
             recording.follow_gradients(replica := self._placed.replica_parameters())

@@ -7,29 +7,30 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from orchestrator import fallbacks, trees
-from orchestrator.capture import periodic_check
-from orchestrator.capture.faults import Faults
-from orchestrator.capture.recorder import Recorder
-from orchestrator.cluster import module_variables
-from orchestrator.cluster.hosted import HostedMembers, Key, named_tensors, simple_attributes
-from orchestrator.cluster.outside import Outside
+from orchestrator import fallbacks
+from orchestrator.base import trees
+from orchestrator.base.randomness import RandomState
+from orchestrator.capture.replay import periodic_check
+from orchestrator.capture.tracing.faults import Faults
+from orchestrator.capture.tracing.recorder import Recorder
+from orchestrator.cluster import variables
+from orchestrator.cluster.hosted import HostedMembers, Key, named_tensors
+from orchestrator.cluster.screening import Answer
 from orchestrator.compat import settings as torch_settings
-from orchestrator.compat.tensors import set_grads, version
+from orchestrator.compat.tensors import set_grads
 from orchestrator.containers.base import containers
 from orchestrator.containers.execution import Unit
 from orchestrator.errors import PlacementError
 from orchestrator.kernels import native
+from orchestrator.members.trial import Trial
 from orchestrator.optim.clip import Gradients
 from orchestrator.optim.optimizer import Optimizer
-from orchestrator.randomness import RandomState
 from orchestrator.tracking import hardware
 from orchestrator.transport.frames import TensorLayout
 from orchestrator.transport.packing import unpack
 
 CallKind = Literal["each", "routed", "slots", "sharded"]
 TraceSpan = tuple[str, float, float]  # what was done, when it began, and for how many seconds
-MemberValues = tuple[dict[str, Tensor], list[dict[str, Any]]]  # its tensors, and its modules' simple attributes
 
 
 class ProgramCall(NamedTuple):
@@ -50,7 +51,7 @@ class WorkerServer:
         self.optimizers: dict[int, Optimizer] = {}
         self.scratch: dict[str, Any] = {}  # for requests that are defined elsewhere
         self.spans: list[TraceSpan] | None = None
-        self.calls: dict[int, tuple[list[Tensor], list[Tensor]]] = {}  # inputs and outputs, until their backward
+        self.calls: dict[int, tuple[str, list[Tensor], list[Tensor]]] = {}  # a container's inputs and outputs
         self.programs: dict[int, list[ProgramCall]] = {}
         self.capturing = False  # is the coordinator in a captured function?
         self.replay_reason: str | None = "The coordinator has not replayed a step."
@@ -63,13 +64,18 @@ class WorkerServer:
         for tensor in shared:  # `Module.to` would give each member its own copy of a buffer
             tensor.data = tensor.data.to(self.device)
         members = {i: member.to(self.device) for i, member in members.items()}
-        self.hosted[name], self.calls = HostedMembers(members, execution, shared), {}
-        self._parameters = {key: p for key, p in self._parameters.items() if key[0] != name}
+        self.unload(name)
+        self.hosted[name] = HostedMembers(members, execution, shared)
         self._parameters |= {(name, i, n): p for i, member in members.items() for n, p in member.named_parameters()}
         self._replicas += list(members[0].parameters()) if replica else []
         if self.device.type == "cpu" and not replica:
             for dtype in {parameter.dtype for parameter in self._parameters.values()}:
                 native.kernel(dtype)  # compiling must not count against a step's deadline
+
+    def unload(self, name: str) -> None:
+        self.hosted.pop(name, None)
+        self.calls = {call: kept for call, kept in self.calls.items() if kept[0] != name}
+        self._parameters = {key: p for key, p in self._parameters.items() if key[0] != name}
 
     def set_workers(self, count: int) -> None:
         periodic_check.share_among(count)
@@ -90,11 +96,21 @@ class WorkerServer:
     def set_training(self, name: str, flags: dict[int, list[bool]]) -> None:
         self.hosted[name].set_training(flags)
 
-    def forget_outside(self) -> None:
-        module_variables.undo_assignments()
+    def forget_variables(self) -> None:
+        variables.undo_assignments()
 
-    def set_outside(self, name: str, outside: Outside) -> dict[str, str]:
-        return self.hosted[name].take(outside, self.device)
+    def set_variables(self, packed: variables.Packed) -> None:
+        variables.assign(packed, self.device)
+        for hosted in self.hosted.values():
+            hosted.look_again()
+
+    def trial(self, drivers: torch.device | None, lent: list[dict[str, Tensor]]) -> Trial:
+        """One that repeats the driver's, on the same kind of device."""
+        return Trial(drivers if drivers == torch.device("cpu") else self.device, lent=lent)
+
+    def try_member(self, name: str, i: int, device: torch.device | None, lent: Any, args: Any, kwargs: Any) -> Answer:
+        trial = self.trial(device, lent)
+        return Answer.of(trial, trial.of_member(self.hosted[name].signature(i), args, kwargs))
 
     def forward(
         self,
@@ -107,19 +123,13 @@ class WorkerServer:
     ) -> Any:
         """`payload` has the arguments of `HostedMembers.run_<kind>`. The graph is kept as `call`, if that is given."""
         hosted, inputs = self.hosted[name], trees.tensors(payload)
-        state, versions = RandomState() if recomputing else None, list(map(version, inputs))
+        state = RandomState() if recomputing else None
         with (
             torch.set_grad_enabled(call is not None),
             torch.autocast(self.device.type, autocast) if autocast else nullcontext(),
             nullcontext() if self._watch is None else self._watch,
         ):
             output = getattr(hosted, f"run_{kind}")(*payload)
-        if list(map(version, inputs)) != versions:
-            raise PlacementError(
-                "A member edits its input in place, and on a worker nothing else would see the edit. "
-                "Use the out-of-place form, such as nn.ReLU(inplace=False), for its first operation."
-            )
-        hosted.require_shared_unchanged()
         if state is not None and state.torch_moved():
             raise PlacementError(
                 "Activation checkpointing cannot repeat the random numbers (dropout) of placed members. "
@@ -127,7 +137,7 @@ class WorkerServer:
             )
         if call is not None:
             inputs += hosted[0].parameters() if kind == "sharded" else ()
-            self.calls[call] = [tensor for tensor in inputs if tensor.requires_grad], trees.tensors(output)
+            self.calls[call] = name, [tensor for tensor in inputs if tensor.requires_grad], trees.tensors(output)
         self._finish_if_timed()
         return output
 
@@ -137,7 +147,7 @@ class WorkerServer:
             raise PlacementError(
                 "This output's graph is gone. For a second backward, pass retain_graph=True to the first."
             )
-        inputs, outputs = self.calls[call] if keep else self.calls.pop(call)
+        _, inputs, outputs = self.calls[call] if keep else self.calls.pop(call)
         pairs = [(output, grad) for output, grad in zip(outputs, grads) if grad is not None and output.requires_grad]
         roots, seeds = [output for output, _ in pairs], [grad for _, grad in pairs]
         found: list[Tensor | None] = []
@@ -145,8 +155,6 @@ class WorkerServer:
             torch.autograd.backward(roots, seeds, retain_graph=keep)
             found = [tensor.grad for tensor in inputs]
             set_grads(inputs)
-            for hosted in self.hosted.values():
-                hosted.require_no_gradient_outside()
         elif inputs:
             found = list(torch.autograd.grad(roots, inputs, seeds, retain_graph=keep, allow_unused=True))
         self._finish_if_timed()
@@ -214,14 +222,13 @@ class WorkerServer:
             parameter = self._parameters[key]
             parameter.grad = grad if parameter.grad is None else parameter.grad.add_(grad)
 
-    def values(self) -> dict[tuple[str, int], MemberValues]:
+    def values(self) -> dict[Key, Tensor]:
         return {
-            (name, i): (
-                {n: tensor.detach() for n, tensor in named_tensors(member).items() if id(tensor) not in hosted.shared},
-                [simple_attributes(module) for module in member.modules()],
-            )
+            (name, i, own): tensor.detach()
             for name, hosted in self.hosted.items()
             for i, member in hosted.numbered()
+            for own, tensor in named_tensors(member).items()
+            if id(tensor) not in hosted.shared
         }
 
     @torch.no_grad()
@@ -238,7 +245,6 @@ class WorkerServer:
                     elif not torch.equal(tensor, new):
                         tensor.copy_(new)
                     tensor.requires_grad_(values[name, i, n].requires_grad)
-                    hosted.accept_edit(tensor)
 
     def units(self, name: str) -> list[Unit]:
         return self.hosted[name].engine().units(self.hosted[name].member_list())

@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import Tensor
 
-from orchestrator import recording
 from orchestrator.cluster import protocol
 from orchestrator.cluster.program_runner import ProgramRunner
 from orchestrator.cluster.protocol import Failure, WireCall
@@ -15,6 +14,7 @@ from orchestrator.cluster.server import WorkerServer
 from orchestrator.errors import PlacementError
 from orchestrator.transport.control import Closed
 from orchestrator.transport.link import Link, Mailbox, Posted
+from orchestrator.watch import recording
 
 _REPLAY = "a replayed step"
 

@@ -9,24 +9,28 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from orchestrator import interrupts, recording, trees
+from orchestrator.base import interrupts, trees
+from orchestrator.batching import loop
 from orchestrator.batching.arguments import Arguments
 from orchestrator.batching.function import ForEach
-from orchestrator.batching.refusal import Refusal
 from orchestrator.cluster import whole_steps, worker_steps
 from orchestrator.cluster.client import WorkerClient
 from orchestrator.cluster.members import RemoteMembers
-from orchestrator.cluster.module_variables import Reach
 from orchestrator.cluster.ownership import Access
 from orchestrator.cluster.protocol import request, step_request
+from orchestrator.cluster.screening import Answer
 from orchestrator.cluster.whole_steps import Hosts, Message, WholeSteps
 from orchestrator.cluster.worker_steps import Modes, Outcome, OwnValues, Share
 from orchestrator.compat.modules import note_stepped
 from orchestrator.compat.tensors import without_interception
-from orchestrator.errors import InputError, PlacementError
+from orchestrator.errors import PlacementError
+from orchestrator.members.trial import Trial, Verdict
+from orchestrator.optim.groups import PerMember
 from orchestrator.optim.optimizer import Optimizer
 from orchestrator.tracking import hardware
 from orchestrator.transport import frames
+from orchestrator.watch import recording
+from orchestrator.watch.call import Refusal
 
 Answers = list[Any]  # one for each worker
 
@@ -91,7 +95,9 @@ class RemoteSite(RemoteMembers):
                 requests = {
                     w: step_request(worker_steps.on_shares, function, shares, body, own) for w, body, own in calls
                 }
-                return list(self.client.ask(requests).values())
+                answers = list(self.client.ask(requests).values())
+                self.after_computing()
+                return answers
 
             return self._as_host_call(ask, [[tensor.detach() for tensor in own.tensors] for own in encoded])
 
@@ -118,21 +124,19 @@ class RemoteSite(RemoteMembers):
     @interrupts.deferred
     def for_each(self, function: ForEach, arguments: Arguments) -> tuple[Any, str | None]:
         optimizers = arguments.optimizers
-        self._announce(function, arguments)
         if (hosts := self._hosts([*arguments.containers, *optimizers])) is None:
             raise Refusal(
                 "is given containers that are not all placed on the workers alike; place them together, in one model",
                 with_place=False,
             )
         message = self._message(function, arguments)
-        if any(map(self.holds, message.tensors)):
-            raise Refusal("reaches placed members other than as its arguments; pass their containers", with_place=False)
         if function not in self._functions:
             self._functions[function] = WholeSteps(self.client, self._ended)
         steps, streams, device = self._functions[function], function.streams, self.client.links[0].device.type
         autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
         modes = Modes(torch.is_grad_enabled(), autocast, recording.capturing())
         self._before_whole_step(arguments)
+        self._screen_step(function, arguments, message)
         recording.join((self, steps, id(arguments)), lambda: _SameCall(self, function, arguments, message))
         reasons: list[str] = []
         bare = message._replace(tensors=[])
@@ -150,18 +154,30 @@ class RemoteSite(RemoteMembers):
             recording.refuse("returns values other than tensors from the workers")
         return whole_steps.joined(parts, hosts), reasons[0] if reasons else None
 
-    @recording.unwatched
-    def _announce(self, function: ForEach, arguments: Arguments) -> None:
-        """The function may call other methods of the members than forward."""
-        with without_interception(), recording.paused():
-            used = Reach([function.function]).attributes
-            for placed in (self._find(own) for own in arguments.containers if own.site is self):
-                placed.must_send |= placed.outside.follow(used)
+    def _screen_step(self, function: ForEach, arguments: Arguments, message: Message) -> None:
+        chosen = list(map(self._find, arguments.containers))
+        leaves = arguments.signature()[1]
+
+        def here(i: int) -> tuple[Trial, Verdict]:
+            signatures = [placed.signatures[i] for placed in chosen]
+            trial = self._trial(signatures, message.tensors)
+            if any(map(self.holds, message.tensors)):
+                return trial, Verdict("reaches placed members other than as its arguments")
+            return trial, loop.try_out(trial, function.function, arguments, i, signatures)
+
+        def there(i: int, trial: Trial) -> Answer:
+            self._hosts([*arguments.containers, *arguments.optimizers])  # the members may have been sent again
+            self._send_variables(chosen[0].screens[function])
+            where = chosen[0].hosts, chosen[0].host_of(i)
+            return self._functions[function].repeat_trial(message, *where, i, trial, torch.is_grad_enabled())
+
+        given = [list(leaf.values) if isinstance(leaf, PerMember) else leaf for leaf in leaves]
+        self._require_fit(chosen, function, given, None, here, there)
+        self._hosts([*arguments.containers, *arguments.optimizers])
 
     def _message(self, function: ForEach, arguments: Arguments) -> Message:
         with without_interception(), recording.paused():
-            kinds = [kind for container in arguments.containers for kind in self._find(container).kinds]
-            return whole_steps.message_of(function, arguments, self._share_of, kinds)
+            return whole_steps.message_of(function, arguments, self._share_of)
 
     def _before_whole_step(self, arguments: Arguments) -> None:
         for key, worker in itertools.product(self._ended, range(len(self.client))):
@@ -181,21 +197,10 @@ class RemoteSite(RemoteMembers):
         for outcome in outcomes:
             for name, flags in outcome.flags.items():
                 self.placed[name].take_flags(flags)
-            for name, states in outcome.members.items():
-                self._mirror.take_python_states(name, states)
         for optimizer in optimizers:
             note_stepped(optimizer)
             self._count_step()
-            settings = [outcome.options.get(optimizer.key, {}) for outcome in outcomes]
-            for n in set().union(*settings):
-                first, *others = (own[n] for own in settings if n in own)
-                if any(other != first for other in others):
-                    raise InputError(
-                        f"The members gave one group of an optimiser different options, {first} and {others}. Step "
-                        "schedulers outside the function, or make those options with orc.per_member."
-                    )
-                optimizer.param_groups[n].update(first)
-                self._optimizers[optimizer.key].options = []  # what the workers have is no longer what was sent
+        self.after_computing()
 
 
 class _SameCall(recording.Participant):
@@ -205,7 +210,7 @@ class _SameCall(recording.Participant):
         self._site, self._function, self._arguments, self._message = site, function, arguments, message
 
     def check(self) -> str | None:
-        if self._site.client.lost is None:
+        if self._site.client.lost is None and all(one.site for one in self._arguments.containers):
             then, now = self._message, self._site._message(self._function, self._arguments)
             whole = [
                 [t for t, how in zip(m.tensors, m.divisions) if how == whole_steps.Division()] for m in (then, now)

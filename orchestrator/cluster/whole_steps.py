@@ -7,28 +7,30 @@ differs from the previous call, and keeps the rest as the same objects, so that 
 import itertools
 import types
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from orchestrator import recording, trees
+from orchestrator.base import trees
 from orchestrator.batching import results
 from orchestrator.batching.arguments import Arguments, Part
 from orchestrator.batching.function import ForEach
-from orchestrator.batching.refusal import Refusal
 from orchestrator.batching.streams import Streams
 from orchestrator.cluster import worker_steps
 from orchestrator.cluster.client import WorkerClient
-from orchestrator.cluster.module_variables import Reach
 from orchestrator.cluster.protocol import request, step_request
+from orchestrator.cluster.screening import Answer
 from orchestrator.cluster.worker_steps import Changes, Modes, Outcome, OwnValues, Share
 from orchestrator.errors import PlacementError
 from orchestrator.fallbacks import first_line
+from orchestrator.members.trial import Trial
 from orchestrator.optim.groups import PerMember
 from orchestrator.storage import memory
 from orchestrator.transport import frames
+from orchestrator.watch.call import Refusal
+from orchestrator.watch.compare import same_bits
 
 Hosts = dict[int, tuple[int, ...]]  # by worker, its members
 _keys = itertools.count()
@@ -50,9 +52,7 @@ class Message(NamedTuple):
     divisions: list[Division]
 
 
-@recording.unwatched
-def message_of(each: ForEach, arguments: Arguments, share_of: Callable[[Any], Share], kinds: Iterable[type]) -> Message:
-    """`kinds` are the classes of the members and of their layers."""
+def message_of(each: ForEach, arguments: Arguments, share_of: Callable[[Any], Share]) -> Message:
     divisions: dict[int, Division] = {}
 
     def marked(tensor: Tensor, division: Division) -> Tensor:
@@ -69,9 +69,8 @@ def message_of(each: ForEach, arguments: Arguments, share_of: Callable[[Any], Sh
         return share_of(part.value)
 
     given = arguments.replaced(sendable)
-    variables = Reach([each.function, *kinds]).variables
     try:
-        function, rest = frames.encode((_by_value(each.function), each.in_dims, variables)), frames.encode(given)
+        function, rest = frames.encode((_by_value(each.function), each.in_dims)), frames.encode(given)
     except Exception as error:
         raise Refusal(f"cannot be sent to the workers ({first_line(error)})", with_place=False) from error
     tensors = function.tensors + rest.tensors
@@ -92,15 +91,7 @@ def _by_value(function: Any) -> Any:
 
 def _same(one: Tensor, other: Tensor | None) -> bool:
     """By their bytes, since an edit through `.data` or NumPy leaves no other mark."""
-    if other is None or (one.shape, one.dtype, one.device) != (other.shape, other.dtype, other.device):
-        return False
-    return torch.equal(*(_words(tensor) for tensor in (one, other)))
-
-
-def _words(tensor: Tensor) -> Tensor:
-    flat = tensor.detach().resolve_conj().resolve_neg().reshape(-1)
-    flat = flat.clone(memory_format=torch.contiguous_format) if flat.stride() != (1,) else flat
-    return flat.view(torch.int32 if flat.itemsize % 4 == 0 else torch.uint8)
+    return other is not None and same_bits(one, other)
 
 
 def _index(held: tuple[int, ...], like: Tensor) -> Tensor:
@@ -134,7 +125,8 @@ class WholeSteps:
                 map(_same, message.tensors, self._copies)
             ):
                 raise PlacementError(
-                    worker_steps.HAS_EFFECT.format("edits an argument that shares memory with another")
+                    "The function under orc.for_each edits an argument that shares memory with another, and on workers "
+                    'each is a copy. Clone it, or use the "local" placement. The members have taken this step.'
                 )
         except BaseException:
             self._forget()
@@ -143,6 +135,16 @@ class WholeSteps:
             if streams is not None and streams.has_users_generators:
                 self.recall()
         return outcomes
+
+    def repeat_trial(self, message: Message, hosts: Hosts, worker: int, i: int, trial: Trial, grad: bool) -> Answer:
+        changes = self._changes(message, hosts)
+        try:
+            self._client.ask({w: step_request(worker_steps.update, self.key, own) for w, own in changes.items()})
+            asked = request(worker_steps.try_out, self.key, i, trial.device, trial.lent, grad)
+            return self._client.ask({worker: asked}, setup=True)[worker]
+        except BaseException:
+            self._forget()
+            raise
 
     def _changes(self, message: Message, hosts: Hosts) -> dict[int, Changes]:
         tensors, layout = message.tensors, (hosts, message.divisions, message.in_function)
@@ -166,9 +168,7 @@ class WholeSteps:
     @torch.no_grad()
     def _take_edits(self, message: Message, held: tuple[int, ...], edited: dict[int, Tensor]) -> None:
         for n, value in edited.items():
-            dim, member = message.divisions[n]
-            if dim is None and member is None:
-                raise PlacementError(worker_steps.HAS_EFFECT.format("edits a tensor that all members share"))
+            dim = message.divisions[n].dim
             for tensor in (message.tensors[n], self._copies[n]):
                 assert tensor is not None
                 if dim is None:

@@ -1,32 +1,26 @@
 """A worker's side of `orc.for_each`, and of the operations across members. See whole_steps.py."""
 
-import random
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from orchestrator import recording, trees
-from orchestrator.batching import results
+from orchestrator.base import trees
+from orchestrator.batching import loop, results
 from orchestrator.batching.function import ForEach
 from orchestrator.batching.streams import States, Streams
-from orchestrator.capture.arguments import entries_of, with_entries
 from orchestrator.capture.function import capture
-from orchestrator.cluster.hosted import HostedMembers, PythonState
+from orchestrator.cluster.hosted import HostedMembers
+from orchestrator.cluster.screening import Answer
 from orchestrator.cluster.server import WorkerServer
 from orchestrator.compat.tensors import version
-from orchestrator.errors import PlacementError
-from orchestrator.optim.groups import options_of, per_member
+from orchestrator.optim.groups import per_member
 from orchestrator.optim.optimizer import Optimizer
 from orchestrator.transport import frames
-
-HAS_EFFECT = (
-    "The function under orc.for_each {}, and on workers only their copy changes. Return the values and apply them "
-    'outside, or use the "local" placement. The members have taken this step.'
-)
+from orchestrator.watch import recording
+from orchestrator.watch.arguments import entries_of, flatten, with_entries
 
 
 class Share:
@@ -65,9 +59,7 @@ class Outcome(NamedTuple):
     result: Any
     reason: str | None  # why it was not batched
     edited: dict[int, Tensor]  # by position, the tensors that the function has edited
-    options: dict[int, dict[int, dict]]  # by optimiser and group, those that it has set
     flags: dict[str, dict[int, list[bool]]]  # by container, the training flags, if it has changed any
-    members: dict[str, dict[int, PythonState]]  # by container. A batched call is known to leave these as they were.
 
 
 class _Function:
@@ -90,38 +82,28 @@ class _Function:
         self.tensors = {n: self.tensors[n] for n in range(changes.count)}
         tensors = list(self.tensors.values())
         if new[0]:
-            function, in_dims, variables = frames.decode(self.bodies[0], tensors[: changes.in_function])
-            self.variables = [variable.or_own() for variable in variables]
+            function, in_dims = frames.decode(self.bodies[0], tensors[: changes.in_function])
             self.each = ForEach(function, in_dims, None)
             self.captured = capture(self.each)
         if new[1]:
             self.arguments = frames.decode(self.bodies[1], tensors[changes.in_function :])
-        for variable in self.variables:  # at every call, since another function may have had other values
-            variable.assign()
-        if any(new):
-            self._given = self._state()
         self.each.streams = self.streams
 
-    def _state(self) -> frames.EncodedMessage:
-        return frames.encode((self.each.function, self.arguments, [own.as_it_is_now() for own in self.variables]))
+    def given(self, server: WorkerServer) -> tuple[Any, Any, dict[str, HostedMembers]]:
+        """The arguments, with this worker's share of each, and the containers among them."""
+        shares: dict[Any, Any] = {}
 
-    def require_no_effect(self, generators: tuple) -> None:
-        """A batched call is known to change no Python state."""
-        if any(tensor.is_leaf and tensor.grad is not None for tensor in self._given.tensors):
-            raise PlacementError(
-                HAS_EFFECT.format("gives a gradient to a tensor that is no member's; detach or freeze it")
-            )
-        if not self.each.fused:
-            if _python_generators() != generators:
-                raise PlacementError(HAS_EFFECT.format("draws from the generator of Python or of NumPy"))
-            now = self._state()
-            if now.body != self._given.body or list(map(id, now.tensors)) != list(map(id, self._given.tensors)):
-                raise PlacementError(HAS_EFFECT.format("changes an argument, a global or a variable from outside it"))
+        def resolved(leaves: list[Any]) -> Any:
+            return shares.setdefault(leaves[0].key, leaves[0].on(server)) if isinstance(leaves[0], Share) else leaves[0]
 
+        def own(leaves: list[Any]) -> Any:
+            return per_member([leaves[0].values[i] for i in numbers]) if isinstance(leaves[0], OwnValues) else leaves[0]
 
-def _python_generators() -> tuple:
-    _, key, *rest = np.random.get_state()
-    return random.getstate(), np.asarray(key).tobytes(), rest
+        given = results.joined([self.arguments], resolved)
+        containers = {name: one for name, one in shares.items() if isinstance(one, HostedMembers)}
+        numbers = next(iter(containers.values())).numbers
+        args, kwargs = results.joined([given], own)
+        return args, kwargs, containers
 
 
 def _function(server: WorkerServer, key: int) -> _Function:
@@ -145,25 +127,25 @@ def streams_of(server: WorkerServer, key: int) -> States:
     return streams.saved(range(len(streams)))[1]
 
 
+def update(server: WorkerServer, key: int, changes: Changes) -> None:
+    _function(server, key).update(changes)
+
+
+def try_out(server: WorkerServer, key: int, i: int, device: torch.device | None, lent: Any, grad: bool) -> Answer:
+    function, trial = _function(server, key), server.trial(device, lent)
+    arguments = function.each.bind(*function.given(server)[:2])
+    hosted: Any = arguments.containers
+    with torch.set_grad_enabled(grad):
+        signatures, position = [one.signature(i) for one in hosted], hosted[0].numbers.index(i)
+        return Answer.of(trial, loop.try_out(trial, function.each.function, arguments, position, signatures))
+
+
 def run(server: WorkerServer, key: int, changes: Changes, modes: Modes) -> Outcome:
     function = _function(server, key)
     function.update(changes)
-    shares: dict[Any, Any] = {}
-
-    def resolved(leaves: list[Any]) -> Any:
-        return shares.setdefault(leaves[0].key, leaves[0].on(server)) if isinstance(leaves[0], Share) else leaves[0]
-
-    def own(leaves: list[Any]) -> Any:
-        return per_member([leaves[0].values[i] for i in numbers]) if isinstance(leaves[0], OwnValues) else leaves[0]
-
-    given = results.joined([function.arguments], resolved)
-    containers = {name: one for name, one in shares.items() if isinstance(one, HostedMembers)}
-    optimizers = {name: one for name, one in shares.items() if isinstance(one, Optimizer)}
-    numbers = next(iter(containers.values())).numbers
-    args, kwargs = results.joined([given], own)
+    args, kwargs, containers = function.given(server)
     flags = {name: one.flags() for name, one in containers.items()}
-    options = {name: list(map(options_of, one.param_groups)) for name, one in optimizers.items()}
-    versions, generators = list(map(version, function.tensors.values())), _python_generators()
+    versions = list(map(version, function.tensors.values()))
     try:
         with (
             recording.as_captured(False),  # the coordinator's recording is not this worker's
@@ -176,25 +158,14 @@ def run(server: WorkerServer, key: int, changes: Changes, modes: Modes) -> Outco
         for name in new_flags if function.each.fused else containers:
             containers[name].look_again()
     server.replay_reason = function.captured.reason
-    function.require_no_effect(generators)
-    for one in containers.values():
-        one.require_shared_unchanged()
-    if optimizers:  # their steps have ended the graph
+    if any(isinstance(leaf, Optimizer) for leaf in flatten((args, kwargs))[0]):  # its step has ended the graph
         result = results.joined([result], lambda leaves: trees.map_tensors(Tensor.detach, leaves[0]))
     return Outcome(
         _with_lists_marked(result),
         function.each.reason,
         {n: tensor for (n, tensor), then in zip(function.tensors.items(), versions) if version(tensor) != then},
-        {name: new for name, one in optimizers.items() if (new := _set_options(one, options[name]))},
         new_flags,
-        {} if function.each.fused else {name: one.python_states() for name, one in containers.items()},
     )
-
-
-def _set_options(optimizer: Optimizer, before: list[dict]) -> dict[int, dict]:
-    pairs = enumerate(zip(map(options_of, optimizer.param_groups), before))
-    changed = {n: {k: v for k, v in now.items() if v is not then.get(k)} for n, (now, then) in pairs}
-    return {n: own for n, own in changed.items() if own}
 
 
 def _with_lists_marked(result: Any) -> Any:

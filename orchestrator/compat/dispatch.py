@@ -16,6 +16,7 @@ from orchestrator.compat.lookup import private
 __all__ = ["DispatchMode", "Schema", "pytree"]
 
 active_modes = private("torch.utils._python_dispatch:_get_current_dispatch_mode_stack")
+without_dispatch_modes = private("torch.utils._python_dispatch:_disable_current_modes")
 mode_count = private("torch._C:_len_torch_dispatch_stack")
 negated_view = private("torch:_neg_view")
 _BINDINGS = [private(f"torch._C:{name}") for name in ("_VariableFunctions", "_nn", "TensorBase")]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.backends import cuda, mha
+from torch.distributions import Distribution
 
 from orchestrator.compat.lookup import private
 
@@ -55,6 +56,7 @@ def _attention_order() -> tuple[int, ...]:
     return tuple(_sdp_order())
 
 
+_validates = partial(getattr, Distribution, "_validate_args")
 _sdp_order = _getter("sdp_priority_order")
 _REDUCTIONS = ("fp16_reduced_precision_reduction", "bf16_reduced_precision_reduction", "fp16_accumulation")
 TABLE = (
@@ -89,6 +91,9 @@ TABLE = (
         mha.set_fastpath_enabled,
         (mha.get_fastpath_enabled,),
         False,
+    ),
+    Setting(
+        "the validation of distributions", _validates, Distribution.set_default_validate_args, (_validates,), False
     ),
 )
 _MARKS = [(setting, read) for setting in TABLE for read in setting.marks]

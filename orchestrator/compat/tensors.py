@@ -135,5 +135,9 @@ def spare_hooks_from_none(tensor: Tensor) -> None:
             table[key] = _UnlessNone(hook)
 
 
+def hook_tables(tensor: Tensor) -> list[dict[int, Any]]:
+    return [table for table in (_PRE_HOOKS(tensor), _POST_HOOKS(tensor)) if table]
+
+
 def hooks_of(tensor: Tensor) -> list[Any]:
-    return [hook for table in (_PRE_HOOKS(tensor), _POST_HOOKS(tensor)) for hook in (table or {}).values()]
+    return [hook for table in hook_tables(tensor) for hook in table.values()]

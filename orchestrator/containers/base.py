@@ -1,26 +1,27 @@
 """What the containers share: options, the current Execution, and finding containers in a model."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from threading import RLock
 from typing import Any, NoReturn, Self
 
 import torch
 from torch import nn
 
-from orchestrator import recording
-from orchestrator.analysis.signature import Holder
-from orchestrator.cache import BoundedCache
+from orchestrator.base.cache import BoundedCache
 from orchestrator.compat.autograd import under_transform
 from orchestrator.compat.dispatch import caller
 from orchestrator.compat.modules import children, own_parameters
-from orchestrator.containers.execution import Execution, Site
+from orchestrator.containers.execution import Execution, Site, StaysHere
 from orchestrator.containers.group import Group
 from orchestrator.containers.grouping import Grouping
 from orchestrator.containers.local import LocalExecution
 from orchestrator.errors import InputError, PlacementError, one_of
+from orchestrator.members.signature import Holder
 from orchestrator.storage.stack import Stack
+from orchestrator.watch import recording
 
-EXECUTIONS = ("auto", "loop", "fused", "streams")
+EXECUTIONS = ("auto", "loop", "fused")
 Members = Iterable[nn.Module] | Mapping[str, nn.Module] | nn.ModuleDict
 _REMEMBERED_SLICES = 8
 
@@ -29,13 +30,13 @@ class Container(nn.Module, Holder):
     """A module that holds members."""
 
     execution: str
-    cuda_graphs = False  # like execution="streams", it only makes `explain` point to orc.capture
     has_optimizer = False  # whether orc.optimizer was made for it
     # Caches and connections: never copied or pickled.
-    transient = ("_local", "_slices", "_turn", "remote", "site", "has_optimizer")
+    transient = ("_local", "_slices", "_turn", "remote", "site", "stays", "has_optimizer")
     _local: tuple[str, LocalExecution] | None = None
     remote: Any = None
     site: Site | None = None
+    stays: str | None = None  # inside orc.place: why its members are not on the workers
 
     def member_list(self) -> list[nn.Module]:
         return list(children(self).values())
@@ -69,9 +70,11 @@ class Container(nn.Module, Holder):
             stack.fast_path.release()
         if traced or (self.execution == "loop" and self.remote is None):
             return loop(*args)
-        # Threads take turns: an engine keeps notes on the call, and vmap lends a member the whole group's weights.
+        # Threads take turns: an engine keeps notes on the call, and has one stand-in for each group.
         with self.turn():
-            return engine(*args)
+            with suppress(StaysHere):
+                return engine(*args)
+            return loop(*args)
 
     def turn(self) -> RLock:
         return vars(self).setdefault("_turn", RLock()) if self.site is None else self.site.turn
@@ -85,6 +88,11 @@ class Container(nn.Module, Holder):
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name not in self.transient}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Stored containers may have two options that had no effect."""
+        super().__setstate__({name: value for name, value in state.items() if name != "cuda_graphs"})
+        self.execution = "auto" if self.execution == "streams" else self.execution
+
 
 class MemberList(Container, nn.ModuleList):
     """A container that is also the `nn.ModuleList` of its members. Members that came in a dict keep their names."""
@@ -92,7 +100,7 @@ class MemberList(Container, nn.ModuleList):
     _options: tuple[str, ...]
     _named = False
 
-    def __init__(self, members: Members, execution: str, cuda_graphs: bool) -> None:
+    def __init__(self, members: Members, execution: str) -> None:
         kind = type(self).__name__
         one_of("execution", execution, EXECUTIONS)
         if not isinstance(members, Iterable) or isinstance(members, nn.Sequential):
@@ -103,7 +111,7 @@ class MemberList(Container, nn.ModuleList):
             if not isinstance(member, nn.Module):
                 raise InputError(f"Member {key} of this {kind} is a {type(member).__name__}; it must be an nn.Module.")
         nn.ModuleList.__init__(self)
-        self.execution, self.cuda_graphs = execution, cuda_graphs
+        self.execution = execution
         if named:
             self._named = True
         for key, member in entries:
@@ -197,7 +205,7 @@ class MemberList(Container, nn.ModuleList):
     def _with(self, entries: list[tuple[str, nn.Module]]) -> Self:
         other = type(self).__new__(type(self))
         members = dict(entries) if self._named else [member for _, member in entries]
-        MemberList.__init__(other, members, self.execution, self.cuda_graphs)
+        MemberList.__init__(other, members, self.execution)
         vars(other).update({name: getattr(self, name) for name in (*self._options, "training")})
         return other
 

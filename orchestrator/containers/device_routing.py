@@ -5,18 +5,21 @@ which sorts it after every member's rows, where no kernel computes it.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from orchestrator import recording, trees
-from orchestrator.analysis.signature import Unfusable
+from orchestrator.base import trees
 from orchestrator.containers import reference
 from orchestrator.containers.labels import Routes
 from orchestrator.containers.local import LocalExecution
 from orchestrator.containers.ragged import RoutingPlan
+from orchestrator.errors import InputError
+from orchestrator.members.signature import Unfusable
+from orchestrator.watch import recording
 
 # A slot for every member on every row is cheap up to so many multiply-adds.
 _DENSE_WORK = {"cpu": 5e7, "cuda": 4e9}
@@ -48,6 +51,15 @@ def route(engine: Any, members: Sequence[nn.Module], inputs: Sequence[Tensor], r
             "indices, with weights=, or pass the weights as an argument of the step"
         )
         return NotImplemented
+    if (
+        routes.spare
+        and torch.is_grad_enabled()
+        and any(x.requires_grad for x in trees.tensors((inputs, routes.weights)))
+    ):
+        if recording.active() is not None:
+            recording.validate(labels, partial(_has_no_label, size), partial(_refuse_no_label, size))
+        elif labels.is_cpu and _has_no_label(size, labels):
+            return NotImplemented
     if recording.healthy() is not None:  # a replay on a GPU goes on after a bad label, although it changes no weight
         labels = labels.clamp(0, size if routes.spare else size - 1)
     if isinstance(engine, LocalExecution):
@@ -60,6 +72,18 @@ def route(engine: Any, members: Sequence[nn.Module], inputs: Sequence[Tensor], r
         rows = [x if each == 1 else x.unsqueeze(1).expand(-1, each, *x.shape[1:]).flatten(0, 1) for x in inputs]
         output = engine.routed_slots(rows, labels.flatten())
     return output if routes.weights is None else combined(output, routes, size, overlap)
+
+
+def _has_no_label(size: int, labels: Tensor) -> Tensor:
+    return (labels == size).all()
+
+
+def _refuse_no_label(size: int, labels: Tensor) -> None:
+    if _has_no_label(size, labels):
+        raise InputError(
+            "No row of this batch has a label. In the loop the layers before the Routed container would get no gradient, "
+            "and a recorded step cannot leave them out. Skip such a batch, or give it to `step.eager`."
+        )
 
 
 def _sample(inputs: Sequence[Tensor], routes: Routes, size: int) -> Sequence[Tensor]:

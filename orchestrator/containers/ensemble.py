@@ -5,16 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from orchestrator import recording, trees
-from orchestrator.call import Call
+from orchestrator.base import trees
 from orchestrator.containers import nested, reference
 from orchestrator.containers.base import MemberList, Members
 from orchestrator.containers.execution import Piece
 from orchestrator.containers.local import LocalExecution
 from orchestrator.containers.routed import Routed
 from orchestrator.errors import InputError, one_of
+from orchestrator.members.call import Call
 from orchestrator.storage import memory
 from orchestrator.storage.stack import Stack
+from orchestrator.watch import recording
 
 _NOTHING: Any = object()
 
@@ -31,12 +32,11 @@ class Merging(MemberList):
         merge: str = "stack",
         merge_dim: int = 0,
         execution: str = "auto",
-        cuda_graphs: bool = False,
     ) -> None:
         one_of("merge", merge, reference.MERGES)
         if not isinstance(merge_dim, int):
             raise InputError(f"merge_dim must be an axis, as an integer, not {merge_dim!r}.")
-        super().__init__(members, execution, cuda_graphs)
+        super().__init__(members, execution)
         self.merge, self.merge_dim = merge, merge_dim
 
     def _loop(self, call: Call) -> Any:
@@ -125,8 +125,7 @@ class Ensemble(Merging):
     Args:
         members: M modules, as a list or a dict.
         merge: "stack" or "cat" along `merge_dim`, "mean", "sum" or "list". Tuples and dicts merge leaf by leaf.
-        execution: "auto", "fused" or "loop". "streams" is the same as "auto".
-        cuda_graphs: has no effect. `orc.capture` puts the whole step in a CUDA graph, on several streams.
+        execution: "auto", "fused" or "loop".
 
     Shapes:
         If a member returns B x D, the default merge gives M x B x D.

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from torch import Tensor, nn
 
-from orchestrator.call import Call
+from orchestrator.members.call import Call
 
 
 class Piece(NamedTuple):
@@ -28,6 +28,10 @@ class Unit:
     reason: str
     worker: int | None = None
     latest: bool = True  # False if they ran so only in earlier calls
+
+
+class StaysHere(Exception):
+    """Placed members have just been taken back from the workers, before the call that showed them unfit for that."""
 
 
 class Execution(Protocol):
@@ -79,4 +83,4 @@ class Site(Protocol):
         """`function(*its shares of the owners, *arguments(its members))` on each worker."""
 
     def for_each(self, function: Any, arguments: Any) -> tuple[Any, str | None]:
-        """A call under orc.for_each: its result, and why it was not batched. Raises Refusal if it cannot be sent."""
+        """A call under orc.for_each: its result, and why it was not batched. May raise Refusal or StaysHere."""

@@ -1,8 +1,6 @@
 """A group: look-alike members, their stack, and whether each kind of call may run fused."""
 
-import random
-from collections.abc import Hashable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -11,15 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from orchestrator import recording, trees
-from orchestrator.analysis import chain as chains
-from orchestrator.analysis import equivalence, sizes
-from orchestrator.analysis import rows as row_analysis
-from orchestrator.analysis.chain import Chain
-from orchestrator.analysis.signature import LoopRaised, ModuleSignature, Unfusable, watch_members
-from orchestrator.analysis.substitution import Rates, with_rates
-from orchestrator.cache import BoundedCache
-from orchestrator.call import Call
+from orchestrator.base import trees
+from orchestrator.base.cache import BoundedCache
+from orchestrator.base.randomness import RandomState
 from orchestrator.compat import settings
 from orchestrator.compat.autograd import StopRecomputation
 from orchestrator.errors import InputError
@@ -28,8 +20,17 @@ from orchestrator.kernels import grouped, native, products, vmap
 from orchestrator.kernels.choice import Kernels
 from orchestrator.kernels.interface import Compute, KernelContext, Layout
 from orchestrator.kernels.mask import GradMask
+from orchestrator.members import chain as chains
+from orchestrator.members import equivalence, sizes, trial
+from orchestrator.members import rows as row_analysis
+from orchestrator.members.call import Call
+from orchestrator.members.chain import Chain
+from orchestrator.members.signature import KeepsState, LoopRaised, ModuleSignature, Unfusable
+from orchestrator.members.stand_in import Rates, StandIn
 from orchestrator.storage import memory
 from orchestrator.storage.stack import Stack
+from orchestrator.watch import recording
+from orchestrator.watch.guards import Watch
 
 _MAX_KINDS = 64
 _PLAIN_WORDS = {
@@ -42,7 +43,14 @@ _PLAIN_WORDS = {
 
 
 class Group:
-    def __init__(self, members: Sequence[int], signatures: Sequence[ModuleSignature], stack: Stack) -> None:
+    def __init__(
+        self,
+        members: Sequence[int],
+        signatures: Sequence[ModuleSignature],
+        stack: Stack,
+        others: Callable[[], set[int]],
+    ) -> None:
+        """`others` gives the ids of the layers and tensors of all the container's members."""
         self.members, self.signatures, self.stack = list(members), signatures, stack
         self.template = template = signatures[0]
         native.use_one_thread_after_fork()
@@ -50,12 +58,12 @@ class Group:
         # The members' rows of the stack; None if they are all its rows, in order.
         self.stack_rows = None if rows == list(range(stack.weights.size)) else np.array(rows)
         self.rates = _rates(signatures, rows, stack.weights.size)
-        self._context = KernelContext(template, stack, self.rates)
+        self._context = KernelContext(template, StandIn(template, self.rates), stack, self.rates)
         self.kernels = Kernels(self._context)
-        self._watch = watch_members([template])
-        self._stock = chains.is_stock(template)
-        with with_rates(template, self.rates):
-            self._stock_chain = chains.trace(template) if self._stock else None
+        self.stock = chains.is_stock(template)
+        self._stock_chain = chains.trace(template, self._context.stand_in.module) if self.stock else None
+        self._others, self._trials = others, trial.Verdicts()
+        self.guards = Watch(())  # on what the members read outside themselves, in the latest call
         # A trace computes nothing, so it cannot stand for a forward that may also update a buffer or what is shared.
         self._never_a_chain = bool(template.shared) or not all(isinstance(t, Parameter) for t in template.constant)
         self._verdicts: dict[Hashable, Unfusable | None] = {}  # by kind of call: why it cannot fuse
@@ -79,28 +87,41 @@ class Group:
     def grouped_products(self) -> grouped.GroupedProducts:
         return grouped.GroupedProducts(self._context)
 
+    def effect(self, call: Call) -> Unfusable | None:
+        """Why one member's Python may not stand for all in this call. Ask before anything else that runs it."""
+        if self.stock:
+            return None
+        if refusal := self._verdicts.get((_kind(call, None), False)):  # then there is nothing more to learn
+            return refusal
+
+        def find(_: Any) -> trial.Verdict:
+            args = trees.map_tensors(lambda tensor: tensor[0], call.args) if call.split else call.args
+            return trial.Trial(None, self._others()).of_member(self.template, args, call.kwargs)
+
+        verdict = self._trials.of((*call.args, *call.kwargs.values()), (*call.kwargs, call.split), find)
+        self.guards = verdict.guards
+        if verdict.reason is None:
+            return LoopRaised() if verdict.raised else None
+        return (KeepsState if verdict.changes_itself else Unfusable)(verdict.reason)
+
     def chain_for(self, call: Call) -> Chain | None:
         """The members' forward as a chain, if it is one and the call suits that."""
         if len(call.args) != 1 or call.kwargs or not isinstance(x := call.args[0], Tensor):
             return None
         chain = self._stock_chain
-        if not self._stock and not self._never_a_chain:
+        if not self.stock and not self._never_a_chain:
             chain = self._trace()
         if chain is None or x.layout != torch.strided or x.dim() < call.split + 1 + chain.flatten or not x.numel():
             return None
         return chain
 
     def _trace(self) -> Chain | None:
-        first_time = nullcontext() if self._verdicts else equivalence.leaving_no_trace([self.template])
-        with recording.paused(), first_time:
-            python_state = random.getstate()
-            with with_rates(self.template, self.rates):
-                chain = chains.trace(self.template)
-            if chain is None or self._watch.change() or random.getstate() != python_state:
-                self._watch.restore()
-                random.setstate(python_state)
-                self._never_a_chain = True
-                return None
+        random = None if self._verdicts else RandomState()
+        with recording.paused(python=False):
+            chain = chains.trace(self.template, self._context.stand_in.module)
+        if random is not None:
+            random.restore()
+        self._never_a_chain = chain is None
         return chain
 
     def row_facts(self, inputs: Sequence[Tensor]) -> row_analysis.RowFacts | str:
@@ -127,7 +148,7 @@ class Group:
 
         `by_products` says that the call is a sample of routed rows, which will go through `grouped_products`.
         """
-        if chain is not None and self._stock:
+        if chain is not None and self.stock:
             return None
         if self.stack.weights.ragged:
             return Unfusable("differs in width from the others, which fuse only when they are called on one tensor")
@@ -140,8 +161,6 @@ class Group:
                     self._check(call, rows, chain, by_products)
             except torch.OutOfMemoryError:
                 raise
-            except LoopRaised:
-                return LoopRaised()  # which is no verdict on this kind of call
             except Exception as error:
                 self._verdicts[kind] = as_refusal(error)
             else:
@@ -151,15 +170,15 @@ class Group:
     def _check(self, call: Call, rows: np.ndarray | None, chain: Chain | None, by_products: bool) -> None:
         signatures = self.signatures if rows is None else [self.signatures[row] for row in rows]
 
-        def fused(columns: Sequence[Tensor], call: Call, size: int) -> Any:
+        def fused(tensors: list[Tensor], call: Call, size: int) -> Any:
+            # The check is made without dropout, but a forward that reads a rate must still be found out.
+            stand_in = StandIn(self.template, {n: Rates([0.0] * size) for n in self.rates})
+            stand_in.take(tensors)
+            columns = tensors[: len(self.template.tensors)]
             if by_products:
-                return grouped.on_equal_rows(signatures[0], columns, call.args, size)
+                return grouped.on_equal_rows(stand_in, columns, call.args, size)
             if chain is None:
-                # The check is made without dropout, but a forward that reads a rate must still be found out.
-                rates = {n: Rates([0.0] * size) for n in self.rates}
-                return vmap.run(
-                    signatures[0], columns, call, Layout(size), rates, self._context.own_memory, checking=True
-                )
+                return vmap.run(stand_in, columns, call, Layout(size), self._context.own_memory, checking=True)
             x, leading = as_blocks(call, chain, size)
             steps = tuple(step for step in chain.steps if not isinstance(step, chains.Dropout))
             return products.evaluate(chain._replace(steps=steps), columns, x).view(size, *leading, -1)
@@ -243,13 +262,7 @@ def as_blocks(call: Call, chain: Chain, size: int) -> tuple[Tensor, Sequence[int
 def _kind(call: Call, chain: Chain | None) -> Any:
     """What may send a forward down another path, short of the values and sizes of tensors."""
     leaves = [leaf for argument in (*call.args, *call.kwargs.values()) for leaf in trees.flatten(argument)[0]]
-    return tuple(map(_kind_of_leaf, leaves)), tuple(call.kwargs), call.split, settings.modes(), chain
-
-
-def _kind_of_leaf(leaf: Any) -> Any:
-    if isinstance(leaf, Tensor):
-        return leaf.dim(), leaf.dtype, leaf.requires_grad, leaf.numel() == 0
-    return leaf if leaf is None or isinstance(leaf, bool | str) else type(leaf)
+    return tuple(map(trial.kind_of, leaves)), tuple(call.kwargs), call.split, settings.modes(), chain
 
 
 def as_refusal(error: Exception) -> Unfusable:

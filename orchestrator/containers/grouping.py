@@ -9,20 +9,24 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from orchestrator import recording
-from orchestrator.analysis import partition
-from orchestrator.analysis.signature import Aspect, ModuleSignature, difference
-from orchestrator.analysis.watch import Watch, reading, tensor_facts
 from orchestrator.compat.modules import HOOKS, inside_functional_call
 from orchestrator.compat.tensors import have_hooks, without_interception
 from orchestrator.containers import policy
 from orchestrator.containers.group import Group
+from orchestrator.members import partition
+from orchestrator.members.chain import STOCK
+from orchestrator.members.signature import Aspect, ModuleSignature, difference
+from orchestrator.members.trial import real_ids
 from orchestrator.storage import memory
 from orchestrator.storage.stack import Stack, stack_of
+from orchestrator.watch import recording
+from orchestrator.watch.backoff import Backoff
+from orchestrator.watch.guards import Watch, reading, tensor_facts
+from orchestrator.watch.values import torchs_functions
 
 _REMEMBERED = 4  # groupings, so that going between train and eval does not repeat the checks
 _MAX_CHURN = 8  # calls in a row that needed a new grouping, which costs more than the loop
-_FIRST_PAUSE = 256  # calls in the loop after that, before fusing is tried again; doubled each time
+_FIRST_PAUSE = 256  # calls in the loop after that, before fusing is tried again
 _PINNED = (
     "shares the memory of `{}` with a tensor or array that could not follow it into a stack; "
     "to fuse, drop that, or give the weight its own memory with `p.data = p.data.clone()`"
@@ -102,7 +106,7 @@ class Grouping(recording.Participant):
         if refused or stuck:
             obstacles = partial(_obstacles, refused, [tensor for i in stuck for tensor in fusable[i].tensors])
             entries.append(reading("what kept a member from fusing", obstacles))
-        self._watch = Watch(entries)
+        self._watch = Watch([*entries, *torchs_functions([nn.Module, *STOCK])])
 
     def _add_groups(self, indices: list[int], survey: Survey, owner: object) -> None:
         """Members stay in a stack that another container is using, or that something pins. The others get a new one."""
@@ -124,7 +128,7 @@ class Grouping(recording.Participant):
                 stack = Stack(parts)
             if stack.owner() is None and not self._options.guest:
                 stack.claim(owner)
-            self.groups.append(Group(own, parts, stack))
+            self.groups.append(Group(own, parts, stack, partial(real_ids, self.signatures)))
 
     def _why_alone(self, i: int, alike: list[int]) -> str:
         if len(alike) > 1:
@@ -189,9 +193,9 @@ class GroupingCache:
     def __init__(self, options: Options, trusted: bool) -> None:
         self._options, self._trusted = options, trusted
         self._recent: list[Grouping] = []
-        self._barred: dict[int, str] = {}  # for good
-        self._paused: dict[int, str] = {}  # until `_pause_left` more calls
-        self._churn, self._pause_left, self._next_pause = 0, 0, _FIRST_PAUSE
+        self._paused: dict[int, str] = {}  # by the ids of members that are kept out of groups while `_pause` waits
+        self._was_paused: dict[int, str] = {}  # the first reason, which says more than that a member now differs
+        self._churn, self._pause = 0, Backoff(0)
         self.suspect = True  # on a worker, members are looked at only after a message changed them
 
     @property
@@ -208,11 +212,12 @@ class GroupingCache:
         latest = self.recent
         return latest if latest and not latest.reasons and latest.describes(members) else None
 
-    def keep_in_loop(self, members: Sequence[nn.Module], reason: str, for_good: bool = True) -> None:
-        """Keep `members` out of groups."""
-        (self._barred if for_good else self._paused).update({id(member): reason for member in members})
-        if not for_good:
-            self._pause_left, self._next_pause = self._next_pause, 2 * self._next_pause
+    def keep_in_loop(self, members: Sequence[nn.Module], reason: str, at_least: int = 0) -> None:
+        """Keep `members` out of groups for a while. The first time that is for no call, as they may only be setting up."""
+        self._paused.update({id(member): self._was_paused.setdefault(id(member), reason) for member in members})
+        self._pause.fail()
+        while self._pause.length < at_least:
+            self._pause.fail()
         self._forget()
 
     def divide(self, labels: Mapping[int, Hashable] | None = None) -> None:
@@ -230,21 +235,13 @@ class GroupingCache:
             stack.fast_path.before_use()
         self._recent, self.suspect = [], True
 
-    def hidden_reasons(self, members: Sequence[nn.Module]) -> dict[int, str]:
-        """Those that a copy of the members would not show, by position."""
-        survey = Survey(members)
-        known = self._paused | self._barred
-        stuck = {i: reason for i, reason in survey.pinned.items() if i not in survey.homes}
-        return stuck | {i: known[id(member)] for i, member in enumerate(members) if id(member) in known}
-
     def current(self, members: Sequence[nn.Module]) -> Grouping | None:
         """None inside `functional_call`, whose tensors are lent for one call and must not be stacked."""
         if self._trusted and not self.suspect and self._recent:
             return self._recent[0]
-        if self._paused:
-            self._pause_left -= 1
-            if self._pause_left < 0:
-                self._paused, self._recent, self._churn = {}, [], 0
+        # A recording needs each call to be like the last.
+        if self._paused and not (self._pause.length if recording.active() else self._pause.waits()):
+            self._paused, self._recent, self._churn = {}, [], 0
         found = None
         for grouping in self._recent:
             if grouping.describes(members):
@@ -267,16 +264,18 @@ class GroupingCache:
         if self._churn >= _MAX_CHURN and outdated is not None:
             moved = outdated.detached()
             losers = [s.member for group in outdated.groups if group.stack in moved for s in group.signatures]
-            self.keep_in_loop(losers, "has weights that are replaced at every step", for_good=False)
+            self.keep_in_loop(losers, "has weights that are replaced at every step", _FIRST_PAUSE)
         elif self._churn >= _MAX_CHURN and self._recent and list(members) == self._recent[0].members:
             pairs = zip(self._recent[0].signatures, Survey(members).signatures)
             edited = [now.member for then, now in pairs if now.key != then.key or not _same_tensors(now, then)]
             self.keep_in_loop(
-                edited, "has attributes that change at every call; keep such a value in a buffer", for_good=False
+                edited, "has attributes that change at every call; keep such a value in a buffer", _FIRST_PAUSE
             )
         lone = self._options.lone or len(members) == 1
         options = replace(self._options, lone=lone)
-        found = Grouping(members, self._paused | self._barred, options, self)
+        found = Grouping(members, self._paused, options, self)
+        self._was_paused = {id(members[i]): own for i in found.reasons if (own := self._was_paused.get(id(members[i])))}
+        found.reasons = {i: self._was_paused.get(id(members[i]), reason) for i, reason in found.reasons.items()}
         self._recent = [grouping for grouping in self._recent if not grouping.detached()]
         return found
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from orchestrator import trees
+from orchestrator.base import trees
 from orchestrator.containers import reference
 from orchestrator.containers.execution import Execution
 from orchestrator.containers.labels import Routes

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from orchestrator import recording
 from orchestrator.errors import InputError
+from orchestrator.watch import recording
 
 _PER_TOKEN = "For a label on each token, add an axis: routed(x, labels[..., None], weights=weights[..., None])."
 

@@ -2,16 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from orchestrator import recording, trees
-from orchestrator.analysis.signature import KeepsState, LoopRaised, Slower, Unfusable
-from orchestrator.call import Call
+from orchestrator.base import trees
 from orchestrator.compat.modules import GLOBAL_HOOKS, caching_parametrizations
 from orchestrator.compat.tensors import version
 from orchestrator.containers import policy, ragged, reference
@@ -20,11 +18,15 @@ from orchestrator.containers.group import Group
 from orchestrator.containers.grouping import Grouping, GroupingCache, Options
 from orchestrator.containers.rows import in_sorted_order, rows_of
 from orchestrator.errors import FusionError, spans
+from orchestrator.members.call import Call
+from orchestrator.members.signature import KeepsState, LoopRaised, Slower, Unfusable
+from orchestrator.watch import recording
+from orchestrator.watch.guards import Watch, renewed
 
 _FEWEST_ALIKE = 4  # routed members with the same number of rows, below which vmap costs more than it saves
 _MOST_WAYS = 32  # of running, that are kept for `explain`
 _LENT = "is lent other weights by functional_call"
-Task = tuple[np.ndarray, Callable[[], Any]]  # the members that it serves, and how to run it
+Task = tuple[Group, np.ndarray, Callable[[], Any]]  # the members of the group that it serves, and how to run it
 
 
 class FusedCall:
@@ -33,7 +35,8 @@ class FusedCall:
     def __init__(self, group: Group, rows: np.ndarray | None, call: Call) -> None:
         self.group, self.rows, self.call = group, rows, call
         self.members = group.members if rows is None else [group.members[row] for row in rows]
-        self.chain = group.chain_for(call)
+        self.effect = group.effect(call)
+        self.chain = None if self.effect else group.chain_for(call)
 
 
 class LocalExecution:
@@ -53,7 +56,7 @@ class LocalExecution:
         self.groupings = GroupingCache(options, trusted=numbers is not None)
         self.strict = mode == "fused"  # is a member that cannot fuse an error?
         self.taken_out = 0  # members that the user has got from the container, one by one
-        self._editor: int | None = None
+        self._disturbance: str | None = None  # how a member in the loop changes what the others use
         self._fused: list[tuple[Sequence[int], str]] = []
         self._looped: dict[int, str] = {}
         self._earlier: dict[tuple[str, str], set[int]] = {}  # by execution and reason: the members that ever ran so
@@ -103,12 +106,6 @@ class LocalExecution:
         self._fused = [(range(count), "their own members run as those of one Routed")] if inner._fused else []
         self._looped = {} if inner._fused else dict.fromkeys(range(count), "holds members of which none fuses")
 
-    def copy_history(self, other: "LocalExecution", theirs: Sequence[nn.Module], copies: Sequence[nn.Module]) -> None:
-        """Run `copies` as `other` would run the members that they were copied from."""
-        self._editor = other._editor
-        for i, reason in other.groupings.hidden_reasons(theirs).items():
-            self.groupings.keep_in_loop([copies[i]], reason)
-
     def _number(self, i: int) -> int:
         return i if self._numbers is None else self._numbers[i]
 
@@ -132,8 +129,8 @@ class LocalExecution:
             self._refuse(everyone, "is watched by a global module hook", strict)
         elif caching_parametrizations():
             self._refuse(everyone, "is called inside parametrize.cached()", strict)
-        elif self._editor is not None:
-            self._refuse(everyone, f"shares an input that member {self._editor} edits in place", strict)
+        elif self._disturbance is not None:
+            self._refuse(everyone, self._disturbance, strict)
         elif (grouping := self.grouping(members)) is None:
             self._looped = dict.fromkeys(everyone, _LENT)
         else:
@@ -160,6 +157,8 @@ class LocalExecution:
     def _why_not_fused(self, job: FusedCall, sized: bool = True) -> Unfusable | None:
         """`sized` is False for a sample of the rows, whose size says nothing."""
         group, reason = job.group, None
+        if job.effect is not None:
+            return job.effect
         if self.mode != "fused" and job.chain is None:
             reason = policy.against_vmap(group.template, group.stack.weights.width)
             if reason is None and sized and group.stack.weights.flat.is_cpu:
@@ -188,26 +187,45 @@ class LocalExecution:
             self._accepts(job, reason)
             return pieces
 
-        pieces: list[Piece] = []
-        if self._looped:
-            # A member that edits a shared input changes what those after it see, so the loop's order matters.
-            shared = (() if call.split else call.args, call.kwargs)
-            watched = [tensor for tensor in trees.tensors(shared) if not tensor.is_inference()] if jobs else []
-            before, versions = trees.map_tensors(Tensor.clone, shared) if watched else shared, [*map(version, watched)]
+        shared = (() if call.split else call.args, call.kwargs)
 
-            def in_order(i: int) -> Piece | None:
-                if self._editor is not None and watched:
-                    return None
-                piece = alone(i, call)
-                self._editor = i if [*map(version, watched)] != versions else self._editor
-                return piece
+        def on_inputs(i: int, given: Any) -> Piece:
+            return alone(i, Call(call.args if call.split else given[0], given[1], call.split))
 
-            pieces = [piece for piece in map(in_order, sorted(self._looped)) if piece]
-            if watched and self._editor is not None:
-                earlier = Call(call.args if call.split else before[0], before[1], call.split)
-                left = sorted(set(range(len(members))) - {piece.members[0] for piece in pieces})
-                return pieces + [alone(i, earlier if i < self._editor else call) for i in left]
-        return pieces + [piece for job in jobs for piece in fused(job)]
+        groups = {job.group: [i for own in jobs if own.group is job.group for i in own.members] for job in jobs}
+        done = self._run_looped(sorted(self._looped), groups, on_inputs, shared)
+        return [*done.values(), *(piece for job in jobs if job.members[0] not in done for piece in fused(job))]
+
+    def _run_looped(
+        self, looped: list[int], waiting: dict[Group, list[int]], run: Callable[[int, Any], Any], shared: Any = ()
+    ) -> dict[int, Any]:
+        """`run(i, shared)` for the members in the loop, before those `waiting` to run fused.
+
+        One of them may change an input or a variable that the others use, and then the loop's order matters. So the
+        waiting members run by themselves too: those before it on things as they were, and the rest in their turn.
+        """
+        if not (looped and waiting):
+            return {i: run(i, shared) for i in looped}
+        inputs = [tensor for tensor in trees.tensors(shared) if not tensor.is_inference()]
+        before, versions = trees.map_tensors(Tensor.clone, shared), list(map(version, inputs))
+        done = {}
+        for i in looped:
+            done[i] = run(i, shared)
+            change = next(filter(None, (group.guards.change() for group in waiting)), None)
+            if change is not None:
+                self._disturbance = f"uses {change.what}, which member {self._number(i)} changes"
+            elif list(map(version, inputs)) != versions:
+                self._disturbance = f"shares an input that member {self._number(i)} edits in place"
+            else:
+                continue
+            left = sorted({*looped, *(j for members in waiting.values() for j in members)} - done.keys())
+            now = Watch(renewed(entry) for group in waiting for entry in group.guards.entries)
+            for group in waiting:
+                group.guards.restore()
+            done |= {j: run(j, before) for j in left if j < i}
+            now.restore()
+            return done | {j: run(j, shared) for j in left if j > i}
+        return done
 
     def fused_only(self, members: Sequence[nn.Module], call: Call) -> dict[int, Any]:
         """The outputs of the members that fuse, by index. The caller runs the others."""
@@ -247,6 +265,8 @@ class LocalExecution:
     ) -> ragged.RoutingPlan | Unfusable:
         """How the group can take uneven rows in one go, or why it cannot."""
         sample = FusedCall(group, None, Call(tuple(x[:8] for x in rows), {}, False))
+        if not self._accepts(sample, sample.effect):
+            return Slower(str(sample.effect))  # which tries no other way
         plan = ragged.plan(group, sample.chain, rows, load, self.mode == "fused")
         if isinstance(plan, Unfusable):
             return plan
@@ -280,14 +300,20 @@ class LocalExecution:
             indices = np.array(group.members)
             if (own := counts[indices]).any():
                 tasks += self._routed_tasks(group, indices, own, partial(rows_of, rows, counts))
-        runs, served = [run for _, run in tasks], [indices for indices, _ in tasks]
-        if looped := [i for i in sorted(self._looped) if counts[i]]:
-            sizes = counts[looped].tolist()
-            parts = dict(zip(looped, zip(*(x.split(sizes) for x in rows_of(rows, counts, np.array(looped))))))
-            for i in (looped := self._in_loops_order(looped)):
-                runs.append(partial(reference.call_on_rows, members[i], self._number(i), [x.clone() for x in parts[i]]))
-            served.append(np.array(looped))
-        outputs = [run() for run in runs]
+
+        def alone(i: int, _: Any) -> Any:
+            own = [x.clone() for x in parts()[i]]
+            return reference.call_on_rows(members[i], self._number(i), own)
+
+        parts = cache(lambda: list(zip(*(x.split(counts.tolist()) for x in rows))))
+        looped = self._in_loops_order([i for i in sorted(self._looped) if counts[i]])
+        waiting = defaultdict[Group, list[int]](list)
+        for group, indices, _ in tasks if looped else ():
+            waiting[group] += indices[counts[indices] > 0].tolist()
+        done = self._run_looped(looped, waiting, alone)
+        tasks = [task for task in tasks if len(done) == len(looped)]
+        outputs = [*(run() for _, _, run in tasks), *done.values()]
+        served = [*(indices for _, indices, _ in tasks), np.fromiter(done, int)]
         output = outputs[0] if len(outputs) == 1 else trees.combine(torch.cat, outputs)
         order = np.concatenate(served)
         return output if (np.diff(order) > 0).all() else in_sorted_order(output, order, counts)
@@ -298,7 +324,7 @@ class LocalExecution:
         rows, forced = pick(indices), self.mode == "fused"
         plan = self._ragged_plan(group, rows, ragged.RowLoad(len(rows[0]), counts))
         if not isinstance(plan, Unfusable):
-            return [(indices, partial(self._run_ragged, plan, rows, counts))]
+            return [(group, indices, partial(self._run_ragged, plan, rows, counts))]
         if isinstance(plan, Slower):
             self._refuse(group.members, plan)
             return []
@@ -313,7 +339,7 @@ class LocalExecution:
             job = FusedCall(group, alike, Call(args, {}, True))
             job.chain = None
             if self._accepts(job, self._why_not_fused(job)):
-                tasks.append((indices[alike], partial(self._run_alike, job, count)))
+                tasks.append((group, indices[alike], partial(self._run_alike, job, count)))
         return tasks
 
     def _run_ragged(self, plan: ragged.RoutingPlan, rows: Sequence[Tensor], counts: np.ndarray) -> Any:

@@ -11,15 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from orchestrator import recording, trees
-from orchestrator.analysis.signature import Aspect, ModuleSignature
-from orchestrator.call import Call
+from orchestrator.base import trees
 from orchestrator.compat.modules import GLOBAL_HOOKS, HOOKS
 from orchestrator.containers import device_routing
 from orchestrator.containers.execution import Unit
 from orchestrator.containers.labels import Routes, as_routes, checked, row_axes
 from orchestrator.containers.local import LocalExecution
 from orchestrator.containers.routed import Routed, route
+from orchestrator.members.call import Call
+from orchestrator.members.signature import Aspect, ModuleSignature
+from orchestrator.watch import recording
 
 
 def description(members: Sequence[Any]) -> tuple[Any, ...] | None:

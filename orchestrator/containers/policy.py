@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from orchestrator import recording
-from orchestrator.analysis.signature import ModuleSignature
+from orchestrator.members.signature import ModuleSignature
+from orchestrator.watch import recording
 
 _LARGE_MEMBER = 4_000_000  # parameters; from here on a member's own kernels fill the device
 _FEWEST_LSTMS, _WIDEST_LSTM = 16, 16  # for batching the time steps' small products to beat oneDNN's kernel

@@ -16,16 +16,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from orchestrator import recording, trees
-from orchestrator.analysis.chain import Chain, Linear
-from orchestrator.analysis.rows import RowFacts
-from orchestrator.analysis.signature import Slower, Unfusable
-from orchestrator.call import Call
+from orchestrator.base import trees
 from orchestrator.containers import reference
 from orchestrator.containers.group import Group, compute
 from orchestrator.kernels import blocks, routing
 from orchestrator.kernels.interface import Compute, Layout
 from orchestrator.kernels.mask import GradMask
+from orchestrator.members.call import Call
+from orchestrator.members.chain import Chain, Linear
+from orchestrator.members.rows import RowFacts
+from orchestrator.members.signature import Slower, Unfusable
+from orchestrator.watch import recording
 
 MOST_DEVICE_GROUPS = 4  # each one makes room for all the rows
 _TOO_WIDE = "is so wide that padding its rows would cost more than batching saves"

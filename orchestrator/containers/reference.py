@@ -1,18 +1,21 @@
 """The plain loops: what each container means, and what everything else is tested against."""
 
-import copy
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from orchestrator import trees
-from orchestrator.call import Call
+from orchestrator.base import trees
 from orchestrator.compat.modules import HOOKS, BatchNorm
 from orchestrator.containers.labels import Routes
 from orchestrator.errors import InputError
-from orchestrator.randomness import RandomState
+from orchestrator.members.call import Call
+from orchestrator.members.signature import ModuleSignature
+from orchestrator.members.trial import Trial
+from orchestrator.watch import recording
+from orchestrator.watch.call import watched
 
 MERGES = ("stack", "cat", "mean", "sum", "list")
 OVERLAPS = ("sum", "mean", "last")
@@ -76,13 +79,14 @@ def require_rows(output: Tensor, label: int, count: int) -> None:
 
 def zeros_for(member: nn.Module, inputs: Sequence[Tensor]) -> Any:
     """The output when no member has a row. Its shape is learnt from a copy, so that no member is called."""
-    state, spare = RandomState(), copy.deepcopy(member).eval().to(inputs[0].device)
-    for module in spare.modules():
-        for hooks in HOOKS:
-            getattr(module, hooks).clear()
-    with torch.no_grad():
-        output = spare(*(x.new_zeros(2, *x.shape[1:]) for x in inputs))
-    state.restore()
+    with recording.paused(), torch.no_grad():
+        spare = Trial(inputs[0].device).stand_in(ModuleSignature(member)).eval()
+        for module in spare.modules():
+            for hooks in HOOKS:
+                getattr(module, hooks).clear()
+        rows = [x.new_zeros(2, *x.shape[1:]) for x in inputs]
+        with watched(partial(spare, *rows), {"self": spare}, stops=False) as run:
+            output = run.outcome()
     return trees.map_tensors(lambda leaf: leaf.new_zeros(len(inputs[0]), *leaf.shape[1:]), output)
 
 

@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from orchestrator import recording, trees
+from orchestrator.base import trees
 from orchestrator.containers import device_routing, host_routing, reference
 from orchestrator.containers.base import MemberList, Members
 from orchestrator.containers.execution import Execution
 from orchestrator.containers.labels import Routes, as_routes, checked, row_axes, rows_per_member
 from orchestrator.containers.local import LocalExecution
 from orchestrator.errors import InputError, one_of
+from orchestrator.watch import recording
 
 
 class Routed(MemberList):
@@ -25,7 +26,7 @@ class Routed(MemberList):
         members: M modules, as a list or a dict. Labels number them in order.
         overlap: how several labels on one row combine: "sum", "mean" or "last".
         ignore_label: a label that sends its row to no member, such as -1 for padding. Such a row gives zeros.
-        execution: "auto", "fused" or "loop". "streams" is the same as "auto".
+        execution: "auto", "fused" or "loop".
 
     Shapes:
         `x` and each of `more` are B x ..., and so is the output. `labels` are B integers in [0, M), or B x M weights,
@@ -51,7 +52,7 @@ class Routed(MemberList):
         one_of("overlap", overlap, reference.OVERLAPS)
         if ignore_label is not None and not hasattr(ignore_label, "__index__"):
             raise InputError(f"ignore_label must be an integer, such as -1, not {ignore_label!r}.")
-        super().__init__(members, execution, False)
+        super().__init__(members, execution)
         self.overlap, self.ignore_label = overlap, None if ignore_label is None else operator.index(ignore_label)
 
     def forward(self, x: Tensor, labels: Tensor, *more: Tensor, weights: Tensor | None = None) -> Any:
@@ -84,6 +85,9 @@ class Routed(MemberList):
         if self.training:
             raise InputError("Export a Routed container in eval mode: call model.eval() first.")
         labels, weights = routes.labels, routes.first
+        if labels is not None:  # a lookup, so that a label out of range raises in any runtime
+            known = torch.arange(len(self) + routes.spare, device=labels.device)
+            labels = known.index_select(0, labels.masked_fill(labels < 0, len(known)).flatten()).view_as(labels)
         if labels is None:
             called = weights != 0
         elif routes.weights is None:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from orchestrator import trees
+from orchestrator.base import trees
 
 
 def _positions(counts: np.ndarray, members: np.ndarray) -> Tensor:

@@ -14,7 +14,7 @@ import pandas as pd
 import pyarrow as pa
 from charset_normalizer import from_bytes
 
-from orchestrator import collector
+from orchestrator.base import collector
 from orchestrator.data import limits
 from orchestrator.data.cells import TEXT
 from orchestrator.data.config import DELIMITERS, DataConfig

@@ -10,11 +10,11 @@ import numpy as np
 import pandas as pd
 from pandas.api import types
 
+from orchestrator.base.files import whole_file
 from orchestrator.data import cells
 from orchestrator.data.cells import CellError
 from orchestrator.data.sheets import Sheet
 from orchestrator.errors import InputError
-from orchestrator.files import whole_file
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".xlsx")
 _EXCEL_ROWS = 1_048_575

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
+from orchestrator.base.files import cache_folder, whole_file
 from orchestrator.data.config import DataConfig
 from orchestrator.data.rows import Data, from_datasets
 from orchestrator.errors import InputError
-from orchestrator.files import cache_folder, whole_file
 
 FASHION_URL = "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion/"
 FASHION_DEBIAN = Path("/usr/share/datasets/fashion-mnist")

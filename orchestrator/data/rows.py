@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset, default_collate
 
-from orchestrator import trees
+from orchestrator.base import trees
+from orchestrator.base.randomness import RandomState
 from orchestrator.data.augment import Augment
 from orchestrator.data.config import DataConfig
 from orchestrator.data.loader import read_ahead
 from orchestrator.errors import InputError
-from orchestrator.randomness import RandomState
 
 _CHUNK = 1 << 16
 _SCAN_ROWS = 32

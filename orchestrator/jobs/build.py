@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import nn, optim
 
+from orchestrator.base.randomness import RandomState
+from orchestrator.base.targets import factory
 from orchestrator.data import images
 from orchestrator.data.augment import Augment
 from orchestrator.data.config import DataConfig
@@ -21,8 +23,6 @@ from orchestrator.models import builtin, convolutional
 from orchestrator.models.embedding import learn_knots
 from orchestrator.optim.groups import expand, per_member
 from orchestrator.optim.optimizer import optimizer as fused_optimizer
-from orchestrator.randomness import RandomState
-from orchestrator.targets import factory
 from orchestrator.tracking import hardware
 
 _OPTIMIZERS = {"adam": optim.Adam, "adamw": optim.AdamW, "sgd": optim.SGD}

@@ -8,8 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from orchestrator.base.files import write_json
 from orchestrator.errors import InputError, OrchestratorError
-from orchestrator.files import write_json
 from orchestrator.jobs.config import Config
 from orchestrator.jobs.runs import folder
 from orchestrator.jobs.runs.signals import Signals

@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from orchestrator import devices, fallbacks
+from orchestrator import fallbacks
+from orchestrator.base import devices
 from orchestrator.capture.function import capture
 from orchestrator.containers.ensemble import Ensemble
 from orchestrator.containers.routed import Routed

@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
+from orchestrator.base.files import cache_folder
 from orchestrator.data import pixels
 from orchestrator.data.loader import read_ahead
 from orchestrator.data.rows import Data, DatasetInfo, Rows
 from orchestrator.errors import InputError, StorageError
-from orchestrator.files import cache_folder
 from orchestrator.jobs.config import Config
 from orchestrator.models.pretrained import Backbone, Processor
 from orchestrator.tracking import hardware

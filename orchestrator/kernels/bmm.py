@@ -6,13 +6,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from orchestrator.analysis.chain import Chain, Dropout, Linear
-from orchestrator.call import Call
 from orchestrator.kernels.blocks import sum_by_owner
 from orchestrator.kernels.elementwise import elementwise, elementwise_derivative
 from orchestrator.kernels.function import ChainKernel
 from orchestrator.kernels.interface import KernelContext, Layout
 from orchestrator.kernels.products import Operands
+from orchestrator.members.call import Call
+from orchestrator.members.chain import Chain, Dropout, Linear
 
 # A product written straight into the strided gradient runs member by member, which pays only for large ones.
 _IN_PLACE_FLOPS = 1 << 22

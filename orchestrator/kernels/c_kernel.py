@@ -7,16 +7,16 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from orchestrator import recording
-from orchestrator.analysis.chain import Chain
-from orchestrator.analysis.substitution import Rates
-from orchestrator.call import Call
 from orchestrator.compat.dispatch import active_modes, mode_count
 from orchestrator.compat.tensors import is_plain_memory
 from orchestrator.kernels import native
 from orchestrator.kernels.interface import KernelContext, Layout
 from orchestrator.kernels.segments import Layers, SegmentKernel, layers_fit, new_rows
+from orchestrator.members.call import Call
+from orchestrator.members.chain import Chain
+from orchestrator.members.stand_in import Rates
 from orchestrator.storage.parameters import FlatParameters
+from orchestrator.watch import recording
 
 # Beyond these BLAS is as fast, and can put several threads on one member.
 _MOST_WEIGHTS = 1 << 15

@@ -2,16 +2,16 @@
 
 import torch
 
-from orchestrator import recording
-from orchestrator.analysis.chain import Chain
-from orchestrator.cache import BoundedCache
-from orchestrator.call import Call
+from orchestrator.base.cache import BoundedCache
 from orchestrator.kernels.bmm import BmmKernel
 from orchestrator.kernels.c_kernel import CKernel
 from orchestrator.kernels.interface import Kernel, KernelContext, Layout
 from orchestrator.kernels.products import AutogradKernel
 from orchestrator.kernels.triton_kernel import TritonKernel
 from orchestrator.kernels.vmap import VmapKernel
+from orchestrator.members.call import Call
+from orchestrator.members.chain import Chain
+from orchestrator.watch import recording
 
 KERNELS: list[type[Kernel]] = [TritonKernel, CKernel, BmmKernel, AutogradKernel, VmapKernel]
 
@@ -31,7 +31,7 @@ class Kernels:
                 return kernel
         return None
 
-    @recording.unwatched
+    @recording.paused()
     def _build(self, chain: Chain | None) -> list[Kernel]:
-        with recording.paused(), torch.inference_mode(False):
+        with torch.inference_mode(False):
             return [kernel for kind in KERNELS if (kernel := kind.build(self._members, chain)) is not None]

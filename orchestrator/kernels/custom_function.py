@@ -13,15 +13,16 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction
 
-from orchestrator import fallbacks, trees
-from orchestrator.analysis.functions import is_plain, why_not_batched
-from orchestrator.analysis.signature import Unfusable
+from orchestrator import fallbacks
+from orchestrator.base import trees
 from orchestrator.compat.autograd import any_transformed, is_batched, outside_vmap, under_transform
 from orchestrator.compat.functions import has_setup_context, intercepted
 from orchestrator.compat.tensors import version
 from orchestrator.errors import FusionError
 from orchestrator.kernels.interface import Layout
 from orchestrator.kernels.rules import OperatorRules, vmapped
+from orchestrator.members.signature import Unfusable
+from orchestrator.watch.values import is_constant
 
 _REENTRANT = "uses activation checkpointing with use_reentrant=True; pass use_reentrant=False"
 
@@ -68,6 +69,10 @@ def _unwrapped(tree: Any, function: Callable[[Tensor], Tensor]) -> Any:
     return trees.unflatten([function(leaf.tensor) if isinstance(leaf, _Stacked) else leaf for leaf in leaves], spec)
 
 
+def _is_plain(value: Any) -> bool:
+    return all(is_constant(leaf) or isinstance(leaf, slice | torch.Size) for leaf in trees.flatten(value)[0])
+
+
 class Options(NamedTuple):
     gate: Callable[[Tensor], Tensor] | None  # for the inputs, as a backward may make something of a zero gradient
     checking: bool  # is this the comparison with the loop, which is to fail if a backward cannot be batched?
@@ -82,11 +87,9 @@ def apply(batch: OperatorRules, options: Options, function: Any, *args: Any, **k
         bound = inspect.signature(function.forward).bind(*args, **kwargs)
         bound.apply_defaults()
         args, kwargs = bound.args, bound.kwargs
-    fault = why_not_batched(function)
-    if kwargs or not all(isinstance(arg, Tensor) or all(map(is_plain, trees.flatten(arg)[0])) for arg in args):
-        fault = "is given something other than tensors and numbers"
-    if fault is not None:
-        raise Unfusable(f"uses the custom autograd.Function {function.__name__}, which {fault}")
+    if kwargs or not all(isinstance(arg, Tensor) or _is_plain(arg) for arg in args):
+        raise Unfusable(f"gives the custom autograd.Function {function.__name__} more than tensors and numbers")
+
     stacked = [isinstance(arg, Tensor) and (is_batched(arg) or arg.requires_grad) for arg in args]
     given = [batch.open(arg) if own else arg for arg, own in zip(args, stacked)]
     with outside_vmap(), intercepted():
@@ -121,7 +124,7 @@ class _ForAll(torch.autograd.Function):
                 return _Stacked(real[id(tensor)] if id(tensor) in real else batch.open(tensor))
 
             saved, ctx.attributes = trees.map_tensors(kept, (context.saved_tensors, vars(context)))
-        if not all(isinstance(leaf, Tensor) or is_plain(leaf) for leaf in trees.flatten(vars(context))[0]):
+        if not all(isinstance(leaf, Tensor) or _is_plain(leaf) for leaf in trees.flatten(vars(context))[0]):
             raise Unfusable("uses a custom autograd.Function that keeps something other than tensors and numbers")
         ctx.stacked = [isinstance(one, _Stacked) for one in saved]
         ctx.save_for_backward(*_unwrapped(saved, lambda tensor: tensor))

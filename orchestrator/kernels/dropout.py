@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from orchestrator import recording
-from orchestrator.analysis.substitution import Rates
+from orchestrator.members.stand_in import Rates
+from orchestrator.watch import recording
 
 _LEVELS = 1 << 16
 

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from orchestrator.analysis.chain import Activation, Dropout
 from orchestrator.kernels.dropout import mask_for
+from orchestrator.members.chain import Activation, Dropout
 
 aten = torch.ops.aten
 _relu_backward = aten.threshold_backward.default

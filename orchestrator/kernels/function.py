@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from orchestrator.analysis.chain import Chain, Linear
-from orchestrator.call import Call
 from orchestrator.errors import FusionError
 from orchestrator.kernels import blocks, products
 from orchestrator.kernels.columns import plain_columns
 from orchestrator.kernels.interface import Kernel, KernelContext, Layout
 from orchestrator.kernels.mask import GradMask, may_write_in_place
+from orchestrator.members.call import Call
+from orchestrator.members.chain import Chain, Linear
 
 _BLOCK = 16  # rows, when routed rows are computed again for a second derivative
 

@@ -2,7 +2,7 @@
 
 Such members differ only in those layers. So one member's forward runs once, on the rows of all, and each of its linear
 layers becomes a *grouped product*, which multiplies every member's rows by that member's weight. All else, a shared
-base model included, is ordinary operators on an ordinary batch. analysis/rows.py establishes that rows stay apart.
+base model included, is ordinary operators on an ordinary batch. members/rows.py establishes that rows stay apart.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,13 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from orchestrator import recording, trees
-from orchestrator.analysis.chain import Chain, Linear
-from orchestrator.analysis.equivalence import unchanged_python
-from orchestrator.analysis.rows import DESCRIBE, name_of
-from orchestrator.analysis.signature import ModuleSignature, Unfusable, watch_members
-from orchestrator.analysis.substitution import standing_in
-from orchestrator.call import Call
+from orchestrator.base import trees
 from orchestrator.compat.functions import intercepted
 from orchestrator.kernels import blocks
 from orchestrator.kernels.c_kernel import CKernel
@@ -28,6 +22,12 @@ from orchestrator.kernels.function import ChainKernel
 from orchestrator.kernels.interface import KernelContext, Layout
 from orchestrator.kernels.mask import GradMask
 from orchestrator.kernels.triton_kernel import TritonKernel
+from orchestrator.members.call import Call
+from orchestrator.members.chain import Chain, Linear
+from orchestrator.members.rows import DESCRIBE, name_of
+from orchestrator.members.signature import Unfusable
+from orchestrator.members.stand_in import StandIn
+from orchestrator.watch import recording
 
 Product = Callable[[Tensor, Linear], Tensor]  # of rows x features
 _ALIGNMENT = 16  # bytes, of what torch's grouped product takes
@@ -67,25 +67,25 @@ def _linear(input: Tensor, weight: Any, bias: Any = None) -> Tensor:
     return y if input.dim() == 2 else y.view(*input.shape[:-1], -1)
 
 
-def _forward(signature: ModuleSignature, tensors: Sequence[Tensor], product: Product, rows: Sequence[Tensor]) -> Any:
+def _forward(stand_in: StandIn, tensors: Sequence[Tensor], product: Product, rows: Sequence[Tensor]) -> Any:
     weights = [torch.empty(0, device="meta").as_subclass(_Weight) for _ in tensors]
     for k, weight in enumerate(weights):
         vars(weight).update(position=k, column=tensors[k], product=product)
-    with standing_in(signature, weights), intercepted(_refuse, _refuse):
-        output = signature.member(*rows)
+    with stand_in.holding(weights) as member, intercepted(_refuse, _refuse):
+        output = member(*rows)
     if any(isinstance(leaf, _Weight) or leaf.shape[:1] != rows[0].shape[:1] for leaf in trees.tensors(output)):
         raise Unfusable("returns something that does not have one row for each row")
     return output
 
 
-def on_equal_rows(signature: ModuleSignature, tensors: Sequence[Tensor], rows: Sequence[Tensor], size: int) -> Any:
+def on_equal_rows(stand_in: StandIn, tensors: Sequence[Tensor], rows: Sequence[Tensor], size: int) -> Any:
     """For the check against the loop: `size` members with the weights `tensors`, each on all the rows."""
 
     def product(x: Tensor, layer: Linear) -> Tensor:
         y = x.unflatten(0, (size, -1)) @ tensors[layer.weight].mT
         return (y if layer.bias is None else y + tensors[layer.bias].unsqueeze(1).to(y.dtype)).flatten(0, 1)
 
-    output = _forward(signature, tensors, product, [torch.cat([x] * size) for x in rows])
+    output = _forward(stand_in, tensors, product, [torch.cat([x] * size) for x in rows])
     return trees.map_tensors(lambda leaf: leaf.unflatten(0, (size, -1)), output)
 
 
@@ -94,7 +94,6 @@ class GroupedProducts:
 
     def __init__(self, members: KernelContext) -> None:
         self._members, self._weights = members, members.stack.weights
-        self._watch = watch_members([members.template])
         self._kernels: dict[Linear, list[ChainKernel]] = {}
 
     def description(self, layers: Sequence[Linear], layout: Layout, rows: int) -> str | None:
@@ -117,8 +116,7 @@ class GroupedProducts:
             rows = tuple(blocks.without_spare(x, layout.starts) for x in rows)
         segments = _Segments(layout, len(rows[0]))
         product = partial(self._product, tensors, segments, room)
-        with unchanged_python(self._watch):
-            return mask.guarded(_forward(self._members.template, tensors, product, rows))
+        return mask.guarded(_forward(self._members.stand_in, tensors, product, rows))
 
     def _product(
         self, tensors: Sequence[Tensor], segments: "_Segments", room: Room, x: Tensor, layer: Linear
@@ -135,9 +133,9 @@ class GroupedProducts:
             self._kernels[layer] = self._build(layer)
         return next((kernel for kernel in self._kernels[layer] if kernel.suits(Call((x,), {}, True), layout)), None)
 
-    @recording.unwatched
+    @recording.paused()
     def _build(self, layer: Linear) -> list[ChainKernel]:
-        with recording.paused(), torch.inference_mode(False):
+        with torch.inference_mode(False):
             built = [kind.build(self._members, Chain(False, (layer,))) for kind in (TritonKernel, CKernel)]
         return [kernel for kernel in built if kernel is not None]
 

@@ -7,12 +7,12 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from orchestrator.analysis.chain import Chain
-from orchestrator.analysis.signature import ModuleSignature
-from orchestrator.analysis.substitution import Rates
-from orchestrator.call import Call
 from orchestrator.kernels.blocks import Blocks
 from orchestrator.kernels.mask import GradMask
+from orchestrator.members.call import Call
+from orchestrator.members.chain import Chain
+from orchestrator.members.signature import ModuleSignature
+from orchestrator.members.stand_in import Rates, StandIn
 from orchestrator.storage.stack import Stack
 
 
@@ -20,7 +20,8 @@ from orchestrator.storage.stack import Stack
 class KernelContext:
     """What the kernels of one group share."""
 
-    template: ModuleSignature  # the member whose Python stands for all
+    template: ModuleSignature
+    stand_in: StandIn  # for the template, whose Python stands for all
     stack: Stack
     rates: dict[int, Rates]  # for the dropout layers whose rate differs between members
     second_order_calls: int = 0  # how many more forwards are expected to be differentiated twice

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from orchestrator import trees
+from orchestrator.base import trees
 from orchestrator.compat.autograd import any_transformed, backward_id
 from orchestrator.storage.gradients import ALL, Presence
 from orchestrator.storage.stack import Stack

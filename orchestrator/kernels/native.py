@@ -16,9 +16,10 @@ from typing import Any
 
 import torch
 
-from orchestrator import fallbacks, recording
+from orchestrator import fallbacks
+from orchestrator.base.files import cache_folder, whole_file
 from orchestrator.errors import StorageError
-from orchestrator.files import cache_folder, whole_file
+from orchestrator.watch import recording
 
 _SOURCES = [Path(__file__).with_name(name) for name in ("layers.c", "adam.c")]
 _HEADER = Path(__file__).with_name("vectors.h")
@@ -83,7 +84,7 @@ def supported() -> bool:
 
 
 @cache
-@recording.unwatched
+@recording.paused()
 def kernel(dtype: torch.dtype) -> Any:
     """The library for this dtype, with its functions `run` and `adam`, or None."""
     if dtype not in _BITS or not supported():

@@ -6,13 +6,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from orchestrator.analysis.chain import Activation, Chain, Linear
-from orchestrator.call import Call
 from orchestrator.kernels.columns import columns
 from orchestrator.kernels.dropout import mask_for
 from orchestrator.kernels.elementwise import FORMULAS
 from orchestrator.kernels.interface import Kernel, KernelContext, Layout
 from orchestrator.kernels.mask import GradMask
+from orchestrator.members.call import Call
+from orchestrator.members.chain import Activation, Chain, Linear
 from orchestrator.storage.parameters import FlatParameters
 
 SECOND_ORDER_CALLS = 8  # after a backward that built a graph, so many forwards are expected to get one too

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from orchestrator.analysis.signature import Unfusable
+from orchestrator.members.signature import Unfusable
 
 State = tuple[Tensor, ...]
 Cell = Callable[[Tensor, Tensor, State], State]  # from the input's and the hidden state's projections

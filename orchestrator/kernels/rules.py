@@ -17,10 +17,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from orchestrator import recording, trees
-from orchestrator.analysis.sampling import DROPOUTS, gumbel_softmax
-from orchestrator.analysis.signature import Unfusable
-from orchestrator.analysis.substitution import Rates
+from orchestrator.base import trees
 from orchestrator.compat.autograd import (
     add_batch_dim,
     enter_vmap,
@@ -34,6 +31,10 @@ from orchestrator.compat.tensors import weight_norm
 from orchestrator.kernels import block_norm, recurrent
 from orchestrator.kernels.dropout import mask_for
 from orchestrator.kernels.interface import Layout
+from orchestrator.members.signature import Unfusable
+from orchestrator.members.stand_in import Rates
+from orchestrator.watch import recording
+from orchestrator.watch.sampling import DROPOUTS, gumbel_softmax
 
 
 class OperatorRules(TorchFunctionMode):

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-from orchestrator.analysis.chain import Activation, Chain, Dropout, Linear
-from orchestrator.analysis.substitution import Rates
-from orchestrator.call import Call
 from orchestrator.kernels.dropout import mask_from
 from orchestrator.kernels.elementwise import elementwise, elementwise_derivative
 from orchestrator.kernels.function import ChainKernel
 from orchestrator.kernels.interface import KernelContext, Layout
+from orchestrator.members.call import Call
+from orchestrator.members.chain import Activation, Chain, Dropout, Linear
+from orchestrator.members.stand_in import Rates
 from orchestrator.storage.parameters import FlatParameters
 
 

@@ -8,15 +8,17 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from orchestrator import devices, fallbacks, recording
-from orchestrator.analysis.chain import Chain, Dropout
-from orchestrator.call import Call
+from orchestrator import fallbacks
+from orchestrator.base import devices
 from orchestrator.compat.settings import matmul_allows_tf32
 from orchestrator.compat.tensors import is_symbolic_zero
 from orchestrator.kernels import products
 from orchestrator.kernels.interface import KernelContext, Layout
 from orchestrator.kernels.segments import Layers, SegmentKernel, activations, layers_fit, new_rows
+from orchestrator.members.call import Call
+from orchestrator.members.chain import Chain, Dropout
 from orchestrator.storage.parameters import FlatParameters
+from orchestrator.watch import recording
 
 # With equal rows, cuBLAS is at its best, and only saving launches on small members can beat it.
 _MOST_WEIGHTS, _MOST_ROWS = 1 << 15, 256
@@ -57,7 +59,7 @@ def adam(
 
 
 @cache
-@recording.unwatched
+@recording.paused()
 def adam_works(device: torch.device) -> bool:
     """Triton needs a C compiler and a driver that suits it. So a first step is tried, and compared with its formula."""
     if programs(device) is None:

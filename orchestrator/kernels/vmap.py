@@ -9,12 +9,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from orchestrator import recording, trees
-from orchestrator.analysis.chain import Chain
-from orchestrator.analysis.equivalence import unchanged_python
-from orchestrator.analysis.signature import ModuleSignature, Unfusable, watch_members
-from orchestrator.analysis.substitution import Rates, standing_in, with_rates
-from orchestrator.call import Call
+from orchestrator.base import trees
+from orchestrator.base.randomness import RandomState
 from orchestrator.compat.autograd import outside_vmap
 from orchestrator.compat.functions import checkpoint_steps, intercepted
 from orchestrator.compat.tensors import without_modes
@@ -23,7 +19,11 @@ from orchestrator.kernels.columns import columns
 from orchestrator.kernels.interface import Kernel, KernelContext, Layout
 from orchestrator.kernels.mask import GradMask
 from orchestrator.kernels.rules import OperatorRules, vmapped
-from orchestrator.randomness import RandomState
+from orchestrator.members.call import Call
+from orchestrator.members.chain import Chain
+from orchestrator.members.signature import Unfusable
+from orchestrator.members.stand_in import StandIn
+from orchestrator.watch import recording
 
 
 class VmapKernel(Kernel):
@@ -31,7 +31,6 @@ class VmapKernel(Kernel):
 
     def __init__(self, members: KernelContext) -> None:
         self._members, template = members, members.template
-        self._watch = watch_members([template])
         constants = enumerate(template.constant, len(template.trainable))
         self._buffers = [k for k, tensor in constants if not isinstance(tensor, nn.Parameter)]
 
@@ -46,9 +45,7 @@ class VmapKernel(Kernel):
         members, tensors = self._members, columns(mask, layout.index)
         for k in self._buffers:  # they move on copies, which count only once the whole call has worked
             tensors[k] = tensors[k].clone()
-        with unchanged_python(self._watch):
-            gate = mask.gate if mask.gated else None
-            output = run(members.template, tensors, call, layout, members.rates, members.own_memory, gate)
+        output = run(members.stand_in, tensors, call, layout, members.own_memory, mask.gate if mask.gated else None)
         with torch.no_grad():
             for k in self._buffers:
                 _write_back(members.stack.weights.columns[k], tensors[k], layout)
@@ -71,9 +68,8 @@ def _write_back(column: Tensor, moved: Tensor, layout: Layout) -> None:
 class _Member:
     """The member that runs for its whole group."""
 
-    signature: ModuleSignature
+    stand_in: StandIn
     tensors: list[Tensor]
-    rates: dict[int, Rates]
     own_memory: bool
     options: custom_function.Options
     has_function: bool = False
@@ -82,7 +78,7 @@ class _Member:
     def running(self, batch: OperatorRules) -> Iterator[None]:
         batch.own_memory = self.own_memory
         handlers = intercepted(partial(self._apply, batch), partial(self._checkpoint, batch))
-        with with_rates(self.signature, self.rates), standing_in(self.signature, self.tensors), handlers, batch:
+        with self.stand_in.holding(self.tensors), handlers, batch:
             yield
 
     def _apply(self, batch: OperatorRules, function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -120,11 +116,10 @@ class _Member:
 
 
 def run(
-    signature: ModuleSignature,
+    stand_in: StandIn,
     tensors: Sequence[Tensor],
     call: Call,
     layout: Layout,
-    rates: dict[int, Rates],
     own_memory: bool = False,
     gate: Callable[[Tensor], Tensor] | None = None,
     checking: bool = False,
@@ -143,15 +138,9 @@ def run(
     with vmapped(layout) as batch:
         args = trees.map_tensors(lambda t: batch.close(t) if call.split or id(t) in gated else t, args)
         kwargs = trees.map_tensors(lambda t: batch.close(t) if id(t) in gated else t, kwargs)
-        member = _Member(
-            signature,
-            [batch.close(tensor) for tensor in tensors],
-            rates,
-            own_memory,
-            custom_function.Options(gate, checking),
-        )
+        member = _Member(stand_in, list(map(batch.close, tensors)), own_memory, custom_function.Options(gate, checking))
         with member.running(batch):
-            output = signature.member(*args, **kwargs)
+            output = stand_in.module(*args, **kwargs)
         leaves, spec = trees.flatten(output)
         if not all(leaf is None or isinstance(leaf, Tensor) for leaf in leaves):
             raise Unfusable("returns something other than tensors, or tuples and dicts of them")

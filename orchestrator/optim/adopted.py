@@ -11,17 +11,16 @@ from typing import Any
 
 from torch import Tensor, optim
 
-from orchestrator import recording
-from orchestrator.analysis import watch
 from orchestrator.compat.modules import GLOBAL_STEP_HOOKS, note_stepped, step_hooks
 from orchestrator.compat.tensors import version
-from orchestrator.intercept import owner_of
 from orchestrator.optim.formulas import FORMULAS
 from orchestrator.optim.groups import OptimizerSpec
 from orchestrator.optim.optimizer import Optimizer
 from orchestrator.optim.stepper import Stepper, replays_on_host
 from orchestrator.storage.fast_path import FastPath
 from orchestrator.storage.stack import Stack, stacks_of
+from orchestrator.watch import guards, recording
+from orchestrator.watch.intercept import owner_of
 
 _ADOPTED = weakref.WeakKeyDictionary[optim.Optimizer, "Adopted"]()
 _FROM_GRAD_SCALER = {"grad_scale", "found_inf"}
@@ -72,7 +71,7 @@ class Adopted(Optimizer):
         self._recipe = OptimizerSpec(type(stock), {k: v for k, v in stock.defaults.items() if k in accepted})
         vars(self)["state"] = stock.state
         self._forget()
-        self._entries = watch.Watch([])
+        self._entries = guards.Watch([])
         self._count_versions: list[int] = []
 
     @property
@@ -123,7 +122,7 @@ class Adopted(Optimizer):
 
     def _watch_state(self, stepper: Stepper) -> None:
         state = vars(self)["state"]
-        self._entries = watch.Watch(watch.whole("", table) for table in (state, *state.values()))
+        self._entries = guards.Watch(guards.whole("", table) for table in (state, *state.values()))
         self._count_versions = list(map(version, stepper.counts))
 
 

@@ -20,14 +20,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from orchestrator import devices, recording
-from orchestrator.cache import BoundedCache
+from orchestrator.base import devices
+from orchestrator.base.cache import BoundedCache
 from orchestrator.compat.tensors import fused_adam_, fused_adamw_, is_plain_memory
 from orchestrator.kernels import native, triton_kernel
 from orchestrator.optim import formulas
 from orchestrator.optim.formulas import Formula
 from orchestrator.storage import memory
 from orchestrator.storage.gradients import ALL, Presence
+from orchestrator.watch import recording
 
 States = dict[Tensor, dict[str, Any]]
 # Low, because rows that a thread's backward has just written are slow for any other thread to read.

@@ -1,7 +1,7 @@
 """`per_member` values, and their expansion into stock parameter groups."""
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ from torch import Tensor, nn, optim
 
 from orchestrator.containers.base import MemberList, containers
 from orchestrator.errors import InputError
+from orchestrator.watch.arguments import kind_of
 
 _NOT_OPTIONS = ("params", "param_names")
 _SEVERAL = -1  # owners, with different values, of a frozen parameter. It is left out of the optimiser.
@@ -32,6 +33,9 @@ class PerMember:
     values: tuple[Any, ...]
     of: nn.Module | None
     default: Any
+
+    def kind_as_argument(self) -> Hashable:
+        return *map(kind_of, (*self.values, self.default)), id(self.of)
 
 
 def per_member(values: Iterable[Any], *, of: nn.Module | None = None, default: Any = None) -> PerMember:

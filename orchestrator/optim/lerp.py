@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from orchestrator import interrupts, recording
+from orchestrator.base import interrupts
 from orchestrator.compat.modules import children, own_parameters
 from orchestrator.compat.tensors import foreach_lerp_
 from orchestrator.containers.base import MemberList
@@ -16,6 +16,7 @@ from orchestrator.errors import InputError
 from orchestrator.optim.groups import NEEDS_DEFAULT, PerMember, choose_container, per_member
 from orchestrator.storage import memory
 from orchestrator.storage.stack import Stack
+from orchestrator.watch import recording
 
 _REMEDY = "lerp_ needs two models with the same parameters, such as a model and its copy.deepcopy."
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn, optim
 
-from orchestrator import interrupts, recording, trees
+from orchestrator.base import interrupts, trees
 from orchestrator.compat.modules import has_plain_state
 from orchestrator.containers.base import MemberList
 from orchestrator.containers.execution import Site
@@ -20,6 +20,7 @@ from orchestrator.errors import InputError
 from orchestrator.optim.groups import indices_of
 from orchestrator.optim.optimizer import Optimizer
 from orchestrator.storage import memory
+from orchestrator.watch import recording
 
 
 class _Rows(NamedTuple):

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn, optim
 
-from orchestrator import interrupts, recording, trees
+from orchestrator.base import interrupts, trees
 from orchestrator.compat.autograd import profiler_enabled
 from orchestrator.compat.heap import addresses
 from orchestrator.compat.modules import GLOBAL_STEP_HOOKS, cast_state, children, own_parameters, step_hooks
@@ -30,6 +30,7 @@ from orchestrator.optim.formulas import FORMULAS
 from orchestrator.optim.groups import OptimizerSpec, expand, indices_of
 from orchestrator.optim.stepper import Stepper
 from orchestrator.storage.stack import Stack
+from orchestrator.watch import recording
 
 # These treat each parameter by itself, so each worker can step its own.
 _SEPARABLE = (*FORMULAS, optim.ASGD, optim.Rprop, optim.Adafactor, optim.Muon, optim.SparseAdam)

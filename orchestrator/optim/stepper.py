@@ -15,7 +15,6 @@ import numpy as np
 import torch
 from torch import Tensor, optim
 
-from orchestrator import recording
 from orchestrator.compat.tensors import foreach_add_, fused_adam_, fused_adamw_, set_grads
 from orchestrator.kernels import native
 from orchestrator.optim import flat, formulas
@@ -23,6 +22,7 @@ from orchestrator.optim.flat import FlatState, States
 from orchestrator.optim.groups import OptimizerSpec, options_of
 from orchestrator.storage.gradients import GRAD, Presence
 from orchestrator.storage.stack import Stack
+from orchestrator.watch import recording
 
 Recipe = OptimizerSpec  # the name in pickles of released optimisers
 _KIND = attrgetter("dtype", "device", "shape")

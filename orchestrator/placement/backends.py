@@ -15,12 +15,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from orchestrator import trees
-from orchestrator.analysis import equivalence
+from orchestrator.base import trees
 from orchestrator.capture.function import capture
 from orchestrator.compat.modules import GLOBAL_HOOKS, HOOKS
 from orchestrator.containers.routed import Routed
 from orchestrator.errors import InputError, OrchestratorError
+from orchestrator.watch import compare
 
 BACKENDS = ("auto", "eager", "compile", "onnx")
 Runner = Callable[..., Any]
@@ -117,7 +117,7 @@ def _checked(name: str, model: nn.Module, example: Sequence[Any]) -> Runner:
         cause = str(error).strip().partition("\n")[0][:200]
         raise InputError(f'backend="{name}" cannot run this model ({cause}). Use backend="eager".') from error
     if len(ours) != len(eager) or not all(
-        equivalence.agree(a, b, b.dtype, 10 * equivalence.largest([b])) for a, b in zip(ours, eager)
+        compare.agree(a, b, b.dtype, 10 * compare.largest([b])) for a, b in zip(ours, eager)
     ):
         raise InputError(f'backend="{name}" gives other outputs than the model itself. Use backend="eager".')
     return runner

@@ -1,24 +1,26 @@
 """`orc.explain`: how a model's containers run, and why."""
 
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import nn
 
-from orchestrator import fallbacks, trees
-from orchestrator.capture.fused_loops import known_loops
+from orchestrator import fallbacks
+from orchestrator.base import trees
+from orchestrator.capture.tracing.fused_loops import known_loops
 from orchestrator.cluster.plan import Plan
 from orchestrator.cluster.shares import WorkerShare
 from orchestrator.containers.base import Container, containers
 from orchestrator.containers.ensemble import Merging
 from orchestrator.containers.execution import Unit
 from orchestrator.containers.local import LocalExecution
+from orchestrator.containers.rehearsal import rehearsal
 from orchestrator.containers.sharded import Sharded
 from orchestrator.errors import spans
 from orchestrator.kernels import native
 from orchestrator.kernels.bmm import BmmKernel
-from orchestrator.placement.copies import copy_of
 
 _ORDINARY_WALKS = 4  # over the members, to initialise them, build groups for an optimiser and the like
 _NO_CONTAINER = (
@@ -71,7 +73,7 @@ def explain(model: nn.Module, *example: Any, **kwargs: Any) -> Report:
 
     Args:
         model: any module with containers in it.
-        *example: arguments to call a copy of the model on. Without any, the report is of the calls so far.
+        *example: arguments for one call, which is then undone. Without any, the report is of the calls so far.
         **kwargs: keyword arguments for that call.
 
     Examples:
@@ -81,11 +83,12 @@ def explain(model: nn.Module, *example: Any, **kwargs: Any) -> Report:
     """
     real = tried = containers(model)
     if example or kwargs:
-        with copy_of(model) as spare, torch.enable_grad():
+        args, named = trees.map_tensors(torch.clone, (example, kwargs))
+        with torch.enable_grad(), rehearsal(model, args, named) as (spare, _), ExitStack() as stack:
             tried = containers(spare)
-            for name, container in tried.items():
-                _copy_history(container, real[name])
-            args, named = trees.map_tensors(torch.clone, (example, kwargs))
+            for engine in (container.engine() for container in tried.values()):
+                stack.callback(setattr, engine, "strict", getattr(engine, "strict", False))
+                engine.strict = False  # type: ignore[attr-defined]
             spare(*args, **named)
     joint = [one.together for one in tried.values() if isinstance(one, Merging) and one.together is not None]
     inner: dict[Container, list[Unit]] = {
@@ -111,10 +114,6 @@ def explain(model: nn.Module, *example: Any, **kwargs: Any) -> Report:
         )
     on_their_own = [name for name in real if tried[name] not in inner]
     advice += [_ONE_BY_ONE.format(name or "the model") for name in on_their_own if _is_called_one_by_one(real[name])]
-    if any(container.cuda_graphs or container.execution == "streams" for container in real.values()):
-        advice.append(
-            'cuda_graphs=True and execution="streams" have no effect. Put the step under orc.capture for both.'
-        )
     advice += fallbacks.taken() + (site.client.fallbacks() if site else [])
     return Report((*entries, *plain), site.plan if site else None, tuple(advice))
 
@@ -147,15 +146,6 @@ def _is_called_one_by_one(container: Container) -> bool:
     return not engine.was_called and any(parameter.grad is not None for parameter in container.parameters())
 
 
-def _copy_history(copy: Container, original: Container) -> None:
-    """A copy has neither the original's history nor the tensors that share its memory, and both decide what fuses."""
-    ours, theirs = copy.engine(), original.engine()
-    if isinstance(ours, LocalExecution):
-        ours.strict = False
-        if isinstance(theirs, LocalExecution) and not isinstance(copy, Sharded):
-            ours.copy_history(theirs, original.member_list(), copy.member_list())
-
-
 def _lacks_compiler(model: nn.Module) -> bool:
     return native.supported() and all(p.is_cpu for p in model.parameters()) and native.kernel(torch.float32) is None
 
@@ -163,15 +153,16 @@ def _lacks_compiler(model: nn.Module) -> bool:
 def _entry(name: str, container: Container, tried: Container, units: list[Unit] | None) -> ContainerReport:
     """`units` are given for a container whose members were run by the one around it."""
     head = name, type(container).__name__, container.execution
+    stays = f"; it stays in the driver, because {container.stays}" if container.stays else ""
     if isinstance(container, Sharded):
         if container.remote is None:
-            return ContainerReport(*head, (Unit((0,), "loop", "it is not placed, so it gets all the rows"),))
+            return ContainerReport(*head, (Unit((0,), "loop", f"it is not placed, so it gets all the rows{stays}"),))
         return ContainerReport(*head, (), tuple(container.remote.shares.report()))
-    units = units or tried.engine().units(tried.member_list())
+    units = [replace(unit, reason=unit.reason + stays) for unit in units or tried.engine().units(tried.member_list())]
     if container.remote is not None and tried is not container:
         hosts = container.remote.hosts.items()
         units = [
-            Unit(own, u.execution, u.reason, w, u.latest)
+            replace(u, members=own, worker=w)
             for w, held in hosts
             for u in units
             if (own := tuple(i for i in u.members if i in held))

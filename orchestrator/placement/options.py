@@ -19,13 +19,12 @@ class Placement:
     address: str | None = None
     require_gpu: bool = False
     timeout: float = 300.0
-    cuda_graphs: bool = False
     wait: float | None = None  # seconds, for a cluster to grow or for others to leave it
 
     def __post_init__(self) -> None:
         one_of("placement", self.name, PLACEMENTS)
         if self.execution is not None:
-            one_of("execution", self.execution, ("auto", "loop", "fused", "streams"))
+            one_of("execution", self.execution, ("auto", "loop", "fused"))
         if self.fraction is not None and not (isinstance(self.fraction, int | float) and 0 < self.fraction <= 1):
             raise InputError(f"placement.fraction must be in (0, 1], such as 0.25, but is {self.fraction!r}.")
         if self.workers is not None and not (isinstance(self.workers, int) and 1 <= self.workers <= MAX_WORKERS):

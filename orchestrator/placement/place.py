@@ -40,7 +40,7 @@ def place(
         example: one batch of arguments. "auto" measures with it, and routed members are spread by its labels.
         steps: how many steps will follow, so that "auto" can count start-up.
         capture: whether your step is under `orc.capture`, so that "auto" times recorded steps.
-        **options: `workers`, `fraction`, `execution`, `address`, `require_gpu`, `timeout`, `wait` and `cuda_graphs`.
+        **options: `workers`, `fraction`, `execution`, `address`, `require_gpu`, `timeout` and `wait`.
 
     Examples:
         >>> model = orc.Ensemble([nn.Linear(8, 2) for _ in range(3)])

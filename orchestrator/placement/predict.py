@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from orchestrator import trees
-from orchestrator.analysis import equivalence
+from orchestrator.base import trees
 from orchestrator.cluster import runtime
 from orchestrator.containers.base import containers
 from orchestrator.errors import InputError, one_of
@@ -22,6 +21,7 @@ from orchestrator.placement.place import parse
 from orchestrator.placement.replicas import Arguments, replicas
 from orchestrator.placement.settings import applied
 from orchestrator.transport.packing import pack
+from orchestrator.watch import compare
 
 
 def predict(
@@ -116,7 +116,7 @@ def _run(model: nn.Module, batches: Iterable[Any], options: Placement, backend: 
             return
     launch.check(options, None)
     runner = Backend(model, backend, count, replay=options.name != "baseline")
-    overrides = options.name == "baseline" or options.execution is not None or options.cuda_graphs
+    overrides = options.name == "baseline" or options.execution is not None
     for args in stream:
         with applied(model, options) if overrides else nullcontext():  # never across a yield
             output = _evaluated(model, runner, here(args))
@@ -153,4 +153,4 @@ def _row_wise(model: nn.Module, example: Arguments) -> bool:
         joined = trees.tensors(trees.combine(torch.cat, halves))
     except Exception:
         return False
-    return all(equivalence.agree(a, b, b.dtype) for a, b in zip(joined, whole))
+    return all(compare.agree(a, b, b.dtype) for a, b in zip(joined, whole))

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from orchestrator import trees
+from orchestrator.base import trees
 from orchestrator.cluster.obstacles import obstacle
 from orchestrator.cluster.plan import CUDA_CONTEXT, GB, Plan
 from orchestrator.containers.base import containers
+from orchestrator.containers.rehearsal import copy_of, put_back
 from orchestrator.errors import PlacementError
 from orchestrator.placement import launch, survey
-from orchestrator.placement.copies import copy_of
 from orchestrator.placement.options import Placement
 from orchestrator.placement.settings import applied, device_of, on_workers
 from orchestrator.placement.timing import step_seconds
@@ -181,6 +181,7 @@ class _Probe:
                 placed += [*container.parameters(), *container.buffers()]
         with copy_of(self.model, on_host=placed) as spare, applied(spare, candidate), ExitStack() as stack:
             inputs = trees.map_tensors(lambda t: t.detach().to(self.device and where, copy=True), tuple(self.example))
+            stack.enter_context(put_back(spare, trees.map_tensors(lambda t: t.to(device_of(spare)), inputs), {}))
             if actors is not None:
                 stack.enter_context(on_workers(spare, actors.workers, actors.plan, candidate.timeout, where))
             else:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from orchestrator import trees
+from orchestrator.base import trees
 from orchestrator.cluster.client import Ticket, WorkerClient
 from orchestrator.cluster.protocol import request, step_request
 from orchestrator.cluster.server import WorkerServer

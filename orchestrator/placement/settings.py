@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -11,22 +11,14 @@ from torch import nn
 from orchestrator.cluster.members import RemoteMembers
 from orchestrator.cluster.plan import Plan
 from orchestrator.compat.torch_placement import convert_tensors
-from orchestrator.containers.base import Container, containers
+from orchestrator.containers.base import Container
+from orchestrator.containers.rehearsal import with_execution
 from orchestrator.placement.options import Placement
 
 
-@contextmanager
-def applied(model: nn.Module, options: Placement) -> Iterator[None]:
-    """The placement's `execution` and `cuda_graphs` on every container, for the length of the block."""
-    before = [(container, container.execution, container.cuda_graphs) for container in containers(model).values()]
-    for container, execution, cuda_graphs in before:
-        container.execution = "loop" if options.name == "baseline" else options.execution or execution
-        container.cuda_graphs = options.cuda_graphs or cuda_graphs
-    try:
-        yield
-    finally:
-        for container, execution, cuda_graphs in before:
-            container.execution, container.cuda_graphs = execution, cuda_graphs
+def applied(model: nn.Module, options: Placement) -> AbstractContextManager[None]:
+    """The placement's `execution` on every container, for the length of the block."""
+    return with_execution(model, "loop" if options.name == "baseline" else options.execution)
 
 
 @contextmanager

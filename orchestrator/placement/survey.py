@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from torch import nn
 
-from orchestrator import trees
-from orchestrator.analysis.partition import shared_constants
-from orchestrator.analysis.signature import ModuleSignature
+from orchestrator.base import trees
 from orchestrator.cluster.obstacles import obstacle
 from orchestrator.cluster.plan import Gpu, Node
 from orchestrator.containers.base import containers
+from orchestrator.containers.rehearsal import copy_of, put_back
 from orchestrator.containers.routed import Routed, count_rows
 from orchestrator.containers.sharded import Sharded
 from orchestrator.errors import PlacementError
-from orchestrator.placement.copies import copy_of
+from orchestrator.members.partition import shared_constants
+from orchestrator.members.signature import ModuleSignature
 from orchestrator.placement.planner import Load, MemberCost, Workload
 from orchestrator.tracking import hardware
 
@@ -55,8 +55,10 @@ def _label_shares(model: nn.Module, example: Sequence[Any] | None) -> dict[str, 
                 container.training = True
                 tallies[name] = torch.zeros(len(container), dtype=torch.long, device="cpu")
                 container.register_forward_hook(partial(count_rows, tallies[name]), with_kwargs=True)
-        spare(*trees.map_tensors(torch.clone, tuple(example)))
-    return {name: tally.numpy() / max(int(tally.sum()), 1) for name, tally in tallies.items()}
+        args = trees.map_tensors(torch.clone, tuple(example))
+        with put_back(spare, args, {}):
+            spare(*args)
+            return {name: tally.numpy() / max(int(tally.sum()), 1) for name, tally in tallies.items()}
 
 
 def workload(model: nn.Module, example: Sequence[Any] | None = None) -> Workload:

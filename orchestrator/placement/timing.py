@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from orchestrator import trees
+from orchestrator.base import trees
 from orchestrator.capture.function import capture
 from orchestrator.optim.optimizer import optimizer
 

@@ -1,20 +1,22 @@
 """`orc.verify`: a whole model against the plain loop."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from orchestrator import trees
-from orchestrator.analysis import equivalence
-from orchestrator.analysis.sampling import DeterministicMode
-from orchestrator.containers.base import containers
-from orchestrator.errors import FusionError
-from orchestrator.placement.copies import copy_of
+from orchestrator.base import trees
+from orchestrator.containers.rehearsal import copy_of, rehearsal, with_execution
+from orchestrator.errors import FusionError, InputError
+from orchestrator.members.equivalence import in_float64
+from orchestrator.watch import compare, values
+from orchestrator.watch.guards import Entry, held_by, renewed
+from orchestrator.watch.sampling import without_chance
 
 
 def verify(model: nn.Module, *example: Any, **kwargs: Any) -> None:
-    """Raise unless outputs, gradients and buffers on `example` are the loop's. Runs on copies, in this process.
+    """Raise unless outputs, gradients, buffers and effects in Python on `example` are the loop's. Changes nothing.
 
     Args:
         model: any module with containers in it.
@@ -24,42 +26,48 @@ def verify(model: nn.Module, *example: Any, **kwargs: Any) -> None:
     Examples:
         >>> orc.verify(orc.Ensemble([nn.Linear(8, 2) for _ in range(3)]), torch.randn(5, 8))
     """
-    try:
-        _compare(model, example, kwargs, None)
-    except equivalence.Differs as error:
-        try:  # in float64, where no activation rounds to the other side of a kink
-            _compare(model, example, kwargs, torch.float64)
+    if (name := _difference(model, (example, kwargs), Tensor.detach)) is None:
+        return
+    # In float64 no activation rounds to the other side of a kink. That needs a copy, which must show the fault too.
+    with copy_of(model) as spare:
+        try:
+            shows = _difference(spare, (example, kwargs), Tensor.detach) is not None
+            only_rounding = shows and _difference(spare.double(), (example, kwargs), in_float64) is None
         except Exception:
-            raise FusionError(str(error)) from None
+            only_rounding = False
+    if not only_rounding:
+        raise FusionError(f'The {name} differs from the loop\'s. Use execution="loop" for that container.')
 
 
-def _compare(model: nn.Module, example: Any, kwargs: dict[str, Any], cast: torch.dtype | None) -> None:
-    example, kwargs = trees.map_tensors(lambda t: t.to(dtype=cast) if t.is_floating_point() else t, (example, kwargs))
-    ours, loops = (_observe(model, example, kwargs, loop, cast) for loop in (False, True))
-    dtype = equivalence.coarsest([tensor for tensor in loops.values() if tensor is not None])
-    # A gradient that should be zero is all rounding, so gradients are judged by the largest of them.
-    scale = equivalence.largest([tensor for name, tensor in loops.items() if "gradient" in name])
-    for name in ours | loops:
-        mine, theirs = ours.get(name), loops.get(name)
-        if not equivalence.agree(mine, theirs, dtype, scale if "gradient" in name else None):
-            if mine is not None and theirs is not None and mine.shape == theirs.shape:
-                how = f"by up to {equivalence.largest([mine.double() - theirs.double()]):.3g}"
-            else:
-                how = f"in shape: {getattr(mine, 'shape', None)} against {getattr(theirs, 'shape', None)}"
-            raise equivalence.Differs(
-                f'The {name} differs from the loop\'s {how}. Use execution="loop" for that container.'
-            )
+def _difference(model: nn.Module, given: Any, cast: Callable[[Tensor], Tensor]) -> str | None:
+    def observed(execution: str | None) -> tuple[compare.Outcome, dict[str, Any]]:
+        with torch.enable_grad():
+            (args, kwargs), inputs = compare.copies(given, cast)
+        with torch.enable_grad(), without_chance(), rehearsal(model, args, kwargs) as (tried, entries):
+            with with_execution(tried, execution):
+                outputs = trees.tensors(tried(*args, **kwargs))
+            effects = {change.what: _left(entry) for entry in entries if (change := entry.change()) is not None}
+            kept = [value for left in effects.values() for value in left if isinstance(value, Tensor)]
+            leaves = dict(tried.named_parameters()) | {f"input {n}": tensor for n, tensor in enumerate(inputs)}
+            found = compare.outcome([*outputs, *kept], leaves)
+            found |= {f"buffer {name}": buffer.clone() for name, buffer in tried.named_buffers()}
+        return found, {what: list(map(_described, left)) for what, left in effects.items()}
+
+    def between(ours: Any, loops: Any) -> str | None:
+        changed = (what for what in ours[1] | loops[1] if ours[1].get(what) != loops[1].get(what))
+        return next((f"change to {what}" for what in changed), None) or compare.difference(ours[0], loops[0])
+
+    name = between(observed(None), loops := observed("loop"))
+    if name is not None and between(observed("loop"), loops) is not None:
+        raise InputError(f"The loop's own {name} differs from call to call, so there is nothing to verify against.")
+    return name
 
 
-def _observe(model: nn.Module, example: Any, kwargs: dict[str, Any], loop: bool, cast: Any) -> dict[str, Tensor | None]:
-    with copy_of(model) as spare, torch.enable_grad(), DeterministicMode():
-        for container in containers(spare.to(dtype=cast)).values():
-            container.execution = "loop" if loop else container.execution
-        (args, named), inputs = equivalence.copies((example, kwargs))
-        outputs = trees.tensors(spare(*args, **named))
-        wanted = [output for output in outputs if output.requires_grad]
-        torch.autograd.backward(wanted, equivalence.cotangents(wanted))
-    seen: dict[str, Tensor | None] = {f"output {n}": output for n, output in enumerate(outputs)}
-    seen |= {f"gradient of {name}": parameter.grad for name, parameter in spare.named_parameters()}
-    seen |= {f"gradient of input {n}": tensor.grad for n, tensor in enumerate(inputs)}
-    return seen | {f"buffer {name}": buffer for name, buffer in spare.named_buffers()}
+def _left(entry: Entry) -> list[Any]:
+    """The values that it holds now, and did not before."""
+    old = set(map(id, held_by(entry)))
+    return [value for value in held_by(renewed(entry)) if id(value) not in old or values.is_constant(value)]
+
+
+def _described(value: Any) -> Any:
+    return value if isinstance(value, int | str) else type(value)

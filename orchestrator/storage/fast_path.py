@@ -24,15 +24,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from orchestrator import recording
 from orchestrator.compat.autograd import backward_can_be_intercepted
 from orchestrator.compat.tensors import have_hooks, set_grads, set_requires_grad, version, without_interception
-from orchestrator.intercept import Owner, Use, owner_of, reporting_class
 from orchestrator.storage import memory
 from orchestrator.storage.gradients import GradientBuffer, Presence
 from orchestrator.storage.parameters import FlatParameters
+from orchestrator.watch import recording
+from orchestrator.watch.backoff import Backoff
+from orchestrator.watch.intercept import Owner, Use, owner_of, reporting_class
 
-_PLAIN_STEPS = 3  # before entering; doubled whenever the fast path is left at once
+_PLAIN_STEPS = 3  # before entering; more whenever the fast path is left at once
 _MOST_PLAIN_STEPS = 1024
 _REQUIRES_GRAD = attrgetter("requires_grad")
 
@@ -63,7 +64,8 @@ class FastPath(Owner):
         self.parameters = weights.parameters
         self.state, self.active = PathState.ORDINARY, False  # the second says whether the first is FAST
         self.open_forwards: weakref.WeakSet[Any] = weakref.WeakSet()  # since the last step, and without edges
-        self._plain_steps, self._patience = 0, _PLAIN_STEPS
+        self._plain_steps, self._patience = 0, Backoff(_PLAIN_STEPS, _MOST_PLAIN_STEPS)
+        self._patience.fail()
         self.left_inside_capture = False
         # What cannot change unreported while FAST. The versions can, if another tensor shares a Parameter's memory.
         self._trainable: np.ndarray | None = None
@@ -103,7 +105,7 @@ class FastPath(Owner):
             return
         self.release()
         # A recording needs the same state before and after its step, so there is no waiting and no second try.
-        ready = not self.left_inside_capture if recording.capturing() else self._plain_steps >= self._patience
+        ready = not self.left_inside_capture if recording.capturing() else self._plain_steps >= self._patience.length
         if ready and not self.enter():
             self._plain_steps = 0
 
@@ -164,8 +166,9 @@ class FastPath(Owner):
     def _on_leaving(self) -> None:
         for _, hook in self._alarms:
             hook.remove()
-        soon = self._plain_steps < self._patience
-        self._patience = min(2 * self._patience, _MOST_PLAIN_STEPS) if soon else _PLAIN_STEPS
+        if self._plain_steps >= self._patience.length:
+            self._patience.reset()
+        self._patience.fail()
         self._plain_steps, self._versions, self._alarms = 0, None, []
         if recording.active() is not None:
             recording.setting_up()

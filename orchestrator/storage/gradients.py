@@ -14,11 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from orchestrator import recording
-from orchestrator.cache import BoundedCache
+from orchestrator.base.cache import BoundedCache
 from orchestrator.compat.tensors import set_grads, storage_users, tensor_users
 from orchestrator.storage import memory
 from orchestrator.storage.parameters import FlatParameters
+from orchestrator.watch import recording
 
 GRAD = attrgetter("grad")
 _DATA_PTR = Tensor.data_ptr

@@ -8,8 +8,8 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from orchestrator import recording
 from orchestrator.compat import tensors as compat
+from orchestrator.watch import recording
 
 _IN_A_BUFFER = weakref.WeakSet[torch.UntypedStorage]()  # memory of ours, which may be left behind in a move
 
@@ -44,17 +44,21 @@ def _can_take_aliases_along(tensor: Tensor) -> bool:
     return whole and storage.resizable() and compat.CAN_MOVE_STORAGE
 
 
-def pinned(tensors: Sequence[Tensor]) -> set[int]:
-    """The ids of those that must stay where they are, because something that cannot follow shares their memory."""
+def aliased(tensors: Sequence[Tensor]) -> set[int]:
+    """The ids of those whose storage a tensor shares that is not among them."""
     tensors = [tensor for tensor in tensors if has_storage(tensor)]
     known_users = Counter(tensor.untyped_storage().data_ptr() for tensor in tensors)
-    found = set()
-    for tensor in tensors:
-        storage = tensor.untyped_storage()
-        if compat.storage_users(tensor) > known_users[storage.data_ptr()]:
+    return {id(t) for t in tensors if compat.storage_users(t) > known_users[t.untyped_storage().data_ptr()]}
+
+
+def pinned(tensors: Sequence[Tensor]) -> set[int]:
+    """The ids of those that must stay where they are, because something that cannot follow shares their memory."""
+    found, shared = set(), aliased(tensors)
+    for tensor in filter(has_storage, tensors):
+        if id(tensor) in shared:
             movable = _can_take_aliases_along(tensor)
         else:
-            movable = storage in _IN_A_BUFFER or compat.allocated_by_torch(tensor)
+            movable = tensor.untyped_storage() in _IN_A_BUFFER or compat.allocated_by_torch(tensor)
         if not movable:
             found.add(id(tensor))
     return found

@@ -18,9 +18,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from orchestrator import recording
-from orchestrator.analysis.signature import ModuleSignature
+from orchestrator.members.signature import ModuleSignature
 from orchestrator.storage import memory
+from orchestrator.watch import recording
 
 _ROW_ALIGNMENT = 16  # whole vectors per row, so that a row updates to the same bits alone or in the buffer
 _DESCRIPTIONS = (Tensor.data_ptr, attrgetter("shape"), Tensor.is_contiguous)

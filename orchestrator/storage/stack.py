@@ -15,16 +15,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from orchestrator import recording
-from orchestrator.analysis.signature import ModuleSignature
-from orchestrator.cache import BoundedCache
+from orchestrator.base.cache import BoundedCache
 from orchestrator.compat.autograd import accumulating, backward_id
 from orchestrator.compat.tensors import have_hooks, spare_hooks_from_none, version, without_interception
 from orchestrator.errors import FusionError
-from orchestrator.intercept import owner_of
+from orchestrator.members.signature import ModuleSignature
 from orchestrator.storage.fast_path import FastPath, GradientState, PathState, distributed, make_ordinary
 from orchestrator.storage.gradients import ALL, GradientBuffer, Presence, selectors
 from orchestrator.storage.parameters import FlatParameters
+from orchestrator.watch import recording
+from orchestrator.watch.intercept import owner_of
 
 _BY_TENSOR: "weakref.WeakValueDictionary[int, Stack]" = weakref.WeakValueDictionary()
 _BY_PATH: "weakref.WeakValueDictionary[object, Stack]" = weakref.WeakValueDictionary()

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from orchestrator import devices
+from orchestrator.base import devices
 
 MB = 1 << 20
 _CGROUP = Path("/sys/fs/cgroup")

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from orchestrator.files import whole_file
+from orchestrator.base.files import whole_file
 
 STEP_PARTS = ("data", "members", "transfer", "head", "optimiser")
 STEP_TITLE = "Parts of a step, ms"

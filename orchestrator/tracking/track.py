@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from orchestrator import devices, trees
+from orchestrator.base import devices, trees
 from orchestrator.errors import InputError, one_of
 from orchestrator.tracking import hardware
 from orchestrator.tracking.events import Metrics

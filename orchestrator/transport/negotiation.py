@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from orchestrator import devices
+from orchestrator.base import devices
 from orchestrator.errors import PlacementError
 from orchestrator.transport import shared
 from orchestrator.transport.base import End, LinkBuffer, Transport

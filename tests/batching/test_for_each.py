@@ -19,7 +19,7 @@ from torch.distributions import Categorical
 from torch.testing import assert_close
 
 import orchestrator as orc
-from orchestrator import trees
+from orchestrator.base import trees
 from orchestrator.batching import checked_call
 from orchestrator.kernels.function import ChainKernel
 from orchestrator.optim.formulas import FORMULAS

@@ -23,7 +23,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import orchestrator as orc
-from orchestrator.capture import periodic_check
+from orchestrator.capture.replay import periodic_check
 
 
 @pytest.mark.parametrize("name", [name for name in ZOO if name != "embedding_bag_offsets"])

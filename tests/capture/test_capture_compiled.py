@@ -18,9 +18,10 @@ from torch import nn
 from torch.testing import assert_close
 
 import orchestrator as orc
-from orchestrator import trees
-from orchestrator.capture import compiler, fx_graph, periodic_check, segments
+from orchestrator.base import trees
 from orchestrator.capture import function as capture_function
+from orchestrator.capture.passes import compiler, fx_graph, segments
+from orchestrator.capture.replay import periodic_check
 from orchestrator.capture.trace import View
 from orchestrator.fallbacks import FallbackWarning
 

@@ -198,7 +198,7 @@ def program(rng, module):
 def load(text, module, place, folder, monkeypatch):
     if place == "installed":
         folder = folder / "lib" / "site-packages"
-        trust = importlib.import_module("orchestrator.capture.trust")
+        trust = importlib.import_module("orchestrator.watch.trust")
         monkeypatch.setattr(trust, "_INSTALLED", (*trust._INSTALLED, str(folder)))
     path = folder.joinpath(*module.split(".")).with_suffix(".py")
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -19,7 +19,7 @@ from torch import nn, optim
 from torch.testing import assert_close
 
 import orchestrator as orc
-from orchestrator.capture import periodic_check
+from orchestrator.capture.replay import periodic_check
 from orchestrator.capture.trace import NodeKind
 
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from orchestrator.capture import schedule
+from orchestrator.capture.passes import schedule
 from orchestrator.capture.trace import Buffer, NodeKind, Origin, TraceNode
 
 

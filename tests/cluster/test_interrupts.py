@@ -13,7 +13,7 @@ from racing import training_step
 from torch import optim
 
 import orchestrator as orc
-from orchestrator import interrupts
+from orchestrator.base import interrupts
 
 INTERRUPTS = int(os.environ.get("INTERRUPTS", "250"))  # for each of four cases
 

@@ -14,9 +14,9 @@ from torch.testing import assert_close
 
 import orchestrator as orc
 from benchmarks.traffic import counted_bytes
-from orchestrator import recording
-from orchestrator.capture import periodic_check
+from orchestrator.capture.replay import periodic_check
 from orchestrator.transport import negotiation
+from orchestrator.watch import recording
 
 EXACT = {"rtol": 0, "atol": 0}
 

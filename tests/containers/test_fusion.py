@@ -18,11 +18,11 @@ from torch import nn
 from torch.testing import assert_close
 
 import orchestrator as orc
-from orchestrator.analysis import equivalence
-from orchestrator.analysis.signature import ModuleSignature
-from orchestrator.call import Call
 from orchestrator.kernels import vmap
 from orchestrator.kernels.interface import Layout
+from orchestrator.members import equivalence
+from orchestrator.members.call import Call
+from orchestrator.members.signature import ModuleSignature
 
 
 @pytest.mark.parametrize("split", [False, True])
@@ -56,7 +56,7 @@ def test_chain_trains_as_the_loop_in_batched_products(name, split, no_compiler):
         ("list", 0, list),
     ],
 )
-@pytest.mark.parametrize("execution", ["auto", "loop", "streams"])
+@pytest.mark.parametrize("execution", ["auto", "loop"])
 @pytest.mark.parametrize("widths", [(6, 6, 6, 6), (6, 7, 6, 7), (6, 7, 6, 8)])
 def test_merges_mean_what_they_say_and_keep_the_order(merge, dim, plain, execution, widths):
     members, x = [mlp(4, width, 3) for width in widths], rand(5, 4)

@@ -26,7 +26,7 @@ def test_fifty_adam_steps_in_blocks(kind, overlap, no_compiler):
     test_fifty_adam_steps("mlp", "fused", kind, overlap)
 
 
-@pytest.mark.parametrize("execution", ["loop", "auto", "streams"])
+@pytest.mark.parametrize("execution", ["loop", "auto"])
 @pytest.mark.parametrize("overlap", ["sum", "mean", "last"])
 def test_overlaps_mean_what_they_say(overlap, execution):
     members, x = [mlp() for _ in range(3)], rand(3, 4)

@@ -11,7 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import orchestrator as orc
-from orchestrator import trees
+from orchestrator.base import trees
 from orchestrator.compat.dispatch import DispatchMode
 
 

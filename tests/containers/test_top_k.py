@@ -13,8 +13,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import orchestrator as orc
-from orchestrator import recording
 from orchestrator.kernels import grouped
+from orchestrator.watch import recording
 
 
 def gated(width=8, bias=True):

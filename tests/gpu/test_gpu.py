@@ -5,7 +5,7 @@ import torch
 from helpers import ZOO, Headed, ids, looped, mlp, rand, score, train_both, zoo_case
 
 import orchestrator as orc
-from orchestrator import trees
+from orchestrator.base import trees
 
 
 def on_gpu(model, batch, **options):

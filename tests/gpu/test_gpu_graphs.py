@@ -16,10 +16,12 @@ from torch.utils.checkpoint import checkpoint
 import orchestrator as orc
 from benchmarks import host
 from benchmarks.workloads import WORKLOADS
-from orchestrator import fallbacks, recording
-from orchestrator.capture import cuda, graph_check, parts
+from orchestrator import fallbacks
+from orchestrator.capture.passes import parts
+from orchestrator.capture.replay import cuda, graph_check
 from orchestrator.fallbacks import FallbackWarning
 from orchestrator.kernels import triton_kernel
+from orchestrator.watch import recording
 
 
 def trained(execution="auto", stock=False, member=mlp):

@@ -9,7 +9,7 @@ from helpers import ZOO, grads, score
 from torch import nn
 from torch.testing import assert_close
 
-from orchestrator import trees
+from orchestrator.base import trees
 
 pytestmark = pytest.mark.null_device
 

@@ -11,7 +11,7 @@ from helpers import Headed, looped, mlp, rand, same_state, train_both
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import orchestrator as orc
-from orchestrator import devices, trees
+from orchestrator.base import devices, trees
 from orchestrator.cli.main import main
 from orchestrator.jobs import doctor
 from orchestrator.jobs.training.meter import Meter

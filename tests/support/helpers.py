@@ -8,7 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import orchestrator as orc
-from orchestrator import trees
+from orchestrator.base import trees
 from orchestrator.containers.base import containers
 
 TIGHT = {"rtol": 1e-8, "atol": 1e-9}

@@ -2,8 +2,8 @@
 
 from orchestrator.compat.tensors import have_hooks, without_interception
 from orchestrator.containers.base import Container
-from orchestrator.intercept import owner_of
 from orchestrator.storage.fast_path import PathState
+from orchestrator.watch.intercept import owner_of
 
 
 def require_invariants(model):

@@ -9,7 +9,7 @@ from torch import nn, optim
 from torch.testing import assert_close
 
 import orchestrator as orc
-from orchestrator import trees
+from orchestrator.base import trees
 from orchestrator.optim.groups import PerMember
 
 M = 3

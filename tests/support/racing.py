@@ -5,7 +5,7 @@ from torch import optim
 from torch.testing import assert_close
 
 import orchestrator as orc
-from orchestrator import trees
+from orchestrator.base import trees
 
 
 def training_step(model, optimizer):

@@ -10,8 +10,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from orchestrator.base.files import PARTIAL
 from orchestrator.errors import InputError, StorageError
-from orchestrator.files import PARTIAL
 from orchestrator.jobs.config import Config
 
 FORMAT = 1

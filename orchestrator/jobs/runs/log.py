@@ -9,10 +9,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from orchestrator.base.files import write_json
 from orchestrator.cluster.plan import Plan
 from orchestrator.data.rows import DatasetInfo
 from orchestrator.errors import StorageError
-from orchestrator.files import write_json
 from orchestrator.jobs.config import Config
 from orchestrator.jobs.runs.folder import FORMAT
 from orchestrator.tracking import console, hardware, plots

@@ -15,8 +15,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from orchestrator.base.files import whole_file
 from orchestrator.errors import StorageError
-from orchestrator.files import whole_file
 
 VERSION = 2
 _HEADER_BYTES = 90_000_000  # safetensors allows 100 million

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from orchestrator import collector
+from orchestrator.base import collector
 from orchestrator.data.rows import input_summary
 from orchestrator.jobs import baselines, build
 from orchestrator.jobs.runs import folder

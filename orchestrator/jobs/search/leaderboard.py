@@ -13,7 +13,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from orchestrator.files import whole_file
+from orchestrator.base.files import whole_file
 from orchestrator.jobs.search.halving import Halving
 from orchestrator.jobs.search.space import Categorical, Interval, Space, brief, text
 from orchestrator.jobs.search.state import Status, Trial, ranked

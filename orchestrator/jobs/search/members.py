@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
-from orchestrator import trees
+from orchestrator.base import trees
 from orchestrator.compat.tensors import version
 from orchestrator.data.rows import Data, DatasetInfo, Rows
 from orchestrator.errors import InputError

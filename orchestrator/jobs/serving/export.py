@@ -11,10 +11,10 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from orchestrator.base.files import whole_file
 from orchestrator.data.rows import DatasetInfo
 from orchestrator.errors import InputError, OrchestratorError
 from orchestrator.fallbacks import first_line
-from orchestrator.files import whole_file
 from orchestrator.jobs import answers
 from orchestrator.jobs.config import Config
 from orchestrator.jobs.serving import fitted, load, portable

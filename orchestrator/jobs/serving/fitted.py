@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from orchestrator.base.randomness import RandomState
 from orchestrator.data.rows import DatasetInfo
 from orchestrator.errors import InputError, StorageError
 from orchestrator.jobs import build, features
@@ -16,7 +17,6 @@ from orchestrator.jobs.objective import Objective, Prediction
 from orchestrator.jobs.runs import folder, repeats, tensor_files
 from orchestrator.jobs.search import winner
 from orchestrator.models.pretrained import Backbone, OnBackbone
-from orchestrator.randomness import RandomState
 
 
 @dataclass(frozen=True)

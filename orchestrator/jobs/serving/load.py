@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from orchestrator import trees
+from orchestrator.base import trees
 from orchestrator.errors import InputError, one_of
 from orchestrator.jobs import answers
 from orchestrator.jobs.objective import Prediction

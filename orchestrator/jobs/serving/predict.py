@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from orchestrator.base.files import whole_file, write_json
 from orchestrator.data.folders import Batches, Reading
 from orchestrator.data.rows import DatasetInfo
 from orchestrator.errors import InputError
-from orchestrator.files import whole_file, write_json
 from orchestrator.jobs import answers, build
 from orchestrator.jobs.config import Config
 from orchestrator.jobs.runs import folder

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from orchestrator import trees
+from orchestrator.base import trees
 from orchestrator.data.rows import Rows
 
 Batch = tuple[Tensor, int]  # row numbers, and a seed for the data set's own randomness

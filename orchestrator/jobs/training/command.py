@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from orchestrator.base.files import write_json
 from orchestrator.cluster.plan import Plan
 from orchestrator.data.rows import Data, DatasetInfo, input_summary
 from orchestrator.errors import InputError
-from orchestrator.files import write_json
 from orchestrator.jobs import baselines, build
 from orchestrator.jobs.config import Config, from_stored
 from orchestrator.jobs.runs import folder, repeats, tensor_files

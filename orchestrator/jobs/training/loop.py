@@ -10,9 +10,10 @@ from typing import Any
 from torch import optim
 
 from orchestrator import fallbacks
+from orchestrator.base.files import write_json
+from orchestrator.base.randomness import RandomState
 from orchestrator.data.loader import read_ahead
 from orchestrator.data.rows import Rows
-from orchestrator.files import write_json
 from orchestrator.jobs.runs.checkpoints import Checkpoints, save_weights
 from orchestrator.jobs.training.batches import Order, bootstrap_draws
 from orchestrator.jobs.training.epochs import Evaluator, results
@@ -30,7 +31,6 @@ from orchestrator.jobs.training.state import (
 from orchestrator.jobs.training.step import Step, StepRunner
 from orchestrator.jobs.training.stopping import PartState
 from orchestrator.jobs.training.strategies import Strategy, strategy_for
-from orchestrator.randomness import RandomState
 from orchestrator.tracking.events import Event, Progress
 
 _WARM_UP_STEPS, _WARM_UP_ON_WORKERS = 5, 9  # workers record during the coordinator's first replays

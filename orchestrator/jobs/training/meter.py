@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from orchestrator import trees
+from orchestrator.base import trees
 from orchestrator.cluster.client import WorkerClient
 from orchestrator.containers.base import containers
 from orchestrator.tracking import hardware

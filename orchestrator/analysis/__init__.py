@@ -1,1 +1,0 @@
-"""What members are made of, whether they look alike, and whether they have changed."""

@@ -1,0 +1,1 @@
+"""Passes over a trace: merging, compiling, and dividing it among graphs and streams."""

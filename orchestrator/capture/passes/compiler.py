@@ -1,0 +1,181 @@
+"""`compile=True`: each segment of a recording becomes one node, which calls what Inductor has made of it.
+
+A segment is compiled when it first runs, and is checked there against its own operators, on the step's real values.
+If either fails, it goes on as those operators, and that is reported.
+"""
+
+import logging
+import time
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from orchestrator import fallbacks
+from orchestrator.base.randomness import RandomState
+from orchestrator.capture import codegen
+from orchestrator.capture.passes import fx_graph, segments
+from orchestrator.capture.trace import NodeKind, Trace, TraceNode, View, extent, views_in
+from orchestrator.compat.inductor import compile_graph
+from orchestrator.watch.compare import on_host, within_noise
+
+COMPILED = "compiled code"  # a node's name
+_MOST_SEGMENTS = 32  # that one function compiles, each in some seconds
+_ALIGNMENT = 16  # bytes; code for a GPU counts on it where its example has it
+_WORTH_ADVICE = 20  # operators that would be compiled
+# A segment is run again on inputs that are off by this many units of rounding. That shows how far rounding can move
+# each result, also where it crosses a ReLU's corner or the true value is zero.
+_NUDGE, _LARGEST_NUDGE = 64, 2**-7
+_log = logging.getLogger("orchestrator")
+
+Compiled = Callable[..., Sequence[Tensor]]
+
+
+class _Differs(Exception):
+    pass
+
+
+class _Key(NamedTuple):
+    code: str
+    tensors: Hashable
+    threads: int
+
+
+class Compiler:
+    """One captured function's. Its recordings share whatever segments they have in common."""
+
+    def __init__(self) -> None:
+        self.fallback: str | None = None
+        self._known: dict[_Key, Compiled | None] = {}
+        self._said_idle = False
+
+    def applied(self, trace: Trace, nodes: Sequence[TraceNode]) -> tuple[Trace, list[TraceNode]]:
+        trace, found = replace(trace, buffers=list(trace.buffers)), list[TraceNode]()
+        needed = {view.buffer for view in views_in((trace.results, trace.gradients))}
+        try:
+            for run, compiled in reversed(segments.runs(trace, nodes)):
+                found[:0] = [_Segment(self, trace, run, needed).node] if compiled else run
+                needed.update(*(node.reads for node in run))
+        except Exception as error:
+            self._fall_back(fallbacks.first_line(error))
+            return trace, list(nodes)
+        return trace, found
+
+    def say_if_idle(self, nodes: Sequence[TraceNode]) -> None:
+        if not (self._said_idle or self.fallback or any(node.name == COMPILED for node in nodes)):
+            _log.warning("orc.capture: nothing in this step is worth compiling, so it is replayed as it is.")
+            self._said_idle = True
+
+    def compiled(self, key: _Key, make: Callable[[], Compiled]) -> Compiled | None:
+        if key in self._known:
+            return self._known[key]
+        if len(self._known) >= _MOST_SEGMENTS:
+            return self._fall_back(
+                f"it has compiled {_MOST_SEGMENTS} pieces already; keep its shapes and numbers fixed"
+            )
+        _log.warning("orc.capture: compiling part %d of the step. The result is kept on disk.", len(self._known) + 1)
+        began, state = time.perf_counter(), RandomState()
+        try:
+            self._known[key] = make()
+            _log.warning("orc.capture: that took %.1f s.", time.perf_counter() - began)
+        except Exception as error:
+            self._known[key] = None
+            self._fall_back(fallbacks.first_line(error))
+        finally:
+            state.restore()
+        return self._known[key]
+
+    def _fall_back(self, cause: str) -> Any:
+        """Reported later: where warnings are errors, one here would end the step half way."""
+        self.fallback = self.fallback or f"some of its operators are not compiled: {cause}"
+
+
+def advise(trace: Trace, nodes: Sequence[TraceNode], seconds: float) -> None:
+    """For a step that has been replayed for a long time without the compiler."""
+    runs = segments.runs(replace(trace, buffers=list(trace.buffers)), nodes)
+    if (count := sum(len(run.nodes) for run in runs if run.compiled)) >= _WORTH_ADVICE:
+        _log.warning(
+            "orc.capture: this step has run for %d minutes, and %d of its operators could be compiled. compile=True "
+            "(train.compile=true for a job) takes under a minute for most steps, and may repay that.",
+            seconds // 60,
+            count,
+        )
+
+
+class _Segment:
+    def __init__(self, compiler: Compiler, trace: Trace, nodes: Sequence[TraceNode], needed: set[int]) -> None:
+        made = {view.buffer: view for node in nodes for view in views_in(node.result)}
+        used = [
+            (view, node) for node in nodes for view in views_in((node.args, node.kwargs)) if view.buffer not in made
+        ]
+        inputs = list(dict.fromkeys(view for view, _ in used))
+        edited = {view for view, node in used if view.buffer in node.writes}
+        self._compiler, self._inputs, self._outputs = compiler, inputs, [made[n] for n in made if n in needed]
+        self._edited = [n for n, view in enumerate(inputs) if view in edited]
+        dtypes = {view.dtype for view in (*inputs, *made.values()) if view.dtype.is_floating_point}
+        self._eps = max((torch.finfo(dtype).eps for dtype in dtypes), default=0.0)
+        self._graph = fx_graph.graph_of(nodes, inputs, self._outputs)
+        self._operators = codegen.on_views(trace, nodes, inputs, self._outputs)
+        self._threads, self._function = 0, self._operators
+        reads, writes = {view.buffer for view in inputs}, {view.buffer for view in (*edited, *self._outputs)}
+        self.node = TraceNode(
+            NodeKind.KERNEL, COMPILED, self, tuple(inputs), {}, self._outputs, reads, writes, nodes[0].where
+        )
+
+    def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
+        if self._threads != torch.get_num_threads():
+            self._threads = torch.get_num_threads()
+            tensors = tuple(
+                (view[2:], tensor.data_ptr() % _ALIGNMENT * tensor.is_cuda)
+                for view, tensor in zip(self._inputs, inputs)
+            )
+            key = _Key(self._graph.code, (tensors, tuple(view[1:] for view in self._outputs)), self._threads)
+            self._function = self._compiler.compiled(key, lambda: self._checked(inputs)) or self._operators
+        return self._function(*inputs)
+
+    def _checked(self, inputs: Sequence[Tensor]) -> Compiled:
+        """This runs on copies, so the step's own tensors stay as they are."""
+        with torch.inference_mode(False), torch.no_grad():
+            function = compile_graph(self._graph, list(map(_copy, self._inputs, inputs)))
+            copies = list(map(_copy, self._inputs, inputs))
+            outputs = function(*copies)
+            memory = [tensor.untyped_storage().data_ptr() for tensor in (*copies, *outputs)]
+            if len(set(memory)) < len(memory) or not all(map(_lies_as, outputs, self._outputs)):
+                function = _with_recorded_layout(function, self._outputs)
+            del copies, outputs
+            found, expected = (self._outcome(one, inputs) for one in (function, self._operators))
+            nudged = self._outcome(self._operators, inputs, torch.Generator().manual_seed(0))
+        if not all(map(partial(within_noise, eps=self._eps), found, expected, nudged)):
+            raise _Differs("what Inductor made of them gave another result")
+        return function
+
+    def _outcome(
+        self, function: Compiled, inputs: Sequence[Tensor], noise: torch.Generator | None = None
+    ) -> list[Tensor]:
+        copies = [_copy(view, tensor, noise, self._eps) for view, tensor in zip(self._inputs, inputs)]
+        return [on_host(tensor) for tensor in (*function(*copies), *(copies[n] for n in self._edited))]
+
+
+def _copy(view: View, tensor: Tensor, noise: torch.Generator | None = None, eps: float = 0.0) -> Tensor:
+    """With the same strides and alignment, in memory of its own."""
+    span = tensor.as_strided((extent(view),), (1,))
+    if noise is not None and tensor.is_floating_point():
+        nudge = min(_NUDGE * eps, _LARGEST_NUDGE)
+        span = span * (1 + nudge * torch.randn(len(span), generator=noise, dtype=torch.float64, device="cpu")).to(span)
+    offset = tensor.data_ptr() % _ALIGNMENT // tensor.itemsize if tensor.is_cuda else 0
+    return span.new_empty(offset + len(span))[offset:].copy_(span).as_strided(view.size, view.stride).detach()
+
+
+def _lies_as(tensor: Tensor, view: View) -> bool:
+    strides = zip(view.size, view.stride, tensor.stride())
+    return not tensor.storage_offset() and all(size == 1 or one == other for size, one, other in strides)
+
+
+def _with_recorded_layout(function: Compiled, outputs: Sequence[View]) -> Compiled:
+    def copying(*inputs: Tensor) -> list[Tensor]:
+        return [t.new_empty_strided(view.size, view.stride).copy_(t) for t, view in zip(function(*inputs), outputs)]
+
+    return copying

@@ -1,0 +1,1 @@
+"""Replaying a trace, operator by operator or as CUDA graphs."""

@@ -1,0 +1,151 @@
+"""The back end for a GPU: the recorded operators inside CUDA graphs.
+
+What is captured is the replay of the operators, not the user's function, so autograd takes no part in a capture. Most
+steps are one graph; parts.py says what divides one. The first replay makes the graphs and checks each (graph_check.py).
+If one fails, the next replay tries a single stream, and after that the operators run one by one. Both are reported.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from orchestrator import fallbacks
+from orchestrator.base import devices
+from orchestrator.capture import codegen
+from orchestrator.capture.codegen import Function, Values
+from orchestrator.capture.passes import parts
+from orchestrator.capture.passes.parts import Part
+from orchestrator.capture.passes.schedule import on_one_stream, schedule
+from orchestrator.capture.replay.cuda import GraphMaker
+from orchestrator.capture.replay.graph_check import GraphCheck
+from orchestrator.capture.replay.operators import OperatorReplay, literals
+from orchestrator.capture.trace import Origin, Trace, TraceNode
+from orchestrator.compat.tensors import foreach_copy_
+
+_MOST_GRAPHS = 32
+# Each stream that runs a matrix product has a cuBLAS workspace of up to this size. An eager step has two. We allow as
+# many more as fit in an eighth of the memory that the process has reserved.
+_WORKSPACE_BYTES, _EAGER_WORKSPACES, _WORKSPACE_SHARE = 33 << 20, 2, 0.125
+
+
+class GraphReplay:
+    def __init__(self, trace: Trace, nodes: Sequence[TraceNode], device: torch.device) -> None:
+        self._trace, self._device = trace, device
+        self._operators: OperatorReplay | None = None  # once graphs have been given up
+        self._all_nodes = nodes
+        left, constants = parts.fold_constants(trace, nodes)
+        self._parts = parts.cut(trace, left, constants, device)
+        self._outputs = codegen.outputs(trace, lasting=True)
+        self._edited = {buffer for node in left for buffer in node.writes & node.reads}
+        self._constants = literals(trace) | constants
+        # A literal that the step edits starts afresh each time, unless it is a NumPy array's memory.
+        self._fresh = {n: t for n, t in literals(trace).items() if n in self._edited and not trace.buffers[n].size}
+        self._may_fork = True
+        self._launches: list[Callable[[], None]] | None = None  # one for each part, once all have passed their checks
+        self._values: Values = {}  # what the graphs read and write, at fixed addresses
+        self._expanded = False  # does an input repeat its elements, so that it cannot be copied as it is?
+        self.fallback: str | None = None
+
+    def __call__(self, given: Values) -> tuple[list[Any], list[Tensor]]:
+        if self._launches is None:
+            return self._first_replay(given) if self._operators is None else self._operators(given)
+        self._copy_in(given)
+        for launch in self._launches:
+            launch()
+        for n in self._edited.intersection(given):
+            _distinct(given[n]).copy_(_distinct(self._values[n]))
+        return self._outputs(self._values | given)
+
+    def _copy_in(self, given: Values) -> None:
+        if sources := given | self._fresh:
+            pairs = [self._values[n] for n in sources], list(sources.values())
+            foreach_copy_(*([list(map(_distinct, side)) for side in pairs] if self._expanded else pairs))
+
+    def _first_replay(self, given: Values) -> tuple[list[Any], list[Tensor]]:
+        """Runs the step as operators. Beside them it makes the graphs, on copies of the inputs, and checks them."""
+        if sum(part.in_graph for part in self._parts) > _MOST_GRAPHS:
+            outside = next(part.nodes[0] for part in self._parts if not part.in_graph)
+            self._fall_back(f"the step needs the host too often, first for {outside.name}{outside.where}", forked=False)
+            return self(given)
+        values = self._constants | {n: literal.clone() for n, literal in self._fresh.items()} | given
+        with torch.inference_mode(False):
+            self._values = self._constants | {n: _empty_like(tensor) for n, tensor in (given | self._fresh).items()}
+        self._expanded = any(0 in tensor.stride() for tensor in given.values())
+        self._copy_in(given)
+        maker, launches = GraphMaker(self._trace, self._device), list[Callable[[], None]]()
+        failure, forked = None, False
+        for part in self._parts:
+            operators = codegen.in_order(self._trace, part.nodes, part.kept)
+            if failure is not None:
+                operators(values)
+            elif not part.in_graph:
+                operators(values)
+                self._take_over(part, values)
+                launches.append(partial(_run_between_graphs, operators, part.kept, self._values))
+            else:
+                placed = schedule(part.nodes, self._trace.buffers, self._workspaces())
+                placed = placed if self._may_fork else on_one_stream(part.nodes)
+                check = GraphCheck(self._trace, part, values, self._device)
+                try:
+                    with devices.made_current(self._device):
+                        capture = partial(maker.capture, part.nodes, placed, part.kept, self._values)
+                        launches.append(check.verify(capture, self._values))
+                except Exception as error:
+                    failure, forked = (
+                        fallbacks.first_line(error.__context__ or error),
+                        any(one.stream for one in placed),
+                    )
+                del check
+        results = self._outputs(values)
+        if failure is None:
+            self._launches = launches
+        else:
+            self._fall_back(failure, forked)
+        del values, launches
+        torch.cuda.empty_cache()
+        return results
+
+    def _workspaces(self) -> int:
+        return _EAGER_WORKSPACES + int(torch.cuda.memory_reserved(self._device) * _WORKSPACE_SHARE / _WORKSPACE_BYTES)
+
+    def _take_over(self, part: Part, values: Values) -> None:
+        """Give the graphs what a part between them has made or edited in `values`."""
+        edited = {buffer for node in part.nodes for buffer in node.writes} & self._values.keys()
+        with torch.inference_mode(False):
+            self._values |= {n: _empty_like(values[n], self._trace.buffers[n].origin) for n in part.kept}
+        for n in (*edited, *part.kept):
+            _distinct(self._values[n]).copy_(_distinct(values[n]))
+
+    def _fall_back(self, cause: str, forked: bool) -> None:
+        self._values, self._may_fork = {}, False
+        if forked:
+            self.fallback = f"it is replayed on one stream, because its CUDA graph on several failed: {cause}"
+        else:
+            self.fallback = f"its operators are replayed one by one, without a CUDA graph: {cause}"
+            self._operators = OperatorReplay(self._trace, self._all_nodes)
+
+
+def _run_between_graphs(operators: Function, kept: Sequence[int], values: Values) -> None:
+    """Later graphs read the results at the addresses that they had the first time."""
+    fixed = {n: values[n] for n in kept}
+    operators(values)
+    for n, tensor in fixed.items():
+        _distinct(tensor).copy_(_distinct(values[n]))
+    values |= fixed
+
+
+def _empty_like(tensor: Tensor, origin: Origin = Origin.ARGUMENT) -> Tensor:
+    """With the same strides. Views of an operator's result are known by their offsets, so it keeps its offset too."""
+    offset = int(tensor.storage_offset()) if origin is Origin.OPERATOR else 0
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return tensor.new_empty(offset + extent).as_strided(tensor.shape, tensor.stride(), offset)
+
+
+def _distinct(tensor: Tensor) -> Tensor:
+    """An expanded tensor without its repeats. Torch refuses to copy into one."""
+    if 0 not in tensor.stride():
+        return tensor
+    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]

@@ -1,0 +1,76 @@
+"""The back end for any device: call the recorded operators again, one after another."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from orchestrator.capture import codegen
+from orchestrator.capture.codegen import Values
+from orchestrator.capture.replay import bindings
+from orchestrator.capture.trace import NodeKind, Origin, Trace, TraceNode, extent, views_in
+from orchestrator.compat.allocator import keep_free_memory
+
+_HEAP_OVER_PEAK = 2  # for the gaps between tensors, and what operators take for themselves
+
+
+class ReplayBackend(Protocol):
+    fallback: str | None  # why it is slower than it should be here, if it is
+
+    def __call__(self, given: Values) -> tuple[list[Any], list[Tensor]]:
+        """From the arguments and the gradients that it reads, the results' leaves and the new gradients."""
+
+
+def literals(trace: Trace) -> Values:
+    return {buffer.base.buffer: buffer.value for buffer in trace.buffers if buffer.value is not None}
+
+
+def live_nodes(trace: Trace, before_host: Callable[[], None] | None, checks: int = 0) -> list[TraceNode]:
+    """`before_host` raises what the step's deferred `checks` have found, and so waits for the device.
+
+    It is called ahead of each host call, which might change weights, unless that says that it obeys them all itself.
+    """
+    nodes = []
+    for node in codegen.live_nodes(trace):
+        if node.kind is NodeKind.HOST and before_host is not None and getattr(node.function, "obeys", 0) != checks:
+            nodes.append(TraceNode(NodeKind.HOST, "a check", before_host, (), {}, None, set(), set(), ""))
+        nodes.append(node)
+    return nodes
+
+
+def reserve_memory(nodes: Sequence[TraceNode]) -> None:
+    """For the results that are alive at one time on the CPU."""
+    alive: dict[int, int] = {}
+    now = peak = 0
+    for node, finished in zip(nodes, codegen.last_uses(nodes)):
+        made = {
+            view.buffer: extent(view) * view.dtype.itemsize
+            for view in views_in(node.result)
+            if view.device.type == "cpu"
+        }
+        alive |= made
+        now += sum(made.values())
+        peak = max(peak, now)
+        now -= sum(alive.pop(buffer, 0) for buffer in finished)
+    if peak:
+        keep_free_memory(_HEAP_OVER_PEAK * peak)
+
+
+class OperatorReplay:
+    fallback: str | None = None
+
+    def __init__(self, trace: Trace, nodes: Sequence[TraceNode]) -> None:
+        keep = {view.buffer for view in views_in((trace.results, trace.gradients))}
+        nodes = [replace(node, function=bindings.quickest(node)) for node in nodes]
+        self._run, self._outputs = codegen.in_order(trace, nodes, keep), codegen.outputs(trace, lasting=False)
+        self._literals = literals(trace)
+        written = {buffer for node in nodes for buffer in node.writes}
+        # A literal that the step edits starts afresh each time, unless it is a NumPy array's memory.
+        self._edited = [n for n in written if trace.buffers[n].origin is Origin.LITERAL and not trace.buffers[n].size]
+
+    def __call__(self, given: Values) -> tuple[list[Any], list[Tensor]]:
+        if self._literals:
+            given = given | self._literals | {n: self._literals[n].clone() for n in self._edited}
+        self._run(given)
+        return self._outputs(given)

@@ -1,0 +1,1 @@
+"""Making a trace: the operators of one real call, with its plain loops fused."""

@@ -1,0 +1,192 @@
+"""Running the members of a plain loop together, in a recorded call.
+
+The user's loop still runs. When it calls the first member, all run as a hidden container, and each later call is handed
+its output. That is a prediction, from an earlier call under the same conditions (loop_search.py). So each call is
+checked first. If one is not as expected, the members from there on run as they were written, and nothing is lost.
+"""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from types import FrameType
+from typing import Any
+
+from torch import nn
+
+from orchestrator.capture.tracing.loop_inputs import Inputs, Route
+from orchestrator.capture.tracing.recorder import Recorder
+from orchestrator.compat import settings
+from orchestrator.compat.dispatch import caller
+from orchestrator.containers.base import Container
+from orchestrator.containers.execution import Unit
+from orchestrator.containers.local import LocalExecution
+from orchestrator.storage.gradients import Presence
+from orchestrator.watch import recording, trust
+from orchestrator.watch.ledger import Ledger
+from orchestrator.watch.patches import Patches
+from orchestrator.watch.recording import Phase
+from orchestrator.watch.state import PythonState
+
+_NO_LIST = "is given an input of its own that is in no list of the inputs; to fuse, make one before the loop"
+# By the ids of their members, which they keep alive. All loops over the same members share one stack.
+_EXECUTIONS = weakref.WeakValueDictionary[tuple[int, ...], LocalExecution]()
+_LATEST = weakref.WeakValueDictionary[Hashable, "Loop"]()
+
+OnCall = Callable[[nn.Module, FrameType, Any, Any, Callable[[], Any]], Any]
+
+
+def site_of(frame: FrameType) -> Hashable:
+    return frame.f_code, frame.f_lasti
+
+
+class Starts:
+    """Names each call of a module in a way that is the same from one call of the step to the next."""
+
+    def __init__(self) -> None:
+        self._counts = Counter[Hashable]()
+
+    def next(self, site: Hashable, module: nn.Module) -> tuple[Hashable, int, int]:
+        self._counts[site, id(module)] += 1
+        return site, id(module), self._counts[site, id(module)]
+
+
+class Loop:
+    """A loop that a step runs, and the reason if it stays one. That is worded to follow 'it', which is a member."""
+
+    def __init__(
+        self, start: Any, members: list[nn.Module], names: list[Any], routes: list[Route], reason: str | None
+    ) -> None:
+        self.start, self.members, self.names, self.routes, self.reason = start, members, names, routes, reason
+        key = tuple(map(id, members))
+        self.execution = _EXECUTIONS.setdefault(key, LocalExecution("auto"))
+        _LATEST[start[0], key] = self
+
+    def units(self) -> list[Unit]:
+        if self.reason is None and self.execution.was_called:
+            return self.execution.units(self.members)
+        return [Unit(tuple(range(len(self.members))), "loop", f"it {self.reason or 'is in a step that is warming up'}")]
+
+
+def known_loops() -> list[Loop]:
+    return list(_LATEST.values())
+
+
+def leave_fast_paths() -> None:
+    """Before a call in which loops run as written. A stack whose fast path ends inside a recording stays off it."""
+    for execution in list(_EXECUTIONS.values()):
+        for stack in execution.groupings.stacks:
+            stack.fast_path.before_use()
+
+
+def intercept_calls(patches: Patches, recorder: Recorder, on_call: OnCall) -> None:
+    """Give `on_call` each call of a module by foreign code, with a function that makes the call."""
+    original, depth = nn.Module.__call__, 0  # of containers, whose members are the engine's affair
+
+    def __call__(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        nonlocal depth
+        if depth or not recorder.at_step_level():
+            return original(module, *args, **kwargs)
+        if issubclass(type(module), Container):
+            depth += 1
+            try:
+                return original(module, *args, **kwargs)
+            finally:
+                depth -= 1
+        if trust.author_of(caller(1)) is not trust.Author.FOREIGN:
+            return original(module, *args, **kwargs)
+        return on_call(module, caller(1), args, kwargs, lambda: original(module, *args, **kwargs))
+
+    patches.replace(nn.Module, "__call__", __call__)
+
+
+class _RunAhead:
+    """The outputs that a loop has yet to ask for, and what they were computed from."""
+
+    def __init__(self, loop: Loop, inputs: Inputs, recorder: Recorder, state: PythonState) -> None:
+        assert inputs.call is not None
+        self.loop, self.position, self._inputs = loop, 0, inputs
+        with recording.paused():
+            self._before = [Ledger(member.buffers(), random=False) for member in loop.members]
+        self.outputs = loop.execution.fused_only(loop.members, inputs.call)
+        with recorder.during(Phase.UNSEEN):
+            self._python, self._settings = state.as_it_is_now(), (settings.modes(), settings.mark())
+            self._grouping = loop.execution.groupings.recent
+            self._trainable = self._trainable_now()
+
+    def _trainable_now(self) -> list[Presence]:
+        return [Presence(stack.fast_path.trainable()) for stack in self.loop.execution.groupings.stacks]
+
+    def surprise(self, module: nn.Module, args: Any, kwargs: Any) -> str | None:
+        """Why the output that is waiting may not be that of this call."""
+        if module is not self.loop.members[self.position]:
+            return "is not always called in the same order"
+        if not self._inputs.match(self.position, args, kwargs) or (settings.modes(), settings.mark()) != self._settings:
+            return "is not always given the input that the members before it would suggest"
+        if (change := self._python.change()) is not None:
+            return f"is in a loop that changes {change.what}"
+        same = self._grouping is not None and self._grouping.describes(self.loop.members)
+        if not (same and all(map(Presence.same_cells, self._trainable, self._trainable_now()))):
+            return "is changed inside the loop"
+        return None
+
+    def take_back(self) -> None:
+        """The members whose outputs are left have not run after all."""
+        with recording.paused():
+            for i in self.outputs:
+                self._before[i].undo()
+
+
+class FusedLoops:
+    def __init__(self, recorder: Recorder, state: PythonState, loops: Sequence[Loop]) -> None:
+        self._recorder, self._state, self._starts = recorder, state, Starts()
+        self._loops = {loop.start: loop for loop in loops if loop.reason is None}
+        self._running: dict[Hashable, _RunAhead] = {}  # by site
+        self._busy = False  # is the engine running members, whose own loops are not the step's?
+
+    def call(self, module: nn.Module, frame: FrameType, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
+        if self._busy:
+            return run()
+        site = site_of(frame)
+        if (loop := self._loops.get(self._starts.next(site, module))) is not None and site not in self._running:
+            self._begin(site, loop, args, kwargs)
+        elif (ahead := self._running.get(site)) is not None:
+            with self._recorder.during(Phase.UNSEEN):
+                if (reason := ahead.surprise(module, args, kwargs)) is not None:
+                    self._give_up(site, reason)
+        if (ahead := self._running.get(site)) is None:
+            return run()
+        position, ahead.position = ahead.position, ahead.position + 1
+        fused, output = position in ahead.outputs, ahead.outputs.pop(position, None)
+        if not ahead.outputs:
+            del self._running[site]
+        if fused:
+            return output
+        self._busy = True
+        try:
+            return run()
+        finally:
+            self._busy = False
+
+    def _begin(self, site: Hashable, loop: Loop, args: Any, kwargs: Any) -> None:
+        with self._recorder.during(Phase.UNSEEN):
+            inputs = Inputs(loop.routes, loop.names, args, kwargs)
+        if inputs.call is None:
+            loop.reason = _NO_LIST
+            self._recorder.setting_up()
+            return
+        self._busy = True
+        try:
+            self._running[site] = _RunAhead(loop, inputs, self._recorder, self._state)
+        finally:
+            self._busy = False
+
+    def _give_up(self, site: Hashable, reason: str) -> None:
+        ahead = self._running.pop(site)
+        ahead.take_back()
+        ahead.loop.reason = reason
+        self._recorder.setting_up()
+
+    def end(self) -> None:
+        """The step has returned or raised."""
+        for site in list(self._running):
+            self._give_up(site, "is in a loop that does not always run to its end")

@@ -1,0 +1,105 @@
+"""The variables of modules and classes that a watched call has read, on their way to the workers.
+
+A pickle only names an imported module, and its functions and classes. A worker imports them afresh, so a setting like
+`config.SCALE` would have its first value there. Such variables therefore travel by themselves. The main script's code
+is pickled whole, with the values that its variables have at that moment.
+"""
+
+import importlib
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+
+from orchestrator.cluster.startup import is_installed
+from orchestrator.transport import frames
+from orchestrator.transport.packing import pack, unpack
+from orchestrator.watch import trust
+from orchestrator.watch.guards import MISSING
+from orchestrator.watch.state import PythonState
+
+
+class Variable(NamedTuple):
+    owner: str | type  # a module's name, or a class
+    name: str
+
+    @property
+    def holder(self) -> Any:
+        return importlib.import_module(self.owner) if isinstance(self.owner, str) else self.owner
+
+    def get(self) -> Any:
+        return vars(self.holder).get(self.name, MISSING)
+
+    def put(self, value: Any) -> None:
+        if value is not self.get():  # an enum's member could not be set again
+            _as_imported.setdefault(self, self.get())
+            delattr(self.holder, self.name) if value is MISSING else setattr(self.holder, self.name, value)
+
+
+Packed = dict[Variable, bytes | None]  # None for one that does not exist
+_as_imported: dict[Variable, Any] = {}  # on a worker: what each variable was before it was first put
+
+
+def read_by(state: PythonState) -> Iterator[Variable]:
+    """Those that a pickle of the code would leave out. Of an installed package, only plain settings travel."""
+    scopes = [(str(scope.get("__name__")), scope, names) for scope, names in state.scopes.values()]
+    classes: list[Any] = [
+        (table.owner, table.then, state.names.keys()) for table in state.by_name if table.owner is not None
+    ]
+    for owner, table, names in (*scopes, *classes):
+        module = owner if isinstance(owner, str) else owner.__module__
+        file = getattr(sys.modules.get(module), "__file__", None)
+        if file is None or module == "__main__" or "<" in getattr(owner, "__qualname__", ""):
+            continue
+        if trust.is_standard(file) or trust.author_of_module(module) is not trust.Author.FOREIGN:
+            continue
+        for name in sorted(name for name in names & table.keys() if not name.startswith("__")):
+            plain = type(table[name]) in (bool, int, float, str)
+            if plain or not (is_installed(file) or _is_definition(module, name, table[name])):
+                yield Variable(owner, name)
+
+
+def _is_definition(module: str, name: str, value: Any) -> bool:
+    """Is it code that importing the module puts there, as far as its name tells?"""
+    value = value.__func__ if type(value) is staticmethod else value
+    if isinstance(value, type | types.FunctionType):
+        return (value.__module__, value.__name__) == (module, name)
+    return isinstance(value, types.ModuleType) or hasattr(type(value), "__get__")
+
+
+def packed(variables: Iterable[Variable]) -> Packed:
+    """One that cannot be pickled is left out. If that matters, the worker's answer will show it."""
+    values = {variable: variable.get() for variable in variables}
+    # A copy of a sentinel would not be that sentinel, so it goes by its name.
+    sentinels = {id(value): (Variable.get, (own,)) for own, value in values.items() if type(value) is object}
+    found: Packed = {}
+    for variable, value in values.items():
+        with suppress(Exception):
+            found[variable] = None if value is MISSING else pack(value, sentinels)
+    return found
+
+
+def assign(variables: Packed, device: torch.device) -> None:
+    """On a worker. It keeps its own object where that is no different."""
+    for variable, body in variables.items():
+        with suppress(Exception):
+            value = MISSING if body is None else unpack(body, device)
+            if not _is_same(value, variable.get()):
+                variable.put(value)
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    with suppress(Exception):
+        first, second = frames.encode(one), frames.encode(other)
+        return first.body == second.body and not first.tensors and (one is MISSING) == (other is MISSING)
+    return False
+
+
+def undo_assignments() -> None:
+    """For a worker's next placement."""
+    for variable, value in list(_as_imported.items()):
+        variable.put(value)
+    _as_imported.clear()

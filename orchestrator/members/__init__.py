@@ -1,0 +1,1 @@
+"""What members are made of, and whether they look alike."""

@@ -1,0 +1,241 @@
+"""Watching one member, to learn whether its Python may stand for its look-alikes', or may run in another process.
+
+The watched call is made on a stand-in with copies of the member's tensors, forward and backward. The real members are
+out of bounds for it: code that reaches one, as a dict that is keyed by layers does, can tell them apart.
+"""
+
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from operator import is_
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from orchestrator.base import trees
+from orchestrator.base.cache import BoundedCache
+from orchestrator.base.randomness import RandomState
+from orchestrator.compat import settings
+from orchestrator.compat.tensors import without_interception
+from orchestrator.members.signature import ModuleSignature, watch_members
+from orchestrator.members.stand_in import StandIn
+from orchestrator.watch import compare, recording, trust, values
+from orchestrator.watch.arguments import collection_ids
+from orchestrator.watch.backoff import Backoff
+from orchestrator.watch.call import Run, watched
+from orchestrator.watch.doubt import first_doubt
+from orchestrator.watch.guards import Watch, first_change, subject
+from orchestrator.watch.ledger import GENERATOR, address
+from orchestrator.watch.sampling import without_chance
+from orchestrator.watch.state import PythonState
+
+# Under vmap these answer otherwise than in the loop.
+_ABOUT_AUTOGRAD = {"grad", "grad_fn", "requires_grad", "is_leaf", "register_hook", "retain_grad", "enable_grad"}
+_ABOUT_SIZES = {"shape", "size", "numel", "len"}
+_LONGEST_REST = 4095
+
+
+@dataclass
+class Verdict:
+    """What a trial has shown. The reasons are worded to follow 'it'."""
+
+    effect: str | None = None  # why it has to run as the loop, in this process
+    unbatchable: str | None = None  # why it cannot stand for its group, although it may run elsewhere
+    changes_itself: bool = False
+    raised: bool = False  # if the mistake is the caller's, the real call will report it
+    doubt: str | None = None  # a line that other shapes, numbers or values might lead to
+    reads_values: bool = False
+    reads_sizes: bool = False
+    guards: Watch = field(default_factory=lambda: Watch(()))
+    objects: Sequence[Any] = ()  # among the arguments
+    outside: Sequence[Tensor] = ()  # those that it uses, other than its own and its arguments
+
+    @property
+    def reason(self) -> str | None:
+        return self.effect or self.unbatchable
+
+
+class Verdicts:
+    """By the kind of call. Each is given again for as long as it holds."""
+
+    def __init__(self) -> None:
+        self._known = BoundedCache[Hashable, Verdict](256)
+        self._rests = BoundedCache[Hashable, Backoff]()
+
+    def of(self, arguments: Iterable[Any], more: Hashable, find: Callable[[Verdict | None], Verdict]) -> Verdict:
+        """`more` is a part of the call's kind. `find` makes the trial, and is given the verdict that has run out."""
+        flat = [trees.flatten(argument) for argument in arguments]
+        leaves = [leaf for own, _ in flat for leaf in own]
+        kind = *map(kind_of, leaves), *(str(spec) for _, spec in flat if spec is not None), more, settings.modes()
+        exact = kind, *(leaf.shape if isinstance(leaf, Tensor) else leaf for leaf in leaves if not _is_object(leaf))
+        objects, known = list(filter(_is_object, leaves)), self._known.get(kind) or self._known.get(exact)
+        if known is not None and known.reason is not None:
+            # An effect may have been a cache that was being filled. But a recording needs each call to be like the last.
+            rest = self._rests.get(kind)
+            if rest is not None and (rest.length if recording.active() else rest.waits()):
+                return known
+        elif known is not None and all(map(is_, objects, known.objects)) and known.guards.change() is None:
+            return known
+        with recording.paused():
+            verdict = find(known)
+        verdict.objects = objects
+        self._known.pop(kind, None)
+        if verdict.reason is not None:
+            self._known[kind], self._rests[kind] = verdict, self._rests.get(kind) or Backoff(0, _LONGEST_REST)
+            self._rests[kind].fail()
+        elif not (verdict.raised or (verdict.doubt and verdict.reads_values)):
+            self._known[exact if verdict.doubt else kind] = verdict
+            self._rests.pop(kind, None)
+        return verdict
+
+
+def kind_of(leaf: Any) -> Any:
+    """What may send a call down another path, short of numbers and of the values and sizes of tensors."""
+    if isinstance(leaf, Tensor):
+        return leaf.dim(), leaf.dtype, leaf.requires_grad, leaf.numel() == 0, leaf.is_cpu, bool(vars(leaf))
+    return leaf if leaf is None or isinstance(leaf, bool | str | torch.dtype) else type(leaf)
+
+
+def _is_object(leaf: Any) -> bool:
+    return not (isinstance(leaf, Tensor) or values.is_constant(leaf))
+
+
+def real_ids(signatures: Iterable[ModuleSignature]) -> set[int]:
+    return {id(part) for signature in signatures for part in (*signature.modules, *signature.tensors)}
+
+
+class _Numbers(TorchFunctionMode):
+    """Notes the floats that torch is given. A setting such as a dropout rate may not show in the outputs."""
+
+    def __init__(self, found: list[str]) -> None:
+        super().__init__()
+        self._found = found
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._found += [repr(value) for value in (*args, *(kwargs or {}).values()) if type(value) is float]
+        return func(*args, **kwargs or {})
+
+
+class Trial:
+    """Stand-ins for members, and one watched call with them."""
+
+    def __init__(
+        self,
+        device: torch.device | None,
+        others: Collection[int] = (),
+        lent: Sequence[dict[str, Tensor]] = (),
+        inspect: Callable[[PythonState], Iterable[Any]] = lambda state: (),
+    ) -> None:
+        """With a `device` all is moved there. `others` are the real members' ids.
+
+        `lent` is that of a trial in another process, which this one repeats.
+        """
+        self.device, self._others, self._given, self._inspect = device, others, iter(lent), inspect
+        self._stand_ins: list[StandIn] = []
+        self.lent: list[dict[str, Tensor]] = []  # for each stand-in, the values that it began with
+        self.tensors: dict[int, Tensor] = {}  # the stand-ins', by the id of the real one
+        self.editable: list[Tensor] = []  # the arguments of a step that are the member's own
+        self.inspected: list[Any] = []
+        self.numbers: list[str] = []
+        self.outcome: compare.Outcome = {}
+        self._shared: list[Tensor] = []
+        self._edited_in_backward = False
+
+    def own_copy(self, tensor: Tensor) -> Tensor:
+        with without_interception(), torch.inference_mode(False):
+            return tensor.detach().to(self.device, copy=True)
+
+    def stand_in(self, signature: ModuleSignature) -> torch.nn.Module:
+        with without_interception():
+            own = next(self._given, None) or {signature.name(real): self.own_copy(real) for real in signature.tensors}
+            for real in signature.tensors:
+                self.tensors[id(real)] = self.own_copy(own[signature.name(real)]).requires_grad_(real.requires_grad)
+            self._shared += (shared := [real.detach().to(self.device) for real in signature.shared])
+            self.lent.append(own)
+            self._stand_ins.append(StandIn(signature))
+            return self._stand_ins[-1].take([*(self.tensors[id(real)] for real in signature.tensors), *shared])
+
+    def of_member(self, signature: ModuleSignature, args: Sequence[Any], kwargs: dict[str, Any]) -> Verdict:
+        def copy(tensor: Tensor) -> Tensor:
+            with torch.inference_mode(False), torch.enable_grad():
+                leaves.append(self.own_copy(tensor).requires_grad_(tensor.requires_grad))
+                vars(twin := leaves[-1].clone()).update(vars(tensor))
+                return twin
+
+        leaves: list[Tensor] = []
+        args, kwargs = trees.map_tensors(copy, (tuple(args), kwargs))
+        return self.run(self.stand_in(signature), args, kwargs, leaves)
+
+    def run(self, function: Any, args: Any, kwargs: Any, inputs: Sequence[Tensor] | None = None) -> Verdict:
+        """`inputs` are the leaves behind a member's arguments. Without them `function` is a whole step."""
+        call = partial(self._call, function, args, kwargs, inputs)
+        roots = {"self": function, "an argument": (*args, *kwargs.values())}
+        own_state = watch_members(stand_in.signature for stand_in in self._stand_ins)
+        with without_chance(), watched(call, roots, self._others) as run:
+            verdict = self._verdict(run, own_state, (args, kwargs), inputs is None)
+            if run.refusal or not run.change or verdict.changes_itself or not all(map(trust.is_library, run.writers)):
+                return verdict
+            # A library may only have filled a cache, which is no more an effect than an import is.
+            with watched(call, roots, self._others) as again:
+                second = self._verdict(again, own_state, (args, kwargs), inputs is None)
+            run.python_kept = second.effect is None
+            return second
+
+    def _call(self, function: Any, args: Any, kwargs: Any, inputs: Sequence[Tensor] | None) -> None:
+        RandomState.seed(0)
+        modes = {module: vars(module)["training"] for one in self._stand_ins for module in one.modules}
+        self.numbers = []
+        with _Numbers(self.numbers):
+            outputs = trees.tensors(function(*args, **kwargs))
+        own = list(self.tensors.values())
+        if inputs is None:  # a step may switch between training and eval
+            for module, mode in modes.items():
+                vars(module)["training"] = mode
+            outputs = [tensor.detach() for tensor in (*outputs, *(one.grad for one in own if one.grad is not None))]
+        buffers = [(tensor, tensor.clone()) for tensor in own if not tensor.requires_grad]
+        self.outcome = compare.outcome(outputs, {str(n): leaf for n, leaf in enumerate((*own, *(inputs or ())))})
+        with recording.paused():
+            self._edited_in_backward = not all(compare.same_bits(*pair) for pair in buffers)
+
+    def _verdict(self, run: Run, own_state: Watch, given: Any, is_step: bool) -> Verdict:
+        state, own = run.state, {key for stand_in in self._stand_ins for key in stand_in.own_ids()}
+        of_stand_ins = [entry for entry in run.guards.entries if id(subject(entry)) in own]
+        own |= collection_ids(given)
+        verdict = Verdict(run.effect, run.chance, raised=run.error is not None and run.refusal is None)
+        if run.refusal is None and (first_change(of_stand_ins) or own_state.change()):
+            verdict.changes_itself, verdict.effect = True, f"changes its own attributes: it {run.effect}"
+        if self._edited_in_backward:
+            verdict.unbatchable = "edits a buffer in its backward, as a BatchNorm under activation checkpointing does"
+        for name in sorted(_ABOUT_AUTOGRAD & state.spelled.keys()) if not is_step else ():
+            verdict.unbatchable = f"uses `.{name}`{state.spelled[name]}, which would answer for its whole group"
+        self._note_edits(verdict, run.edits.places, trees.tensors(given), is_step)
+        harmless = {name for stand_in in self._stand_ins for name in stand_in.signature.plain_names()}
+        verdict.doubt = first_doubt(run, harmless)
+        verdict.reads_values = run.edits.reads_values or run.chance is not None
+        verdict.reads_sizes = not _ABOUT_SIZES.isdisjoint({*state.spelled, *state.globals})
+        entries = [entry for entry in state.entries(facts=False) if id(subject(entry)) not in own]
+        verdict.guards = Watch([*entries, *values.torchs_functions()])
+        known = set(map(id, (*self.tensors.values(), *self._shared, *trees.tensors(given))))
+        verdict.outside = [tensor for key, tensor in state.tensors.items() if key not in known]
+        self.inspected = list(self._inspect(state))
+        return verdict
+
+    def _note_edits(self, verdict: Verdict, places: dict[int, str], inputs: Sequence[Tensor], is_step: bool) -> None:
+        own = {address(tensor): tensor for tensor in (*self.tensors.values(), *self.editable)}
+        effects = dict.fromkeys(map(address, inputs), "edits its input in place")
+        effects |= dict.fromkeys(map(address, self._shared), "updates a layer that it shares with other members")
+        effects[GENERATOR] = "draws from a generator that is not torch's default one"
+        for edited, place in places.items():
+            if edited not in own:
+                verdict.effect = verdict.effect or effects.get(edited, "edits a tensor that is not its own") + place
+            elif isinstance(own[edited], torch.nn.Parameter) and not is_step:
+                verdict.unbatchable = f"edits its own weights in forward{place}"
+
+
+def device_for(signatures: Sequence[ModuleSignature], arguments: Any) -> torch.device:
+    """For a trial. Placed members may be on the CPU here, but what they share is too large to move."""
+    shared = [tensor for signature in signatures for tensor in signature.shared]
+    tensors = shared or [*trees.tensors(arguments), *(tensor for one in signatures for tensor in one.tensors)]
+    return next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))

@@ -1,0 +1,1 @@
+"""May one run of some Python stand for many? `call.watched` answers that for all the packages above."""
