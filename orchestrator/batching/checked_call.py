@@ -63,7 +63,8 @@ class _Edits(Edits):
         raise Refusal(f"uses a whole container or its optimiser; {_AS_AN_ARGUMENT}")
 
     def validate(self, values: Tensor, is_bad: Any, report: Any) -> None:
-        self.reads_values |= host_reads.would_be_caught()
+        if host_reads.would_be_caught():
+            self.refuse("catches an error of a distribution")
 
     def note_shared(self, tensor: Tensor) -> None:
         if tensor.untyped_storage() not in self.made and tensor.numel():
@@ -75,7 +76,8 @@ class _Edits(Edits):
         if tensor.untyped_storage() not in self.made and tensor.numel():
             if address(tensor) in self._shared or self._arguments.count(address(tensor)) > 1:
                 raise Refusal(_EDITS_SHARED)
-            self.reads_values |= address(tensor) in self._arguments  # the next call's may share memory with something
+            if address(tensor) in self._arguments:
+                self.reads_values = "edits an argument, which in the next call may share memory with something"
         super().before_edit(tensor)
 
 
@@ -122,7 +124,9 @@ class _WatchedRules(StepRules):
         with recording.paused():
             operator_check.require_same(self, super().operate, func, args, kwargs)
         result = super().operate(func, args, kwargs)
-        if self.draws is not None and self._edits.ledger.random.torch_moved():
+        with recording.paused():
+            drew = self.draws is not None and self._edits.ledger.random.torch_moved()
+        if drew:
             raise Refusal(f"calls {getattr(func, '__name__', func)}, {_UNSEEDED}")
         if func in _LAYERS and result.is_cpu and not self._plan.forced:
             size = result.numel() * result.element_size()
@@ -172,7 +176,11 @@ def _attempt(function: Callable[..., Any], plan: Plan, streams: Streams | None, 
         *(part.value.values for part in plan.arguments.parts if isinstance(part.value, PerMember)),
     )
     copies = collection_ids(given)
-    roots = {"function": function, "an argument": given, "member": tuple(one.module for one in call.members.values())}
+    roots = {
+        "function": function,
+        "an argument": given,
+        "stand-ins": tuple(module for one in call.members.values() for module in one.shadow.modules),
+    }
     others = real_ids(signature for group in plan.groups for signature in group.signatures)
 
     def observed(*args: Any, **kwargs: Any) -> Any:

@@ -119,6 +119,7 @@ def try_out(trial: Trial, function: Any, arguments: Arguments, i: int, signature
         ]
         stock = stand_ins[id(optimizer)] = optimizer.stock([own for own in groups if own["params"]] or groups[:1])
         vars(stock)["reset"] = stock.state.clear
+        trial.made.append(stock)
     options = Watch(
         whole("an optimiser", group) for one in arguments.optimizers for group in stand_ins[id(one)].param_groups
     )
@@ -128,7 +129,8 @@ def try_out(trial: Trial, function: Any, arguments: Arguments, i: int, signature
             trial.editable.append(own := trial.own_copy(own))
         return own
 
-    verdict = trial.run(function, *arguments.replaced(own_part))
+    args, kwargs = arguments.replaced(own_part)
+    verdict = trial.run(function, args, kwargs, is_step=True)
     given = [leaf for leaf in arguments.signature()[1] if isinstance(leaf, Tensor) and leaf.requires_grad]
     verdict.outside = [tensor for tensor in (*verdict.outside, *given) if tensor.requires_grad]
     change = options.change()

@@ -30,7 +30,7 @@ def _kind(leaf: Any) -> Any:
 
 
 def require_same(rules: OperatorRules, operate: Callable[..., Any], func: Any, args: Any, kwargs: Any) -> None:
-    """Raise Refusal unless `operate(func, args, kwargs)` gives the first two members what `func` gives it."""
+    """Raise Refusal unless `operate(func, args, kwargs)` gives the first few members what `func` gives it."""
     name, (leaves, spec) = getattr(func, "__name__", ""), trees.flatten((tuple(args), kwargs))
     if "empty" in name or not any(isinstance(leaf, Tensor) and is_batched(leaf) for leaf in leaves):
         return
@@ -64,7 +64,7 @@ def _agrees(rules: OperatorRules, operate: Callable[..., Any], func: Any, leaves
         (copies, inputs), (twins, twin_inputs) = compare.copies(originals), compare.copies(originals)
     batched = results(lambda args, kwargs: operate(func, args, kwargs), list(map(rules.close, copies)))
     with outside_vmap():
-        few = range(min(2, rules.size))
+        few = range(min(4, rules.size))
         ours = [rules.open(tensor)[: len(few)] for tensor in batched]
         rows = [[twin[n].clone(memory_format=torch.contiguous_format) for twin in twins] for n in few]
         each = [results(lambda args, kwargs: func(*args, **kwargs), own) for own in rows]

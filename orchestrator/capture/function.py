@@ -6,6 +6,8 @@ the signature rests, and its calls run eagerly for a while.
 """
 
 import functools
+import math
+import time
 import types
 import warnings
 from collections.abc import Callable, Hashable, Sequence
@@ -45,6 +47,7 @@ _MOST_REFUSALS = 3  # in a row; the first calls may read values while they set t
 _MOST_ATTEMPTS = 10  # recorded calls that replays have not repaid
 _REPLAYS_PER_ATTEMPT = 8
 _FIRST_REST = 256  # eager calls before recording is tried again
+_BETWEEN_CHECKS = 1000  # replays, after which the function itself is run again
 _LONG_RUN = 300.0  # seconds of replays, after which compiling is suggested
 _SURPRISE = "the step of an optimiser or a scheduler has changed {} in the middle of a replay"
 _SETS_UP = (
@@ -129,7 +132,7 @@ class Captured:
         self.reason: str | None = "it has not been called yet"
         self._signatures: dict[Hashable, _Signature] = {}
         self._memory = Memory(Compiler() if compile else None)
-        self._seconds = 0.0  # for which it has been replayed, up to the latest check
+        self._advice_due = math.inf if compile else time.monotonic() + _LONG_RUN
         self._distrusted: str | None = None
         self._misses_in_a_row = 0  # calls in a row with a signature that was not known
 
@@ -194,14 +197,17 @@ class Captured:
                 self.recorded, self.reason = True, replayer.fallback
                 if isinstance(tries := signature.state, _Tries) and tries.attempts > 0:
                     tries.attempts -= 1 / _REPLAYS_PER_ATTEMPT
-                if replayer.check_is_due():
+                if replayer.replays >= _BETWEEN_CHECKS:
                     with turn_to_watch() as free:
                         if free:
                             del admitted  # it holds gradients, which autograd would then copy
                             return self._check_again(replayer, signature, run, tensors)
                 result = replayer(admitted, modes.autocast)
                 if replayer.surprise is not None:
-                    self._distrust(_SURPRISE.format(replayer.surprise), "The rest of this call used the old value.")
+                    reason = self._distrust(_SURPRISE.format(replayer.surprise))
+                    raise CaptureError(
+                        f"{reason}, and the rest of this call used the old value. Read it before that step."
+                    )
                 return result
             failed_guard = failed_guard or admitted
         return self._without_replay(signature, run, tensors, failed_guard)
@@ -335,22 +341,21 @@ class Captured:
         """Run the function in place of a replay, to see whether something that no guard sees has changed it."""
         self.flush()
         result, new = self._record(signature, run, tensors, replayer.recording)
-        unchecked, seconds = replayer.replays, replayer.clock.seconds
         replayer.replays = 0
-        replayer.clock.reset()
-        if self._memory.compiler is None and self._seconds < _LONG_RUN <= self._seconds + seconds:
+        if time.monotonic() > self._advice_due:
+            self._advice_due = math.inf
             advise(replayer.trace, replayer.nodes, _LONG_RUN)
-        self._seconds += seconds
         if how := new.refusal or difference(replayer.recording.trace, new.trace):
-            damage = f"It depends on state that no guard sees, so up to {unchecked} replays may have been wrong."
-            self._distrust(f"it no longer does what was recorded: it {how}", damage)
+            reason = self._distrust(f"it no longer does what was recorded: it {how}")
+            damage = f"It depends on state that no guard sees, so up to {_BETWEEN_CHECKS} replays may have been wrong."
+            warnings.warn(f"{reason}. {damage}", RuntimeWarning, stacklevel=3)
         return result
 
-    def _distrust(self, reason: str, damage: str) -> None:
+    def _distrust(self, reason: str) -> str:
         self._distrusted = reason
         self._signatures.clear()
         self._note(reason, final=True)
-        warnings.warn(f"orc.capture: {reason}. {damage} From now on it runs eagerly.", RuntimeWarning, stacklevel=4)
+        return f"A step under orc.capture runs eagerly from now on, as {reason}"
 
 
 def _matching_candidate(

@@ -4,7 +4,6 @@ A `Recording` never changes once it is made. `admit` says whether a replay would
 with which a `Replayer` can run: the call's `Inputs`.
 """
 
-import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -21,7 +20,7 @@ from orchestrator.base import trees
 from orchestrator.capture.codegen import Values
 from orchestrator.capture.passes import merging, parts
 from orchestrator.capture.passes.compiler import Compiler
-from orchestrator.capture.replay import graphs, operators, periodic_check
+from orchestrator.capture.replay import graphs, operators
 from orchestrator.capture.replay.redo import Redo
 from orchestrator.capture.trace import Origin, Trace, View
 from orchestrator.capture.tracing import fused_loops
@@ -96,8 +95,6 @@ class Recording:
     refusal: str | None  # why it cannot be replayed, worded to follow 'it'
     settled: bool  # False if the call did set-up, so that the next will differ from it
     depends_on_host: bool  # does it use, after a foreign optimiser's or scheduler's step, what that could change?
-    rounds_as_replays: bool  # False if they are compiled, and this call could not be
-    seconds: float
     watch: Watch
     participants: tuple[Participant, ...]
     repeated: tuple[Callable[[], Any], ...]
@@ -190,7 +187,7 @@ def record(
         fused_loops.leave_fast_paths()
     for loop in to_fuse:  # moving the weights into stacks is no part of the step
         loop.execution.grouping(loop.members)
-    began, redo = time.perf_counter(), None if memory.compiler is None else Redo(memory.compiler)
+    redo = None if memory.compiler is None else Redo(memory.compiler)
     recorder = Recorder(memory.faults, memory.bounds, redo)
     # Each argument gets a storage of its own, so that it cannot be taken for the tensor that it is a slice of.
     own = each_once(lambda tensor: storage_memory.alias(tensor.detach()), tensors)
@@ -217,6 +214,11 @@ def record(
                 if isinstance(participant, HostStep) and any(map(observer.state.has, participant.scheduled_groups())):
                     recorder.refuse("reads an optimiser's options, which its scheduler changes; read them outside")
         stores, stored = _stores(observer.state, recorder)
+        if (
+            recorder.sites and recorder.edits_freely and not recorder.refusal
+        ):  # after a bad label they must not go on, so it waits for the device
+            recorder.add_call(partial(memory.faults.raise_deferred, keep_open=True), (), None, None)
+            recorder.trace.nodes.insert(recorder.trace.checked_at, recorder.trace.nodes.pop())
         recorder.finish(result, stored)
         gradients, python = leaves.changes(), Watch([*observer.state.entries(), *values.torchs_functions()])
         if any(_shares_memory(array, recorder.trace) for array in observer.state.arrays):
@@ -233,10 +235,9 @@ def record(
     for loop in to_fuse if recorder.refusal and recorder.settled else ():
         loop.reason = f"is in a step that could not be recorded with it fused, as that {recorder.refusal}"
 
-    rounds_as_replays = memory.compiler is None
     if redo is not None and not recorder.refusal:
         with _outside_autocast(settings.modes().autocast), torch.no_grad():
-            rounds_as_replays = redo(recorder.trace, recorder.memory())
+            redo(recorder.trace, recorder.memory())
 
     trace, outside = recorder.trace, OutsideMemory.of(recorder.trace)
     arguments = {n: buffer.position for n, buffer in enumerate(trace.buffers) if buffer.origin is Origin.ARGUMENT}
@@ -247,8 +248,6 @@ def record(
         refusal=recorder.refusal,
         settled=recorder.settled,
         depends_on_host=recorder.depends_on_host,
-        rounds_as_replays=rounds_as_replays,
-        seconds=time.perf_counter() - began,
         watch=python,
         participants=tuple(recorder.participants.values()),
         repeated=tuple(recorder.repeated),
@@ -314,7 +313,6 @@ class Replayer:
         self.surprise: str | None = None  # what a host call changed in the middle of the latest replay
         self.replays = 0
         self._host_steps = [one for one in recording.participants if isinstance(one, HostStep)]
-        self.clock = periodic_check.ReplayClock()
         self._before = [one.before_replay for one in recording.participants]
         trace = merging.merged(recording.trace)
         self.nodes = operators.live_nodes(
@@ -334,11 +332,6 @@ class Replayer:
                 if device is None
                 else graphs.GraphReplay(trace, self.nodes, device)
             )
-
-    def check_is_due(self) -> bool:
-        return self.replays % periodic_check.PERIOD == 0 and periodic_check.is_due(
-            self.replays, self.clock, self.recording.seconds, self.recording.rounds_as_replays
-        )
 
     def __call__(self, inputs: Inputs, autocast: Sequence[tuple[str, torch.dtype]]) -> Any:
         recording = self.recording

@@ -128,6 +128,7 @@ class Trace:
     result_spec: Any = None
     stored: tuple[str, ...] = ()  # attributes that it assigned. If there are any, the results are (result, *values).
     gradients: list[View] = field(default_factory=list)  # the new `.grad`s that the call left
+    checked_at: int = 0  # how many nodes it has up to its last check that a GPU defers
     draws: set[bytes] = field(default_factory=set)  # the states in which it found generators that it was given
 
     def written(self) -> set[int]:

@@ -48,6 +48,7 @@ class RemoteMembers(RemoteOptimizers):
         super().__init__(placed, client)
         self._model, self._containers = model, list(found.values())
         self._sent_again = 0
+        self._variables: set[variables.Variable] = set()  # that any trial has read
         self._settings_mark: torch_settings.Values = ()
 
     @property
@@ -58,8 +59,7 @@ class RemoteMembers(RemoteOptimizers):
         # Drawing the workers' seeds would shift the random numbers that the user's loop sees.
         seed = int.from_bytes(hashlib.sha256(torch.get_rng_state().numpy().tobytes()).digest()[:7])
         for worker in range(len(self.client)):
-            self.client.queue(worker, request(WorkerServer.set_workers, len(self.client)))
-            self.client.queue(worker, request(WorkerServer.forget_variables))
+            self.client.queue(worker, request(WorkerServer.set_variables, {}))
         self._send_settings()
         self._load(list(self.placed.values()))
         self.client.ask({n: request(WorkerServer.seed, seed + n) for n in range(len(self.client))}, setup=True)
@@ -114,11 +114,11 @@ class RemoteMembers(RemoteOptimizers):
             if is_stock(signature):
                 return trial, Verdict(guards=Watch(torchs_functions([nn.Module, *STOCK])))
             verdict = trial.of_member(signature, *arguments(i))
-            verdict.reads_values |= sample is not None and verdict.reads_sizes
+            verdict.unpredictable |= bool(sample and verdict.reads_sizes and verdict.doubt)
             return trial, verdict
 
         def there(i: int, trial: Trial) -> Answer:
-            self._send_variables(placed.screens[placed])
+            self._send_variables(trial)
             asked = request(WorkerServer.try_member, placed.name, i, trial.device, trial.lent, *arguments(i))
             return self.client.ask({(worker := placed.host_of(i)): asked}, setup=True)[worker]
 
@@ -129,9 +129,10 @@ class RemoteMembers(RemoteOptimizers):
         others = trials.real_ids(signature for placed in self.placed.values() for signature in placed.signatures)
         return Trial(trials.device_for(signatures, arguments), others, inspect=variables.read_by)
 
-    def _send_variables(self, screen: Screen) -> None:
-        for worker in range(len(self.client)) if (packed := variables.packed(screen.variables)) else ():
-            self.client.queue(worker, request(WorkerServer.set_variables, packed))
+    def _send_variables(self, trial: Trial) -> None:
+        self._variables.update(trial.inspected)
+        asked = request(WorkerServer.set_variables, variables.packed(self._variables))
+        self.client.tell(dict.fromkeys(range(len(self.client)), asked))
 
     def _require_fit(
         self, chosen: Sequence[PlacedContainer], called: Any, given: Any, more: Hashable, *trial: Any

@@ -65,7 +65,7 @@ class PlacedContainer:
 
     def change(self) -> Change:
         """Since the last call. A change of flags is taken to be sent; after any other, call `look`."""
-        if self.must_send:
+        if self.must_send or (self in self.screens and self.screens[self].latest.guards.change()):
             return Change.OTHER
         if not self.watch.change():
             return Change.NONE

@@ -169,16 +169,10 @@ class RemoteExecution:
         if (program := self.owner.steps.program()) is not None:
             program.forwards.add(call)
             program.kinds.append(kind)
-        if program is None or kind == "slots":  # which gives a row for each row, whatever the members do
-            return self.owner.steps.ask(requests, labels)
-        # A recording fixes the outputs' shapes, and only the workers can see whether those depend on values.
-        for worker in requests:
-            self.client.queue(worker, request(WorkerServer.watch_next_forward))
-        outputs = self.owner.steps.ask(requests)
-        for worker, found in self.client.ask(dict.fromkeys(requests, request(WorkerServer.end_watch))).items():
-            if found is not None:
-                recording.refuse(f"has a member on worker {worker} that {found}, in the call")
-        return outputs
+        # A recording fixes the outputs' shapes. Slots give a row for each row, whatever the members do.
+        if kind != "slots" and (place := self._placed.screens[self._placed].latest.reads_values):
+            recording.refuse(f"has a placed member that {place}")
+        return self.owner.steps.ask(requests, labels)
 
     def measure(self, workers: Sequence[int]) -> None:
         if self.shares is not None:

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from orchestrator.base import trees
-from orchestrator.cluster import variables
 from orchestrator.compat.tensors import version
 from orchestrator.members.trial import Trial, Verdict, Verdicts
 from orchestrator.watch import compare, recording, values
@@ -45,8 +44,7 @@ class Screen:
     """The verdicts on one placed container's forward, or on one function under `orc.for_each`."""
 
     def __init__(self) -> None:
-        self._verdicts = Verdicts()
-        self.variables: set[variables.Variable] = set()
+        self._verdicts, self.latest = Verdicts(), Verdict()
 
     def verdict(
         self,
@@ -73,7 +71,7 @@ class Screen:
                 found.append(verdict)
             return _joined(found)
 
-        verdict = self._verdicts.of(arguments, more, find)
+        verdict = self.latest = self._verdicts.of(arguments, more, find)
         if verdict.effect is None:
             recording.join(id(verdict), lambda: _Guarded(verdict))
         return verdict
@@ -83,11 +81,10 @@ class Screen:
     ) -> str | None:
         if verdict.effect is not None:
             return verdict.effect
-        if verdict.doubt and verdict.reads_values:
+        if verdict.unpredictable:
             return f"takes a path that depends on values, and may have an effect{verdict.doubt}"
         if any(tensor.requires_grad for tensor in verdict.outside):
             return "uses a tensor that needs a gradient and is no member's, which on a worker would be a copy"
-        self.variables.update(trial.inspected)
         ours = Answer.of(trial, verdict)
         if trial.lent and not ours.agrees_with(there(i, trial), trial.device):
             resend()
@@ -104,6 +101,7 @@ def _joined(verdicts: Sequence[Verdict]) -> Verdict:
     return Verdict(
         raised=any(verdict.raised for verdict in verdicts),
         doubt=next((verdict.doubt for verdict in verdicts if verdict.doubt), None),
+        reads_values=next((verdict.reads_values for verdict in verdicts if verdict.reads_values), None),
         guards=Watch([*entries, *(_values_of(tensor) for verdict in verdicts for tensor in verdict.outside)]),
     )
 

@@ -10,9 +10,6 @@ from torch import Tensor
 from orchestrator import fallbacks
 from orchestrator.base import trees
 from orchestrator.base.randomness import RandomState
-from orchestrator.capture.replay import periodic_check
-from orchestrator.capture.tracing.faults import Faults
-from orchestrator.capture.tracing.recorder import Recorder
 from orchestrator.cluster import variables
 from orchestrator.cluster.hosted import HostedMembers, Key, named_tensors
 from orchestrator.cluster.screening import Answer
@@ -57,7 +54,6 @@ class WorkerServer:
         self.replay_reason: str | None = "The coordinator has not replayed a step."
         self._parameters: dict[Key, Tensor] = {}
         self._replicas: list[Tensor] = []
-        self._watch: Recorder | None = None
 
     def load(self, name: str, packed: bytes, execution: str, replica: bool) -> None:
         members, shared = unpack(packed, self.device)
@@ -77,9 +73,6 @@ class WorkerServer:
         self.calls = {call: kept for call, kept in self.calls.items() if kept[0] != name}
         self._parameters = {key: p for key, p in self._parameters.items() if key[0] != name}
 
-    def set_workers(self, count: int) -> None:
-        periodic_check.share_among(count)
-
     def seed(self, value: int) -> None:
         torch.manual_seed(value)
         RandomState.seed(value)
@@ -95,9 +88,6 @@ class WorkerServer:
 
     def set_training(self, name: str, flags: dict[int, list[bool]]) -> None:
         self.hosted[name].set_training(flags)
-
-    def forget_variables(self) -> None:
-        variables.undo_assignments()
 
     def set_variables(self, packed: variables.Packed) -> None:
         variables.assign(packed, self.device)
@@ -127,7 +117,6 @@ class WorkerServer:
         with (
             torch.set_grad_enabled(call is not None),
             torch.autocast(self.device.type, autocast) if autocast else nullcontext(),
-            nullcontext() if self._watch is None else self._watch,
         ):
             output = getattr(hosted, f"run_{kind}")(*payload)
         if state is not None and state.torch_moved():
@@ -259,14 +248,6 @@ class WorkerServer:
         """Start or stop noting what is done, and return the notes so far."""
         spans, self.spans = self.spans, [] if on else None
         return spans or []
-
-    def watch_next_forward(self) -> None:
-        self._watch = Recorder(Faults(), {})
-
-    def end_watch(self) -> str | None:
-        """What that forward did that a recording cannot repeat."""
-        watch, self._watch = self._watch, None
-        return None if watch is None else watch.refusal
 
     def set_capturing(self, capturing: bool) -> None:
         self.capturing = capturing

@@ -167,7 +167,7 @@ class RemoteSite(RemoteMembers):
 
         def there(i: int, trial: Trial) -> Answer:
             self._hosts([*arguments.containers, *arguments.optimizers])  # the members may have been sent again
-            self._send_variables(chosen[0].screens[function])
+            self._send_variables(trial)
             where = chosen[0].hosts, chosen[0].host_of(i)
             return self._functions[function].repeat_trial(message, *where, i, trial, torch.is_grad_enabled())
 

@@ -33,14 +33,9 @@ class Variable(NamedTuple):
     def get(self) -> Any:
         return vars(self.holder).get(self.name, MISSING)
 
-    def put(self, value: Any) -> None:
-        if value is not self.get():  # an enum's member could not be set again
-            _as_imported.setdefault(self, self.get())
-            delattr(self.holder, self.name) if value is MISSING else setattr(self.holder, self.name, value)
 
-
-Packed = dict[Variable, bytes | None]  # None for one that does not exist
-_as_imported: dict[Variable, Any] = {}  # on a worker: what each variable was before it was first put
+Packed = dict[Variable, bytes]
+_as_imported: dict[Variable, Any] = {}  # on a worker: what each variable was before it was assigned
 
 
 def read_by(state: PythonState) -> Iterator[Variable]:
@@ -57,16 +52,18 @@ def read_by(state: PythonState) -> Iterator[Variable]:
         if trust.is_standard(file) or trust.author_of_module(module) is not trust.Author.FOREIGN:
             continue
         for name in sorted(name for name in names & table.keys() if not name.startswith("__")):
-            plain = type(table[name]) in (bool, int, float, str)
-            if plain or not (is_installed(file) or _is_definition(module, name, table[name])):
+            if type(table[name]) in (bool, int, float, str) or not is_installed(file):
                 yield Variable(owner, name)
 
 
-def _is_definition(module: str, name: str, value: Any) -> bool:
+def _is_definition(variable: Variable, value: Any) -> bool:
     """Is it code that importing the module puts there, as far as its name tells?"""
     value = value.__func__ if type(value) is staticmethod else value
     if isinstance(value, type | types.FunctionType):
-        return (value.__module__, value.__name__) == (module, name)
+        return (value.__module__, value.__name__) == (
+            getattr(variable.owner, "__module__", variable.owner),
+            variable.name,
+        )
     return isinstance(value, types.ModuleType) or hasattr(type(value), "__get__")
 
 
@@ -78,28 +75,26 @@ def packed(variables: Iterable[Variable]) -> Packed:
     found: Packed = {}
     for variable, value in values.items():
         with suppress(Exception):
-            found[variable] = None if value is MISSING else pack(value, sentinels)
+            if value is not MISSING and not _is_definition(variable, value):
+                found[variable] = pack(value, sentinels)
     return found
 
 
 def assign(variables: Packed, device: torch.device) -> None:
-    """On a worker. It keeps its own object where that is no different."""
+    """On a worker, in place of those that it was sent before. It keeps its own object where that is no different."""
+    while _as_imported:
+        variable, value = _as_imported.popitem()
+        delattr(variable.holder, variable.name) if value is MISSING else setattr(variable.holder, variable.name, value)
     for variable, body in variables.items():
         with suppress(Exception):
-            value = MISSING if body is None else unpack(body, device)
-            if not _is_same(value, variable.get()):
-                variable.put(value)
+            value, own = unpack(body, device), variable.get()
+            if value is not own and not _is_same(value, own):
+                setattr(variable.holder, variable.name, value)
+                _as_imported[variable] = own
 
 
 def _is_same(one: Any, other: Any) -> bool:
     with suppress(Exception):
         first, second = frames.encode(one), frames.encode(other)
-        return first.body == second.body and not first.tensors and (one is MISSING) == (other is MISSING)
+        return first.body == second.body and not first.tensors
     return False
-
-
-def undo_assignments() -> None:
-    """For a worker's next placement."""
-    for variable, value in list(_as_imported.items()):
-        variable.put(value)
-    _as_imported.clear()

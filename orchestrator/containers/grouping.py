@@ -26,7 +26,7 @@ from orchestrator.watch.values import torchs_functions
 
 _REMEMBERED = 4  # groupings, so that going between train and eval does not repeat the checks
 _MAX_CHURN = 8  # calls in a row that needed a new grouping, which costs more than the loop
-_FIRST_PAUSE = 256  # calls in the loop after that, before fusing is tried again
+_FIRST_PAUSE = 255  # calls in the loop after that, before fusing is tried again
 _PINNED = (
     "shares the memory of `{}` with a tensor or array that could not follow it into a stack; "
     "to fuse, drop that, or give the weight its own memory with `p.data = p.data.clone()`"

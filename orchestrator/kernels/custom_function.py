@@ -88,7 +88,9 @@ def apply(batch: OperatorRules, options: Options, function: Any, *args: Any, **k
         bound.apply_defaults()
         args, kwargs = bound.args, bound.kwargs
     if kwargs or not all(isinstance(arg, Tensor) or _is_plain(arg) for arg in args):
-        raise Unfusable(f"gives the custom autograd.Function {function.__name__} more than tensors and numbers")
+        raise Unfusable(
+            f"gives the custom autograd.Function {function.__name__} something other than tensors and numbers"
+        )
 
     stacked = [isinstance(arg, Tensor) and (is_batched(arg) or arg.requires_grad) for arg in args]
     given = [batch.open(arg) if own else arg for arg, own in zip(args, stacked)]

@@ -48,6 +48,7 @@ class StandIn:
         self._homes = [(self._twins[id(table)], name, k) for table, name, k in signature.homes]
         for n, own in (rates or {}).items():
             vars(self._twins[id(signature.dropouts[n])])["p"] = own
+        self._rest()
 
     def take(self, tensors: Sequence[Tensor]) -> nn.Module:
         """The module, with these in the places of the signature's `tensors`, and of its `shared` if there are more."""
@@ -68,15 +69,18 @@ class StandIn:
     def holding(self, tensors: Sequence[Tensor]) -> Iterator[nn.Module]:
         for module in self.modules if recording.active() else ():
             _ = module.training  # which shows the module to the observer while it has the tensors that it will keep
-        caches = [{name: vars(module)[name] for name in RNN_CACHES} for module in self._recurrent]
         try:
             yield self.take(tensors)
             if any(table.get(name) is not tensors[k] for table, name, k in self._homes if k < len(tensors)):
                 raise Unfusable("assigns to one of its parameters or buffers")
         finally:
             self.take(self.signature.tensors)
-            for module, cache in zip(self._recurrent, caches):
-                vars(module).update(cache)
+            self._rest()
+
+    def _rest(self) -> None:
+        """Between calls it must look the same each time, for the guards."""
+        for module in self._recurrent:
+            vars(module).update(dict.fromkeys(RNN_CACHES, ()))
 
     def own_ids(self) -> set[int]:
         """Of the modules and dicts that are the stand-in's alone."""

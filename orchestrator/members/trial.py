@@ -5,6 +5,7 @@ out of bounds for it: code that reaches one, as a dict that is keyed by layers d
 """
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from operator import is_
@@ -46,7 +47,8 @@ class Verdict:
     changes_itself: bool = False
     raised: bool = False  # if the mistake is the caller's, the real call will report it
     doubt: str | None = None  # a line that other shapes, numbers or values might lead to
-    reads_values: bool = False
+    reads_values: str | None = None  # how it takes a number or a shape from a tensor's values
+    unpredictable: bool = False  # may the next call like this one come to the line in doubt?
     reads_sizes: bool = False
     guards: Watch = field(default_factory=lambda: Watch(()))
     objects: Sequence[Any] = ()  # among the arguments
@@ -85,7 +87,7 @@ class Verdicts:
         if verdict.reason is not None:
             self._known[kind], self._rests[kind] = verdict, self._rests.get(kind) or Backoff(0, _LONGEST_REST)
             self._rests[kind].fail()
-        elif not (verdict.raised or (verdict.doubt and verdict.reads_values)):
+        elif not (verdict.raised or verdict.unpredictable):
             self._known[exact if verdict.doubt else kind] = verdict
             self._rests.pop(kind, None)
         return verdict
@@ -140,7 +142,9 @@ class Trial:
         self.inspected: list[Any] = []
         self.numbers: list[str] = []
         self.outcome: compare.Outcome = {}
+        self.made: list[Any] = []  # for the trial alone, so that what happens to them is no effect
         self._shared: list[Tensor] = []
+        self._inputs: list[Tensor] = []  # the leaves behind a member's arguments
         self._edited_in_backward = False
 
     def own_copy(self, tensor: Tensor) -> Tensor:
@@ -150,7 +154,7 @@ class Trial:
     def stand_in(self, signature: ModuleSignature) -> torch.nn.Module:
         with without_interception():
             own = next(self._given, None) or {signature.name(real): self.own_copy(real) for real in signature.tensors}
-            for real in signature.tensors:
+            for real in sorted(signature.tensors, key=signature.name):  # the same order in any process
                 self.tensors[id(real)] = self.own_copy(own[signature.name(real)]).requires_grad_(real.requires_grad)
             self._shared += (shared := [real.detach().to(self.device) for real in signature.shared])
             self.lent.append(own)
@@ -160,42 +164,42 @@ class Trial:
     def of_member(self, signature: ModuleSignature, args: Sequence[Any], kwargs: dict[str, Any]) -> Verdict:
         def copy(tensor: Tensor) -> Tensor:
             with torch.inference_mode(False), torch.enable_grad():
-                leaves.append(self.own_copy(tensor).requires_grad_(tensor.requires_grad))
-                vars(twin := leaves[-1].clone()).update(vars(tensor))
+                self._inputs.append(self.own_copy(tensor).requires_grad_(tensor.requires_grad))
+                vars(twin := self._inputs[-1].clone()).update(vars(tensor))
                 return twin
 
-        leaves: list[Tensor] = []
         args, kwargs = trees.map_tensors(copy, (tuple(args), kwargs))
-        return self.run(self.stand_in(signature), args, kwargs, leaves)
+        return self.run(self.stand_in(signature), args, kwargs, is_step=False)
 
-    def run(self, function: Any, args: Any, kwargs: Any, inputs: Sequence[Tensor] | None = None) -> Verdict:
-        """`inputs` are the leaves behind a member's arguments. Without them `function` is a whole step."""
-        call = partial(self._call, function, args, kwargs, inputs)
-        roots = {"self": function, "an argument": (*args, *kwargs.values())}
+    def run(self, function: Any, args: Any, kwargs: Any, is_step: bool) -> Verdict:
+        call = partial(self._call, function, args, kwargs, is_step)
+        roots = {"self": function, "an argument": (*args, *kwargs.values()), "made": self.made}
         own_state = watch_members(stand_in.signature for stand_in in self._stand_ins)
         with without_chance(), watched(call, roots, self._others) as run:
-            verdict = self._verdict(run, own_state, (args, kwargs), inputs is None)
+            verdict = self._verdict(run, own_state, (args, kwargs), is_step)
             if run.refusal or not run.change or verdict.changes_itself or not all(map(trust.is_library, run.writers)):
                 return verdict
             # A library may only have filled a cache, which is no more an effect than an import is.
             with watched(call, roots, self._others) as again:
-                second = self._verdict(again, own_state, (args, kwargs), inputs is None)
+                second = self._verdict(again, own_state, (args, kwargs), is_step)
             run.python_kept = second.effect is None
             return second
 
-    def _call(self, function: Any, args: Any, kwargs: Any, inputs: Sequence[Tensor] | None) -> None:
+    def _call(self, function: Any, args: Any, kwargs: Any, is_step: bool) -> None:
         RandomState.seed(0)
         modes = {module: vars(module)["training"] for one in self._stand_ins for module in one.modules}
         self.numbers = []
         with _Numbers(self.numbers):
             outputs = trees.tensors(function(*args, **kwargs))
         own = list(self.tensors.values())
-        if inputs is None:  # a step may switch between training and eval
+        if is_step:  # a step may switch between training and eval
             for module, mode in modes.items():
                 vars(module)["training"] = mode
             outputs = [tensor.detach() for tensor in (*outputs, *(one.grad for one in own if one.grad is not None))]
         buffers = [(tensor, tensor.clone()) for tensor in own if not tensor.requires_grad]
-        self.outcome = compare.outcome(outputs, {str(n): leaf for n, leaf in enumerate((*own, *(inputs or ())))})
+        self.outcome = compare.outcome(outputs, {})
+        with suppress(RuntimeError):  # as a reentrant checkpoint refuses `autograd.grad`
+            self.outcome = compare.outcome(outputs, {str(n): leaf for n, leaf in enumerate((*own, *self._inputs))})
         with recording.paused():
             self._edited_in_backward = not all(compare.same_bits(*pair) for pair in buffers)
 
@@ -205,7 +209,10 @@ class Trial:
         own |= collection_ids(given)
         verdict = Verdict(run.effect, run.chance, raised=run.error is not None and run.refusal is None)
         if run.refusal is None and (first_change(of_stand_ins) or own_state.change()):
-            verdict.changes_itself, verdict.effect = True, f"changes its own attributes: it {run.effect}"
+            verdict.changes_itself, verdict.effect = (
+                True,
+                str(run.effect).replace("changes", "changes its own attributes:", 1),
+            )
         if self._edited_in_backward:
             verdict.unbatchable = "edits a buffer in its backward, as a BatchNorm under activation checkpointing does"
         for name in sorted(_ABOUT_AUTOGRAD & state.spelled.keys()) if not is_step else ():
@@ -213,11 +220,12 @@ class Trial:
         self._note_edits(verdict, run.edits.places, trees.tensors(given), is_step)
         harmless = {name for stand_in in self._stand_ins for name in stand_in.signature.plain_names()}
         verdict.doubt = first_doubt(run, harmless)
-        verdict.reads_values = run.edits.reads_values or run.chance is not None
+        verdict.reads_values = run.edits.reads_values
+        verdict.unpredictable = bool(verdict.doubt and (verdict.reads_values or run.chance))
         verdict.reads_sizes = not _ABOUT_SIZES.isdisjoint({*state.spelled, *state.globals})
         entries = [entry for entry in state.entries(facts=False) if id(subject(entry)) not in own]
         verdict.guards = Watch([*entries, *values.torchs_functions()])
-        known = set(map(id, (*self.tensors.values(), *self._shared, *trees.tensors(given))))
+        known = set(map(id, (*self.tensors.values(), *self._shared, *self._inputs, *trees.tensors(given))))
         verdict.outside = [tensor for key, tensor in state.tensors.items() if key not in known]
         self.inspected = list(self._inspect(state))
         return verdict

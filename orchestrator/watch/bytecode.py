@@ -15,7 +15,7 @@ _REFLECTION = ("getattr", "hasattr", "vars", "dir", "attrgetter", "methodcaller"
 ANY_NAME = "*"
 _LOOKING_INSIDE = ("BINARY_SUBSCR", "CONTAINS_OP", "GET_ITER", "UNPACK_SEQUENCE")
 _CONDITIONS = ("JUMP_IF", "JUMP_FORWARD_IF", "JUMP_BACKWARD_IF")
-_STORES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR", "STORE_SLICE", "DELETE_ATTR", "DELETE_GLOBAL", "DELETE_SUBSCR")
+_STORES = ("STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "DELETE_ATTR", "DELETE_GLOBAL", "DELETE_SUBSCR")
 # Methods of collections, and functions, that change something. The first kind may happen to leave it as it was.
 _SETTERS = {"add", "clear", "discard", "pop", "setdefault", "sort", "update", "setattr", "delattr", "setitem", "set"}
 _SETTERS |= {"__setitem__", "__setattr__", "fill", "move_to_end", "register_buffer", "register_parameter", "put"}
@@ -32,12 +32,17 @@ class Line:
     variables: set[str] = field(default_factory=set)  # of the closure
     attributes: set[str] = field(default_factory=set)
     stored: set[str] = field(default_factory=set)  # the attributes that it assigns to
+    rebound: set[str] = field(default_factory=set)  # the globals and variables that it assigns to
     imports: list[tuple[str, int]] = field(default_factory=list)  # a module, and the dots before it
     looks_inside: bool = False  # does it index, search or unpack something?
     used_whole: set[str] = field(default_factory=set)  # the names whose values it may compare, copy or print
     sets: bool = False  # does it assign to something other than a local variable, or call a method that does?
     grows: bool = False  # does it call a method such as `append`, or use `+=`?
     branches: bool = False  # may a part of it be skipped?
+
+    @property
+    def names(self) -> set[str]:
+        return self.globals | self.variables | self.attributes
 
     @property
     def may_write(self) -> bool:
@@ -58,7 +63,9 @@ def lines_of(code: CodeType) -> dict[int | None, Line]:
         line, operation = lines[one.positions.lineno if one.positions else None], one.opname
         line.looks_inside |= operation in _LOOKING_INSIDE or one.argrepr == "[]"
         line.branches |= any(word in operation for word in _CONDITIONS)
-        line.sets |= operation in _STORES or (operation == "STORE_DEREF" and one.argval in code.co_freevars)
+        if operation == "STORE_GLOBAL" or (operation == "STORE_DEREF" and one.argval in code.co_freevars):
+            line.rebound.add(one.argval)
+        line.sets |= operation in _STORES or bool(line.rebound)
         line.grows |= operation == "BINARY_OP" and one.argrepr.endswith("=")
         if operation.startswith("LOAD") and "CONST" not in operation and not following.opname.endswith(_ATTRIBUTES):
             line.used_whole.update(one.argval if isinstance(one.argval, tuple) else [one.argval])
@@ -80,7 +87,7 @@ def lines_of(code: CodeType) -> dict[int | None, Line]:
             names = one.argval if isinstance(one.argval, tuple) else (one.argval,)
             line.variables |= set(names).intersection(code.co_freevars)
     for line in lines.values():
-        used = line.attributes | line.globals
+        used = line.names
         line.sets |= not _SETTERS.isdisjoint(used)
         line.grows |= not _GROWERS.isdisjoint(used)
         if id(line) not in reading_whole and _WHOLE_READERS.isdisjoint(used):
@@ -98,9 +105,8 @@ def _literal_name(instructions: list[dis.Instruction]) -> str | None:
     return str(constants[0].argval) if simple and called and constants else None
 
 
-def looks_inside(frame: FrameType) -> bool:
-    line = lines_of(frame.f_code).get(frame.f_lineno)
-    return line is not None and line.looks_inside
+def line_at(frame: FrameType) -> Line:
+    return lines_of(frame.f_code).get(frame.f_lineno) or Line()
 
 
 def catches(frame: FrameType) -> bool:

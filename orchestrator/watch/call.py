@@ -97,6 +97,8 @@ class Run(Observer):
         self.change, self.guards = first_change(self.state.entries()), Watch(self.state.entries(facts=False))
 
     def undo(self) -> None:
+        if self.kept:
+            return
         # With no line that could have changed anything, a change is another thread's.
         if self.writers and not self.python_kept:
             self.guards.restore()
@@ -123,7 +125,9 @@ def watched(
     """Call `function`, and undo that when the block ends.
 
     Args:
-        roots: by name, all that the function can get hold of other than through its globals and its closure.
+        roots: by name, all that the function can get hold of other than through its globals and its closure. Under
+            "stand-ins" are modules that will be lent other tensors during the call, and under "made" objects
+            that exist only for it.
         others: the ids of the members, layers and tensors for which the function is given a stand-in.
         edits: what sees its operators, if not a plain `Edits`.
         stops: False to let it go on with what cannot be followed or undone.
@@ -134,22 +138,18 @@ def watched(
                 f"Another thread has been recording a step for {_LONGEST_WAIT:g} s, and a first call has to wait for "
                 "that. Call the model once before starting the threads."
             )
-        with recording.paused():
-            run = stack.enter_context(Run(edits or Edits(), others, stops))
-            stack.callback(_undo, run)
-            try:
-                with run.watching(roots, Phase.RECORDED if edits is None else Phase.UNSEEN):
-                    run.result = trust.call_under_observer(function)
-            except Refusal as refusal:
-                run.refusal = run.refusal or refusal.with_traceback(None)
-            except Exception as error:
-                run.error = error
-            finally:
-                run.finish()
+        stack.enter_context(recording.paused())
+        run = stack.enter_context(Run(edits or Edits(), others, stops))
+        run.state.stand_ins = set(map(id, roots.get("stand-ins", ())))
+        run.state.ignore(roots.get("made", ()))
+        stack.callback(run.undo)
+        try:
+            with run.watching(roots, Phase.RECORDED if edits is None else Phase.UNSEEN):
+                run.result = trust.call_under_observer(function)
+        except Refusal as refusal:
+            run.refusal = run.refusal or refusal.with_traceback(None)
+        except Exception as error:
+            run.error = error
+        finally:
+            run.finish()
         yield run
-
-
-def _undo(run: Run) -> None:
-    if not run.kept:
-        with recording.paused():
-            run.undo()

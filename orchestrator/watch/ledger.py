@@ -59,12 +59,13 @@ class Edits(DispatchMode, recording.Listener):
         super().__init__()
         self.ledger = Ledger()
         self.places: dict[int, str] = {}  # by a storage's address: the line that first edited it
-        self.reads_values = False  # may the Python's path depend on the values of tensors?
+        self.reads_values: str | None = None  # how the Python's path may depend on the values of tensors
         self.made = weakref.WeakSet[torch.UntypedStorage]()
 
     def refuse(self, reason: str) -> None:
         """What keeps a replay from repeating the call is no effect, but it may decide the path."""
-        self.reads_values |= not host_reads.is_torchs_own_check()
+        if self.reads_values is None and not host_reads.is_torchs_own_check():
+            self.reads_values = trust.with_place(reason)
 
     def call(self, function: Callable[..., Any], args: Sequence[Any], writes: Sequence[Tensor] | None) -> Any:
         with recording.paused():

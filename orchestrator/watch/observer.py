@@ -135,8 +135,8 @@ class Observer(ABC):
     def _on_line(self, frame: FrameType, event: str, _: Any) -> Any:
         key = id(frame.f_code), id(frame.f_globals), frame.f_lineno
         if event == "line" and self._listener.phase is Phase.RECORDED:
-            line = bytecode.lines_of(frame.f_code).get(frame.f_lineno)
-            if line is not None and (key not in self._lines or not _AROUND_REPORTS.isdisjoint(line.attributes)):
+            line = bytecode.line_at(frame)
+            if key not in self._lines or not _AROUND_REPORTS.isdisjoint(line.attributes):
                 self._lines.add(key)
                 self._report(self._about_to_run, frame, line)
         return self._on_line

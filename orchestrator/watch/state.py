@@ -11,7 +11,7 @@ import io
 import logging
 import random
 import types
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
@@ -29,7 +29,8 @@ from orchestrator.watch.guards import MISSING, Change, Entry, Table
 from orchestrator.watch.intercept import owner_of
 from orchestrator.watch.trust import Author
 
-_AROUND_THE_GUARDS = {"__globals__", "f_globals", "f_locals", "cell_contents", "initial_seed", "_version"}
+_AROUND_THE_GUARDS = {"__globals__", "f_globals", "f_locals", "cell_contents", "initial_seed"}
+_AROUND_THE_GUARDS |= {"_version", "get_num_threads", "geterr", "get_printoptions"}  # state inside torch or NumPy
 # Torch's own compiled objects whose state a replay follows, or that have none.
 _OF_TORCH = (torch.Generator, torch.Stream, torch.Event, torch.jit.ScriptFunction, torch.UntypedStorage)
 _OF_TORCH += ddp.COMPILED_CLASSES  # type: ignore[assignment]
@@ -83,6 +84,7 @@ class PythonState:
         self.impure: set[types.CodeType] = set()  # trusted functions that torch may call, and the step may not
         self.objects_read_back = 0  # reads of an object that the step has itself assigned, and may have made
         self.others: Collection[int] = ()  # the ids of the objects that it has a stand-in for, and so must not reach
+        self.stand_ins: Collection[int] = ()  # the ids of the modules among those stand-ins
         self.scopes: dict[int, tuple[dict[str, Any], set[str]]] = {}  # modules' dicts, with the names used in each
         self._entries: list[Entry] = []
         self._seen: dict[int, Any] = {}  # the values are kept, so that their ids stay theirs
@@ -95,6 +97,9 @@ class PythonState:
 
     def has(self, value: Any) -> bool:
         return id(value) in self._seen
+
+    def ignore(self, made: Iterable[Any]) -> None:
+        self._seen |= {id(value): value for value in made}
 
     def change(self) -> Change | None:
         """What the step has changed so far, apart from tensors and the attributes that it has assigned unread."""
@@ -148,12 +153,12 @@ class PythonState:
                 waiting += [kind, guards.attributes_of(value)] if has_more else self._visit(name, value, place)
 
     def _require_no_other(self, name: str, value: Any) -> None:
-        if id(value) in self.others:
+        if (value if type(value) is int else id(value)) in self.others:
             self._refuse(_IDENTITY.format(f"reaches a member, a layer or a parameter through `{name}`"))
 
     def _visit(self, name: str, value: Any, place: str) -> list[Any]:
         """Returns the values that come with it."""
-        kind, what = type(value), f"`{name}`{_read(place)}"
+        kind, what = type(value), (name if " " in name else f"`{name}`") + _read(place)
         if issubclass(kind, Tensor):
             return self._visit_tensor(what, value)
         if issubclass(kind, type):
@@ -315,7 +320,7 @@ class PythonState:
             self._guarded.add((id(scope), name))
             self.globals.add(name)
             self.scopes.setdefault(id(scope), (scope, set()))[1].add(name)
-            if self.others and name in ("id", "hash"):
+            if self.others and name in ("id", "hash") and not trust.is_library(place):
                 self._refuse(_IDENTITY.format(f"calls `{name}`"))
             value = guards.original(scope.get(name, MISSING))
             self._entries.append(Table("", scope, {name: value}, {name: f"`{name}`{_read(place)}"}))
@@ -407,7 +412,9 @@ class PythonState:
         self._entries += tables
         for table in tables:
             for name, value in table.then.items():
-                self.reach(name if isinstance(name, str) else "hook", value, place)
+                # Between calls a stand-in has the real member's tensors, and in one it has others.
+                if not (id(value) in self.others and id(watched.owner) in self.stand_ins):
+                    self.reach(name if isinstance(name, str) else "hook", value, place)
 
     def _old_value(self, watched: Watched, name: str) -> Any:
         if name not in watched.before:

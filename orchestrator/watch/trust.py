@@ -122,6 +122,13 @@ def place(frame: FrameType | None = None) -> str:
     return f" at {lines[0]}" + ("" if lines[0] == lines[1] else f", in {lines[1]}")
 
 
+def is_engines_operator() -> bool:
+    """Has a kernel, an optimiser or a container of ours called the operator that is running?"""
+    modules = (module_of(frame) for frame in frames_of_step(caller(1)))
+    callers = (module for module in modules if not _within(module, "torch orchestrator.capture orchestrator.watch"))
+    return _within(next(callers, ""), "orchestrator")
+
+
 def is_library(place: str) -> bool:
     """Is the innermost line of the place in an installed package?"""
     return place.removeprefix(" at ").rpartition(", in ")[2].startswith(_INSTALLED)

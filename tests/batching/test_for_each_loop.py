@@ -196,7 +196,7 @@ def test_printing_and_files(capsys, tmp_path):
 def test_a_list_among_the_arguments_is_the_callers_own():
     history, function = [], orc.for_each(lambda net, history: history.append(len(history)))
     function(orc.Split([mlp() for _ in range(M)]), history)
-    assert history == [0, 1, 2] and "list among its arguments" in function.reason
+    assert history == [0, 1, 2] and "changes the contents of an argument at" in function.reason
 
 
 @pytest.mark.parametrize("decider", ["setting", "tensor", "gradient"])

@@ -1,14 +1,12 @@
 """orc.capture against the eager function. Those that take `device` run on a GPU too."""
 
 import copy
-import dataclasses
 import gc
 import importlib
 import io
 import random
 import sys
 import time
-import types
 import weakref
 from types import SimpleNamespace
 
@@ -23,7 +21,6 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import orchestrator as orc
-from orchestrator.capture.replay import periodic_check
 
 
 @pytest.mark.parametrize("name", [name for name in ZOO if name != "embedding_bag_offsets"])
@@ -323,7 +320,7 @@ def test_python_that_a_replay_would_skip_keeps_the_step_eager(device):
         "`numbers`, an iterator": lambda x: x + next(numbers),
         "time.perf_counter_ns": lambda x: x + time.perf_counter_ns(),
         "print": lambda x: print(end="") or x,
-        "other numbers": lambda x: x + ticking.add_(1)._version,
+        "`_version`": lambda x: x + ticking.add_(1)._version,
     }
     for cause, function in cases.items():
         step = orc.capture(function)
@@ -334,7 +331,7 @@ def test_python_that_a_replay_would_skip_keeps_the_step_eager(device):
 
 
 def test_state_that_no_guard_sees_is_caught_by_the_periodic_check(device, monkeypatch):
-    monkeypatch.setattr(periodic_check, "_SHARE", float("inf"))
+    monkeypatch.setattr("orchestrator.watch.state._AROUND_THE_GUARDS", set())
     edits, x = torch.zeros(()), torch.ones(2, device=device)
     step = orc.capture(lambda x: x * (1 + edits._version))
     for _ in range(1150):
@@ -342,30 +339,8 @@ def test_state_that_no_guard_sees_is_caught_by_the_periodic_check(device, monkey
     assert step.recorded
     edits.add_(1)
     with pytest.warns(RuntimeWarning, match="may have been wrong"):
-        results = [step(x) for _ in range(101)]
+        results = [step(x) for _ in range(1001)]
     assert not step.recorded and "no longer" in step.reason and torch.equal(results[-1], 2 * x)
-
-
-@pytest.mark.parametrize("pause", [0, 300])
-def test_the_periodic_check_takes_a_fiftieth_of_the_steps_time_at_most(monkeypatch, pause):
-    """On a clock by which a recorded call takes one second, and a replay a tenth. The program pauses 20 times."""
-    clock, checks = types.SimpleNamespace(now=0.0), []
-    record = CAPTURE.record
-
-    def slowly(*args):
-        result, recording = record(*args)
-        clock.now += 1
-        checks.append(clock.now)
-        return result, dataclasses.replace(recording, seconds=1.0)
-
-    monkeypatch.setattr(CAPTURE, "record", slowly)
-    monkeypatch.setattr(time, "perf_counter", lambda: clock.now)
-    step = orc.capture(torch.neg)
-    for call in range(1, 5001):
-        step(torch.ones(()))
-        clock.now += 0.1 + pause * (call % 250 == 0)
-    seconds = clock.now - 20 * pause
-    assert step.recorded and 0.015 * seconds < len(checks[3:]) <= 0.02 * seconds
 
 
 def test_arguments_may_be_slices_of_what_the_step_holds_and_may_be_edited(device):

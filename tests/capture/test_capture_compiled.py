@@ -21,7 +21,6 @@ import orchestrator as orc
 from orchestrator.base import trees
 from orchestrator.capture import function as capture_function
 from orchestrator.capture.passes import compiler, fx_graph, segments
-from orchestrator.capture.replay import periodic_check
 from orchestrator.capture.trace import View
 from orchestrator.fallbacks import FallbackWarning
 
@@ -94,7 +93,7 @@ def test_every_layer_trains_as_without_the_compiler(name, graphs):
 
         found.append(([step(*given) for given in batches], net.state_dict(), step.recorded))
     assert_close(*found, **TIGHT)
-    assert graphs or not step.recorded
+    assert graphs and step.recorded, step.reason
 
 
 @pytest.mark.parametrize("seed", range(100, 100 + int(os.environ.get("LOOPS", 12))))
@@ -166,8 +165,7 @@ def resumes_bit_for_bit(monkeypatch, device, sizes):
     assert_close((first + expected[0], expected[1][0]), (plain[0], plain[1][0]), rtol=1e-3, atol=1e-4)
     assert torch.equal(expected[2], plain[2])
     assert not all(map(torch.equal, expected[1][0].values(), plain[1][0].values()))
-    monkeypatch.setattr(periodic_check, "PERIOD", 2)
-    monkeypatch.setattr(periodic_check, "_SHARE", 1e9)
+    monkeypatch.setattr(capture_function, "_BETWEEN_CHECKS", 2)
     found = Noisy(compiling, device, saved).run(range(7, 14), sizes)
     assert_close((found[0], found[1][0]), (expected[0], expected[1][0]), rtol=0, atol=0)
 
@@ -225,8 +223,7 @@ def test_shapes_that_never_settle_are_not_compiled_for_ever(graphs, monkeypatch)
 
 
 def test_a_long_run_is_told_once_and_compiling_is_shown(graphs, monkeypatch, caplog):
-    monkeypatch.setattr(periodic_check, "PERIOD", 2)
-    monkeypatch.setattr(periodic_check, "_SHARE", 1e9)
+    monkeypatch.setattr(capture_function, "_BETWEEN_CHECKS", 2)
     monkeypatch.setattr(capture_function, "_LONG_RUN", 1e-9)
     with caplog.at_level(logging.WARNING):
         Noisy(orc.capture).run(range(12))

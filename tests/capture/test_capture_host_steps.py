@@ -159,14 +159,23 @@ def test_what_it_may_assign_is_not_used_afterwards(change):
     assert not as_eager(scenario).recorded
 
 
-def test_a_change_that_could_not_be_foreseen_is_reported():
+def test_a_setting_that_a_hook_changes_now_and_then_is_not_replayed():
     model, calls, settings = mlp(), [], {"scale": 1.0}
     optimizer = optim.SGD(model.parameters(), 0.01)
     optimizer.register_step_post_hook(lambda *_: calls.append(1) or settings.update(scale=1.0 + len(calls) // 10))
     step = orc.capture(lambda x: train(model, optimizer, x) or x * settings["scale"])
+    assert [step(torch.ones(5, 4).double()).mean() for _ in range(12)] == [1] * 9 + [2] * 3
+    assert "reads `settings` after" in step.reason
+
+
+def test_a_change_that_could_not_be_foreseen_raises():
+    model, calls, settings = mlp(), [], {"scale": 1.0}
+    optimizer, other_name = optim.SGD(model.parameters(), 0.01), settings
+    optimizer.register_step_post_hook(lambda *_: calls.append(1) or other_name.update(scale=1.0 + len(calls) // 10))
+    step = orc.capture(lambda x: train(model, optimizer, x) or x * settings["scale"])
     for _ in range(9):
         step(rand(5, 4))
-    with pytest.warns(RuntimeWarning, match="`scale` in `settings`.*middle of a replay"):
+    with pytest.raises(orc.OrchestratorError, match="`scale` in `settings`.*middle of a replay"):
         step(rand(5, 4))
     assert step(torch.ones(5, 4).double()).mean() == 2 and not step.recorded
 

@@ -6,7 +6,8 @@ import own_settings
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import TIGHT, Own, rand
+from helpers import TIGHT, Own, looped, mlp, rand, train_both
+from member_cases import LOOPED
 from torch.testing import assert_close
 
 import orchestrator as orc
@@ -133,36 +134,44 @@ def test_a_global_that_no_call_reads_ends_no_recording(placed):
         assert step.recorded, step.reason
 
 
-def test_a_gradient_that_would_stay_on_a_worker_is_refused(placed):
+def test_members_that_give_a_global_its_gradient_stay_in_the_driver(placed):
     script = main_script()
     script["offset"].requires_grad_()
     model = orc.Ensemble([script["Member"](4, 3).double() for _ in range(4)])
-    with placed(model), pytest.raises(orc.OrchestratorError, match="tensor in a global"):
+    with placed(model), pytest.warns(FallbackWarning, match="needs a gradient and is no member's"):
         model(rand(5, 4, grad=True)).sum().backward()
+    assert script["offset"].grad.tolist() == [20] * 3
 
 
 @pytest.mark.parametrize("make", [threading.Lock, own_settings.NeverUnpickled])
-def test_a_variable_that_cannot_travel_is_named(placed, monkeypatch, make):
+def test_a_variable_that_cannot_travel_keeps_members_here_only_if_it_matters(placed, monkeypatch, make):
     monkeypatch.setitem(own_settings.TABLE, "other", make())
-    model = orc.Ensemble([own_settings.Member(4, 3) for _ in range(4)])
-    with pytest.warns(FallbackWarning, match="own_settings.TABLE"), placed(model):
-        pass
-
-
-def test_a_change_that_cannot_travel_is_named(placed, monkeypatch):
-    model = orc.Ensemble([own_settings.Member(4, 3).double() for _ in range(4)])
+    model, x = orc.Ensemble([own_settings.Member(4, 3).double() for _ in range(4)]), rand(5, 4)
+    twin = looped(model)
     with placed(model):
-        monkeypatch.setitem(own_settings.Member.last.__defaults__[0], "factor", 2.0)
-        with pytest.warns(FallbackWarning, match="keep what importing it gave"):
-            model(rand(5, 4))
+        assert_close(model(x), twin(x), **TIGHT)
+        monkeypatch.setitem(own_settings.TABLE, "power", 2)
+        with pytest.warns(FallbackWarning, match="another result on a worker"):
+            assert_close(model(x), twin(x), **TIGHT)
+
+
+def test_a_container_stays_in_the_driver_in_the_middle_of_a_step(placed):
+    """The one before it has a graph on the workers by then, and keeps it."""
+    counting = [LOOPED["counter"][0]() for _ in range(4)]
+    model = torch.nn.Sequential(orc.Ensemble([mlp(4, 4) for _ in range(4)], merge="mean"), orc.Ensemble(counting))
+    twin = looped(model)
+    with placed(model), pytest.warns(FallbackWarning, match="members of 1 stay in the driver"):
+        train_both(model, twin, lambda: (rand(5, 4),))
+        assert [own.groups[0].worker for own in orc.explain(model).containers] == [0, None]
+    assert "driver" not in str(orc.explain(model).containers)
 
 
 def test_sending_at_every_call_is_said_and_a_failure_to_send_is_not_forgotten(placed):
     script = main_script()
     model, x = orc.Ensemble([script["Member"](4, 3).double() for _ in range(4)]), rand(5, 4)
     with placed(model):
-        with pytest.warns(FallbackWarning, match="`temperature` keeps changing"):
-            for script["temperature"] in range(2, 11):
+        with pytest.warns(FallbackWarning, match="keeps changing"):
+            for script["temperature"] in range(2, 20):
                 model(x)
         script["options"].lock, script["options"].gain = threading.Lock(), 2.0
         for _ in range(2):

@@ -4,6 +4,7 @@ import copy
 import os
 import signal
 import time
+from contextlib import nullcontext
 
 import psutil
 import pytest
@@ -36,6 +37,7 @@ from torch.utils.checkpoint import checkpoint
 import orchestrator as orc
 from benchmarks.traffic import counted_bytes
 from orchestrator.compat import settings
+from orchestrator.fallbacks import FallbackWarning
 from orchestrator.transport import negotiation
 
 
@@ -72,12 +74,14 @@ def held_and_seen(host):
 
 
 def count_rows(self, x):
-    self.seen += len(x)
+    self.seen.add_(len(x))
     return self.a(x)
 
 
 def test_a_worker_holds_its_members_by_load_and_hears_only_their_rows(placed):
-    model = orc.Routed([Own(count_rows, a=nn.Linear(4, 3), seen=0) for _ in range(4)])
+    model = orc.Routed([Own(count_rows, a=nn.Linear(4, 3)) for _ in range(4)], execution="loop")
+    for member in model:
+        member.register_buffer("seen", torch.tensor(0))
     x, labels = rand(100, 4), torch.tensor([0] * 91 + [1, 2, 3] * 3)
     with placed(model, (x, labels)) as site:
         model(x, labels)
@@ -210,9 +214,10 @@ def test_members_with_a_backward_of_their_own(placed):
 
 @pytest.mark.parametrize("name", ["branch", "counter", "buffer"])
 def test_members_that_cannot_fuse(placed, name):
+    stays = pytest.warns(FallbackWarning, match="its own attributes|its input")
     model = orc.Ensemble([LOOPED[name][0]() for _ in range(3)])
     twin = looped(model)
-    with placed(model):
+    with placed(model), nullcontext() if name in ("branch", "item", "max_norm", "late_counter") else stays:
         train_both(model, twin, batch)
     train_both(model, twin, batch)
 
@@ -318,7 +323,6 @@ def second_derivative(model):
             lambda m: m(*batch()),
             r"(?s)Worker 0.*in explode.*lost my keys.*member 0",
         ),
-        (LOOPED["first_layer_in_place"][0], lambda m: m(*batch()), "edits its input"),
         (mlp, second_derivative, "Second derivatives"),
         (mlp, lambda m: torch.autograd.grad(m(*batch()).sum(), list(m.parameters())), "autograd.grad"),
         (mlp, lambda m: m(*batch()).sum().backward(inputs=list(m.parameters())), "inputs="),
@@ -391,9 +395,10 @@ def test_a_frozen_base_goes_to_each_worker_once(placed, monkeypatch):
             net[0][0][0].weight.data.mul_(2)
         train_both(model, twin, lambda: (torch.randint(20_000, (6,)),))
         assert 4 * size < sum(traffic) < 5 * size
-        base.train()
-        with pytest.raises(orc.OrchestratorError, match="updates a layer that it shares"):
-            model(torch.arange(4))
+        for net in (model, twin):
+            net[0][0].train()
+        with pytest.warns(FallbackWarning, match="updates a layer that it shares"):
+            train_both(model, twin, lambda: (torch.randint(20_000, (6,)),))
     same_state(model, twin)
     with placed(model.eval()), pytest.raises(orc.OrchestratorError, match="unfrozen"):
         model.requires_grad_(True)(torch.arange(4))

@@ -15,6 +15,7 @@ from torch.testing import assert_close
 import orchestrator as orc
 from benchmarks.traffic import counted_bytes
 from orchestrator.capture.replay import periodic_check
+from orchestrator.fallbacks import FallbackWarning
 from orchestrator.transport import negotiation
 from orchestrator.watch import recording
 
@@ -244,12 +245,14 @@ def counting(self, x):
     return self.a(x) * (1 + self.calls // 9)
 
 
-def test_a_member_with_python_state_runs_eagerly_on_its_worker(placed):
+def test_a_member_with_python_state_stays_in_the_driver(placed):
     model = orc.Ensemble([Own(counting, a=nn.Linear(4, 3), calls=0) for _ in range(4)])
     twin = looped(model)
-    with placed(model) as remote:
-        train(model, twin, batch, steps=20)
-        assert None not in remote.client.replay_reasons()
+    with placed(model), pytest.warns(FallbackWarning, match="`calls`"):
+        step = orc.capture(step_of(model, orc.optimizer(model, optim.SGD, lr=1e-3)))
+        loop = step_of(twin, optim.SGD(twin.parameters(), lr=1e-3))
+        for _ in range(20):
+            assert_close(step(*(args := batch())), loop(*args), **TIGHT)
     assert [member.calls for member in model] == [20] * 4
 
 

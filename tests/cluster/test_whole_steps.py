@@ -14,6 +14,7 @@ from torch.testing import assert_close
 
 import orchestrator as orc
 from benchmarks.traffic import counted_bytes
+from orchestrator.fallbacks import FallbackWarning
 
 SIZE, SCALE = 5, 1.0
 
@@ -79,7 +80,6 @@ def test_members_that_run_one_by_one_stay_on_the_workers(placed):
     def judged(model, optimizer, memory, name):
         model.eval()
         memory.add_(model(memory)[:1])
-        optimizer.param_groups[0]["lr"] = 0.25
         return memory.sum().item(), name * (1 + (memory.sum() > 0).item())
 
     def scenario(models):
@@ -158,19 +158,30 @@ def test_traffic_does_not_grow_with_the_members_and_an_argument_goes_once(placed
     assert abs(totals[0] - totals[1]) < 100 and totals[0] < x.nbytes / 10
 
 
-def test_what_would_be_lost_on_a_worker_is_refused(placed):
-    models, log, total, teacher = orc.Split([mlp() for _ in range(SIZE)]), [], torch.zeros(()), mlp()
-    functions = {
-        "a variable from outside": lambda model, x: log.append(1),
-        "that all members share": lambda model, x: total.add_(1),
-        "a global": lambda model, x: own_settings.LOG.append(1),
-        "generator of Python": lambda model, x: x * random.random(),
-        "is no member's": lambda model, x: teacher(x).sum().backward(),
-    }
+@pytest.mark.parametrize("cause", ["`log`", "edits a tensor", "`LOG`", "generator of Python", "no member's", "`lr`"])
+def test_what_would_be_lost_on_a_worker_runs_in_the_driver(placed, cause, monkeypatch):
+    def scenario(models):
+        monkeypatch.setattr(own_settings, "LOG", [])
+        random.seed(0)
+        log, total, teacher, optimizer = [], torch.zeros(()), mlp(), orc.optimizer(models, optim.SGD, lr=0.1)
+        function = {
+            "`log`": lambda model, x, _: log.append(1),
+            "edits a tensor": lambda model, x, _: total.add_(1).clone(),
+            "`LOG`": lambda model, x, _: own_settings.LOG.append(1),
+            "generator of Python": lambda model, x, _: x * random.random(),
+            "no member's": lambda model, x, _: teacher(x).sum().backward(),
+            "`lr`": lambda model, x, optimizer: optimizer.param_groups[0].update(lr=0.25),
+        }[cause]
+        with pytest.warns(FallbackWarning, match=cause) if models.site else nullcontext():
+            result = orc.for_each(function)(models, rand(SIZE, 4), optimizer)
+        return result, log, total, own_settings.LOG, teacher[0].bias.grad, optimizer.param_groups[0]["lr"]
+
+    as_local(placed, scenario)
+
+
+def test_what_cannot_work_on_workers_is_refused(placed):
+    models = orc.Split([mlp() for _ in range(SIZE)])
     with placed(models):
-        for message, function in functions.items():
-            with pytest.raises(orc.OrchestratorError, match=message):
-                orc.for_each(function)(models, rand(SIZE, 4))
         with pytest.raises(orc.OrchestratorError, match="shares memory"):
             orc.for_each(lambda model, a, b: a.add_(1).sum() + b.sum())(models, x := rand(SIZE, 4), x[:, 1:])
         with pytest.raises(orc.OrchestratorError, match="Call backward inside"):
@@ -210,6 +221,7 @@ SETTINGS = {
 
 
 @pytest.mark.parametrize("name", SETTINGS)
+@pytest.mark.filterwarnings("ignore:.*stay in the driver:orchestrator.fallbacks.FallbackWarning")
 def test_what_the_function_sets_is_seen_outside_and_can_be_set_back(placed, name):
     change, inside, outside = SETTINGS[name]
 
@@ -241,13 +253,14 @@ def test_what_the_function_sets_is_seen_outside_and_can_be_set_back(placed, name
     as_local(placed, scenario, model)
 
 
+@pytest.mark.filterwarnings("ignore::orchestrator.fallbacks.FallbackWarning")
 def test_what_cannot_be_sent_runs_here_and_says_why(placed):
     def scenario(models):
         lock, others, x, seen = threading.Lock(), orc.Split([mlp() for _ in range(SIZE)]), rand(SIZE, 4), []
         cases = {
             "cannot be sent": (lambda model, x: model(x) * lock.locked(), [x]),
-            "pass their containers": (lambda model, x: model(x) + models[0](x), [x]),
             "place them together": (lambda model, other, x: model(x) + other(x), [others, x]),
+            "reaches a member": (lambda model, x: model(x) + models[0](x), [x]),
         }
         for reason, (function, args) in cases.items():
             seen.append((each := orc.for_each(function))(models, *args))

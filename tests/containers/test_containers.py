@@ -191,7 +191,7 @@ def test_ddp_reduces_the_members_gradients(tmp_path, child_env):
     ("make", "message"),
     [
         (lambda: orc.Ensemble([mlp()], merge="concat"), "Did you mean 'cat'"),
-        (lambda: orc.Ensemble([mlp()], execution="fast"), "auto, loop, fused, streams"),
+        (lambda: orc.Ensemble([mlp()], execution="fast"), "auto, loop, fused"),
         (lambda: orc.Ensemble([mlp(), len]), "Member 1"),
         (lambda: orc.Ensemble(mlp()), "list of modules"),
         (lambda: orc.Ensemble([])(rand(1)), "no members"),

@@ -188,8 +188,11 @@ def using(kind, *more):
 
 
 LOOPED = {
-    "logs": (using(function(lambda ctx, x: x, lambda ctx, g: NORMS.append(g.norm()) or g)), "uses `NORMS`, a list"),
-    "counts": (using(function(lambda ctx, x: x, counting)), "sets `COUNT`"),
+    "logs": (
+        using(function(lambda ctx, x: x, lambda ctx, g: NORMS.append(g.norm()) or g)),
+        "changes the contents of `NORMS`",
+    ),
+    "counts": (using(function(lambda ctx, x: x, counting)), "changes `COUNT`"),
     "branches": (using(function(lambda ctx, x: x, lambda ctx, g: g if g.sum() > 0 else -g)), "data-dependent"),
     "numpy": (using(function(lambda ctx, x: torch.from_numpy(x.detach().numpy() * 2), lambda ctx, g: g)), "it "),
     "dirty": (using(function(in_place, lambda ctx, g: 2 * g)), "edits its input"),

@@ -22,7 +22,8 @@ from orchestrator.kernels import vmap
 from orchestrator.kernels.interface import Layout
 from orchestrator.members import equivalence
 from orchestrator.members.call import Call
-from orchestrator.members.signature import ModuleSignature
+from orchestrator.members.signature import ModuleSignature, Unfusable
+from orchestrator.members.stand_in import StandIn
 
 
 @pytest.mark.parametrize("split", [False, True])
@@ -345,20 +346,20 @@ def test_an_unused_member_with_nan_does_not_reach_the_inputs_gradient(name, kern
 
 
 @pytest.mark.parametrize("split", [False, True])
-@pytest.mark.parametrize("wrong", [None, *range(9)])
-def test_the_check_in_float64_forgives_rounding_and_covers_every_member(wrong, split):
+@pytest.mark.parametrize("wrong", [None, *range(4)])
+def test_the_check_in_float64_forgives_rounding_and_covers_the_first_four_members(wrong, split):
     members = [nn.Linear(3, 2) for _ in range(9)]
     signatures, sizes = list(map(ModuleSignature, members)), []
     marked = torch.inf if wrong is None else members[wrong].bias[0].item()
 
     def fused(columns, call, size):
         sizes.append(size)
-        y = vmap.run(signatures[0], columns, call, Layout(size), {})
+        y = vmap.run(StandIn(signatures[0]), columns, call, Layout(size))
         return y + 1 if y.dtype == torch.float32 else y + (columns[1][:, 0] == marked).view(-1, *[1] * (y.dim() - 1))
 
-    with nullcontext() if wrong is None else pytest.raises(equivalence.Differs):
+    with nullcontext() if wrong is None else pytest.raises(Unfusable):
         equivalence.check(signatures, Call((torch.randn(9, 3, 3),), {}, split), fused)
-    assert max(sizes[1:]) == 2
+    assert sizes == [4, 4]
 
 
 @pytest.mark.parametrize("resting", [[1], [0, 3]])

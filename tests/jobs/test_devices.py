@@ -7,7 +7,7 @@ import pynvml
 import pytest
 import torch
 from commands import ROOT
-from helpers import Headed, looped, mlp, rand, same_state, train_both
+from helpers import Headed, looped, mlp, same_state
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import orchestrator as orc
@@ -46,13 +46,6 @@ def test_a_device_without_float64_can_step_and_clip(kind, monkeypatch):
                 orc.clip_grad_norm_(net, 0.1)
                 optimizer.step()
     same_state(model, twin, rtol=1e-4, atol=1e-5)
-
-
-@pytest.mark.parametrize("option", [{"cuda_graphs": True}, {"execution": "streams"}])
-def test_the_options_for_graphs_and_streams_point_to_capture(option):
-    model = orc.Ensemble([mlp() for _ in range(3)], **option)
-    train_both(model, looped(model), lambda: (rand(5, 4),))
-    assert "Put the step under orc.capture" in str(orc.explain(model))
 
 
 @pytest.mark.slow

@@ -37,15 +37,15 @@ def test_modes_are_restored_through_train():
     assert_close(outputs, [model.eval()(x) for x in batches])
 
 
-@pytest.mark.parametrize("options", [{"placement": "baseline"}, {"execution": "loop"}, {"cuda_graphs": True}])
+@pytest.mark.parametrize("options", [{"placement": "baseline"}, {"execution": "loop"}, {}])
 def test_between_batches_the_containers_have_their_own_options(options):
     model = orc.Ensemble([mlp(), mlp()], execution="fused")
     predictions = orc.predict(model, rand(3, 5, 4).unbind(), **options)
     next(predictions)
-    assert (model.execution, model.cuda_graphs) == ("fused", False)
-    model.execution = "streams"
+    assert model.execution == "fused"
+    model.execution = "auto"
     predictions.close()
-    assert model.execution == "streams"
+    assert model.execution == "auto"
 
 
 def test_onnx_says_so_when_it_moves_a_model_to_the_cpu():

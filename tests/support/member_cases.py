@@ -42,7 +42,7 @@ LOOPED = {
     "counter": (own(counts_calls, n=0), "changes its own attributes"),
     "late_counter": (own(counts_late, n=1), "changes its own attributes"),
     "list": (own(logs, log=[]), "changes its own attributes"),
-    "buffer": (with_buffer, "assigns to one of its"),
+    "buffer": (with_buffer, "its own attributes: `total`"),
     "first_layer_in_place": (own(lambda s, x: s.a(x.mul_(0.9).clone())), "edits its input in place"),
     "max_norm": (lambda: Own(lambda s, x: s.e((x > 0).long()), e=nn.Embedding(2, 3, max_norm=0.5)), "edits its own"),
 }

@@ -48,19 +48,19 @@ class Redo:
         reference = trace.buffers[n].storage
         return self._given.get(n) if reference is None else reference()
 
-    def __call__(self, trace: Trace, alive: Mapping[int, UntypedStorage]) -> bool:
-        """`alive` has the memory of the buffers that the call has left. False if it stands as it was."""
+    def __call__(self, trace: Trace, alive: Mapping[int, UntypedStorage]) -> None:
+        """`alive` has the memory of the buffers that the call has left. If it cannot be done again, it stands."""
         if not _can_repeat(trace, alive):
-            return False
+            return
         merged = merging.merged(trace)
         nodes = [node for node in codegen.live_nodes(merged) if node.kind is not NodeKind.HOST]
         compiled = self._compiler.applied(merged, nodes)
         if not any(node.name == COMPILED for node in compiled[1]):
-            return True
+            return
         left = {v.buffer for v in views_in((trace.results, trace.gradients)) if v.buffer >= 0} - self._edited
         made = [n for n in left if trace.buffers[n].origin is Origin.OPERATOR]
         if not alive.keys() >= {*made}:
-            return False
+            return
         real = self.ledger.as_it_is_now()
         results = [codegen.tensor_at(alive[n], trace.buffers[n].base) for n in made]
         again = partial(self._again, made)
@@ -70,8 +70,6 @@ class Redo:
                 for result, value in zip(results, again(*compiled)):
                     result.copy_(value)
                 real.saved.clear()
-                return True
-            return False
         finally:
             real.undo()
 

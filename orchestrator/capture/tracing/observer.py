@@ -22,6 +22,7 @@ from orchestrator.watch.trust import Author
 
 _SETS_OPTIONS = "sets an optimiser's options itself; set them outside the step, or use a scheduler of torch's"
 _ASSIGNS_DATA = "computes after an optimiser's step that assigns to `.data`; let that use copy_"
+_AFTER_A_STEP = "reads `{}` after an optimiser's or scheduler's step, which may change it; read it before"
 _OUR_STEP = Optimizer.step.__code__
 
 
@@ -31,6 +32,7 @@ class StepObserver(Observer):
         super().__init__(recorder, add_leaf)
         self._recorder, self._adopt = recorder, adopt
         self._host_code: set[CodeType] = set()
+        self._host_writes: set[str] = set()  # the names of variables and collections that they may change
         self._host_stores: set[str] = set()  # the attributes that host calls so far may assign to
 
     def refuse(self, reason: str, by_chance: bool = False) -> None:
@@ -49,6 +51,8 @@ class StepObserver(Observer):
         if counts and code not in self._host_code:
             self._host_code.add(code)
             self._host_stores |= bytecode.stored_by(code)
+            if foreign and not trust.is_library(code.co_filename):
+                self._host_writes |= _written_by(frame)
 
     def _called(self, frame: FrameType) -> Any:
         by_autograd = backward_id() != -1 and trust.module_of(frame.f_back or frame) == "torch.autograd.graph"
@@ -62,9 +66,13 @@ class StepObserver(Observer):
 
     def _on_line(self, frame: FrameType, event: str, _: Any) -> Any:
         if self._recorder.foreign_host_calls and event == "line" and self._recorder.phase is Phase.RECORDED:
-            line = bytecode.lines_of(frame.f_code).get(frame.f_lineno)
-            self._recorder.depends_on_host |= line is not None and line.may_read_state
+            self._after_host_call(bytecode.line_at(frame))
         return super()._on_line(frame, event, _)
+
+    def _after_host_call(self, line: bytecode.Line) -> None:
+        self._recorder.depends_on_host |= line.may_read_state
+        for name in line.names & self._host_writes:
+            self.refuse(_AFTER_A_STEP.format(name))
 
     def _get(self, original: Callable[..., Any], owner: Any, name: str, frame: FrameType) -> Any:
         if self._host_stores:
@@ -84,7 +92,7 @@ class StepObserver(Observer):
         if name == "param_groups" and reader is Author.TRUSTED and frame.f_code.co_name == "zero_grad":
             self.state.read_parameter_lists(watched)
         elif self._host_may_store(owner, name):
-            self.refuse(f"reads `{name}` after an optimiser's or scheduler's step, which may change it; read it before")
+            self.refuse(_AFTER_A_STEP.format(name))
         elif name not in watched.reads:
             super()._read(watched, name, frame)
 
@@ -104,14 +112,22 @@ class StepObserver(Observer):
                 self._report(self._require_same_options, owner)
                 return ours.step()
             result = steps.record_step(recorder, self.state, owner, step, args, kwargs)
-            frames = [frame for frame in trust.frames_of_step(caller(1)) if trust.author_of(frame) is Author.FOREIGN]
-            if recorder.foreign_host_calls and any(map(bytecode.looks_inside, frames)):
-                recorder.depends_on_host = True  # the rest of these lines will not be reported again
+            for frame in trust.frames_of_step(caller(1)) if recorder.foreign_host_calls else ():
+                if trust.author_of(frame) is Author.FOREIGN and bytecode.line_at(frame).looks_inside:
+                    self._after_host_call(bytecode.line_at(frame))  # the rest of the line will not be reported again
             if "data" in self._host_stores or _assigns_data(type(owner)):  # type: ignore[arg-type]
                 recorder.end_here(_ASSIGNS_DATA)
             return result
 
         return types.MethodType(method, owner)
+
+
+def _written_by(frame: FrameType) -> set[str]:
+    """The names of the variables and collections that any line of its function may change."""
+    known = frame.f_globals | (guards.attributes_of(frame.f_locals.get("self")) or {}) | dict(frame.f_locals)
+    lines = [line for line in bytecode.lines_of(frame.f_code).values() if line.may_write]
+    collections = {name for line in lines for name in line.names if isinstance(known.get(name), dict | list | set)}
+    return collections.union(*(line.rebound for line in lines))
 
 
 @lru_cache(64)

@@ -48,6 +48,7 @@ class Recorder(DispatchMode, recording.Listener):
         self.drew_in_backward = False
         self.participants: dict[Hashable, Any] = {}
         self.repeated: list[Callable[[], Any]] = []
+        self.edits_freely = False  # does the user's own code edit memory from outside, whatever a check has found?
         self.sites: list[Site] = []  # the checks that replays defer
         self.add_leaf: Callable[[Tensor], None] = lambda leaf: None  # set by whoever follows the gradients
         self._faults, self._redo = faults, redo
@@ -271,6 +272,8 @@ class Recorder(DispatchMode, recording.Listener):
             if self._against_more:
                 self.refuse(self._against_more)
         node.where = trust.place()
+        if any(self.trace.buffers[n].origin is Origin.EXTERNAL for n in node.writes) and node.kind is NodeKind.OPERATOR:
+            self.edits_freely |= not trust.is_engines_operator()
         self.sparsity.follow(node)
         self.trace.nodes.append(node)
 
@@ -377,6 +380,7 @@ class Recorder(DispatchMode, recording.Listener):
         torch.where(self.healthy, values, evidence, out=evidence)
         self.healthy.logical_and_(~is_bad(values))
         self.sites.append((report, evidence))
+        self.trace.checked_at = len(self.trace.nodes)
 
     def nonzeros_per_row(self, matrix: Tensor) -> int | None:
         if self.refusal:
