@@ -4,7 +4,8 @@
 `torch.cuda` refuses it. So every device that this package passes around has an index.
 """
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -23,3 +24,14 @@ def made_current(device: torch.device) -> AbstractContextManager[Any]:
 def widest_float(device: torch.device) -> torch.dtype:
     """For the few numbers that float32 would round badly, such as Adam's bias correction. Apple's MPS lacks float64."""
     return torch.float32 if device.type == "mps" else torch.float64
+
+
+def autocast_on(device: torch.device) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+
+
+@contextmanager
+def in_modes(device: torch.device, grad: bool, autocast: torch.dtype | None) -> Iterator[None]:
+    """For work that another process has asked for in these modes."""
+    with torch.set_grad_enabled(grad), torch.autocast(device.type, autocast) if autocast else nullcontext():
+        yield

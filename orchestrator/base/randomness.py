@@ -43,10 +43,6 @@ class RandomState:
         state._numpy = (kind, keys.numpy().astype(np.uint32), *rest)  # type: ignore[assignment]
         state.restore()
 
-    def python_moved(self) -> bool:
-        now: Any = np.random.get_state()
-        return random.getstate() != self._python or not all(map(np.array_equal, now, self._numpy))
-
     def torch_moved(self) -> bool:
         return not all(map(torch.equal, self._torch_states(), self._torch))
 

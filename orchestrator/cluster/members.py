@@ -19,7 +19,7 @@ from orchestrator.cluster.placed import Change, PlacedContainer
 from orchestrator.cluster.plan import Plan
 from orchestrator.cluster.protocol import request
 from orchestrator.cluster.remote import RemoteExecution
-from orchestrator.cluster.screening import Answer, Screen
+from orchestrator.cluster.screening import Answer, Screen, TrialSetting
 from orchestrator.cluster.server import WorkerServer
 from orchestrator.compat import settings as torch_settings
 from orchestrator.compat.tensors import without_interception
@@ -119,7 +119,7 @@ class RemoteMembers(RemoteOptimizers):
 
         def there(i: int, trial: Trial) -> Answer:
             self._send_variables(trial)
-            asked = request(WorkerServer.try_member, placed.name, i, trial.device, trial.lent, *arguments(i))
+            asked = request(WorkerServer.try_member, placed.name, i, TrialSetting.of(trial), *arguments(i))
             return self.client.ask({(worker := placed.host_of(i)): asked}, setup=True)[worker]
 
         given, more = (*call.args, *call.kwargs.values()), (*call.kwargs, call.split)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator.base import interrupts, trees
+from orchestrator.base.devices import autocast_on
 from orchestrator.cluster.client import WorkerClient
 from orchestrator.cluster.placed import PlacedContainer
 from orchestrator.cluster.programs import Labels, StepClient
@@ -138,7 +139,7 @@ class RemoteExecution:
             worker, dropped = self.dropped.pop()
             self.client.queue(worker, request(WorkerServer.drop, dropped))
         device = next((own[0].device for own in inputs.values() if own), torch.device("cpu"))
-        autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+        autocast = autocast_on(device)
         pending = _Pending(self, list(payloads), labels) if torch.is_grad_enabled() else None
         recomputing = backward_id() != -1
         call = None if pending is None else pending.id

@@ -13,12 +13,27 @@ import torch
 from torch import Tensor
 
 from orchestrator.base import trees
+from orchestrator.base.devices import autocast_on
 from orchestrator.compat.tensors import version
 from orchestrator.members.trial import Trial, Verdict, Verdicts
 from orchestrator.watch import compare, recording, values
 from orchestrator.watch.guards import Entry, Watch, reading
 
 _LOOSER_ON_A_GPU = 100  # two cards may differ in TF32
+
+
+class TrialSetting(NamedTuple):
+    """What a worker needs to repeat a trial."""
+
+    device: torch.device
+    grad: bool
+    autocast: torch.dtype | None
+    lent: list[dict[str, Tensor]]
+
+    @classmethod
+    def of(cls, trial: Trial) -> "TrialSetting":
+        assert trial.device is not None
+        return cls(trial.device, torch.is_grad_enabled(), autocast_on(trial.device), trial.lent)
 
 
 class Answer(NamedTuple):

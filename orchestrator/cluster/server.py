@@ -1,7 +1,7 @@
 """What a worker can be asked: it holds some members and their optimiser state, and each method is one request."""
 
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -9,10 +9,11 @@ from torch import Tensor
 
 from orchestrator import fallbacks
 from orchestrator.base import trees
+from orchestrator.base.devices import in_modes
 from orchestrator.base.randomness import RandomState
 from orchestrator.cluster import variables
 from orchestrator.cluster.hosted import HostedMembers, Key, named_tensors
-from orchestrator.cluster.screening import Answer
+from orchestrator.cluster.screening import Answer, TrialSetting
 from orchestrator.compat import settings as torch_settings
 from orchestrator.compat.tensors import set_grads
 from orchestrator.containers.base import containers
@@ -94,13 +95,16 @@ class WorkerServer:
         for hosted in self.hosted.values():
             hosted.look_again()
 
-    def trial(self, drivers: torch.device | None, lent: list[dict[str, Tensor]]) -> Trial:
+    @contextmanager
+    def trial(self, setting: TrialSetting) -> Iterator[Trial]:
         """One that repeats the driver's, on the same kind of device."""
-        return Trial(drivers if drivers == torch.device("cpu") else self.device, lent=lent)
+        device = setting.device if setting.device == torch.device("cpu") else self.device
+        with in_modes(device, setting.grad, setting.autocast):
+            yield Trial(device, lent=setting.lent)
 
-    def try_member(self, name: str, i: int, device: torch.device | None, lent: Any, args: Any, kwargs: Any) -> Answer:
-        trial = self.trial(device, lent)
-        return Answer.of(trial, trial.of_member(self.hosted[name].signature(i), args, kwargs))
+    def try_member(self, name: str, i: int, setting: TrialSetting, args: Any, kwargs: Any) -> Answer:
+        with self.trial(setting) as trial:
+            return Answer.of(trial, trial.of_member(self.hosted[name].signature(i), args, kwargs))
 
     def forward(
         self,
@@ -114,10 +118,7 @@ class WorkerServer:
         """`payload` has the arguments of `HostedMembers.run_<kind>`. The graph is kept as `call`, if that is given."""
         hosted, inputs = self.hosted[name], trees.tensors(payload)
         state = RandomState() if recomputing else None
-        with (
-            torch.set_grad_enabled(call is not None),
-            torch.autocast(self.device.type, autocast) if autocast else nullcontext(),
-        ):
+        with in_modes(self.device, call is not None, autocast):
             output = getattr(hosted, f"run_{kind}")(*payload)
         if state is not None and state.torch_moved():
             raise PlacementError(

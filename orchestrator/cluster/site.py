@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator.base import interrupts, trees
+from orchestrator.base.devices import autocast_on
 from orchestrator.batching import loop
 from orchestrator.batching.arguments import Arguments
 from orchestrator.batching.function import ForEach
@@ -132,9 +133,8 @@ class RemoteSite(RemoteMembers):
         message = self._message(function, arguments)
         if function not in self._functions:
             self._functions[function] = WholeSteps(self.client, self._ended)
-        steps, streams, device = self._functions[function], function.streams, self.client.links[0].device.type
-        autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-        modes = Modes(torch.is_grad_enabled(), autocast, recording.capturing())
+        steps, streams = self._functions[function], function.streams
+        modes = Modes(torch.is_grad_enabled(), autocast_on(self.client.links[0].device), recording.capturing())
         self._before_whole_step(arguments)
         self._screen_step(function, arguments, message)
         recording.join((self, steps, id(arguments)), lambda: _SameCall(self, function, arguments, message))
@@ -169,7 +169,7 @@ class RemoteSite(RemoteMembers):
             self._hosts([*arguments.containers, *arguments.optimizers])  # the members may have been sent again
             self._send_variables(trial)
             where = chosen[0].hosts, chosen[0].host_of(i)
-            return self._functions[function].repeat_trial(message, *where, i, trial, torch.is_grad_enabled())
+            return self._functions[function].repeat_trial(message, *where, i, trial)
 
         given = [list(leaf.values) if isinstance(leaf, PerMember) else leaf for leaf in leaves]
         self._require_fit(chosen, function, given, None, here, there)

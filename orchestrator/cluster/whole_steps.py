@@ -21,7 +21,7 @@ from orchestrator.batching.streams import Streams
 from orchestrator.cluster import worker_steps
 from orchestrator.cluster.client import WorkerClient
 from orchestrator.cluster.protocol import request, step_request
-from orchestrator.cluster.screening import Answer
+from orchestrator.cluster.screening import Answer, TrialSetting
 from orchestrator.cluster.worker_steps import Changes, Modes, Outcome, OwnValues, Share
 from orchestrator.errors import PlacementError
 from orchestrator.fallbacks import first_line
@@ -136,11 +136,11 @@ class WholeSteps:
                 self.recall()
         return outcomes
 
-    def repeat_trial(self, message: Message, hosts: Hosts, worker: int, i: int, trial: Trial, grad: bool) -> Answer:
+    def repeat_trial(self, message: Message, hosts: Hosts, worker: int, i: int, trial: Trial) -> Answer:
         changes = self._changes(message, hosts)
         try:
             self._client.ask({w: step_request(worker_steps.update, self.key, own) for w, own in changes.items()})
-            asked = request(worker_steps.try_out, self.key, i, trial.device, trial.lent, grad)
+            asked = request(worker_steps.try_out, self.key, i, TrialSetting.of(trial))
             return self._client.ask({worker: asked}, setup=True)[worker]
         except BaseException:
             self._forget()

@@ -1,19 +1,19 @@
 """A worker's side of `orc.for_each`, and of the operations across members. See whole_steps.py."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from orchestrator.base import trees
+from orchestrator.base.devices import in_modes
 from orchestrator.batching import loop, results
 from orchestrator.batching.function import ForEach
 from orchestrator.batching.streams import States, Streams
 from orchestrator.capture.function import capture
 from orchestrator.cluster.hosted import HostedMembers
-from orchestrator.cluster.screening import Answer
+from orchestrator.cluster.screening import Answer, TrialSetting
 from orchestrator.cluster.server import WorkerServer
 from orchestrator.compat.tensors import version
 from orchestrator.optim.groups import per_member
@@ -131,11 +131,11 @@ def update(server: WorkerServer, key: int, changes: Changes) -> None:
     _function(server, key).update(changes)
 
 
-def try_out(server: WorkerServer, key: int, i: int, device: torch.device | None, lent: Any, grad: bool) -> Answer:
-    function, trial = _function(server, key), server.trial(device, lent)
+def try_out(server: WorkerServer, key: int, i: int, setting: TrialSetting) -> Answer:
+    function = _function(server, key)
     arguments = function.each.bind(*function.given(server)[:2])
     hosted: Any = arguments.containers
-    with torch.set_grad_enabled(grad):
+    with server.trial(setting) as trial:
         signatures, position = [one.signature(i) for one in hosted], hosted[0].numbers.index(i)
         return Answer.of(trial, loop.try_out(trial, function.each.function, arguments, position, signatures))
 
@@ -147,11 +147,8 @@ def run(server: WorkerServer, key: int, changes: Changes, modes: Modes) -> Outco
     flags = {name: one.flags() for name, one in containers.items()}
     versions = list(map(version, function.tensors.values()))
     try:
-        with (
-            recording.as_captured(False),  # the coordinator's recording is not this worker's
-            torch.set_grad_enabled(modes.grad),
-            torch.autocast(server.device.type, modes.autocast) if modes.autocast else nullcontext(),
-        ):
+        # The coordinator's recording is not this worker's.
+        with recording.as_captured(False), in_modes(server.device, modes.grad, modes.autocast):
             result = (function.captured if modes.captured else function.each)(*args, **kwargs)
     finally:
         new_flags = {name: now for name, one in containers.items() if (now := one.flags()) != flags[name]}

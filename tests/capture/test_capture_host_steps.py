@@ -175,7 +175,7 @@ def test_a_change_that_could_not_be_foreseen_raises():
     step = orc.capture(lambda x: train(model, optimizer, x) or x * settings["scale"])
     for _ in range(9):
         step(rand(5, 4))
-    with pytest.raises(orc.OrchestratorError, match="`scale` in `settings`.*middle of a replay"):
+    with pytest.raises(orc.OrchestratorError, match=r"`scale` in `settings`.*middle of a replay"):
         step(rand(5, 4))
     assert step(torch.ones(5, 4).double()).mean() == 2 and not step.recorded
 

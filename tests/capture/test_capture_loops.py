@@ -19,7 +19,6 @@ from torch import nn, optim
 from torch.testing import assert_close
 
 import orchestrator as orc
-from orchestrator.capture.replay import periodic_check
 from orchestrator.capture.trace import NodeKind
 
 
@@ -165,8 +164,7 @@ def test_an_error_inside_the_loop_leaves_the_later_members_as_they_were():
 
 
 def test_the_periodic_check_runs_the_loop_fused(monkeypatch):
-    monkeypatch.setattr(periodic_check, "PERIOD", 2)
-    monkeypatch.setattr(periodic_check, "_SHARE", 1e9)
+    monkeypatch.setattr(sys.modules[orc.capture.__module__], "_BETWEEN_CHECKS", 2)
     twins = Twins(Model(MEMBERS["normed"], FUSED["listed"]), clip=0.1, zero="model").run(14).check()
     assert twins.step.recorded, twins.step.reason
 

@@ -14,7 +14,6 @@ from torch.testing import assert_close
 
 import orchestrator as orc
 from benchmarks.traffic import counted_bytes
-from orchestrator.capture.replay import periodic_check
 from orchestrator.fallbacks import FallbackWarning
 from orchestrator.transport import negotiation
 from orchestrator.watch import recording
@@ -334,17 +333,6 @@ def test_workers_forget_the_recordings_that_the_coordinator_drops(placed):
             assert step.recorded
             gc.collect()
         assert max(remote.client.run(lambda server: len(server.programs))) <= 2
-
-
-def test_workers_share_the_time_for_periodic_checks(placed):
-    def is_due(server, share):
-        clock = periodic_check.ReplayClock()
-        clock.seconds = 1000.0
-        return periodic_check.is_due(100, clock, 1000 * share, rounds_as_replays=True)
-
-    with placed(model := orc.Ensemble([mlp() for _ in range(4)])):
-        assert [model.site.client.run(is_due, share) for share in (0.009, 0.015)] == [[True, True], [False, False]]
-    assert is_due(None, 0.015)
 
 
 @pytest.mark.parametrize("stock", [False, True])
