@@ -11,8 +11,7 @@ from torch import Tensor
 
 from orchestrator.batching import numbers, results
 from orchestrator.batching.arguments import Arguments, Part
-from orchestrator.batching.gradients import found_in
-from orchestrator.batching.member import BatchedMember
+from orchestrator.batching.member import BatchedMember, found_in
 from orchestrator.batching.rules import StepRules
 from orchestrator.batching.streams import Draws, Streams
 from orchestrator.compat.autograd import enter_vmap, leave_vmap, outside_vmap

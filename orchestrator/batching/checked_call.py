@@ -1,8 +1,12 @@
 """A batched call that is watched, and can be taken back.
 
 Batching runs the function's Python once where the loop runs it M times. That is the same only if the Python has no
-effect, and if the members meet nowhere. Here the batched call is itself the watched one. It also compares each new kind
-of operator call with one member's own. If anything is wrong it is undone, and the loop can start afresh.
+effect, and if the members meet nowhere. Here the batched call is itself the watched one. If anything is
+wrong it is undone, and the loop can start afresh.
+
+Each new kind of batched operator call is also compared with the members' own.
+Comparing whole steps would not work: Adam turns a rounding error in a gradient into a whole step. One operator gets
+the very same inputs both ways, so its results and its gradients have to agree closely.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -13,27 +17,88 @@ import torch
 from torch import Tensor
 
 from orchestrator.base import trees
-from orchestrator.batching import operator_check
+from orchestrator.base.cache import BoundedCache
+from orchestrator.base.randomness import RandomState
 from orchestrator.batching.batch import BatchedCall, Plan
-from orchestrator.batching.gradients import Leaf
-from orchestrator.batching.member import BatchedMember
+from orchestrator.batching.member import BatchedMember, Leaf
 from orchestrator.batching.rules import SHARED_GRADIENT, StepRules
 from orchestrator.batching.streams import Streams
-from orchestrator.compat.autograd import graph_nodes, is_batched, unwrapped
+from orchestrator.compat import settings
+from orchestrator.compat.autograd import graph_nodes, is_batched, outside_vmap, unwrapped
 from orchestrator.compat.tensors import without_modes
 from orchestrator.containers import policy
 from orchestrator.containers.group import as_refusal
 from orchestrator.fallbacks import first_line
+from orchestrator.kernels.rules import OperatorRules
 from orchestrator.members.signature import Unfusable
-from orchestrator.members.trial import real_ids
+from orchestrator.members.trial import kind_of, real_ids
 from orchestrator.optim.groups import PerMember
-from orchestrator.watch import host_reads, recording
+from orchestrator.watch import compare, host_reads, recording
 from orchestrator.watch.arguments import collection_ids
 from orchestrator.watch.call import Refusal, watched
 from orchestrator.watch.guards import Watch, subject
 from orchestrator.watch.ledger import Edits, address
 from orchestrator.watch.recording import Phase
+from orchestrator.watch.sampling import DeterministicMode
 from orchestrator.watch.values import torchs_functions
+
+_CHECKED = BoundedCache[Hashable, bool](4096)
+
+
+def _kind(leaf: Any) -> Any:
+    batched = isinstance(leaf, Tensor) and is_batched(leaf)
+    return kind_of(unwrapped(leaf) if batched else leaf), batched
+
+
+def require_same(rules: OperatorRules, operate: Callable[..., Any], func: Any, args: Any, kwargs: Any) -> None:
+    """Raise Refusal unless `operate(func, args, kwargs)` gives the first few members what `func` gives it."""
+    name, (leaves, spec) = getattr(func, "__name__", ""), trees.flatten((tuple(args), kwargs))
+    if "empty" in name or not any(isinstance(leaf, Tensor) and is_batched(leaf) for leaf in leaves):
+        return
+    kind = func, tuple(map(_kind, leaves)), tuple(kwargs), settings.modes()
+    if kind in _CHECKED:
+        return
+    random = RandomState()
+    with DeterministicMode():
+        same = _agrees(rules, operate, func, leaves, spec)
+    if not same and not random.torch_moved():  # a draw that the mode does not know cannot be compared
+        raise Refusal(f"calls {name}, whose batched result differs from a member's own")
+    random.restore()
+    _CHECKED[kind] = True
+
+
+def _agrees(rules: OperatorRules, operate: Callable[..., Any], func: Any, leaves: Sequence[Any], spec: Any) -> bool:
+    places = [n for n, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and is_batched(leaf)]
+    with outside_vmap(), torch.enable_grad():
+        originals = [rules.open(leaves[n]) for n in places]
+
+    def results(run: Callable[[Any, Any], Any], own: Sequence[Tensor]) -> list[Tensor]:
+        """The outputs, and then the inputs, which it may have edited."""
+        given = [
+            leaf.detach().clone() if isinstance(leaf, Tensor) and not is_batched(leaf) else leaf for leaf in leaves
+        ]
+        for n, tensor in zip(places, own):
+            given[n] = tensor
+        return [*trees.tensors(run(*trees.unflatten(given, spec))), *own]
+
+    with outside_vmap():
+        (copies, inputs), (twins, twin_inputs) = compare.copies(originals), compare.copies(originals)
+    batched = results(lambda args, kwargs: operate(func, args, kwargs), list(map(rules.close, copies)))
+    with outside_vmap():
+        few = range(min(4, rules.size))
+        ours = [rules.open(tensor)[: len(few)] for tensor in batched]
+        rows = [[twin[n].clone(memory_format=torch.contiguous_format) for twin in twins] for n in few]
+        each = [results(lambda args, kwargs: func(*args, **kwargs), own) for own in rows]
+        theirs = [torch.stack(column) for column in zip(*each)]
+        found, expected = (
+            compare.outcome(side[: -len(places)] or side, {str(n): leaf for n, leaf in enumerate(own)})
+            | {f"input {n}": tensor for n, tensor in enumerate(side[-len(places) :])}
+            for side, own in ((ours, inputs), (theirs, twin_inputs))
+        )
+        # Relative to all that went in, as a mean of centred values is nothing but rounding.
+        floats = [tensor for tensor in expected.values() if tensor is not None and tensor.is_floating_point()]
+        return compare.difference(found, expected, max(1.0, compare.largest(floats))) is None
+
 
 _AS_AN_ARGUMENT = "pass the container and its orc.optimizer as arguments"
 _EDITS_SHARED = "edits a tensor that all members share; give it an axis of members, and pass it as an argument"
@@ -122,7 +187,7 @@ class _WatchedRules(StepRules):
 
     def operate(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         with recording.paused():
-            operator_check.require_same(self, super().operate, func, args, kwargs)
+            require_same(self, super().operate, func, args, kwargs)
         result = super().operate(func, args, kwargs)
         with recording.paused():
             drew = self.draws is not None and self._edits.ledger.random.torch_moved()

@@ -1,17 +1,23 @@
 """The module that a batched function is given for "the member".
 
 It is a stand-in for a group's first member, which for one call holds batched tensors on the whole group's.
+
+The function's backward does not touch the Parameters. Each tensor that could get a gradient has a `Leaf`, which keeps
+that gradient for all members at once. `StackGradients` lays a stack's into one M x P tensor, for the optimiser's step
+and, when the call ends, for the members' own `.grad`.
 """
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from orchestrator.batching.gradients import Found, StackGradients
 from orchestrator.compat.autograd import outside_vmap
 from orchestrator.compat.modules import GLOBAL_HOOKS, HOOKS
 from orchestrator.compat.tensors import version, without_modes
@@ -23,8 +29,154 @@ from orchestrator.kernels.mask import GradMask
 from orchestrator.members import chain as chains
 from orchestrator.members.call import Call
 from orchestrator.members.stand_in import StandIn
+from orchestrator.storage.gradients import ALL, Presence
+from orchestrator.storage.stack import Stack
 from orchestrator.watch import recording
 from orchestrator.watch.call import Refusal
+
+_UNEVEN = "uses gradients that only some of the members have; call zero_grad first"
+
+
+class Found(Enum):
+    """Which members have a gradient for a parameter when the call begins."""
+
+    NONE = auto()
+    ALL = auto()
+    SOME = auto()
+
+
+@dataclass(eq=False)
+class Leaf:
+    """A parameter, or a tensor that the function has called `requires_grad_` on. Its tensors are not batched ones."""
+
+    value: Tensor
+    axis: int = 0  # of the members, in `value`
+    grad: Tensor | None = None  # with the members on axis 0
+    uneven: bool = False  # only some members have one
+    # A gradient from autograd may share memory with others, and one in the buffer will be overwritten. So it is copied
+    # before the function gets hold of it. From then on it is that one tensor, as `.grad` is.
+    handed_out: bool = False
+    frozen: bool = False  # by the function, for a while
+    awaited: bool = False  # a backward is under way that will give it its first gradient
+
+    def hand_out(self) -> Tensor | None:
+        if self.uneven:
+            raise Refusal(_UNEVEN)
+        if self.grad is not None and not self.handed_out:
+            self.grad, self.handed_out = self.grad.clone(memory_format=torch.contiguous_format), True
+        return self.grad
+
+    def set(self, grad: Tensor | None) -> None:
+        self.grad, self.uneven, self.handed_out = grad, False, grad is not None
+
+    def add(self, grad: Tensor) -> None:
+        if self.uneven or grad.layout != torch.strided:
+            raise Refusal(_UNEVEN if self.uneven else "has sparse gradients")
+        if self.grad is None:
+            self.grad = grad
+        elif self.handed_out:
+            self.grad.add_(grad)
+        else:
+            self.grad = self.grad + grad
+
+
+def found_in(stack: Stack) -> tuple[Found, ...]:
+    """For each of the stack's K parameters."""
+    presence, count = stack.grads.presence(), stack.grads.shape[1]
+    if presence is ALL:
+        return (Found.ALL,) * count
+    if presence is None:
+        grads = [parameter.grad for parameter in stack.weights.parameters]
+        if any(grad is not None and (grad.is_sparse or grad.requires_grad) for grad in grads):
+            return (Found.SOME,) * count
+        presence = Presence(np.array([grad is not None for grad in grads]).reshape(stack.grads.shape))
+    if presence.rows is not None or presence.cells is None:
+        return (Found.ALL if presence.rows is None else Found.SOME,) * count
+    return tuple(Found.ALL if own.all() else Found.SOME if own.any() else Found.NONE for own in presence.cells.T)
+
+
+class StackGradients:
+    def __init__(self, stack: Stack, columns: list[Tensor], found: tuple[Found, ...], tentative: bool) -> None:
+        """If `tentative`, the members' gradients stay as they are until `commit`."""
+        self._stack, self._tentative = stack, tentative
+        self.leaves = [Leaf(column, uneven=own is Found.SOME) for column, own in zip(columns, found)]
+        if Found.ALL in found:
+            grads, parameters = stack.grads, stack.weights.parameters
+            in_buffer = grads.flat is not None and grads.presence() is not None
+            for k, leaf in enumerate(self.leaves):
+                if found[k] is Found.ALL and in_buffer:
+                    leaf.grad = grads.columns_of(grads.flat)[k]  # type: ignore[arg-type]
+                elif found[k] is Found.ALL:
+                    leaf.grad = torch.stack([parameter.grad for parameter in parameters[k :: len(found)]])  # type: ignore[misc]
+        self._at_first = [(leaf.grad, leaf.uneven) for leaf in self.leaves]
+        self._flat: Tensor | None = None
+        self._copied: dict[int, tuple[Tensor, int]] = {}  # by column: a gradient that was handed out, and its version
+
+    def gathered(self, columns: Iterable[int]) -> tuple[Tensor, Presence]:
+        """An M x P tensor in which these columns are up to date, and which parameters have a gradient."""
+        grads = self._stack.grads
+        flat = self._working_buffer()
+        for k in columns:
+            leaf, target = self.leaves[k], self._targets[k]
+            if leaf.uneven:
+                raise Refusal(_UNEVEN)
+            if leaf.grad is None or leaf.grad.data_ptr() == target.data_ptr() or self._is_copied(k, leaf.grad):
+                continue
+            target.copy_(leaf.grad.detach())
+            if leaf.handed_out:
+                self._copied[k] = leaf.grad, version(leaf.grad)
+            elif not leaf.grad.requires_grad:
+                leaf.grad = target
+        present = [leaf.grad is not None for leaf in self.leaves]
+        return flat, ALL if all(present) else Presence(np.tile(present, (grads.shape[0], 1)))
+
+    def _is_copied(self, k: int, grad: Tensor) -> bool:
+        then: Any = self._copied.pop(k, (None, 0))
+        if same := then[0] is grad and then[1] == version(grad):
+            self._copied[k] = then
+        return same
+
+    def _working_buffer(self) -> Tensor:
+        """The stack's own if that is free, so that `commit` has nothing to copy."""
+        grads = self._stack.grads
+        if self._flat is None:
+            if not self._tentative:
+                grads.clear()
+            flat = torch.zeros_like(self._stack.weights.flat) if self._tentative else grads.blank()
+            self._flat = grads.flat if grads.flat is not None and flat.data_ptr() == grads.flat.data_ptr() else flat
+            self._targets = grads.columns_of(self._flat)
+        return self._flat
+
+    def room_for(self, positions: list[int]) -> Tensor:
+        """For a kernel's backward. The first gradient of a parameter is written where the optimiser will read it."""
+        leaves = [self.leaves[k] for k in positions if k < len(self.leaves)]
+        if not all(leaf.awaited for leaf in leaves):
+            return torch.empty_like(self._stack.weights.flat)
+        for k, leaf in zip((k for k in positions if k < len(self.leaves)), leaves):
+            leaf.awaited = False
+            self._copied.pop(k, None)
+        return self._working_buffer()
+
+    def finish(self) -> None:
+        """Raises if the members could not be left with these gradients."""
+        pairs = zip(self.leaves, self._at_first)
+        if self._flat is not None or any(one.grad is not grad or one.uneven != was for one, (grad, was) in pairs):
+            if any(leaf.grad is not None and leaf.grad.requires_grad for leaf in self.leaves):
+                raise Refusal("leaves gradients that have a graph of their own; use torch.autograd.grad")
+            self.gathered(range(len(self.leaves)))
+
+    def commit(self) -> None:
+        """After `finish`, or after an error."""
+        if self._flat is None:
+            return
+        flat, presence = self.gathered(k for k, leaf in enumerate(self.leaves) if not leaf.uneven)
+        self._stack.grads.clear()
+        if any(leaf.grad is not None for leaf in self.leaves):
+            for leaf, target in zip(self.leaves, self._targets):
+                if leaf.grad is None:
+                    target.zero_()
+            self._stack.grads.add(flat, presence)
+
 
 _SHADOWS: "weakref.WeakKeyDictionary[Group, Shadow]" = weakref.WeakKeyDictionary()
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from orchestrator.base import trees
 from orchestrator.batching import numbers
-from orchestrator.batching.gradients import Leaf
+from orchestrator.batching.member import Leaf
 from orchestrator.batching.streams import SEEDED, Draws
 from orchestrator.compat.autograd import batch_axis, is_batched, outside_vmap, unwrapped
 from orchestrator.compat.dispatch import caller

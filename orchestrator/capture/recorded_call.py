@@ -28,10 +28,9 @@ from orchestrator.capture.tracing.faults import Faults, Site
 from orchestrator.capture.tracing.fused_loops import FusedLoops, Loop
 from orchestrator.capture.tracing.gradients import GradientChanges, LeafGradients
 from orchestrator.capture.tracing.loop_search import LoopSearch
-from orchestrator.capture.tracing.observer import StepObserver
+from orchestrator.capture.tracing.observer import HostStep, StepObserver
 from orchestrator.capture.tracing.recorder import Recorder
 from orchestrator.capture.tracing.sparsity import most_nonzeros
-from orchestrator.capture.tracing.steps import HostStep
 from orchestrator.capture.tracing.stock import StockCalls
 from orchestrator.compat import settings
 from orchestrator.compat.tensors import without_interception

@@ -10,8 +10,7 @@ import torch
 from torch import nn
 
 from orchestrator.base import interrupts
-from orchestrator.cluster.actors import Workers
-from orchestrator.cluster.answers import answer
+from orchestrator.cluster.actors import Workers, answer
 from orchestrator.cluster.client import SETUP_SECONDS, WorkerClient
 from orchestrator.cluster.inventory import own_node
 from orchestrator.cluster.plan import Plan

@@ -1,20 +1,24 @@
 """The coordinator's copies of placed parameters and buffers, and the transfers that keep them true.
 
-Each copy has a class that reports any use of it. ownership.py says what a use makes necessary.
+Each copy has a class that reports any use of it.
+
+Two small state machines say which side has the truth.
+The coordinator keeps a copy of each placed tensor, and a worker computes with another. Nothing is sent until one side
+needs what the other has. Each table gives the next state, and what has to be transferred to get there.
 """
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from enum import Enum, auto
 from operator import attrgetter
+from typing import Generic, TypeVar
 
 from torch import Tensor, nn
 
 from orchestrator import fallbacks
 from orchestrator.base import interrupts
-from orchestrator.cluster import ownership
 from orchestrator.cluster.client import WorkerClient
 from orchestrator.cluster.hosted import Key, named_tensors
-from orchestrator.cluster.ownership import Access, GradientOwner, Ownership, WeightOwner
 from orchestrator.cluster.placed import PlacedContainer
 from orchestrator.cluster.protocol import request
 from orchestrator.cluster.server import WorkerServer
@@ -24,6 +28,83 @@ from orchestrator.storage import memory
 from orchestrator.watch import recording
 from orchestrator.watch.intercept import Owner, Use, reporting_class
 from orchestrator.watch.values import bytes_of
+
+
+class Access(Enum):
+    COMPUTE = auto()  # the workers are about to run the members, or step them
+    BACKWARD = auto()  # gradients are about to appear on the workers
+    USE_VALUE = auto()  # the user's code is about to use the coordinator's copy of a tensor
+    USE_GRAD = auto()  # or its `.grad`
+    NEED_GRADS = auto()  # the workers are about to use the gradients
+
+
+class Transfer(Enum):
+    NONE = auto()
+    FETCH = auto()
+    SEND = auto()
+
+
+class WeightOwner(Enum):
+    """Whose values are the true ones."""
+
+    BOTH = auto()
+    WORKERS = auto()
+    COORDINATOR = auto()  # any use may have been an edit
+
+
+class GradientOwner(Enum):
+    """Who may have some. A parameter's gradient is the sum of both sides'."""
+
+    NEITHER = auto()
+    WORKERS = auto()
+    COORDINATOR = auto()
+    BOTH = auto()
+
+
+# A pair that is not listed changes nothing.
+WEIGHTS = {
+    (WeightOwner.BOTH, Access.COMPUTE): (WeightOwner.WORKERS, Transfer.NONE),
+    (WeightOwner.BOTH, Access.USE_VALUE): (WeightOwner.COORDINATOR, Transfer.NONE),
+    (WeightOwner.WORKERS, Access.USE_VALUE): (WeightOwner.COORDINATOR, Transfer.FETCH),
+    (WeightOwner.COORDINATOR, Access.COMPUTE): (WeightOwner.WORKERS, Transfer.SEND),
+}
+# A value that was used may be in a graph, whose backward can leave a gradient with the coordinator at any later time
+# and without notice. So the coordinator, once it may have gradients, always may.
+GRADIENTS = {
+    (GradientOwner.NEITHER, Access.BACKWARD): (GradientOwner.WORKERS, Transfer.NONE),
+    (GradientOwner.NEITHER, Access.USE_VALUE): (GradientOwner.COORDINATOR, Transfer.NONE),
+    (GradientOwner.NEITHER, Access.USE_GRAD): (GradientOwner.COORDINATOR, Transfer.NONE),
+    (GradientOwner.WORKERS, Access.USE_VALUE): (GradientOwner.BOTH, Transfer.NONE),
+    (GradientOwner.WORKERS, Access.USE_GRAD): (GradientOwner.COORDINATOR, Transfer.FETCH),
+    (GradientOwner.COORDINATOR, Access.BACKWARD): (GradientOwner.BOTH, Transfer.NONE),
+    (GradientOwner.COORDINATOR, Access.NEED_GRADS): (GradientOwner.BOTH, Transfer.SEND),
+    (GradientOwner.BOTH, Access.USE_GRAD): (GradientOwner.COORDINATOR, Transfer.FETCH),
+    (GradientOwner.BOTH, Access.NEED_GRADS): (GradientOwner.BOTH, Transfer.SEND),
+}
+
+OwnerState = TypeVar("OwnerState", WeightOwner, GradientOwner)
+
+
+class Ownership(Generic[OwnerState]):
+    """One of the two machines, with the functions that make its transfers."""
+
+    def __init__(
+        self,
+        table: Mapping[tuple[OwnerState, Access], tuple[OwnerState, Transfer]],
+        state: OwnerState,
+        fetch: Callable[[], None],
+        send: Callable[[], None],
+    ) -> None:
+        self._table: Mapping[tuple[OwnerState, Access], tuple[OwnerState, Transfer]] = table
+        self.state: OwnerState = state
+        self._transfers = {Transfer.NONE: lambda: None, Transfer.FETCH: fetch, Transfer.SEND: send}
+
+    def on(self, event: Access) -> None:
+        """If the transfer raises, the state stays."""
+        if (found := self._table.get((self.state, event))) is not None:
+            self._transfers[found[1]]()
+            self.state = found[0]
+
 
 _GRAD = attrgetter("grad")
 _KIND = attrgetter("shape", "dtype", "requires_grad")
@@ -37,8 +118,8 @@ class Mirror(Owner):
         self.tensors: dict[Key, Tensor] = {}
         self.keys: dict[Tensor, Key] = {}
         self._of_members: list[Tensor] = []  # the tensors that are no replica's
-        self.weights = Ownership(ownership.WEIGHTS, WeightOwner.BOTH, self._fetch_values, self._send_values)
-        self.gradients = Ownership(ownership.GRADIENTS, GradientOwner.NEITHER, self._fetch_grads, self._send_grads)
+        self.weights = Ownership(WEIGHTS, WeightOwner.BOTH, self._fetch_values, self._send_values)
+        self.gradients = Ownership(GRADIENTS, GradientOwner.NEITHER, self._fetch_grads, self._send_grads)
         self.version = 0  # counts the changes after which the members would do other operations
         self.kinds_version = 0  # counts those to a tensor's shape, dtype or requires_grad
         self._kinds: list[tuple] = []

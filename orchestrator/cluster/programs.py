@@ -2,7 +2,7 @@
 
 While the coordinator records a step, each worker's requests are noted as its *program*. In a replay no request is made.
 Each exchange is a host call that only puts tensors into fixed buffers, and each worker goes through its program by
-itself, as one recorded function (program_runner.py).
+itself, as one recorded function (serving.py).
 Requests without tensors, such as an optimiser's step, cost nothing here.
 """
 

@@ -21,7 +21,7 @@ from orchestrator.cluster.shares import Shares
 from orchestrator.compat.autograd import accumulating, backward_id, keeps_graph
 from orchestrator.compat.tensors import without_interception
 from orchestrator.containers.execution import Piece, Unit
-from orchestrator.containers.rows import in_sorted_order, rows_of
+from orchestrator.containers.host_routing import in_sorted_order, rows_of
 from orchestrator.errors import InputError, PlacementError
 from orchestrator.members.call import Call
 from orchestrator.watch import recording

@@ -46,7 +46,7 @@ class Answer(NamedTuple):
     @classmethod
     def of(cls, trial: Trial, verdict: Verdict) -> "Answer":
         outcome = trees.map_tensors(lambda tensor: tensor.detach().cpu(), trial.outcome)
-        return cls(verdict.raised, trial.numbers, outcome)
+        return cls(verdict.raised, trial.calls.floats, outcome)
 
     def agrees_with(self, other: "Answer", device: torch.device | None) -> bool:
         scale = (

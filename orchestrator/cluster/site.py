@@ -14,14 +14,13 @@ from orchestrator.base.devices import autocast_on
 from orchestrator.batching import loop
 from orchestrator.batching.arguments import Arguments
 from orchestrator.batching.function import ForEach
-from orchestrator.cluster import whole_steps, worker_steps
+from orchestrator.cluster import whole_steps
 from orchestrator.cluster.client import WorkerClient
 from orchestrator.cluster.members import RemoteMembers
-from orchestrator.cluster.ownership import Access
+from orchestrator.cluster.mirror import Access
 from orchestrator.cluster.protocol import request, step_request
 from orchestrator.cluster.screening import Answer
-from orchestrator.cluster.whole_steps import Hosts, Message, WholeSteps
-from orchestrator.cluster.worker_steps import Modes, Outcome, OwnValues, Share
+from orchestrator.cluster.whole_steps import Hosts, Message, Modes, Outcome, OwnValues, Share, WholeSteps
 from orchestrator.compat.modules import note_stepped
 from orchestrator.compat.tensors import without_interception
 from orchestrator.errors import PlacementError
@@ -94,7 +93,7 @@ class RemoteSite(RemoteMembers):
             def ask(tensors: list[list[Tensor]]) -> Answers:
                 calls = zip(hosts, bodies, tensors)
                 requests = {
-                    w: step_request(worker_steps.on_shares, function, shares, body, own) for w, body, own in calls
+                    w: step_request(whole_steps.on_shares, function, shares, body, own) for w, body, own in calls
                 }
                 answers = list(self.client.ask(requests).values())
                 self.after_computing()
@@ -181,7 +180,7 @@ class RemoteSite(RemoteMembers):
 
     def _before_whole_step(self, arguments: Arguments) -> None:
         for key, worker in itertools.product(self._ended, range(len(self.client))):
-            self.client.queue(worker, request(worker_steps.forget, key))
+            self.client.queue(worker, request(whole_steps.forget, key))
         self._ended.clear()
         for optimizer in arguments.optimizers:
             if optimizer.has_unplaced_parameters:

@@ -81,8 +81,8 @@ def _has_no_label(size: int, labels: Tensor) -> Tensor:
 def _refuse_no_label(size: int, labels: Tensor) -> None:
     if _has_no_label(size, labels):
         raise InputError(
-            "No row of this batch has a label. In the loop the layers before the Routed container would get no gradient, "
-            "and a recorded step cannot leave them out. Skip such a batch, or give it to `step.eager`."
+            "No row of this batch has a label. In the loop the layers before the Routed container would get no "
+            "gradient, and a recorded step cannot leave them out. Skip such a batch, or give it to `step.eager`."
         )
 
 

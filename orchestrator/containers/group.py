@@ -21,7 +21,7 @@ from orchestrator.kernels.choice import Kernels
 from orchestrator.kernels.interface import Compute, KernelContext, Layout
 from orchestrator.kernels.mask import GradMask
 from orchestrator.members import chain as chains
-from orchestrator.members import equivalence, sizes, trial
+from orchestrator.members import equivalence, trial
 from orchestrator.members import rows as row_analysis
 from orchestrator.members.call import Call
 from orchestrator.members.chain import Chain
@@ -30,7 +30,6 @@ from orchestrator.members.stand_in import Rates, StandIn
 from orchestrator.storage import memory
 from orchestrator.storage.stack import Stack
 from orchestrator.watch import recording
-from orchestrator.watch.guards import Watch
 
 _MAX_KINDS = 64
 _PLAIN_WORDS = {
@@ -63,12 +62,11 @@ class Group:
         self.stock = chains.is_stock(template)
         self._stock_chain = chains.trace(template, self._context.stand_in.module) if self.stock else None
         self._others, self._trials = others, trial.Verdicts()
-        self.guards = Watch(())  # on what the members read outside themselves, in the latest call
+        self.verdict = trial.Verdict()  # on the latest call
         # A trace computes nothing, so it cannot stand for a forward that may also update a buffer or what is shared.
         self._never_a_chain = bool(template.shared) or not all(isinstance(t, Parameter) for t in template.constant)
         self._verdicts: dict[Hashable, Unfusable | None] = {}  # by kind of call: why it cannot fuse
         self._row_facts = BoundedCache[Hashable, row_analysis.RowFacts | str]()
-        self._growth = BoundedCache[Hashable, tuple[int, int]]()  # by kind of call: an input's size, an activation's
         self._indices = BoundedCache[bytes, Tensor]()
 
     @cached_property
@@ -98,8 +96,7 @@ class Group:
             args = trees.map_tensors(lambda tensor: tensor[0], call.args) if call.split else call.args
             return trial.Trial(None, self._others()).of_member(self.template, args, call.kwargs)
 
-        verdict = self._trials.of((*call.args, *call.kwargs.values()), (*call.kwargs, call.split), find)
-        self.guards = verdict.guards
+        verdict = self.verdict = self._trials.of((*call.args, *call.kwargs.values()), (*call.kwargs, call.split), find)
         if verdict.reason is None:
             return LoopRaised() if verdict.raised else None
         return (KeepsState if verdict.changes_itself else Unfusable)(verdict.reason)
@@ -133,13 +130,8 @@ class Group:
         return self._row_facts[kind]
 
     def largest_activation(self, call: Call) -> float:
-        """One member's, in bytes. It is taken to grow with the input, and is measured again when that has doubled."""
-        kind, size = _kind(call, None), sizes.input_size(call)
-        if kind not in self._growth or size > 2 * self._growth[kind][0]:
-            with recording.paused():
-                self._growth[kind] = size, sizes.largest_activation(self.template, call)
-        measured_at, activation = self._growth[kind]
-        return activation * size / measured_at if measured_at else activation
+        """One member's, in bytes. It is taken to grow with the input."""
+        return self.verdict.growth * sum(tensor.shape[call.split :].numel() for tensor in trees.tensors(call.args))
 
     def why_not_fused(
         self, call: Call, rows: np.ndarray | None, chain: Chain | None, by_products: bool = False

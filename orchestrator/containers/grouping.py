@@ -213,7 +213,7 @@ class GroupingCache:
         return latest if latest and not latest.reasons and latest.describes(members) else None
 
     def keep_in_loop(self, members: Sequence[nn.Module], reason: str, at_least: int = 0) -> None:
-        """Keep `members` out of groups for a while. The first time that is for no call, as they may only be setting up."""
+        """Keep `members` out of groups for a while. At first only for this call, as they may be setting up."""
         self._paused.update({id(member): self._was_paused.setdefault(id(member), reason) for member in members})
         self._pause.fail()
         while self._pause.length < at_least:

@@ -16,7 +16,7 @@ from orchestrator.containers import policy, ragged, reference
 from orchestrator.containers.execution import Piece, Unit
 from orchestrator.containers.group import Group
 from orchestrator.containers.grouping import Grouping, GroupingCache, Options
-from orchestrator.containers.rows import in_sorted_order, rows_of
+from orchestrator.containers.host_routing import in_sorted_order, rows_of
 from orchestrator.errors import FusionError, spans
 from orchestrator.members.call import Call
 from orchestrator.members.signature import KeepsState, LoopRaised, Slower, Unfusable
@@ -26,7 +26,9 @@ from orchestrator.watch.guards import Watch, renewed
 _FEWEST_ALIKE = 4  # routed members with the same number of rows, below which vmap costs more than it saves
 _MOST_WAYS = 32  # of running, that are kept for `explain`
 _LENT = "is lent other weights by functional_call"
-Task = tuple[Group, np.ndarray, Callable[[], Any]]  # the members of the group that it serves, and how to run it
+Task = tuple[
+    Group, np.ndarray, Callable[[], Any]
+]  # the members that it serves, and what gives their output or Unfusable
 
 
 class FusedCall:
@@ -166,26 +168,20 @@ class LocalExecution:
         return Slower(reason) if reason else group.why_not_fused(job.call, job.rows, job.chain)
 
     def each(self, members: Sequence[nn.Module], call: Call, separately: bool) -> list[Piece]:
-        grouping = self._begin(members)
-        jobs = [job for group in (grouping.groups if grouping else ()) for job in self._jobs(group, call)]
-        jobs = [job for job in jobs if self._accepts(job, self._why_not_fused(job))]
+        jobs = self._accepted_jobs(members, call)
 
         def alone(i: int, call: Call) -> Piece:
             return Piece([i], reference.call_member(members[i], i, call, self._number(i)), False)
 
         def fused(job: FusedCall) -> list[Piece]:
-            try:
-                output, how = job.group.run(job.call, job.rows, job.chain, separately)
-            except Unfusable as error:
-                reason = type(error)(*error.args)  # without the frames, which hold the attempt's tensors
-            else:
-                self._fused.append((job.members, how))
-                if separately:
-                    return [Piece([i], one, False) for i, one in zip(job.members, output)]
-                return [Piece(job.members, output, True)]
-            pieces = [alone(i, call) for i in job.members]  # a mistake of the caller's raises here, as in the loop
-            self._accepts(job, reason)
-            return pieces
+            output = self._run_job(job, separately)
+            if isinstance(output, Unfusable):
+                pieces = [alone(i, call) for i in job.members]  # a mistake of the caller's raises here, as in the loop
+                self._accepts(job, output)
+                return pieces
+            if separately:
+                return [Piece([i], one, False) for i, one in zip(job.members, output)]
+            return [Piece(job.members, output, True)]
 
         shared = (() if call.split else call.args, call.kwargs)
 
@@ -211,7 +207,7 @@ class LocalExecution:
         done = {}
         for i in looped:
             done[i] = run(i, shared)
-            change = next(filter(None, (group.guards.change() for group in waiting)), None)
+            change = next(filter(None, (group.verdict.guards.change() for group in waiting)), None)
             if change is not None:
                 self._disturbance = f"uses {change.what}, which member {self._number(i)} changes"
             elif list(map(version, inputs)) != versions:
@@ -219,9 +215,9 @@ class LocalExecution:
             else:
                 continue
             left = sorted({*looped, *(j for members in waiting.values() for j in members)} - done.keys())
-            now = Watch(renewed(entry) for group in waiting for entry in group.guards.entries)
+            now = Watch(renewed(entry) for group in waiting for entry in group.verdict.guards.entries)
             for group in waiting:
-                group.guards.restore()
+                group.verdict.guards.restore()
             done |= {j: run(j, before) for j in left if j < i}
             now.restore()
             return done | {j: run(j, shared) for j in left if j > i}
@@ -229,18 +225,27 @@ class LocalExecution:
 
     def fused_only(self, members: Sequence[nn.Module], call: Call) -> dict[int, Any]:
         """The outputs of the members that fuse, by index. The caller runs the others."""
-        grouping, outputs = self._begin(members), dict[int, Any]()
-        for job in (job for group in (grouping.groups if grouping else ()) for job in self._jobs(group, call)):
-            if not self._accepts(job, self._why_not_fused(job)):
-                continue
-            try:
-                output, how = job.group.run(job.call, job.rows, job.chain, separately=True)
-            except Unfusable as error:
-                self._accepts(job, type(error)(*error.args))
+        outputs: dict[int, Any] = {}
+        for job in self._accepted_jobs(members, call):
+            if isinstance(output := self._run_job(job, separately=True), Unfusable):
+                self._accepts(job, output)
             else:
-                self._fused.append((job.members, how))
                 outputs.update(zip(job.members, output))
         return outputs
+
+    def _accepted_jobs(self, members: Sequence[nn.Module], call: Call) -> list[FusedCall]:
+        grouping = self._begin(members)
+        jobs = [job for group in (grouping.groups if grouping else ()) for job in self._jobs(group, call)]
+        return [job for job in jobs if self._accepts(job, self._why_not_fused(job))]
+
+    def _run_job(self, job: FusedCall, separately: bool = False, note: str = "") -> Any:
+        """Its output, or else the Unfusable that its kernel has raised."""
+        try:
+            output, how = job.group.run(job.call, job.rows, job.chain, separately)
+        except Unfusable as error:
+            return type(error)(*error.args)  # without the frames, which hold the attempt's tensors
+        self._fused.append((job.members, how + note))
+        return output
 
     def _jobs(self, group: Group, call: Call) -> list[FusedCall]:
         if not call.split or all(isinstance(a, Tensor) and a.shape[0] == len(group.members) for a in call.args):
@@ -305,14 +310,20 @@ class LocalExecution:
             own = [x.clone() for x in parts()[i]]
             return reference.call_on_rows(members[i], self._number(i), own)
 
-        parts = cache(lambda: list(zip(*(x.split(counts.tolist()) for x in rows))))
+        parts = cache(lambda: list(zip(*(x.split(counts.tolist()) for x in rows))))  # one autograd node for all
         looped = self._in_loops_order([i for i in sorted(self._looped) if counts[i]])
         waiting = defaultdict[Group, list[int]](list)
         for group, indices, _ in tasks if looped else ():
             waiting[group] += indices[counts[indices] > 0].tolist()
         done = self._run_looped(looped, waiting, alone)
         tasks = [task for task in tasks if len(done) == len(looped)]
-        outputs = [*(run() for _, _, run in tasks), *done.values()]
+        outputs = []
+        for _, indices, run in tasks:
+            if isinstance(output := run(), Unfusable):
+                reason, output = output, trees.combine(torch.cat, [alone(i, ()) for i in indices.tolist() if counts[i]])
+                self._refuse(indices.tolist(), reason)
+            outputs.append(output)
+        outputs += done.values()
         served = [*(indices for _, indices, _ in tasks), np.fromiter(done, int)]
         output = outputs[0] if len(outputs) == 1 else trees.combine(torch.cat, outputs)
         order = np.concatenate(served)
@@ -343,40 +354,19 @@ class LocalExecution:
         return tasks
 
     def _run_ragged(self, plan: ragged.RoutingPlan, rows: Sequence[Tensor], counts: np.ndarray) -> Any:
-        group = plan.group
         try:
             output = plan.run_counted(rows, counts)
         except Unfusable as error:
-            own = zip(group.members, group.signatures, *(x.split(counts.tolist()) for x in rows))
-            outputs = [
-                reference.call_on_rows(signature.member, self._number(i), [x.clone() for x in mine])
-                for i, signature, *mine in own
-                if len(mine[0])
-            ]
-            self._refuse(group.members, error)
-            return trees.combine(torch.cat, outputs)
-        self._fused.append((group.members, plan.description))
+            return type(error)(*error.args)
+        self._fused.append((plan.group.members, plan.description))
         return output
 
     def _run_alike(self, job: FusedCall, count: int) -> Any:
-        try:
-            output, how = job.group.run(job.call, job.rows, None)
-        except Unfusable as error:
-            reason = type(error)(*error.args)
-        else:
-            for leaf in trees.tensors(output):
-                reference.require_rows(leaf[0], self._number(job.members[0]), count)
-            self._fused.append((job.members, f"{how}, for members with {count} rows"))
-            return trees.map_tensors(lambda leaf: leaf.flatten(0, 1), output)
-        assert job.rows is not None
-        outputs = [
-            reference.call_on_rows(
-                job.group.signatures[row].member, self._number(i), [x[n].clone() for x in job.call.args]
-            )
-            for n, (row, i) in enumerate(zip(job.rows, job.members))
-        ]
-        self._accepts(job, reason)
-        return trees.combine(torch.cat, outputs)
+        if isinstance(output := self._run_job(job, note=f", for members with {count} rows"), Unfusable):
+            return output
+        for leaf in trees.tensors(output):
+            reference.require_rows(leaf[0], self._number(job.members[0]), count)
+        return trees.map_tensors(lambda leaf: leaf.flatten(0, 1), output)
 
 
 def _entries(argument: Any, chosen: np.ndarray, group: Group) -> Tensor:

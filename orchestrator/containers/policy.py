@@ -17,6 +17,7 @@ _FEWEST_LSTMS, _WIDEST_LSTM = 16, 16  # for batching the time steps' small produ
 # Bytes of a group's largest activation on a CPU. Beyond them it leaves the cache, where one member's would stay.
 _CACHED, _CACHED_CHANNELS_LAST = 8 << 20, 24 << 20
 _SMALL_ACTIVATION = 128 << 10  # of one member; below it the loop's calls cost more than any cache miss
+_MUCH_SHARED = 0.2  # of a member's weights; computing with those once saves more than cache misses cost
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
@@ -49,6 +50,9 @@ def against_vmap(template: ModuleSignature, width: int) -> str | None:
 
 def against_size(template: ModuleSignature, members: int, activation: float) -> str | None:
     """The same on a CPU, by `activation`: the bytes of one member's largest."""
+    shared, own = (sum(tensor.numel() for tensor in tensors) for tensors in (template.shared, template.tensors))
+    if shared > _MUCH_SHARED * (shared + own):
+        return None
     limit = _CACHED_CHANNELS_LAST if any(isinstance(layer, nn.Conv2d) for layer in template.modules) else _CACHED
     if activation > _SMALL_ACTIVATION and members * activation >= limit:
         return "has activations so large that the whole group's would not fit in the processor's cache"

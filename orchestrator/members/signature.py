@@ -1,7 +1,8 @@
 """What a member is made of, and a key that is equal only for members that look alike.
 
 One member's Python stands in for its whole group. So the key holds everything that Python can read from the member:
-exact types, attribute values (a Parameter's too), shapes, dtypes, devices, `training`, and which parameters are trained.
+exact types, attribute values (a Parameter's too), shapes, dtypes, devices, `training`, and
+which parameters are trained.
 """
 
 import hashlib

@@ -50,6 +50,7 @@ class Verdict:
     reads_values: str | None = None  # how it takes a number or a shape from a tensor's values
     unpredictable: bool = False  # may the next call like this one come to the line in doubt?
     reads_sizes: bool = False
+    growth: float = 0.0  # the bytes of its largest activation, for each element of its inputs
     guards: Watch = field(default_factory=lambda: Watch(()))
     objects: Sequence[Any] = ()  # among the arguments
     outside: Sequence[Tensor] = ()  # those that it uses, other than its own and its arguments
@@ -74,7 +75,7 @@ class Verdicts:
         exact = kind, *(leaf.shape if isinstance(leaf, Tensor) else leaf for leaf in leaves if not _is_object(leaf))
         objects, known = list(filter(_is_object, leaves)), self._known.get(kind) or self._known.get(exact)
         if known is not None and known.reason is not None:
-            # An effect may have been a cache that was being filled. But a recording needs each call to be like the last.
+            # The effect may have been to fill a cache. But a recording needs each call to be like the last.
             rest = self._rests.get(kind)
             if rest is not None and (rest.length if recording.active() else rest.waits()):
                 return known
@@ -108,16 +109,19 @@ def real_ids(signatures: Iterable[ModuleSignature]) -> set[int]:
     return {id(part) for signature in signatures for part in (*signature.modules, *signature.tensors)}
 
 
-class _Numbers(TorchFunctionMode):
-    """Notes the floats that torch is given. A setting such as a dropout rate may not show in the outputs."""
+class _Calls(TorchFunctionMode):
+    """Sees each call of a function of torch's."""
 
-    def __init__(self, found: list[str]) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._found = found
+        self.floats: list[str] = []  # among their arguments. A setting such as a dropout rate may show nowhere else.
+        self.largest = 0  # the bytes of the largest result
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._found += [repr(value) for value in (*args, *(kwargs or {}).values()) if type(value) is float]
-        return func(*args, **kwargs or {})
+        self.floats += [repr(value) for value in (*args, *(kwargs or {}).values()) if type(value) is float]
+        result = func(*args, **kwargs or {})
+        self.largest = max([self.largest, *(made.numel() * made.itemsize for made in trees.tensors(result))])
+        return result
 
 
 class Trial:
@@ -140,7 +144,7 @@ class Trial:
         self.tensors: dict[int, Tensor] = {}  # the stand-ins', by the id of the real one
         self.editable: list[Tensor] = []  # the arguments of a step that are the member's own
         self.inspected: list[Any] = []
-        self.numbers: list[str] = []
+        self.calls = _Calls()
         self.outcome: compare.Outcome = {}
         self.made: list[Any] = []  # for the trial alone, so that what happens to them is no effect
         self._shared: list[Tensor] = []
@@ -188,8 +192,8 @@ class Trial:
     def _call(self, function: Any, args: Any, kwargs: Any, is_step: bool) -> None:
         RandomState.seed(0)
         modes = {module: vars(module)["training"] for one in self._stand_ins for module in one.modules}
-        self.numbers = []
-        with _Numbers(self.numbers):
+        self.calls = _Calls()
+        with self.calls:
             outputs = trees.tensors(function(*args, **kwargs))
         own = list(self.tensors.values())
         if is_step:  # a step may switch between training and eval
@@ -227,6 +231,7 @@ class Trial:
         verdict.guards = Watch([*entries, *values.torchs_functions()])
         known = set(map(id, (*self.tensors.values(), *self._shared, *self._inputs, *trees.tensors(given))))
         verdict.outside = [tensor for key, tensor in state.tensors.items() if key not in known]
+        verdict.growth = self.calls.largest / max(1, sum(map(Tensor.numel, trees.tensors(given[0]))))
         self.inspected = list(self._inspect(state))
         return verdict
 

@@ -1,7 +1,11 @@
-"""From a placement to running actors. `orc.place`, `orc.predict`, `auto`'s probe and the commands all come here."""
+"""From a placement to running actors. `orc.place`, `orc.predict`, `auto`'s probe and the commands all come here.
+
+A cluster that is too small for the placement is asked to grow.
+"""
 
 import sys
 import time
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
@@ -9,14 +13,56 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from orchestrator.cluster import runtime
-from orchestrator.cluster.plan import Node, Plan, Slot
+from orchestrator.cluster.plan import GB, UNSEEN_GPU, Node, Plan, Slot
 from orchestrator.compat.ray_jobs import submitted_job
 from orchestrator.errors import PlacementError
-from orchestrator.placement import growth, planner, survey
-from orchestrator.placement.options import IN_PROCESS, Placement
+from orchestrator.placement import planner, survey
+from orchestrator.placement.options import IN_PROCESS, MAX_WORKERS, Placement
 from orchestrator.placement.planner import Workload
 from orchestrator.tracking import hardware
 from orchestrator.transport.negotiation import candidates
+
+_UNSEEN_MEMORY = 1024 * GB
+
+
+def attempt(nodes: Sequence[Node], work: Workload, options: Placement) -> Plan | None:
+    try:
+        return planner.plan(nodes, work.loads, options, work.shared_memory)
+    except PlacementError:
+        return None
+
+
+def in_full(nodes: Sequence[Node], work: Workload, options: Placement, gpus: bool) -> Plan | None:
+    """The plan, if it is all that was asked for: on GPUs if `gpus`, and otherwise with a core for each worker."""
+    plan = attempt(nodes, work, options)
+    if plan is None or (gpus and plan.device != "cuda"):
+        return None
+    return plan if plan.device == "cuda" or len(plan.workers) <= sum(node.cpus for node in nodes) else None
+
+
+def needed(nodes: Sequence[Node], work: Workload, options: Placement, gpus: bool) -> list[dict[str, float]] | None:
+    """Ray bundles for the smallest cluster that has the plan in full, or None if more nodes would not help.
+
+    New GPUs are taken to be like the largest one known, and new cores to come with as much memory as today's.
+    """
+    if gpus:
+        known = [gpu for node in nodes for gpu in node.gpus]
+        largest = max(known, key=lambda gpu: gpu.memory, default=UNSEEN_GPU)
+        unit = Node("", 1, _UNSEEN_MEMORY, (replace(largest, taken=False),))
+    else:
+        per_core = max((node.memory // node.cpus for node in nodes if node.cpus), default=_UNSEEN_MEMORY)
+        unit = Node("", 1, per_core + planner.PROCESS)
+
+    def grown(count: int) -> Plan | None:
+        return in_full([*nodes, *(replace(unit, id=f"new-{n}") for n in range(count))], work, options, gpus)
+
+    count = bisect_left(range(MAX_WORKERS + 1), True, key=lambda count: grown(count) is not None)
+    if count > MAX_WORKERS or (plan := grown(count)) is None:
+        return None
+    if gpus:
+        return [{"GPU": 1.0} for _ in {(slot.node, slot.gpu) for slot in plan.workers}]
+    return [{"CPU": 1.0} for _ in range(sum(node.cpus for node in nodes) + count)]
+
 
 if TYPE_CHECKING:  # these import Ray, which one process never needs
     from orchestrator.cluster.actor_group import ActorGroup
@@ -108,13 +154,13 @@ def launch(
 
 def _plan_on_cluster(options: Placement, work: Workload, say: Say, without: Sequence[str]) -> Plan:
     """If the cluster is too small and can grow, ask for more and wait."""
-    from orchestrator.cluster import inventory, reservation
+    from orchestrator.cluster import actor_group, inventory
     from orchestrator.compat import ray_internals
 
     caller, machine = inventory.grant().caller, nodes("all", without)
     may_use_gpus = options.name != "cpu_workers"
     has_gpus = may_use_gpus and any(node.gpus for node in machine)
-    if caller is inventory.Caller.TASK and (plan := growth.in_full(nodes("held"), work, options, has_gpus)):
+    if caller is inventory.Caller.TASK and (plan := in_full(nodes("held"), work, options, has_gpus)):
         return plan
     if caller is inventory.Caller.TRIAL or ray_internals.started_here():
         return _plan_on(machine, options, work)
@@ -122,14 +168,10 @@ def _plan_on_cluster(options: Placement, work: Workload, say: Say, without: Sequ
     expects_growth = autoscaler or options.wait is not None
     gpus = has_gpus or (may_use_gpus and (autoscaler or options.require_gpu))
     # On a cluster that nobody will grow, a lesser plan now is better than a wait.
-    if (
-        plan := growth.in_full(machine, work, options, gpus)
-        if expects_growth
-        else growth.attempt(machine, work, options)
-    ):
+    if plan := in_full(machine, work, options, gpus) if expects_growth else attempt(machine, work, options):
         return plan
     seconds = _patience(options, autoscaler)
-    if seconds and (bundles := growth.needed(machine, work, options, gpus)):
+    if seconds and (bundles := needed(machine, work, options, gpus)):
         kind = "GPU" if gpus else "CPU"
         live = sum(len(node.gpus) if gpus else node.cpus for node in machine)
         say(
@@ -137,8 +179,8 @@ def _plan_on_cluster(options: Placement, work: Workload, say: Say, without: Sequ
             f"Waiting up to {seconds:g} s (placement.wait)."
         )
         deadline = time.monotonic() + seconds
-        with reservation.demand(bundles):
-            while time.monotonic() < deadline and not growth.in_full(machine, work, options, gpus):
+        with actor_group.demand(bundles):
+            while time.monotonic() < deadline and not in_full(machine, work, options, gpus):
                 time.sleep(_POLL_SECONDS)
                 machine = nodes("all", without)
     return _plan_on(machine, options, work)
@@ -170,7 +212,7 @@ def _reserved(
     actors.close()
     time.sleep(2 * _POLL_SECONDS)  # until Ray counts as free what that group had got
     free = nodes("free", without)
-    if smaller := growth.in_full(free, work, options, plan.device == "cuda"):
+    if smaller := in_full(free, work, options, plan.device == "cuda"):
         plan = replace(smaller, reasons=(*smaller.reasons, "Others are using the cluster, so this takes what is free."))
     if (actors := reserve(plan)).reservation.wait(_AT_ONCE_SECONDS if smaller else 0):
         return actors

@@ -1,7 +1,11 @@
-"""`auto`: time the candidates on copies of the model, and take the one that would finish first."""
+"""`auto`: time the candidates on copies of the model, and take the one that would finish first.
+
+The real loss and optimiser are not known, so the timed step has stand-ins.
+"""
 
 import gc
 import math
+import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -13,15 +17,49 @@ import torch
 from torch import nn
 
 from orchestrator.base import trees
-from orchestrator.cluster.obstacles import obstacle
+from orchestrator.capture.function import capture
+from orchestrator.cluster.placed import obstacle
 from orchestrator.cluster.plan import CUDA_CONTEXT, GB, Plan
 from orchestrator.containers.base import containers
 from orchestrator.containers.rehearsal import copy_of, put_back
 from orchestrator.errors import PlacementError
+from orchestrator.optim.optimizer import optimizer
 from orchestrator.placement import launch, survey
 from orchestrator.placement.options import Placement
 from orchestrator.placement.settings import applied, device_of, on_workers
-from orchestrator.placement.timing import step_seconds
+
+_WARM_UP, _FEWEST, _MOST = 4, 3, 60  # steps
+_WARM_UP_RECORDED = 12  # the coordinator records first, and then its workers
+_LONG_SECONDS = 0.5
+
+
+def step_seconds(model: nn.Module, example: Sequence[Any], budget: float, recorded: bool = False) -> float:
+    """The median time of a step with a stand-in loss and Adam, over about `budget` seconds. It trains `model`."""
+    trainable = any(parameter.requires_grad for parameter in model.parameters())
+    adam = optimizer(model, torch.optim.Adam, lr=1e-6) if trainable else None
+
+    def step(*args: Any) -> None:
+        if adam is not None:
+            adam.zero_grad()
+        outputs = [output for output in trees.tensors(model(*args)) if output.requires_grad]
+        if outputs:
+            torch.stack([output.square().mean() for output in outputs]).sum().backward()
+        if adam is not None:
+            adam.step()
+
+    gpus = {tensor.device for tensor in trees.tensors(example) if tensor.is_cuda}
+    run, warm_up = (capture(step), _WARM_UP_RECORDED) if recorded else (step, _WARM_UP)
+    times: list[float] = []
+    while len(times) < warm_up + _FEWEST or (len(times) < warm_up + _MOST and sum(times[warm_up:]) < budget):
+        began = time.perf_counter()
+        run(*example)
+        for gpu in gpus:
+            torch.cuda.synchronize(gpu)
+        times.append(time.perf_counter() - began)
+        if len(times) == _WARM_UP and min(times) > _LONG_SECONDS:  # recording saves nothing of such a step
+            run, warm_up = step, _WARM_UP
+    return statistics.median(times[warm_up:])
+
 
 START_SECONDS = 20.0  # Ray and its actors
 _WORTH_PROBING = 3  # a job must last this many start-ups before one is spent on a probe

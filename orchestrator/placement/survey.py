@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from orchestrator.base import trees
-from orchestrator.cluster.obstacles import obstacle
+from orchestrator.cluster.placed import obstacle
 from orchestrator.cluster.plan import Gpu, Node
 from orchestrator.containers.base import containers
 from orchestrator.containers.rehearsal import copy_of, put_back

@@ -304,7 +304,7 @@ def test_an_operator_that_is_wrong_when_batched_is_found_out(monkeypatch):
         optimizer.step()
 
     monkeypatch.delitem(rules._RULES, F.embedding)
-    monkeypatch.setattr("orchestrator.batching.operator_check._CHECKED", {})
+    monkeypatch.setattr("orchestrator.batching.checked_call._CHECKED", {})
     batched = trained(function, make=lambda: nn.Embedding(3, 2), arguments=lambda: [torch.randint(3, (M, 9))])
     assert "calls embedding, whose batched result differs" in batched.reason
 

@@ -20,7 +20,7 @@ from torch.testing import assert_close
 import orchestrator as orc
 from orchestrator.base import trees
 from orchestrator.capture import function as capture_function
-from orchestrator.capture.passes import compiler, fx_graph, segments
+from orchestrator.capture.passes import compiler, segments
 from orchestrator.capture.trace import View
 from orchestrator.fallbacks import FallbackWarning
 
@@ -69,7 +69,7 @@ def test_any_view_is_spelt_for_reading_and_for_editing(seed):
     places = [View(0, t.storage_offset(), tuple(t.shape), t.stride(), t.dtype, t.device) for t in (base, view)]
     for edited in (False, True):
         graph = torch.fx.Graph()
-        graph.output(fx_graph._view(places[0], graph.placeholder("x"), places[1], edited))
+        graph.output(compiler._view(places[0], graph.placeholder("x"), places[1], edited))
         found = torch.fx.GraphModule(nn.Module(), graph)(base)
         assert torch.equal(found, view)
         assert found.data_ptr() == view.data_ptr()

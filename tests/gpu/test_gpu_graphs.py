@@ -18,10 +18,10 @@ from benchmarks import host
 from benchmarks.workloads import WORKLOADS
 from orchestrator import fallbacks
 from orchestrator.capture.passes import parts
-from orchestrator.capture.replay import cuda, graph_check
+from orchestrator.capture.replay import cuda
 from orchestrator.fallbacks import FallbackWarning
 from orchestrator.kernels import triton_kernel
-from orchestrator.watch import recording
+from orchestrator.watch import compare, recording
 
 
 def trained(execution="auto", stock=False, member=mlp):
@@ -147,10 +147,10 @@ def test_a_corrupted_graph_before_a_host_call_is_caught():
 def test_the_check_allows_for_kernels_that_round_differently_in_each_run():
     exact = torch.randn(1000)
     runs = [exact + 1e-4 * torch.randn(1000) for _ in range(3)]
-    assert graph_check.within_noise(*runs)
-    assert not graph_check.within_noise(runs[0], exact, exact)
-    assert not graph_check.within_noise(runs[0].index_fill(0, torch.tensor(3), 9), *runs[1:])
-    assert not graph_check.within_noise(runs[0].index_fill(0, torch.tensor(3), torch.nan), *runs[1:])
+    assert compare.within_noise(*runs)
+    assert not compare.within_noise(runs[0], exact, exact)
+    assert not compare.within_noise(runs[0].index_fill(0, torch.tensor(3), 9), *runs[1:])
+    assert not compare.within_noise(runs[0].index_fill(0, torch.tensor(3), torch.nan), *runs[1:])
 
 
 def branching(x):

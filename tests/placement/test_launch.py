@@ -12,10 +12,10 @@ from helpers import Headed, mlp, rand
 from machines import equal, machine
 
 import orchestrator as orc
-from orchestrator.cluster import ownership, runtime
-from orchestrator.cluster.ownership import Access, GradientOwner, Ownership, WeightOwner
+from orchestrator.cluster import mirror, runtime
+from orchestrator.cluster.mirror import Access, GradientOwner, Ownership, WeightOwner
 from orchestrator.cluster.plan import CUDA_CONTEXT, GB, Gpu, Node
-from orchestrator.placement import growth, probe, survey
+from orchestrator.placement import launch, probe, survey
 from orchestrator.placement.options import Placement
 from orchestrator.placement.planner import Workload, plan
 from orchestrator.tracking import hardware
@@ -62,7 +62,7 @@ def test_short_work_does_not_depend_on_the_cluster_of_ray_address(monkeypatch):
     ],
 )
 def test_what_a_small_cluster_is_asked_for(nodes, loads, options, bundles):
-    needed = growth.needed(nodes, Workload(loads), options, options.name != "cpu_workers")
+    needed = launch.needed(nodes, Workload(loads), options, options.name != "cpu_workers")
     assert needed == (bundles and [{kind: 1} for kind in bundles])
 
 
@@ -181,13 +181,13 @@ def test_the_ownership_tables_never_leave_a_reader_with_stale_data(events):
     for rest in itertools.product(Access, repeat=2):
         values, grads = {"here": 0, "there": 0}, {"here": 0, "there": 0}
         weights = Ownership(
-            ownership.WEIGHTS,
+            mirror.WEIGHTS,
             WeightOwner.BOTH,
             lambda v=values: v.update(here=v["there"]),
             lambda v=values: v.update(there=v["here"]),
         )
         gradients = Ownership(
-            ownership.GRADIENTS,
+            mirror.GRADIENTS,
             GradientOwner.NEITHER,
             lambda g=grads: g.update(here=sum(g.values()), there=0),
             lambda g=grads: g.update(there=sum(g.values()), here=0),

@@ -1,8 +1,12 @@
 """The back end for a GPU: the recorded operators inside CUDA graphs.
 
 What is captured is the replay of the operators, not the user's function, so autograd takes no part in a capture. Most
-steps are one graph; parts.py says what divides one. The first replay makes the graphs and checks each (graph_check.py).
+steps are one graph; parts.py says what divides one. The first replay makes the graphs, and checks each.
 If one fails, the next replay tries a single stream, and after that the operators run one by one. Both are reported.
+
+For the check, the operators run from saved state, the state is restored, and the graph is launched.
+Whatever the verdict, the step has then happened once, with the operators' result.
+Saved state is kept on the host, so the GPU needs no more memory.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,14 +20,77 @@ from orchestrator import fallbacks
 from orchestrator.base import devices
 from orchestrator.capture import codegen
 from orchestrator.capture.codegen import Function, Values
-from orchestrator.capture.passes import parts
-from orchestrator.capture.passes.parts import Part
+from orchestrator.capture.passes.parts import Part, cut, fold_constants
 from orchestrator.capture.passes.schedule import on_one_stream, schedule
 from orchestrator.capture.replay.cuda import GraphMaker
-from orchestrator.capture.replay.graph_check import GraphCheck
 from orchestrator.capture.replay.operators import OperatorReplay, literals
-from orchestrator.capture.trace import Origin, Trace, TraceNode
+from orchestrator.capture.trace import Origin, Trace, TraceNode, View, extent, views_in
 from orchestrator.compat.tensors import foreach_copy_
+from orchestrator.watch.compare import on_host, same_bits, within_noise
+from orchestrator.watch.ledger import Ledger
+
+
+class GraphDiffers(Exception):
+    pass
+
+
+class GraphCheck:
+    """One part's check. Making it runs the operators on `values`, which gets the part's results."""
+
+    def __init__(self, trace: Trace, part: Part, values: Values, device: torch.device) -> None:
+        self._values, self._given = values, dict(values)
+        self._generator = torch.cuda.default_generators[device.index]
+        self._operators = codegen.in_order(trace, part.nodes, part.kept)
+        spans = _edited_spans(part)
+        external = [span for span in spans if trace.buffers[span.buffer].origin is Origin.EXTERNAL]
+        private = [span for span in spans if span not in external]
+        self._observe = codegen.tensors_at(trace, [*external, *part.exposed])
+        # The graph has its own copies of the private buffers, so only the operators ever edit these.
+        self._external = Ledger(codegen.tensors_at(trace, external)(values), on_host=True)
+        self._private = Ledger(codegen.tensors_at(trace, private)(values), on_host=True)
+        self._operators(values)
+        self._expected = self._outcome(values)
+
+    def verify(self, make_graph: Callable[[], Callable[[], None]], graph_values: Values) -> Callable[[], None]:
+        """The launch that `make_graph` gives, if it does to `graph_values` what the operators did. Else this raises."""
+        launch = make_graph()  # a capture computes nothing, so after a failure the state is still the operators'
+        self._external.undo()
+        try:
+            launch()
+            found = self._outcome(graph_values)
+        except Exception:
+            self._run_operators_again()
+            raise
+        if all(map(same_bits, found, self._expected)):
+            return launch
+        self._run_operators_again()
+        if not all(map(within_noise, found, self._expected, self._outcome(self._values))):
+            raise GraphDiffers("its result was not that of its operators")
+        return launch
+
+    def _outcome(self, values: Values) -> list[Tensor]:
+        return [*map(on_host, self._observe(values)), self._generator.get_state()]
+
+    def _run_operators_again(self) -> None:
+        self._external.undo()
+        self._private.undo()
+        self._values.update(self._given)
+        self._operators(self._values)
+
+
+def _edited_spans(part: Part) -> list[View]:
+    """For each buffer that was there before the part and that it edits, one flat view of all that it touches."""
+    made = {view.buffer for node in part.nodes for view in views_in(node.result)}
+    spans: dict[tuple[int, torch.dtype], View] = {}
+    for node in part.nodes:
+        for view in views_in((node.args, node.kwargs)):
+            if view.buffer in node.writes and view.buffer not in made:
+                start, end = view.offset, view.offset + extent(view)
+                if known := spans.get((view.buffer, view.dtype)):
+                    start, end = min(start, known.offset), max(end, known.offset + known.size[0])
+                spans[view.buffer, view.dtype] = View(view.buffer, start, (end - start,), (1,), view.dtype, view.device)
+    return list(spans.values())
+
 
 _MOST_GRAPHS = 32
 # Each stream that runs a matrix product has a cuBLAS workspace of up to this size. An eager step has two. We allow as
@@ -36,8 +103,8 @@ class GraphReplay:
         self._trace, self._device = trace, device
         self._operators: OperatorReplay | None = None  # once graphs have been given up
         self._all_nodes = nodes
-        left, constants = parts.fold_constants(trace, nodes)
-        self._parts = parts.cut(trace, left, constants, device)
+        left, constants = fold_constants(trace, nodes)
+        self._parts = cut(trace, left, constants, device)
         self._outputs = codegen.outputs(trace, lasting=True)
         self._edited = {buffer for node in left for buffer in node.writes & node.reads}
         self._constants = literals(trace) | constants

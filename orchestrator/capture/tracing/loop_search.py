@@ -19,9 +19,8 @@ from torch import Tensor, nn
 from orchestrator.base import trees
 from orchestrator.capture.passes.schedule import regions
 from orchestrator.capture.trace import NodeKind, Origin, Trace, views_in
-from orchestrator.capture.tracing import loop_inputs
-from orchestrator.capture.tracing.fused_loops import Loop, Starts, site_of
-from orchestrator.capture.tracing.loop_inputs import Route
+from orchestrator.capture.tracing import fused_loops
+from orchestrator.capture.tracing.fused_loops import Loop, Route, Starts, site_of
 from orchestrator.capture.tracing.recorder import Recorder
 from orchestrator.compat import settings
 from orchestrator.compat.autograd import accumulating, backward_id, keeps_graph
@@ -114,19 +113,19 @@ class LoopSearch:
         if seen is None or any(member is module for member in seen.members):
             if seen is not None:
                 seen.first = None
-            seen = self._open[-1][site] = _Seen(start, modes, loop_inputs.frozen((args, kwargs)))
+            seen = self._open[-1][site] = _Seen(start, modes, fused_loops.frozen((args, kwargs)))
             seen.places = [[] for _ in args]
             self._seen.append((seen, list(self._callers)))
         seen.members.append(module)
         if modes != seen.modes:
             seen.refuse("is called in another grad mode, or under other settings, than the member before")
-        if len(args) != len(seen.places) or not loop_inputs.is_same(kwargs, seen.first[1]):
+        if len(args) != len(seen.places) or not fused_loops.is_same(kwargs, seen.first[1]):
             seen.refuse("is given keyword arguments that are not the same tensors and constants for all members")
         for position, (places, first, argument) in enumerate(zip(seen.places, seen.first[0], args)):
-            places.append((loop_inputs.is_same(first, argument), loop_inputs.distance(first, argument)))
+            places.append((fused_loops.is_same(first, argument), fused_loops.distance(first, argument)))
             if isinstance(argument, Tensor):
                 seen.rows.add((position, argument.shape[:1] if not argument.is_nested else None))
-                seen.needs_gradient.update([position] * loop_inputs.needs_gradient(argument))
+                seen.needs_gradient.update([position] * fused_loops.needs_gradient(argument))
             elif not places[-1][0]:
                 seen.refuse("is given an argument that is neither a tensor nor one constant for all members")
         return seen
