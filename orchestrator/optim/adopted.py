@@ -20,7 +20,7 @@ from orchestrator.optim.stepper import Stepper, replays_on_host
 from orchestrator.storage.fast_path import FastPath
 from orchestrator.storage.stack import Stack, stacks_of
 from orchestrator.watch import guards, recording
-from orchestrator.watch.intercept import owner_of
+from orchestrator.watch.intercept import Owner, Use, owner_of, reporting_class
 
 _ADOPTED = weakref.WeakKeyDictionary[optim.Optimizer, "Adopted"]()
 _FROM_GRAD_SCALER = {"grad_scale", "found_inf"}
@@ -63,7 +63,7 @@ def adopted(stock: optim.Optimizer, create: bool) -> "Adopted | None":
     return _ADOPTED.get(stock)
 
 
-class Adopted(Optimizer):
+class Adopted(Optimizer, Owner):
     def __init__(self, stock: optim.Optimizer) -> None:
         self._stock: Callable[[], Any] = weakref.ref(stock)
         accepted = inspect.signature(type(stock)).parameters
@@ -73,6 +73,11 @@ class Adopted(Optimizer):
         self._forget()
         self._entries = guards.Watch([])
         self._count_versions: list[int] = []
+        self._reporting = reporting_class(Tensor, self)
+
+    def before_use(self, use: Use) -> None:
+        """Of a step count on a GPU. An edit through `.data` raises no version, and to look at every step is to wait."""
+        self._count_versions = []
 
     @property
     def param_groups(self) -> Any:  # type: ignore[override]
@@ -106,7 +111,6 @@ class Adopted(Optimizer):
             return False
         counts = stepper.counts
         if self._entries.change() is None and list(map(version, counts)) == self._count_versions:
-            # An edit through `.data` raises no version. On a GPU, to look for one would be to wait at every step.
             return not all(one.is_cpu for one in counts) or stepper.has_even_history()
         if not stepper.follows_state():
             return False
@@ -123,6 +127,9 @@ class Adopted(Optimizer):
     def _watch_state(self, stepper: Stepper) -> None:
         state = vars(self)["state"]
         self._entries = guards.Watch(guards.whole("", table) for table in (state, *state.values()))
+        for count in (entry.get("step") for entry in state.values()):
+            if type(count) is Tensor and count.is_cuda:
+                count.__class__ = self._reporting
         self._count_versions = list(map(version, stepper.counts))
 
 

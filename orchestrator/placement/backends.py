@@ -150,7 +150,7 @@ class Backend:
             self._runner = capture(lambda *args: model(*args))
         self._untried = dict(_SETUP_SECONDS) if name == "auto" else {}
         if any(isinstance(module, Routed) for module in model.modules()):
-            self._untried.pop("onnx", None)  # exported, it would not refuse a bad label
+            self._untried.pop("onnx", None)  # exported, it runs every member on every row
         self._done, self._fastest = 0, float("inf")
         self.notes: list[str] = []
 
