@@ -132,7 +132,7 @@ def try_out(trial: Trial, function: Any, arguments: Arguments, i: int, signature
     args, kwargs = arguments.replaced(own_part)
     verdict = trial.run(function, args, kwargs, is_step=True)
     given = [leaf for leaf in arguments.signature()[1] if isinstance(leaf, Tensor) and leaf.requires_grad]
-    verdict.outside = [tensor for tensor in (*verdict.outside, *given) if tensor.requires_grad]
+    verdict.outside = [*verdict.outside, *given]
     change = options.change()
     verdict.effect = verdict.effect or verdict.unbatchable or (change and f"changes {change.what}")
     return verdict

@@ -281,7 +281,7 @@ class RemoteMembers(RemoteOptimizers):
             if is_stock(signature):
                 return trial, Verdict(guards=Watch(torchs_functions([nn.Module, *STOCK])))
             verdict = trial.of_member(signature, *arguments(i))
-            verdict.unpredictable |= bool(sample and verdict.reads_sizes and verdict.doubt)
+            verdict.varies |= sample is not None and verdict.reads_sizes
             return trial, verdict
 
         def there(i: int, trial: Trial) -> Answer:
@@ -315,8 +315,13 @@ class RemoteMembers(RemoteOptimizers):
         more = more, *(bytes(placed.flags) for placed in chosen), self._mirror.kinds_version
         resend = partial(self._send_again, chosen)
         verdict = chosen[0].screens[called].verdict(given, more, templates, resend, *trial)
-        if verdict.effect is not None:
-            self._withdraw(chosen, verdict.effect, trials.device_for([], given))
+        if verdict.effect is None:
+            return
+        device = trials.device_for([], given)
+        if verdict.only_once and device.type == "cpu":  # the coordinator's copies serve for this one call
+            recording.setting_up()
+            raise StaysHere
+        self._withdraw(chosen, verdict.effect, device)
 
     def _withdraw(self, chosen: Sequence[PlacedContainer], reason: str, device: torch.device) -> NoReturn:
         recording.setting_up()

@@ -6,7 +6,7 @@ Neither shows as an error. So one member of each kind is tried here. If it has a
 variables that it read are sent, a worker repeats the trial with the same weights, and the two answers must agree.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -42,17 +42,19 @@ class Answer(NamedTuple):
     raised: bool
     numbers: list[str]
     outcome: compare.Outcome
+    settings: Collection[tuple[str, str]]  # one may only show in later calls, as the length of a warm-up does
 
     @classmethod
     def of(cls, trial: Trial, verdict: Verdict) -> "Answer":
         outcome = trees.map_tensors(lambda tensor: tensor.detach().cpu(), trial.outcome)
-        return cls(verdict.raised, trial.calls.floats, outcome)
+        return cls(verdict.raised, trial.calls.floats, outcome, verdict.settings)
 
     def agrees_with(self, other: "Answer", device: torch.device | None) -> bool:
         scale = (
             None if device == torch.device("cpu") else _LOOSER_ON_A_GPU * compare.largest(list(self.outcome.values()))
         )
-        return self[:2] == other[:2] and compare.difference(other.outcome, self.outcome, scale) is None
+        alike = self[:2] == other[:2] and set(self.settings) <= set(other.settings)
+        return alike and compare.difference(other.outcome, self.outcome, scale) is None
 
 
 class Screen:
@@ -76,13 +78,12 @@ class Screen:
         """
 
         def find(outdated: Verdict | None) -> Verdict:
-            if outdated is not None and outdated.guards.change() is not None:
-                resend()
             found = []
             for i in templates():
                 trial, verdict = here(i)
                 if (reason := self._against(i, trial, verdict, there, resend)) is not None:
-                    return Verdict(f"member {i} {reason}")
+                    again = outdated is not None and outdated.effect is not None
+                    return Verdict(f"member {i} {reason}", only_once=verdict.only_once and not again)
                 found.append(verdict)
             return _joined(found)
 
@@ -105,7 +106,7 @@ class Screen:
             resend()
             if not ours.agrees_with(there(i, trial), trial.device):
                 return (
-                    "gives another result on a worker, so it reads a setting that has not reached there, as one in a "
+                    "gives another result on a worker, or reads a setting that has not reached there, as one in a "
                     "cache, a closure, a default argument or the environment; put that in a variable of its module"
                 )
         return None

@@ -162,7 +162,9 @@ class RemoteSite(RemoteMembers):
             trial = self._trial(signatures, message.tensors)
             if any(map(self.holds, message.tensors)):
                 return trial, Verdict("reaches placed members other than as its arguments")
-            return trial, loop.try_out(trial, function.function, arguments, i, signatures)
+            verdict, sent = loop.try_out(trial, function.function, arguments, i, signatures), set(message.tensors)
+            verdict.outside = [tensor for tensor in verdict.outside if tensor.requires_grad or tensor not in sent]
+            return trial, verdict
 
         def there(i: int, trial: Trial) -> Answer:
             self._hosts([*arguments.containers, *arguments.optimizers])  # the members may have been sent again

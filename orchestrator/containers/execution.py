@@ -31,7 +31,7 @@ class Unit:
 
 
 class StaysHere(Exception):
-    """Placed members have just been taken back from the workers, before the call that showed them unfit for that."""
+    """This call of placed members has to be made in the driver. Nothing of it has happened yet."""
 
 
 class Execution(Protocol):

@@ -63,11 +63,13 @@ def put_back(model: nn.Module, args: Any, kwargs: dict[str, Any], stops: bool = 
     with with_execution(model, "loop"), watched(call, roots, stops=stops) as run:
         ours = {id(vars(container)) for container in containers(model).values()}
         entries = [entry for entry in run.guards.entries if id(subject(entry)) not in ours]
-        ledger, whole = run.edits.ledger, run.refusal is None or not stops
+        ledger, leaves, whole = run.edits.ledger, run.leaves, run.refusal is None or not stops
     try:
         yield entries if whole else None
     finally:
         Watch(entries).restore()
+        for leaf in leaves:
+            leaf.restore()
         ledger.undo()
 
 

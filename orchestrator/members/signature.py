@@ -124,7 +124,7 @@ class ModuleSignature:
         for module in self.modules:
             found.update(name for name, value in vars(module).items() if values.is_constant(value))
             for name, layer in compat.children(module).items():
-                if layer is None or all(type(one).__module__.startswith("torch.") for one in layer.modules()):
+                if layer is None or all(map(is_torchs, layer.modules())):
                     found.add(name)
         return found
 
@@ -232,6 +232,13 @@ class ModuleSignature:
             if values.is_changeable(type(value)):
                 found.append(identity(what, value))
         return found
+
+
+def is_torchs(layer: nn.Module) -> bool:
+    """Does it run only torch's code, and leave its input alone?"""
+    attributes = vars(layer)
+    changed = "forward" in attributes or attributes.get("inplace") or any(attributes.get(name) for name in HOOKS)
+    return type(layer).__module__.startswith("torch.") and not changed
 
 
 def _has_tensors(module: nn.Module) -> bool:

@@ -20,6 +20,7 @@ from orchestrator.compat.modules import RNN_CACHES, TABLES, recurrent_weights
 from orchestrator.compat.tensors import mark_as_parameter
 from orchestrator.members.signature import Holder, ModuleSignature, Unfusable
 from orchestrator.watch import recording, values
+from orchestrator.watch.guards import attributes_of
 
 
 class Rates:
@@ -112,14 +113,19 @@ class StandIn:
 
     def _rebuilt(self, value: Any) -> Any:
         kind = type(value)
-        if kind in (list, tuple, dict) and not values.is_too_large(value):
-            parts = list(value.values() if kind is dict else value)
+        table: Any = value if isinstance(value, dict) else attributes_of(value)
+        if values.is_too_large(value):
+            return value
+        if kind in (list, tuple):
+            parts = list(value)
         elif kind is MethodType:
             parts = [value.__func__, value.__self__]
         elif kind is partial:
             parts = [value.func, value.args, value.keywords]
         elif kind is FunctionType:
             parts = [value.__defaults__, *(entry.then for entry in values.variables(value).values())]
+        elif table is not None and (table is value or id(value) in self.signature.held):
+            parts = list(dict.values(table))
         else:
             return value
         twins = list(map(self._twin, parts))
@@ -133,4 +139,8 @@ class StandIn:
             return function
         if kind is partial:
             return partial(twins[0], *twins[1], **twins[2])
-        return MethodType(*twins) if kind is MethodType else kind(zip(value, twins) if kind is dict else twins)
+        if kind in (list, tuple, MethodType):
+            return MethodType(*twins) if kind is MethodType else kind(twins)
+        twin = copy.copy(value)
+        (twin if table is value else vars(twin)).update(zip(dict.keys(table), twins))
+        return twin

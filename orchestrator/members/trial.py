@@ -20,20 +20,18 @@ from orchestrator.base.cache import BoundedCache
 from orchestrator.base.randomness import RandomState
 from orchestrator.compat import settings
 from orchestrator.compat.tensors import without_interception
-from orchestrator.members.signature import ModuleSignature, watch_members
+from orchestrator.members.signature import ModuleSignature, is_torchs, watch_members
 from orchestrator.members.stand_in import StandIn
 from orchestrator.watch import compare, recording, trust, values
 from orchestrator.watch.arguments import collection_ids
 from orchestrator.watch.backoff import Backoff
 from orchestrator.watch.call import Run, watched
-from orchestrator.watch.doubt import first_doubt
+from orchestrator.watch.doubt import ABOUT_AUTOGRAD, doubts
 from orchestrator.watch.guards import Watch, first_change, subject
 from orchestrator.watch.ledger import GENERATOR, address
 from orchestrator.watch.sampling import without_chance
 from orchestrator.watch.state import PythonState
 
-# Under vmap these answer otherwise than in the loop.
-_ABOUT_AUTOGRAD = {"grad", "grad_fn", "requires_grad", "is_leaf", "register_hook", "retain_grad", "enable_grad"}
 _ABOUT_SIZES = {"shape", "size", "numel", "len"}
 _LONGEST_REST = 4095
 
@@ -48,12 +46,18 @@ class Verdict:
     raised: bool = False  # if the mistake is the caller's, the real call will report it
     doubt: str | None = None  # a line that other shapes, numbers or values might lead to
     reads_values: str | None = None  # how it takes a number or a shape from a tensor's values
-    unpredictable: bool = False  # may the next call like this one come to the line in doubt?
+    varies: bool = False  # may the next call like this one take another path?
+    only_once: bool = False  # does a second call have no effect, as when the first has filled a cache?
+    settings: Collection[tuple[str, str]] = ()
     reads_sizes: bool = False
     growth: float = 0.0  # the bytes of its largest activation, for each element of its inputs
     guards: Watch = field(default_factory=lambda: Watch(()))
     objects: Sequence[Any] = ()  # among the arguments
     outside: Sequence[Tensor] = ()  # those that it uses, other than its own and its arguments
+
+    @property
+    def unpredictable(self) -> bool:
+        return self.varies and self.doubt is not None and not trust.is_library(self.doubt)
 
     @property
     def reason(self) -> str | None:
@@ -181,13 +185,16 @@ class Trial:
         own_state = watch_members(stand_in.signature for stand_in in self._stand_ins)
         with without_chance(), watched(call, roots, self._others) as run:
             verdict = self._verdict(run, own_state, (args, kwargs), is_step)
-            if run.refusal or not run.change or verdict.changes_itself or not all(map(trust.is_library, run.writers)):
+            if run.refusal or not run.change:
                 return verdict
-            # A library may only have filled a cache, which is no more an effect than an import is.
             with watched(call, roots, self._others) as again:
-                second = self._verdict(again, own_state, (args, kwargs), is_step)
-            run.python_kept = second.effect is None
-            return second
+                second = self._verdict(again, Watch(()), (args, kwargs), is_step)
+            verdict.only_once = second.effect is None
+            # A cache that a library has filled is no more an effect than an import is.
+            run.python_kept = (
+                verdict.only_once and not verdict.changes_itself and all(map(trust.is_library, run.writers))
+            )
+            return second if run.python_kept else verdict
 
     def _call(self, function: Any, args: Any, kwargs: Any, is_step: bool) -> None:
         RandomState.seed(0)
@@ -209,23 +216,26 @@ class Trial:
 
     def _verdict(self, run: Run, own_state: Watch, given: Any, is_step: bool) -> Verdict:
         state, own = run.state, {key for stand_in in self._stand_ins for key in stand_in.own_ids()}
-        of_stand_ins = [entry for entry in run.guards.entries if id(subject(entry)) in own]
+        own.update(map(id, self.tensors.values()))
+        of_stand_ins = [entry for entry in state.entries() if id(subject(entry)) in own]
         own |= collection_ids(given)
         verdict = Verdict(run.effect, run.chance, raised=run.error is not None and run.refusal is None)
         if run.refusal is None and (first_change(of_stand_ins) or own_state.change()):
-            verdict.changes_itself, verdict.effect = (
-                True,
-                str(run.effect).replace("changes", "changes its own attributes:", 1),
-            )
+            verdict.changes_itself = True
+            verdict.effect = run.effect and run.effect.replace("changes", "changes its own attributes:", 1)
         if self._edited_in_backward:
             verdict.unbatchable = "edits a buffer in its backward, as a BatchNorm under activation checkpointing does"
-        for name in sorted(_ABOUT_AUTOGRAD & state.spelled.keys()) if not is_step else ():
+        for name in sorted(ABOUT_AUTOGRAD & state.spelled.keys()) if not is_step else ():
             verdict.unbatchable = f"uses `.{name}`{state.spelled[name]}, which would answer for its whole group"
         self._note_edits(verdict, run.edits.places, trees.tensors(given), is_step)
         harmless = {name for stand_in in self._stand_ins for name in stand_in.signature.plain_names()}
-        verdict.doubt = first_doubt(run, harmless)
+        layers = [module for stand_in in self._stand_ins for module in stand_in.modules if not is_torchs(module)]
+        idle = any(id(layer) not in state.objects or not state.objects[id(layer)].reads for layer in layers)
+        # The user's own lines first. A library's are taken to have no effect that only some values bring about.
+        verdict.doubt = min(doubts(run, harmless, idle), key=trust.is_library, default=None)
+        verdict.settings = state.settings
         verdict.reads_values = run.edits.reads_values
-        verdict.unpredictable = bool(verdict.doubt and (verdict.reads_values or run.chance))
+        verdict.varies = bool(verdict.reads_values or run.chance)
         verdict.reads_sizes = not _ABOUT_SIZES.isdisjoint({*state.spelled, *state.globals})
         entries = [entry for entry in state.entries(facts=False) if id(subject(entry)) not in own]
         verdict.guards = Watch([*entries, *values.torchs_functions()])
@@ -242,7 +252,9 @@ class Trial:
         effects[GENERATOR] = "draws from a generator that is not torch's default one"
         for edited, place in places.items():
             if edited not in own:
-                verdict.effect = verdict.effect or effects.get(edited, "edits a tensor that is not its own") + place
+                verdict.effect = (
+                    verdict.effect or effects.get(edited, "edits a tensor that is none of its buffers") + place
+                )
             elif isinstance(own[edited], torch.nn.Parameter) and not is_step:
                 verdict.unbatchable = f"edits its own weights in forward{place}"
 

@@ -13,13 +13,14 @@ _ATTRIBUTES = ("_ATTR", "LOAD_METHOD")
 # With one of these, code can read an attribute whose name it does not spell. Its line then mentions ANY_NAME.
 _REFLECTION = ("getattr", "hasattr", "vars", "dir", "attrgetter", "methodcaller", "__dict__", "format", "getmembers")
 ANY_NAME = "*"
-_LOOKING_INSIDE = ("BINARY_SUBSCR", "CONTAINS_OP", "GET_ITER", "UNPACK_SEQUENCE")
+_LOOKING_INSIDE = ("BINARY_SUBSCR", "BINARY_SLICE", "CONTAINS_OP", "GET_ITER", "UNPACK_SEQUENCE")
 _CONDITIONS = ("JUMP_IF", "JUMP_FORWARD_IF", "JUMP_BACKWARD_IF")
 _STORES = ("STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "DELETE_ATTR", "DELETE_GLOBAL", "DELETE_SUBSCR")
 # Methods of collections, and functions, that change something. The first kind may happen to leave it as it was.
 _SETTERS = {"add", "clear", "discard", "pop", "setdefault", "sort", "update", "setattr", "delattr", "setitem", "set"}
 _SETTERS |= {"__setitem__", "__setattr__", "fill", "move_to_end", "register_buffer", "register_parameter", "put"}
-_GROWERS = {"append", "appendleft", "extend", "extendleft", "insert", "popitem", "popleft", "remove", "rotate"}
+_SETTERS |= {"extend", "train", "eval", "requires_grad_"}
+_GROWERS = {"append", "appendleft", "extendleft", "insert", "popitem", "popleft", "remove", "rotate"}
 # These read all the attributes of a namespace or a class, and name none.
 _ON_WHOLE_OBJECTS = ("COMPARE_OP", "CONTAINS_OP", "FORMAT_", "CONVERT_VALUE")
 _WHOLE_READERS = {"str", "repr", "copy", "deepcopy", "eq", "ne", "index", "count"}
@@ -38,6 +39,7 @@ class Line:
     used_whole: set[str] = field(default_factory=set)  # the names whose values it may compare, copy or print
     sets: bool = False  # does it assign to something other than a local variable, or call a method that does?
     grows: bool = False  # does it call a method such as `append`, or use `+=`?
+    calls_a_local: bool = False  # such as a callback among the arguments
     branches: bool = False  # may a part of it be skipped?
 
     @property
@@ -67,6 +69,8 @@ def lines_of(code: CodeType) -> dict[int | None, Line]:
             line.rebound.add(one.argval)
         line.sets |= operation in _STORES or bool(line.rebound)
         line.grows |= operation == "BINARY_OP" and one.argrepr.endswith("=")
+        # Which of the two comes first depends on Python's version.
+        line.calls_a_local |= {operation[:9], following.opname[:9]} == {"LOAD_FAST", "PUSH_NULL"}
         if operation.startswith("LOAD") and "CONST" not in operation and not following.opname.endswith(_ATTRIBUTES):
             line.used_whole.update(one.argval if isinstance(one.argval, tuple) else [one.argval])
         if operation.startswith(_ON_WHOLE_OBJECTS) or one.argrepr == "%":

@@ -15,14 +15,14 @@ at any time, and still run the loop afterwards in its own order, with each effec
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from orchestrator.compat.tensors import hook_tables, without_interception
 from orchestrator.errors import OrchestratorError
 from orchestrator.watch import recording, trust
-from orchestrator.watch.guards import Change, Watch, first_change, whole
+from orchestrator.watch.guards import Change, TensorFacts, Watch, first_change, tensor_facts, whole
 from orchestrator.watch.ledger import Edits
 from orchestrator.watch.observer import Observer
 from orchestrator.watch.patches import turn_to_watch
@@ -40,6 +40,27 @@ class Refusal(BaseException):
         super().__init__(self.reason)
 
 
+class Leaf(NamedTuple):
+    """A tensor apart from its values, as it was."""
+
+    facts: TensorFacts
+    data: Tensor
+    grad: Tensor | None
+    hooks: Watch
+
+    def restore(self) -> bool:
+        """False if it had not changed."""
+        tensor = self.facts.tensor
+        with without_interception():
+            if self.facts.change() is None and tensor.grad is self.grad:
+                return False
+            tensor.data, tensor.grad, tensor.requires_grad = self.data, self.grad, self.facts.requires_grad
+            for table in hook_tables(tensor):
+                table.clear()
+        self.hooks.restore()
+        return True
+
+
 class Run(Observer):
     """What a watched call has shown. Its reasons are worded to follow 'it', and name the user's line."""
 
@@ -55,7 +76,7 @@ class Run(Observer):
         self.kept = self.python_kept = False  # set these to let all of it stand, or only its changes to Python state
         self.writers: list[str] = []  # the lines that may have changed something
         self._changed_by: dict[str, str] = {}
-        self._leaves: list[tuple[Tensor, Tensor, Tensor | None, bool, Watch]] = []
+        self.leaves: list[Leaf] = []
 
     @property
     def effect(self) -> str | None:
@@ -87,9 +108,9 @@ class Run(Observer):
             self._changed_by.setdefault(change.what, self.writers[-1])
         self.writers.append(place)
 
-    def _follow(self, leaf: Tensor) -> None:
-        hooks = Watch(whole("", table) for table in hook_tables(leaf))
-        self._leaves.append((leaf, leaf.data, leaf.grad, leaf.requires_grad, hooks))
+    def _follow(self, tensor: Tensor) -> None:
+        hooks = Watch(whole("", table) for table in hook_tables(tensor))
+        self.leaves.append(Leaf(tensor_facts("", tensor), tensor.data, tensor.grad, hooks))
 
     def finish(self) -> None:
         for watched in self.state.objects.values():  # it must leave each attribute as it found it
@@ -102,15 +123,8 @@ class Run(Observer):
         # With no line that could have changed anything, a change is another thread's.
         if self.writers and not self.python_kept:
             self.guards.restore()
+        self.leaves[:] = [leaf for leaf in self.leaves if leaf.restore()]
         with without_interception():
-            for leaf, data, grad, requires_grad, hooks in self._leaves:
-                if leaf.data_ptr() != data.data_ptr():
-                    leaf.data = data
-                leaf.grad, leaf.requires_grad = grad, requires_grad
-                for table in hook_tables(leaf):
-                    table.clear()
-                hooks.restore()
-            self._leaves = []
             self.edits.ledger.undo()
 
 

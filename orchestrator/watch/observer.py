@@ -37,7 +37,7 @@ _ASKS_FOR_LEVEL = (logging.Logger.isEnabledFor.__code__, logging.Logger.getEffec
 
 class Observer(ABC):
     def __init__(self, listener: Any, add_leaf: Callable[[Tensor], None]) -> None:
-        """`listener` is the mode that sees the operators. `add_leaf` is given each tensor that may get a gradient."""
+        """`listener` is the mode that sees the operators. `add_leaf` is given each tensor that has no graph."""
         self._listener, self.patches = listener, Patches()
         self.state = PythonState(self.refuse, add_leaf, self._instrument)
         self.codes: dict[CodeType, tuple[dict[str, Any], set[int]]] = {}  # that have run: their globals, and lines

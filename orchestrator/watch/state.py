@@ -72,7 +72,7 @@ class PythonState:
         add_leaf: Callable[[Tensor], None],
         instrument: Callable[[Any], None],
     ) -> None:
-        """`add_leaf` is given each tensor that may get a gradient, and `instrument` makes an object report to us."""
+        """`add_leaf` is given each tensor that has no graph, and `instrument` makes an object report to us."""
         self._refuse, self._add_leaf, self._instrument = refuse, add_leaf, instrument
         self.objects: dict[int, Watched] = {}
         self.tensors: dict[int, Tensor] = {}
@@ -85,6 +85,8 @@ class PythonState:
         self.objects_read_back = 0  # reads of an object that the step has itself assigned, and may have made
         self.others: Collection[int] = ()  # the ids of the objects that it has a stand-in for, and so must not reach
         self.stand_ins: Collection[int] = ()  # the ids of the modules among those stand-ins
+        self.code_in_reach: set[types.CodeType] = set()  # of the foreign functions that it could have called
+        self.settings: set[tuple[str, str]] = set()  # the numbers and texts in reach of the user's own code, by name
         self.scopes: dict[int, tuple[dict[str, Any], set[str]]] = {}  # modules' dicts, with the names used in each
         self._entries: list[Entry] = []
         self._seen: dict[int, Any] = {}  # the values are kept, so that their ids stay theirs
@@ -138,10 +140,14 @@ class PythonState:
 
     def reach(self, name: str, value: Any, place: str = "") -> None:
         """The step can get hold of `value`, which is called `name`, or is somewhere inside what is called so."""
-        waiting = [value]
+        # A cache with several entries is a table of results, which another process need not have filled.
+        is_table = hasattr(type(value), "cache_info") and value.cache_info().currsize > 1
+        waiting, are_settings = [value], not is_table and not trust.is_library(place)
         while waiting:
             value = waiting.pop()
             kind = type(value)
+            if are_settings and kind in (bool, int, float, str, bytes):
+                self.settings.add((name, repr(value)))
             self._require_no_other(name, value)
             if issubclass(kind, logging.Logger) and id(value) not in self._seen:
                 self._seen[id(value)] = value
@@ -237,6 +243,7 @@ class PythonState:
         with recording.paused(), without_interception():
             if tensor.is_leaf and (tensor.is_floating_point() or tensor.is_complex()):  # the step may unfreeze it
                 self.leaves.append(tensor)
+            if tensor.is_leaf:
                 self._add_leaf(tensor)
         return facts.hooks
 
@@ -260,6 +267,7 @@ class PythonState:
         self._know_functions_in(function, None)
         if trust.author_of_module(module) in (Author.TRUSTED, Author.ENGINE):
             return [vars(function).get("__wrapped__")]
+        self.code_in_reach.add(function.__code__)
         self._entries.append(table := guards.whole(f"the attributes of {what}", vars(function)))
         return [value for name, value in table.then.items() if not name.startswith("__") or name == "__wrapped__"]
 

@@ -101,7 +101,8 @@ class Member(nn.Module):
         self.register_buffer("average", torch.zeros(3))
         self.calls, self.kl, self.hidden, self.history, self.table = 0, 0.0, None, [], None
         self.habits = [HABITS[name].forward for name in names]
-        self.through_closure = lambda h: self.last(h)
+        self.through_closure = lambda h: self.parts.layers["last"](h)
+        self.parts = types.SimpleNamespace(layers=collections.OrderedDict(last=self.last))
         self.double()
 
     def forward(self, x, step=0):
@@ -235,21 +236,53 @@ def has_an_effect_at_some_values(self, h, step):
     return h
 
 
-@habit(fuses=True, says="`CACHE`")
+@habit(fuses=True, travels=True)
 def fills_a_cache(self, h, step):
     if "table" not in CACHE:
         CACHE["table"] = torch.arange(3.0).double()
     return h + CACHE["table"]
 
 
-@habit(fuses=True, says="`table`")
+@habit(fuses=True, travels=True)
 def fills_its_own_cache(self, h, step):
     if self.table is None:
         self.table = torch.arange(3.0).double()
     return h + self.table
 
 
+def noted(h):
+    SEEN.append(h.detach().sum())
+    return h
+
+
+BY_PHASE = {0: torch.clone, 9: noted}
+
+
+@habit(says="`SEEN`")
+def picks_a_function_by_a_number(self, h, step):
+    return BY_PHASE[step](h)
+
+
+@habit(says="`SEEN`")
+def calls_a_local_at_some_steps(self, h, step, note=noted):
+    if step >= 9:
+        note(h)
+    return h
+
+
+@habit(says="`SEEN`")
+def extends_by_nothing_at_first(self, h, step):
+    SEEN.extend(h.detach()[:step, 0])
+    return h
+
+
 # The member's own state
+
+
+@habit(says="`average`")
+def assigns_to_data(self, h, step):
+    self.average.data = 0.9 * self.average + 0.1 * h.detach().mean(0)
+    return h - self.average
 
 
 @habit(says="`kl`")
@@ -322,7 +355,7 @@ def is_later_given_an_entry(self, h, step):
     return h * WEAK.get(self, 1.0)
 
 
-@habit(at(0, lambda members: IDS.add(id(members[2].first.weight))), says="`id`")
+@habit(at(0, lambda members: IDS.add(id(members[2].first.weight))), says="`IDS`")
 def looks_a_parameters_id_up(self, h, step):
     return -h if id(self.first.weight) in IDS else h
 
@@ -343,6 +376,11 @@ def reads_a_global_tensor(self, h, step):
 @habit(at(0, lambda members: setattr(cached_settings(), "gain", 2.0)), fuses=True, says="another result")
 def reads_cached_settings(self, h, step):
     return h * cached_settings().gain
+
+
+@habit(at(0, lambda members: setattr(cached_settings(), "gain", 20.0)), fuses=True, says="another result")
+def reads_a_setting_that_shows_later(self, h, step):
+    return h * (1 + step / cached_settings().gain)
 
 
 @habit(at(7, lambda members: setattr(Singleton(), "gain", 2.0)), fuses=True)

@@ -78,7 +78,7 @@ class LeafGradients:
         recorder.add_leaf = lambda leaf: itself.add(leaf)
 
     def add(self, leaf: Tensor) -> None:
-        if id(leaf) in self._ids:
+        if id(leaf) in self._ids or not (leaf.is_floating_point() or leaf.is_complex()):
             return
         self._ids.add(id(leaf))
         grad = leaf.grad
