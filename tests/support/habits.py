@@ -383,7 +383,7 @@ def reads_a_setting_that_shows_later(self, h, step):
     return h * (1 + step / cached_settings().gain)
 
 
-@habit(at(7, lambda members: setattr(Singleton(), "gain", 2.0)), fuses=True)
+@habit(at(7, lambda members: setattr(Singleton(), "gain", 2.0)), fuses=True, travels=True)
 def reads_a_singleton(self, h, step):
     return h * Singleton().gain
 
