@@ -1,4 +1,4 @@
-"""Dates and times as days since 1970, and the features that they become."""
+"""Dates as days since 1970, and their features; times of day (22:20) and durations (2h 50m) as seconds."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from orchestrator.data.cells import TEXT, Column
+from orchestrator.data.cells import TEXT, Column, all_match
 from orchestrator.errors import InputError
 
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
@@ -29,6 +29,10 @@ _DATE = rf"(?:{_WEEKDAY})?(?:{'|'.join([*_FORMS, _EITHER_ORDER, _YEAR_AND_MONTH]
 _YEAR = 365.2425
 PERIODS = {"year": _YEAR, "week": 7, "day": 1}  # in days
 
+_CLOCK = r"(\d{1,4}):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))? ?([ap]m)?"
+_UNITS = r"(?:\d+(?:\.\d+)? ?(?:d|days?|h|hrs?|hours?|m|mins?|minutes?|s|secs?|seconds?),? ?)+(?:\d\d?:\d\d:\d\d)?"
+_DURATION = f"(?:{_CLOCK}|{_UNITS})"
+
 
 def _wave(function: np.ufunc, period: float) -> Callable[[np.ndarray], np.ndarray]:
     return lambda days: function(2 * np.pi * days / period)
@@ -38,12 +42,9 @@ def _wave(function: np.ufunc, period: float) -> Callable[[np.ndarray], np.ndarra
 PARTS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "time": lambda days: days,
     "weekend": lambda days: np.where(np.isnan(days), np.nan, (days + 3) % 7 >= 5),
-    **{
-        f"{cycle}_{wave.__name__}": _wave(wave, period)
-        for cycle, period in PERIODS.items()
-        for wave in (np.sin, np.cos)
-    },
 }
+for cycle, period in PERIODS.items():
+    PARTS[f"{cycle}_sin"], PARTS[f"{cycle}_cos"] = _wave(np.sin, period), _wave(np.cos, period)
 
 
 def parts_of(days: np.ndarray) -> list[str]:
@@ -68,13 +69,13 @@ class Dates:
 def looks_like(column: Column) -> bool:
     """Are most of the cells written as dates?"""
     keys = pd.Series(column.text.unique(), dtype=TEXT).str.lower()
-    written = keys.str.fullmatch(_DATE)
-    if not written.any() and column.stored_as("date").empty:
+    written, typed = keys.str.fullmatch(_DATE), len(column.stored_as("date"))
+    if not written.any() and not typed:
         return False
     if keys.str.fullmatch(r"\d{4}-\d\d").any() and not written.all():  # seasons, such as 2012-13
         return False
-    count = len(column.stored_as("date")) + column.text.str.lower().isin(keys[written]).sum()
-    return bool(2 * count > len(column.text) + len(column.stored_as("date")) + len(column.stored_as("number")))
+    count = typed + column.text.str.lower().isin(keys[written]).sum()
+    return bool(2 * count > len(column.text) + typed + len(column.stored_as("number")))
 
 
 def read(column: Column, order: str, usual: str | None = None) -> Dates:
@@ -82,7 +83,7 @@ def read(column: Column, order: str, usual: str | None = None) -> Dates:
     days = np.full(len(column), np.nan)
     if len(typed := column.stored_as("date")):
         days[typed.index] = _days(pd.to_datetime(typed, utc=True, errors="coerce"))
-    text = column.text.str.lower().str.replace("[ \xa0\u202f]+", " ", regex=True)
+    text = _lowered(column.text)
     text = text[text.str.fullmatch(_DATE)]
     # Days and times of day each repeat far more than whole moments do, and each distinct one is parsed once.
     day_codes, written = pd.factorize(text.str.replace(f"{_TIME}$|^{_WEEKDAY}", "", regex=True))
@@ -141,12 +142,53 @@ def _order(readings: dict[str, np.ndarray], order: str, usual: str | None, colum
 
 def _times_of_day(times: pd.Series) -> np.ndarray:
     """In days, and in UTC where there is an offset."""
-    parts = times.str.extract(_TIME)
-    hour, minute, second, offset_hours, offset_minutes = (
-        pd.to_numeric(parts[n].str.replace(",", ".")).fillna(0).to_numpy(float) for n in (0, 1, 2, 5, 6)
-    )
-    half, sign = (parts[n].fillna("").to_numpy(str) for n in (3, 4))
-    valid = (hour <= 24) & (minute < 60) & (second < 61)
-    hour = np.where(half == "", hour, hour % 12 + 12 * (half == "pm"))
-    offset = np.where(sign == "-", -1, 1) * (60 * offset_hours + offset_minutes)
+    fields = times.str.extract(_TIME)
+    hour, minute, second = _on_the_clock(fields)
+    valid = (_field(fields, 0) <= 24) & (minute < 60) & (second < 61)
+    offset = np.where(fields[4].fillna("") == "-", -1, 1) * (60 * _field(fields, 5) + _field(fields, 6))
     return np.where(valid, ((60 * hour + minute - offset) * 60 + second) / 86400, np.nan)
+
+
+def _on_the_clock(fields: pd.DataFrame) -> tuple[np.ndarray, ...]:
+    """Hours of a 24-hour day, minutes and seconds, from the first four groups of _TIME or _CLOCK."""
+    hour, half = _field(fields, 0), fields[3].fillna("").to_numpy(str)
+    return np.where(half == "", hour, hour % 12 + 12 * (half == "pm")), _field(fields, 1), _field(fields, 2)
+
+
+def _field(fields: pd.DataFrame, group: int) -> np.ndarray:
+    return pd.to_numeric(fields[group].str.replace(",", ".")).fillna(0).to_numpy(float)
+
+
+def _lowered(text: pd.Series) -> pd.Series:
+    return text.str.lower().str.replace("[ \xa0\u202f]+", " ", regex=True)
+
+
+def has_durations(column: Column) -> bool:
+    """Not if it is ambiguous: 5m alone may be metres, and 59:30 beside 1:02:10 may be minutes or hours."""
+    if column.text.empty or not column.text.iloc[:50].str.match(r"\d").all():
+        return False
+    written = _lowered(pd.Series(column.text.unique(), dtype=TEXT))
+    if not all_match(written, _DURATION) or written.str.fullmatch(r"[\d.]+ ?[mds]").all():
+        return False
+    has_seconds = written.str.contains(r":\d\d:") & ~written.str.contains(r":\d\d:00")
+    return not (has_seconds.any() and written.str.fullmatch(r"\d+:\d\d").any())
+
+
+def read_durations(column: Column) -> np.ndarray:
+    """NaN where a cell is missing. Two fields are hours and minutes, and a typed number is seconds already."""
+    codes, distinct = pd.factorize(column.text)
+    written = _lowered(pd.Series(distinct, dtype=TEXT))
+    is_clock = written.str.fullmatch(_CLOCK).to_numpy(bool)
+    with_units = written.where(written.str.fullmatch(_UNITS)).str.replace(r"(\d ?)d\b", r"\1days", regex=True)
+    with_units = with_units.str.replace(r"(hr|min|sec)s", r"\1", regex=True)
+    seconds = pd.to_timedelta(with_units, errors="coerce").dt.total_seconds().to_numpy(float, copy=True)
+    hour, minute, second = _on_the_clock(written[is_clock].str.extract(_CLOCK))
+    seconds[is_clock] = 3600 * hour + 60 * minute + second
+    if (unread := np.isnan(seconds[codes])).any():
+        raise InputError(
+            f"{column.at(column.text.index[unread.argmax()])}, which is no time of day and no duration. Write it as "
+            "22:20 or as 2h 50m."
+        )
+    values, typed = np.full(len(column), np.nan), column.stored_as("number")
+    values[column.text.index], values[typed.index] = seconds[codes], typed.to_numpy(np.float64)
+    return values

@@ -7,7 +7,6 @@ import math
 import re
 import statistics
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
@@ -29,16 +28,11 @@ _MAX_CELL = 1 << 24  # characters
 _BATCH = 100_000  # cells that are held as Python strings at a time
 
 
-@dataclass
-class Text:
-    grid: pd.DataFrame  # rows and columns are numbered from 1
-    encoding: str
-    delimiter: str | None  # None for a single column
-    notes: list[str]
+def read(path: Path, config: DataConfig, code_page: str | None) -> tuple[pd.DataFrame, str, str | None, list[str]]:
+    """The grid, numbered from 1, its encoding, its delimiter or None for a single column, and notes for the user.
 
-
-def read(path: Path, config: DataConfig, code_page: str | None = None) -> Text:
-    """`code_page` is what a file that is not Unicode is taken to be in, if not Windows-1252."""
+    `code_page` is what a file that is not Unicode is taken to be in, if not Windows-1252.
+    """
     _require_size(path)
     data = path.read_bytes()
     encoding = config.encoding or _encoding(data, code_page or "cp1252", path)
@@ -59,7 +53,7 @@ def read(path: Path, config: DataConfig, code_page: str | None = None) -> Text:
             grid = _grid(_rows(opened(), delimiter, path, notes), path)
     except UnicodeError as error:
         raise InputError(f"{path} is not text in {encoding}: {error}. Name another data.encoding.") from error
-    return Text(grid, encoding, delimiter, notes[:1])
+    return grid, encoding, delimiter, notes
 
 
 def _require_size(path: Path) -> None:
@@ -129,7 +123,7 @@ def _rows(file: Iterable[str], delimiter: str | None, path: Path, notes: list[st
         for row in csv.reader(lines(), delimiter=mark, skipinitialspace=True):
             if len(taken) > 1:
                 list(csv.reader(taken, delimiter=mark, skipinitialspace=True, strict=True))
-                if len(notes) < 1 and all(line.count(mark) >= len(row) - 1 for line in taken):
+                if not notes and all(line.count(mark) >= len(row) - 1 for line in taken):
                     notes.append(
                         f"Row {number + 1} of {path} has a quoted cell over {len(taken)} lines, which look like rows. "
                         "If they are rows, close that quote."

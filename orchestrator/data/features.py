@@ -9,7 +9,6 @@
 "spellings" has, by category, those that an export could not work out from it.
 """
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +46,9 @@ def learn(name: str, values: Values, rows: np.ndarray, robust: bool, embeds: boo
         usual = written.str.fullmatch(r"[!-~]+(?: [!-~]+)*")
         if unusual := {key: own for key, own in written[~usual].items() if own not in usual_spellings(key)}:
             feature["spellings"] = unusual
-        return [feature | ({"embedded": True} if len(common) > MAX_CATEGORIES else {})]
+        if len(common) > MAX_CATEGORIES:
+            feature["embedded"] = True
+        return [feature]
     known = (values.days if isinstance(values, Dates) else values)[rows]
     known = known[~np.isnan(known)]
     if not len(known):
@@ -66,11 +67,10 @@ def rescaled(feature: Feature, values: Values, rows: np.ndarray) -> Feature:
     """The feature with the centre and scale of `rows`."""
     if "categories" in feature:
         return feature
-    if feature.get("date", "time") != "time":  # a cycle is on a known scale, however little of it the rows show
-        return feature | {"center": 0.0, "scale": 1.0}
     known = _raw(feature, values, rows)
     known = known[~np.isnan(known)]
-    if not len(known):
+    # A cycle is on a known scale, however little of it the rows show.
+    if not len(known) or feature.get("date", "time") != "time":
         return feature | {"center": 0.0, "scale": 1.0}
     center, scale = float(known.mean()), float(known.std()) if np.ptp(known) else 1.0
     if "squash" in feature:
@@ -104,44 +104,38 @@ def _as_days(keys: Any) -> np.ndarray | None:
         return None
 
 
-@dataclass(frozen=True)
-class Encoder:
-    features: list[Feature]
-    values: dict[str, Any]  # by the features' names
+def encode(features: list[Feature], values: dict[str, Any], rows: np.ndarray) -> Tensor:
+    """B x inputs, from the `values` of each feature's column.
 
-    def __call__(self, rows: np.ndarray) -> Tensor:
-        """B x inputs. A missing number becomes the centre, and a missing or unknown category all zeros."""
-        total = sum(map(width, self.features))
-        require_values(len(rows), total)
-        lookups = {n: places(self.values[f["name"]], f["categories"]) for n, f in self._numbered("categories")}
-        x = torch.empty(len(rows), total, dtype=torch.float32)
-        for start in range(0, len(rows), _BLOCK):
-            x[start : start + _BLOCK] = torch.from_numpy(self._block(rows[start : start + _BLOCK], total, lookups)).t()
-        return x
-
-    def _numbered(self, key: str) -> list[tuple[int, Feature]]:
-        return [(n, feature) for n, feature in enumerate(self.features) if key in feature]
-
-    def _block(self, rows: np.ndarray, total: int, lookups: dict[int, np.ndarray]) -> np.ndarray:
-        x, at = np.zeros((total, len(rows)), np.float32), 0
-        for n, feature in enumerate(self.features):
-            values = self.values[feature["name"]]
+    A missing number becomes the centre, and a missing or unknown category all zeros.
+    """
+    x = torch.empty(len(rows), input_count(features, len(rows)), dtype=torch.float32)
+    lookups = {n: places(values[f["name"]], f["categories"]) for n, f in enumerate(features) if "categories" in f}
+    for start in range(0, len(rows), _BLOCK):
+        part = rows[start : start + _BLOCK]
+        block, at = np.zeros((x.shape[1], len(part)), np.float32), 0
+        for n, feature in enumerate(features):
+            column = values[feature["name"]]
             if n in lookups:
-                codes = lookups[n][values.codes[rows]]
+                codes = lookups[n][column.codes[part]]
                 if "embedded" in feature:
-                    x[at] = (codes + 1).clip(min=0)
+                    block[at] = (codes + 1).clip(min=0)
                 else:
-                    x[at + codes[codes >= 0], np.flatnonzero(codes >= 0)] = 1
+                    block[at + codes[codes >= 0], np.flatnonzero(codes >= 0)] = 1
             else:
-                scaled = np.nan_to_num((_raw(feature, values, rows) - feature["center"]) / feature["scale"])
+                scaled = np.nan_to_num((_raw(feature, column, part) - feature["center"]) / feature["scale"])
                 squash = feature.get("squash")
-                x[at] = squash * np.arcsinh(scaled / squash) if squash else scaled
+                block[at] = squash * np.arcsinh(scaled / squash) if squash else scaled
             at += width(feature)
-        return x
+        x[start : start + _BLOCK] = torch.from_numpy(block).t()
+    return x
 
 
-def require_values(rows: int, inputs: int) -> None:
+def input_count(features: list[Feature], rows: int) -> int:
+    """Raises if that many inputs for `rows` rows are too many."""
+    inputs = sum(map(width, features))
     if rows * inputs > limits.MAX_VALUES:
         raise InputError(
             f"{rows} rows of {inputs} features pass the limit of {limits.MAX_VALUES:,} values. Use data.ignore."
         )
+    return inputs

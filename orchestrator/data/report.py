@@ -8,7 +8,8 @@ import numpy as np
 
 from orchestrator.data import features
 from orchestrator.data.features import Feature
-from orchestrator.data.kinds import Kind
+from orchestrator.data.parsing import Kind
+from orchestrator.data.sheets import Sheet
 
 _MOST_NAMED = 40  # columns of one kind
 _CODE_NAME = re.compile(r"(?i:(?:^|[ _.-])(?:id|code|zip|zipcode|postcode|key))$|[a-z](?:Id|ID|Code)$")
@@ -21,9 +22,8 @@ def columns(learnt: list[Feature]) -> list[str]:
     for feature in learnt:
         name = feature["name"]
         if "categories" in feature:
-            found["embedded categories" if "embedded" in feature else "categories"][name] = [
-                str(len(feature["categories"]))
-            ]
+            kind = "embedded categories" if "embedded" in feature else "categories"
+            found[kind][name] = [str(len(feature["categories"]))]
         elif "date" in feature:
             part = feature["date"].partition("_")[0].replace("time", "trend")
             found["dates"][name] += [part] * (part not in found["dates"][name])
@@ -93,3 +93,22 @@ def _has_no_order(codes: np.ndarray, counts: np.ndarray, target: np.ndarray) -> 
     by_chance = ((target - means[codes]).var() / counts).mean()
     # Von Neumann's ratio is 2 for values in a random order, and near 0 for a smooth curve.
     return bool(means.var() > 5 * by_chance and np.square(np.diff(means)).mean() > 1.2 * means.var())
+
+
+def unlearnt(sheet: Sheet, values: dict[str, Any], learnt: list[Feature]) -> list[str]:
+    """A note for each text column with values that have no code."""
+    categories: dict[str, set[str]] = defaultdict(set)
+    for feature in learnt:
+        if "categories" in feature:
+            categories[feature["name"]].update(feature["categories"])
+    notes = []
+    for name, keys in categories.items():
+        is_new = features.places(values[name], sorted(keys))[values[name].codes] == features.UNKNOWN
+        if is_new.any():
+            column = sheet.frame[sheet.find(name, "which the model was trained on")]
+            notes.append(
+                f"Column {column.name!r}: {is_new.sum()} of {len(column)} rows have a value that was rare or absent in "
+                f"training, such as {str(column.iloc[is_new.argmax()])!r} in row {column.index[is_new.argmax()]}. They "
+                "are treated as missing."
+            )
+    return notes

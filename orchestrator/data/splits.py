@@ -4,25 +4,24 @@ from dataclasses import replace
 
 import numpy as np
 
-from orchestrator.data import kinds, parsing
+from orchestrator.data import parsing
 from orchestrator.data.config import DataConfig
 from orchestrator.data.dates import Dates
-from orchestrator.data.kinds import Kind
-from orchestrator.data.problems import Problems
+from orchestrator.data.parsing import Kind
 from orchestrator.data.rows import split
 from orchestrator.data.sheets import Sheet
 from orchestrator.errors import InputError
 
 
-def keys(sheet: Sheet, name: str, config: DataConfig, problems: Problems) -> np.ndarray:
+def keys(sheet: Sheet, name: str, config: DataConfig) -> np.ndarray:
     """Each row's time, or the number of its group."""
     column = sheet.column(name)
     if config.split_by_group:
         parsing.require_all(sheet, name, column.categories)
         return column.categories.codes
-    if (kind := kinds.of(column)) not in (Kind.DATES, Kind.NUMBERS, Kind.DURATIONS):
+    if (kind := parsing.kind_of(column)) not in (Kind.DATES, Kind.NUMBERS, Kind.DURATIONS):
         raise InputError(f"data.split_by_time names {column}, which holds text. It needs dates, times or numbers.")
-    found = parsing.parse(replace(sheet, notes=[]), {name: kind}, config, problems).get(name, np.zeros(0))
+    found = parsing.parse(replace(sheet, notes=[]), {name: kind}, config).get(name, np.zeros(0))
     times = found.days if isinstance(found, Dates) else found
     if (missing := np.isnan(times)).any():
         raise InputError(
@@ -69,14 +68,14 @@ def by_time(times: np.ndarray, config: DataConfig, fold: int, with_test: bool) -
     return [order[(low <= moments[order]) & (moments[order] < high)] for low, high in spans]
 
 
-def require_apart(known: Sheet, test: Sheet, name: str, config: DataConfig, problems: Problems) -> None:
+def require_apart(known: Sheet, test: Sheet, name: str, config: DataConfig) -> None:
     """A test file must keep to the same rule."""
     theirs = test.find(name, "by which the rows are split")
     if config.split_by_group:
         shared = known.column(name).categories.keys.intersection(test.column(theirs).categories.keys)
         fault = f"shares the group {shared[0]!r} with" if len(shared) else None
     else:
-        ours, tested = keys(known, name, config, problems), keys(test, theirs, config, problems)
+        ours, tested = keys(known, name, config), keys(test, theirs, config)
         fault = "begins before the end of" if len(ours) and len(tested) and tested.min() < ours.max() else None
     if fault:
         raise InputError(f"In column {name!r}, {test.path} {fault} {known.path}. Move those rows to one of the files.")

@@ -1,59 +1,115 @@
-"""From a table to tensors. Everything is learnt from the training rows, and stored so that prediction repeats it."""
+"""From a table to tensors.
 
+`read` parses a training file, and a `Table` learns a preprocessing from its training rows alone. That is stored with
+the run as `facts.table`, by which a test file, a file to predict for or a DataFrame is then parsed and encoded.
+"""
+
+import re
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from orchestrator.data import features, kinds, parsing, report, sheets, splits, stored, targets
+from orchestrator.data import cells, features, limits, parsing, report, sheets, splits
+from orchestrator.data.cells import Categories, Column
 from orchestrator.data.config import DataConfig
-from orchestrator.data.kinds import Kind
-from orchestrator.data.problems import Problems
+from orchestrator.data.features import Feature
+from orchestrator.data.parsing import Kind, kind_of
 from orchestrator.data.rows import Data, DatasetInfo, Rows, split
-from orchestrator.data.sheets import Sheet
-from orchestrator.data.stored import encode
-from orchestrator.errors import InputError
+from orchestrator.data.sheets import Problems, Sheet
+from orchestrator.errors import InputError, choices
 
-__all__ = ["Table", "encode", "load", "read"]
+_FEW_WHOLE_NUMBERS = 10  # a numeric target with no more values than this holds classes
+_TASK_OF_LOSS = {"mse": "regression", "gaussian_nll": "regression", "cross_entropy": "classification"}
+
+_UNSEEN = " predict.unseen_labels=missing leaves such rows without a prediction."
 
 
 @dataclass
-class Table:
-    """A table that is read and parsed once, to learn a preprocessing from any of its rows.
+class Parsed:
+    """A sheet, with the values of its columns. Rows are given as arrays of positions, from 0 to its length."""
 
-    Rows are given as arrays of positions, from 0 to `len(table)`. Those with no target are not among them.
-    """
-
-    config: DataConfig
     sheet: Sheet
-    target: str
-    route: str | None = None
-    classes: list[str] | None = None
-    kinds: dict[str, Kind] = field(default_factory=dict)  # of the columns that may become features
-    values: dict[str, Any] = field(default_factory=dict)  # of those, the target and the route
-    test: tuple[Sheet, dict[str, Any]] | None = None  # data.test_path's sheet and values
-    several: list[str] = field(default_factory=list)  # the targets, if there is more than one
-    split_keys: np.ndarray | None = None  # each row's time or group
-    embeds: bool = False  # can the model embed a column with many categories?
+    values: dict[str, Any]  # by a run's names for the columns
 
     def __len__(self) -> int:
         return len(self.sheet.frame)
 
-    @property
-    def strata(self) -> np.ndarray | None:
-        """Each row's class, or None for regression."""
-        if self.classes is None:
+    def inputs(self, facts: DatasetInfo, rows: np.ndarray, any_label: bool = False, remedy: str = "") -> list[Tensor]:
+        assert facts.table is not None
+        x = features.encode(facts.table["features"], self.values, rows)
+        if facts.labels is None:
+            return [x]
+        route = facts.table["route_by"]
+        if any_label:
+            labels = parsing.places(self.values[route], facts.labels)
+        else:
+            labels = self.places(route, facts.labels, "label", remedy)
+        return [x, torch.from_numpy(labels[rows])]
+
+    def rows(self, facts: DatasetInfo, rows: np.ndarray) -> Rows | None:
+        if not len(rows):
             return None
-        return parsing.known(self.sheet, self.target, self.values[self.target], self.classes, "class")
+        assert facts.table is not None
+        inputs = self.inputs(facts, rows)
+        if facts.classes is None:
+            targets = torch.from_numpy((self.numbers(facts.table)[rows] - facts.center) / facts.scale).float()
+        else:
+            targets = torch.from_numpy(self.places(facts.table["target"], facts.classes, "class")[rows])
+        return Rows(TensorDataset(*inputs, targets))
+
+    def numbers(self, table: dict[str, Any]) -> np.ndarray:
+        """The targets of a regression: one for each row, or rows x targets."""
+        if "targets" in table:
+            return np.column_stack([self.values[name] for name in table["targets"]])
+        return self.values[table["target"]]
+
+    def places(self, name: str, known: list[str], what: str, remedy: str = "") -> np.ndarray:
+        """Each row's place among the `known` classes or labels. A row that has none of them is refused."""
+        sheet, found = self.sheet, self.values[name]
+        name, codes = sheet.find(name, f"the {what}"), parsing.places(found, known)
+        parsing.require_all(sheet, name, found)
+        if (codes < 0).any():
+            row = sheet.frame.index[codes.argmin()]
+            cell = sheet.frame[name][row]
+            raise InputError(
+                f"Row {row}, column {name!r} of {sheet.path}, has the {what} {str(cell)!r}, which no training row has. "
+                f"Remove the row, or train on more rows like it.{remedy} {choices(cell, known)}"
+            )
+        return codes
+
+
+@dataclass
+class Table(Parsed):
+    """A table that is read and parsed once, to learn a preprocessing from any of its rows that have a target."""
+
+    config: DataConfig
+    target: str
+    route: str | None = None
+    classes: list[str] | None = None
+    kinds: dict[str, Kind] = field(default_factory=dict)  # of the columns that may become features
+    test: Parsed | None = None  # data.test_path's
+    several: list[str] = field(default_factory=list)  # the targets, if there is more than one
+    split_keys: np.ndarray | None = None  # each row's time or group
+    embeds: bool = False  # can the model embed a column with many categories?
+
+    @property
+    def target_kind(self) -> Kind:
+        return Kind.TEXT if self.classes else Kind.NUMBERS
 
     def split(self, repeat: int) -> list[np.ndarray]:
         """The training, validation and test rows."""
         if self.split_keys is not None:
             divide = splits.by_time if self.config.split_by_time else splits.by_group
             return divide(self.split_keys, self.config, repeat, self.test is None)
-        classes = self.strata if self.config.folds > 1 else None
-        return split(len(self), self.config, repeat, with_test=self.test is None, classes=classes)
+        classes = self.places(self.target, self.classes, "class") if self.classes and self.config.folds > 1 else None
+        return split(len(self), self.config, repeat, self.test is None, classes)
 
     def learn(self, train: np.ndarray, like: DatasetInfo | None = None) -> DatasetInfo:
         """With `like`, its columns, categories and labels are kept, and only centres and scales are learnt."""
@@ -65,11 +121,11 @@ class Table:
             facts = replace(like, table=like.table | {"features": learnt})
         if self.classes is not None:
             return facts
-        known = stored.target_values(self.values, facts.table or {})[train]
+        known = self.numbers(facts.table or {})[train]
         spread = known.std(axis=0)
         return replace(facts, center=known.mean(axis=0).tolist(), scale=np.where(spread, spread, 1.0).tolist())
 
-    def usable(self, rows: np.ndarray) -> list[features.Feature]:
+    def usable(self, rows: np.ndarray) -> list[Feature]:
         return [
             feature | ({"duration": True} if kind is Kind.DURATIONS else {})
             for name, kind in self.kinds.items()
@@ -84,15 +140,13 @@ class Table:
                 f"{self.sheet.path} has no usable column beside the target {self.target!r}: the others are ignored, "
                 "empty, or text that hardly ever repeats."
             )
-        width = sum(map(features.width, learnt))
-        features.require_values(len(self), width)
-        labels = targets.names(self.sheet.column(self.route), self.values[self.route], train) if self.route else None
-        task, outputs = (
-            ("classification", len(self.classes)) if self.classes else ("regression", len(self.several) or 1)
-        )
+        width = features.input_count(learnt, len(self))
+        labels = _names(self.sheet.column(self.route), self.values[self.route], train) if self.route else None
+        task = "classification" if self.classes else "regression"
+        outputs = len(self.classes or self.several) or 1
         return DatasetInfo(task, outputs, [width], labels, self.classes, table=self.record(learnt))
 
-    def record(self, learnt: list[features.Feature]) -> dict[str, Any]:
+    def record(self, learnt: list[Feature]) -> dict[str, Any]:
         """`facts.table`. How the file was written settles what a short file to predict for leaves in doubt."""
         sheet = self.sheet
         return {
@@ -106,23 +160,17 @@ class Table:
             "decimal": sheet.decimal,
         } | ({"targets": self.several} if self.several else {})
 
-    def rows(self, facts: DatasetInfo, positions: np.ndarray) -> Rows | None:
-        return _rows(self.sheet, self.values, facts, positions)
-
     def data(
-        self, train: np.ndarray, validation: np.ndarray, test: np.ndarray, like: DatasetInfo | None = None
+        self, train: np.ndarray, validation: np.ndarray, test: np.ndarray, facts: DatasetInfo | None = None
     ) -> Data:
-        """Learns from `train`. The test rows are data.test_path's, if there is one."""
-        return self.encoded(self.learn(train, like), train, validation, test)
-
-    def encoded(self, facts: DatasetInfo, train: np.ndarray, validation: np.ndarray, test: np.ndarray) -> Data:
+        """Without `facts`, they are learnt from `train`. The test rows are data.test_path's, if there is one."""
+        facts = facts or self.learn(train)
         training, notes = self.rows(facts, train), self._notes(facts, train, test)
         assert training is not None
-        if self.test is None:
-            return Data(training, self.rows(facts, validation), self.rows(facts, test), facts, notes)
-        sheet, values = self.test
-        tested = _rows(sheet, values, facts, np.arange(len(sheet.frame)))
-        return Data(training, self.rows(facts, validation), tested, facts, [*notes, str(sheet), *sheet.notes])
+        if self.test is not None:
+            test = np.arange(len(self.test))
+            notes += [str(self.test.sheet), *self.test.sheet.notes]
+        return Data(training, self.rows(facts, validation), (self.test or self).rows(facts, test), facts, notes)
 
     def _notes(self, facts: DatasetInfo, train: np.ndarray, test: np.ndarray) -> list[str]:
         assert facts.table is not None
@@ -142,13 +190,6 @@ class Table:
         return notes
 
 
-def _rows(sheet: Sheet, values: dict[str, Any], facts: DatasetInfo, positions: np.ndarray) -> Rows | None:
-    if not len(positions):
-        return None
-    inputs = stored.inputs(sheet, values, facts, positions)
-    return Rows(TensorDataset(*inputs, stored.targets(sheet, values, facts, positions)))
-
-
 def load(
     config: DataConfig,
     repeat: int,
@@ -160,7 +201,7 @@ def load(
     """One split of the table. With `facts`, a stored run's preprocessing is used and nothing is learnt."""
     table = replace(read(config, labelled, loss, facts), embeds=embeds)
     train, validation, test = table.split(repeat)
-    return table.encoded(facts or table.learn(train), train, validation, test)
+    return table.data(train, validation, test, facts)
 
 
 def read(config: DataConfig, labelled: bool | None, loss: str = "auto", facts: DatasetInfo | None = None) -> Table:
@@ -175,48 +216,48 @@ def read(config: DataConfig, labelled: bool | None, loss: str = "auto", facts: D
         raise InputError("model=routed needs data.route_by=COLUMN: the column whose value chooses each row's member.")
     problems = Problems()
     with problems.gathered():
-        sheet = sheets.read(config.path, config, problems, names := targets.listed(config.target))
+        sheet = sheets.read(config.path, config, problems, names := _listed(config.target))
         names = [config.target] if config.target in sheet.frame.columns else names
-        table = Table(config, sheet, names[0], several=names if len(names) > 1 else [])
-        if facts is None:
-            _parse(table, labelled, targets.task_asked(config.task, loss), problems)
+        table = Table(sheet, {}, config, names[0], several=names if len(names) > 1 else [])
+        if facts and (record := facts.table):
+            table.target, table.route, table.classes = record["target"], record["route_by"], facts.classes
+            table.several = facts.target_names
+            table.values = _parsed_as(sheet, record, config, table.target_kind).values
         else:
-            _parse_as(table, facts, problems)
+            _parse(table, labelled, _TASK_OF_LOSS.get(loss, "auto") if config.task == "auto" else config.task)
         if config.test_path:
-            table.test = _test_file(table, facts, problems)
+            # It needs the columns that can become features; an id that is left out may be absent.
+            record = (facts and facts.table) or table.record(table.usable(np.arange(len(table))))
+            tested = _opened_as(config.test_path, record, config, problems)
+            table.test = _parsed_as(tested, record, config, table.target_kind if table.target in table.values else None)
         if by := config.split_by_time or config.split_by_group:
-            _split_by(table, sheet.find(by, "by which the rows are split"), problems)
+            _split_by(table, sheet.find(by, "by which the rows are split"))
     problems.check()
     return table
 
 
-def _split_by(table: Table, name: str, problems: Problems) -> None:
-    table.split_keys = splits.keys(table.sheet, name, table.config, problems)
+def _split_by(table: Table, name: str) -> None:
+    config = table.config
+    table.split_keys = splits.keys(table.sheet, name, config)
     if table.test is not None:
-        splits.require_apart(table.sheet, table.test[0], name, table.config, problems)
-    if table.config.split_by_group and name == table.target and table.classes:
+        splits.require_apart(table.sheet, table.test.sheet, name, config)
+    if config.split_by_group and name == table.target and table.classes:
         raise InputError(f"data.split_by_group names the target {name!r}, so no test class would be trained on.")
-    if table.config.split_by_group and name == table.route:
+    if config.split_by_group and name == table.route:
         raise InputError(
             f"data.route_by and data.split_by_group are both {name!r}, so no test row would have a member."
         )
 
 
-def _found(sheet: Sheet, names: list[Any], why: str, problems: Problems) -> list[str]:
-    found = []
-    for name in filter(None, names):
-        with problems.gathered():
-            found.append(sheet.find(name, why))
-    return found
-
-
-def _parse(table: Table, labelled: bool | None, task: str, problems: Problems) -> None:
-    config, sheet = table.config, table.sheet
-    categorical = set(_found(sheet, config.categorical, "named by data.categorical", problems))
-    ignored = set(_found(sheet, config.ignore, "named by data.ignore", problems))
-    table.route = next(iter(_found(sheet, [config.route_by], "named by data.route_by", problems)), None)
-    ignored |= set(_found(sheet, [config.split_by_group], "by which the rows are split", Problems()))
-    wanted = _found(sheet, table.several or [table.target], "the target", problems)
+def _parse(table: Table, labelled: bool | None, task: str) -> None:
+    config, sheet, problems = table.config, table.sheet, table.sheet.problems
+    categorical = set(sheet.find_all(config.categorical, "named by data.categorical"))
+    ignored = set(sheet.find_all(config.ignore, "named by data.ignore"))
+    table.route = next(iter(sheet.find_all([config.route_by], "named by data.route_by")), None)
+    if config.split_by_group:
+        with suppress(InputError):  # `read` reports it
+            ignored.add(sheet.find(config.split_by_group, ""))
+    wanted = sheet.find_all(table.several or [table.target], "the target")
     target = next(iter(wanted), None)
     if table.several:
         if task == "classification" or categorical & set(wanted) or len(set(wanted)) < len(wanted):
@@ -237,41 +278,157 @@ def _parse(table: Table, labelled: bool | None, task: str, problems: Problems) -
     task = "classification" if target in categorical else task
     special = {table.route: Kind.TEXT} if table.route else {}
     for name in wanted:
-        has_numbers = kinds.looks_numeric(sheet.column(name))
-        parsing.drop_rows_without(sheet, name, not has_numbers, problems)
+        has_numbers = parsing.drop_rows_without(sheet, name)
         special[name] = Kind.NUMBERS if task == "regression" or (task == "auto" and has_numbers) else Kind.TEXT
     table.target = target or table.target
 
     for name in sheet.frame.columns:
         if name.strip() and name not in (*wanted, table.route) and name not in ignored:
             # A model of the user's own has a fixed number of inputs, which counts times of day as categories.
-            table.kinds[name] = Kind.TEXT if name in categorical else kinds.of(sheet.column(name), labelled is not None)
+            table.kinds[name] = Kind.TEXT if name in categorical else kind_of(sheet.column(name), labelled is not None)
     advice = dict.fromkeys(table.kinds, parsing.NOT_NUMERIC)
     advice[table.target] = "" if table.several else "If they are classes, set data.task=classification, with loss=auto."
-    table.values = parsing.parse(sheet, table.kinds | special, config, problems, advice)
+    table.values = parsing.parse(sheet, table.kinds | special, config, advice)
 
     if table.route in table.values:
         with problems.gathered():
             parsing.require_all(sheet, table.route, table.values[table.route])
     if target is None or target not in table.values:
         return
-    if special[target] is Kind.TEXT or (task == "auto" and targets.are_classes(table.values[target])):
+    if special[target] is Kind.TEXT or (task == "auto" and _are_classes(table.values[target])):
         column = sheet.column(target)
         table.values[target] = column.categories
-        table.classes = targets.classes(column, asked=config.task != "auto" or target in categorical)
+        table.classes = _classes(column, asked=config.task != "auto" or target in categorical)
 
 
-def _parse_as(table: Table, facts: DatasetInfo, problems: Problems) -> None:
+def _listed(target: str) -> list[str]:
+    """The columns that data.target names: one, or several as [a,b]. A name with a comma goes in quotes."""
+    if not (target.startswith("[") and target.endswith("]")):
+        return [target]
+    names = [name.strip() for name in re.findall(r"""\s*(?:'[^']*'|"[^"]*"|[^,]+)""", target[1:-1])]
+    return [name[1:-1] if name[0] == name[-1] in "'\"" else name for name in names if name] or [target]
+
+
+def _are_classes(values: np.ndarray) -> bool:
+    distinct = np.unique(values)
+    return len(distinct) <= min(_FEW_WHOLE_NUMBERS, len(values) / 2) and not (distinct % 1).any()
+
+
+def _names(column: Column, found: Categories, rows: np.ndarray | slice = slice(None)) -> list[str]:
+    """The distinct values of these rows, in order, each as it was first written."""
+    codes = np.unique(found.codes[rows])
+    codes = codes[codes >= 0]
+    if len(codes) > limits.MAX_NAMES:
+        raise InputError(
+            f"Column {column.name!r} of {column.path} has {len(codes)} different values; the limit is "
+            f"{limits.MAX_NAMES}. Is it an id?"
+        )
+    written = list(found.spellings[codes])
+    if all(map(cells.is_number, written)):
+        return sorted(written, key=lambda value: float(value.replace(",", ".")))
+    return sorted(written, key=cells.plain)
+
+
+def _classes(column: Column, asked: bool) -> list[str]:
+    """`asked` is whether the user said that these are classes."""
+    found = _names(column, column.categories)
+    if not asked and len(found) > max(_FEW_WHOLE_NUMBERS, len(column) / 2):
+        raise InputError(
+            f"The target, {column}, is text such as {found[0]!r} that hardly repeats: {len(found)} values in "
+            f"{len(column)} rows. Write it as plain numbers, or set data.task=classification."
+        )
+    if len(found) < 2:
+        raise InputError(f"The target, {column}, has fewer than two values, so there is nothing to learn.")
+    return found
+
+
+@dataclass(frozen=True)
+class Encoded:
+    sheet: Sheet
+    inputs: list[Tensor]  # B x features, and the labels if the model is routed
+    notes: list[str]
+
+
+def encode(
+    source: str | Path | pd.DataFrame, facts: DatasetInfo, config: DataConfig | None = None, any_label: bool = False
+) -> Encoded:
+    """A run's inputs for every row of `source`, whose columns are matched by name. The target is not needed.
+
+    With `any_label`, a row whose label the run does not know gets a negative one, and is not refused.
+    """
     assert facts.table is not None
-    table.target, table.route, table.classes = facts.table["target"], facts.table["route_by"], facts.classes
-    table.several = facts.target_names
-    kind = Kind.TEXT if facts.classes else Kind.NUMBERS
-    table.values = stored.parsed(table.sheet, facts.table, table.config, problems, kind)
+    config, problems = config or DataConfig(), Problems()
+    with problems.gathered():
+        sheet = _opened_as(source, facts.table, config, problems)
+        parsed = _parsed_as(sheet, facts.table, config)
+    problems.check()
+    made = parsed.inputs(facts, np.arange(len(parsed)), any_label, _UNSEEN)
+    told = [] if isinstance(source, pd.DataFrame) else [str(sheet)]
+    return Encoded(sheet, made, told + sheet.notes + report.unlearnt(sheet, parsed.values, facts.table["features"]))
 
 
-def _test_file(table: Table, facts: DatasetInfo | None, problems: Problems) -> tuple[Sheet, dict[str, Any]]:
-    """It needs the columns that can become features; an id that is left out may be absent."""
-    record = facts.table if facts and facts.table else table.record(table.usable(np.arange(len(table))))
-    sheet = stored.opened(str(table.config.test_path), record, table.config, problems)
-    kind = Kind.TEXT if table.classes else Kind.NUMBERS
-    return sheet, stored.parsed(sheet, record, table.config, problems, kind if table.target in table.values else None)
+def _opened_as(
+    source: str | Path | pd.DataFrame, table: dict[str, Any], config: DataConfig, problems: Problems
+) -> Sheet:
+    names = list(dict.fromkeys(feature["name"] for feature in table["features"]))
+    if isinstance(source, pd.DataFrame):
+        sheet = replace(sheets.from_frame(source), problems=problems)
+        sheet.has_header = set(names) <= set(sheet.frame.columns) or not isinstance(source.columns, pd.RangeIndex)
+    else:
+        encoding = table.get("encoding") or "utf-8"
+        code_page = None if encoding.lower().startswith("utf") else encoding
+        # A run that was trained with no header expects none, unless the file begins with the names that we gave.
+        expects_none = config.header is None and table.get("header") is False
+        sheet = sheets.read(
+            source, replace(config, header=False) if expects_none else config, problems, names, code_page
+        )
+        if expects_none and set(names) <= set(map(str, sheet.frame.iloc[0])):
+            sheet = sheets.read(source, config, problems, names, code_page)
+    if not sheet.has_header and "columns" in table:
+        _name_by_position(sheet, table)
+    return sheet
+
+
+def _name_by_position(sheet: Sheet, table: dict[str, Any]) -> None:
+    names, count = table["columns"], sheet.frame.shape[1]
+    if count == len(names) - len(wanted := _target_columns(table)):
+        names = [name for name in names if name not in wanted]
+        fewer = "one column" if len(wanted) == 1 else f"{len(wanted)} columns"
+        sheet.notes.append(f"{sheet.path} has {fewer} fewer than the training file, so it is taken to lack the target.")
+    if count != len(names):
+        raise InputError(
+            f"{sheet.path} has no header and {count} columns, but the training file had {len(names)}. Give the same "
+            "columns in the same order, with or without the target."
+        )
+    sheet.frame = sheet.frame.set_axis(names, axis=1)
+
+
+def _target_columns(table: dict[str, Any]) -> list[str]:
+    return table.get("targets") or [table["target"]]
+
+
+def _kind_in_run(feature: Feature) -> Kind:
+    for key, kind in (("duration", Kind.DURATIONS), ("categories", Kind.TEXT), ("date", Kind.DATES)):
+        if key in feature:
+            return kind
+    return Kind.NUMBERS
+
+
+def _parsed_as(sheet: Sheet, table: dict[str, Any], config: DataConfig, target: Kind | None = None) -> Parsed:
+    """The columns that the run needs, by the run's names for them. With `target`, that column too."""
+    wanted = {one["name"]: (_kind_in_run(one), "which the model was trained on") for one in table["features"]}
+    if table["route_by"]:
+        wanted[table["route_by"]] = Kind.TEXT, "which chooses the member"
+    targets = _target_columns(table) if target else []
+    wanted |= {name: (target, "the target") for name in targets if target}
+    found = {}
+    for name, (_, why) in wanted.items():
+        with sheet.problems.gathered():
+            found[name] = sheet.find(name, why)
+    for name in targets:
+        if name in found:
+            parsing.drop_rows_without(sheet, found[name])
+    renamed = [feature | {"name": found.get(feature["name"])} for feature in table["features"]]
+    own_kinds = {own: wanted[name][0] for name, own in found.items()}
+    values = parsing.parse(sheet, own_kinds, config, stored=table | {"features": renamed})
+    return Parsed(sheet, {name: values[own] for name, own in found.items() if own in values})
