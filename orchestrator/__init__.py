@@ -15,8 +15,7 @@ if TYPE_CHECKING:
     from orchestrator.jobs.serving.load import load
     from orchestrator.optim.clip import clip_grad_norm_
     from orchestrator.optim.groups import per_member
-    from orchestrator.optim.lerp import lerp_
-    from orchestrator.optim.members import average_, broadcast_, copy_members_
+    from orchestrator.optim.members import average_, broadcast_, copy_members_, lerp_
     from orchestrator.optim.optimizer import optimizer
     from orchestrator.placement.explain import explain
     from orchestrator.placement.place import place
@@ -59,7 +58,7 @@ _HOMES = {
     "clip_grad_norm_": "optim.clip",
     "capture": "capture.function",
     "for_each": "batching.function",
-    "lerp_": "optim.lerp",
+    "lerp_": "optim.members",
     "average_": "optim.members",
     "broadcast_": "optim.members",
     "copy_members_": "optim.members",

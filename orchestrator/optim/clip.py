@@ -2,18 +2,17 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from orchestrator.base import devices, interrupts
-from orchestrator.compat.modules import children, own_parameters
 from orchestrator.compat.tensors import foreach_mul_, foreach_norm
 from orchestrator.containers.base import MemberList
 from orchestrator.errors import InputError
-from orchestrator.optim.groups import NEEDS_DEFAULT, PerMember, choose_container
+from orchestrator.optim.groups import NEEDS_DEFAULT, PerMember, choose_container, divide_model
 from orchestrator.storage import memory
 from orchestrator.storage.stack import Stack
 
@@ -88,17 +87,6 @@ class Gradients:
                 foreach_mul_([grad for grad in grads if grad.device == device], factors[n].to(device))
 
 
-def _walk(module: nn.Module, holders: dict[int, MemberList]) -> Iterator[Tensor]:
-    """The parameters outside containers; the containers go into `holders`."""
-    if isinstance(module, MemberList):
-        holders[id(module)] = module
-    else:
-        for child in children(module).values():
-            if child is not None:
-                yield from _walk(child, holders)
-    yield from (parameter for parameter in own_parameters(module).values() if parameter is not None)
-
-
 def _gradients(holders: Sequence[MemberList], outside: list[Tensor]) -> Gradients:
     """One list for each member of each container, and a last one for the rest of the model."""
     groupings = [None if holder.site else holder.latest_grouping() for holder in holders]
@@ -148,9 +136,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float | PerMember, *, per_member
     """
     if not isinstance(model, nn.Module):
         raise InputError(f"clip_grad_norm_ takes the model itself, not a {type(model).__name__}.")
-    found: dict[int, MemberList] = {}
-    outside = list(_walk(model, found))
-    holders = list(found.values())
+    outside, holders = divide_model(model)
     like = _any_parameter(model, outside, holders)
     limits = _limits(max_norm, holders, bool(outside)) if isinstance(max_norm, PerMember) else (max_norm,)
     if wrong := [limit for limit in limits if not limit >= 0]:

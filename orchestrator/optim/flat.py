@@ -27,7 +27,7 @@ from orchestrator.kernels import native, triton_kernel
 from orchestrator.optim import formulas
 from orchestrator.optim.formulas import Formula
 from orchestrator.storage import memory
-from orchestrator.storage.gradients import ALL, Presence
+from orchestrator.storage.gradients import Presence
 from orchestrator.watch import recording
 
 States = dict[Tensor, dict[str, Any]]
@@ -72,30 +72,33 @@ class Update:
         if self._kernel is not None:
             recording.device_call(self._kernel, grad, active, self._table, self._written, writes=self._written)
             return
-        options = formulas.as_options(self._formula, self._table, self._switches)
-        if active is None:
-            self._formula.update(self._weights, grad, self._state, options, self._steps.add_(1)[:, :1].to(self._table))
-            return
+        options = SimpleNamespace(**dict(zip(self._formula.numbers, self._table.split(1, 1))), **self._switches)
         # An idle row must keep its bits, whatever its gradient and options would make of it.
-        active, real = active.unsqueeze(1), [self._weights, *self._state.values()]
-        weights, *state = (tensor.clone() for tensor in real)
-        count = self._steps.add_(active)[:, :1].to(self._table)
+        real = [self._weights, *self._state.values()]
+        weights, *state = real if active is None else [tensor.clone() for tensor in real]
+        count = self._count_step(active)[:, :1].to(self._table)
+        grad = formulas.decayed(weights, grad, options)
         self._formula.update(weights, grad, dict(zip(self._state, state)), options, count)
-        for tensor, moved in zip(real, (weights, *state)):
-            torch.where(active, moved, tensor, out=tensor)
+        if active is not None:
+            active = active.unsqueeze(1)
+            for tensor, moved in zip(real, (weights, *state)):
+                torch.where(active, moved, tensor, out=tensor)
+
+    def _count_step(self, active: Tensor | None) -> Tensor:
+        return self._steps.add_(1 if active is None else active.unsqueeze(1))
 
     def _compiled(self, grad: Tensor, active: Tensor | None, *_: Any) -> None:
         threads = torch.get_num_threads() if self._parallel else 1
         self._adam(self._address, threads, grad.data_ptr(), None if active is None else active.data_ptr())
 
     def _triton(self, grad: Tensor, active: Tensor | None, *_: Any) -> None:
-        self._steps.add_(1 if active is None else active.unsqueeze(1))
+        self._count_step(active)
         moments = self._state["exp_avg"], self._state["exp_avg_sq"]
         triton_kernel.adam(self._weights, grad, *moments, self._table, self._steps, active, self._flags)
 
     def _fused(self, grad: Tensor, active: Tensor | None, *_: Any) -> None:
         """Without a compiler: torch's own kernel, once for each run of rows that step alike."""
-        self._steps.add_(1 if active is None else active.unsqueeze(1))
+        self._count_step(active)
         stepping = [True] * len(grad) if active is None else active.tolist()
         tensors = self._weights, grad, self._state["exp_avg"], self._state["exp_avg_sq"]
         start = 0
@@ -151,15 +154,15 @@ class FlatState:
         like, names = buffer.weights, formula.state(SimpleNamespace(**switches))
         self._state = {name: torch.full_like(like, first.get(name, 0)) for name in names}
         # SGD keeps no count, but it has to know its first step.
-        self._steps = torch.zeros(groups.shape, dtype=torch.float32, device=like.device)
-        self._scalars = {"step": self._steps} if formula.counts_steps else {}
+        self.steps = torch.zeros(groups.shape, dtype=torch.float32, device=like.device)
+        self._scalars = {"step": self.steps} if formula.counts_steps else {}
         dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
         self._scalars |= {name: torch.ones(groups.shape, dtype=dtype, device=like.device) for name in formula.products}
         self._published = np.zeros(groups.shape, dtype=bool)
         self._entries: list[tuple[Tensor, dict[str, Any], dict[str, Tensor]]] = []
         self._masks = BoundedCache[bytes, Tensor]()
         self._numbers: np.ndarray | None = None
-        self._spans: list[Span] = []
+        self.spans: list[Span] = []
         history = self._take_over(states)
         self._boundaries = _changes(groups) | _changes(history)
         self._cut()
@@ -175,7 +178,7 @@ class FlatState:
         counts = np.zeros(self._groups.shape)
         if known:
             counts.flat[known] = [float(states[parameters[n]].get("step", 1)) for n in known]
-            self._steps.copy_(torch.from_numpy(counts))
+            self.steps.copy_(torch.from_numpy(counts))
             for n, views in zip(known, self._views(known)):
                 for name, view in views.items():
                     if name != "step" and (value := states[parameters[n]].get(name)) is not None:
@@ -200,7 +203,7 @@ class FlatState:
         """Give an entry to each parameter that has been stepped. This reads the counts on the host."""
         if not self._published.all() and (self._state or self._scalars):
             with recording.paused():
-                stepped = np.array(self._steps.tolist()) > 0
+                stepped = np.array(self.steps.tolist()) > 0
                 if new := np.flatnonzero(stepped & ~self._published).tolist():
                     self._publish(states, new)
 
@@ -215,16 +218,16 @@ class FlatState:
 
     def reset(self, rows: Sequence[int], states: States, keep_entries: bool) -> None:
         """Make these rows' state new. A stock optimiser has no entries yet, unless it makes them when it is built."""
-        index = memory.index(tuple(rows), self._steps.device)
-        self._steps.index_fill_(0, index, 0)
+        index = memory.index(tuple(rows), self.steps.device)
+        self.steps.index_fill_(0, index, 0)
         for name, flat in (self._state | self._scalars).items():
             flat.index_fill_(0, index, 1 if name in self._formula.products else self._first.get(name, 0))
         if not keep_entries:
             self._withdraw(rows, states)
 
     def copy_rows(self, targets: Sequence[int], sources: Sequence[int], states: States, keep_entries: bool) -> None:
-        to, origin = (memory.index(tuple(rows), self._steps.device) for rows in (targets, sources))
-        for flat in (self._state | self._scalars | {"step": self._steps}).values():
+        to, origin = (memory.index(tuple(rows), self.steps.device) for rows in (targets, sources))
+        for flat in (self._state | self._scalars | {"step": self.steps}).values():
             flat.index_copy_(0, to, flat.index_select(0, origin))
         if not keep_entries:  # a source may not have stepped yet
             self._withdraw(targets, states)
@@ -248,14 +251,10 @@ class FlatState:
     def has_even_history(self) -> bool:
         """False if the user has edited step counts so that those within a span differ."""
         with recording.paused():
-            return _changes(self._steps.numpy(force=True)) <= self._boundaries
-
-    @property
-    def counts(self) -> Tensor:
-        return self._steps
+            return _changes(self.steps.numpy(force=True)) <= self._boundaries
 
     def _cut(self) -> None:
-        offsets, weights, self._spans = self._buffer.offsets, self._buffer.weights, []
+        offsets, weights, self.spans = self._buffer.offsets, self._buffer.weights, []
         for first, last in pairwise([0, *sorted(self._boundaries), self._groups.shape[1]]):
             start, end = offsets[first], offsets[last]
             state = {name: flat[:, start:end] for name, flat in self._state.items()}
@@ -263,24 +262,15 @@ class FlatState:
             table = weights.new_zeros(
                 len(weights), len(self._formula.numbers), dtype=devices.widest_float(weights.device)
             )
-            parts = weights[:, start:end], state, self._steps[:, first:last], table
-            self._spans.append(Span(first, start, end, Update(self._formula, self._switches, *parts), table))
+            parts = weights[:, start:end], state, self.steps[:, first:last], table
+            self.spans.append(Span(first, start, end, Update(self._formula, self._switches, *parts), table))
         if self._numbers is not None:
             self.set_numbers(self._numbers)
-
-    @property
-    def span_count(self) -> int:
-        """It only grows. A recording that was made with fewer would step columns together that now differ."""
-        return len(self._spans)
-
-    @property
-    def tables(self) -> list[Tensor]:
-        return [span.table for span in self._spans]
 
     def set_numbers(self, numbers: np.ndarray) -> None:
         """`numbers` has a row of options for each group."""
         self._numbers = numbers
-        for span in self._spans:
+        for span in self.spans:
             own = torch.from_numpy(numbers[self._groups[:, span.first]]).to(span.table.dtype)
             span.table.copy_(own, non_blocking=True)
 
@@ -294,19 +284,19 @@ class FlatState:
             self._boundaries |= changes
             with recording.paused():
                 self._cut()
-        for span in self._spans:
+        for span in self.spans:
             active = rows
             if cells is not None and not (own := cells[:, span.first]).all():
                 if not own.any():
                     continue
                 active = self._on_device(own) if rows is None else self._on_device(own) & rows
-            span.update(grad if len(self._spans) == 1 else grad[:, span.start : span.end], active)
+            span.update(grad if len(self.spans) == 1 else grad[:, span.start : span.end], active)
 
     def _on_device(self, mask: np.ndarray) -> Tensor:
         key = mask.tobytes()
         if key not in self._masks:
             with recording.paused():
-                self._masks[key] = memory.on_device(mask.copy(), self._steps)
+                self._masks[key] = memory.on_device(mask.copy(), self.steps)
         return self._masks[key]
 
 
@@ -320,7 +310,3 @@ def of_one(parameter: Tensor) -> FlatWeights:
     return FlatWeights(
         parameter.data.view(1, -1), [0, parameter.numel()], [parameter], lambda flat: [flat.view(parameter.shape)]
     )
-
-
-def step_one(state: FlatState, grad: Tensor) -> None:
-    state.step(grad.contiguous().view(1, -1), ALL)

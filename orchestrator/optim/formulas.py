@@ -1,14 +1,14 @@
 """Torch's elementwise optimisers, written for N rows at once.
 
 Each row has its own options and step count, as N x 1 tensors on the device, so nothing here depends on a Python number
-that could change. A formula edits `weights` and `state` (each N x P) in place. `t` is the count after this step, and
-`options` has the formula's numbers and switches as attributes, with `decays`: has any group a weight decay?
+that could change. A formula edits `weights` and `state` (each N x P) in place. Its gradient has been through
+`decayed`, and `t` is the count after this step. `options` has the formula's numbers and switches as attributes, with
+`decays`: has any group a weight decay?
 
 A formula sees flat rows, not shapes, so only an optimiser that treats each element by itself can be written here.
 """
 
 from collections.abc import Callable, Mapping
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +19,7 @@ State = dict[str, Tensor]
 
 class Formula(NamedTuple):
     numbers: tuple[str, ...]  # the options that may differ between rows and steps
-    switches: Callable[[Mapping[str, Any]], dict[str, Any]]  # from a group, those that may not
+    switches: tuple[str, ...]  # those that may not, beside `maximize`
     state: Callable[[Any], tuple[str, ...]]  # from the switches, the names of the N x P state
     update: Callable[[Tensor, Tensor, State, Any, Tensor], None]  # weights, gradient, state, options, t
     counts_steps: bool = True  # does the stock optimiser keep `step` in its state?
@@ -30,10 +30,9 @@ def numbers_of(formula: Formula, group: Mapping[str, Any]) -> list[float]:
     return [float(group["betas"][int(name[4]) - 1] if name[:4] == "beta" else group[name]) for name in formula.numbers]
 
 
-def _switches(*flags: str, **more: Callable[[Mapping[str, Any]], Any]) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
-    return lambda group: (
-        {name: bool(group[name]) for name in ("maximize", *flags)} | {name: read(group) for name, read in more.items()}
-    )
+def switches_of(formula: Formula, group: Mapping[str, Any]) -> dict[str, bool]:
+    switches = {name: bool(group[name]) for name in ("maximize", *formula.switches)}
+    return switches | {"has_momentum": "momentum" in formula.numbers and bool(group["momentum"])}
 
 
 def _as_factor(tensor: Tensor, option: Tensor) -> Tensor:
@@ -45,7 +44,7 @@ def _add_scaled(tensor: Tensor, other: Tensor, factor: Tensor) -> Tensor:
     return torch.addcmul(tensor, other, _as_factor(tensor, factor)).to(tensor.dtype)
 
 
-def _decayed(weights: Tensor, grad: Tensor, options: Any) -> Tensor:
+def decayed(weights: Tensor, grad: Tensor, options: Any) -> Tensor:
     """The gradient to use, after `maximize` and weight decay of either kind."""
     grad = -grad if options.maximize else grad
     if not options.decays:
@@ -76,7 +75,6 @@ def _plus(values: Tensor, eps: Tensor) -> Tensor:
 
 
 def _sgd(weights: Tensor, grad: Tensor, state: State, options: Any, t: Tensor) -> None:
-    grad = _decayed(weights, grad, options)
     if options.has_momentum:  # the first step's buffer is the gradient itself, undamped
         buffer = state["momentum_buffer"].mul_(_as_factor(grad, options.momentum))
         buffer.addcmul_(grad, _as_factor(grad, torch.where(t > 1, 1 - options.dampening, 1)))
@@ -84,17 +82,12 @@ def _sgd(weights: Tensor, grad: Tensor, state: State, options: Any, t: Tensor) -
     _descend(weights, grad, options.lr)
 
 
-def _moments(weights: Tensor, grad: Tensor, state: State, options: Any) -> tuple[Tensor, Tensor, Tensor]:
-    grad = _decayed(weights, grad, options)
-    return (
-        grad,
-        _average(state["exp_avg"], grad, options.beta1),
-        _average_square(state["exp_avg_sq"], grad, options.beta2),
-    )
+def _moments(grad: Tensor, state: State, options: Any) -> tuple[Tensor, Tensor]:
+    return _average(state["exp_avg"], grad, options.beta1), _average_square(state["exp_avg_sq"], grad, options.beta2)
 
 
 def _adam(weights: Tensor, grad: Tensor, state: State, options: Any, t: Tensor) -> None:
-    _, first, second = _moments(weights, grad, state, options)
+    first, second = _moments(grad, state, options)
     if options.amsgrad:
         second = torch.maximum(state["max_exp_avg_sq"], second, out=state["max_exp_avg_sq"])
     denominator = _plus(second.sqrt().div_(_as_factor(second, (1 - options.beta2**t).sqrt())), options.eps)
@@ -102,7 +95,7 @@ def _adam(weights: Tensor, grad: Tensor, state: State, options: Any, t: Tensor) 
 
 
 def _nadam(weights: Tensor, grad: Tensor, state: State, options: Any, t: Tensor) -> None:
-    grad, first, second = _moments(weights, grad, state, options)
+    first, second = _moments(grad, state, options)
     mu, next_mu = (options.beta1 * (1 - 0.5 * 0.96 ** (n * options.momentum_decay)) for n in (t, t + 1))
     product = state["mu_product"].mul_(mu.to(state["mu_product"].dtype))[:, :1].to(t.dtype)
     denominator = _plus((second / _as_factor(second, 1 - options.beta2**t)).sqrt_(), options.eps)
@@ -111,7 +104,7 @@ def _nadam(weights: Tensor, grad: Tensor, state: State, options: Any, t: Tensor)
 
 
 def _radam(weights: Tensor, grad: Tensor, state: State, options: Any, t: Tensor) -> None:
-    _, first, second = _moments(weights, grad, state, options)
+    first, second = _moments(grad, state, options)
     limit, correction = 2 / (1 - options.beta2) - 1, 1 - options.beta2**t
     rho = limit - 2 * t * options.beta2**t / correction
     rectifier = ((rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho) * correction).sqrt()
@@ -120,14 +113,12 @@ def _radam(weights: Tensor, grad: Tensor, state: State, options: Any, t: Tensor)
 
 
 def _adamax(weights: Tensor, grad: Tensor, state: State, options: Any, t: Tensor) -> None:
-    grad = _decayed(weights, grad, options)
     first, largest = _average(state["exp_avg"], grad, options.beta1), state["exp_inf"]
     torch.maximum(largest.mul_(_as_factor(grad, options.beta2)), _plus(grad.abs(), options.eps), out=largest)
     _descend(weights, first / largest, options.lr / (1 - options.beta1**t))
 
 
 def _rmsprop(weights: Tensor, grad: Tensor, state: State, options: Any, t: Tensor) -> None:
-    grad = _decayed(weights, grad, options)
     variance = _average_square(state["square_avg"], grad, options.alpha)
     if options.centered:
         mean = _average(state["grad_avg"], grad, options.alpha)
@@ -139,41 +130,36 @@ def _rmsprop(weights: Tensor, grad: Tensor, state: State, options: Any, t: Tenso
 
 
 def _adagrad(weights: Tensor, grad: Tensor, state: State, options: Any, t: Tensor) -> None:
-    grad = _decayed(weights, grad, options)
     total = state["sum"].addcmul_(grad, grad)
     _descend(weights, grad / _plus(total.sqrt(), options.eps), options.lr / (1 + (t - 1) * options.lr_decay))
 
 
 def _adadelta(weights: Tensor, grad: Tensor, state: State, options: Any, t: Tensor) -> None:
-    grad, eps = _decayed(weights, grad, options), _as_factor(weights, options.eps)
+    eps = _as_factor(weights, options.eps)
     spread = (_average_square(state["square_avg"], grad, options.rho) + eps).to(grad.dtype).sqrt_()
     delta = (state["acc_delta"] + eps).to(grad.dtype).sqrt_().div_(spread).mul_(grad)
     _average_square(state["acc_delta"], delta, options.rho)
     _descend(weights, delta, options.lr)
 
 
-def _has_momentum(group: Mapping[str, Any]) -> bool:
-    return bool(group["momentum"] != 0)
-
-
 _BETAS = ("lr", "beta1", "beta2", "eps", "weight_decay")
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 ADAM = Formula(
     _BETAS,
-    _switches("amsgrad", "decoupled_weight_decay"),
+    ("amsgrad", "decoupled_weight_decay"),
     lambda options: _MOMENTS + ("max_exp_avg_sq",) * options.amsgrad,
     _adam,
 )
 SGD = Formula(
     ("lr", "momentum", "dampening", "weight_decay"),
-    _switches("nesterov", has_momentum=_has_momentum),
+    ("nesterov",),
     lambda options: ("momentum_buffer",) * options.has_momentum,
     _sgd,
     counts_steps=False,
 )
 NADAM = Formula(
     (*_BETAS, "momentum_decay"),
-    _switches("decoupled_weight_decay"),
+    ("decoupled_weight_decay",),
     lambda _: _MOMENTS,
     _nadam,
     products=("mu_product",),
@@ -184,28 +170,16 @@ FORMULAS: dict[Any, Formula] = {
     optim.Adam: ADAM,
     optim.AdamW: ADAM,
     optim.NAdam: NADAM,
-    optim.RAdam: Formula(_BETAS, _switches("decoupled_weight_decay"), lambda _: _MOMENTS, _radam),
-    optim.Adamax: Formula(_BETAS, _switches(), lambda _: ("exp_avg", "exp_inf"), _adamax),
+    optim.RAdam: Formula(_BETAS, ("decoupled_weight_decay",), lambda _: _MOMENTS, _radam),
+    optim.Adamax: Formula(_BETAS, (), lambda _: ("exp_avg", "exp_inf"), _adamax),
     optim.RMSprop: Formula(
         ("lr", "alpha", "eps", "momentum", "weight_decay"),
-        _switches("centered", has_momentum=_has_momentum),
+        ("centered",),
         lambda options: (
             ("square_avg",) + ("momentum_buffer",) * options.has_momentum + ("grad_avg",) * options.centered
         ),
         _rmsprop,
     ),
-    optim.Adagrad: Formula(("lr", "lr_decay", "eps", "weight_decay"), _switches(), lambda _: ("sum",), _adagrad),
-    optim.Adadelta: Formula(
-        ("lr", "rho", "eps", "weight_decay"), _switches(), lambda _: ("square_avg", "acc_delta"), _adadelta
-    ),
+    optim.Adagrad: Formula(("lr", "lr_decay", "eps", "weight_decay"), (), lambda _: ("sum",), _adagrad),
+    optim.Adadelta: Formula(("lr", "rho", "eps", "weight_decay"), (), lambda _: ("square_avg", "acc_delta"), _adadelta),
 }
-
-
-def first_state(options: Mapping[str, Any]) -> dict[str, float]:
-    """From an optimiser's own options, the state that does not start at zero."""
-    return {"sum": options.get("initial_accumulator_value", 0.0)}
-
-
-def as_options(formula: Formula, table: Tensor, switches: Mapping[str, Any]) -> SimpleNamespace:
-    """`table` is N x numbers."""
-    return SimpleNamespace(**dict(zip(formula.numbers, table.split(1, 1))), **switches)

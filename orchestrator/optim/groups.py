@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn, optim
 
+from orchestrator.compat.modules import children, own_parameters
 from orchestrator.containers.base import MemberList, containers
 from orchestrator.errors import InputError
 from orchestrator.watch.arguments import kind_of
@@ -66,6 +67,21 @@ def indices_of(members: Any, count: int, name: str) -> list[int]:
         if isinstance(i, bool) or not hasattr(i, "__index__") or not -count <= i < count:
             raise InputError(f"{name} must be indices of the {count} members, but has {i!r:.40}.")
     return [operator.index(i) % count for i in given]
+
+
+def divide_model(module: nn.Module) -> tuple[list[Tensor], list[MemberList]]:
+    """The parameters outside members, and the outermost containers. `modules()` would end the fast path."""
+    outside, holders = [], []
+    if isinstance(module, MemberList):
+        holders.append(module)
+    else:
+        for child in children(module).values():
+            if child is not None:
+                parameters, inner = divide_model(child)
+                outside += parameters
+                holders += inner
+    outside += [parameter for parameter in own_parameters(module).values() if parameter is not None]
+    return outside, list(dict.fromkeys(holders))
 
 
 def choose_container(found: Sequence[MemberList], name: str, value: PerMember) -> MemberList:

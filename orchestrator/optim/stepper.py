@@ -20,7 +20,7 @@ from orchestrator.kernels import native
 from orchestrator.optim import flat, formulas
 from orchestrator.optim.flat import FlatState, States
 from orchestrator.optim.groups import OptimizerSpec, options_of
-from orchestrator.storage.gradients import GRAD, Presence
+from orchestrator.storage.gradients import ALL, GRAD, Presence
 from orchestrator.storage.stack import Stack
 from orchestrator.watch import recording
 
@@ -55,7 +55,8 @@ class Stepper:
         """
         self._given_gradients = given_gradients
         self._formula, self.stacks, self._states = formulas.FORMULAS.get(spec.kind), list(stacks), states
-        self._capturing, self._first = recording.capturing(), formulas.first_state(spec.options)
+        self._capturing = recording.capturing()
+        self._first = {"sum": spec.options.get("initial_accumulator_value", 0.0)}  # state that does not start at zero
         self.steps_by_labels = False  # in the latest step, did only the device know which members had a gradient?
         self.outdated = False  # has the user changed something that it cannot follow?
         group_of = {id(parameter): n for n, own in enumerate(parameters) for parameter in own}
@@ -101,7 +102,9 @@ class Stepper:
         if (formula := self._formula) is None:
             return []
         decays = any(group["weight_decay"] != 0 for group in groups)
-        return [None if g.get("differentiable") else formula.switches(g) | {"decays": decays} for g in groups]
+        return [
+            None if g.get("differentiable") else formulas.switches_of(formula, g) | {"decays": decays} for g in groups
+        ]
 
     def _flat_state(self, buffer: flat.FlatWeights, groups: np.ndarray) -> FlatState:
         assert self._formula is not None
@@ -181,16 +184,17 @@ class Stepper:
 
     @property
     def span_counts(self) -> list[int]:
-        return [state.span_count for state in self._flat_states]
+        """They only grow. A recording that was made with fewer would step columns together that now differ."""
+        return [len(state.spans) for state in self._flat_states]
 
     @property
     def tables(self) -> list[Tensor]:
-        return [table for state in self._flat_states for table in state.tables]
+        return [span.table for state in self._flat_states for span in state.spans]
 
     @property
     def counts(self) -> list[Tensor]:
         """The step counts of each stack."""
-        return [state.counts for state in self.flat.values()]
+        return [state.steps for state in self.flat.values()]
 
     def step(self, groups: Sequence[dict], presences: Sequence[Presence]) -> None:
         self.steps_by_labels = any(presence.rows is not None for presence in presences)
@@ -207,7 +211,7 @@ class Stepper:
                 torch.autograd.graph.increment_version(self._partly[stack])
         for parameter, state in self._alone:
             if parameter.grad is not None:
-                flat.step_one(state, parameter.grad)
+                state.step(parameter.grad.contiguous().view(1, -1), ALL)
                 torch.autograd.graph.increment_version(parameter)
         if self._singles.parameters:
             grads = list(map(GRAD, self._singles.parameters))
@@ -275,11 +279,10 @@ class Singles:
         self._stock = spec.kind([{"params": self.parameters[:1]}], **spec.options)
         self._stock.state = states
         self._moments: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
-        batches = defaultdict(list)  # parameters that one call of the kernel can take
+        self._batches = defaultdict(list)  # parameters that one call of the kernel can take
         owners = [number for number, own in groups.items() for _ in own]
         for n, (number, parameter) in enumerate(zip(owners, self.parameters)):
-            batches[number, parameter.dtype, parameter.device].append(n)
-        self._batches = [(key[0], places) for key, places in batches.items()]
+            self._batches[number, parameter.dtype, parameter.device].append(n)
 
     def forget_state(self) -> None:
         """Call when the user may have changed `states`."""
@@ -302,7 +305,7 @@ class Singles:
         for grad in grads:
             if grad is not None and (grad.is_sparse or not grad.is_contiguous()):  # the kernel ignores strides
                 return False
-        for number, places in self._batches:
+        for (number, _, _), places in self._batches.items():
             group, present = groups[number], [n for n in places if grads[n] is not None]
             if not present:
                 continue
