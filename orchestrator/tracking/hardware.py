@@ -144,7 +144,7 @@ def usage(device: torch.device) -> dict[str, Any]:
     sample: dict[str, Any] = {"memory_mb": psutil.Process().memory_info().rss / MB, "cpu_seconds": time.process_time()}
     if device.type == "cuda":
         sample["gpu_memory_mb"] = torch.cuda.memory_allocated(device) / MB
-        sample["gpu"] = gpu_usage(str(torch.cuda.get_device_properties(device).uuid))
+        sample["gpu"] = gpu_usage(str(gpu_uuid(device)))
     return sample
 
 
@@ -172,7 +172,8 @@ class Gauge:
             if gpu := sample.get("gpu"):
                 name = f"gpu_{self._gpus.setdefault(gpu['uuid'], len(self._gpus))}"
                 values[f"gpu_memory_mb/{name}"] = gpu["memory_mb"]
-                values |= {f"gpu_utilisation/{name}": gpu["utilisation"]} if "utilisation" in gpu else {}
+                if "utilisation" in gpu:
+                    values[f"gpu_utilisation/{name}"] = gpu["utilisation"]
         return values
 
 

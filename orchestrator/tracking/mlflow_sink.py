@@ -3,11 +3,14 @@
 import getpass
 import math
 import os
+import queue
 import sys
+import threading
 import time
 import uuid
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,12 +18,110 @@ from typing import Any, NamedTuple
 from orchestrator.tracking import mlflow_store
 from orchestrator.tracking.events import Metrics
 from orchestrator.tracking.mlflow_store import link, resolve, safe_key, without_password
-from orchestrator.tracking.outbox import Outbox, Parcel
 
-_client, _SETTINGS = mlflow_store.connect, mlflow_store.SETTINGS
+_IDLE_SECONDS, _RETRY_SECONDS, _URGENT_SECONDS = 5.0, 1.0, 5.0
+
 # How long the end of a run waits while nothing gets through: for a server that has answered before, and otherwise.
 _OUTAGE_SECONDS, _SERVER_SECONDS = 180.0, 15.0
 _METRICS_IN_A_BATCH, _PARAMS_IN_A_BATCH = 900, 100
+
+
+@dataclass
+class Parcel:
+    """`tries` counts only failures while the store works otherwise. An outage uses none up."""
+
+    what: str
+    send: Callable[[], Any]
+    tries: float = 3
+
+
+class Outbox:
+    """Sends a sink's items from a thread of its own, and keeps them through an outage."""
+
+    def __init__(self, sink: "MlflowSink") -> None:
+        self._sink = sink
+        self._items: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._parcels: list[Parcel] = []
+        self._last: Parcel | None = None
+        self._wake, self._abandoned, self._last_sent = threading.Event(), threading.Event(), threading.Event()
+        self.tried = threading.Event()  # set after the first attempt to open
+        self.opened = self.failing = self.delivered = self._urgent = False
+        self.progress_at = time.monotonic()
+        self.thread = threading.Thread(target=self._work, name="outbox", daemon=True)
+
+    def put(self, item: Any) -> None:
+        if self.thread.is_alive():
+            self._items.put(item)
+
+    def close(self, last: Parcel, patience: Callable[[], float], urgent: bool = False) -> None:
+        """Send what is left, then `last`. Give up once nothing has got through for `patience()` seconds.
+
+        If it is `urgent`, or the wait is interrupted, the process may not live to send the rest, and `last` goes first.
+        """
+        self._last, self.progress_at = last, time.monotonic()
+        self._urgent = urgent
+        self._wake.set()
+        try:
+            while self.thread.is_alive() and time.monotonic() - self.progress_at < patience():
+                time.sleep(0.02)  # an interrupted `join` takes the thread for dead
+        except KeyboardInterrupt:
+            self._urgent = True
+            self._last_sent.wait(0 if self.failing else _URGENT_SECONDS)
+            raise
+        finally:
+            self._abandoned.set()
+
+    def _work(self) -> None:
+        while not self._abandoned.is_set():
+            self._wake.clear()
+            try:
+                if self._round():
+                    self.delivered = True
+                    return
+                self.failing = False
+            except Exception as error:
+                self.failing = True
+                self._sink.say_down(error)
+                if _is_refusal(error):
+                    return
+            finally:
+                self.tried.set()
+            self._wake.wait(_RETRY_SECONDS if self._last is not None else _IDLE_SECONDS)
+
+    def _round(self) -> bool:
+        """Try everything once. True if the outbox is closed and empty."""
+        if not self.opened:
+            self._sink.open()
+            self.opened, self.progress_at = True, time.monotonic()
+        last = self._last  # read first, so that all that was put before it is sent before it
+        self._parcels += self._sink.pack([self._items.get() for _ in range(self._items.qsize())])
+        for parcel in list(self._parcels):
+            if self._abandoned.is_set():
+                return False
+            if self._urgent:
+                self._send_last()
+            self._send(parcel)
+        if last is None:
+            return False
+        self._send_last()
+        return not self._parcels
+
+    def _send_last(self) -> None:
+        if self._last is not None and not self._last_sent.is_set():
+            self._last.send()
+            self._last_sent.set()
+
+    def _send(self, parcel: Parcel) -> None:
+        try:
+            parcel.send()
+        except Exception as error:
+            self._sink.check()
+            parcel.tries -= 1
+            if parcel.tries > 0 and not _is_refusal(error):
+                return
+            self._sink.say_lost(parcel.what, error)
+        self._parcels.remove(parcel)
+        self.progress_at = time.monotonic()
 
 
 def _user() -> str:
@@ -35,6 +136,16 @@ def _milliseconds() -> int:
 
 def _first_line(error: Exception) -> str:
     return without_password(str(error)).partition("\n")[0][:160]
+
+
+def _is_refusal(error: Exception) -> bool:
+    """Would the same request always get this error?"""
+    if isinstance(error, ImportError):
+        return True
+    from mlflow.exceptions import MlflowException
+
+    # A proxy answers 404 while the server behind it restarts, and 408 and 429 ask for another try.
+    return isinstance(error, MlflowException) and error.get_http_status_code() in (400, 401, 403)
 
 
 class _ChildMetrics(NamedTuple):
@@ -66,8 +177,8 @@ class MlflowSink:
         self._children: dict[str, Any] | None = None if run_id else {}
         self._described: set[str] = set()  # the children whose parameters have been sent
         self._running_children: dict[str, dict[str, Any]] = {}  # with their parameters
-        self._outbox = Outbox(self, self._say_lost, self._say_down)
-        self._outbox.start()
+        self._outbox = Outbox(self)
+        self._outbox.thread.start()
 
     def wait_until_open(self) -> None:
         """Opening a local store is Python work that would slow the first steps. A server is barely waited for."""
@@ -115,10 +226,10 @@ class MlflowSink:
         last = Parcel("the status", lambda: self._client.set_terminated(self.run_id, status, ended))
         outbox.close(last, patience, urgent=status == "KILLED")
         if not outbox.delivered:
-            self._say_down(TimeoutError("it is too slow"))
+            self.say_down(TimeoutError("it is too slow"))
         return outbox.delivered
 
-    def _say_down(self, error: Exception) -> None:
+    def say_down(self, error: Exception) -> None:
         if not self._warned:
             self._warned = True
             self._say(
@@ -126,14 +237,15 @@ class MlflowSink:
                 f"are kept in {self._kept_in}, and are sent if it comes back."
             )
 
-    def _say_lost(self, what: str, error: Exception) -> None:
+    def say_lost(self, what: str, error: Exception) -> None:
         if what not in self._lost:
             self._lost.add(what)
             self._say(f"Warning: MLflow did not take {what} ({_first_line(error)}).{self._elsewhere}")
 
-    # The Store protocol, which the outbox calls on its own thread.
+    # The outbox calls the rest on its own thread.
 
     def open(self) -> None:
+        """Called until it succeeds."""
         self._client = mlflow_store.connect(self.uri)
         if self.run_id is None or not self._reopen():
             self.experiment_id, note = mlflow_store.experiment(self._client, self._experiment)
@@ -143,25 +255,20 @@ class MlflowSink:
         self._say(f"MLflow: {link(self.uri, self.experiment_id, self.run_id)}")
 
     def check(self) -> None:
+        """Raises if nothing can be written at the moment."""
         self._client.set_tag(self.run_id, "mlflow.user", _user())
 
     def pack(self, items: list[Any]) -> list[Parcel]:
+        """What has been put in the outbox, in as few requests as may be."""
         batches = _batches([item for item in items if isinstance(item, Metrics)])
         logs = [partial(self._client.log_batch, self.run_id, metrics=batch) for batch in batches]
         by_child: dict[str, list[_ChildMetrics]] = {}
-        for item in (item for item in items if isinstance(item, _ChildMetrics)):
-            by_child.setdefault(item.name, []).append(item)
+        for item in items:
+            if isinstance(item, _ChildMetrics):
+                by_child.setdefault(item.name, []).append(item)
         for name, own in by_child.items():
             logs.append(partial(self._log_child, name, own[0].params, [item.event for item in own], None))
         return [Parcel("some metrics", log, math.inf) for log in logs] + [i for i in items if isinstance(i, Parcel)]
-
-    def refused(self, error: Exception) -> bool:
-        if isinstance(error, ImportError):
-            return True
-        from mlflow.exceptions import MlflowException
-
-        # A proxy answers 404 while the server behind it restarts, and 408 and 429 ask for another try.
-        return isinstance(error, MlflowException) and error.get_http_status_code() in (400, 401, 403)
 
     def _reopen(self) -> bool:
         """False if the run is gone, as when it was deleted or its folder has moved to another store."""

@@ -17,7 +17,7 @@ _MOST_COUNTED = 15  # classes, for which the cells have room for numbers
 
 
 @contextmanager
-def _figure(path: Path, width: float, height: float) -> Iterator[Any]:
+def _figure(path: Path, width: float = 6.4, height: float = 4.2) -> Iterator[Any]:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
@@ -26,12 +26,6 @@ def _figure(path: Path, width: float, height: float) -> Iterator[Any]:
         yield figure
         with whole_file(path) as temporary:
             figure.savefig(temporary, format="png", dpi=110)
-
-
-@contextmanager
-def _axes(path: Path, title: str, x: str, y: str) -> Iterator[Any]:
-    with _figure(path, 6.4, 4.2) as figure:
-        yield figure.add_subplot(title=title, xlabel=x, ylabel=y)
 
 
 def learning_curves(
@@ -55,7 +49,7 @@ def learning_curves(
             notes = [f"{key} {value:g}" for key, value in options.items()]
             notes += [member["status"]] if member["status"] != "trained" else []
             parts[", ".join([name, *notes])] = parts.pop(name)
-    with _figure(path, 12 if parts else 6.4, 4.2) as figure:
+    with _figure(path, 12 if parts else 6.4) as figure:
         title = "Mean loss of the members that have not diverged" if members else "Learning curves"
         _draw_curves(figure.add_subplot(1, 1 + bool(parts), 1, title=title), whole)
         if parts:
@@ -86,8 +80,9 @@ def _draw_curves(axes: Any, curves: Mapping[str, Sequence[float]], legend_beside
 
 
 def calibration(path: Path, claimed: Sequence[float], observed: Sequence[float], classes: bool) -> None:
-    names = ("confidence", "accuracy") if classes else ("probability of the interval", "share of targets inside it")
-    with _axes(path, "Calibration on the test rows", *names) as axes:
+    x, y = ("confidence", "accuracy") if classes else ("probability of the interval", "share of targets inside it")
+    with _figure(path) as figure:
+        axes = figure.add_subplot(title="Calibration on the test rows", xlabel=x, ylabel=y)
         axes.plot([0, 1], [0, 1], "--", color="grey")
         axes.plot(claimed, observed, marker="o")
 
@@ -95,14 +90,15 @@ def calibration(path: Path, claimed: Sequence[float], observed: Sequence[float],
 def predicted_against_true(
     path: Path, true: Sequence[float], predicted: Sequence[float], classes: Sequence[str] | None
 ) -> None:
-    with _axes(path, "Predicted against true, on the test rows", "true", "predicted") as axes:
+    with _figure(path) as figure:
+        axes = figure.add_subplot(title="Predicted against true, on the test rows", xlabel="true", ylabel="predicted")
         if classes is None:
             axes.axline((true[0], true[0]), slope=1, linestyle="--", color="grey")
             axes.scatter(true, predicted, s=10, alpha=0.6)
             return
         edges = [n - 0.5 for n in range(len(classes) + 1)]
         counts, *_, image = axes.hist2d(true, predicted, [edges, edges], cmap="Blues")
-        axes.figure.colorbar(image, label="rows")
+        figure.colorbar(image, label="rows")
         for x, y in zip(*counts.nonzero()) if len(classes) <= _MOST_COUNTED else ():  # one row is too pale to see
             color = "white" if counts[x, y] > counts.max() / 2 else "black"
             axes.text(x, y, f"{counts[x, y]:.0f}", color=color, fontsize="x-small", ha="center", va="center")

@@ -29,7 +29,7 @@ class Run:
     def __init__(self, sink: MlflowSink | None, members: list[Member] | None) -> None:
         self._sink, self._members = sink, members
         self._gauge = hardware.Gauge()
-        self._step = self._reported_step = self._rows = 0
+        self._step = self._rows = 0
         self._reported = self._logged = time.monotonic()
         self._has_logged = False
         if sink is not None:

@@ -18,7 +18,7 @@ import pytest
 from commands import OWN, result_of, started, train, until
 
 from orchestrator.cli.main import main
-from orchestrator.tracking import mlflow_sink, mlflow_store, outbox
+from orchestrator.tracking import mlflow_sink, mlflow_store
 from orchestrator.tracking.events import Metrics
 
 pytestmark = pytest.mark.slow
@@ -114,7 +114,7 @@ def test_an_outage_loses_nothing_and_resume_sends_what_a_longer_one_kept_back(cl
 
 
 def test_an_unwritable_artifact_store_and_the_names_of_things(client, capsys, monkeypatch):
-    monkeypatch.setattr(outbox, "_RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(mlflow_sink, "_RETRY_SECONDS", 0.01)
     Path("a file").touch()
     experiment = client.create_experiment("from the environment", artifact_location=str(Path("a file/x").resolve()))
     monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "from the environment")

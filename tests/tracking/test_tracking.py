@@ -18,7 +18,7 @@ import pytest
 from commands import OWN, ROOT, refusal, result_of, script, started, train, until
 
 from orchestrator.cli.main import main
-from orchestrator.tracking import events, mlflow_sink, plots
+from orchestrator.tracking import events, mlflow_sink, mlflow_store, plots
 
 pytestmark = pytest.mark.slow
 PANELS = json.loads((ROOT / "dashboards/grafana/dashboards/orchestrator.json").read_text())["panels"]
@@ -36,7 +36,7 @@ def fetch(url):
 
 
 def runs():
-    client = mlflow_sink._client(mlflow_sink.resolve(None))
+    client = mlflow_store.connect(mlflow_store.resolve(None))
     return client.search_runs([client.get_experiment_by_name("orchestrator").experiment_id])
 
 
@@ -153,7 +153,7 @@ def test_compare_and_its_link_to_mlflow(work, child_env, request):
         assert len(parts) == 5 and sum(parts) == pytest.approx(1000 * run.data.metrics["result/step_seconds"])
     page, port = request.getfixturevalue("page"), free_port()
     link = re.search(r"Comparison: (\S+)", output)[1].replace(":5000", f":{port}")
-    env = child_env | mlflow_sink._SETTINGS | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    env = child_env | mlflow_store.SETTINGS | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     with started([sys.executable, "-m", "mlflow", "ui", "--port", str(port), "--workers", "1"], env):
         until(lambda: fetch(f"http://127.0.0.1:{port}/health"))
         page.goto(link)
