@@ -1,6 +1,10 @@
-"""KEY=VALUE arguments: Hydra's grammar, widened so that ordinary names and paths need no quotes."""
+"""KEY=VALUE arguments: Hydra's grammar, widened so that ordinary names and paths need no quotes.
+
+The commands run their jobs themselves, so each of Hydra's own `hydra.*` keys is made to work or is refused.
+"""
 
 import re
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -21,12 +25,36 @@ NAME_LISTS = ("data.ignore", "data.categorical")
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _CALL = r"\s*[a-z_]+\(.*"  # meant as one of Hydra's functions, so quoting it would hide a mistake
 
+_NO_LOGGING = ("default", "none", "disabled")
+# Settings that ask for what the commands do anyway.
+_AS_IT_IS = {
+    "hydra/launcher": ("basic",),
+    "hydra/sweeper": ("basic",),
+    "hydra/job_logging": _NO_LOGGING,
+    "hydra/hydra_logging": _NO_LOGGING,
+    "hydra.job.chdir": ("false",),
+    "hydra.output_subdir": ("null",),
+    "hydra.verbose": ("false",),
+}
+_REASONS = {
+    "launcher": "runs start one after another in this process, and `placement` spreads each over cores, GPUs or a "
+    "cluster. To use a scheduler, submit one command for each run",
+    "sweeper": "-m runs every combination of the values on the command line. To sample ranges, use `search`",
+    "searchpath": "name the folder of your config files with --config-dir",
+    "chdir": "a run stays in the working directory, so that relative paths hold, and writes to output_dir",
+    "output_subdir": "a run's options are in its run.json",
+}
+COMPOSED = ("hydra.job.name", *FOLDERS)
 
-def pair(argument: str) -> tuple[str, str]:
-    key, equals, value = argument.lstrip("+").partition("=")
-    if not equals:
-        raise InputError(f"Expected KEY=VALUE, but got {argument!r}. See --help.")
-    return key, value
+
+def pairs_of(arguments: Iterable[str]) -> dict[str, str]:
+    pairs = {}
+    for argument in arguments:
+        key, equals, value = argument.lstrip("+").partition("=")
+        if not equals:
+            raise InputError(f"Expected KEY=VALUE, but got {argument!r}. See --help.")
+        pairs[key] = value
+    return pairs
 
 
 def unquoted(value: str) -> str | None:
@@ -50,7 +78,7 @@ def items(text: str) -> list[str]:
     return found
 
 
-def _parse(key: str, value: str) -> Override | str:
+def try_parse(key: str, value: str) -> Override | str:
     """Or the reason why not."""
     try:
         return OverridesParser.create().parse_override(f"{key}={value}")
@@ -60,7 +88,7 @@ def _parse(key: str, value: str) -> Override | str:
 
 def _with_quotes(value: str, in_list: bool = False) -> str:
     """Quotes around each part that the grammar rejects."""
-    if not isinstance(_parse("key", f"[{value}]" if in_list else value), str):
+    if not isinstance(try_parse("key", f"[{value}]" if in_list else value), str):
         return value
     parts, text = items(value), value.strip()
     if len(parts) > 1:
@@ -77,7 +105,7 @@ def for_hydra(key: str, value: str) -> str:
 
 
 def parsed(key: str, value: str) -> Override:
-    found = _parse(key, _with_quotes(value))
+    found = try_parse(key, _with_quotes(value))
     if isinstance(found, str):
         example = f"{key}={quoted(value)}".replace('"', '\\"').replace("$", "\\$")
         raise InputError(f'Could not understand {key}={value}: {found}. If the value is text, write "{example}".')
@@ -91,3 +119,30 @@ def names(value: str, as_hydra_read_it: Any) -> Any:
     text = value.strip()
     listed = items(text[1:-1]) if text.startswith("[") and text.endswith("]") else [text]
     return [unquoted(item.strip()) or item.strip() for item in listed if item.strip()]
+
+
+def is_hydras(key: str) -> bool:
+    return key.replace("/", ".").partition(".")[0] == "hydra"
+
+
+def is_multirun(pairs: Mapping[str, str], flag: bool) -> bool:
+    """`flag` is -m. Also refuses the keys that would have no effect."""
+    mode = (unquoted(pairs.get("hydra.mode", "")) or "").upper()
+    if mode not in ("", "RUN", "MULTIRUN"):
+        raise InputError(f"hydra.mode must be RUN or MULTIRUN, but is {pairs['hydra.mode']!r}.")
+    if flag and mode == "RUN":
+        raise InputError("-m and hydra.mode=RUN contradict each other. Leave out one.")
+    multirun = flag or mode == "MULTIRUN"
+    for key in filter(is_hydras, pairs):
+        if key not in (*COMPOSED, "hydra.mode") and pairs[key].lower() not in _AS_IT_IS.get(key, ()):
+            reasons = [reason for word, reason in _REASONS.items() if word in key]
+            usable = f"of Hydra's own keys, the commands use only hydra.mode, {', '.join(COMPOSED)}"
+            raise InputError(f"{key}={pairs[key]} is not supported: {reasons[0] if reasons else usable}.")
+    has_run, has_sweep = "hydra.run.dir" in pairs, any(key.startswith("hydra.sweep.") for key in pairs)
+    if multirun and has_run and not has_sweep:
+        raise InputError("hydra.run.dir is for a single run. With -m, use hydra.sweep.dir or output_dir.")
+    if has_sweep and not has_run and not multirun:
+        raise InputError("hydra.sweep.dir and hydra.sweep.subdir are for -m. Add it, or use hydra.run.dir.")
+    if "output_dir" in pairs and ("hydra.sweep.dir" if multirun else "hydra.run.dir") in pairs:
+        raise InputError("output_dir and Hydra's dir both name the run's folder. Leave out one.")
+    return multirun

@@ -1,22 +1,24 @@
-"""The `orchestrator` command."""
+"""The `orchestrator` command, and the text of its --help."""
 
 import argparse
 import atexit
 import gc
 import io
 import sys
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from orchestrator.base import collector
-from orchestrator.cli import compose, grammar, hydra_keys, ranges, sweeps, usage
+from orchestrator.cli import compose, grammar, ranges, sweeps
 from orchestrator.errors import InputError, OrchestratorError
 from orchestrator.jobs.config import Config
 from orchestrator.jobs.runs import folder
 from orchestrator.jobs.runs.signals import Signals
+
+_PREDICTING = ("run", "output", "predict")
+_TRAINING = ("train", "tracking", "loss", "optimizer", "model", "metric", "resume", "output_dir")
 
 
 class _Command(NamedTuple):
@@ -49,7 +51,7 @@ _COMMANDS = {
 def _parser(command: str) -> argparse.ArgumentParser:
     if command == "doctor":
         return argparse.ArgumentParser("orchestrator doctor", description=_COMMANDS[command].summary)
-    parts = [usage.options(command), *([ranges.HELP] if command == "search" else [])]
+    parts = [_options_help(command), *([ranges.HELP] if command == "search" else [])]
     parser = argparse.ArgumentParser(
         f"orchestrator {command}",
         description=_COMMANDS[command].summary,
@@ -71,9 +73,9 @@ def _job(command: str) -> Callable[..., Any]:
 
 
 def _run(command: str, arguments: Sequence[str], multirun: bool, own: Path | None) -> None:
-    pairs = dict(map(grammar.pair, arguments))
-    multirun = hydra_keys.is_multirun(pairs, multirun)
-    if unused := usage.unused(command, pairs):
+    pairs = grammar.pairs_of(arguments)
+    multirun = grammar.is_multirun(pairs, multirun)
+    if unused := _unused(command, pairs):
         remedy = " For heads on a pretrained model, set model.backbone." * ("predict.pretrained" in unused)
         print(f"Note: {command} does not use {', '.join(unused)}.{remedy}", file=sys.stderr)
     if multirun and command == "search":
@@ -104,7 +106,7 @@ def _sweep(command: str, runs: list[sweeps.Run], own: Path | None) -> None:
         for run in runs:
             print(f"== {' '.join(run.arguments)}", flush=True)
             if command == "train" and not (run.config.output_dir or run.config.resume):
-                run = replace(run, config=replace(run.config, output_dir=str(folder.new_path())))
+                run.config.output_dir = str(folder.new_path())
             finished.append((run, job(_completed(command, run.config, run.arguments, own))))
     finally:  # the runs before a failure or an interruption still count
         if command == "train":
@@ -138,3 +140,50 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print("Interrupted.", file=sys.stderr)
         return 130
     return 0
+
+
+def _options_help(command: str) -> str:
+    lines = ["groups, as GROUP=NAME or +GROUP=NAME:"]
+    lines += [f"  {group:<10} {', '.join(compose.options_in(group, compose.CONF))}" for group in compose.GROUPS]
+    lines += ["  Your own model, data, loss, metric or optimizer: GROUP._target_=module.Name GROUP.ARGUMENT=VALUE"]
+    lines = [] if command == "export" else [*lines, ""]
+    chosen = " (for a table, some are chosen from the data; see docs/tables.md)" * (command == "train")
+    lines.append(f"keys, with defaults{chosen}:")
+    hidden = _hidden(command)
+    by_choice = _defaults_by_choice()
+    for key, value in Config().flat().items():
+        if key.partition(".")[0] not in hidden and not key.endswith(".name"):
+            others = [
+                f"{_text(own)} for {choice}" for choice, own in by_choice.get(key, []) if value not in (own, [own])
+            ]
+            lines.append(f"  {key}={_text(value)}" + (f"  (but {', '.join(others)})" if others else ""))
+    return "\n".join(lines)
+
+
+def _hidden(command: str) -> tuple[str, ...]:
+    if command == "export":
+        return tuple(name for name in vars(Config()) if name not in ("run", "output"))
+    return (_TRAINING if command == "predict" else _PREDICTING) + (() if command == "compare" else ("compare",))
+
+
+def _unused(command: str, typed: Collection[str]) -> list[str]:
+    """Those of the keys that the command takes no notice of."""
+    # A run keeps predict.preprocess for its later use, and `predict` can build a model of the user's own.
+    used = ["predict.preprocess", *(key for key in typed if key.startswith("model.") and "model._target_" in typed)]
+    return [key for key in typed if key.partition(".")[0] in _hidden(command) and key not in used]
+
+
+def _defaults_by_choice() -> dict[str, list[tuple[str, Any]]]:
+    """What each group's config files set, by key."""
+    found: dict[str, list[tuple[str, Any]]] = {}
+    for group in compose.GROUPS:
+        for name in compose.options_in(group, compose.CONF):
+            for key, value in compose.read(compose.CONF / group / f"{name}.yaml").items():
+                found.setdefault(f"{group}.{key}", []).append((f"{group}={name}", value))
+    return found
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{','.join(map(_text, value))}]"
+    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

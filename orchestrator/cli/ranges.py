@@ -2,16 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import datetime
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import ChoiceSweep, IntervalSweep, Override, QuotedString, RangeSweep
-from hydra.errors import HydraException
+from hydra.core.override_parser.types import ChoiceSweep, Override, QuotedString, RangeSweep
 
 from orchestrator.cli import compose, grammar
 from orchestrator.errors import InputError, choices
@@ -49,13 +46,13 @@ HELP = "\n".join(
 
 def resumes_search(arguments: Sequence[str]) -> bool:
     """Do the arguments name a search's folder to resume?"""
-    path = _pairs(arguments).get("resume", "").strip("'\"")
+    path = grammar.pairs_of(arguments).get("resume", "").strip("'\"")
     return path not in ("", "null") and "search" in folder.read_record(Path(path).expanduser())
 
 
 def load(arguments: Sequence[str], own: Path | None = None) -> Request:
     """`own` is a folder with the user's config files."""
-    pairs = _pairs(arguments)
+    pairs = grammar.pairs_of(arguments)
     settings = {key.removeprefix("search."): pairs.pop(key) for key in list(pairs) if key.startswith("search.")}
     given = compose.given(arguments, own)
     # A config file or a stored run may have a `_target_`. Whether it does is known only once the config is composed.
@@ -70,9 +67,12 @@ def load(arguments: Sequence[str], own: Path | None = None) -> Request:
         pairs = {"model": "ensemble"} | pairs
     # Hydra gets one valid value, only to know that the key was set. Each trial puts its own in that place.
     pairs |= {key: _STAND_INS.get(key, "0") for key in space}
-    config = compose.load([f"{key}={value}" for key, value in pairs.items()], own, started=(now := datetime.now()))
+    fixed, now = [f"{key}={value}" for key, value in pairs.items()], datetime.now()
+    config = compose.load(fixed, own, started=now)
     if own is not None or any("${" in value for value in pairs.values()):
-        _refuse_interpolations(pairs, space, config, partial(compose.load, own=own, started=now))
+        for key in space:
+            other = compose.load([*fixed, f"{key}={_OTHER_STAND_INS.get(key, '1')}"], own, started=now)
+            _refuse_interpolations(config, other, key)
 
     stored = _stored(config)
     for key, values in space.items():
@@ -83,26 +83,18 @@ def load(arguments: Sequence[str], own: Path | None = None) -> Request:
     config = spaces.at_first_values(config, space)
     space = dict(sorted((spaces.parse(stored.get("space", {})) | space).items()))
     search = SearchConfig(**stored.get("options", {}) | {name: _setting(name, v) for name, v in settings.items()})
-    return Request(config, search, space, compose.given(arguments, own) | set(pairs))
+    return Request(config, search, space, given | set(pairs))
 
 
-def _refuse_interpolations(
-    pairs: dict[str, str], space: Space, config: Config, composed: Callable[[list[str]], Config]
-) -> None:
-    """A key that refers to a searched one would have the stand-in's value in every trial."""
+def _refuse_interpolations(config: Config, other: Config, key: str) -> None:
+    """The configs were given different values of the searched `key`. What refers to it would never vary."""
     first = config.flat()
-    for key in space:
-        other = pairs | {key: _OTHER_STAND_INS.get(key, "1")}
-        for name, value in composed([f"{name}={value}" for name, value in other.items()]).flat().items():
-            if first.get(name) != value and name != "output_dir" and not f"{key}.".startswith(f"{name}."):
-                raise InputError(
-                    f"{name} refers to {key}, which varies, and an interpolation cannot follow it from trial to trial. "
-                    f"Give {name} a value or a range of its own, or work it out inside your model."
-                )
-
-
-def _pairs(arguments: Sequence[str]) -> dict[str, str]:
-    return dict(map(grammar.pair, arguments))
+    for name, value in other.flat().items():
+        if first.get(name) != value and name != "output_dir" and not f"{key}.".startswith(f"{name}."):
+            raise InputError(
+                f"{name} refers to {key}, which varies, and an interpolation cannot follow it from trial to trial. "
+                f"Give {name} a value or a range of its own, or work it out inside your model."
+            )
 
 
 def _stored(config: Config) -> dict[str, Any]:
@@ -120,7 +112,7 @@ def _setting(name: str, value: str) -> Any:
     parsed = _parsed(f"search.{name}", value)
     if parsed.is_sweep_override():
         raise _cannot_vary(f"search.{name}")
-    return _plain(parsed.value())
+    return parsed.value()
 
 
 def _refusal(key: str, problem: str) -> InputError:
@@ -140,13 +132,12 @@ def _cannot_vary(key: str) -> InputError:
 
 
 def _parsed(key: str, value: str) -> Override:
-    try:
-        return OverridesParser.create().parse_override(f"{key}={value}")
-    except HydraException as error:
-        cause = str(error).partition("\nSee https")[0].splitlines()[-1]
-        if key in _VARIABLE or key.startswith(("model.", "optimizer.")):
-            raise _refusal(key, f"is malformed: {value} ({cause})") from None
-        raise InputError(f"Could not understand {key}={value}: {cause}. See --help.") from None
+    found = grammar.try_parse(key, value)
+    if not isinstance(found, str):
+        return found
+    if key in _VARIABLE or key.startswith(("model.", "optimizer.")):
+        raise _refusal(key, f"is malformed: {value} ({found})")
+    raise InputError(f"Could not understand {key}={value}: {found}. See --help.")
 
 
 def _range(key: str, value: str, maybe_own: set[str]) -> Categorical | Interval | None:
@@ -156,16 +147,15 @@ def _range(key: str, value: str, maybe_own: set[str]) -> Categorical | Interval 
     is_argument = section in maybe_own and name not in ("", "name", "_target_")
     if not parsed.is_sweep_override():
         if key in _VARIABLE and not (is_argument and section == "model"):
-            _require_one_value(key, value, _plain(parsed.value()))
+            _require_one_value(key, value, parsed.value())
         return None
     if key not in _VARIABLE and not is_argument:
         raise _cannot_vary(key)
     sweep: Any = parsed.value()
     if unknown := set(getattr(sweep, "tags", ())) - {"log"}:
         raise _refusal(key, f"has the tag {min(unknown)!r}, and the only tag is log")
-    if isinstance(sweep, IntervalSweep):
-        ends: Any = sweep.start, sweep.end
-        return _interval(key, ends[0], ends[1], "log" in sweep.tags)
+    if parsed.is_interval_sweep():
+        return _interval(key, sweep.start, sweep.end, "log" in sweep.tags)
     if isinstance(sweep, RangeSweep):
         return _stepped(key, sweep)
     if not isinstance(sweep, ChoiceSweep):

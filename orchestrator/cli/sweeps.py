@@ -4,9 +4,8 @@ import glob
 import itertools
 import os
 import re
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -30,7 +29,7 @@ class Run:
 
 def runs(arguments: Sequence[str], own: Path | None) -> list[Run]:
     """Every run is composed, and so checked, before any starts."""
-    pairs = dict(map(grammar.pair, arguments))
+    pairs = grammar.pairs_of(arguments)
     axes = {key: _values(key, value, own) for key, value in pairs.items()}
     combinations = list(itertools.islice(itertools.product(*axes.values()), MAX_RUNS + 1))
     if len(combinations) > MAX_RUNS:
@@ -41,7 +40,8 @@ def runs(arguments: Sequence[str], own: Path | None) -> list[Run]:
         swept = {key: value for key, value in zip(axes, values) if len(axes[key]) > 1}
         found.append(Run(own_arguments, swept, compose.load(own_arguments, own, number, started)))
     _require_own_outputs(found)
-    return _in_own_folders(found, pairs)
+    _number_folders(found, pairs)
+    return found
 
 
 def _too_many() -> InputError:
@@ -74,7 +74,7 @@ def _values(key: str, value: str, own: Path | None) -> list[str]:
 
 def _matches(key: str, pattern: Glob, own: Path | None) -> list[str]:
     if key in compose.GROUPS:
-        return pattern.filter(compose.options_in(key, compose.CONF, *([own] if own else [])))
+        return pattern.filter(compose.options_in(key, compose.CONF, own))
     if key not in grammar.INTERPOLATED:
         raise InputError(f"glob() matches files, or the choices of {', '.join(compose.GROUPS)}. List {key}'s values.")
     return pattern.filter(sorted({path for one in pattern.include for path in glob.glob(one)}))
@@ -90,15 +90,10 @@ def _require_own_outputs(found: list[Run]) -> None:
             )
 
 
-def _in_own_folders(found: list[Run], pairs: dict[str, str]) -> list[Run]:
+def _number_folders(found: list[Run], pairs: dict[str, str]) -> None:
     """A folder that is interpolated, and so differs from run to run, is taken as it is. Others get a number."""
-    counts = Counter(run.config.output_dir for run in found)
     is_given = "output_dir" in pairs and "${" not in pairs["output_dir"] and "hydra.sweep.subdir" not in pairs
-    if not is_given and max(counts.values()) == 1:
-        return found
-    return [
-        replace(run, config=replace(run.config, output_dir=str(Path(run.config.output_dir) / str(number))))
-        if run.config.output_dir
-        else run
-        for number, run in enumerate(found)
-    ]
+    if is_given or len({run.config.output_dir for run in found}) < len(found):
+        for number, run in enumerate(found):
+            if run.config.output_dir:
+                run.config.output_dir = str(Path(run.config.output_dir, str(number)))
