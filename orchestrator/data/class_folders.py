@@ -1,9 +1,10 @@
 """`data=images`: a folder of images for each class."""
 
 import math
+import statistics
 import unicodedata
-from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -31,19 +32,18 @@ _SPLIT_NAMES = {
 Labelled = list[tuple[Path, str]]  # each image, with the name of its class's folder
 
 
+@dataclass(eq=False)
 class ImageFiles(Dataset):
-    """`columns` have a number for each file: its label if it has one, and its class."""
-
-    def __init__(
-        self, files: Sequence[Path], columns: Sequence[Tensor], shape: Sequence[int], levels: pixels.Levels
-    ) -> None:
-        self.files, self.columns, self._shape, self._levels = files, columns, shape, levels
+    files: Sequence[Path]
+    columns: Sequence[Tensor]  # a number for each file: its label if it has one, and its class
+    shape: Sequence[int]
+    levels: pixels.Levels
 
     def __len__(self) -> int:
         return len(self.files)
 
     def __getitem__(self, index: int) -> tuple[Tensor, ...]:
-        return pixels.read(self.files[index], self._shape, True, self._levels), *(own[index] for own in self.columns)
+        return pixels.read(self.files[index], self.shape, True, self.levels), *(own[index] for own in self.columns)
 
 
 def load(
@@ -59,20 +59,21 @@ def load(
     notes: list[str] = []
     found = {name: _labelled(folder, notes) for name, folder in _split_folders(config).items()}
     classes = _classes(found)
-    numbers = {_key(name): n for n, name in enumerate(classes)}
-    shape = [] if for_backbone else _shape([file for file, _ in found["train"]], config.image_size)
-    levels = stored.levels if stored else _levels([file for file, _ in found["train"]])
+    everything = found["train"]
+    training_files, folders = zip(*everything)
+    shape = [] if for_backbone else _shape(training_files, config.image_size)
+    levels = stored.levels if stored else _levels(training_files)
     labels = _labels(found) if labelled else None
 
-    codes = np.array([numbers[_key(name)] for _, name in found["train"]])
-    everything, parts = found["train"], split(len(codes), config, repeat, "test" not in found, codes)
+    parts = split(len(everything), config, repeat, "test" not in found, label_numbers(folders, classes).numpy())
     for name, part in zip(_SPLIT_NAMES, parts):
         if len(part):
             found[name] = [everything[n] for n in part]
     in_memory = 4 * math.prod(shape) * sum(map(len, found.values())) <= _MEMORY_SHARE * hardware.granted_memory()
     rows = {}
     for name, own in found.items():
-        paths, columns = [file for file, _ in own], [torch.tensor([numbers[_key(folder)] for _, folder in own])]
+        paths, folders = zip(*own)
+        columns = [label_numbers(folders, classes)]
         if labels is not None:
             columns.insert(0, label_numbers([file.parent.name for file in paths], labels))
         files = Rows(ImageFiles(paths, columns, shape, levels))
@@ -168,7 +169,7 @@ def _labels(found: dict[str, Labelled]) -> list[str]:
 
 def label_numbers(names: Sequence[str], labels: Sequence[str]) -> Tensor:
     numbers = {_key(label): n for n, label in enumerate(labels)}
-    for name in names:
+    for name in dict.fromkeys(names):
         if _key(name) not in numbers:
             raise InputError(
                 f"An image has the label {name!r}, which no training image had. Put each image in a folder that is "
@@ -179,15 +180,14 @@ def label_numbers(names: Sequence[str], labels: Sequence[str]) -> Tensor:
 
 def _shape(files: Sequence[Path], given: Sequence[int]) -> list[int]:
     """Grey if every image is. The commonest size, made small enough to train many members on."""
-    sizes: Counter[tuple[int, int]] = Counter()
-    channels = 1
+    sizes, channels = [], 1
     for file in files:
         with pixels.opened(file) as image:
-            sizes[image.height, image.width] += 1
+            sizes.append((image.height, image.width))
             channels = channels if Image.getmodebase(image.mode) == "L" else 3
     if given:
         return [channels, given[0], given[-1]]
-    (size, _), *_ = sizes.most_common(1)
+    size = statistics.mode(sizes)
     factor = min(1.0, _LONGEST_SIDE / max(size))
     return [channels, *(max(4, round(side * factor)) for side in size)]
 

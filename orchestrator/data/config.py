@@ -46,9 +46,27 @@ class DataConfig:
         one_of("data.decimal", self.decimal, ("auto", "point", "comma"))
         one_of("data.date_order", self.date_order, ("auto", "day_first", "month_first"))
         one_of("data.scaling", self.scaling, ("standard", "robust"))
-        self._check_format()
-        self._check_images()
-        self._check_split()
+        try:
+            "".encode(self.encoding or "utf-8")
+        except (LookupError, ValueError):
+            raise InputError(
+                f"Unknown data.encoding {self.encoding!r}. Give one such as utf-8, cp1251, latin-1 or shift_jis."
+            ) from None
+        delimiter = DELIMITERS.get(self.delimiter or "comma", self.delimiter or "")
+        if len(delimiter) != 1 or delimiter in '"\r\n':
+            raise InputError(
+                f"data.delimiter must be one character, or comma, semicolon, tab, pipe or space, but is {delimiter!r}."
+            )
+        if type(self.header) is int and self.header < 1:
+            raise InputError(f"data.header must be true, false or a row's number from 1, but is {self.header}.")
+        if len(self.image_size) > 2 or not all(4 <= side <= 1024 for side in self.image_size):
+            raise InputError(f"data.image_size must be [height,width], each from 4 to 1024, but is {self.image_size}.")
+        if not 0 <= self.crop <= 256:
+            raise InputError(f"data.crop must be from 0 to 256 pixels, but is {self.crop}.")
+        if self.split_by_time and self.split_by_group:
+            raise InputError("Rows are split by time or by group. Leave out data.split_by_time or data.split_by_group.")
+        if self.split_by_time and self.repeats > 1:
+            raise InputError("There is only one split by time, so it takes no data.repeats. Use data.folds.")
         for name in ("test_fraction", "validation_fraction"):
             if not 0 <= getattr(self, name) < 1:
                 raise InputError(f"data.{name} must be in [0, 1), but is {getattr(self, name)}.")
@@ -63,30 +81,3 @@ class DataConfig:
             )
         if not 0 <= self.workers <= MAX_WORKERS:
             raise InputError(f"data.workers must be from 0 to {MAX_WORKERS}, but is {self.workers}.")
-
-    def _check_split(self) -> None:
-        if self.split_by_time and self.split_by_group:
-            raise InputError("Rows are split by time or by group. Leave out data.split_by_time or data.split_by_group.")
-        if self.split_by_time and self.repeats > 1:
-            raise InputError("There is only one split by time, so it takes no data.repeats. Use data.folds.")
-
-    def _check_images(self) -> None:
-        if len(self.image_size) > 2 or not all(4 <= side <= 1024 for side in self.image_size):
-            raise InputError(f"data.image_size must be [height,width], each from 4 to 1024, but is {self.image_size}.")
-        if not 0 <= self.crop <= 256:
-            raise InputError(f"data.crop must be from 0 to 256 pixels, but is {self.crop}.")
-
-    def _check_format(self) -> None:
-        try:
-            "".encode(self.encoding or "utf-8")
-        except (LookupError, ValueError):
-            raise InputError(
-                f"Unknown data.encoding {self.encoding!r}. Give one such as utf-8, cp1251, latin-1 or shift_jis."
-            ) from None
-        delimiter = DELIMITERS.get(self.delimiter or "comma", self.delimiter or "")
-        if len(delimiter) != 1 or delimiter in '"\r\n':
-            raise InputError(
-                f"data.delimiter must be one character, or comma, semicolon, tab, pipe or space, but is {delimiter!r}."
-            )
-        if type(self.header) is int and self.header < 1:
-            raise InputError(f"data.header must be true, false or a row's number from 1, but is {self.header}.")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from orchestrator.data import pixels
-from orchestrator.data.loader import read_ahead
+from orchestrator.data.rows import read_ahead
 from orchestrator.errors import InputError
 
 
@@ -56,7 +57,7 @@ class Batches:
 
     def _open(self, path: Path) -> None:
         if path.is_dir():
-            files = [file for file in pixels.visible_files(path) if pixels.is_image(file)]
+            files = list(filter(pixels.is_image, pixels.visible_files(path)))
             self.images, self.names = list(files), [str(file.relative_to(path)) for file in files]
         elif pixels.is_image(path):
             self.images, self.names = [path], [path.name]
@@ -97,24 +98,19 @@ class Batches:
         return -(-self.rows // self.size)
 
     def __iter__(self) -> Iterator[tuple[Any, ...]]:
-        return map(tuple, read_ahead(self._from, range(0, self.rows, self.size), self._workers))
+        return map(tuple, read_ahead(partial(self.first, self.size), range(0, self.rows, self.size), self._workers))
 
-    def first(self, rows: int) -> tuple[Any, ...]:
-        return self._take(range(min(rows, self.rows)))
-
-    def _from(self, start: int) -> tuple[Any, ...]:
-        return self._take(range(start, min(start + self.size, self.rows)))
-
-    def _take(self, rows: range) -> tuple[Any, ...]:
+    def first(self, count: int, start: int = 0) -> tuple[Any, ...]:
+        """Up to `count` rows, from `start` on."""
+        end, reading = min(start + count, self.rows), self._reading
         if self.images:
-            x = _stacked([self._image(self.images[n]) for n in rows])
-            return (x,) if self.labels is None else (x, self.labels[rows.start : rows.stop])
+            x = _stacked([self._image(image) for image in self.images[start:end]])
+            return (x,) if self.labels is None else (x, self.labels[start:end])
         if self.dataset is not None:
-            batch = default_collate([self.dataset[n] for n in rows])
+            batch = default_collate([self.dataset[n] for n in range(start, end)])
             x, *others = (batch[:-1] or batch) if isinstance(batch, list | tuple) else [batch]
-            return x if self._reading.processor is None else _stacked(list(map(self._processed, x))), *others
-        first, *others = (np.array(array[rows.start : rows.stop]) for array in self.arrays)
-        reading = self._reading
+            return x if reading.processor is None else _stacked(list(map(self._processed, x))), *others
+        first, *others = (np.array(array[start:end]) for array in self.arrays)
         if reading.preprocess is not None:
             x = _stacked([self._processed(reading.preprocess(row)) for row in first])
         elif reading.processor is not None:

@@ -83,10 +83,8 @@ def _fashion(path: str | None) -> list[tuple[Tensor, Tensor]]:
         if file is None and folder != cache:
             raise InputError(f"{folder} has no {name}.gz. Set data.path to the folder with Fashion-MNIST's four files.")
         contents.append(_download(name, cache) if file is None else _checked(file.read_bytes(), name, str(file)))
-    arrays = [
-        torch.from_numpy(np.frombuffer(raw, np.uint8, offset=16 if n % 2 == 0 else 8).copy())
-        for n, raw in enumerate(contents)
-    ]
+    # Images begin after a header of 16 bytes, and classes after one of 8.
+    arrays = [torch.from_numpy(np.frombuffer(raw, np.uint8)[at:].copy()) for raw, at in zip(contents, (16, 8, 16, 8))]
     return [(images.view(-1, 1, 28, 28) / 255, classes.long()) for images, classes in (arrays[:2], arrays[2:])]
 
 

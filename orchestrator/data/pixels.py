@@ -29,10 +29,12 @@ def visible_files(folder: Path) -> list[Path]:
     """At any depth, in the order of their paths. A folder that several links lead to is read once."""
     found, seen = [], set()
     for place, folders, files in os.walk(folder, followlinks=True):
-        real = os.path.realpath(place)
-        folders[:] = [] if real in seen else sorted(name for name in folders if not hidden(name))
-        found += [] if real in seen else [Path(place, name) for name in files if not hidden(name)]
+        if (real := os.path.realpath(place)) in seen:
+            folders.clear()
+            continue
         seen.add(real)
+        folders[:] = sorted(name for name in folders if not hidden(name))
+        found += [Path(place, name) for name in files if not hidden(name)]
     return sorted(found)
 
 

@@ -1,26 +1,34 @@
-"""A data set as the training loop sees it: rows of `(*inputs, target)`, in three splits."""
+"""A data set as the training loop sees it: rows of `(*inputs, target)`, in three splits.
+
+Items that are slow to make are read ahead in other processes.
+"""
 
 import hashlib
 import itertools
-from collections.abc import Iterator, Sequence
+import multiprocessing
+import signal
+import warnings
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Subset, TensorDataset, default_collate
+from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
 
 from orchestrator.base import trees
 from orchestrator.base.randomness import RandomState
 from orchestrator.data.augment import Augment
 from orchestrator.data.config import DataConfig
-from orchestrator.data.loader import read_ahead
 from orchestrator.errors import InputError
 
 _CHUNK = 1 << 16
 _SCAN_ROWS = 32
+
+_BATCH_SECONDS = 600  # for one batch
 
 
 class Rows:
@@ -54,10 +62,11 @@ class Rows:
     def batches(self, size: int, workers: int = 0) -> Iterator[list[Any]]:
         """All rows in order, read by `workers` loader processes unless they are tensors already."""
         starts = range(0, len(self), size)
-        return read_ahead(partial(self._take_from, size), starts, 0 if self.tensors else workers)
+        return read_ahead(partial(self.run_of, size), starts, 0 if self.tensors else workers)
 
-    def _take_from(self, size: int, start: int) -> list[Any]:
-        return self.take(torch.arange(start, min(start + size, len(self))))
+    def run_of(self, count: int, start: int = 0) -> list[Any]:
+        """Up to `count` rows in order."""
+        return self.take(torch.arange(start, min(start + count, len(self))))
 
     def targets(self, workers: int = 0) -> Tensor:
         if self.tensors:
@@ -73,7 +82,7 @@ class Rows:
         if self._digest is not None:
             return f"{len(self)} rows, sha256 {self._digest[:16]}"
         digest = hashlib.sha256()
-        for tensor in self.tensors or trees.tensors(self.take(torch.arange(min(len(self), 16)))):
+        for tensor in self.tensors or trees.tensors(self.run_of(16)):
             for part in tensor.detach().split(_CHUNK):
                 digest.update(part.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
         return f"{len(self)} rows, sha256 {digest.hexdigest()[:16]}"
@@ -131,7 +140,7 @@ class Data:
 
 def input_summary(rows: Rows) -> list[dict[str, Any]] | None:
     """Each input's type, shape and spread in the first rows, for prediction to check its own against."""
-    inputs = rows.take(torch.arange(min(len(rows), 256 if rows.tensors else 32)))[:-1]
+    inputs = rows.run_of(256 if rows.tensors else 32)[:-1]
     if not all(isinstance(x, Tensor) and not x.is_complex() for x in inputs):
         return None
     return [{"dtype": str(x.dtype).removeprefix("torch."), "shape": list(x.shape[1:])} | moments(x) for x in inputs]
@@ -155,7 +164,13 @@ def split(
         order = generator.permutation(count)
     known = round((1 - config.test_fraction) * count) if with_test else count
     if config.folds > 1:
-        return [*_fold(order[:known], config.folds, repeat, classes), order[known:]]
+        if known < max(config.folds, 4):
+            raise InputError(f"{known} rows are too few for data.folds={config.folds}. Add rows, or lower data.folds.")
+        # The rows are dealt out like cards, class after class.
+        rows, validating = order[:known], np.zeros(known, bool)
+        dealt = np.arange(known) if classes is None else np.argsort(classes[rows], kind="stable")
+        validating[dealt[repeat :: config.folds]] = True
+        return [rows[~validating], rows[validating], order[known:]]
     train = known - (max(1, round(config.validation_fraction * known)) if config.validation_fraction else 0)
     if train < 2:
         raise InputError(
@@ -164,20 +179,19 @@ def split(
     return np.split(order, [train, known])
 
 
-def _fold(rows: np.ndarray, folds: int, fold: int, classes: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-    """Training and validation rows. They are dealt out like cards, class after class."""
-    if len(rows) < max(folds, 4):
-        raise InputError(f"{len(rows)} rows are too few for data.folds={folds}. Add rows, or lower data.folds.")
-    dealt = np.arange(len(rows)) if classes is None else np.argsort(classes[rows], kind="stable")
-    validating = np.zeros(len(rows), bool)
-    validating[dealt[fold::folds]] = True
-    return rows[~validating], rows[validating]
-
-
 def from_datasets(made: Any, config: DataConfig, repeat: int, labels: list[str] | None = None) -> Data:
     """From one data set, which is split here, or from (train, test), or from (train, validation, test)."""
-    rows, given_validation, given_test = _given_splits(made, config)
-    *inputs, target = rows.tensors or rows.take(torch.arange(min(len(rows), 16)))
+    if not (isinstance(made, tuple) and len(made) in (2, 3) and not isinstance(made[0], Tensor)):
+        made = (made,)
+    rows, *held_out = map(Rows, made)
+    given = dict(zip(("test", "validation"), reversed(held_out)))
+    if not len(rows):
+        raise InputError("The data set has no rows to train on. Check the arguments that it was given.")
+    if "validation" in given and (config.validation_fraction or config.folds > 1):
+        raise InputError(
+            "This data comes with its own validation rows. Leave out data.validation_fraction and data.folds."
+        )
+    *inputs, target = rows.tensors or rows.run_of(16)
     if not inputs or not isinstance(target, Tensor):
         raise InputError("A data set's item must be (*inputs, target), with a number or a tensor as the target.")
     shape = list(inputs[0].shape[1:]) if isinstance(inputs[0], Tensor) else []
@@ -190,22 +204,79 @@ def from_datasets(made: Any, config: DataConfig, repeat: int, labels: list[str] 
         if isinstance(names, list) and len(set(map(str, names))) == len(names) == facts.outputs:
             facts = replace(facts, classes=list(map(str, names)))
         classes = targets.cpu().numpy() if targets.dim() == 1 else None
-    parts = split(len(rows), config, repeat, given_test is None, classes)
+    parts = split(len(rows), config, repeat, not given, classes)
     train, validation, test = (rows if len(part) == len(rows) else rows.subset(part) for part in parts)
     assert train is not None
-    return Data(train, given_validation or validation, given_test or test, facts)
+    return Data(train, given.get("validation") or validation, given.get("test") or test, facts)
 
 
-def _given_splits(made: Any, config: DataConfig) -> tuple[Rows, Rows | None, Rows | None]:
-    if not (isinstance(made, tuple) and len(made) in (2, 3) and not isinstance(made[0], Tensor)):
-        made = (made,)
-    train, *others = map(Rows, made)
-    if not len(train):
-        raise InputError("The data set has no rows to train on. Check the arguments that it was given.")
-    if len(others) < 2:
-        return train, None, others[0] if others else None
-    if config.validation_fraction or config.folds > 1:
-        raise InputError(
-            "This data comes with its own validation rows. Leave out data.validation_fraction and data.folds."
+class _Calls(Dataset):
+    def __init__(self, read: Callable[[Any], Any]) -> None:
+        self._read = read
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Where processes are not forked, as on macOS and from Python 3.14, pickle alone could not send a closure."""
+        return _from_cloudpickle, (cloudpickle.dumps(self._read),)
+
+    def __getitem__(self, key: Any) -> Any:
+        try:
+            return self._read(key)
+        except InputError as error:  # DataLoader would put a traceback into its message
+            return error
+
+
+def _from_cloudpickle(read: bytes) -> _Calls:
+    return _Calls(cloudpickle.loads(read))
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _ignore_signals(_: int) -> None:
+    """Ctrl-C and a scheduler's SIGTERM reach every process, and the run needs its loaders until it has a checkpoint."""
+    for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
+
+
+def read_ahead(
+    read: Callable[[Any], Any], keys: Sequence[Any], workers: int, pin: bool = False
+) -> Generator[Any, None, None]:
+    """`read(key)` for each key, in order, from `workers` processes, or from this one if that is 0."""
+    if not workers or len(keys) < 2:
+        yield from map(read, keys)
+        return
+    others = set(multiprocessing.active_children())
+    with warnings.catch_warnings():
+        # More loaders than cores is right for a data set that waits on a disk or a network.
+        warnings.filterwarnings("ignore", "This DataLoader will create")
+        loader = DataLoader(
+            _Calls(read),
+            batch_size=None,
+            sampler=keys,
+            num_workers=min(workers, len(keys)),
+            collate_fn=_unchanged,
+            pin_memory=pin,
+            timeout=_BATCH_SECONDS,
+            worker_init_fn=_ignore_signals,
+            generator=torch.Generator(),  # or it draws from the global one, which dropout uses
         )
-    return train, others[0], others[1]
+        batches = iter(loader)
+    started = set(multiprocessing.active_children()) - others
+    try:
+        for batch in batches:
+            if isinstance(batch, InputError):
+                raise batch
+            yield batch
+    except RuntimeError as error:
+        if not str(error).startswith("DataLoader"):
+            raise
+        raise InputError(
+            f"A loader process failed ({error}). If memory or /dev/shm ran out, lower data.workers; "
+            "data.workers=0 reads in the run's own process."
+        ) from error
+    finally:
+        del batches  # this asks the processes to end, and waits a few seconds for each
+        for process in started:
+            process.kill()

@@ -17,8 +17,7 @@ from torch.utils.data import TensorDataset
 
 from orchestrator.base.files import cache_folder
 from orchestrator.data import pixels
-from orchestrator.data.loader import read_ahead
-from orchestrator.data.rows import Data, DatasetInfo, Rows
+from orchestrator.data.rows import Data, DatasetInfo, Rows, read_ahead
 from orchestrator.errors import InputError, StorageError
 from orchestrator.jobs.config import Config
 from orchestrator.models.pretrained import Backbone, Processor

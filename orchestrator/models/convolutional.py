@@ -22,8 +22,7 @@ def member(options: ModelConfig, shape: Sequence[int], outputs: int) -> nn.Modul
         # Pooling before the ReLU gives the same values with a quarter of its work.
         layers += [convolution, nn.BatchNorm2d(wider), nn.MaxPool2d(2, ceil_mode=True), nn.ReLU()]
         channels, height, width = wider, -(-height // 2), -(-width // 2)
-    widths = channels * height * width, *options.hidden, outputs
-    return nn.Sequential(*layers, nn.Flatten(), *mlp(*widths, activation=options.activation, dropout=options.dropout))
+    return nn.Sequential(*layers, nn.Flatten(), *mlp(options, channels * height * width, outputs))
 
 
 def ensemble(options: ModelConfig, shape: Sequence[int], outputs: int, members: int) -> nn.Module:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from orchestrator.models.config import MAX_BINS
 
 _CATEGORY_WIDTH = 16
+Knots = Sequence[Sequence[float]]
 
 
 def learn_knots(x: Tensor, categorical: Collection[int] = ()) -> list[list[float]]:
@@ -35,7 +36,7 @@ def learn_knots(x: Tensor, categorical: Collection[int] = ()) -> list[list[float
     return knots
 
 
-def embedded_width(knots: Sequence[Sequence[float]], bins: int) -> int:
+def embedded_width(knots: Knots, bins: int) -> int:
     return sum(1 + min(bins, max(0, len(own) - 1)) for own in knots)
 
 
@@ -47,7 +48,7 @@ class PiecewiseLinear(nn.Module):
     lengths: Tensor
     heights: Tensor
 
-    def __init__(self, knots: Sequence[Sequence[float]], bins: int) -> None:
+    def __init__(self, knots: Knots, bins: int) -> None:
         super().__init__()
         columns: list[int] = []
         starts: list[float] = []

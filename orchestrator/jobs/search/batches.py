@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from orchestrator.data.loader import read_ahead
-from orchestrator.data.rows import Data, Rows
+from orchestrator.data.rows import Data, Rows, read_ahead
 from orchestrator.jobs.config import Config
 from orchestrator.jobs.training.batches import Order, resident, to_device
 

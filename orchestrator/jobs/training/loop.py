@@ -12,8 +12,7 @@ from torch import optim
 from orchestrator import fallbacks
 from orchestrator.base.files import write_json
 from orchestrator.base.randomness import RandomState
-from orchestrator.data.loader import read_ahead
-from orchestrator.data.rows import Rows
+from orchestrator.data.rows import Rows, read_ahead
 from orchestrator.jobs.runs.checkpoints import Checkpoints, save_weights
 from orchestrator.jobs.training.batches import Order, bootstrap_draws
 from orchestrator.jobs.training.epochs import Evaluator, results
