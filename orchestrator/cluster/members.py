@@ -34,15 +34,13 @@ from orchestrator.containers.execution import StaysHere
 from orchestrator.errors import ActorLost, PlacementError
 from orchestrator.members import trial as trials
 from orchestrator.members.call import Call
-from orchestrator.members.chain import STOCK, is_stock
+from orchestrator.members.chain import is_stock
 from orchestrator.members.signature import ModuleSignature
 from orchestrator.members.trial import Trial, Verdict
 from orchestrator.optim.groups import options_of
 from orchestrator.optim.optimizer import zero_grads
 from orchestrator.transport.packing import pack
 from orchestrator.watch import recording
-from orchestrator.watch.guards import Watch
-from orchestrator.watch.values import torchs_functions
 
 
 @dataclass
@@ -279,7 +277,7 @@ class RemoteMembers(RemoteOptimizers):
         def here(i: int) -> tuple[Trial, Verdict]:
             trial = self._trial([signature := placed.signatures[i]], call)
             if is_stock(signature):
-                return trial, Verdict(guards=Watch(torchs_functions([nn.Module, *STOCK])))
+                return trial, Verdict()
             verdict = trial.of_member(signature, *arguments(i))
             verdict.varies |= sample is not None and verdict.reads_sizes
             return trial, verdict

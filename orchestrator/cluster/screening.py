@@ -10,11 +10,12 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from orchestrator.base import trees
 from orchestrator.base.devices import autocast_on
 from orchestrator.compat.tensors import version
+from orchestrator.members.chain import STOCK
 from orchestrator.members.trial import Trial, Verdict, Verdicts
 from orchestrator.watch import compare, recording, values
 from orchestrator.watch.guards import Entry, Watch, reading
@@ -114,6 +115,7 @@ class Screen:
 
 def _joined(verdicts: Sequence[Verdict]) -> Verdict:
     entries = [entry for verdict in verdicts for entry in verdict.guards.entries]
+    entries += values.torchs_functions([nn.Module, *STOCK])
     return Verdict(
         raised=any(verdict.raised for verdict in verdicts),
         doubt=next((verdict.doubt for verdict in verdicts if verdict.doubt), None),

@@ -32,6 +32,7 @@ from orchestrator.storage.stack import Stack
 from orchestrator.watch import recording
 
 _MAX_KINDS = 64
+_WORTH_A_TRIAL = 128  # members, from which a watched call and a fused one together beat the loop
 _PLAIN_WORDS = {
     ("data-dependent", ".item()", "dynamic shape"): (
         "has data-dependent control flow: it branches on, or takes a Python number or a shape from, tensor values"
@@ -61,7 +62,7 @@ class Group:
         self.kernels = Kernels(self._context)
         self.stock = chains.is_stock(template)
         self._stock_chain = chains.trace(template, self._context.stand_in.module) if self.stock else None
-        self._others, self._trials = others, trial.Verdicts()
+        self._others, self._trials = others, trial.Verdicts(in_process=True)
         self.verdict = trial.Verdict()  # on the latest call
         # A trace computes nothing, so it cannot stand for a forward that may also update a buffer or what is shared.
         self._never_a_chain = bool(template.shared) or not all(isinstance(t, Parameter) for t in template.constant)
@@ -85,7 +86,7 @@ class Group:
     def grouped_products(self) -> grouped.GroupedProducts:
         return grouped.GroupedProducts(self._context)
 
-    def effect(self, call: Call) -> Unfusable | None:
+    def effect(self, call: Call, forced: bool) -> Unfusable | None:
         """Why one member's Python may not stand for all in this call. Ask before anything else that runs it."""
         if self.stock:
             return None
@@ -96,7 +97,8 @@ class Group:
             args = trees.map_tensors(lambda tensor: tensor[0], call.args) if call.split else call.args
             return trial.Trial(None, self._others()).of_member(self.template, args, call.kwargs)
 
-        verdict = self.verdict = self._trials.of((*call.args, *call.kwargs.values()), (*call.kwargs, call.split), find)
+        arguments, patient = (*call.args, *call.kwargs.values()), forced or len(self.members) >= _WORTH_A_TRIAL
+        verdict = self.verdict = self._trials.of(arguments, (*call.kwargs, call.split), find, patient)
         if verdict.reason is None:
             return LoopRaised() if verdict.raised else None
         return (KeepsState if verdict.changes_itself else Unfusable)(verdict.reason)

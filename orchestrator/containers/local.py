@@ -34,10 +34,10 @@ Task = tuple[
 class FusedCall:
     """Members of one group that can run in one fused call."""
 
-    def __init__(self, group: Group, rows: np.ndarray | None, call: Call) -> None:
+    def __init__(self, group: Group, rows: np.ndarray | None, call: Call, mode: str) -> None:
         self.group, self.rows, self.call = group, rows, call
         self.members = group.members if rows is None else [group.members[row] for row in rows]
-        self.effect = group.effect(call)
+        self.effect = group.effect(call, forced=mode == "fused")
         self.chain = None if self.effect else group.chain_for(call)
 
 
@@ -249,7 +249,7 @@ class LocalExecution:
 
     def _jobs(self, group: Group, call: Call) -> list[FusedCall]:
         if not call.split or all(isinstance(a, Tensor) and a.shape[0] == len(group.members) for a in call.args):
-            return [FusedCall(group, None, call)]
+            return [FusedCall(group, None, call, self.mode)]
         by_shape = defaultdict(list)
         lists = [argument for argument in call.args if not isinstance(argument, Tensor)]
         for row, i in enumerate(group.members):
@@ -262,14 +262,14 @@ class LocalExecution:
             chosen = np.array([group.members[row] for row in rows])
             args = tuple(_entries(argument, chosen, group) for argument in call.args)
             whole = len(rows) == len(group.members)
-            jobs.append(FusedCall(group, None if whole else np.array(rows), call._replace(args=args)))
+            jobs.append(FusedCall(group, None if whole else np.array(rows), call._replace(args=args), self.mode))
         return jobs
 
     def _ragged_plan(
         self, group: Group, rows: Sequence[Tensor], load: ragged.RowLoad
     ) -> ragged.RoutingPlan | Unfusable:
         """How the group can take uneven rows in one go, or why it cannot."""
-        sample = FusedCall(group, None, Call(tuple(x[:8] for x in rows), {}, False))
+        sample = FusedCall(group, None, Call(tuple(x[:8] for x in rows), {}, False), self.mode)
         if not self._accepts(sample, sample.effect):
             return Slower(str(sample.effect))  # which tries no other way
         plan = ragged.plan(group, sample.chain, rows, load, self.mode == "fused")
@@ -347,7 +347,7 @@ class LocalExecution:
                 self._refuse(indices[alike].tolist(), f"{plan}, and has too few look-alikes with as many rows")
                 continue
             args = tuple(x.unflatten(0, (len(alike), count)) for x in pick(indices[alike]))
-            job = FusedCall(group, alike, Call(args, {}, True))
+            job = FusedCall(group, alike, Call(args, {}, True), self.mode)
             job.chain = None
             if self._accepts(job, self._why_not_fused(job)):
                 tasks.append((group, indices[alike], partial(self._run_alike, job, count)))

@@ -33,7 +33,7 @@ from orchestrator.watch.sampling import without_chance
 from orchestrator.watch.state import PythonState
 
 _ABOUT_SIZES = {"shape", "size", "numel", "len"}
-_LONGEST_REST = 4095
+_LONGEST_REST, _MOST_IN_A_ROW = 4095, 16
 
 
 @dataclass
@@ -67,12 +67,19 @@ class Verdict:
 class Verdicts:
     """By the kind of call. Each is given again for as long as it holds."""
 
-    def __init__(self) -> None:
+    def __init__(self, in_process: bool = False) -> None:
+        """Members that run `in_process` read the numbers that are there, so those need not stay the same."""
+        self._in_process, self._trials_in_a_row = in_process, 0
         self._known = BoundedCache[Hashable, Verdict](256)
         self._rests = BoundedCache[Hashable, Backoff]()
 
-    def of(self, arguments: Iterable[Any], more: Hashable, find: Callable[[Verdict | None], Verdict]) -> Verdict:
-        """`more` is a part of the call's kind. `find` makes the trial, and is given the verdict that has run out."""
+    def of(
+        self, arguments: Iterable[Any], more: Hashable, find: Callable[[Verdict | None], Verdict], patient: bool = True
+    ) -> Verdict:
+        """`more` is a part of the call's kind. `find` makes the trial, and is given the verdict that has run out.
+
+        Unless the caller is `patient`, a trial at every call is a reason to take the loop.
+        """
         flat = [trees.flatten(argument) for argument in arguments]
         leaves = [leaf for own, _ in flat for leaf in own]
         kind = *map(kind_of, leaves), *(str(spec) for _, spec in flat if spec is not None), more, settings.modes()
@@ -83,19 +90,34 @@ class Verdicts:
             rest = self._rests.get(kind)
             if rest is not None and (rest.length if recording.active() else rest.waits()):
                 return known
-        elif known is not None and all(map(is_, objects, known.objects)) and known.guards.change() is None:
+        elif known is not None and all(map(is_, objects, known.objects)) and self._holds(known):
+            self._trials_in_a_row = 0
+            self._rests.pop(kind, None)
             return known
         with recording.paused():
             verdict = find(known)
         verdict.objects = objects
+        self._trials_in_a_row += 1
+        if not patient and verdict.reason is None and self._trials_in_a_row >= _MOST_IN_A_ROW:
+            self._trials_in_a_row = _MOST_IN_A_ROW - 2
+            verdict.unbatchable = (
+                f"reads something new at every call, which may change its path{verdict.doubt or ''}; "
+                "keep that in a tensor"
+            )
         self._known.pop(kind, None)
         if verdict.reason is not None:
             self._known[kind], self._rests[kind] = verdict, self._rests.get(kind) or Backoff(0, _LONGEST_REST)
             self._rests[kind].fail()
         elif not (verdict.raised or verdict.unpredictable):
             self._known[exact if verdict.doubt else kind] = verdict
-            self._rests.pop(kind, None)
         return verdict
+
+    def _holds(self, verdict: Verdict) -> bool:
+        if verdict.guards.change() is None:
+            return True
+        if verdict.doubt is not None or not self._in_process:
+            return False
+        return verdict.guards.follow_numbers()  # with no doubt, none of them can choose another path
 
 
 def kind_of(leaf: Any) -> Any:
@@ -238,7 +260,7 @@ class Trial:
         verdict.varies = bool(verdict.reads_values or run.chance)
         verdict.reads_sizes = not _ABOUT_SIZES.isdisjoint({*state.spelled, *state.globals})
         entries = [entry for entry in state.entries(facts=False) if id(subject(entry)) not in own]
-        verdict.guards = Watch([*entries, *values.torchs_functions()])
+        verdict.guards = Watch(entries)
         known = set(map(id, (*self.tensors.values(), *self._shared, *self._inputs, *trees.tensors(given))))
         verdict.outside = [tensor for key, tensor in state.tensors.items() if key not in known]
         verdict.growth = self.calls.largest / max(1, sum(map(Tensor.numel, trees.tensors(given[0]))))

@@ -36,7 +36,10 @@ def original(value: Any) -> Any:
 
 def originals(table: dict[Any, Any]) -> dict[Any, Any]:
     """A copy of the dict as it will be afterwards."""
-    return {name: own for name, value in list(dict.items(table)) if (own := original(value)) is not MISSING}
+    found = dict(dict.items(table))
+    if HIDDEN.keys().isdisjoint(map(id, found.values())):
+        return found
+    return {name: own for name, value in found.items() if (own := original(value)) is not MISSING}
 
 
 def same_value(one: Any, other: Any) -> bool:
@@ -233,7 +236,16 @@ def subject(entry: Entry) -> Any:
 def held_by(entry: Entry) -> list[Any]:
     """The values that it was made with."""
     then: Any = getattr(entry, "then", ())
-    return list(then.values() if isinstance(entry, Table) else then if isinstance(then, tuple) else [then])
+    if isinstance(entry, Table):
+        return _flat(then) if entry.keys is None else [then.get(key, MISSING) for key in entry.keys]
+    return list(then) if isinstance(then, tuple) else [then]
+
+
+def _same_but_for_numbers(entry: Entry, now: Entry) -> bool:
+    old, new = held_by(entry), held_by(now)
+    pairs = [(one, other) for one, other in zip(old, new) if not same_value(one, other)]
+    numbers = all(type(one) is type(other) and type(one) in (int, float, np.float64) for one, other in pairs)
+    return numbers and len(old) == len(new) and bool(pairs)
 
 
 def renewed(entry: Entry) -> Entry:
@@ -249,7 +261,10 @@ def renewed(entry: Entry) -> Entry:
 
 class Watch:
     def __init__(self, entries: Iterable[Entry]) -> None:
-        self.entries = list(entries)
+        self._build(list(entries))
+
+    def _build(self, entries: list[Entry]) -> None:
+        self.entries = entries
         by_kind = defaultdict[type, list[Any]](list)
         for entry in self.entries:
             by_kind[type(entry)].append(entry)
@@ -267,6 +282,14 @@ class Watch:
             if (change := search()) is not None:
                 return change
         return None
+
+    def follow_numbers(self) -> bool:
+        """If only numbers have changed, take them as they are now. False if anything else has."""
+        changed = {n: renewed(entry) for n, entry in enumerate(self.entries) if entry.change() is not None}
+        if not all(_same_but_for_numbers(self.entries[n], now) for n, now in changed.items()):
+            return False
+        self._build([changed.get(n, entry) for n, entry in enumerate(self.entries)])
+        return True
 
     def restore(self) -> None:
         """Make all of it as it was."""

@@ -175,7 +175,7 @@ def test_verify_passes_and_leaves_no_trace(name):
     "name", ["appends_a_penalty", "counts_in_a_global", "keeps_a_penalty", "looks_its_layer_up", "keeps_the_latest"]
 )
 def test_verify_fails_without_the_watched_call(name, monkeypatch):
-    monkeypatch.setattr(Group, "effect", lambda *_: None)
+    monkeypatch.setattr(Group, "effect", lambda *_, **__: None)
     monkeypatch.setattr(Group, "why_not_fused", lambda *_: None)
     model = orc.Ensemble([habits.Member([name]) for _ in range(MEMBERS)])
     HABITS[name].between(0, model)

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 import orchestrator as orc
 from orchestrator.fallbacks import FallbackWarning
 from orchestrator.jobs.config import from_stored
+from orchestrator.members.trial import Trial
 from orchestrator.watch.backoff import Backoff
 from orchestrator.watch.call import watched
 
@@ -63,6 +64,25 @@ def test_a_member_in_the_loop_changes_what_the_fused_ones_read(kind):
         settings["gain"] = 1.0
         found.append([net(*args) for _ in range(3)])
     assert_close(*found, **TIGHT)
+
+
+@pytest.mark.parametrize("branches", [False, True])
+def test_a_number_that_changes_at_every_call_is_not_watched_at_every_call(branches, monkeypatch):
+    settings, log, trials, of_member = types.SimpleNamespace(t=1.0), [], [], Trial.of_member
+    monkeypatch.setattr(Trial, "of_member", lambda *args: trials.append(1) or of_member(*args))
+
+    def plain(self, x):
+        return self.a(x).sin() / settings.t
+
+    def branching(self, x):
+        if settings.t > 150:
+            log.append(1)
+        return plain(self, x)
+
+    model, x = orc.Ensemble([Own(branching if branches else plain, a=nn.Linear(4, 3)) for _ in range(3)]), rand(5, 4)
+    for settings.t in map(float, range(1, 201)):
+        assert_close(model(x), torch.stack([plain(member, x) for member in model.values()]), **TIGHT)
+    assert len(log) == 150 * branches and len(trials) <= (30 if branches else 1)
 
 
 def test_another_thread_may_use_a_member_during_a_fused_call():
