@@ -15,8 +15,7 @@ from orchestrator.errors import InputError, choices
 from orchestrator.jobs.config import Config
 from orchestrator.jobs.runs import folder
 from orchestrator.jobs.search import space as spaces
-from orchestrator.jobs.search.config import MAX_TRIALS, Request, SearchConfig
-from orchestrator.jobs.search.space import Categorical, Interval, Space
+from orchestrator.jobs.search.space import MAX_TRIALS, Categorical, Interval, Request, SearchConfig, Space
 
 # The built-in keys that can vary: the type of a value, and a valid range.
 _VARIABLE = {

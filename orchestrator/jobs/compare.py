@@ -73,7 +73,7 @@ def compare(config: Config) -> list[dict[str, Any]]:
         own = replace(
             config,
             placement=replace(config.placement, name=placement, execution=execution, fraction=fraction),
-            train=replace(config.train, capture=capture, compile=config.train.compile and capture != "false"),
+            train=config.train.with_capture(capture),
             tracking=replace(config.tracking, comparison=group),
             output_dir=str(path / name),
         )

@@ -1,7 +1,7 @@
 """A job's options as typed objects. Imports nothing heavy, so that a bad option is refused at once."""
 
 import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from orchestrator.data.config import DataConfig
@@ -94,6 +94,10 @@ class TrainConfig:
             restarts=0,
         )
         self.batch_size = min(self.batch_size, MAX_BATCH)  # which is one batch too, and fits torch's integers
+
+    def with_capture(self, capture: str) -> "TrainConfig":
+        """Only a recorded step can be compiled."""
+        return replace(self, capture=capture, compile=self.compile and capture != "false")
 
     def rate_factor(self, epoch: int) -> float:
         """On the learning rate, during this epoch."""

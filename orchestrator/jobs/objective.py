@@ -4,7 +4,7 @@ An output is B x width, or M x B x width for an ensemble. Each member of an ense
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,6 +19,7 @@ _LEAST_VARIANCE = 1e-6
 _BINS = 10
 _PROBE_ROWS = 64
 _Z_95 = 1.959964  # standard deviations, on either side of the mean
+_SCATTERED, _COUNTED = 5000, 1_000_000  # the most rows in a plot of values, and of classes
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,11 @@ class Metric:
     name: str
     function: Callable[[Tensor, Tensor], Any]
     mode: str  # "min" or "max": which way is better
+
+    @property
+    def sign(self) -> int:
+        """The factor that makes lower values the better ones."""
+        return -1 if self.mode == "max" else 1
 
     def __call__(self, output: Tensor, target: Tensor) -> float:
         value = self.function(output, target)
@@ -239,3 +245,59 @@ def calibration(prediction: Prediction, truth: Tensor) -> tuple[Tensor, Tensor, 
     counts, claimed, observed = (bins.bincount(w, _BINS) for w in (None, best.exp(), (chosen == truth).double()))
     used = counts > 0
     return claimed[used] / counts[used], observed[used] / counts[used], counts[used] / len(truth)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """A model's output on rows that it does not train on, judged as a whole, by member or by label."""
+
+    objective: Objective
+    output: Tensor
+    target: Tensor
+    labels: Tensor | None = None
+
+    def without(self, members: Sequence[int]) -> "Evaluation":
+        if not members:
+            return self
+        return replace(self, output=self.output[[n for n in range(len(self.output)) if n not in members]])
+
+    def losses(self) -> list[float]:
+        """One for each member of an ensemble, else one."""
+        return self.objective.losses(self.output, self.target).view(-1).tolist()
+
+    def scores(self) -> list[float]:
+        """Like `losses`, but by the user's metric if there is one. Lower is better."""
+        metric = self.objective.metric
+        if metric is None:
+            return self.losses()
+        members = self.output if self.output.dim() == 3 else [self.output]
+        return [metric.sign * self.objective.own_metric(output, self.target) for output in members]
+
+    def of_label(self, label: int) -> "Evaluation | None":
+        """None if no row has this label."""
+        if self.labels is None:
+            return None
+        rows = self.labels == label
+        return Evaluation(self.objective, self.output[..., rows, :], self.target[rows]) if rows.any() else None
+
+    def of_member(self, member: int) -> "Evaluation":
+        return replace(self, output=self.output[member])
+
+    def noise(self) -> float:
+        """The variance around a prediction, for a loss that predicts none: its squared error on these rows."""
+        if self.objective.name != "mse":
+            return 1.0
+        mean = self.output if self.output.dim() == 2 else self.output.mean(0)
+        return (mean - self.target.reshape(mean.shape)).square().mean().item()
+
+    def metrics(self, noise: float) -> dict[str, float]:
+        return self.objective.metrics(self.output, self.target, noise)
+
+    def for_plots(self, noise: float) -> dict[str, Any]:
+        prediction, truth = self.objective.predict(self.output, noise), self.objective.truth(self.target)
+        claimed, observed, _ = calibration(prediction, truth)
+        guess: Any = prediction.mean if prediction.log_probabilities is None else prediction.log_probabilities.argmax(1)
+        # Spread over all the rows, which may be in the order of their classes.
+        every = -(-truth.numel() // (_SCATTERED if prediction.log_probabilities is None else _COUNTED))
+        pairs = truth.flatten()[::every].tolist(), guess.flatten()[::every].tolist()
+        return {"calibration": (claimed.tolist(), observed.tolist()), "pairs": pairs}

@@ -11,7 +11,7 @@ from orchestrator.data.rows import Data
 from orchestrator.errors import InputError
 from orchestrator.jobs import build
 from orchestrator.jobs.config import Config
-from orchestrator.jobs.search import defaults
+from orchestrator.jobs.search.preparation import for_mlp, is_open, most_bins
 from orchestrator.jobs.search.space import Options, configured, describe
 from orchestrator.models.config import MAX_BINS
 from orchestrator.tracking.console import say
@@ -28,20 +28,20 @@ def completed(config: Config, given: Collection[str]) -> Config:
     chosen = configured(config, settings)
     if chosen.model.name == "branches":
         return config
-    network, length = defaults.is_open("model.hidden", given), defaults.is_open("train.epochs", given)
+    network, length = is_open("model.hidden", given), is_open("train.epochs", given)
     if network or length:  # only these depend on the data
         data = build.data(replace(chosen, data=replace(chosen.data, folds=1), model=replace(chosen.model, bins=0)))
-        sizes = defaults.for_mlp(data)
+        sizes = for_mlp(data)
     if network:
         settings |= {key: sizes[key] for key in ("model.hidden", "data.scaling")}
         # No dropout, whose draws would make the result depend on the placement.
-        settings["model.bins"] = defaults.most_bins(data, MAX_BINS) if len(data.train) >= _FEWEST_ROWS else 0
+        settings["model.bins"] = most_bins(data, MAX_BINS) if len(data.train) >= _FEWEST_ROWS else 0
     if "optimizer" not in groups:
         settings |= {"optimizer.name": "adamw", "optimizer.lr": 3e-3, "optimizer.weight_decay": 0.1}
     if length:
         settings |= {key: sizes[key] for key in ("train.epochs", "train.batch_size")} | {"train.schedule": "cosine"}
         settings |= _with_held_out_rows(chosen, data, given)
-    settings = {key: value for key, value in settings.items() if defaults.is_open(key, given)}
+    settings = {key: value for key, value in settings.items() if is_open(key, given)}
     if settings:
         say(f"Chosen for this data: {describe(settings)}")
     return configured(config, settings)
@@ -51,8 +51,8 @@ def _with_held_out_rows(config: Config, data: Data, given: Collection[str]) -> O
     """They stop the members in time, and give a squared error's intervals their width. A rare label can spare none."""
     settings: Options = {}
     if data.validation is None and config.data.folds == 1:
-        is_open = defaults.is_open("data.validation_fraction", given)
-        if not is_open or config.model.name != "ensemble" or len(data.train) < _FEWEST_ROWS:
+        may_hold_out = is_open("data.validation_fraction", given)
+        if not may_hold_out or config.model.name != "ensemble" or len(data.train) < _FEWEST_ROWS:
             return {}
         if config.data.split_by_group or config.data.split_by_time:
             try:

@@ -14,7 +14,7 @@ import orchestrator as orc
 from orchestrator.base import devices, trees
 from orchestrator.cli.main import main
 from orchestrator.jobs import doctor
-from orchestrator.jobs.training.meter import Meter
+from orchestrator.jobs.training.progress import Meter
 from orchestrator.optim import flat
 from orchestrator.tracking import hardware
 

@@ -23,9 +23,9 @@ from orchestrator.jobs import build
 from orchestrator.jobs.objective import Objective
 from orchestrator.jobs.runs.checkpoints import Checkpoints
 from orchestrator.jobs.search import command, pack, preparation, sampling
-from orchestrator.jobs.search.config import SearchConfig
 from orchestrator.jobs.search.halving import CANDIDATES, Halving
 from orchestrator.jobs.search.scoring import Scorer, rescaled_output
+from orchestrator.jobs.search.space import SearchConfig
 from orchestrator.jobs.search.state import State, Trial
 from orchestrator.models.embedding import PiecewiseLinear, learn_knots
 from orchestrator.placement.pool import Pool

@@ -1,4 +1,4 @@
-"""A run's checkpoints and its final weights."""
+"""A run's checkpoints."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -6,10 +6,6 @@ from typing import Any
 
 from orchestrator.errors import StorageError
 from orchestrator.jobs.runs import tensor_files
-
-
-def save_weights(path: Path, state_dict: dict[str, Any]) -> None:
-    tensor_files.save(path, state_dict)
 
 
 class Checkpoints:

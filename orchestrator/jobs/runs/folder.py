@@ -43,6 +43,26 @@ def read_record(folder: Path) -> dict[str, Any]:
     return record
 
 
+def record_for(
+    folder: Path, config: Config, identity: dict[str, Any], facts: dict[str, Any], repeat: int = 0
+) -> dict[str, Any]:
+    """The content of run.json. `identity` is what must be the same on resuming, beside the options."""
+    if not config.resume:
+        return {"identity": identity, "facts": facts, "repeat": repeat}
+    record = read_record(folder)
+    require_same(folder, record["identity"], identity)
+    return record
+
+
+def split_kind(config: Config) -> str:
+    return "fold" if config.data.folds > 1 else "repeat"
+
+
+def of_splits(config: Config, folder: Path) -> list[Path]:
+    """The run folder of each fold or repeat."""
+    return [folder / f"{split_kind(config)}-{n}" for n in range(max(config.data.folds, config.data.repeats))]
+
+
 def require_unused(folder: Path) -> None:
     if any(
         (folder / name).exists()

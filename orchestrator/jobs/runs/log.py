@@ -1,10 +1,13 @@
-"""Where a run's events and results go: the console, the run folder and MLflow."""
+"""Where a run's events and results go: the console, the run folder and MLflow.
+
+However a run ends, its folder is unlocked and MLflow has its true status.
+"""
 
 import json
 import math
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,9 +16,13 @@ from orchestrator.base.files import write_json
 from orchestrator.cluster.plan import Plan
 from orchestrator.data.rows import DatasetInfo
 from orchestrator.errors import StorageError
+from orchestrator.jobs.answers import class_names
 from orchestrator.jobs.config import Config
-from orchestrator.jobs.runs.folder import FORMAT
+from orchestrator.jobs.features import keep_backbone
+from orchestrator.jobs.runs import folder
+from orchestrator.jobs.runs.signals import Signals
 from orchestrator.tracking import console, hardware, plots
+from orchestrator.tracking.console import say
 from orchestrator.tracking.events import Event, Metrics
 from orchestrator.tracking.mlflow_sink import MlflowSink
 from orchestrator.tracking.mlflow_store import without_password
@@ -34,13 +41,13 @@ _BESIDE_A_TARGET = {
 class RunLog:
     """`stored` is the content of run.json."""
 
-    def __init__(self, folder: Path, config: Config, stored: dict[str, Any]) -> None:
-        self._folder, self._config, self._stored = folder, config, stored
+    def __init__(self, path: Path, config: Config, stored: dict[str, Any]) -> None:
+        self._folder, self._config, self._stored = path, config, stored
         self._bar, self._scratch = console.Bar(), ExitStack()
         self._sink: MlflowSink | None = None
         self._known_run, self._sent_earlier = stored.get("mlflow_run_id"), stored.pop("mlflow_complete", False)
         self._store()
-        if "runtime_resources" in folder.parts:
+        if "runtime_resources" in path.parts:
             console.say("Warning: Ray deletes a job's working directory, and this run folder with it. Set output_dir.")
         if config.tracking.enabled:
             options, name = config.tracking, run_name(config, "search" in stored)
@@ -49,7 +56,9 @@ class RunLog:
     def _store(self) -> None:
         if self._sink is not None:
             self._stored["mlflow_run_id"] = self._sink.run_id
-        write_json(self._folder / "run.json", self._stored | {"format": FORMAT, "config": stored_config(self._config)})
+        write_json(
+            self._folder / "run.json", self._stored | {"format": folder.FORMAT, "config": stored_config(self._config)}
+        )
 
     def begin(self, plan: Plan) -> None:
         console.say(str(plan))
@@ -89,7 +98,7 @@ class RunLog:
             if self._sink is not None:
                 self._sink.metrics(event)
 
-    def child(self, name: str, params: dict[str, Any], metrics: list[Metrics], status: str = "FINISHED") -> None:
+    def child(self, name: str, params: dict[str, Any], metrics: list[Metrics], status: str) -> None:
         """A finished MLflow run under this one."""
         if self._sink is not None:
             self._sink.child(name, params, metrics, status)
@@ -105,7 +114,7 @@ class RunLog:
         self(Metrics(0, _final_metrics(result)))  # MLflow draws bars for a metric that has only step 0
         curves, drawn = result.pop("curves"), result.pop("plots")
         ids = {f"mlflow_{name}": getattr(self._sink, name, None) or None for name in ("run_id", "experiment_id")}
-        result = {"format": FORMAT} | result | ids
+        result = {"format": folder.FORMAT} | result | ids
         write_json(self._folder / "result.json", result)
         if curves:
             plots.learning_curves(self._folder / "learning_curves.png", curves, result.get("members", ()))
@@ -119,9 +128,7 @@ class RunLog:
         return result
 
     def _plot_test_rows(self, drawn: dict[str, Any], facts: DatasetInfo) -> None:
-        classes = None
-        if facts.task == "classification":
-            classes = facts.classes or [str(n) for n in range(facts.outputs)]
+        classes = class_names(facts) if facts.task == "classification" else None
         (claimed, observed), (true, predicted) = drawn["calibration"], drawn["pairs"]
         plots.calibration(self._folder / "calibration.png", claimed, observed, classes is not None)
         plots.predicted_against_true(self._folder / "predicted_against_true.png", true, predicted, classes)
@@ -166,7 +173,7 @@ def _group_name(config: Config, group: str) -> str:
     return str(config.targets.get(group, {}).get("_target_") or getattr(config, group).name)
 
 
-def run_name(config: Config, search: bool = False) -> str:
+def run_name(config: Config, search: bool) -> str:
     """Such as "local: ensemble on prices.csv". The placement comes first, as a chart's legend cuts long names."""
     how = ["search" if search else config.placement.name]
     how += [config.placement.execution] if config.placement.execution not in (None, "auto") else []
@@ -196,3 +203,22 @@ def stored_config(config: Config) -> dict[str, Any]:
     for name in ("path", "test_path"):
         tree["data"][name] = tree["data"][name] and str(Path(tree["data"][name]).expanduser().resolve())
     return tree
+
+
+@contextmanager
+def logged(path: Path, config: Config, stored: dict[str, Any], signals: Signals) -> Iterator[RunLog]:
+    """Claim the folder, and log to it and to MLflow. `stored` is the content of run.json."""
+    with folder.claimed(path, bool(config.resume)):
+        say(f"Run folder: {path}")
+        keep_backbone(config, path)
+        log, status = RunLog(path, config, stored), "FAILED"
+        try:
+            yield log
+            status = "FINISHED"
+        except KeyboardInterrupt:
+            status = "KILLED"
+            raise
+        finally:
+            signals.deferring = status == "KILLED"  # otherwise a signal ends a long wait for MLflow
+            log.close(status)
+            signals.deferring = True

@@ -1,25 +1,34 @@
-"""Running on actors, and seeing a run through their faults. `train` and `search` follow the same `Restarts`."""
+"""Seeing a run through signals and lost actors, in the same way for `train` and `search`.
 
-import time
-from collections.abc import Callable
-from contextlib import ExitStack
+An interruption names the way to go on.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
 
-from orchestrator.cluster.plan import Plan
-from orchestrator.errors import ActorLost, NodeLost, PlacementError
+from orchestrator.errors import ActorLost, NodeLost
 from orchestrator.jobs.config import Config
-from orchestrator.jobs.runs.signals import Signals, resume_command
+from orchestrator.jobs.runs import folder
+from orchestrator.jobs.runs.signals import Interrupted, Signals, resume_command
 from orchestrator.placement import launch
 from orchestrator.placement.options import Placement
-from orchestrator.placement.planner import Workload
 from orchestrator.tracking.console import say
 
 
-class SupervisedRun(NamedTuple):
-    result: Any  # what the job returned
-    restarts: int
-    ready_at: float  # the `time.monotonic()` at which the actors were first ready
+@contextmanager
+def command_run(config: Config, command: str) -> Iterator[tuple[Path, Signals]]:
+    """The run's folder, which is not made yet, and the signals that it has to answer."""
+    new = folder.new_path("" if command == "train" else f"{command}-")
+    path = Path(config.resume or config.output_dir or new).expanduser().resolve()
+    if not config.resume:
+        folder.require_unused(path)
+    with Signals() as signals:
+        try:
+            yield path, signals
+        except KeyboardInterrupt:
+            remedy = f" Continue with:\n  {resume_command(path, command)}" if (path / "run.json").exists() else ""
+            raise Interrupted(f"Interrupted.{remedy}", signals.number or 2) from None
 
 
 class Restarts:
@@ -44,63 +53,3 @@ def start_ray(options: Placement, config: Config, stack: ExitStack) -> None:
     if session.dashboard:
         token = f"  (it asks for the token that this prints: {session.token_hint})" if session.token_hint else ""
         say(f"Ray dashboard: {session.dashboard}/#/actors{token}")
-
-
-def supervise(
-    job: Callable[..., Any],
-    config: Config,
-    work: Workload,
-    *,
-    folder: Path,
-    on_plan: Callable[[Plan], None],
-    emit: Callable[[Any], None],
-    signals: Signals,
-    stack: ExitStack,
-) -> SupervisedRun:
-    """Run `job(device, emit, stop, workers)` in the coordinator, and again after each lost actor that may be replaced.
-
-    The job must continue from its own last checkpoint. `on_plan` gets each new plan before the job does.
-    Ray and the actors stay up until `stack` closes. A signal that the job cannot answer raises KeyboardInterrupt.
-    """
-    options, restarts, remedy = config.placement, Restarts(config), f"Continue with:\n  {resume_command(folder)}"
-    try:
-        start_ray(options, config, stack)
-    except PlacementError as error:
-        raise PlacementError(f"{error} {remedy}") from error
-    from orchestrator.cluster.actors import Fallback
-
-    def pass_on(event: Any) -> None:
-        (on_plan(actors.plan) if isinstance(event, Fallback) else emit(event))
-
-    launched = stack.enter_context(ExitStack())
-    lost_nodes: list[str] = []
-    actors: Any = None
-    ready_at = None
-    while True:
-        try:
-            signals.deferring = False  # until the job runs there is nothing to save
-            if actors is not None and (gone := actors.repair()):
-                say(f"Node {gone[0][:8]} is lost. Planning without it.")
-                lost_nodes, actors = lost_nodes + gone, None
-            if actors is None:
-                launched.close()
-                actors = launched.enter_context(
-                    launch.launch(options, work, coordinator=True, say=say, without=lost_nodes)
-                )
-                on_plan(actors.plan)
-            signals.deferring, ready_at = True, ready_at or time.monotonic()
-            return SupervisedRun(
-                actors.run(job, folder.name, pass_on, signals, options.timeout), restarts.used, ready_at
-            )
-        except ActorLost as error:
-            if signals():
-                say(f"{error.what} The last checkpoint stands.")
-                raise KeyboardInterrupt from None
-            try:
-                restarts.spend(error, "Restarting from the last checkpoint")
-            except ActorLost as final:
-                raise ActorLost(final.what, remedy) from None
-        except PlacementError as error:
-            if ready_at is None:
-                raise
-            raise PlacementError(f"{error} {remedy}") from error

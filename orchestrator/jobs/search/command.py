@@ -12,14 +12,15 @@ from orchestrator.base import collector
 from orchestrator.data.rows import input_summary
 from orchestrator.jobs import baselines, build
 from orchestrator.jobs.runs import folder
-from orchestrator.jobs.runs.lifecycle import command_run, logged
+from orchestrator.jobs.runs.log import logged
 from orchestrator.jobs.runs.signals import Signals
-from orchestrator.jobs.search import preparation, runners, winner
-from orchestrator.jobs.search.config import Request
+from orchestrator.jobs.runs.supervision import command_run
+from orchestrator.jobs.search import preparation
 from orchestrator.jobs.search.halving import Halving
+from orchestrator.jobs.search.members import joined_facts
 from orchestrator.jobs.search.pack import Trainer
-from orchestrator.jobs.search.progress import SearchProgress
-from orchestrator.jobs.search.space import describe
+from orchestrator.jobs.search.progress import SearchProgress, start_runner
+from orchestrator.jobs.search.space import Request, describe
 from orchestrator.jobs.search.state import State
 from orchestrator.tracking import hardware
 from orchestrator.tracking.console import say
@@ -41,12 +42,8 @@ def _search(request: Request, path: Path, signals: Signals) -> tuple[dict[str, A
     """The result, and the lines that put it beside the baselines."""
     began = time.monotonic()
     request, folds = preparation.prepared(request)
-    config, facts = request.config, winner.joined([fold.facts for fold in folds])
-    stored: dict[str, Any] = {"identity": build.digests(folds[0]), "facts": asdict(facts), "repeat": 0}
-    if config.resume:
-        earlier = folder.read_record(path)
-        folder.require_same(path, earlier["identity"], stored["identity"])
-        stored = earlier
+    config, facts = request.config, joined_facts([fold.facts for fold in folds])
+    stored = folder.record_for(path, config, build.digests(folds[0]), asdict(facts))
     if facts.table is None:
         stored["inputs"] = input_summary(folds[0].train)
     stored["search"] = preparation.description(request, folds)
@@ -61,7 +58,7 @@ def _search(request: Request, path: Path, signals: Signals) -> tuple[dict[str, A
     with ExitStack() as stack:
         gc.freeze()  # building members makes the collector run often, and it would walk all the libraries each time
         stack.callback(gc.unfreeze)
-        runner = runners.start(Trainer(config, folds), device, stack)
+        runner = start_runner(Trainer(config, folds), device, stack)
         with logged(path, config, stored, signals) as log:
             log.begin(runner.plan)
             progress = SearchProgress(halving, path, log, device)
@@ -71,9 +68,8 @@ def _search(request: Request, path: Path, signals: Signals) -> tuple[dict[str, A
             signals.deferring = False
             result, objective = progress.finish(), build.objective(config, folds[-1].facts)
             result["baselines"], notes = baselines.scores(folds[-1], objective, config.data.workers)
-            return log.finish(result | {"startup_seconds": startup}, facts), baselines.verdict(
-                result, objective
-            ) + notes
+            verdict = baselines.verdict(result, objective) + notes
+            return log.finish(result | {"startup_seconds": startup}, facts), verdict
 
 
 def _summarise(result: dict[str, Any], verdict: list[str], path: Path) -> None:

@@ -1,9 +1,13 @@
-"""Successive halving: trials start in waves, and at each rung only a wave's best go on."""
+"""Successive halving: trials start in waves, and at each rung only a wave's best go on.
+
+Up to a rung, the running trials on each of their folds are divided into packs, which are trained in one container each.
+"""
 
 import itertools
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 
 import torch
@@ -13,17 +17,26 @@ from orchestrator.data.rows import Data
 from orchestrator.errors import InputError
 from orchestrator.jobs import build
 from orchestrator.jobs.config import Config
-from orchestrator.jobs.search import members, packing, sampling
-from orchestrator.jobs.search.config import Request
+from orchestrator.jobs.search import sampling
+from orchestrator.jobs.search.members import measure
 from orchestrator.jobs.search.pack import Entry, Outcome, Pack
 from orchestrator.jobs.search.scoring import Scorer, rescaled, rescaled_output
-from orchestrator.jobs.search.space import describe, is_own
+from orchestrator.jobs.search.space import Request, describe, is_own
 from orchestrator.jobs.search.state import Fit, State, Status, Trial, ranked
+from orchestrator.jobs.training.batches import steps_per_epoch
+from orchestrator.models.embedding import embedded_width
 from orchestrator.tracking.console import say
 
 CANDIDATES = 32  # the best trials so far keep their weights, for the ensemble
 _KEPT_COPIES = 16  # bytes for each parameter between calls: the weights, the best weights and Adam's moments
 _SHOWN_FAILURES = 5
+Remainder = Callable[[], Pack | None]  # what is left of a pack
+Place = tuple[Trial, int]  # a trial and one of its folds
+
+# Torch's optimisers read these from each parameter group. Others, such as Adagrad's initial_accumulator_value, are
+# read once from the constructor, so trials that differ in them go to different packs.
+_PER_MEMBER = frozenset(f"optimizer.{name}" for name in ("lr", "weight_decay", "momentum", "betas", "eps", "alpha"))
+_MOST_JOINED = 1 << 26  # input values of all folds together, up to which they may share a pack
 
 
 class Halving:
@@ -35,10 +48,9 @@ class Halving:
         self._unsaved: set[str] = set()  # that the user has been warned of
         self.rungs = request.search.rungs(request.config.train.epochs)
         self.scorer = Scorer(build.objective(request.config, folds[0].facts))
-        targets = [
-            torch.cat([batch[-1] for batch in fold.validation.batches(1024)]) for fold in folds if fold.validation
-        ]
-        self.target = torch.cat([rescaled(own, fold.facts, folds[0].facts) for own, fold in zip(targets, folds)])
+        self.target = torch.cat(
+            [rescaled(fold.validation.targets(), fold.facts, folds[0].facts) for fold in folds if fold.validation]
+        )
 
     def start_wave(self) -> bool:
         """Add as many new trials as fit in memory. False if the search has had all its trials."""
@@ -69,7 +81,7 @@ class Halving:
 
     def _measured(self, trial: Trial, errors: list[Exception]) -> Trial:
         try:
-            measures = members.measure(self.request.config, trial.options, self.folds[0])
+            measures = measure(self.request.config, trial.options, self.folds[0])
         except Exception as error:  # such as a width that the number of heads does not divide
             errors.append(error)
             kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
@@ -85,12 +97,12 @@ class Halving:
                 )
         return trial
 
-    def packs(self) -> list[Callable[[], Pack | None]]:
+    def packs(self) -> list[Remainder]:
         """The work up to the next rung. Each gives what is left of its pack when it is called, or None."""
-        groups = packing.packs(self.request.config, self.folds, self.state)
+        groups = _packed(self.request.config, self.folds, self.state)
         return [partial(self._remainder, places) for places in groups]
 
-    def _remainder(self, places: list[packing.Place]) -> Pack | None:
+    def _remainder(self, places: list[Place]) -> Pack | None:
         until = self.rungs[self.state.rung]
         entries = [Entry(trial.number, fold, trial.options, trial.fits[fold]) for trial, fold in places]
         left = [entry for entry in entries if entry.fit.status == Status.RUNNING and entry.fit.epoch < until]
@@ -102,8 +114,9 @@ class Halving:
     def take(self, pack: Pack, outcome: Outcome) -> None:
         for entry, fit in zip(pack.entries, outcome.fits):
             self.state.trials[entry.trial].fits[entry.fold] = fit
-        self.state.steps += outcome.steps
-        self.state.rows += outcome.rows
+            epochs, rows = fit.epoch - entry.fit.epoch, len(self.folds[entry.fold].train)
+            self.state.steps += epochs * steps_per_epoch(rows, self.request.config.train.batch_size)
+            self.state.rows += epochs * rows
         self.state.recorded |= outcome.recorded
         self.fallbacks.update(outcome.fallbacks)
 
@@ -140,7 +153,7 @@ class Halving:
             trial.loss, trial.accuracy, trial.best_epochs = math.inf, None, []
             return
         output = self.output(trial)
-        (loss,) = self.scorer.losses(output.unsqueeze(0), self.target)
+        loss = self.scorer.loss(output, self.target)
         trial.loss = math.inf if math.isnan(loss) else loss  # as a precision is, while no row is called positive
         if self.scorer.objective.name == "cross_entropy":
             trial.accuracy = (output.argmax(1) == self.target).double().mean().item()
@@ -186,3 +199,52 @@ def _none_can_be_built(first: Trial, error: Exception, config: Config) -> InputE
     if fractions and not isinstance(error, InputError):  # the model itself raised
         message += f"\nIf it needs a whole number, write a range: '{fractions[-1]}=range(16,65)'."
     return InputError(message)
+
+
+def _packed(config: Config, folds: Sequence[Data], state: State) -> list[list[Place]]:
+    """Look-alikes are put side by side, so that a pack has few groups and large ones."""
+    sharing: dict[Hashable, list[Place]] = defaultdict(list)
+    kinds: dict[int, list[Hashable]] = {}
+    for trial in sorted(state.running(), key=_looks):
+        bins = trial.options.get("model.bins", config.model.bins) if "model" not in config.targets else 0
+        if bins not in kinds:
+            kinds[bins] = _kinds_of_folds(folds, bins)
+        apart = [
+            value for key, value in trial.options.items() if key.startswith("optimizer.") and key not in _PER_MEMBER
+        ]
+        for fold, kind in enumerate(kinds[bins]):
+            sharing[bins, repr(apart), kind].append((trial, fold))
+    fewest = math.ceil(state.fewest_packs / max(1, len(sharing)))
+    order_bytes = 16 * len(folds[0].train)  # each member may have its own order of the rows
+    found: list[list[Place]] = []
+    for places in sharing.values():
+        sizes = [trial.training_bytes + order_bytes for trial, _ in places]
+        found += _divided(places, sizes, max(fewest, math.ceil(sum(sizes) / state.pack_bytes)))
+    return found
+
+
+def _looks(trial: Trial) -> tuple[object, ...]:
+    """Members that differ only in their dropout rates fuse, if both have one."""
+    named = {key: value for key, value in trial.options.items() if key.startswith("model.")}
+    return trial.parameters, repr(named | {"model.dropout": bool(named.get("model.dropout"))})
+
+
+def _kinds_of_folds(folds: Sequence[Data], bins: int) -> list[Hashable]:
+    """Folds of one kind give batches of the same shapes."""
+    kinds: list[Hashable] = []
+    for number, fold in enumerate(folds):
+        knots = (fold.facts.table or {}).get("knots")
+        width = embedded_width(knots, bins) if knots else math.prod(fold.facts.shape)
+        may_share = fold.train.tensors is not None and len(folds) * len(fold.train) * width <= _MOST_JOINED
+        kinds.append((len(fold.train), len(fold.validation or ()), width) if may_share else number)
+    return kinds
+
+
+def _divided(places: list[Place], sizes: list[int], count: int) -> list[list[Place]]:
+    """In up to `count` runs of about the same size."""
+    parts: dict[int, list[Place]] = defaultdict(list)
+    total, filled = sum(sizes), 0
+    for place, size in zip(places, sizes):
+        parts[filled * count // total].append(place)
+        filled += size
+    return list(parts.values())

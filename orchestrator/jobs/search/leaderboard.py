@@ -38,12 +38,12 @@ class Leaderboard:
         self._live = Live(console=Console(), auto_refresh=False, transient=True)
         self._terminal, self._shown = self._live.console.is_terminal, time.monotonic()
 
-    def rows(self, picked: Sequence[Trial] = (), most: int | None = None) -> list[dict[str, Any]]:
+    def rows(self, picked: Sequence[Trial] = (), most: int | None = None) -> list[Row]:
         """Best first. `picked` is the ensemble, once it is known."""
         scorer, picks = self._halving.scorer, Counter(trial.number for trial in picked)
         rows = []
         for rank, trial in enumerate(ranked(self._halving.state.trials)[:most], 1):
-            row: dict[str, Any] = {"rank": rank, "trial": trial.number}
+            row: Row = {"rank": rank, "trial": trial.number}
             row[self._score] = scorer.score(trial.loss) if math.isfinite(trial.loss) else None
             if scorer.objective.name == "cross_entropy":
                 row["validation_accuracy"] = trial.accuracy

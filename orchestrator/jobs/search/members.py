@@ -1,6 +1,10 @@
-"""From a trial's options to its member and its optimiser's arguments."""
+"""A search's models: a trial's member, from its options, and the `Winner` that is left in the run folder.
+
+The winner is the picked trials, each as it was trained on every fold.
+"""
 
 import inspect
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,11 +14,14 @@ from torch.utils.data import TensorDataset
 
 from orchestrator.base import trees
 from orchestrator.compat.tensors import version
+from orchestrator.containers.ensemble import Ensemble
 from orchestrator.data.rows import Data, DatasetInfo, Rows
 from orchestrator.errors import InputError
 from orchestrator.jobs import build
 from orchestrator.jobs.config import Config
+from orchestrator.jobs.search.scoring import rescaled_output
 from orchestrator.jobs.search.space import Options, configured
+from orchestrator.jobs.search.state import Trial
 from orchestrator.models.embedding import PiecewiseLinear
 from orchestrator.tracking import hardware
 
@@ -40,7 +47,7 @@ class Member(NamedTuple):
         return Rows(TensorDataset(torch.cat([self.embedding(part) for part in x.split(_CHUNK)]), *others))
 
 
-def member(config: Config, options: Options, facts: DatasetInfo) -> Member:
+def build_member(config: Config, options: Options, facts: DatasetInfo) -> Member:
     """With the first weights that `train` gives it. Of model=ensemble, a trial is one member."""
     own = configured(config, options)
     may_not_fit = max(own.model.hidden) > _SURELY_FITS  # checking takes longer than building a small member
@@ -71,10 +78,9 @@ def load_unsaved_state(model: nn.Module, state: dict[str, Any], device: torch.de
         setattr(module, name, value)
 
 
-def optimizer_arguments(config: Config, options: Options) -> tuple[Any, dict[str, Any]]:
+def optimizer_arguments(config: Config, options: Options) -> tuple[Any, ...]:
     """The optimiser's class and keyword arguments."""
-    kind, arguments = build.optimizer_factory(configured(config, options)).args
-    return kind, arguments
+    return build.optimizer_factory(configured(config, options)).args
 
 
 class Measures(NamedTuple):
@@ -85,7 +91,7 @@ class Measures(NamedTuple):
 
 def measure(config: Config, options: Options, data: Data) -> Measures:
     """From one forward. Raises whatever the options make the model or the optimiser raise."""
-    parts = member(config, options, data.facts)
+    parts = build_member(config, options, data.facts)
     if parts.embedding is not None and 16 * len(data.train) * parts.embedding.width > hardware.granted_memory():
         raise InputError("The embedded table would not fit in memory. Lower model.bins.")
     made = parts.whole()
@@ -119,3 +125,47 @@ def measure(config: Config, options: Options, data: Data) -> Measures:
 
 def _equal(one: Any, other: Any) -> bool:
     return torch.equal(torch.as_tensor(one).double(), torch.as_tensor(other).double())
+
+
+def joined_facts(folds: Sequence[DatasetInfo]) -> DatasetInfo:
+    """What the winner takes and gives. Each fold encodes a table its own way, so the encodings are put side by side."""
+    first = folds[0]
+    if first.table is None:
+        return first
+    features = [feature for fold in folds if fold.table for feature in fold.table["features"]]
+    table = {name: value for name, value in first.table.items() if name != "knots"} | {"features": features}
+    return replace(first, shape=[sum(fold.shape[0] for fold in folds)], table=table)
+
+
+class Winner(nn.Module):
+    """From B x ... to (folds * picks) x B x width, whose plain mixture is the prediction.
+
+    `selected` has each picked trial's "options" and its number of "picks". `self.folds[k][n]` is the n-th of them, as
+    it was trained on fold k. It is computed once, and its output is repeated for each pick.
+    """
+
+    picks: Tensor
+
+    def __init__(self, config: Config, folds: Sequence[DatasetInfo], selected: Sequence[dict[str, Any]]) -> None:
+        super().__init__()
+        self.facts, self.loss = list(folds), build.objective(config, folds[0]).name
+        self.side_by_side = folds[0].table is not None
+        self._members = [[build_member(config, trial["options"], facts) for trial in selected] for facts in folds]
+        self.folds = nn.ModuleList(Ensemble([member.whole() for member in own]) for own in self._members)
+        picks = [n for n, trial in enumerate(selected) for _ in range(trial["picks"])]
+        self.register_buffer("picks", torch.tensor(picks))
+
+    def load_trials(self, trials: Sequence[Trial]) -> None:
+        """The best weights of the selected trials, in their order."""
+        for fold, own in enumerate(self._members):
+            for member, trial in zip(own, trials):
+                member.body.load_state_dict(trial.fits[fold].best_weights or {})
+
+    def forward(self, x: Any, *others: Any) -> Tensor:
+        inputs = x.split([facts.shape[0] for facts in self.facts], 1) if self.side_by_side else [x] * len(self.facts)
+        outputs = []
+        for ensemble, own, facts in zip(self.folds, inputs, self.facts):
+            output = ensemble(own, *others)
+            output = output.unsqueeze(-1) if output.dim() == 2 else output
+            outputs.append(rescaled_output(output, self.loss, facts, self.facts[0]).index_select(0, self.picks))
+        return torch.cat(outputs)

@@ -1,30 +1,123 @@
-"""A search under way in its folder: its rungs one after another, with checkpoints and reports."""
+"""A search under way in its folder: its rungs one after another, with checkpoints and reports, and then its winner.
+
+Packs are trained in this process, or side by side on workers that exchange nothing while they train.
+"""
 
 import math
 import time
-from collections.abc import Callable
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from orchestrator.errors import ActorLost
+from orchestrator.cluster.plan import Plan
+from orchestrator.errors import ActorLost, PlacementError
+from orchestrator.jobs.objective import Evaluation
+from orchestrator.jobs.runs import tensor_files
 from orchestrator.jobs.runs.checkpoints import Checkpoints
 from orchestrator.jobs.runs.log import RunLog
 from orchestrator.jobs.runs.signals import resume_command
-from orchestrator.jobs.search import results
-from orchestrator.jobs.search.halving import Halving
+from orchestrator.jobs.runs.supervision import Restarts, start_ray
+from orchestrator.jobs.search.halving import Halving, Remainder
 from orchestrator.jobs.search.leaderboard import Leaderboard
-from orchestrator.jobs.search.runners import Runner
+from orchestrator.jobs.search.members import Winner
+from orchestrator.jobs.search.pack import Outcome, Pack, Trainer
 from orchestrator.jobs.search.state import State, Status, Trial, ranked
+from orchestrator.jobs.training.batches import to_device
+from orchestrator.placement.options import IN_PROCESS, Placement
+from orchestrator.placement.pool import pool
 from orchestrator.tracking import hardware
 from orchestrator.tracking.console import say
 from orchestrator.tracking.events import Metrics
 
+_CPU_PACK_BYTES = 32 << 20  # about a processor's cache: in a larger pack each member is slower
+_GPU_SHARE = 6  # a pack takes one part in this many; a recording keeps a step's temporary tensors too
 _CHECKPOINT_SECONDS = 5.0  # between checkpoints, at least
 _CHECKPOINT_SHARE = 0.03  # of the time, at most, however large the state
 _KEPT_CHECKPOINTS = 2
 _MLFLOW_STATUS: dict[str, str] = {Status.FINISHED: "FINISHED", Status.STOPPED: "KILLED"}
+
+
+class InProcess:
+    """`pack_bytes` is the most that one pack should take."""
+
+    def __init__(self, trainer: Trainer, device: torch.device) -> None:
+        self._trainer, self._device = trainer, device
+        self.plan = Plan("baseline" if trainer.config.placement.name == "baseline" else "local", device.type)
+        self.pack_bytes = hardware.gpus()[0][0] // _GPU_SHARE if device.type == "cuda" else _CPU_PACK_BYTES
+
+    def run(self, packs: Sequence[Remainder], stop: Callable[[], bool]) -> Iterator[tuple[Pack, Outcome]]:
+        """Train until nothing is left of any pack, or `stop` gives true. The caller takes in each outcome at once."""
+        for remainder in packs:
+            while (pack := remainder()) is not None:
+                if (outcome := self._trainer(self._device, pack, stop)) is None:
+                    return
+                yield pack, outcome
+
+
+class OnWorkers:
+    """Each idle worker gets the next pack. The state stays here, so a lost worker costs only the slices under way."""
+
+    def __init__(self, trainer: Trainer, options: Placement, stack: ExitStack) -> None:
+        self._trainer, self._options, self._restarts = trainer, options, Restarts(trainer.config)
+        start_ray(options, trainer.config, stack)
+        self._started = stack.enter_context(ExitStack())
+        self._start_pool()
+        self.plan = self._pool.plan
+        on_gpus = self.plan.device == "cuda"
+        self.pack_bytes = min(slot.memory for slot in self.plan.workers) // _GPU_SHARE if on_gpus else _CPU_PACK_BYTES
+
+    def _start_pool(self) -> None:
+        self._started.close()
+        self._pool = self._started.enter_context(pool(self._options, self._trainer.config.tracking.dashboard, say))
+        self._pool.install(self._trainer)
+
+    def run(self, packs: Sequence[Remainder], stop: Callable[[], bool]) -> Iterator[tuple[Pack, Outcome]]:
+        while not stop():
+            try:
+                yield from self._share_out(packs, stop)
+                return
+            except ActorLost as error:
+                if stop():
+                    return
+                self._restarts.spend(error, "Starting the workers again")
+                self._start_pool()
+
+    def _share_out(self, packs: Sequence[Remainder], stop: Callable[[], bool]) -> Iterator[tuple[Pack, Outcome]]:
+        waiting, idle = deque(packs), list(range(len(self._pool.plan.workers)))
+        busy: dict[int, tuple[Remainder, Pack]] = {}
+        while (waiting or busy) and not stop():
+            while waiting and idle:
+                remainder = waiting.popleft()
+                if (pack := remainder()) is not None:
+                    busy[idle[-1]] = remainder, pack
+                    self._pool.submit(idle.pop(), pack)
+            for worker, outcome in self._pool.collect(0.2) if busy else ():
+                remainder, pack = busy.pop(worker)
+                idle.append(worker)
+                waiting.append(remainder)
+                yield pack, outcome
+
+
+Runner = InProcess | OnWorkers
+
+
+def start_runner(trainer: Trainer, device: torch.device, stack: ExitStack) -> Runner:
+    """The runner of the job's placement. Any workers stay up until `stack` closes."""
+    options = trainer.config.placement
+    if options.name == "auto":
+        several = len(hardware.gpus()) > 1
+        if options.address is not None or several:
+            options = replace(options, name="per_gpu" if device.type == "cuda" else "cpu_workers")
+    if options.name not in (*IN_PROCESS, "auto"):
+        return OnWorkers(trainer, options, stack)
+    if options.require_gpu and device.type != "cuda":
+        raise PlacementError("placement.require_gpu is set, but no GPU can be used here. Leave it out to use the CPU.")
+    return InProcess(trainer, device)
 
 
 class SearchProgress:
@@ -111,16 +204,57 @@ class SearchProgress:
     def finish(self) -> dict[str, Any]:
         """Pick the winner, write it with the leaderboard, and return most of result.json."""
         self.leaderboard.close()
-        state = self._state
-        picked, loss = self._halving.select()
-        result = results.conclude(self._halving, picked, loss, self._path, self._device)
-        self.leaderboard.finish(picked)
-        return result | {
+        halving, state, scorer = self._halving, self._state, self._halving.scorer
+        picked, loss = halving.select()
+        counts = Counter(trial.number for trial in picked)
+        selected = [{"trial": n, "options": state.trials[n].options, "picks": count} for n, count in counts.items()]
+        model = Winner(halving.request.config, [fold.facts for fold in halving.folds], selected)
+        model.load_trials([state.trials[n] for n in counts])
+        tensor_files.save(self._path / "model.safetensors", model.state_dict())
+
+        validation = Evaluation(scorer.objective, torch.stack(list(map(halving.output, picked))), halving.target)
+        test, noise = self._test(model), validation.noise()
+        # The best trial is the first pick on each fold, so its test scores need no second pass.
+        best_test = test and replace(test, output=test.output[:: len(picked)])
+        best = {"trial": picked[0].number, "options": picked[0].options}
+
+        def scores(loss: float, validation: Evaluation, test: Evaluation | None) -> dict[str, Any]:
+            noise = validation.noise()
+            tested = test.metrics(noise) if test else {}
+            return {"score": scorer.score(loss), "validation": validation.metrics(noise), "test": tested}
+
+        result = {
+            "trials": dict(Counter(str(trial.status) for trial in state.trials)),
+            "score_name": scorer.name,
+            **scores(loss, validation, test),
+            "best": best | scores(picked[0].loss, validation.of_member(0), best_test),
+            "selected": selected,
+            "noise_variance": noise,
+            "set_aside": [],
+            "curves": {},
+            "plots": test and test.for_plots(noise),
             "steps": state.steps,
             "samples_per_second": state.rows / state.seconds,
             "step_seconds": state.seconds / state.steps if state.steps > self._steps_before else None,
             "predicted_step_seconds": None,
             "peak_memory_mb": self._peak_memory_mb,
             "recorded": state.recorded,
-            "fallbacks": sorted(self._halving.fallbacks),
+            "fallbacks": sorted(halving.fallbacks),
         }
+        self.leaderboard.finish(picked)
+        return result
+
+    @torch.no_grad()
+    def _test(self, model: Winner) -> Evaluation | None:
+        """The search's one look at the test rows."""
+        halving = self._halving
+        folds = halving.folds if model.side_by_side else halving.folds[:1]
+        size = 4 * halving.request.config.train.batch_size
+        outputs, targets = [], []
+        model.to(self._device).eval()
+        for batches in zip(*(fold.test.batches(size) for fold in folds if fold.test is not None)):
+            first, *others, target = batches[0]
+            x = torch.cat([batch[0] for batch in batches], 1) if model.side_by_side else first
+            outputs.append(model(*to_device([x, *others], self._device)).cpu())
+            targets.append(target)
+        return Evaluation(halving.scorer.objective, torch.cat(outputs, 1), torch.cat(targets)) if outputs else None

@@ -8,8 +8,7 @@ import numpy as np
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
-from orchestrator.jobs.search.config import Request
-from orchestrator.jobs.search.space import Categorical, Interval, Options, Space, combinations
+from orchestrator.jobs.search.space import Categorical, Interval, Options, Request, Space, combinations
 from orchestrator.jobs.search.state import Trial, ranked
 
 _HISTORY = 256  # trials that TPE learns from. With all of them, its cost would grow with their square.

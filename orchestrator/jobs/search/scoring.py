@@ -9,8 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from orchestrator.data.rows import DatasetInfo
-from orchestrator.jobs.objective import Objective
-from orchestrator.jobs.training.evaluation import Evaluation
+from orchestrator.jobs.objective import Evaluation, Objective
 
 
 def rescaled(values: Tensor, source: DatasetInfo, to: DatasetInfo) -> Tensor:
@@ -51,14 +50,14 @@ class Scorer:
         name = "rmse" if self.objective.name == "mse" else "nll"
         return f"standardised_{name}" if self.objective.facts.target_names else name
 
-    def losses(self, outputs: Tensor, target: Tensor) -> list[float]:
-        """One for each of M outputs, which are M x B x width. The user's metric, if any, stands in for the loss."""
-        return Evaluation(self.objective, outputs, target, None).scores()
+    def loss(self, output: Tensor, target: Tensor) -> float:
+        """Of an output that is B x width. The user's metric, if any, stands in for the loss."""
+        return Evaluation(self.objective, output.unsqueeze(0), target).scores()[0]
 
     def score(self, loss: float) -> float:
         objective = self.objective
         if objective.metric is not None:
-            return -loss if objective.metric.mode == "max" else loss
+            return objective.metric.sign * loss
         if objective.own is not None:
             return loss
         scale = 1.0 if objective.facts.target_names else objective.facts.scale  # several targets share no unit
@@ -72,9 +71,9 @@ class Scorer:
         """
         parts = [self._additive(output) for output in outputs]
         picks, total = [0], parts[0]
-        best_size, best_loss = 1, self.losses(outputs[0].unsqueeze(0), target)[0]
+        best_size, best_loss = 1, self.loss(outputs[0], target)
         for size in range(2, most + 1):
-            losses = [self.losses(self._output((total + part) / size).unsqueeze(0), target)[0] for part in parts]
+            losses = [self.loss(self._output((total + part) / size), target) for part in parts]
             picks.append(int(torch.tensor(losses).nan_to_num(math.inf).argmin()))
             total = total + parts[picks[-1]]
             if losses[picks[-1]] < best_loss - 1e-6 * abs(best_loss):  # a gain from rounding alone is none

@@ -1,14 +1,23 @@
-"""What a search varies, and a trial's options put into a Config. Imports nothing heavy."""
+"""What a search is asked: the ranges that it varies, its options, and a trial's Config. Imports nothing heavy."""
 
 import copy
 import json
 import math
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from orchestrator.errors import InputError, one_of
 from orchestrator.jobs.config import Config
 
 Options = dict[str, Any]  # one trial's values, by dotted key
+MAX_TRIALS = 100_000
+_LIMITS = {
+    "trials": (1, MAX_TRIALS),
+    "halving": (1, 100),
+    "min_epochs": (1, 1_000_000),
+    "wave": (1, 10_000),
+    "ensemble": (1, 200),
+}
 
 
 @dataclass(frozen=True)
@@ -100,3 +109,41 @@ def at_first_values(config: Config, space: Space) -> Config:
     return configured(
         config, {key: own.values[0] if isinstance(own, Categorical) else own.low for key, own in space.items()}
     )
+
+
+@dataclass
+class SearchConfig:
+    trials: int | None = None
+    halving: int = 3  # one in this many trials passes each rung
+    min_epochs: int | None = None  # the first rung
+    wave: int = 256  # the most trials that are halved together
+    sampler: str = "random"
+    ensemble: int = 20  # the most picks of the greedy ensemble
+
+    def __post_init__(self) -> None:
+        one_of("search.sampler", self.sampler, ("random", "tpe"))
+        for name, (low, high) in _LIMITS.items():
+            value = getattr(self, name)
+            if value is None and name in ("trials", "min_epochs"):
+                continue
+            if type(value) is not int or not low <= value <= high:
+                raise InputError(f"search.{name} must be a whole number from {low} to {high}, but is {value!r}.")
+
+    def rungs(self, epochs: int) -> list[int]:
+        """The epochs after which trials are compared. The last is the end of training."""
+        found = []
+        rung = self.min_epochs or max(1, round(epochs / self.halving**2))
+        while self.halving > 1 and 2 * rung <= epochs:  # a later rung would save too little to be worth its mistakes
+            found.append(rung)
+            rung *= self.halving
+        return [*found, epochs]
+
+
+@dataclass
+class Request:
+    """A search as it was asked for. `given` has the keys and groups that the user set, which no default replaces."""
+
+    config: Config
+    search: SearchConfig = field(default_factory=SearchConfig)
+    space: Space = field(default_factory=dict)
+    given: frozenset[str] = frozenset()

@@ -17,8 +17,8 @@ from orchestrator.errors import InputError, OrchestratorError
 from orchestrator.fallbacks import first_line
 from orchestrator.jobs import answers
 from orchestrator.jobs.config import Config
-from orchestrator.jobs.serving import fitted, load, portable
-from orchestrator.jobs.serving.fitted import Fitted
+from orchestrator.jobs.serving import load, portable
+from orchestrator.jobs.serving.load import Fitted
 from orchestrator.jobs.serving.portable import Portable, Vocabulary
 from orchestrator.models.pretrained import OnBackbone
 from orchestrator.placement import backends
@@ -48,7 +48,7 @@ def export(config: Config) -> None:
     onnx, onnxruntime = backends.onnx_packages("export")
     from orchestrator.jobs.serving import onnx_text
 
-    splits = fitted.read(Path(config.run).expanduser())
+    splits = load.read(Path(config.run).expanduser())
     facts = splits[0].facts
     interface = _table(splits) if facts.table is not None else _arrays(splits)
     whole, example = Portable(splits, interface.preprocessing), [x[:_TRACED_ROWS].clone() for x in interface.example]

@@ -1,8 +1,15 @@
-"""`orc.load`: a run folder as a model that predicts."""
+"""`orc.load`: a run folder as a model that predicts, in Python, for the commands and behind MLflow's interface.
 
+New rows must reach the model as its training rows did, or they are refused.
+"""
+
+import base64
+import binascii
+import json
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +18,213 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator.base import trees
-from orchestrator.errors import InputError, one_of
-from orchestrator.jobs import answers
-from orchestrator.jobs.objective import Prediction
-from orchestrator.jobs.serving import fitted
-from orchestrator.jobs.serving.fitted import Fitted
-from orchestrator.jobs.serving.preprocessing import Inputs, Preprocess, inputs_for
+from orchestrator.base.randomness import RandomState
+from orchestrator.data import pixels
+from orchestrator.data.class_folders import label_numbers
+from orchestrator.data.folders import Batches, Reading
+from orchestrator.data.rows import DatasetInfo, moments
+from orchestrator.errors import InputError, StorageError, one_of
+from orchestrator.jobs import answers, build, features
+from orchestrator.jobs.config import Config, from_stored
+from orchestrator.jobs.objective import Objective, Prediction
+from orchestrator.jobs.runs import folder, tensor_files
+from orchestrator.jobs.search.members import Winner
+from orchestrator.models.pretrained import Backbone, OnBackbone
 
+Preprocess = str | Callable[[Any], Any] | None  # a function, its import path, or "none"
+
+_CHECKED_ROWS, _FEWEST_ROWS = 256, 16
+_SPREAD_RATIO = 3.0
 TABLE_BATCH, OTHER_BATCH = 4096, 64  # rows
 Execute = Callable[[nn.Module, Any], Iterable[Tensor]]  # a model's output for each of some batches
 
 _log = logging.getLogger("orchestrator")
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """A model that was trained on one split."""
+
+    config: Config
+    model: nn.Module
+    objective: Objective
+    set_aside: list[int]
+    noise: float
+    inputs: list[dict[str, Any]] | None  # from rows.input_summary
+
+    @property
+    def facts(self) -> DatasetInfo:
+        return self.objective.facts
+
+    def prediction(self, output: Tensor, dtype: torch.dtype = torch.float64) -> Prediction:
+        output = output.cpu().unsqueeze(1) if output.dim() == 1 else output.cpu()
+        if output.dim() == 3:
+            output = output[[n for n in range(len(output)) if n not in self.set_aside]]
+        made = self.objective.predict(output, self.noise, dtype)
+        return made if self.objective.gives_intervals(output) else Prediction(mean=made.mean)
+
+
+def read(path: Path) -> list[Fitted]:
+    """The run's model, or that of each of its folds or repeats."""
+    record = folder.read_record(path)
+    config = from_stored(record["config"])
+    if "facts" not in record:
+        return [fitted for own in folder.of_splits(config, path) for fitted in read(own)]
+    try:
+        result = json.loads((path / "result.json").read_text(encoding="utf-8"))
+        weights = tensor_files.load(path / "model.safetensors")
+    except (OSError, ValueError) as error:
+        raise StorageError(
+            f"The run in {path} has not finished, or its model is damaged ({error}). Finish it with resume={path}"
+        ) from error
+    facts, generators = DatasetInfo(**record["facts"]), RandomState()
+    try:
+        if "search" in record:
+            folds = [DatasetInfo(**own) for own in record["search"]["folds"]]
+            model: nn.Module = Winner(config, folds, result["selected"])
+        else:
+            model = build.model(config, facts, record["repeat"], training=False)
+    finally:
+        generators.restore()  # building seeds them, and they are the caller's
+    try:
+        model.load_state_dict(weights)
+    except RuntimeError as error:
+        raise InputError(f"The model's code has changed since {path} was trained: {error}") from error
+    if facts.backbone is not None:
+        model = OnBackbone(
+            Backbone(str(path.resolve() / features.FOLDER), config.data.image_size), model, **facts.backbone
+        )
+        generators.restore()
+    objective = Objective(build.loss_name(config, facts), facts)
+    noise = result["noise_variance"]
+    return [Fitted(config, model.eval(), objective, result["set_aside"], noise, record.get("inputs"))]
+
+
+class Inputs:
+    """Batches with their floats in the type that the model takes."""
+
+    def __init__(self, batches: Batches, dtypes: list[torch.dtype] | None = None) -> None:
+        self.batches, self._dtypes = batches, dtypes
+
+    def __len__(self) -> int:
+        return len(self.batches)
+
+    def __iter__(self) -> Iterator[tuple[Any, ...]]:
+        for batch in self.batches:
+            if self._dtypes is not None:
+                yield tuple(map(_converted, batch, self._dtypes))
+            elif self.batches.arrays:
+                yield tuple(x.float() if x.is_floating_point() else x for x in batch)
+            else:
+                yield batch
+
+
+def _converted(x: Any, dtype: torch.dtype) -> Any:
+    """Fractions are never cut to integers."""
+    return x.to(dtype) if isinstance(x, Tensor) and (dtype.is_floating_point or not x.is_floating_point()) else x
+
+
+def function_of(preprocess: Preprocess) -> Callable[[Any], Any] | None:
+    if isinstance(preprocess, str):
+        return None if preprocess == "none" else build.function({"_target_": preprocess})
+    return preprocess
+
+
+def inputs_for(
+    fitted: Fitted, source: Any, size: int, preprocess: Preprocess, say: Callable[[str], None], workers: int = 0
+) -> Inputs:
+    """`source` is anything that `Batches` takes. It is refused if the model would not get what it trained on."""
+    config, facts = fitted.config, fitted.facts
+    own_data = config.targets.get("data", {}).get("_target_", "")
+    preprocess = preprocess or config.predict.preprocess
+    on_white = config.data.name == "images" and not own_data
+    processor = fitted.model.backbone.processor if isinstance(fitted.model, OnBackbone) else None
+    reading = Reading(
+        facts.shape, on_white, function_of(preprocess), processor, resizes_arrays=True, levels=facts.levels
+    )
+    if on_white and facts.labels is not None:
+        batches = _labelled_images(source, size, reading, workers, facts.labels)
+    else:
+        batches = Batches(source, size, reading, workers)
+    if facts.levels is None and reading.preprocess is None:
+        _say_if_deep(batches, say)
+    unconfirmed = own_data and preprocess is None and batches.dataset is None
+    if unconfirmed and (batches.images or batches.pixel_array):
+        raise InputError(f"This run's images were prepared by {own_data}, and these would not be. {_remedy(own_data)}")
+    first = batches.first(_CHECKED_ROWS if unconfirmed else 1)
+    if facts.labels is not None and len(first) < 2:
+        raise InputError(
+            "This run's model needs a label beside each image. Call orc.load(run).predict((images, labels))."
+        )
+    if fitted.inputs is not None and len(first) != len(fitted.inputs):
+        raise InputError(
+            f"The model takes {len(fitted.inputs)} inputs, but the data gives {len(first)}. Give a data set whose "
+            "items are (*inputs, target), with any target."
+        )
+    if processor is None and isinstance(first[0], Tensor) and list(first[0].shape[1:]) != facts.shape:
+        raise InputError(
+            f"The new rows have shape {list(first[0].shape[1:])}, but the model was trained on {facts.shape}. "
+            "Reshape them."
+        )
+    if unconfirmed:
+        _require_similar(first[0], fitted, own_data)
+        say(f"The rows are taken as they are, so they must be prepared as {own_data} prepares its own.")
+    dtypes = None if fitted.inputs is None else [getattr(torch, entry["dtype"]) for entry in fitted.inputs]
+    return Inputs(batches, dtypes)
+
+
+def _say_if_deep(batches: Batches, say: Callable[[str], None]) -> None:
+    """A 12-bit camera's image is nearly black on a 16-bit scale."""
+    for name, source in zip(batches.names[:_CHECKED_ROWS], batches.images):
+        with pixels.opened(source) as image:
+            is_deep = pixels.is_deep(image)
+        if is_deep:
+            say(
+                f"Image {name} has more than 8 bits, and this run has no levels for such images. White is taken to be "
+                "65535, or 1 for floats. If yours use another range, convert them as the training images were."
+            )
+            return
+
+
+def _labelled_images(source: Any, size: int, reading: Reading, workers: int, labels: list[str]) -> Batches:
+    """The labels' names come beside the images, or are those of the folders that the files are in."""
+    names = None
+    if isinstance(source, tuple) and len(source) == 2 and isinstance(source[0], list):
+        source, names = source[0], list(map(str, source[1]))
+    batches = Batches(source, size, reading, workers)
+    if names is None and all(isinstance(image, Path) for image in batches.images):
+        names = [Path(str(image)).absolute().parent.name for image in batches.images]
+    if names and batches.images:
+        if len(names) != batches.rows:
+            raise InputError(f"There are {batches.rows} images and {len(names)} labels. Give one label for each.")
+        batches.labels = label_numbers(names, labels)
+    return batches
+
+
+def _remedy(own_data: str) -> str:
+    return (
+        f"Predict through the data set, with data._target_={own_data} and its arguments for the new rows; or set "
+        "predict.preprocess=module.function, from a PIL image or an array's row to a tensor; or set "
+        "predict.preprocess=none if nothing is needed but pixels in [0, 1]. In Python, give predict() the Dataset, "
+        "or preprocess=."
+    )
+
+
+def _require_similar(rows: Tensor, fitted: Fitted, own_data: str) -> None:
+    """A missing normalisation usually shows in the mean or the spread."""
+    if fitted.inputs is None or len(rows) < _FEWEST_ROWS:
+        return
+    then, now = fitted.inputs[0], moments(rows)
+    if not then["std"] or not now["std"]:
+        return
+    if (
+        abs(now["mean"] - then["mean"]) > then["std"]
+        or not 1 / _SPREAD_RATIO < now["std"] / then["std"] < _SPREAD_RATIO
+    ):
+        raise InputError(
+            f"These rows have mean {now['mean']:.3g} and deviation {now['std']:.3g}, but those from {own_data} had "
+            f"{then['mean']:.3g} and {then['std']:.3g}, so they seem to lack its preprocessing. {_remedy(own_data)}"
+        )
 
 
 def load(run: str | os.PathLike[str]) -> "TrainedRun":
@@ -39,7 +242,7 @@ def load(run: str | os.PathLike[str]) -> "TrainedRun":
     """
     if not isinstance(run, str | os.PathLike):
         raise InputError(f"orc.load takes the path of a run folder, not a {type(run).__name__}.")
-    return TrainedRun(fitted.read(Path(run).expanduser()))
+    return TrainedRun(read(Path(run).expanduser()))
 
 
 class TrainedRun:
@@ -157,3 +360,39 @@ def _refuse_diverged_labels(own: Fitted, inputs: list[Tensor], sheet: Any) -> No
                 f"Row {sheet.frame.index[int(rows[0])]} has the label {labels[n]!r}, whose member diverged. "
                 "Train again with a lower optimizer.lr."
             )
+
+
+class Served:
+    """What `mlflow.pyfunc.load_model` wraps. For a table or images it gives the columns that `predict` adds."""
+
+    def __init__(self, path: str) -> None:
+        splits = read(Path(path))
+        self._run, self._facts = TrainedRun(splits), splits[0].facts
+
+    def predict(self, data: Any, params: dict[str, Any] | None = None) -> Any:
+        is_table = self._facts.table is not None
+        if is_table and not hasattr(data, "columns"):  # MLflow passes on JSON records or columns as they came
+            import pandas as pd
+
+            data = pd.DataFrame(
+                {name: np.atleast_1d(own) for name, own in data.items()} if isinstance(data, dict) else list(data)
+            )
+        if isinstance(data, dict):
+            return self._run.predict(tuple(data[f"input_{n}"] for n in range(len(data))))
+        if not hasattr(data, "columns"):
+            return self._run.predict(data)
+        if is_table:
+            return self._run.predict(data).iloc[:, len(data.columns) :]
+        if "image" not in data.columns:
+            return self._run.predict(data.to_numpy())
+        images = [_content(cell) for cell in data["image"]]
+        given = (images, list(data["label"])) if self._facts.labels is not None and "label" in data.columns else images
+        return self._run.predict(given).drop(columns="file").set_axis(data.index)
+
+
+def _content(cell: str | bytes) -> bytes:
+    """Text is base64, and never a path: a request must not make the server read its own files."""
+    try:
+        return base64.b64decode(cell) if isinstance(cell, str) else bytes(cell)
+    except (binascii.Error, TypeError, ValueError) as error:
+        raise InputError(f"The column 'image' must hold each file's content, as bytes or base64: {error}") from error

@@ -15,7 +15,7 @@ from orchestrator.data.features import Feature
 from orchestrator.data.rows import DatasetInfo, width
 from orchestrator.data.sheets import IN_MEMORY
 from orchestrator.jobs import answers
-from orchestrator.jobs.serving.fitted import Fitted
+from orchestrator.jobs.serving.load import Fitted
 
 Vocabulary = dict[str, str]  # a text column's categories, each with a spelling
 

@@ -19,9 +19,8 @@ from orchestrator.jobs import answers, build
 from orchestrator.jobs.config import Config
 from orchestrator.jobs.runs import folder
 from orchestrator.jobs.runs.signals import Signals
-from orchestrator.jobs.serving import fitted, load
-from orchestrator.jobs.serving.fitted import Fitted
-from orchestrator.jobs.serving.preprocessing import Inputs, function_of, inputs_for
+from orchestrator.jobs.serving import load
+from orchestrator.jobs.serving.load import Fitted, Inputs, function_of, inputs_for
 from orchestrator.models.pretrained import Backbone
 from orchestrator.placement.backends import synchronise
 from orchestrator.placement.predict import Predictions
@@ -46,7 +45,7 @@ def predict(config: Config) -> dict[str, Any]:
         raise InputError(f"output={output} is the input itself, or a folder. Name a new file.")
     report: dict[str, Any] = {}
     with Signals():
-        splits = fitted.read(Path(config.run).expanduser()) if config.run else []
+        splits = load.read(Path(config.run).expanduser()) if config.run else []
         (_table if splits and splits[0].facts.table else _rows)(config, splits, output, report)
     console.say(f"Wrote {output}. Placement {report['placement']}, backend {report['backend']}.")
     if "rows_per_second" in report:

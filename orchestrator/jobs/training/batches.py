@@ -28,17 +28,19 @@ class Order:
     """
 
     def __init__(self, rows: int, batch_size: int, seed: int) -> None:
-        self._rows, self._batch_size, self._seed = rows, batch_size, seed
+        self._rows, self._seed = rows, seed
         self.per_epoch = steps_per_epoch(rows, batch_size)
+        self.starts = [n * batch_size for n in range(1, self.per_epoch)]  # of all batches but the first
         self._epoch = -1
         self._batches: Sequence[Tensor] = ()
+
+    def shuffled(self, epoch: int) -> Tensor:
+        return torch.from_numpy(np.random.default_rng([self._seed, epoch]).permutation(self._rows))
 
     def __getitem__(self, step: int) -> Batch:
         epoch, position = divmod(step, self.per_epoch)
         if epoch != self._epoch:
-            shuffled = torch.from_numpy(np.random.default_rng([self._seed, epoch]).permutation(self._rows))
-            starts = [n * self._batch_size for n in range(1, self.per_epoch)]
-            self._epoch, self._batches = epoch, shuffled.tensor_split(starts)
+            self._epoch, self._batches = epoch, self.shuffled(epoch).tensor_split(self.starts)
         return self._batches[position], self._seed * 1_000_003 + step
 
 

@@ -1,9 +1,10 @@
 """The `train` and `plan` commands: prepare a job, place it, and see it through faults."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,23 +15,23 @@ from torch import Tensor, nn
 from orchestrator.base.files import write_json
 from orchestrator.cluster.plan import Plan
 from orchestrator.data.rows import Data, DatasetInfo, input_summary
-from orchestrator.errors import InputError
+from orchestrator.errors import ActorLost, InputError, PlacementError
 from orchestrator.jobs import baselines, build
 from orchestrator.jobs.config import Config, from_stored
-from orchestrator.jobs.runs import folder, repeats, tensor_files
+from orchestrator.jobs.runs import folder, tensor_files
 from orchestrator.jobs.runs.checkpoints import Checkpoints
-from orchestrator.jobs.runs.lifecycle import command_run, logged
-from orchestrator.jobs.runs.log import RunLog, stored_config
-from orchestrator.jobs.runs.signals import Signals
-from orchestrator.jobs.runs.supervision import supervise
-from orchestrator.jobs.training import ranking
+from orchestrator.jobs.runs.log import RunLog, logged, stored_config
+from orchestrator.jobs.runs.signals import Signals, resume_command
+from orchestrator.jobs.runs.supervision import Restarts, command_run, start_ray
 from orchestrator.jobs.training.batches import steps_per_epoch
-from orchestrator.jobs.training.job import Job
-from orchestrator.jobs.training.strategies import own_losses
+from orchestrator.jobs.training.evaluation import describe_splits, say_ranking, splits_summary
+from orchestrator.jobs.training.loop import run_job
+from orchestrator.jobs.training.state import Setup, own_losses
 from orchestrator.optim.optimizer import Optimizer
 from orchestrator.placement import launch, probe, survey
 from orchestrator.placement.explain import explain
 from orchestrator.placement.options import IN_PROCESS
+from orchestrator.placement.planner import Workload
 from orchestrator.placement.settings import applied
 from orchestrator.tracking import hardware
 from orchestrator.tracking.console import say
@@ -49,7 +50,7 @@ def train(config: Config) -> dict[str, Any]:
             result = _train_once(config, path, 0, signals)
         else:
             result = _train_repeats(config, path, signals)
-        ranking.say_ranking(result)
+        say_ranking(result)
     return result
 
 
@@ -57,7 +58,7 @@ def _train_repeats(config: Config, path: Path, signals: Signals) -> dict[str, An
     """A run in a folder of its own for each repeat, or each fold."""
     if not config.resume:
         _prepare(config, 0)  # bad input must not leave a folder behind
-    kind, folders = repeats.kind_of(config), repeats.folders(config, path)
+    kind, folders = folder.split_kind(config), folder.of_splits(config, path)
     with folder.claimed(path, bool(config.resume)):
         write_json(path / "run.json", {"format": folder.FORMAT, "config": stored_config(config)})
         config = replace(config, tracking=replace(config.tracking, comparison=config.tracking.comparison or path.name))
@@ -66,11 +67,9 @@ def _train_repeats(config: Config, path: Path, signals: Signals) -> dict[str, An
             say(f"{kind.title()} {n + 1} of {len(folders)}")
             resume = str(own) if (own / "run.json").exists() else None
             results.append(_train_once(replace(config, resume=resume), own, n, signals))
-        summary = repeats.summary(kind, results)
-        if "members" in summary:
-            summary["best_member"] = ranking.best_member(summary)
+        summary = splits_summary(kind, results)
         write_json(path / "result.json", summary)
-    say(repeats.describe(kind, summary))
+    say(describe_splits(kind, summary))
     facts = DatasetInfo(**folder.read_record(folders[0])["facts"])
     for line in baselines.verdict(summary, build.objective(config, facts)):
         say(line)
@@ -136,21 +135,13 @@ def plan(config: Config) -> Plan:
     return made
 
 
-def _identity(data: Data, model: nn.Module) -> dict[str, Any]:
-    """What must be the same on resuming, beside the options."""
+def _stored(config: Config, path: Path, repeat: int, data: Data, model: nn.Module) -> dict[str, Any]:
+    """The content of run.json. A run that is resumed must be the same job, and not yet past its last epoch."""
     identity = build.digests(data)
     for name, value in model.state_dict().items():
         if isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
             identity[f"weight {name}"] = f"{list(value.shape)} {value.dtype}"
-    return identity
-
-
-def _stored(config: Config, path: Path, repeat: int, data: Data, model: nn.Module) -> dict[str, Any]:
-    """The content of run.json. A run that is resumed must be the same job, and not yet past its last epoch."""
-    identity = _identity(data, model)
-    new = {"identity": identity, "facts": asdict(data.facts), "repeat": repeat}
-    stored: dict[str, Any] = folder.read_record(path) if config.resume else new
-    folder.require_same(path, stored["identity"], identity)
+    stored = folder.record_for(path, config, identity, asdict(data.facts), repeat)
     begun = -(-Checkpoints(path, 0).last_step() // steps_per_epoch(len(data.train), config.train.batch_size))
     if begun > config.train.epochs:
         raise InputError(f"{path} has already reached epoch {begun}. Set train.epochs to at least that.")
@@ -172,9 +163,22 @@ def _train_once(config: Config, path: Path, repeat: int, signals: Signals) -> di
         # With workers, the plan is known only once they have started.
         plan = launch.preview(choice.options) if held is None else Plan("", "")
         placed, make_optimizer = replace(config, placement=choice.options), build.optimizer_factory(config)
-        job = Job(placed, data, model, objective, make_optimizer, plan, path, config.seed + repeat)
+        setup = Setup(placed, data, model, objective, make_optimizer, plan, path, config.seed + repeat)
         with logged(path, config, stored, signals) as log:
-            result, ready_at = _run(job, choice, held, log, signals, stack)
+
+            def begin(plan: Plan) -> None:
+                setup.plan = choice.noted_in(plan)
+                log.begin(setup.plan)
+
+            if held is None:
+                begin(plan)
+                signals.deferring, ready_at = True, time.monotonic()
+                result = run_job(setup, hardware.usable_device(say), log, signals, ())
+            else:
+                result, ready_at = _supervise(setup, held, begin, log, signals, stack)
+            if result.get("interrupted"):
+                say(f"Wrote the checkpoint of step {result['steps']}.")
+                raise KeyboardInterrupt
             times = {"startup_seconds": ready_at - began, "predicted_step_seconds": choice.step_seconds}
             result["baselines"], notes = baselines.scores(data, objective, config.data.workers)
             result = log.finish(result | times, data.facts)
@@ -189,32 +193,53 @@ def _train_once(config: Config, path: Path, repeat: int, signals: Signals) -> di
     return result
 
 
-def _run(
-    job: Job, choice: probe.Choice, held: Any, log: RunLog, signals: Signals, stack: ExitStack
+def _supervise(
+    setup: Setup, held: Workload, begin: Callable[[Plan], None], log: RunLog, signals: Signals, stack: ExitStack
 ) -> tuple[dict[str, Any], float]:
-    """The job's result, from this process or from actors, and the time at which it could begin."""
+    """Run the job in the coordinator, and again from its checkpoint after each lost actor that may be replaced.
 
-    def begin(plan: Plan) -> None:
-        job.plan = choice.noted_in(plan)
-        log.begin(job.plan)
+    Returns its result, and the time at which the actors were first ready. `begin` gets each new plan before the job
+    does. Ray and the actors stay up until `stack` closes. A signal that the job cannot answer raises KeyboardInterrupt.
+    """
+    config, remedy = setup.config, f"Continue with:\n  {resume_command(setup.folder)}"
+    options, restarts = config.placement, Restarts(config)
+    try:
+        start_ray(options, config, stack)
+    except PlacementError as error:
+        raise PlacementError(f"{error} {remedy}") from error
+    from orchestrator.cluster.actors import Fallback
 
-    if held is None:
-        begin(job.plan)
-        signals.deferring, ready_at = True, time.monotonic()
-        result = job(hardware.usable_device(say), log, signals, ())
-    else:
-        outcome = supervise(
-            job,
-            job.config,
-            held,
-            folder=job.folder,
-            on_plan=begin,
-            emit=log,
-            signals=signals,
-            stack=stack,
-        )
-        result, ready_at = outcome.result | {"restarts": outcome.restarts}, outcome.ready_at
-    if result.get("interrupted"):
-        say(f"Wrote the checkpoint of step {result['steps']}.")
-        raise KeyboardInterrupt
-    return result, ready_at
+    def pass_on(event: Any) -> None:
+        (begin(actors.plan) if isinstance(event, Fallback) else log(event))
+
+    launched = stack.enter_context(ExitStack())
+    lost_nodes: list[str] = []
+    actors: Any = None
+    ready_at = None
+    while True:
+        try:
+            signals.deferring = False  # until the job runs there is nothing to save
+            if actors is not None and (gone := actors.repair()):
+                say(f"Node {gone[0][:8]} is lost. Planning without it.")
+                lost_nodes, actors = lost_nodes + gone, None
+            if actors is None:
+                launched.close()
+                actors = launched.enter_context(
+                    launch.launch(options, held, coordinator=True, say=say, without=lost_nodes)
+                )
+                begin(actors.plan)
+            signals.deferring, ready_at = True, ready_at or time.monotonic()
+            result = actors.run(partial(run_job, setup), setup.folder.name, pass_on, signals, options.timeout)
+            return result | {"restarts": restarts.used}, ready_at
+        except ActorLost as error:
+            if signals():
+                say(f"{error.what} The last checkpoint stands.")
+                raise KeyboardInterrupt from None
+            try:
+                restarts.spend(error, "Restarting from the last checkpoint")
+            except ActorLost as final:
+                raise ActorLost(final.what, remedy) from None
+        except PlacementError as error:
+            if ready_at is None:
+                raise
+            raise PlacementError(f"{error} {remedy}") from error

@@ -1,51 +1,81 @@
 """The training loop. There is one, whether it runs in the command's own process or in the coordinator."""
 
 import time
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import optim
 
 from orchestrator import fallbacks
 from orchestrator.base.files import write_json
 from orchestrator.base.randomness import RandomState
-from orchestrator.data.rows import Rows, read_ahead
-from orchestrator.jobs.runs.checkpoints import Checkpoints, save_weights
+from orchestrator.containers.base import containers
+from orchestrator.containers.routed import Routed, count_rows
+from orchestrator.data.rows import read_ahead
+from orchestrator.data.rows import Rows
+from orchestrator.errors import RecordingFailed
+from orchestrator.jobs import build
+from orchestrator.jobs.runs import tensor_files
+from orchestrator.jobs.runs.checkpoints import Checkpoints
 from orchestrator.jobs.training.batches import Order, bootstrap_draws
-from orchestrator.jobs.training.epochs import Evaluator, results
-from orchestrator.jobs.training.independent import Independent
-from orchestrator.jobs.training.meter import Meter
-from orchestrator.jobs.training.progress import Replays, Reporter
+from orchestrator.jobs.training.evaluation import Evaluator
+from orchestrator.jobs.training.progress import Meter, Replays, Reporter
 from orchestrator.jobs.training.state import (
+    Parts,
     Setup,
     TrainingState,
-    counting,
+    copy_of_weights,
     dump_optimizer,
-    empty_tallies,
     load_optimizer,
 )
-from orchestrator.jobs.training.step import Step, StepRunner
-from orchestrator.jobs.training.stopping import PartState
-from orchestrator.jobs.training.strategies import Strategy, strategy_for
-from orchestrator.tracking.events import Event, Progress
+from orchestrator.jobs.training.step import Independent, Step, StepRunner, capture_mode
+from orchestrator.placement.settings import applied, on_workers
+from orchestrator.tracking.events import Event, Message, Progress
 
 _WARM_UP_STEPS, _WARM_UP_ON_WORKERS = 5, 9  # workers record during the coordinator's first replays
 _INDEPENDENT_SECONDS = 0.5  # between exchanges, so that a stop is not kept waiting
 
 
-def _step_for(setup: Setup, strategy: Strategy) -> Step:
-    options, rows = setup.config.train, setup.data.train
-    return Step(
-        rows=rows,
-        objective=setup.objective,
-        draws=bootstrap_draws(len(rows), len(strategy.parts), setup.seed) if options.bootstrap else None,
-        options=replace(options, capture=setup.capture, compile=options.compile and setup.capture != "false"),
-        separate=strategy.separate,
-        augment=setup.data.augment,
-    )
+def run_job(
+    setup: Setup, device: torch.device, emit: Callable[[Event], None], stop: Callable[[], bool], workers: Sequence[Any]
+) -> dict[str, Any]:
+    """Train from the folder's last checkpoint, or from the start."""
+    config, model = setup.config, setup.model
+
+    def attempt(capture: str) -> dict[str, Any]:
+        checkpoints = Checkpoints(setup.folder, config.train.keep_checkpoints)
+        saved = checkpoints.latest(lambda text: emit(Message(text)))
+        if saved is not None:
+            model.load_state_dict(saved["model"])
+            emit(Message(f"Continuing from the checkpoint of step {saved['step']}."))
+        build.seed(setup.seed)
+        with applied(model, config.placement), ExitStack() as stack:
+            site = None
+            if workers:
+                site = stack.enter_context(on_workers(model, workers, setup.plan, config.placement.timeout, device))
+            else:
+                model.to(device)
+            loop = Loop(replace(setup, site=site), device, capture, checkpoints, emit)
+            if saved is not None:
+                loop.restore(saved)
+            return loop.run(stop)
+
+    if (capture := capture_mode(config)) != "auto":
+        return attempt(capture)
+    first_weights = copy_of_weights(model)
+    trainable = [parameter.requires_grad for parameter in model.parameters()]
+    try:
+        return attempt(capture)
+    except RecordingFailed as error:
+        emit(Message(f"The step failed under capture ({fallbacks.first_line(error)}). Going back to try it without."))
+    model.load_state_dict(first_weights, strict=False)  # a checkpoint replaces them, if there is one
+    for parameter, wanted in zip(model.parameters(), trainable):
+        parameter.requires_grad_(wanted)
+    return attempt("false")
 
 
 def _read(rows: Rows, order: Order, step: int) -> list[Any]:
@@ -55,32 +85,41 @@ def _read(rows: Rows, order: Order, step: int) -> list[Any]:
 class Loop:
     """Takes the steps, and decides when to measure, evaluate, save and stop."""
 
-    def __init__(self, setup: Setup, checkpoints: Checkpoints, emit: Callable[[Event], None]) -> None:
-        self.setup, self._checkpoints, self._emit = setup, checkpoints, emit
-        model, options, site = setup.model, setup.config.train, setup.site
+    def __init__(
+        self, setup: Setup, device: torch.device, capture: str, checkpoints: Checkpoints, emit: Callable[[Event], None]
+    ) -> None:
+        self.setup, self._device, self._checkpoints, self._emit = setup, device, checkpoints, emit
+        model, data, options, site = setup.model, setup.data, setup.config.train, setup.site
         self._options = options
-        self._order = Order(len(setup.data.train), options.batch_size, setup.seed)
+        self._optimizer = setup.make_optimizer(model, setup.plan.placement == "baseline")
+        self._order = Order(len(data.train), options.batch_size, setup.seed)
         self._steps = self._order.per_epoch * options.epochs
-        self._strategy = strategy_for(model, setup.data.facts)
-        self.state = TrainingState([PartState() for _ in self._strategy.parts], empty_tallies(model, setup.device))
-        step = _step_for(setup, self._strategy)
+        self._parts = parts = Parts(model, data.facts.labels, options.patience)
+        tallies = {  # on the device, so that a replay counts too
+            name: torch.zeros(len(container), dtype=torch.long, device=device)
+            for name, container in containers(model, outermost=True).items()
+            if isinstance(container, Routed)
+        }
+        self.state = TrainingState(parts, tallies)
+        draws = bootstrap_draws(len(data.train), len(parts.states), setup.seed) if options.bootstrap else None
+        step = Step(data.train, setup.objective, draws, options.with_capture(capture), parts.separate, data.augment)
         self._runner: StepRunner | Independent
         if site is not None and options.independent:
             self._runner = Independent(site, step)
         else:
-            self._runner = StepRunner(step, model, setup.optimizer, setup.device)
+            self._runner = StepRunner(step, model, self._optimizer, device)
         self._warm_up = _WARM_UP_STEPS if site is None else _WARM_UP_ON_WORKERS
         self._replays, self._odd_batches = Replays(emit), 0
-        self._scheduler = optim.lr_scheduler.LambdaLR(setup.optimizer, lambda epoch: options.rate_factor(epoch))
-        self._meter = Meter(model, setup.device, site.client if site else None)
-        self._evaluator = Evaluator(setup, self.state, self._strategy, step, emit, lambda: self._reporter.show())
-        self._reporter: Reporter = Reporter(self.state, self._steps, self._meter, emit, self._evaluator.total)
+        self._scheduler = optim.lr_scheduler.LambdaLR(self._optimizer, lambda epoch: options.rate_factor(epoch))
+        self._meter = Meter(model, device, site.client if site else None)
+        self._reporter = Reporter(self.state, self._steps, self._meter, emit)
+        self._evaluator = Evaluator(setup, self.state, device, emit, self._reporter.show)
 
     def save(self) -> None:
         setup, site = self.setup, self.setup.site
         self._settle()
-        self.state.samples_per_second = self._meter.samples_per_second or self.state.samples_per_second
-        saved = self.state.dump(setup.placement) | dump_optimizer(setup.model, setup.optimizer)
+        self.state.samples_per_second = self._speed()
+        saved = self.state.dump(setup.plan.placement) | dump_optimizer(setup.model, self._optimizer)
         saved["model"], saved["scheduler"] = setup.model.state_dict(), self._scheduler.state_dict()
         saved["random"] = [RandomState().dump(), *(site.client.random_states() if site else ())]
         self._checkpoints.save(self.state.step, saved)
@@ -89,14 +128,14 @@ class Loop:
         """The rest of a checkpoint whose weights were loaded before the model was placed."""
         setup, site, scheduler = self.setup, self.setup.site, self._scheduler
         self.state.load(saved)
-        if any(part.status != "training" for part in self.state.parts):
+        if any(part.status != "training" for part in self._parts.states):
             # Members that are frozen at their first call are stacked apart, which rounds differently. So they are
             # called before that, as in the run that wrote the checkpoint. The call may have changed a buffer.
             self._evaluator.some_training_rows()
             setup.model.load_state_dict(saved["model"])
-        load_optimizer(setup.model, setup.optimizer, saved)
+        load_optimizer(setup.model, self._optimizer, saved)
         scheduler.load_state_dict(saved["scheduler"])
-        for group, base in zip(setup.optimizer.param_groups, scheduler.base_lrs):  # train.epochs may have grown
+        for group, base in zip(self._optimizer.param_groups, scheduler.base_lrs):  # train.epochs may have grown
             group["lr"] = base * self._options.rate_factor(scheduler.last_epoch)
         RandomState.load(saved["random"][0])
         if site is not None and len(saved["random"]) == len(site.client) + 1:
@@ -105,13 +144,16 @@ class Loop:
     def run(self, stop: Callable[[], bool]) -> dict[str, Any]:
         """The results, or `interrupted` and the step of the checkpoint if `stop()` became true."""
         if not self.state.step:
-            self._evaluator.before_training()
+            self._parts.start_from(self._evaluator.some_training_rows())
         self._train_mode()
         self._meter.report()
         setup, remaining = self.setup, range(self.state.step, self._steps)
         read = partial(_read, setup.data.train, self._order)
-        self._loaded = read_ahead(read, remaining, setup.config.data.workers, pin=setup.device.type == "cuda")
-        with closing(self._loaded), counting(setup.model, self.state.tallies):
+        self._loaded = read_ahead(read, remaining, setup.config.data.workers, pin=self._device.type == "cuda")
+        with closing(self._loaded), ExitStack() as hooks:
+            for name, tally in self.state.tallies.items():
+                routed = setup.model.get_submodule(name)
+                hooks.enter_context(routed.register_forward_hook(partial(count_rows, tally), with_kwargs=True))
             finished = self._take_steps(stop)
         if finished:
             self._emit(Progress(self.state.step, self.state.step, self.state.curves["train"][-1], self._speed()))
@@ -124,7 +166,7 @@ class Loop:
         per_epoch, every = self._order.per_epoch, self._options.checkpoint_every
         timeline = self.setup.config.tracking.timeline
         measured_from = state.step + min(self._warm_up, (self._steps - state.step) // 2)
-        training, chunk, sample = bool(self._evaluator.stopping.having("training")), 1, False
+        training, chunk, sample = self._parts.having("training"), 1, False
         while training and state.step < self._steps:
             began, first = time.perf_counter(), state.step
             if timeline and first == measured_from:
@@ -146,7 +188,7 @@ class Loop:
                 write_json(self.setup.folder / "timeline.json", meter.end_timeline())
             if state.step % per_epoch == 0:
                 self._end_epoch()
-                training = bool(self._evaluator.stopping.having("training"))
+                training = self._parts.having("training")
             if stop():
                 return False
             if state.step % every == 0 and state.step < self._steps:
@@ -168,7 +210,7 @@ class Loop:
             per_epoch, every = self._order.per_epoch, self._options.checkpoint_every
             count = min(chunk, per_epoch - state.step % per_epoch, every - state.step % every)
             batches = [self._order[step] for step in range(state.step, state.step + count)]
-            for losses, (indices, _) in zip(runner(self.setup.optimizer, batches), batches):
+            for losses, (indices, _) in zip(runner(self._optimizer, batches), batches):
                 self._reporter.add(losses, len(indices))
             self._replays.count(count, runner.recorded, runner.reason)
             state.step += count
@@ -197,7 +239,7 @@ class Loop:
 
     def _train_mode(self) -> None:
         self.setup.model.train()
-        self._evaluator.stopping.freeze_ended()
+        self._parts.freeze_ended()
 
     def _end_epoch(self) -> None:
         state = self.state
@@ -214,8 +256,8 @@ class Loop:
         self._reporter.report()
         if not self._replays.most:
             self._replays.say_why_not()
-        self._evaluator.stopping.restore_best()
-        result = results(self.setup, self.state, self._strategy, self._evaluator)
-        save_weights(self.setup.folder / "model.safetensors", self.setup.model.state_dict())
+        self._parts.restore_best()
+        result = self._evaluator.results()
+        tensor_files.save(self.setup.folder / "model.safetensors", self.setup.model.state_dict())
         result["fallbacks"] = fallbacks.taken() + (self.setup.site.client.fallbacks() if self.setup.site else [])
         return result | self._meter.summary() | {"samples_per_second": self._speed(), "recorded": self._replays.most}

@@ -1,44 +1,168 @@
-"""What a training run consists of: what stays the same (`Setup`), and what it must remember to go on."""
+"""What a training run consists of: what stays the same (`Setup`), and what it must remember to go on.
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+That includes how each part of the model fares. A search judges its trials by the same divergence and patience.
+"""
+
+import copy
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn, optim
 
 from orchestrator.cluster.members import RemoteMembers
-from orchestrator.containers.base import containers
-from orchestrator.containers.routed import Routed, count_rows
+from orchestrator.cluster.plan import Plan
+from orchestrator.containers.ensemble import Ensemble
+from orchestrator.containers.routed import Routed
 from orchestrator.data.rows import Data
 from orchestrator.jobs.config import Config
-from orchestrator.jobs.objective import Objective
-from orchestrator.jobs.training.stopping import PartState
+from orchestrator.jobs.objective import Evaluation, Objective
+
+_DIVERGED = 1000  # times the loss before training (or 1, if that is more)
+
+Status = Literal["training", "stopped", "diverged"]
+PerPart = Sequence[float | None]  # None for a part that had no row
 
 
-@dataclass(frozen=True)
+@dataclass
 class Setup:
+    """All that training needs. It is used in the command's own process, or sent to the coordinator."""
+
     config: Config
     data: Data
     model: nn.Module
     objective: Objective
-    optimizer: optim.Optimizer
-    placement: str
+    make_optimizer: Callable[[nn.Module, bool], optim.Optimizer]
+    plan: Plan
     folder: Path
     seed: int
-    device: torch.device
-    site: RemoteMembers | None  # the workers that hold the members, if there are any
-    capture: str  # as train.capture
+    site: RemoteMembers | None = None  # the workers that hold the members, once they are placed
+
+
+@dataclass
+class PartState:
+    """Checkpoints store these fields under these names."""
+
+    status: Status = "training"
+    epoch: int | None = None  # in which it stopped or diverged
+    best: float = math.inf
+    best_epoch: int | None = None
+    first: float | None = None  # its loss before training
+    weights: dict[str, Any] | None = None  # its best so far, or its first: what it goes back to when it ends
+
+
+def has_diverged(loss: float, first_loss: float) -> bool:
+    return not loss <= _DIVERGED * max(1.0, abs(first_loss))  # a NaN has too
+
+
+def is_out_of_patience(epoch: int, best_epoch: int | None, patience: int | None) -> bool:
+    return patience is not None and best_epoch is not None and epoch - best_epoch >= patience
+
+
+def copy_of_weights(module: nn.Module) -> dict[str, Any]:
+    """On the CPU. A lazy layer that has not been called yet has none."""
+    return {
+        name: value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
+        for name, value in module.state_dict().items()
+        if not nn.parameter.is_lazy(value)
+    }
+
+
+def own_losses(model: nn.Module) -> bool:
+    """Is the model an ensemble with no shared layer?"""
+    return isinstance(model, Ensemble) and (model.merge, model.merge_dim) == ("stack", 0)
+
+
+class Parts:
+    """The parts of a model that learn by themselves, and so stop early, diverge and are clipped each by itself.
+
+    | model | its parts | each is judged on |
+    |---|---|---|
+    | a bare Ensemble (`per_member`) | the members | its own entry of the output's axis 0 |
+    | a bare Routed (`per_label`) | the members | the rows with its label |
+    | any other, which has shared layers | the whole model | the whole output |
+    """
+
+    def __init__(self, model: nn.Module, labels: list[str] | None, patience: int | None) -> None:
+        self._labels, self._patience = labels, patience
+        self.per_member, self.per_label = own_losses(model), isinstance(model, Routed)
+        self.separate = self.per_member or self.per_label
+        self._modules = list(model.children()) if self.separate else [model]
+        self.states = [PartState() for _ in self._modules]
+
+    def name(self, part: int) -> str:
+        if self.per_label and self._labels:
+            return f"label {self._labels[part]}"
+        return f"member {part}" if self.separate else "the model"
+
+    def having(self, status: Status) -> list[int]:
+        return [n for n, state in enumerate(self.states) if state.status == status]
+
+    def left_out(self) -> list[int]:
+        """The entries of the output's member axis that losses and predictions leave out."""
+        return self.having("diverged") if self.per_member else []
+
+    def total(self, losses: Tensor) -> float:
+        """The sum of the members' losses, but for those that are left out."""
+        left_out = set(self.left_out())
+        return sum(loss for n, loss in enumerate(losses.tolist()) if n not in left_out)
+
+    def measured(self, judged: Evaluation, measure: Callable[[Evaluation], list[float]]) -> PerPart:
+        """`measure` is Evaluation.losses or Evaluation.scores."""
+        if self.per_member:
+            return measure(judged)
+        if not self.per_label or judged.labels is None:  # rows with several labels cannot be told apart
+            return [sum(measure(judged))] * len(self.states)
+        return [measure(own)[0] if (own := judged.of_label(n)) else None for n in range(len(self.states))]
+
+    def freeze_ended(self) -> None:
+        """Call after `model.train()`. No gradient means no step: no momentum and no weight decay."""
+        for module, state in zip(self._modules, self.states):
+            if state.status != "training":
+                module.eval().requires_grad_(False)
+
+    def start_from(self, untrained: Evaluation) -> None:
+        for module, state, loss in zip(self._modules, self.states, self.measured(untrained, Evaluation.losses)):
+            state.first = loss or 0.0
+            state.weights = copy_of_weights(module) if self._patience or self.separate else None
+
+    def judge(self, epoch: int, training: PerPart, validation: PerPart, scores: PerPart) -> list[int]:
+        """Take an epoch's losses and validation scores, and return the parts that end."""
+        ended = []
+        for n in self.having("training"):
+            state, score = self.states[n], scores[n]
+            if has_diverged(training[n] or 0.0, state.first or 0.0) or math.isnan(validation[n] or 0.0):
+                state.status = "diverged"
+            elif self._patience is None or score is None:
+                continue
+            elif score < state.best:
+                state.best, state.best_epoch, state.weights = score, epoch, copy_of_weights(self._modules[n])
+            elif is_out_of_patience(epoch, state.best_epoch, self._patience):
+                state.status = "stopped"
+            if state.status != "training":
+                state.epoch = epoch
+                ended.append(n)
+                self._restore(n)
+        return ended
+
+    def restore_best(self) -> None:
+        for n in self.having("training"):
+            if self.states[n].best_epoch is not None:
+                self._restore(n)
+
+    def _restore(self, n: int) -> None:
+        if (weights := self.states[n].weights) is not None:
+            self._modules[n].load_state_dict(weights)
 
 
 @dataclass
 class TrainingState:
     """How far training has come. The weights, the optimiser, the scheduler and the generators keep their own."""
 
-    parts: list[PartState]
+    parts: Parts
     tallies: dict[str, Tensor]  # rows per label so far, by the name of each Routed
     step: int = 0
     totals: Tensor | None = None  # this epoch's losses, each times its rows
@@ -49,7 +173,7 @@ class TrainingState:
     def dump(self, placement: str) -> dict[str, Any]:
         return {
             "step": self.step,
-            "stopping": [vars(part) for part in self.parts],
+            "stopping": [vars(part) for part in self.parts.states],
             "tallies": {name: tally.tolist() for name, tally in self.tallies.items()},
             "throughput": [placement, self.samples_per_second],
             "totals": self.totals,
@@ -58,10 +182,10 @@ class TrainingState:
         }
 
     def load(self, saved: dict[str, Any]) -> None:
-        """In place, since the containers and the early stopping hold `tallies` and `parts`."""
+        """In place, since the containers' hooks hold `tallies`."""
         self.step, self.totals, self.curves = saved["step"], saved["totals"], saved["curves"]
         self.noise, self.samples_per_second = saved["noise"], saved["throughput"][1]
-        self.parts[:] = [PartState(**part) for part in saved["stopping"]]
+        self.parts.states = [PartState(**part) for part in saved["stopping"]]
         for name, tally in saved["tallies"].items():
             self.tallies[name].copy_(torch.tensor(tally))
 
@@ -85,19 +209,3 @@ def load_optimizer(model: nn.Module, optimizer: optim.Optimizer, saved: dict[str
     groups = [group | {"params": [numbers[name] for name in group["params"]]} for group in saved["groups"]]
     states = {numbers[name]: own for name, own in saved["optimizer"].items()}
     optimizer.load_state_dict({"state": states, "param_groups": groups})
-
-
-def empty_tallies(model: nn.Module, device: torch.device) -> dict[str, Tensor]:
-    """A count of training rows for each member of each Routed. It is on the device, so that a replay counts too."""
-    routed = {name: one for name, one in containers(model, outermost=True).items() if isinstance(one, Routed)}
-    return {name: torch.zeros(len(one), dtype=torch.long, device=device) for name, one in routed.items()}
-
-
-@contextmanager
-def counting(model: nn.Module, tallies: dict[str, Tensor]) -> Iterator[None]:
-    with ExitStack() as hooks:
-        for name, tally in tallies.items():
-            hooks.enter_context(
-                model.get_submodule(name).register_forward_hook(partial(count_rows, tally), with_kwargs=True)
-            )
-        yield
