@@ -42,10 +42,11 @@ def scores(data: Data, objective: Objective, workers: int) -> tuple[dict[str, Sc
             notes += [f"The trees were fitted to {rows:,} of the {len(y):,} rows."] * (rows < len(y))
         else:
             notes.append("Boosted trees were not fitted: with so many inputs and classes they would take minutes.")
-    # A baseline gives no interval, so for regression only its errors count.
-    hidden = () if objective.name == "cross_entropy" else ("nll",)
     found = {name: objective.metrics(output, truth, 1.0) for name, output in outputs.items()}
-    return {name: {key: value for key, value in own.items() if key not in hidden} for name, own in found.items()}, notes
+    if objective.name == "mse":  # a baseline gives no interval, so only its errors count
+        for own in found.values():
+            del own["nll"]
+    return found, notes
 
 
 def _sample(rows: Rows) -> Rows:

@@ -123,7 +123,7 @@ def _splits(config: Config, repeat: int, facts: DatasetInfo | None) -> Data:
     if config.data.name == "table":
         from orchestrator.data import table
 
-        embeds = labelled is not None and config.model.name != "branches"
+        embeds = config.built_in not in (None, "branches")
         return table.load(config.data, repeat, labelled, config.loss.name, facts, embeds)
     if config.data.split_by_time or config.data.split_by_group:
         raise InputError("data.split_by_time and data.split_by_group name a table's column. Use them with data=table.")
@@ -143,7 +143,7 @@ def digests(made: Data) -> dict[str, Any]:
 def loss_name(config: Config, facts: DatasetInfo) -> str:
     name = config.loss.name
     if name == "auto":
-        uncertain = config.model.name == "ensemble" and not {"model", "loss"} & set(config.targets)
+        uncertain = config.built_in == "ensemble" and "loss" not in config.targets
         name = "cross_entropy" if facts.task == "classification" else "gaussian_nll" if uncertain else "mse"
     if (name == "cross_entropy") != (facts.task == "classification"):
         raise InputError(

@@ -177,6 +177,11 @@ class Config:
         if not 0 <= self.seed < 2**32:
             raise InputError(f"seed must be from 0 to 2**32 - 1, but is {self.seed}.")
 
+    @property
+    def built_in(self) -> str | None:
+        """The name of the model, unless it is the user's own."""
+        return None if "model" in self.targets else self.model.name
+
     def flat(self) -> dict[str, Any]:
         """By dotted key, as on the command line."""
         tree = asdict(self)

@@ -47,13 +47,13 @@ class _Checklist:
     def __init__(self) -> None:
         self.failed: list[str] = []
 
-    def run(self, name: str, check: Callable[[], str]) -> bool:
+    def run(self, name: str, check: Callable[..., str], *arguments: Any) -> bool:
         """`check` returns what it has seen. False if it failed."""
         began = time.perf_counter()
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", fallbacks.FallbackWarning)
             try:
-                status, details = "ok", [check()]
+                status, details = "ok", [check(*arguments)]
             except _Unavailable as error:
                 status, details = "slower", [str(error)]
             except Exception as error:
@@ -71,13 +71,13 @@ def doctor() -> None:
         print(f"{name:<32}{value}")
     print()
     checks, gpus = _Checklist(), [devices.gpu(n) for n in range(len(hardware.gpus()))]
-    checks.run("cpu: C kernel", partial(_own_kernel, _CPU, CKernel.description))
-    checks.run("cpu: recorded step", partial(_recorded, _CPU, Ensemble))
+    checks.run("cpu: C kernel", _own_kernel, _CPU, CKernel.description)
+    checks.run("cpu: recorded step", _recorded, _CPU, Ensemble)
     for gpu in gpus:
-        checks.run(f"{gpu}: Triton kernels", partial(_own_kernel, gpu, TritonKernel.description))
-        checks.run(f"{gpu}: graph", partial(_recorded, gpu, Ensemble))
-        checks.run(f"{gpu}: graph on streams", partial(_recorded, gpu, partial(Ensemble, execution="loop")))
-        checks.run(f"{gpu}: routed graph", partial(_recorded, gpu, Routed))
+        checks.run(f"{gpu}: Triton kernels", _own_kernel, gpu, TritonKernel.description)
+        checks.run(f"{gpu}: graph", _recorded, gpu, Ensemble)
+        checks.run(f"{gpu}: graph on streams", _recorded, gpu, partial(Ensemble, execution="loop"))
+        checks.run(f"{gpu}: routed graph", _recorded, gpu, Routed)
     _check_workers(checks, gpus)
     if checks.failed:
         raise OrchestratorError(
@@ -158,7 +158,7 @@ def _check_workers(checks: _Checklist, gpus: list[torch.device]) -> None:
         if checks.run("Ray", start):
             unsuitable = {"cuda_ipc": not gpus, "nccl": count < 2}
             for name in (name for name in negotiation.TRANSPORTS if not unsuitable.get(name)):
-                checks.run(f"transport: {name}", partial(_on_workers, started[0], device, name))
+                checks.run(f"transport: {name}", _on_workers, started[0], device, name)
 
 
 def _on_workers(actors: Any, device: torch.device, transport: str) -> str:

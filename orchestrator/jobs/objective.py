@@ -173,17 +173,15 @@ class Objective:
 
     def metrics(self, output: Tensor, target: Tensor, noise: float) -> dict[str, float]:
         own = {} if self.metric is None else {self.metric.name: self.own_metric(output, target)}
-        return self._built_in_metrics(output, target, noise) | own
-
-    def _built_in_metrics(self, output: Tensor, target: Tensor, noise: float) -> dict[str, float]:
         prediction, truth = self.predict(output, noise), self.truth(target)
         if prediction.log_probabilities is not None:
             claimed, observed, shares = calibration(prediction, truth)
-            return {
+            found = {
                 "accuracy": (prediction.log_probabilities.argmax(1) == truth).double().mean().item(),
                 "nll": F.nll_loss(prediction.log_probabilities, truth).item(),
                 "calibration_error": ((claimed - observed).abs() * shares).sum().item(),
-            } | _scores_by_class(prediction.log_probabilities, truth)
+            }
+            return found | _scores_by_class(prediction.log_probabilities, truth) | own
         assert prediction.mean is not None
         errors = (prediction.mean - truth).square()
         found = {
@@ -192,9 +190,9 @@ class Objective:
         }
         if self.gives_intervals(output):
             found["coverage_95"] = (errors <= _Z_95**2 * variance(prediction)).double().mean().item()
-        return found | {
-            f"rmse_{name}": own.mean().sqrt().item() for name, own in zip(self.facts.target_names, errors.t())
-        }
+        for name, column in zip(self.facts.target_names, errors.t()):
+            found[f"rmse_{name}"] = column.mean().sqrt().item()
+        return found | own
 
 
 def _scores_by_class(log_probabilities: Tensor, truth: Tensor) -> dict[str, float]:

@@ -133,7 +133,7 @@ def test_a_model_of_ones_own(work):
 
 
 def test_a_file_that_would_differ_is_not_written(work, capsys, monkeypatch):
-    monkeypatch.setattr("orchestrator.jobs.serving.portable._number", lambda feature, raw: raw.float())
+    monkeypatch.setattr("orchestrator.jobs.serving.export._number", lambda feature, raw: raw.float())
     assert "differs" in refusal(capsys, "export", f"run={ROOT / 'tests/fixtures/run-format-1'}", "output=model.onnx")
     assert "must end in .onnx" in refusal(capsys, "export", "run=run", "output=model.csv")
     assert not list(work.iterdir())

@@ -76,11 +76,9 @@ def _interfaces(config: Config, facts: DatasetInfo, stored: dict[str, Any]) -> t
     if from_files or (preprocess and len(facts.shape) == 3):
         return Interface({"image": "binary"} | ({"label": "string"} if from_files and facts.labels else {})), columns
     values = Interface(arrays=[("float32", [facts.outputs])])
-    if preprocess not in (None, "none"):  # which may take rows of any shape
+    if preprocess not in (None, "none") or facts.backbone is not None:  # either may take rows of any shape
         return Interface(), values
     usual: list[dict[str, Any]] = [{"dtype": "float32", "shape": facts.shape}]
-    if facts.backbone is not None:  # which takes images of any size
-        return Interface(), values
     usual += [{"dtype": "int64", "shape": []}] if facts.labels else []
     arrays = [
         (entry["dtype"].replace("bfloat16", "float32"), entry["shape"]) for entry in stored.get("inputs") or usual
@@ -91,7 +89,7 @@ def _interfaces(config: Config, facts: DatasetInfo, stored: dict[str, Any]) -> t
 def _output_columns(config: Config, facts: DatasetInfo, stored: dict[str, Any]) -> dict[str, str]:
     """The names that `answers.columns` gives. An ensemble of the user's own may add spreads to them."""
     blank = torch.zeros(1, facts.outputs, dtype=torch.float64)
-    built_in_ensemble = "search" in stored or (config.model.name == "ensemble" and "model" not in config.targets)
+    built_in_ensemble = "search" in stored or config.built_in == "ensemble"
     if facts.task == "classification":
         example = Prediction(blank)
     elif built_in_ensemble or build.loss_name(config, facts) == "gaussian_nll":

@@ -30,6 +30,7 @@ from orchestrator.tracking.console import say
 CANDIDATES = 32  # the best trials so far keep their weights, for the ensemble
 _KEPT_COPIES = 16  # bytes for each parameter between calls: the weights, the best weights and Adam's moments
 _SHOWN_FAILURES = 5
+_BROKEN = Status.DIVERGED, Status.FAILED
 Remainder = Callable[[], Pack | None]  # what is left of a pack
 Place = tuple[Trial, int]  # a trial and one of its folds
 
@@ -81,13 +82,12 @@ class Halving:
 
     def _measured(self, trial: Trial, errors: list[Exception]) -> Trial:
         try:
-            measures = measure(self.request.config, trial.options, self.folds[0])
+            trial.parameters, trial.training_bytes, unsaved = measure(self.request.config, trial.options, self.folds[0])
         except Exception as error:  # such as a width that the number of heads does not divide
             errors.append(error)
             kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
             trial.status, trial.error = Status.FAILED, f"{kind}{error}"
         else:
-            trial.parameters, trial.training_bytes, unsaved = measures
             trial.fits = [Fit() for _ in self.folds]
             for name in (name for name in unsaved if name not in self._unsaved):
                 self._unsaved.add(name)
@@ -99,8 +99,27 @@ class Halving:
 
     def packs(self) -> list[Remainder]:
         """The work up to the next rung. Each gives what is left of its pack when it is called, or None."""
-        groups = _packed(self.request.config, self.folds, self.state)
-        return [partial(self._remainder, places) for places in groups]
+        config, folds, state = self.request.config, self.folds, self.state
+        sharing: dict[Hashable, list[Place]] = defaultdict(list)
+        kinds: dict[int, list[Hashable]] = {}
+        for trial in sorted(
+            state.running(), key=_looks
+        ):  # so that a pack has few groups of look-alikes, and large ones
+            bins = trial.options.get("model.bins", config.model.bins) if config.built_in else 0
+            if bins not in kinds:
+                kinds[bins] = _kinds_of_folds(folds, bins)
+            apart = [
+                value for key, value in trial.options.items() if key.startswith("optimizer.") and key not in _PER_MEMBER
+            ]
+            for fold, kind in enumerate(kinds[bins]):
+                sharing[bins, repr(apart), kind].append((trial, fold))
+        fewest = math.ceil(state.fewest_packs / max(1, len(sharing)))
+        order_bytes = 16 * len(folds[0].train)  # each member may have its own order of the rows
+        found = []
+        for places in sharing.values():
+            sizes = [trial.training_bytes + order_bytes for trial, _ in places]
+            found += _divided(places, sizes, max(fewest, math.ceil(sum(sizes) / state.pack_bytes)))
+        return [partial(self._remainder, places) for places in found]
 
     def _remainder(self, places: list[Place]) -> Pack | None:
         until = self.rungs[self.state.rung]
@@ -140,14 +159,14 @@ class Halving:
                 fit.weights = fit.unsaved = fit.optimizer = None
         holding = ranked(trial for trial in state.trials if trial.fits)
         for place, trial in enumerate(holding):
-            broken = trial.status in (Status.DIVERGED, Status.FAILED)
+            broken = trial.status in _BROKEN
             if broken or (place >= CANDIDATES and trial.status != Status.RUNNING):
                 trial.fits = []
         state.rung += 1
 
     def _score(self, trial: Trial) -> None:
         trial.epochs = max(fit.epoch for fit in trial.fits)
-        if broken := [fit for fit in trial.fits if fit.status in (Status.DIVERGED, Status.FAILED)]:
+        if broken := [fit for fit in trial.fits if fit.status in _BROKEN]:
             first = min(broken, key=lambda fit: fit.epoch)
             trial.status, trial.epochs, trial.error = first.status, first.epoch, first.error
             trial.loss, trial.accuracy, trial.best_epochs = math.inf, None, []
@@ -199,28 +218,6 @@ def _none_can_be_built(first: Trial, error: Exception, config: Config) -> InputE
     if fractions and not isinstance(error, InputError):  # the model itself raised
         message += f"\nIf it needs a whole number, write a range: '{fractions[-1]}=range(16,65)'."
     return InputError(message)
-
-
-def _packed(config: Config, folds: Sequence[Data], state: State) -> list[list[Place]]:
-    """Look-alikes are put side by side, so that a pack has few groups and large ones."""
-    sharing: dict[Hashable, list[Place]] = defaultdict(list)
-    kinds: dict[int, list[Hashable]] = {}
-    for trial in sorted(state.running(), key=_looks):
-        bins = trial.options.get("model.bins", config.model.bins) if "model" not in config.targets else 0
-        if bins not in kinds:
-            kinds[bins] = _kinds_of_folds(folds, bins)
-        apart = [
-            value for key, value in trial.options.items() if key.startswith("optimizer.") and key not in _PER_MEMBER
-        ]
-        for fold, kind in enumerate(kinds[bins]):
-            sharing[bins, repr(apart), kind].append((trial, fold))
-    fewest = math.ceil(state.fewest_packs / max(1, len(sharing)))
-    order_bytes = 16 * len(folds[0].train)  # each member may have its own order of the rows
-    found: list[list[Place]] = []
-    for places in sharing.values():
-        sizes = [trial.training_bytes + order_bytes for trial, _ in places]
-        found += _divided(places, sizes, max(fewest, math.ceil(sum(sizes) / state.pack_bytes)))
-    return found
 
 
 def _looks(trial: Trial) -> tuple[object, ...]:

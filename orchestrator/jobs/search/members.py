@@ -51,11 +51,16 @@ def build_member(config: Config, options: Options, facts: DatasetInfo) -> Member
     """With the first weights that `train` gives it. Of model=ensemble, a trial is one member."""
     own = configured(config, options)
     may_not_fit = max(own.model.hidden) > _SURELY_FITS  # checking takes longer than building a small member
-    if own.model.name != "ensemble" or "model" in own.targets:
+    if own.built_in != "ensemble":
         return Member(None, build.model(own, facts, training=may_not_fit))
     (made,) = build.model(replace(own, model=replace(own.model, members=1)), facts, training=may_not_fit).children()
     first, *rest = made.children()
     return Member(first, nn.Sequential(*rest)) if isinstance(first, PiecewiseLinear) else Member(None, made)
+
+
+def copied(values: dict[str, Any]) -> dict[str, Any]:
+    """Training changes tensors in place, and a view of a pack's buffer would keep all of it alive."""
+    return {name: v.detach().to("cpu", copy=True) if isinstance(v, Tensor) else v for name, v in values.items()}
 
 
 def unsaved_state(model: nn.Module) -> dict[str, Any]:
@@ -65,8 +70,8 @@ def unsaved_state(model: nn.Module) -> dict[str, Any]:
         for name, value in (vars(module) | dict(module.named_buffers(recurse=False))).items():
             key = f"{path}.{name}".lstrip(".")
             if isinstance(value, int | float | Tensor) and name != "training" and key not in saved:
-                found[key] = value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value
-    return found
+                found[key] = value
+    return copied(found)
 
 
 def load_unsaved_state(model: nn.Module, state: dict[str, Any], device: torch.device) -> None:
@@ -83,14 +88,11 @@ def optimizer_arguments(config: Config, options: Options) -> tuple[Any, ...]:
     return build.optimizer_factory(configured(config, options)).args
 
 
-class Measures(NamedTuple):
-    parameters: int
-    training_bytes: int
-    unsaved: list[str]  # the state that a forward changes, and that the state_dict lacks
+def measure(config: Config, options: Options, data: Data) -> tuple[int, int, list[str]]:
+    """A trial's parameters, its bytes in training, and the state outside its state_dict that a forward changes.
 
-
-def measure(config: Config, options: Options, data: Data) -> Measures:
-    """From one forward. Raises whatever the options make the model or the optimiser raise."""
+    Raises whatever the options make the model or the optimiser raise.
+    """
     parts = build_member(config, options, data.facts)
     if parts.embedding is not None and 16 * len(data.train) * parts.embedding.width > hardware.granted_memory():
         raise InputError("The embedded table would not fit in memory. Lower model.bins.")
@@ -120,7 +122,7 @@ def measure(config: Config, options: Options, data: Data) -> Measures:
         raise InputError("This optimiser's step needs a closure, which a search does not give. Use another one.")
     batch = sum(tensor.nbytes for tensor in trees.tensors(inputs))
     weights = sum(parameter.nbytes for parameter in made.parameters())
-    return Measures(sum(p.numel() for p in made.parameters()), _COPIES * weights + sum(saved.values()) + batch, moved)
+    return sum(p.numel() for p in made.parameters()), _COPIES * weights + sum(saved.values()) + batch, moved
 
 
 def _equal(one: Any, other: Any) -> bool:

@@ -27,7 +27,13 @@ from orchestrator.fallbacks import taken
 from orchestrator.jobs import build
 from orchestrator.jobs.config import Config
 from orchestrator.jobs.objective import Evaluation, Objective
-from orchestrator.jobs.search.members import build_member, load_unsaved_state, optimizer_arguments, unsaved_state
+from orchestrator.jobs.search.members import (
+    build_member,
+    copied,
+    load_unsaved_state,
+    optimizer_arguments,
+    unsaved_state,
+)
 from orchestrator.jobs.search.space import Options
 from orchestrator.jobs.search.state import Fit, Status
 from orchestrator.jobs.training.batches import Order, resident, to_device
@@ -238,8 +244,8 @@ class TrialBatches:
         self._validation = {fold: data.validation for fold, data in folds.items() if data.validation is not None}
         self._size, self._loaders, self._device = config.train.batch_size, config.data.workers, device
         first = folds[sources[0][0]]
-        self.rows, self._augment = len(first.train), first.augment
-        self._orders = {seed: Order(self.rows, self._size, seed) for _, seed in sources}
+        self._rows, self._augment = len(first.train), first.augment
+        self._orders = {seed: Order(self._rows, self._size, seed) for _, seed in sources}
         order = self._orders[sources[0][1]]
         self.per_epoch, self._starts = order.per_epoch, order.starts
         self._tensors = resident(_end_to_end(list(self._train.values())), device)
@@ -259,7 +265,7 @@ class TrialBatches:
 
     def _numbers(self, epoch: int) -> Iterator[list[Any]]:
         shuffled = {seed: order.shuffled(epoch) for seed, order in self._orders.items()}
-        starts = {fold: n * self.rows for n, fold in enumerate(self._train)}
+        starts = {fold: n * self._rows for n, fold in enumerate(self._train)}
         numbers = torch.stack([shuffled[seed] + starts[fold] for fold, seed in self._sources]).to(self._device)
         for part in numbers.tensor_split(self._starts, 1):
             yield [part[0] if self.shared else part.contiguous()]
@@ -336,26 +342,21 @@ class PackOptimizer:
         for one in self.optimizers:
             saved = one.state_dict()
             attributes = {} if isinstance(one, Optimizer) else vars(one)  # a user's may count its steps on itself
-            counters = _copied({name: v for name, v in attributes.items() if isinstance(v, int | float)})
+            counters = {name: v for name, v in attributes.items() if isinstance(v, int | float)}
             for group in saved["param_groups"]:
-                own = [_copied(saved["state"].get(n, {})) for n in group["params"]]
-                found.append({"group": _copied(group) | {"params": []}, "parameters": own, "counters": counters})
+                own = [copied(saved["state"].get(n, {})) for n in group["params"]]
+                found.append({"group": copied(group) | {"params": []}, "parameters": own, "counters": counters})
         return found
 
     def _load(self, states: Sequence[Any]) -> None:
         remaining = iter(states)
         for one in self.optimizers:
-            joined: dict[str, Any] = {"state": {}, "param_groups": []}
-            first = 0
+            groups = []
+            saved: list[dict[str, Any]] = []
             for _, state in zip(one.param_groups, remaining):
-                numbers = list(range(first, first + len(state["parameters"])))
-                first += len(numbers)
                 vars(one).update(state["counters"])
-                joined["param_groups"].append(state["group"] | {"params": numbers})
-                joined["state"] |= {n: _copied(own) for n, own in zip(numbers, state["parameters"]) if own}
-            one.load_state_dict(joined)
-
-
-def _copied(values: dict[str, Any]) -> dict[str, Any]:
-    """An optimiser steps its state in place, and a view of a pack's buffer would keep all of it alive."""
-    return {name: v.detach().to("cpu", copy=True) if isinstance(v, Tensor) else v for name, v in values.items()}
+                first = len(saved)
+                saved += state["parameters"]
+                groups.append(state["group"] | {"params": list(range(first, len(saved)))})
+            numbered = {n: copied(own) for n, own in enumerate(saved) if own}
+            one.load_state_dict({"state": numbered, "param_groups": groups})

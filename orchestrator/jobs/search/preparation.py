@@ -59,7 +59,7 @@ def prepared(request: Request) -> tuple[Request, list[Data]]:
     folds = build.folds(config, [DatasetInfo(**facts) for facts in stored])
     if folds[0].validation is None:
         raise InputError("A search chooses on validation rows. Set data.folds=5 or data.validation_fraction=0.2.")
-    if "model" not in config.targets and ("model.bins" in request.space or config.model.bins):
+    if config.built_in and ("model.bins" in request.space or config.model.bins):
         folds = list(map(build.with_knots, folds))
     for note in folds[0].notes:
         say(note)
@@ -76,7 +76,7 @@ def _refuse_unsupported(request: Request) -> None:
         raise InputError(
             "A search takes no train.bootstrap. Its ensemble is varied by data.folds and 'seed=range(0,10)'."
         )
-    if config.model.name == "ensemble" and "model" not in config.targets and config.model.members not in (None, 1):
+    if config.built_in == "ensemble" and config.model.members not in (None, 1):
         raise InputError("In a search each trial is one member. Leave out model.members, and set search.trials.")
 
 
@@ -109,7 +109,7 @@ def is_open(key: str, given: Collection[str]) -> bool:
 def _completed(request: Request, data: Data) -> tuple[Request, Options]:
     """The request with its gaps filled, and the settings that were filled in. `data` has no folds yet."""
     config, given = request.config, request.given
-    mlp = config.model.name == "ensemble" and "model" not in config.targets
+    mlp = config.built_in == "ensemble"
     mlp &= config.data.name != "images" or data.facts.backbone is not None
     bins = most_bins(data, 32) if mlp else 0
     settings = _settings(config, data, mlp, bins, is_open("data.folds", given) and not config.data.split_by_time)
@@ -173,7 +173,7 @@ def _space(config: Config, data: Data, mlp: bool, bins: int) -> Space:
         space["optimizer.weight_decay"] = Interval(*(1e-3, 1.0) if name == "adamw" else (1e-6, 1e-2), log=True)
     if data.train.tensors is not None:  # else every seed would load batches of its own
         space["seed"] = Interval(config.seed, min(config.seed + _SEEDS, 2**32) - 1, whole=True)
-    if "model" not in config.targets:
+    if config.built_in:
         space["model.dropout"] = Categorical([0.0, 0.1, 0.3])
     if mlp:
         space["model.hidden"] = Categorical([[64, 64], [128, 128], [128, 128, 128]])

@@ -1,6 +1,10 @@
-"""The `export` command: a run as one ONNX file, which is written only if it gives the run's own predictions."""
+"""The `export` command: a run as one ONNX file, which is written only if it gives the run's own predictions.
+
+What is exported is `Portable`, one module of plain tensor operations: the preprocessing, the models and their mixture.
+"""
 
 import itertools
+import math
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,20 +16,24 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator.base.files import whole_file
-from orchestrator.data.rows import DatasetInfo
+from orchestrator.data import dates, parsing
+from orchestrator.data.cells import TEXT, Column
+from orchestrator.data.features import Feature
+from orchestrator.data.rows import DatasetInfo, width
+from orchestrator.data.sheets import IN_MEMORY
 from orchestrator.errors import InputError, OrchestratorError
 from orchestrator.fallbacks import first_line
 from orchestrator.jobs import answers
 from orchestrator.jobs.config import Config
-from orchestrator.jobs.serving import load, portable
+from orchestrator.jobs.serving import load
 from orchestrator.jobs.serving.load import Fitted
-from orchestrator.jobs.serving.portable import Portable, Vocabulary
 from orchestrator.models.pretrained import OnBackbone
 from orchestrator.placement import backends
 from orchestrator.tracking.console import say
 
 _TABLE_ROWS, _OTHER_ROWS, _TRACED_ROWS = 64, 5, 3
 _TOLERANCE = 1e-4
+Vocabulary = dict[str, str]  # a text column's categories, each with a spelling
 
 
 class Interface(NamedTuple):
@@ -98,7 +106,7 @@ def _require_same(
 
 
 def _table(splits: list[Fitted]) -> Interface:
-    columns, table = portable.table_columns(splits), splits[0].facts.table or {}
+    columns, table = _needed_columns(splits), splits[0].facts.table or {}
     learnt = {feature["name"]: feature for own in splits for feature in reversed((own.facts.table or {})["features"])}
     diverged = {(own.facts.labels or [])[n] for own in splits if own.facts.labels for n in own.set_aside}
     random, example, feed = np.random.default_rng(0), [], {}
@@ -132,7 +140,7 @@ def _table(splits: list[Fitted]) -> Interface:
             "matching every spelling of a category. One that is not matched counts as missing, and unknown_categories "
             "counts those in each row."
         )
-    preprocessing: list[nn.Module] = [portable.TableInputs(own.facts, columns) for own in splits]
+    preprocessing: list[nn.Module] = [TableInputs(own.facts, columns) for own in splits]
     return Interface(columns, preprocessing, example, feed, expected, left_out)
 
 
@@ -143,7 +151,7 @@ def _arrays(splits: list[Fitted]) -> Interface:
     entries: Sequence[dict[str, Any]] = first.inputs or usual
     example = [_made_up(entry, generator) for entry in entries]
     names, left_out = [f"input_{n}" for n in range(len(example))], []
-    preprocess: nn.Module = portable.Unchanged()
+    preprocess: nn.Module = Unchanged()
     if isinstance(first.model, OnBackbone):
         shape = first.model.backbone.processor.shape
         names[0], example[0] = "pixel_values", torch.randn(_OTHER_ROWS, *shape, generator=generator)
@@ -154,7 +162,7 @@ def _arrays(splits: list[Fitted]) -> Interface:
         left_out.append(f"reading and resizing images. Scale them so that {facts.levels} becomes [0, 1].")
     elif config.data.name == "images":
         channels, height, width = facts.shape
-        names[0], preprocess = "pixels", portable.Pixels()
+        names[0], preprocess = "pixels", Pixels()
         example[0] = torch.randint(256, (_OTHER_ROWS, height, width, channels), generator=generator, dtype=torch.uint8)
         left_out.append(
             f"reading images. Resize them to {height} x {width} with Pillow's BILINEAR, on white if transparent."
@@ -173,3 +181,109 @@ def _made_up(entry: dict[str, Any], generator: torch.Generator) -> Tensor:
     if not zeros.is_floating_point():
         return zeros
     return zeros.normal_(entry.get("mean", 0.5), entry.get("std", 0.25), generator=generator)
+
+
+def _needed_columns(splits: Sequence[Fitted]) -> dict[str, Vocabulary | None]:
+    """The columns that the models need. Those of numbers have no vocabulary."""
+    found: dict[str, Any] = {}
+    for facts in (own.facts for own in splits):
+        assert facts.table is not None
+        for feature in facts.table["features"]:
+            known = found.setdefault(feature["name"], {} if "categories" in feature else None)
+            if known is not None:
+                known.update({key: feature.get("spellings", {}).get(key, key) for key in feature["categories"]})
+        if facts.labels is not None:
+            labels = Column(pd.Series(facts.labels, dtype=TEXT), IN_MEMORY).categories
+            found.setdefault(facts.table["route_by"], {}).update(zip(labels.keys, labels.spellings))
+    return found
+
+
+def _places(vocabulary: Vocabulary, names: list[str]) -> Tensor:
+    """For each category its place in `names`, or a negative number. Two more of those are for missing and unknown."""
+    found = Column(pd.Series([*vocabulary, None, None], dtype=TEXT), IN_MEMORY).categories
+    return torch.from_numpy(parsing.places(found, names))
+
+
+def _number(feature: Feature, raw: Tensor) -> Tensor:
+    """As `features.Encoder` has it. ONNX Runtime has most functions only in float32, so differences are taken first."""
+    part = feature.get("date", "time")
+    if part == "weekend":
+        raw = torch.where(raw.isnan(), raw, (_within(raw + 3, 7) >= 5).double())
+    elif part != "time":
+        cycle, _, wave = part.partition("_")
+        angle = _within(raw, dates.PERIODS[cycle]) * raw.new_tensor(2 * math.pi / dates.PERIODS[cycle])
+        raw = getattr(angle.float(), wave)().double()
+    # As tensors, since the exporter would round a Python number to float32.
+    scaled = ((raw - raw.new_tensor([feature["center"]])) / raw.new_tensor([feature["scale"]])).float()
+    scaled = torch.where(scaled.isnan(), 0, scaled)
+    return squash * (scaled / squash).asinh() if (squash := feature.get("squash")) else scaled
+
+
+def _within(days: Tensor, period: float) -> Tensor:
+    length = days.new_tensor([period])
+    return days - length * (days / length).floor()
+
+
+class TableInputs(nn.Module):
+    """From columns to one model's inputs. A column of text comes as places in its vocabulary."""
+
+    def __init__(self, facts: DatasetInfo, columns: dict[str, Vocabulary | None]) -> None:
+        super().__init__()
+        assert facts.table is not None
+        self._features, self._names, self._route = facts.table["features"], list(columns), facts.table["route_by"]
+        for n, feature in enumerate(self._features):
+            if (vocabulary := columns[feature["name"]]) is not None:
+                self.register_buffer(f"places_{n}", _places(vocabulary, feature["categories"]))
+        if facts.labels is not None:
+            self.labels = nn.Buffer(_places(columns[self._route] or {}, facts.labels))
+
+    def forward(self, *given: Tensor) -> list[Tensor]:
+        columns, parts = dict(zip(self._names, given)), []
+        for n, feature in enumerate(self._features):
+            column = columns[feature["name"]]
+            if "categories" not in feature:
+                parts.append(_number(feature, column).unsqueeze(1))
+                continue
+            places = self.get_buffer(f"places_{n}").index_select(0, column).unsqueeze(1)
+            own = (places + 1).clamp(min=0) if "embedded" in feature else places == torch.arange(width(feature))
+            parts.append(own.float())
+        labels = [self.labels.index_select(0, columns[self._route])] if hasattr(self, "labels") else []
+        return [torch.cat(parts, 1), *labels]
+
+
+class Pixels(nn.Module):
+    """From B x height x width x channels in uint8, as image libraries give them."""
+
+    def forward(self, pixels: Tensor, *labels: Tensor) -> list[Tensor]:
+        return [pixels.permute(0, 3, 1, 2).float() / 255, *labels]
+
+
+class Unchanged(nn.Module):
+    def forward(self, *inputs: Tensor) -> list[Tensor]:
+        return list(inputs)
+
+
+class Portable(nn.Module):
+    """Gives the tensors of `answers.tensors`. A row whose label has no member, or a diverged one, gets NaN."""
+
+    def __init__(self, splits: Sequence[Fitted], preprocessing: Sequence[nn.Module]) -> None:
+        super().__init__()
+        self._splits = splits
+        self.models, self.preprocessing = nn.ModuleList(own.model for own in splits), nn.ModuleList(preprocessing)
+        self.eval()
+
+    def forward(self, *given: Tensor) -> dict[str, Tensor]:
+        parts, unanswered = [], []
+        for own, model, preprocess in zip(self._splits, self.models, self.preprocessing):
+            x, *others = preprocess(*given)
+            if own.facts.labels is not None and others[0].dim() == 1:
+                last = len(own.facts.labels) - 1
+                unanswered += [others[0] < 0, others[0] > last, *(others[0] == n for n in own.set_aside)]
+                others[0] = others[0].clamp(0, last)
+            parts.append(own.prediction(model(x, *others), torch.float32))
+        found = answers.tensors(answers.mixed(parts), self._splits[0].facts)
+        for rows in unanswered:
+            found = {
+                name: own.masked_fill(rows.view(-1, *[1] * (own.dim() - 1)), np.nan) for name, own in found.items()
+            }
+        return found

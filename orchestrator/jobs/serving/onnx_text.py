@@ -10,7 +10,6 @@ from onnx import TensorProto, helper
 from orchestrator.data.cells import MISSING
 from orchestrator.data.features import usual_spellings
 from orchestrator.errors import InputError
-from orchestrator.jobs.serving.portable import Vocabulary
 
 UNKNOWN = "unknown_categories"
 _INNER = "model/"
@@ -35,7 +34,7 @@ class _Graph:
         self.nodes.append(helper.make_node(operator, inputs, [output], domain=domain, **attributes))
         return output
 
-    def places(self, column: str, vocabulary: Vocabulary, output: str) -> str:
+    def places(self, column: str, vocabulary: dict[str, str], output: str) -> str:
         """As `TableInputs` takes them. Returns the name of a tensor with 1 for each unknown category."""
         missing, unknown = len(vocabulary), len(vocabulary) + 1
         place_of = {form: missing for word in sorted(MISSING) for form in sorted(_spellings(word, word))}
@@ -61,7 +60,11 @@ def _declared(name: str, like: Any, kind: int | None = None) -> Any:
 
 
 def finished(
-    model: Any, inputs: dict[str, Vocabulary | None], outputs: list[str], classes: list[str] | None, notes: list[str]
+    model: Any,
+    inputs: dict[str, dict[str, str] | None],
+    outputs: list[str],
+    classes: list[str] | None,
+    notes: list[str],
 ) -> Any:
     """`model` is torch's export of a `Portable`, whose arguments are `inputs`."""
     if taken := [name for name in inputs if name in (*outputs, "prediction", UNKNOWN) or name.startswith(_INNER)]:

@@ -24,14 +24,7 @@ from orchestrator.jobs.runs.checkpoints import Checkpoints
 from orchestrator.jobs.training.batches import Order, bootstrap_draws
 from orchestrator.jobs.training.evaluation import Evaluator
 from orchestrator.jobs.training.progress import Meter, Replays, Reporter
-from orchestrator.jobs.training.state import (
-    Parts,
-    Setup,
-    TrainingState,
-    copy_of_weights,
-    dump_optimizer,
-    load_optimizer,
-)
+from orchestrator.jobs.training.state import Parts, Setup, TrainingState, copy_of_weights
 from orchestrator.jobs.training.step import Independent, Step, StepRunner, capture_mode
 from orchestrator.placement.settings import applied, on_workers
 from orchestrator.tracking.events import Event, Message, Progress
@@ -78,6 +71,10 @@ def run_job(
     return attempt("false")
 
 
+def _relabelled(groups: list[dict[str, Any]], labels: Any) -> list[dict[str, Any]]:
+    return [group | {"params": [labels[key] for key in group["params"]]} for group in groups]
+
+
 def _read(rows: Rows, order: Order, step: int) -> list[Any]:
     return rows.take(*order[step])
 
@@ -115,11 +112,19 @@ class Loop:
         self._reporter = Reporter(self.state, self._steps, self._meter, emit)
         self._evaluator = Evaluator(setup, self.state, device, emit, self._reporter.show)
 
+    def _parameter_names(self) -> list[str]:
+        """In the optimiser's order. Its state is stored by name, so as not to depend on fusion or placement."""
+        names = {id(parameter): name for name, parameter in self.setup.model.named_parameters()}
+        return [names[id(parameter)] for group in self._optimizer.param_groups for parameter in group["params"]]
+
     def save(self) -> None:
         setup, site = self.setup, self.setup.site
         self._settle()
         self.state.samples_per_second = self._speed()
-        saved = self.state.dump(setup.plan.placement) | dump_optimizer(setup.model, self._optimizer)
+        saved = self.state.dump(setup.plan.placement)
+        numbered, names = self._optimizer.state_dict(), self._parameter_names()
+        saved["optimizer"] = {names[n]: own for n, own in sorted(numbered["state"].items())}
+        saved["groups"] = _relabelled(numbered["param_groups"], names)
         saved["model"], saved["scheduler"] = setup.model.state_dict(), self._scheduler.state_dict()
         saved["random"] = [RandomState().dump(), *(site.client.random_states() if site else ())]
         self._checkpoints.save(self.state.step, saved)
@@ -133,7 +138,9 @@ class Loop:
             # called before that, as in the run that wrote the checkpoint. The call may have changed a buffer.
             self._evaluator.some_training_rows()
             setup.model.load_state_dict(saved["model"])
-        load_optimizer(setup.model, self._optimizer, saved)
+        numbers = {name: n for n, name in enumerate(self._parameter_names())}
+        states = {numbers[name]: own for name, own in saved["optimizer"].items()}
+        self._optimizer.load_state_dict({"state": states, "param_groups": _relabelled(saved["groups"], numbers)})
         scheduler.load_state_dict(saved["scheduler"])
         for group, base in zip(self._optimizer.param_groups, scheduler.base_lrs):  # train.epochs may have grown
             group["lr"] = base * self._options.rate_factor(scheduler.last_epoch)
@@ -173,15 +180,17 @@ class Loop:
                 meter.start_timeline()
             # A sampled step is eager, so among compiled ones it would make the numbers depend on the clock.
             sampled = (sample or first == measured_from) and not self._options.compile
-            rows, waited = self._advance(chunk, sampled or meter.spans is not None)
+            until_pause = min(per_epoch - first % per_epoch, every - first % every)  # an epoch's end or a checkpoint
+            rows, waited = self._advance(min(chunk, until_pause), sampled or meter.spans is not None)
+            steps = state.step - first
             reporter.show()
-            if state.step % per_epoch == 0 or state.step % every == 0:
+            if steps == until_pause:
                 self._settle()  # waits for a GPU, whose work would otherwise not count as the steps' time
-            if first >= measured_from and not self._is_new_shape(rows, state.step - first):
+            if first >= measured_from and not self._is_new_shape(rows, steps):
                 sample = reporter.report_if_due()
                 spent = time.perf_counter() - began
-                meter.count(rows, state.step - first, spent, waited)
-                chunk = max(1, min(2 * chunk, int(_INDEPENDENT_SECONDS * (state.step - first) / spent)))
+                meter.count(rows, steps, spent, waited)
+                chunk = max(1, min(2 * chunk, int(_INDEPENDENT_SECONDS * steps / spent)))
                 if waited:
                     reporter.say_if_loading_limits(self.setup.config.data.workers)
             if meter.spans is not None and state.step >= min(measured_from + timeline, self._steps):
@@ -203,12 +212,10 @@ class Loop:
         self._odd_batches += 1
         return self._odd_batches <= self._warm_up
 
-    def _advance(self, chunk: int, sampled: bool) -> tuple[int, float]:
-        """One step, or up to `chunk` on independent workers. Returns the rows, and the seconds of waiting for them."""
+    def _advance(self, count: int, sampled: bool) -> tuple[int, float]:
+        """One step, or `count` on independent workers. Returns the rows, and the seconds of waiting for them."""
         state, runner = self.state, self._runner
         if isinstance(runner, Independent):
-            per_epoch, every = self._order.per_epoch, self._options.checkpoint_every
-            count = min(chunk, per_epoch - state.step % per_epoch, every - state.step % every)
             batches = [self._order[step] for step in range(state.step, state.step + count)]
             for losses, (indices, _) in zip(runner(self._optimizer, batches), batches):
                 self._reporter.add(losses, len(indices))

@@ -188,24 +188,3 @@ class TrainingState:
         self.parts.states = [PartState(**part) for part in saved["stopping"]]
         for name, tally in saved["tallies"].items():
             self.tallies[name].copy_(torch.tensor(tally))
-
-
-def _parameter_names(model: nn.Module, optimizer: optim.Optimizer) -> list[str]:
-    names = {id(parameter): name for name, parameter in model.named_parameters()}
-    return [names[id(parameter)] for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def dump_optimizer(model: nn.Module, optimizer: optim.Optimizer) -> dict[str, Any]:
-    """By the parameters' names, so that it does not depend on fusion or placement."""
-    numbered, names = optimizer.state_dict(), _parameter_names(model, optimizer)
-    return {
-        "optimizer": {names[n]: own for n, own in sorted(numbered["state"].items())},
-        "groups": [group | {"params": [names[n] for n in group["params"]]} for group in numbered["param_groups"]],
-    }
-
-
-def load_optimizer(model: nn.Module, optimizer: optim.Optimizer, saved: dict[str, Any]) -> None:
-    numbers = {name: n for n, name in enumerate(_parameter_names(model, optimizer))}
-    groups = [group | {"params": [numbers[name] for name in group["params"]]} for group in saved["groups"]]
-    states = {numbers[name]: own for name, own in saved["optimizer"].items()}
-    optimizer.load_state_dict({"state": states, "param_groups": groups})
