@@ -199,11 +199,4 @@ SECTIONS = {name: type(value) for name, value in vars(Config()).items() if hasat
 
 def from_stored(tree: dict[str, Any]) -> Config:
     """The reverse of `asdict`. An option that a stored run lacks takes its default."""
-    placement = {key: value for key, value in tree.get("placement", {}).items() if key != "cuda_graphs"}
-    tree = tree | {"placement": placement}
-    if placement.get("execution") == "streams":  # these two were options that had no effect
-        placement["execution"] = "auto"
-    if "compare" in tree:
-        executions = ["auto" if one == "streams" else one for one in tree["compare"].get("executions", ["auto"])]
-        tree["compare"] = tree["compare"] | {"executions": executions}
     return Config(**{name: SECTIONS[name](**value) if name in SECTIONS else value for name, value in tree.items()})

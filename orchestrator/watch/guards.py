@@ -10,8 +10,8 @@ CPython says that they have been written to (compat/heap.py), and lists are comp
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from itertools import chain, repeat
-from operator import attrgetter, call, is_
+from itertools import chain, compress, repeat
+from operator import attrgetter, call, is_, is_not
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,11 +78,9 @@ class Table(NamedTuple):
         table, then, absent = self.table, self.then, repeat(MISSING)
         if self.keys is None and _same_items(_flat(originals(table)), _flat(then)):
             return None
-        if self.keys is not None and all(
-            map(is_, map(dict.get, repeat(table), self.keys, absent), map(then.get, self.keys, absent))
-        ):
-            return None
-        for key in chain(dict.keys(table), then) if self.keys is None else self.keys:
+        keys = [*dict.keys(table), *then] if self.keys is None else self.keys
+        differs = map(is_not, map(dict.get, repeat(table), keys, absent), map(then.get, keys, absent))
+        for key in compress(keys, differs):
             if not same_value(original(dict.get(table, key, MISSING)), then.get(key, MISSING)):
                 what = _item(self.what, key) if self.keys is None else self.keys[key]
                 return Change(what, partial(dict.get, table, key))

@@ -1,5 +1,6 @@
 """The watched call itself, and the cases that the contract's one kind of member cannot show."""
 
+import json
 import pickle
 import threading
 import types
@@ -13,9 +14,12 @@ from torch.testing import assert_close
 import orchestrator as orc
 from orchestrator.fallbacks import FallbackWarning
 from orchestrator.jobs.config import from_stored
+from orchestrator.jobs.runs.folder import read_record
 from orchestrator.members.trial import Trial
 from orchestrator.watch.backoff import Backoff
 from orchestrator.watch.call import watched
+
+SETTINGS, LOG = types.SimpleNamespace(t=1.0), []
 
 
 def test_a_watched_call_names_its_effect_and_leaves_no_trace():
@@ -68,21 +72,22 @@ def test_a_member_in_the_loop_changes_what_the_fused_ones_read(kind):
 
 @pytest.mark.parametrize("branches", [False, True])
 def test_a_number_that_changes_at_every_call_is_not_watched_at_every_call(branches, monkeypatch):
-    settings, log, trials, of_member = types.SimpleNamespace(t=1.0), [], [], Trial.of_member
+    trials, of_member = [], Trial.of_member
+    LOG.clear()
     monkeypatch.setattr(Trial, "of_member", lambda *args: trials.append(1) or of_member(*args))
 
     def plain(self, x):
-        return self.a(x).sin() / settings.t
+        return self.a(x).sin() / SETTINGS.t
 
     def branching(self, x):
-        if settings.t > 150:
-            log.append(1)
+        if SETTINGS.t > 150:
+            LOG.append(1)
         return plain(self, x)
 
     model, x = orc.Ensemble([Own(branching if branches else plain, a=nn.Linear(4, 3)) for _ in range(3)]), rand(5, 4)
-    for settings.t in map(float, range(1, 201)):
+    for SETTINGS.t in map(float, range(1, 201)):
         assert_close(model(x), torch.stack([plain(member, x) for member in model.values()]), **TIGHT)
-    assert len(log) == 150 * branches and len(trials) <= (30 if branches else 1)
+    assert len(LOG) == 150 * branches and len(trials) <= (30 if branches else 1)
 
 
 def test_another_thread_may_use_a_member_during_a_fused_call():
@@ -206,12 +211,13 @@ def test_a_kept_state_dict_follows_placed_members_both_ways(placed, taken):
         assert_close(train(model, early), train(twin, None), **TIGHT)
 
 
-def test_what_was_stored_with_the_options_for_streams_and_graphs_opens():
+def test_what_was_stored_with_the_options_for_streams_and_graphs_opens(tmp_path):
     model = orc.Ensemble([mlp(), mlp()])
     vars(model).update(execution="streams", cuda_graphs=True)
     loaded = pickle.loads(pickle.dumps(model))
     assert loaded.execution == "auto" and not hasattr(loaded, "cuda_graphs")
     assert_close(loaded(x := rand(5, 4)), torch.stack([member(x) for member in model.values()]), **TIGHT)
     stored = {"placement": {"execution": "streams", "cuda_graphs": True}, "compare": {"executions": ["streams"]}}
-    config = from_stored(stored)
+    (tmp_path / "run.json").write_text(json.dumps({"format": 1, "config": stored}))
+    config = from_stored(read_record(tmp_path)["config"])
     assert (config.placement.execution, config.compare.executions) == ("auto", ["auto"])

@@ -40,6 +40,13 @@ def read_record(folder: Path) -> dict[str, Any]:
         raise StorageError(
             f"{folder} has format {version}, and this release reads up to {FORMAT}. Upgrade orchestrator."
         )
+    # Stored runs may have two options that had no effect.
+    placement, compare = (record["config"].get(section, {}) for section in ("placement", "compare"))
+    placement.pop("cuda_graphs", None)
+    if placement.get("execution") == "streams":
+        placement["execution"] = "auto"
+    if "streams" in compare.get("executions", ()):
+        compare["executions"] = [one for one in compare["executions"] if one != "streams"] or ["auto"]
     return record
 
 

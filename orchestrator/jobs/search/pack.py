@@ -20,8 +20,7 @@ from torch.utils.data import TensorDataset
 
 from orchestrator.capture.function import capture
 from orchestrator.containers.ensemble import Ensemble, Split
-from orchestrator.data.rows import read_ahead
-from orchestrator.data.rows import Data, Rows
+from orchestrator.data.rows import Data, Rows, read_ahead
 from orchestrator.errors import OrchestratorError
 from orchestrator.fallbacks import taken
 from orchestrator.jobs import build

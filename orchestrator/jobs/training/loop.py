@@ -15,8 +15,7 @@ from orchestrator.base.files import write_json
 from orchestrator.base.randomness import RandomState
 from orchestrator.containers.base import containers
 from orchestrator.containers.routed import Routed, count_rows
-from orchestrator.data.rows import read_ahead
-from orchestrator.data.rows import Rows
+from orchestrator.data.rows import Rows, read_ahead
 from orchestrator.errors import RecordingFailed
 from orchestrator.jobs import build
 from orchestrator.jobs.runs import tensor_files
