@@ -265,8 +265,9 @@ def _attempt(function: Callable[..., Any], plan: Plan, streams: Streams | None, 
             raise Refusal(run.chance or f"{run.effect}, which the loop does once for each member; do that outside")
         if streams is not None and edits.ledger.random.torch_moved():
             raise Refusal(f"calls a function {_UNSEEDED}")
-        if "type" in run.state.globals and any(isinstance(part.value, PerMember) for part in plan.arguments.parts):
-            raise Refusal("calls `type`, perhaps on a per_member value; use isinstance")
+        per_member = any(isinstance(part.value, PerMember) for part in plan.arguments.parts)
+        if "type" in run.state.globals and (per_member or "Parameter" in run.state.spelled):
+            raise Refusal("calls `type`, perhaps on a weight or a per_member value; use isinstance")
         run.kept = keep
         entries = [entry for entry in run.guards.entries if id(subject(entry)) not in copies]
         passed = Passed(run.result, None if edits.reads_values else Watch(entries + torchs_functions()), own_memory)

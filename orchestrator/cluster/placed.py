@@ -18,7 +18,7 @@ from orchestrator.compat.modules import HOOKS
 from orchestrator.compat.tensors import have_hooks
 from orchestrator.containers.base import Container, containers
 from orchestrator.containers.sharded import Sharded
-from orchestrator.members.partition import shared_constants
+from orchestrator.members.partition import overlapping_ids, shared_constants
 from orchestrator.members.signature import Aspect, ModuleSignature, watch_members
 from orchestrator.storage.fast_path import make_ordinary
 from orchestrator.watch.guards import Watch
@@ -31,7 +31,10 @@ def obstacle(model: nn.Module) -> str | None:
         return "The model has no container to place. Put its sub-networks in orc.Ensemble, Split, Routed or Sharded."
     uses = Counter(map(id, _outside(model)))
     members = [
-        (f"member {i} of {name or 'the model'}", m) for name, c in found.items() for i, m in enumerate(c.member_list())
+        (f"member {i} of {name or 'the model'}", m)
+        for name, c in found.items()
+        for i, m in enumerate(c.member_list())
+        if c.stays is None
     ]
     for container in found.values():  # a frozen tensor that one container's members share goes to each worker once
         shared = shared_constants(container.member_list())
@@ -56,6 +59,9 @@ def obstacle(model: nn.Module) -> str | None:
                 )
             if type(tensor) not in (nn.Parameter, Tensor):
                 return f"`{name}` of {where} is lazy, already placed, or not a plain tensor. {remedy}"
+        dense = [tensor for tensor in named_tensors(member).values() if not tensor.is_sparse]
+        if overlapping_ids(dense).intersection(map(id, member.parameters())):
+            return f"A weight of {where} shares its memory with another tensor, which would become a copy. {remedy}"
     return None
 
 

@@ -135,7 +135,8 @@ class WorkerServer:
         """Returns the inputs' gradients. If `accumulate`, the members' gradients stay here."""
         if call not in self.calls:
             raise PlacementError(
-                "This output's graph is gone. For a second backward, pass retain_graph=True to the first."
+                "This output's graph is gone. For a second backward, pass retain_graph=True to the first. "
+                "Change an attribute or a variable that placed members read only after the backward."
             )
         _, inputs, outputs = self.calls[call] if keep else self.calls.pop(call)
         pairs = [(output, grad) for output, grad in zip(outputs, grads) if grad is not None and output.requires_grad]

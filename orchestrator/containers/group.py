@@ -67,7 +67,6 @@ class Group:
         # A trace computes nothing, so it cannot stand for a forward that may also update a buffer or what is shared.
         self._never_a_chain = bool(template.shared) or not all(isinstance(t, Parameter) for t in template.constant)
         self._verdicts: dict[Hashable, Unfusable | None] = {}  # by kind of call: why it cannot fuse
-        self._row_facts = BoundedCache[Hashable, row_analysis.RowFacts | str]()
         self._indices = BoundedCache[bytes, Tensor]()
 
     @cached_property
@@ -93,7 +92,9 @@ class Group:
         if refusal := self._verdicts.get((_kind(call, None), False)):  # then there is nothing more to learn
             return refusal
 
-        def find(_: Any) -> trial.Verdict:
+        def find(outdated: trial.Verdict | None) -> trial.Verdict:
+            if outdated is not None:  # the members may take a path that no check has seen
+                self._verdicts = {kind: refusal for kind, refusal in self._verdicts.items() if refusal}
             args = trees.map_tensors(lambda tensor: tensor[0], call.args) if call.split else call.args
             return trial.Trial(None, self._others()).of_member(self.template, args, call.kwargs)
 
@@ -126,10 +127,10 @@ class Group:
     def row_facts(self, inputs: Sequence[Tensor]) -> row_analysis.RowFacts | str:
         """The facts if the members treat rows independently, or else why they do not."""
         kind = tuple((x.shape[1:], x.dtype) for x in inputs), torch.is_grad_enabled()
-        if kind not in self._row_facts:
+        if kind not in self.verdict.row_facts:
             with recording.paused():
-                self._row_facts[kind] = row_analysis.analyse(self.template, inputs)
-        return self._row_facts[kind]
+                self.verdict.row_facts[kind] = row_analysis.analyse(self.template, inputs)
+        return self.verdict.row_facts[kind]
 
     def largest_activation(self, call: Call) -> float:
         """One member's, in bytes. It is taken to grow with the input."""

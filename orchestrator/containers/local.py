@@ -289,7 +289,7 @@ class LocalExecution:
             return []
         plans = []
         for group in grouping.groups:
-            with recording.paused():
+            with recording.paused(python=False):
                 plan = self._ragged_plan(group, inputs, ragged.RowLoad(slots, None, used))
             if isinstance(plan, Unfusable):
                 recording.refuse(f"reads the labels of a Routed container on the host, because a member {plan}")

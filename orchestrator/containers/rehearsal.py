@@ -22,6 +22,7 @@ def copy_of(model: nn.Module, *, shared: Iterable[Tensor] = (), on_host: Iterabl
     kept = [value for module in model.modules() for value in vars(module).values() if isinstance(value, Tensor)]
     memo = {id(tensor): tensor.detach().clone() for tensor in kept if not tensor.is_leaf}
     memo |= {id(tensor): tensor for tensor in shared}
+    memo |= {id(buffer): type(buffer)() for buffer in model.buffers() if nn.parameter.is_lazy(buffer)}
     for tensor in on_host:
         if not tensor.is_cpu:
             moved = tensor.detach().cpu()
@@ -79,6 +80,10 @@ def rehearsal(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Iterator[t
 
     A copy's members are other objects, so it hides whatever depends on which member is which.
     """
+    if any(map(nn.parameter.is_lazy, model.parameters())):  # a lazy layer's first call cannot be taken back
+        with copy_of(model) as spare:
+            yield spare, []
+        return
     if not any(container.site for container in containers(model).values()):
         with put_back(model, args, kwargs, stops=True) as entries:
             if entries is not None:

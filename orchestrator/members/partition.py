@@ -30,7 +30,7 @@ def tied(signatures: Sequence[ModuleSignature]) -> dict[int, str]:
     """Members that share a tensor, or some of its memory. A stack would turn it into separate copies."""
     listed = Counter(id(signature.member) for signature in signatures)
     holders = Counter(id(tensor) for signature in signatures for tensor in signature.tensors)
-    overlapping = _overlapping([t for signature in signatures if not signature.reason for t in signature.tensors])
+    overlapping = overlapping_ids([t for signature in signatures if not signature.reason for t in signature.tensors])
     reasons = {}
     for i, signature in enumerate(signatures):
         shared = [t for t in signature.tensors if holders[id(t)] > 1 or id(t) in overlapping]
@@ -41,7 +41,7 @@ def tied(signatures: Sequence[ModuleSignature]) -> dict[int, str]:
     return reasons
 
 
-def _overlapping(tensors: Sequence[Tensor]) -> set[int]:
+def overlapping_ids(tensors: Sequence[Tensor]) -> set[int]:
     spans, found = [], set()
     for tensor in tensors:
         if tensor.numel():

@@ -52,6 +52,7 @@ class Verdict:
     reads_sizes: bool = False
     growth: float = 0.0  # the bytes of its largest activation, for each element of its inputs
     guards: Watch = field(default_factory=lambda: Watch(()))
+    row_facts: dict[Hashable, Any] = field(default_factory=dict)  # what rows.py has found under these guards
     objects: Sequence[Any] = ()  # among the arguments
     outside: Sequence[Tensor] = ()  # those that it uses, other than its own and its arguments
 
@@ -117,6 +118,7 @@ class Verdicts:
             return True
         if verdict.doubt is not None or not self._in_process:
             return False
+        verdict.row_facts.clear()  # a number may be an axis
         return verdict.guards.follow_numbers()  # with no doubt, none of them can choose another path
 
 
@@ -231,8 +233,12 @@ class Trial:
             outputs = [tensor.detach() for tensor in (*outputs, *(one.grad for one in own if one.grad is not None))]
         buffers = [(tensor, tensor.clone()) for tensor in own if not tensor.requires_grad]
         self.outcome = compare.outcome(outputs, {})
-        with suppress(RuntimeError):  # as a reentrant checkpoint refuses `autograd.grad`
+        try:
             self.outcome = compare.outcome(outputs, {str(n): leaf for n, leaf in enumerate((*own, *self._inputs))})
+        except RuntimeError:  # a reentrant checkpoint refuses `autograd.grad`
+            with suppress(RuntimeError):
+                again = trees.tensors(function(*args, **kwargs))
+                torch.autograd.backward([output.sum() for output in again if output.requires_grad])
         with recording.paused():
             self._edited_in_backward = not all(compare.same_bits(*pair) for pair in buffers)
 
@@ -245,6 +251,7 @@ class Trial:
         if run.refusal is None and (first_change(of_stand_ins) or own_state.change()):
             verdict.changes_itself = True
             verdict.effect = run.effect and run.effect.replace("changes", "changes its own attributes:", 1)
+        verdict.unbatchable = verdict.unbatchable or run.edits.catches
         if self._edited_in_backward:
             verdict.unbatchable = "edits a buffer in its backward, as a BatchNorm under activation checkpointing does"
         for name in sorted(ABOUT_AUTOGRAD & state.spelled.keys()) if not is_step else ():

@@ -60,10 +60,13 @@ class Edits(DispatchMode, recording.Listener):
         self.ledger = Ledger()
         self.places: dict[int, str] = {}  # by a storage's address: the line that first edited it
         self.reads_values: str | None = None  # how the Python's path may depend on the values of tensors
+        self.catches: str | None = None  # how one member's error would send its whole group to a handler
         self.made = weakref.WeakSet[torch.UntypedStorage]()
 
     def refuse(self, reason: str) -> None:
         """What keeps a replay from repeating the call is no effect, but it may decide the path."""
+        if host_reads.would_be_caught():
+            self.catches = trust.with_place("catches an error that depends on values")
         if self.reads_values is None and not host_reads.is_torchs_own_check():
             self.reads_values = trust.with_place(reason)
 

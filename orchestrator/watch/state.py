@@ -343,7 +343,7 @@ class PythonState:
 
     def _reach_member(self, name: str, value: Any) -> None:
         if name in self.names or not (callable(value) or isinstance(value, property | classmethod)):
-            self.reach(name, value)
+            self.reach(name, value, trust.place())
 
     def spell(self, name: str, place: str) -> None:
         """Foreign code names an attribute, of whatever object."""
@@ -438,7 +438,7 @@ class PythonState:
         if isinstance(watched.owner, types.ModuleType):
             self.scopes.setdefault(id(watched.attributes), (watched.attributes, set()))[1].add(name)
         else:
-            self.mention(name, "")
+            self.mention(name, place)
         if (slot := dict(values.slots_of(type(watched.owner))).get(name)) is not None:
             self._entries.append(entry := values.slot_entry(watched.reads[name], watched.owner, slot))
             self.reach(name, entry.then, place)
@@ -452,7 +452,7 @@ class PythonState:
         """The step is about to assign the attribute."""
         self._first_use(watched, place)
         self._old_value(watched, name)
-        self.mention(name, "")
+        self.mention(name, place)
         if name not in watched.reads and name in dict(values.slots_of(type(watched.owner))):
             self.read(watched, name, place)
         watched.assigned.add(name)

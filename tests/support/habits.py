@@ -16,6 +16,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 HABITS = {}
 LOGGER, VARIABLE = logging.getLogger("habits"), contextvars.ContextVar("habits", default=1.0)
@@ -424,3 +425,35 @@ THIS_MODULE = sys.modules[__name__]
 @habit(at(7, lambda members: setattr(F, "softplus", torch.sin)), fuses=True, says="another result")
 def calls_a_function_that_is_replaced(self, h, step):
     return F.softplus(h)
+
+
+# Paths that one member takes, or that a backward takes
+
+
+@habit(at(8, lambda members: members[2].average.fill_(-5)), travels=True, says="catches an error")
+def catches_a_failed_factorisation(self, h, step):
+    try:
+        return h @ torch.linalg.cholesky((2 + self.average).diag())
+    except RuntimeError:
+        return h
+
+
+@habit(at(8, assign(LOGGING=True)), travels=True, says="Parameter")
+def later_asks_for_a_weights_class(self, h, step):
+    return 2 * h if LOGGING and type(self.last.weight) is nn.Parameter else h
+
+
+class Noting(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, h):
+        return h.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        Counted.calls += 1
+        return grad
+
+
+@habit()
+def has_an_effect_under_a_reentrant_checkpoint(self, h, step):
+    return checkpoint(Noting.apply, h, use_reentrant=True)

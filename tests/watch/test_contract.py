@@ -120,7 +120,7 @@ def test_in_one_process(capsys, name, way):
         unit = report.containers[0].groups[0]
         assert (unit.execution == "fused") == HABITS[name].fuses, unit
         assert HABITS[name].fuses or HABITS[name].says in unit.reason
-    if way == "ensemble recorded" and HABITS[name].travels and name != "reads_a_global":
+    if way == "ensemble recorded" and HABITS[name].travels and name not in ("reads_a_global", "catches_a_failed_factorisation"):
         assert why_not_recorded is None
 
 
@@ -181,3 +181,50 @@ def test_verify_fails_without_the_watched_call(name, monkeypatch):
     HABITS[name].between(0, model)
     with pytest.raises(orc.OrchestratorError, match="differs from the loop"):
         orc.verify(model, torch.randn(ROWS, 4).double())
+
+
+class Plain(nn.Module):
+    """Its forward is a chain of layers, which a trace stands for."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(4, 3), nn.Linear(3, 3)
+
+    def forward(self, x):
+        return self.last(nn.functional.leaky_relu(self.first(x), habits.GAIN / 10))
+
+
+class Centred(Plain):
+    def forward(self, x):
+        h = self.first(x).sin()
+        return self.last(h - h.mean(0) if habits.GAIN > 1 else h)
+
+
+@pytest.mark.parametrize("recorded", [False, True])
+@pytest.mark.parametrize("kind", [Plain, Centred])
+def test_routed_members_follow_a_setting(kind, recorded):
+    model = orc.Routed([kind() for _ in range(MEMBERS)]).double()
+    labels = torch.tensor([0, 0, 0, 1, 1, 2, 3, 3])
+    call = orc.capture(lambda x, labels: model(x, labels).detach()) if recorded else model
+    for number, x in enumerate(torch.randn(STEPS, ROWS, 4).double()):
+        habits.GAIN = 6.0 if number >= 8 else 1.0
+        expected = torch.cat([member(x[labels == i]) for i, member in enumerate(model)])
+        assert_close(call(x, labels), expected, **TIGHT)
+
+
+@pytest.mark.parametrize("lazy", [lambda: nn.LazyLinear(3), nn.LazyBatchNorm1d])
+def test_lazy_members_can_be_explained_verified_and_captured(lazy):
+    model, x = orc.Ensemble([nn.Sequential(nn.Linear(4, 4), lazy()) for _ in range(MEMBERS)]), torch.randn(ROWS, 4)
+    orc.explain(model, x)
+    orc.verify(model, x)
+    assert model[0][1].has_uninitialized_params()
+    call = orc.capture(lambda x: model(x).detach())
+    for _ in range(6):
+        assert_close(call(x), torch.stack([member(x) for member in model]))
+
+
+def test_a_view_of_a_weight_is_not_placed(placed):
+    members = [nn.Linear(4, 4) for _ in range(MEMBERS)]
+    members[1].register_buffer("row", members[1].weight.detach()[2])
+    with pytest.raises(orc.OrchestratorError, match=r"member 1 .* shares its memory"), placed(orc.Ensemble(members)):
+        pass
