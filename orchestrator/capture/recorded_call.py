@@ -212,7 +212,7 @@ def record(
                 participant.finish()
                 if isinstance(participant, HostStep) and any(map(observer.state.has, participant.scheduled_groups())):
                     recorder.refuse("reads an optimiser's options, which its scheduler changes; read them outside")
-        stores, stored = _stores(observer.state, recorder)
+        stores, stored = _stores(observer.state)
         if (
             recorder.sites and recorder.edits_freely and not recorder.refusal
         ):  # after a bad label they must not go on, so it waits for the device
@@ -285,7 +285,7 @@ def _is_dense(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_nested
 
 
-def _stores(state: PythonState, recorder: Recorder) -> tuple[tuple[Store, ...], list[tuple[str, Any]]]:
+def _stores(state: PythonState) -> tuple[tuple[Store, ...], list[tuple[str, Any]]]:
     """What a replay must assign, and the values that it must compute for that, each with words to name it by."""
     stores, computed = [], []
     for watched in state.objects.values():

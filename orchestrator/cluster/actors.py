@@ -209,7 +209,7 @@ class Worker:
 
     def __init__(self, label: str, slot: Slot, driver: DriverContext, borrowed_gpu: str | None) -> None:
         self._label, self._process = label, ActorProcess(slot, driver, borrowed_gpu)
-        self._listener: control.ControlListener | None = None
+        self._listener: control.UnixListener | control.TcpListener | None = None
         self._idle = threading.Lock()
 
     def __repr__(self) -> str:

@@ -6,7 +6,7 @@ In a replayed step it runs its program of requests as one captured function. See
 import time
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
-from typing import Any, Protocol
+from typing import Any
 
 from torch import Tensor
 
@@ -21,17 +21,8 @@ from orchestrator.transport.link import Link, Mailbox, Posted
 from orchestrator.watch import recording
 
 
-class ProgramPeer(Protocol):
-    """The coordinator, as a running program meets it."""
-
-    def wait_for(self, position: int) -> Mailbox:
-        """The mailbox with the tensors of the program's call at `position`, once they have come."""
-
-    def answer(self, mailbox: Mailbox, tensors: Sequence[Tensor], varying: bool) -> None: ...
-
-
 class ProgramRunner:
-    def __init__(self, calls: list[ProgramCall], server: WorkerServer, link: Link, coordinator: ProgramPeer) -> None:
+    def __init__(self, calls: list[ProgramCall], server: WorkerServer, link: Link, coordinator: "ServingLoop") -> None:
         self._calls, self._server, self._link, self._coordinator = calls, server, link, coordinator
         self.start = next((position for position, call in enumerate(calls) if call.posted), -1)
         self._inboxes: dict[int, Mailbox] = {}
@@ -183,6 +174,7 @@ class ServingLoop:
         self._count(_REPLAY)
 
     def wait_for(self, position: int) -> Mailbox:
+        """The mailbox with the tensors of the program's call at `position`, once they have come."""
         self._count(_REPLAY)
         message = self._link.receive(None)
         if not isinstance(message, Posted) or message.note[1:] != (self._program, position):

@@ -6,8 +6,24 @@ from operator import attrgetter
 from typing import Any
 
 from torch import Tensor, nn, optim
+from torch.nn.modules.batchnorm import _NormBase
 
 from orchestrator.compat.lookup import private
+
+NormBase = _NormBase  # of BatchNorm and InstanceNorm, which have no public base
+# A module that shares these with another has that one's tensors under the same names, with no prefix.
+NAME_TABLES = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
+
+
+def convert_tensors(module: nn.Module, function: Callable[[Tensor], Tensor], recurse: bool) -> None:
+    """What `module.to` does. That cannot leave out the children, or take a function."""
+    module._apply(function, recurse)
+
+
+def load_own_state(module: nn.Module, *args: Any, **kwargs: Any) -> None:
+    """One module's part of `load_state_dict`, which a user's class may override."""
+    module._load_from_state_dict(*args, **kwargs)
+
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")

@@ -101,7 +101,7 @@ class Group:
         arguments, patient = (*call.args, *call.kwargs.values()), forced or len(self.members) >= _WORTH_A_TRIAL
         verdict = self.verdict = self._trials.of(arguments, (*call.kwargs, call.split), find, patient)
         if verdict.reason is None:
-            return LoopRaised() if verdict.raised else None
+            return LoopRaised("raises an exception on this input") if verdict.raised else None
         return (KeepsState if verdict.changes_itself else Unfusable)(verdict.reason)
 
     def chain_for(self, call: Call) -> Chain | None:

@@ -267,7 +267,9 @@ class GroupingCache:
             self.keep_in_loop(losers, "has weights that are replaced at every step", _FIRST_PAUSE)
         elif self._churn >= _MAX_CHURN and self._recent and list(members) == self._recent[0].members:
             pairs = zip(self._recent[0].signatures, Survey(members).signatures)
-            edited = [now.member for then, now in pairs if now.key != then.key or not _same_tensors(now, then)]
+            edited = [
+                now.member for then, now in pairs if now.key != then.key or not all(map(is_, now.tensors, then.tensors))
+            ]
             self.keep_in_loop(
                 edited, "has attributes that change at every call; keep such a value in a buffer", _FIRST_PAUSE
             )
@@ -278,7 +280,3 @@ class GroupingCache:
         found.reasons = {i: self._was_paused.get(id(members[i]), reason) for i, reason in found.reasons.items()}
         self._recent = [grouping for grouping in self._recent if not grouping.detached()]
         return found
-
-
-def _same_tensors(one: ModuleSignature, other: ModuleSignature) -> bool:
-    return all(map(is_, one.tensors, other.tensors))

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from torch import Tensor, nn
@@ -80,14 +80,11 @@ def rehearsal(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Iterator[t
 
     A copy's members are other objects, so it hides whatever depends on which member is which.
     """
-    if any(map(nn.parameter.is_lazy, model.parameters())):  # a lazy layer's first call cannot be taken back
-        with copy_of(model) as spare:
-            yield spare, []
-        return
-    if not any(container.site for container in containers(model).values()):
+    lazy = any(map(nn.parameter.is_lazy, model.parameters()))  # a lazy layer's first call cannot be taken back
+    if not lazy and not any(container.site for container in containers(model).values()):
         with put_back(model, args, kwargs, stops=True) as entries:
             if entries is not None:
                 yield model, entries
                 return
-    with copy_of(model) as spare, put_back(spare, args, kwargs) as entries:
+    with copy_of(model) as spare, nullcontext() if lazy else put_back(spare, args, kwargs) as entries:
         yield spare, entries or []

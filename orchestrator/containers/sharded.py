@@ -5,8 +5,7 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
-from orchestrator.compat.modules import BatchNorm
-from orchestrator.compat.torch_placement import NAME_TABLES, NormBase, convert_tensors, load_own_state
+from orchestrator.compat.modules import NAME_TABLES, BatchNorm, NormBase, convert_tensors, load_own_state
 from orchestrator.containers.base import EXECUTIONS, Container
 from orchestrator.errors import InputError, one_of
 

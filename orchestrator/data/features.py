@@ -54,19 +54,17 @@ def learn(name: str, values: Values, rows: np.ndarray, robust: bool, embeds: boo
     if not len(known):
         return []
     if not isinstance(values, Dates):
-        return [rescaled({"name": name} | ({"squash": _SQUASH} if robust else {}), values, rows)]
+        return [_scaled({"name": name} | ({"squash": _SQUASH} if robust else {}), values, rows)]
     order = {"order": values.order} if values.order else {}
-    return [rescaled({"name": name, "date": part} | order, values, rows) for part in dates.parts_of(known)]
+    return [_scaled({"name": name, "date": part} | order, values, rows) for part in dates.parts_of(known)]
 
 
 def usual_spellings(key: str) -> set[str]:
     return {key, key.upper(), key.title(), key.capitalize()}
 
 
-def rescaled(feature: Feature, values: Values, rows: np.ndarray) -> Feature:
+def _scaled(feature: Feature, values: Values, rows: np.ndarray) -> Feature:
     """The feature with the centre and scale of `rows`."""
-    if "categories" in feature:
-        return feature
     known = _raw(feature, values, rows)
     known = known[~np.isnan(known)]
     # A cycle is on a known scale, however little of it the rows show.

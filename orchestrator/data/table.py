@@ -111,14 +111,8 @@ class Table(Parsed):
         classes = self.places(self.target, self.classes, "class") if self.classes and self.config.folds > 1 else None
         return split(len(self), self.config, repeat, self.test is None, classes)
 
-    def learn(self, train: np.ndarray, like: DatasetInfo | None = None) -> DatasetInfo:
-        """With `like`, its columns, categories and labels are kept, and only centres and scales are learnt."""
-        if like is None:
-            facts = self._layout(train)
-        else:
-            assert like.table is not None
-            learnt = [features.rescaled(one, self.values[one["name"]], train) for one in like.table["features"]]
-            facts = replace(like, table=like.table | {"features": learnt})
+    def learn(self, train: np.ndarray) -> DatasetInfo:
+        facts = self._layout(train)
         if self.classes is not None:
             return facts
         known = self.numbers(facts.table or {})[train]

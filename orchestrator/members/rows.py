@@ -7,7 +7,6 @@ hidden from the forward: it gets a token that can be passed to a reshape and is 
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from functools import cache
 from math import prod
 from typing import Any, NamedTuple
@@ -22,6 +21,7 @@ from orchestrator.compat.functions import intercepted
 from orchestrator.members.chain import Linear
 from orchestrator.members.signature import ModuleSignature, Unfusable
 from orchestrator.members.stand_in import StandIn
+from orchestrator.watch.patches import Patches
 
 _PRIMES = (7, 11, 13, 17, 19, 23, 29, 31, 37)
 
@@ -195,7 +195,7 @@ class _Probe(TorchFunctionMode):
         if name == "linear":
             return only_first and axis < x.dim() - 1
         if name in ("matmul", "mm", "bmm", "einsum", "scaled_dot_product_attention", "bilinear"):
-            return self._keeps_rows_in_product(name, args, kwargs, rows, output)
+            return self._keeps_rows_in_product(name, args, rows, output)
         if name == "multi_head_attention_forward":
             return all(t.dim() == 3 and self.axis(t) == 1 for t in rows)
         if name == "instance_norm" and argument(1, "running_mean") is not None and argument(5, "use_input_stats"):
@@ -206,7 +206,7 @@ class _Probe(TorchFunctionMode):
             self.fewest_rows = 2
         return name in _LAYERS and only_first and axis == 0 and x.dim() >= _LAYERS[name]
 
-    def _keeps_rows_in_product(self, name: str, args: Any, kwargs: Any, rows: list[Tensor], output: Tensor) -> bool:
+    def _keeps_rows_in_product(self, name: str, args: Any, rows: list[Tensor], output: Tensor) -> bool:
         if name == "einsum":
             terms, _, result = args[0].replace(" ", "").partition("->")
             operands = zip(terms.split(","), trees.tensors(args))
@@ -247,22 +247,15 @@ def _refuse_function(*_: Any, **__: Any) -> None:
     raise _MixesRows("uses a custom autograd.Function, whose backward may mix rows")
 
 
-@contextmanager
-def _expanding_by_tuples() -> Iterator[None]:
+def _expanding_by_tuples() -> Patches:
     """Torch takes the token for the rows in `x.expand((rows, 3))`, but not in `x.expand(rows, 3)`."""
-    original, own = Tensor.expand, vars(Tensor).get("expand")
+    original, patches = Tensor.expand, Patches()
 
     def expand(x: Tensor, *sizes: Any, **named: Any) -> Tensor:  # the probe knows an operator by its name
         return original(x, *([sizes] if len(sizes) > 1 else sizes), **named)
 
-    Tensor.expand = expand  # type: ignore[method-assign,assignment]
-    try:
-        yield
-    finally:
-        if own is None:
-            del Tensor.expand
-        else:
-            Tensor.expand = own  # type: ignore[method-assign]
+    patches.replace(Tensor, "expand", expand)
+    return patches
 
 
 def _run(signature: ModuleSignature, inputs: Sequence[Tensor]) -> RowFacts | str:

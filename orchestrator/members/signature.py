@@ -42,9 +42,6 @@ class KeepsState(Unfusable):
 class LoopRaised(Unfusable):
     """The mistake is the caller's, and the loop will report it. It says nothing about the members."""
 
-    def __init__(self, reason: str = "raises an exception on this input") -> None:
-        super().__init__(reason)
-
 
 class Slower(Unfusable):
     """The members could fuse, but the loop is faster."""

@@ -10,7 +10,7 @@ from torch import nn
 
 from orchestrator.cluster.members import RemoteMembers
 from orchestrator.cluster.plan import Plan
-from orchestrator.compat.torch_placement import convert_tensors
+from orchestrator.compat.modules import convert_tensors
 from orchestrator.containers.base import Container
 from orchestrator.containers.rehearsal import with_execution
 from orchestrator.placement.options import Placement

@@ -86,5 +86,5 @@ def index(numbers: tuple[int, ...], device: torch.device) -> Tensor:
     return constant(numbers, torch.int64, device)
 
 
-def on_device(values: object, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    return torch.as_tensor(values, dtype=dtype, device="cpu").to(like.device)
+def on_device(values: object, like: Tensor) -> Tensor:
+    return torch.as_tensor(values, device="cpu").to(like.device)

@@ -10,7 +10,7 @@ import struct
 import tempfile
 import time
 from contextlib import suppress
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 _LENGTH = struct.Struct("<Q")
 _SMALL = 1 << 16  # a message up to this size takes one system call each way
@@ -130,15 +130,6 @@ class TcpAddress(NamedTuple):
 
 
 Address = str | TcpAddress  # a unix socket's is its path
-
-
-class ControlListener(Protocol):
-    """Where one connection can be made."""
-
-    @property
-    def address(self) -> Address: ...
-
-    def accept(self, timeout: float) -> ControlChannel: ...
 
 
 def _peer(connection: socket.socket) -> tuple[int | None, int]:

@@ -27,7 +27,7 @@ _PURE = {name for name in _OF_TORCH if not name.endswith(("_", "seed", "save")) 
 def doubts(observer: Observer, harmless: Collection[str], idle_layers: bool) -> Iterator[str]:
     """The places of the lines that may have an effect in another call.
 
-    `harmless` are attributes that any line may use. `idle_layers` says that a layer with code of its own was not called.
+    `harmless` are attributes that any line may use. `idle_layers` says that a layer with its own code did not run.
     """
     idle = idle_layers or not observer.codes.keys() >= observer.state.code_in_reach
     for code, (scope, ran) in list(observer.codes.items()):

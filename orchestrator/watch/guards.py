@@ -337,11 +337,7 @@ class _Readings:
         self._readers, self._then = [entry.read for entry in entries], [entry.then for entry in entries]
 
     def change(self) -> Change | None:
-        now = list(map(call, self._readers))
-        if _same_items(now, self._then):
-            return None
-        changed = next(entry for entry, value in zip(self.entries, now) if not same_value(value, entry.then))
-        return Change(changed.what, changed.read)
+        return None if _same_items(list(map(call, self._readers)), self._then) else first_change(self.entries)
 
 
 class _Tensors:

@@ -318,11 +318,10 @@ def test_the_loss_says_what_whole_numbers_are(loss, classes):
     assert (found.classes and len(found.classes)) == classes
 
 
-def test_each_fold_learns_from_its_own_rows():
+def test_scales_are_learnt_from_the_training_rows():
     found = read("x,c,y\n1,a,1.5\n3,a,2.5\n10,b,3.5\n30,b,5.5\n1000,b,9\n")
-    whole = learnt(found).facts
-    fold = found.learn(np.array([0, 1]), like=whole)
-    assert fold.table["features"] == [{"name": "x", "center": 2, "scale": 1}, {"name": "c", "categories": ["a", "b"]}]
+    fold = found.learn(np.array([0, 1]))
+    assert fold.table["features"] == [{"name": "x", "center": 2, "scale": 1}, {"name": "c", "categories": ["a"]}]
     assert (fold.center, fold.scale) == (2, 0.5)
     robust = learnt(read(None, scaling="robust")).train.tensors[0][:, 0]
     assert robust.tolist() == pytest.approx(3 * np.arcsinh((np.array([1, 3, 10, 30, 1000]) - 10) / 27 / 3))

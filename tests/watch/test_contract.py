@@ -120,7 +120,11 @@ def test_in_one_process(capsys, name, way):
         unit = report.containers[0].groups[0]
         assert (unit.execution == "fused") == HABITS[name].fuses, unit
         assert HABITS[name].fuses or HABITS[name].says in unit.reason
-    if way == "ensemble recorded" and HABITS[name].travels and name not in ("reads_a_global", "catches_a_failed_factorisation"):
+    if (
+        way == "ensemble recorded"
+        and HABITS[name].travels
+        and name not in ("reads_a_global", "catches_a_failed_factorisation")
+    ):
         assert why_not_recorded is None
 
 

@@ -17,7 +17,7 @@ from orchestrator.capture.function import capture
 from orchestrator.cluster.members import RemoteMembers
 from orchestrator.cluster.protocol import request
 from orchestrator.cluster.server import WorkerServer
-from orchestrator.compat.torch_placement import mark_stepped
+from orchestrator.compat.modules import note_stepped
 from orchestrator.data.augment import Augment
 from orchestrator.data.rows import Rows
 from orchestrator.errors import CaptureError, OrchestratorError, RecordingFailed
@@ -184,7 +184,7 @@ class Independent:
         self._remote.send_options(optimizer.key)
         plain = [(indices.numpy(), seed) for indices, seed in batches]
         answers = self._remote.client.ask(dict.fromkeys(self._hosts, request(_steps, optimizer.key, plain)))
-        mark_stepped(optimizer)
+        note_stepped(optimizer)
         losses, recorded, reasons = zip(*answers.values())
         self.recorded, self.reason = all(recorded), next(filter(None, reasons), None)
         return torch.cat(losses, 1)[:, self._order]
