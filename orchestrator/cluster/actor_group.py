@@ -162,7 +162,7 @@ class ActorGroup:
                 ray.kill(self._actors.popitem()[1])
             self.reservation.release()
 
-        if not runtime.node_died():
+        if runtime.dead_process() is None:
             runtime.within(_END_SECONDS, end)
 
     def repair(self) -> list[str]:

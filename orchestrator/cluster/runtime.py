@@ -48,10 +48,6 @@ def dead_process() -> str | None:
     return next((name for name, process in vital.items() if process is not None and not _alive(process)), None)
 
 
-def node_died() -> bool:
-    return dead_process() is not None
-
-
 def cluster_address(asked: str | None) -> str | None:
     """The cluster to join: the one asked for, else that of RAY_ADDRESS. None means a private Ray."""
     if asked is not None:

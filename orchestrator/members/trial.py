@@ -247,11 +247,12 @@ class Trial:
         own.update(map(id, self.tensors.values()))
         of_stand_ins = [entry for entry in state.entries() if id(subject(entry)) in own]
         own |= collection_ids(given)
-        verdict = Verdict(run.effect, run.chance, raised=run.error is not None and run.refusal is None)
+        verdict = Verdict(
+            run.effect, run.chance or run.edits.catches, raised=run.error is not None and run.refusal is None
+        )
         if run.refusal is None and (first_change(of_stand_ins) or own_state.change()):
             verdict.changes_itself = True
             verdict.effect = run.effect and run.effect.replace("changes", "changes its own attributes:", 1)
-        verdict.unbatchable = verdict.unbatchable or run.edits.catches
         if self._edited_in_backward:
             verdict.unbatchable = "edits a buffer in its backward, as a BatchNorm under activation checkpointing does"
         for name in sorted(ABOUT_AUTOGRAD & state.spelled.keys()) if not is_step else ():

@@ -1,6 +1,5 @@
 """Putting a placement's settings on a model, and taking them off again."""
 
-import itertools
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -13,6 +12,7 @@ from orchestrator.cluster.plan import Plan
 from orchestrator.compat.modules import convert_tensors
 from orchestrator.containers.base import Container
 from orchestrator.containers.rehearsal import with_execution
+from orchestrator.members.trial import device_for
 from orchestrator.placement.options import Placement
 
 
@@ -42,8 +42,7 @@ def on_workers(
 
 def device_of(model: nn.Module) -> torch.device:
     """Of the model's first tensor that is not on the CPU, if there is one."""
-    tensors = itertools.chain(model.parameters(), model.buffers())
-    return next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
+    return device_for([], [*model.parameters(), *model.buffers()])
 
 
 def _move_shared(module: nn.Module, device: torch.device) -> None:
