@@ -4,23 +4,61 @@ While the coordinator records a step, each worker's requests are noted as its *p
 Each exchange is a host call that only puts tensors into fixed buffers, and each worker goes through its program by
 itself, as one recorded function (serving.py).
 Requests without tensors, such as an optimiser's step, cost nothing here.
+
+A worker is sent only its own rows of tensors whose shapes a recording has fixed.
+
+A recorded Routed call gives every worker all N rows, with labels that are zero for the other workers' rows. Where those
+labels are on the host, the others' rows need not travel. The sender cuts them out. The worker pads what arrives to N
+rows with zeros, and trims its answer to as many rows as came. The sender puts those back in their places.
 """
 
 import itertools
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from torch import Tensor
 
-from orchestrator.cluster import partial_rows
+from orchestrator.cluster import protocol
 from orchestrator.cluster.client import WorkerClient
 from orchestrator.cluster.protocol import WorkerRequest, request, step_request
 from orchestrator.cluster.server import CallKind, ProgramCall, WorkerServer
 from orchestrator.transport import frames
 from orchestrator.transport.link import Mailbox
 from orchestrator.watch import recording
+
+
+def rows_with(labels: Tensor) -> Tensor:
+    """At least one, so that no message is empty."""
+    rows = labels.nonzero().squeeze(1)
+    return rows if len(rows) else rows.new_zeros(1)
+
+
+def cut(tensors: Sequence[Tensor], rows: Tensor) -> list[Tensor]:
+    return [tensor.detach().index_select(0, rows) for tensor in tensors]
+
+
+def pad(tensors: Sequence[Tensor], into: Sequence[Tensor]) -> None:
+    for tensor, whole in zip(tensors, into):
+        whole[: len(tensor)].copy_(tensor)
+        whole[len(tensor) :].zero_()
+
+
+def room_for(tensors: Sequence[Tensor], total: int) -> list[Tensor]:
+    return [tensor.new_zeros(total, *tensor.shape[1:]) for tensor in tensors]
+
+
+def spread(tensors: Sequence[Tensor], rows: Tensor, total: int) -> list[Tensor]:
+    return [whole.index_copy_(0, rows, tensor) for whole, tensor in zip(room_for(tensors, total), tensors)]
+
+
+def carry_out(server: WorkerServer, body: bytes, tensors: list[Tensor], total: int) -> tuple[bytes, list[Tensor]]:
+    """A request that has been cut, outside a replay."""
+    pad(tensors, padded := room_for(tensors, total))
+    answer = frames.encode(protocol.carry_out(server, frames.decode(body, padded)))
+    return answer.body, [tensor.detach()[: len(tensors[0])] for tensor in answer.tensors]
+
 
 R = TypeVar("R")
 Requests = Mapping[int, WorkerRequest[Any]]
@@ -85,16 +123,16 @@ class _Exchange:
             first, self._first = self._first, None
             return first()
         program, client = self._program, self._program.client
-        rows, tickets = list(map(partial_rows.rows_with, labels)), []
+        rows, tickets = list(map(rows_with, labels)), []
         for n, (worker, position) in enumerate(self._positions.items()):
-            own = partial_rows.cut(tensors[n], rows[n]) if rows else tensors[n]
+            own = cut(tensors[n], rows[n]) if rows else tensors[n]
             mailbox, place = program.mailboxes[worker][position], (program.number, position)
             tickets.append(client.post(worker, mailbox, own, place, self._answered, varying=bool(rows)))
         if not self._answered:
             return None
         answers = list(map(client.finish, tickets))
         if rows:
-            answers = [partial_rows.spread(answer, own, len(labels[0])) for answer, own in zip(answers, rows)]
+            answers = [spread(answer, own, len(labels[0])) for answer, own in zip(answers, rows)]
         return [tensor for answer in answers for tensor in answer]
 
 
@@ -137,8 +175,8 @@ class StepClient:
         answers = self._client.ask(_cut(requests, labels))
         for worker, (body, tensors) in answers.items() if labels else ():
             assert labels is not None
-            rows = partial_rows.rows_with(labels[worker])
-            answers[worker] = frames.decode(body, partial_rows.spread(tensors, rows, len(labels[worker])))
+            rows = rows_with(labels[worker])
+            answers[worker] = frames.decode(body, spread(tensors, rows, len(labels[worker])))
         return answers
 
     def tell_soon(self, requests: Requests, labels: Labels | None = None) -> None:
@@ -197,6 +235,6 @@ def _cut(requests: Requests, labels: Labels | None) -> Requests:
     made = {}
     for worker, asked in requests.items():
         body, tensors = frames.encode(asked.call)
-        rows = partial_rows.cut(tensors, partial_rows.rows_with(labels[worker]))
-        made[worker] = step_request(partial_rows.carry_out, body, rows, len(labels[worker]))
+        rows = cut(tensors, rows_with(labels[worker]))
+        made[worker] = step_request(carry_out, body, rows, len(labels[worker]))
     return made

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from orchestrator.capture.function import capture
-from orchestrator.cluster import partial_rows, protocol
+from orchestrator.cluster import programs, protocol
 from orchestrator.cluster.protocol import Failure, WireCall
 from orchestrator.cluster.server import ProgramCall, WorkerServer
 from orchestrator.errors import PlacementError
@@ -73,8 +73,8 @@ class ProgramRunner:
             self._given[position] = inbox.tensors
             return
         if position not in self._given:
-            self._given[position] = partial_rows.room_for(inbox.tensors, self._calls[position].rows)
-        partial_rows.pad(inbox.tensors, self._given[position])
+            self._given[position] = programs.room_for(inbox.tensors, self._calls[position].rows)
+        programs.pad(inbox.tensors, self._given[position])
 
     def _answer(self, position: int, tensors: list[Tensor]) -> None:
         for inbox in self._inboxes.values():  # the coordinator fills one again only after an answer

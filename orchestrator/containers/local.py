@@ -14,7 +14,7 @@ from orchestrator.compat.modules import GLOBAL_HOOKS, caching_parametrizations
 from orchestrator.compat.tensors import version
 from orchestrator.containers import policy, ragged, reference
 from orchestrator.containers.execution import Piece, Unit
-from orchestrator.containers.group import Group
+from orchestrator.containers.group import Group, as_refusal
 from orchestrator.containers.grouping import Grouping, GroupingCache, Options
 from orchestrator.containers.host_routing import in_sorted_order, rows_of
 from orchestrator.errors import FusionError, spans
@@ -243,7 +243,7 @@ class LocalExecution:
         try:
             output, how = job.group.run(job.call, job.rows, job.chain, separately)
         except Unfusable as error:
-            return type(error)(*error.args)  # without the frames, which hold the attempt's tensors
+            return as_refusal(error)  # without the frames, which hold the attempt's tensors
         self._fused.append((job.members, how + note))
         return output
 
@@ -357,7 +357,7 @@ class LocalExecution:
         try:
             output = plan.run_counted(rows, counts)
         except Unfusable as error:
-            return type(error)(*error.args)
+            return as_refusal(error)
         self._fused.append((plan.group.members, plan.description))
         return output
 
