@@ -37,7 +37,7 @@ class ProgramCall(NamedTuple):
     body: bytes  # the request without its tensors
     posted: bool  # does it wait for the coordinator to post them?
     answer: TensorLayout | None = None  # of the tensors that it sends back, if it answers
-    rows: int = 0  # if only some rows of its tensors travel: how many there are in all. See partial_rows.py.
+    rows: int = 0  # if only some rows of its tensors travel: how many there are in all. See programs.py.
 
 
 class WorkerServer:
