@@ -93,7 +93,7 @@ def test_every_layer_trains_as_without_the_compiler(name, graphs):
 
         found.append(([step(*given) for given in batches], net.state_dict(), step.recorded))
     assert_close(*found, **TIGHT)
-    assert graphs and step.recorded, step.reason
+    assert bool(graphs) == step.recorded == (name != "embedding_bag_offsets"), step.reason  # that reads its offsets
 
 
 @pytest.mark.parametrize("seed", range(100, 100 + int(os.environ.get("LOOPS", 12))))
