@@ -75,7 +75,9 @@ def kernel(request):
 def child_env():
     """The environment for a child process that imports the package and the test helpers."""
     tests = Path(__file__).parent
-    return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (tests.parent, tests, tests / "support")))}
+    # `mlflow.set_tracking_uri` in an earlier test has set this one.
+    inherited = {name: value for name, value in os.environ.items() if name != "MLFLOW_TRACKING_URI"}
+    return inherited | {"PYTHONPATH": os.pathsep.join(map(str, (tests.parent, tests, tests / "support")))}
 
 
 @pytest.fixture(scope="session")

@@ -31,6 +31,8 @@ def flat(model):
     return torch.cat([tensor.flatten() for tensor in model.state_dict().values()])
 
 
+# The frames of an interrupted `deepcopy` keep its state_dict until the collector runs.
+@pytest.mark.filterwarnings("ignore:A tensor shares the memory of a placed member")
 @pytest.mark.parametrize("routed", [False, True])
 @pytest.mark.parametrize("recorded", [False, True])
 def test_interrupted_steps_are_whole_or_not_taken(placed, alarm, recorded, routed):
