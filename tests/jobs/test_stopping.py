@@ -117,13 +117,13 @@ def test_a_start_up_timeout_is_our_own_message(work, capsys, monkeypatch):
 
 @pytest.mark.slow
 def test_an_actor_that_the_memory_monitor_kills_counts_as_lost(monkeypatch):
-    from orchestrator.cluster import answers
+    from orchestrator.cluster import actors
 
     def killed(*_, **__):
-        raise answers.ray.exceptions.OutOfMemoryError("Task was killed due to the node running low on memory.")
+        raise actors.ray.exceptions.OutOfMemoryError("Task was killed due to the node running low on memory.")
 
-    monkeypatch.setattr(answers.ray, "get", killed)
+    monkeypatch.setattr(actors.ray, "get", killed)
     with pytest.raises(ActorLost, match="The coordinator was killed by Ray's memory monitor"):
-        answers.answer(None, 5, "The coordinator")
-    monkeypatch.setattr(answers.ray, "wait", lambda *_, **__: None)
-    assert answers.unanswered({"worker-0": None}, 1) == ["worker-0"]
+        actors.answer(None, 5, "The coordinator")
+    monkeypatch.setattr(actors.ray, "wait", lambda *_, **__: None)
+    assert actors.unanswered({"worker-0": None}, 1) == ["worker-0"]
