@@ -185,7 +185,7 @@ class Group:
                 raise
         self._context.own_memory = True  # for `y = base(x); y += adapter(x)`
         try:
-            return equivalence.check(signatures, call, fused)
+            equivalence.check(signatures, call, fused)
         except Exception:
             self._context.own_memory = False
             raise

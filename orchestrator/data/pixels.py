@@ -85,12 +85,12 @@ def _shades(image: Image.Image, levels: Sequence[float]) -> np.ndarray:
     return np.nan_to_num((np.asarray(image, np.float32).clip(black, white) - black) / (white - black))
 
 
-def viewable(source: Source, mode: str = "RGB", on_white: bool = False, levels: Levels = None) -> Image.Image:
+def viewable(source: Source, on_white: bool = False, levels: Levels = None) -> Image.Image:
     """Upright, with 8 bits for each channel.
 
     `on_white` shows a transparent image as a viewer does. Without it, a black drawing on nothing is all black.
     """
-    return _in_8_bits(_upright(source), mode, on_white, levels)
+    return _in_8_bits(_upright(source), "RGB", on_white, levels)
 
 
 def _in_8_bits(image: Image.Image, mode: str, on_white: bool, levels: Levels) -> Image.Image:

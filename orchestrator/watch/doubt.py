@@ -18,8 +18,16 @@ from orchestrator.watch.observer import Observer
 from orchestrator.watch.trust import Author
 
 # Under vmap these answer otherwise than in the loop.
-ABOUT_AUTOGRAD = {"grad", "grad_fn", "requires_grad", "is_leaf", "register_hook", "retain_grad", "enable_grad"}
-ABOUT_AUTOGRAD |= {"Parameter"}
+ABOUT_AUTOGRAD = {
+    "grad",
+    "grad_fn",
+    "requires_grad",
+    "is_leaf",
+    "register_hook",
+    "retain_grad",
+    "enable_grad",
+    "Parameter",
+}
 _OF_TORCH = {*dir(Tensor), *dir(torch), *dir(torch.nn.functional), "functional"} - ABOUT_AUTOGRAD
 _PURE = {name for name in _OF_TORCH if not name.endswith(("_", "seed", "save")) and not name.startswith("set_")}
 

@@ -23,6 +23,7 @@ from orchestrator.capture import function as capture_function
 from orchestrator.capture.passes import compiler, segments
 from orchestrator.capture.trace import View
 from orchestrator.fallbacks import FallbackWarning
+from orchestrator.watch.intercept import owner_of
 
 
 def compiling(function):
@@ -271,3 +272,19 @@ def test_inductor_keeps_nans_bins_and_half_precision():
         assert_close(exact, expected[0], equal_nan=True)
         assert_close(rounded, expected[1], rtol=0.02, atol=0)
     assert "compiled code" in names(step)
+
+
+def test_compiling_keeps_the_fast_path(graphs):
+    model = orc.Ensemble([nn.Sequential(mlp(), nn.LayerNorm(3)).double() for _ in range(4)])
+    optimizer = orc.optimizer(model, torch.optim.Adam)
+
+    @compiling
+    def step(x):
+        optimizer.zero_grad()
+        model(x).sin().mean().backward()
+        optimizer.step()
+
+    for _ in range(6):
+        step(rand(5, 4))
+    assert graphs and step.recorded
+    assert owner_of(model[0][1].weight).active

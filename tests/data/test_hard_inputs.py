@@ -71,7 +71,7 @@ def test_deep_images_keep_their_levels_in_training_and_prediction(work, suffix, 
 
 def test_a_float_image_a_little_over_one_is_not_black():
     image = Image.fromarray(np.array([[0.5, 1.01, np.nan]], np.float32))
-    assert np.asarray(pixels.viewable(image, "L")).tolist() == [[127, 255, 0]]
+    assert np.asarray(pixels.viewable(image).convert("L")).tolist() == [[127, 255, 0]]
 
 
 def test_hydras_output_dir_is_the_runs_folder_or_is_refused(work):

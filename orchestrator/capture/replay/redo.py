@@ -30,7 +30,8 @@ class Redo:
 
     def __init__(self, compiler: Compiler) -> None:
         self._compiler, self.ledger = compiler, Ledger(on_host=True)
-        self._edited: set[int] = set()  # buffers
+        # By buffer, its old bytes. A tensor on the memory itself would count as the user's keeping a gradient.
+        self._edited: dict[int, Tensor] = {}
         self._given: dict[int, UntypedStorage] = {}
 
     def given(self, buffer: int, tensor: Tensor) -> None:
@@ -40,9 +41,8 @@ class Redo:
     def before_edit(self, trace: Trace, buffers: Iterable[int]) -> None:
         for n in buffers:
             if n not in self._edited and (storage := self._storage(trace, n)) is not None:
-                self._edited.add(n)
                 with without_modes():
-                    self.ledger.save(_bytes(storage))
+                    self._edited[n] = on_host(_bytes(storage))
 
     def _storage(self, trace: Trace, n: int) -> UntypedStorage | None:
         reference = trace.buffers[n].storage
@@ -57,10 +57,11 @@ class Redo:
         compiled = self._compiler.applied(merged, nodes)
         if not any(node.name == COMPILED for node in compiled[1]):
             return
-        left = {v.buffer for v in views_in((trace.results, trace.gradients)) if v.buffer >= 0} - self._edited
+        left = {v.buffer for v in views_in((trace.results, trace.gradients)) if v.buffer >= 0} - self._edited.keys()
         made = [n for n in left if trace.buffers[n].origin is Origin.OPERATOR]
         if not alive.keys() >= {*made}:
             return
+        self.ledger.saved = {n: (_bytes(alive[n]), before) for n, before in self._edited.items()}
         real = self.ledger.as_it_is_now()
         results = [codegen.tensor_at(alive[n], trace.buffers[n].base) for n in made]
         again = partial(self._again, made)
