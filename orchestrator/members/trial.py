@@ -237,8 +237,7 @@ class Trial:
             self.outcome = compare.outcome(outputs, {str(n): leaf for n, leaf in enumerate((*own, *self._inputs))})
         except RuntimeError:  # a reentrant checkpoint refuses `autograd.grad`
             with suppress(RuntimeError):
-                again = trees.tensors(function(*args, **kwargs))
-                torch.autograd.backward([output.sum() for output in again if output.requires_grad])
+                sum(map(Tensor.sum, trees.tensors(function(*args, **kwargs)))).backward()  # type: ignore[union-attr]
         with recording.paused():
             self._edited_in_backward = not all(compare.same_bits(*pair) for pair in buffers)
 

@@ -37,7 +37,7 @@ def candidates(one: Location, other: Location) -> list[str]:
     names = []
     if one.gpu is not None and other.gpu is not None:
         names.append("cuda_ipc" if one == other else "nccl")  # NCCL refuses two ranks on one GPU
-    if one.node == other.node and shared.available():
+    if one.node == other.node and shared.AVAILABLE:
         names.append("shared_memory")
     return [*names, "gloo"]
 

@@ -12,9 +12,7 @@ import torch
 
 from orchestrator.transport.base import End, LinkBuffer
 
-
-def available() -> bool:
-    return hasattr(os, "memfd_create")
+AVAILABLE = hasattr(os, "memfd_create")
 
 
 def _mapped(descriptor: int) -> LinkBuffer:

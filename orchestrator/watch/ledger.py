@@ -92,7 +92,9 @@ class Edits(DispatchMode, recording.Listener):
             if named.get("generator") is not None:
                 self.places.setdefault(GENERATOR, trust.place())
                 self.ledger.save_generator(named["generator"])
-        result = func(*args, **kwargs)
+        # Torch writes some of its own operators in Triton, whose launcher is no part of the call.
+        with self.during(Phase.UNSEEN if schema.namespace == "aten" else self.phase):
+            result = func(*args, **kwargs)
         with self.during(Phase.UNSEEN), without_modes():
             given = () if schema.name == "lift_fresh" else trees.tensors(named)
             known = {0, *map(address, given)}

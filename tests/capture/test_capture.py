@@ -339,7 +339,7 @@ def test_state_that_no_guard_sees_is_caught_by_the_periodic_check(device, monkey
     assert step.recorded
     edits.add_(1)
     with pytest.warns(RuntimeWarning, match="may have been wrong"):
-        results = [step(x) for _ in range(1001)]
+        results = [step(x) for _ in range(2001)]
     assert not step.recorded and "no longer" in step.reason and torch.equal(results[-1], 2 * x)
 
 

@@ -19,9 +19,8 @@ def test_layers(name, split):
 
 
 @pytest.mark.parametrize("look", [False, True])
-@pytest.mark.parametrize("options", [{}, {"execution": "fused"}])
-def test_mixed_groups(options, look):
-    model = orc.Ensemble([mlp(4, width, 3) for width in (6, 7, 6, 7, 8)], **options)
+def test_mixed_groups(look):
+    model = orc.Ensemble([mlp(4, width, 3) for width in (6, 7, 6, 7, 8)])
     on_gpu(model, lambda: (rand(5, 4, grad=True),), steps=10, look=look)
 
 

@@ -22,7 +22,7 @@ from orchestrator.transport.negotiation import Location, candidates
 from orchestrator.transport.packing import pack, unpack
 
 LISTENERS = [control.UnixListener, lambda: control.TcpListener("127.0.0.1")]
-needs_memfd = pytest.mark.skipif(not shared.available(), reason="this system has no memfd")
+needs_memfd = pytest.mark.skipif(not shared.AVAILABLE, reason="this system has no memfd")
 NAMES = [pytest.param("shared_memory", marks=needs_memfd), "gloo"]
 
 

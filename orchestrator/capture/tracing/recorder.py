@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy
 
 from orchestrator.base import trees
 from orchestrator.capture.replay.redo import Redo
@@ -114,7 +113,9 @@ class Recorder(DispatchMode, recording.Listener):
     def view(self, tensor: Tensor) -> View:
         """Where the tensor lies. Memory that is not known yet is from outside the call."""
         ordinary = type(tensor) is Tensor or isinstance(tensor, torch.nn.Parameter | Reporting)
-        dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized or is_lazy(tensor))
+        dense = tensor.layout == torch.strided and not (
+            tensor.is_nested or tensor.is_quantized or torch.nn.parameter.is_lazy(tensor)
+        )
         if not (ordinary and dense and tensor.device.type in ("cpu", "cuda")) or is_symbolic_zero(tensor):
             raise _Unrecordable("uses a tensor that is not an ordinary dense one on a CPU or a CUDA device")
         if not tensor.numel():
