@@ -356,7 +356,7 @@ def is_later_given_an_entry(self, h, step):
     return h * WEAK.get(self, 1.0)
 
 
-@habit(at(0, lambda members: IDS.add(id(members[2].first.weight))), says="`IDS`")
+@habit(at(0, lambda members: IDS.add(id(members[2].first.weight))), says="tell one member from another")
 def looks_a_parameters_id_up(self, h, step):
     return -h if id(self.first.weight) in IDS else h
 
