@@ -92,9 +92,7 @@ class Group:
         if refusal := self._verdicts.get((_kind(call, None), False)):  # then there is nothing more to learn
             return refusal
 
-        def find(outdated: trial.Verdict | None) -> trial.Verdict:
-            if outdated is not None:  # the members may take a path that no check has seen
-                self._verdicts = {kind: refusal for kind, refusal in self._verdicts.items() if refusal}
+        def find(_: Any) -> trial.Verdict:
             args = trees.map_tensors(lambda tensor: tensor[0], call.args) if call.split else call.args
             return trial.Trial(None, self._others()).of_member(self.template, args, call.kwargs)
 

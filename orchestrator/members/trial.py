@@ -256,6 +256,8 @@ class Trial:
             verdict.unbatchable = "edits a buffer in its backward, as a BatchNorm under activation checkpointing does"
         for name in sorted(ABOUT_AUTOGRAD & state.spelled.keys()) if not is_step else ():
             verdict.unbatchable = f"uses `.{name}`{state.spelled[name]}, which would answer for its whole group"
+        if (place := state.spelled.get("Parameter")) and not is_step and not trust.is_library(place):
+            verdict.unbatchable = "asks for `Parameter`, which a fused weight is not" + place
         self._note_edits(verdict, run.edits.places, trees.tensors(given), is_step)
         harmless = {name for stand_in in self._stand_ins for name in stand_in.signature.plain_names()}
         layers = [module for stand_in in self._stand_ins for module in stand_in.modules if not is_torchs(module)]

@@ -19,7 +19,7 @@ _STORES = ("STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "DELETE_ATTR", "DELETE_G
 # Methods of collections, and functions, that change something. The first kind may happen to leave it as it was.
 _SETTERS = {"add", "clear", "discard", "pop", "setdefault", "sort", "update", "setattr", "delattr", "setitem", "set"}
 _SETTERS |= {"__setitem__", "__setattr__", "fill", "move_to_end", "register_buffer", "register_parameter", "put"}
-_SETTERS |= {"extend", "train", "eval", "requires_grad_"}
+_SETTERS |= {"extend", "requires_grad_"}
 _GROWERS = {"append", "appendleft", "extendleft", "insert", "popitem", "popleft", "remove", "rotate"}
 # These read all the attributes of a namespace or a class, and name none.
 _ON_WHOLE_OBJECTS = ("COMPARE_OP", "CONTAINS_OP", "FORMAT_", "CONVERT_VALUE")

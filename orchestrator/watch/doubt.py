@@ -26,7 +26,6 @@ ABOUT_AUTOGRAD = {
     "register_hook",
     "retain_grad",
     "enable_grad",
-    "Parameter",
 }
 _OF_TORCH = {*dir(Tensor), *dir(torch), *dir(torch.nn.functional), "functional"} - ABOUT_AUTOGRAD
 _PURE = {name for name in _OF_TORCH if not name.endswith(("_", "seed", "save")) and not name.startswith("set_")}

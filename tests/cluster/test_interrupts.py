@@ -1,6 +1,7 @@
 """Ctrl-C at any moment of a placed step."""
 
 import copy
+import gc
 import os
 import random
 import signal
@@ -31,7 +32,6 @@ def flat(model):
     return torch.cat([tensor.flatten() for tensor in model.state_dict().values()])
 
 
-# The frames of an interrupted `deepcopy` keep its state_dict until the collector runs.
 @pytest.mark.filterwarnings("ignore:A tensor shares the memory of a placed member")
 @pytest.mark.parametrize("routed", [False, True])
 @pytest.mark.parametrize("recorded", [False, True])
@@ -44,16 +44,19 @@ def test_interrupted_steps_are_whole_or_not_taken(placed, alarm, recorded, route
         step = training_step(model, orc.optimizer(model, optim.SGD, **options))
         step, begun = orc.capture(step) if recorded else step, 0
         for count in range(1, INTERRUPTS + 1):
+            copying = False
             try:
                 alarm(chance.uniform(1e-5, 4e-3))
                 for _ in range(10_000):
                     begun += 1
                     step(*args)
-                    if chance.random() < 0.02:
+                    if copying := chance.random() < 0.02:
                         copy.deepcopy(model.members[0].state_dict())
                 pytest.fail("the interrupt was lost")
             except KeyboardInterrupt:
                 torch.set_grad_enabled(True)
+            if copying:  # the frames of an interrupted `deepcopy` keep its state_dict
+                gc.collect()
             if count % 25 == 0:
                 weights, taken = flat(model), 0
                 while not torch.allclose(flat(twin), weights, rtol=0, atol=1e-11):

@@ -145,7 +145,7 @@ def test_members_that_give_a_global_its_gradient_stay_in_the_driver(placed):
 
 @pytest.mark.parametrize("make", [threading.Lock, own_settings.NeverUnpickled])
 def test_a_variable_that_cannot_travel_keeps_members_here_only_if_it_matters(placed, monkeypatch, make):
-    monkeypatch.setitem(own_settings.TABLE, "other", make())
+    monkeypatch.setitem(own_settings.TABLE, None, make())  # a text as the key would itself be a setting
     model, x = orc.Ensemble([own_settings.Member(4, 3).double() for _ in range(4)]), rand(5, 4)
     twin = looped(model)
     with placed(model):

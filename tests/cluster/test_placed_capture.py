@@ -165,7 +165,7 @@ def selecting():
     [
         (plain, batch, {"make_step": penalised}, "parameters of placed members"),
         (plain, batch, {"stock": True}, "parameters of placed members"),
-        (selecting, lambda: (rand(20, 4),), {}, "on worker 0 that indexes with a boolean mask"),
+        (selecting, lambda: (rand(20, 4),), {}, "placed member that indexes with a boolean mask"),
     ],
 )
 def test_what_cannot_be_replayed_runs_eagerly_and_says_why(placed, make, batches, options, reason):
