@@ -189,6 +189,8 @@ def _block_size(facts: RowFacts, width: int, members: int, load: RowLoad, must_p
         facts.work * (_BATCHED_CONVOLUTION if facts.convolves else _BATCHED),
     )
     budget = loop - calls if must_pay else math.inf
+    if load.counts is None:  # the loop would keep the whole step from being replayed
+        budget += _ROUTING_COST + _REPLAY_SAVES * calls
     if must_pay and load.used < 1:  # an eager step would read the labels, and leave the unused slots out
         budget = min(
             budget, _PADDED * (load.used * load.rows * row + busy * _GATHER_COST * width) + _REPLAY_SAVES * calls
