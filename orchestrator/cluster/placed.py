@@ -20,6 +20,7 @@ from orchestrator.containers.base import Container, containers
 from orchestrator.containers.sharded import Sharded
 from orchestrator.members.partition import overlapping_ids, shared_constants
 from orchestrator.members.signature import Aspect, ModuleSignature, watch_members
+from orchestrator.members.trial import Verdict
 from orchestrator.storage.fast_path import make_ordinary
 from orchestrator.watch.guards import Watch
 
@@ -113,6 +114,11 @@ class PlacedContainer:
         ]
         return list(zip(keys, flags))
 
+    @property
+    def verdict(self) -> Verdict:
+        """On the latest call of its forward."""
+        return self.screens[self].latest
+
     def host_of(self, i: int) -> int:
         return next(worker for worker, held in self.hosts.items() if i in held)
 
@@ -122,7 +128,7 @@ class PlacedContainer:
 
     def change(self) -> Change:
         """Since the last call. A change of flags is taken to be sent; after any other, call `look`."""
-        if self.must_send or (self in self.screens and self.screens[self].latest.guards.change()):
+        if self.must_send or (self in self.screens and self.verdict.guards.change()):
             return Change.OTHER
         if not self.watch.change():
             return Change.NONE

@@ -24,6 +24,7 @@ from orchestrator.containers.execution import Piece, Unit
 from orchestrator.containers.host_routing import in_sorted_order, rows_of
 from orchestrator.errors import InputError, PlacementError
 from orchestrator.members.call import Call
+from orchestrator.members.trial import Verdict
 from orchestrator.watch import recording
 
 _calls = itertools.count()
@@ -140,8 +141,13 @@ class RemoteExecution:
             self.client.queue(worker, request(WorkerServer.drop, dropped))
         device = next((own[0].device for own in inputs.values() if own), torch.device("cpu"))
         autocast = autocast_on(device)
-        pending = _Pending(self, list(payloads), labels) if torch.is_grad_enabled() else None
+        pending = _Pending(self, list(payloads), labels, self._placed.verdict) if torch.is_grad_enabled() else None
         recomputing = backward_id() != -1
+        if recomputing and self._placed.verdict.drifts:
+            raise PlacementError(
+                "Activation checkpointing cannot repeat placed members whose output depends on a buffer that their "
+                "forward edits. Call the container outside the checkpointed function."
+            )
         call = None if pending is None else pending.id
         requests = {
             worker: step_request(WorkerServer.forward, self._placed.name, call, kind, payload, autocast, recomputing)
@@ -171,7 +177,7 @@ class RemoteExecution:
             program.forwards.add(call)
             program.kinds.append(kind)
         # A recording fixes the outputs' shapes. Slots give a row for each row, whatever the members do.
-        if kind != "slots" and (place := self._placed.screens[self._placed].latest.reads_values):
+        if kind != "slots" and (place := self._placed.verdict.reads_values):
             recording.refuse(f"has a placed member that {place}")
         return self.owner.steps.ask(requests, labels)
 
@@ -185,7 +191,8 @@ class RemoteExecution:
 class _Pending:
     """A call whose graph the workers keep until its backward, or until nothing here can ask for one."""
 
-    def __init__(self, execution: RemoteExecution, workers: list[int], labels: Labels | None) -> None:
+    def __init__(self, execution: RemoteExecution, workers: list[int], labels: Labels | None, verdict: Verdict) -> None:
+        self._verdict = verdict
         self.execution, self.workers, self.id, self._labels = execution, workers, next(_calls), labels
         self.kept = set(workers)
         self.devices: list[list[torch.device]] = []  # by worker, of the inputs that need a gradient
@@ -198,6 +205,11 @@ class _Pending:
     def backward(self, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
         if torch.is_grad_enabled():
             raise PlacementError('Second derivatives cannot pass through placed members. Use the "local" placement.')
+        if self._verdict.runs_in_backward and (change := self._verdict.guards.change()) is not None:
+            raise PlacementError(
+                f"{change.what} has changed since the forward, and the backward of placed members would see the old "
+                "value. Change it before the forward, or after the backward."
+            )
         execution, keep = self.execution, keeps_graph()
         accumulate, remaining = accumulating() and execution.shares is None, iter(grads)
         if (program := execution.owner.steps.program()) is not None and self.id not in program.forwards:

@@ -107,8 +107,9 @@ class Screen:
             resend()
             if not ours.agrees_with(there(i, trial), trial.device):
                 return (
-                    "gives another result on a worker, or reads a setting that has not reached there, as one in a "
-                    "cache, a closure, a default argument or the environment; put that in a variable of its module"
+                    f"gives another result on a worker{trial.place}, or reads a setting that has not reached there, "
+                    "as one in a cache, a closure, a default argument or the environment; put that in a variable of "
+                    "its module"
                 )
         return None
 
@@ -118,6 +119,8 @@ def _joined(verdicts: Sequence[Verdict]) -> Verdict:
     entries += values.torchs_functions([nn.Module, *STOCK])
     return Verdict(
         raised=any(verdict.raised for verdict in verdicts),
+        drifts=any(verdict.drifts for verdict in verdicts),
+        runs_in_backward=any(verdict.runs_in_backward for verdict in verdicts),
         doubt=next((verdict.doubt for verdict in verdicts if verdict.doubt), None),
         reads_values=next((verdict.reads_values for verdict in verdicts if verdict.reads_values), None),
         guards=Watch([*entries, *(_values_of(tensor) for verdict in verdicts for tensor in verdict.outside)]),

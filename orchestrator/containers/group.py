@@ -29,7 +29,7 @@ from orchestrator.members.signature import KeepsState, LoopRaised, ModuleSignatu
 from orchestrator.members.stand_in import Rates, StandIn
 from orchestrator.storage import memory
 from orchestrator.storage.stack import Stack
-from orchestrator.watch import recording
+from orchestrator.watch import recording, trust
 
 _MAX_KINDS = 64
 _WORTH_A_TRIAL = 128  # members, from which a watched call and a fused one together beat the loop
@@ -66,7 +66,7 @@ class Group:
         self.verdict = trial.Verdict()  # on the latest call
         # A trace computes nothing, so it cannot stand for a forward that may also update a buffer or what is shared.
         self._never_a_chain = bool(template.shared) or not all(isinstance(t, Parameter) for t in template.constant)
-        self._verdicts: dict[Hashable, Unfusable | None] = {}  # by kind of call: why it cannot fuse
+        self._refusals: dict[Hashable, Unfusable] = {}  # by kind of call
         self._indices = BoundedCache[bytes, Tensor]()
 
     @cached_property
@@ -89,7 +89,9 @@ class Group:
         """Why one member's Python may not stand for all in this call. Ask before anything else that runs it."""
         if self.stock:
             return None
-        if refusal := self._verdicts.get((_kind(call, None), False)):  # then there is nothing more to learn
+        if self._refusals and (
+            refusal := self._refusals.get((_kind(call, None), False))
+        ):  # then there is nothing more to learn
             return refusal
 
         def find(_: Any) -> trial.Verdict:
@@ -114,7 +116,7 @@ class Group:
         return chain
 
     def _trace(self) -> Chain | None:
-        random = None if self._verdicts else RandomState()
+        random = None if self.verdict.found else RandomState()
         with recording.paused(python=False):
             chain = chains.trace(self.template, self._context.stand_in.module)
         if random is not None:
@@ -125,10 +127,10 @@ class Group:
     def row_facts(self, inputs: Sequence[Tensor]) -> row_analysis.RowFacts | str:
         """The facts if the members treat rows independently, or else why they do not."""
         kind = tuple((x.shape[1:], x.dtype) for x in inputs), torch.is_grad_enabled()
-        if kind not in self.verdict.row_facts:
+        if kind not in self.verdict.found:
             with recording.paused():
-                self.verdict.row_facts[kind] = row_analysis.analyse(self.template, inputs)
-        return self.verdict.row_facts[kind]
+                self.verdict.found[kind] = row_analysis.analyse(self.template, inputs)
+        return self.verdict.found[kind]
 
     def largest_activation(self, call: Call) -> float:
         """One member's, in bytes. It is taken to grow with the input."""
@@ -146,19 +148,18 @@ class Group:
         if self.stack.weights.ragged:
             return Unfusable("differs in width from the others, which fuse only when they are called on one tensor")
         kind = _kind(call, chain), by_products
-        if kind not in self._verdicts:
-            if len(self._verdicts) >= _MAX_KINDS:
+        if kind not in self._refusals and kind not in self.verdict.found:
+            if len(self._refusals) + len(self.verdict.found) >= _MAX_KINDS:
                 return Unfusable("is called in too many different ways to check each one")
             try:
                 with recording.paused():
                     self._check(call, rows, chain, by_products)
+                self.verdict.found[kind] = "agrees with the loop"
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:
-                self._verdicts[kind] = as_refusal(error)
-            else:
-                self._verdicts[kind] = None
-        return self._verdicts[kind]
+                self._refusals[kind] = as_refusal(error)
+        return self._refusals.get(kind)
 
     def _check(self, call: Call, rows: np.ndarray | None, chain: Chain | None, by_products: bool) -> None:
         signatures = self.signatures if rows is None else [self.signatures[row] for row in rows]
@@ -262,7 +263,8 @@ def as_refusal(error: Exception) -> Unfusable:
     """A new exception, which can be kept without the first one's frames. Torch's text only chooses the wording."""
     if isinstance(error, Unfusable):
         return type(error)(str(error))
+    place = trust.place_of(error)
     for signs, reason in _PLAIN_WORDS.items():
         if any(sign in str(error) for sign in signs):
-            return Unfusable(reason)
-    return Unfusable(f"uses an operation that cannot be batched ({type(error).__name__}: {first_line(error)})")
+            return Unfusable(reason + place)
+    return Unfusable(f"uses an operation that cannot be batched{place} ({type(error).__name__}: {first_line(error)})")

@@ -48,11 +48,13 @@ class Verdict:
     reads_values: str | None = None  # how it takes a number or a shape from a tensor's values
     varies: bool = False  # may the next call like this one take another path?
     only_once: bool = False  # does a second call have no effect, as when the first has filled a cache?
+    runs_in_backward: bool = False  # does some of its Python?
+    drifts: bool = False  # does its output depend on a buffer that its forward edits?
     settings: Collection[tuple[str, str]] = ()
     reads_sizes: bool = False
     growth: float = 0.0  # the bytes of its largest activation, for each element of its inputs
     guards: Watch = field(default_factory=lambda: Watch(()))
-    row_facts: dict[Hashable, Any] = field(default_factory=dict)  # what rows.py has found under these guards
+    found: dict[Hashable, Any] = field(default_factory=dict)  # what further checks have shown under these guards
     objects: Sequence[Any] = ()  # among the arguments
     outside: Sequence[Tensor] = ()  # those that it uses, other than its own and its arguments
 
@@ -118,7 +120,7 @@ class Verdicts:
             return True
         if verdict.doubt is not None or not self._in_process:
             return False
-        verdict.row_facts.clear()  # a number may be an axis
+        verdict.found.clear()  # a number may be an axis
         return verdict.guards.follow_numbers()  # with no doubt, none of them can choose another path
 
 
@@ -172,12 +174,13 @@ class Trial:
         self.tensors: dict[int, Tensor] = {}  # the stand-ins', by the id of the real one
         self.editable: list[Tensor] = []  # the arguments of a step that are the member's own
         self.inspected: list[Any] = []
+        self.place = ""  # of the first function that ran
         self.calls = _Calls()
         self.outcome: compare.Outcome = {}
         self.made: list[Any] = []  # for the trial alone, so that what happens to them is no effect
         self._shared: list[Tensor] = []
         self._inputs: list[Tensor] = []  # the leaves behind a member's arguments
-        self._edited_in_backward = False
+        self._edited_in_backward = self._drifts = False
 
     def own_copy(self, tensor: Tensor) -> Tensor:
         with without_interception(), torch.inference_mode(False):
@@ -240,6 +243,10 @@ class Trial:
                 sum(map(Tensor.sum, trees.tensors(function(*args, **kwargs)))).backward()  # type: ignore[union-attr]
         with recording.paused():
             self._edited_in_backward = not all(compare.same_bits(*pair) for pair in buffers)
+        if buffers and self.device is not None and not is_step:  # only workers need to know
+            again = trees.tensors(function(*args, **kwargs))
+            with recording.paused():
+                self._drifts = compare.difference(compare.outcome(again, {}), compare.outcome(outputs, {})) is not None
 
     def _verdict(self, run: Run, own_state: Watch, given: Any, is_step: bool) -> Verdict:
         state, own = run.state, {key for stand_in in self._stand_ins for key in stand_in.own_ids()}
@@ -264,7 +271,7 @@ class Trial:
         idle = any(id(layer) not in state.objects or not state.objects[id(layer)].reads for layer in layers)
         # The user's own lines first. A library's are taken to have no effect that only some values bring about.
         verdict.doubt = min(doubts(run, harmless, idle), key=trust.is_library, default=None)
-        verdict.settings = state.settings
+        verdict.settings, verdict.drifts, verdict.runs_in_backward = state.settings, self._drifts, run.runs_in_backward
         verdict.reads_values = run.edits.reads_values
         verdict.varies = bool(verdict.reads_values or run.chance)
         verdict.reads_sizes = not _ABOUT_SIZES.isdisjoint({*state.spelled, *state.globals})
@@ -273,6 +280,7 @@ class Trial:
         known = set(map(id, (*self.tensors.values(), *self._shared, *self._inputs, *trees.tensors(given))))
         verdict.outside = [tensor for key, tensor in state.tensors.items() if key not in known]
         verdict.growth = self.calls.largest / max(1, sum(map(Tensor.numel, trees.tensors(given[0]))))
+        self.place = next((f" at {code.co_filename}:{code.co_firstlineno}" for code in run.codes), "")
         self.inspected = list(self._inspect(state))
         return verdict
 

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 
 from orchestrator.base import collector
 from orchestrator.compat import ddp
+from orchestrator.compat.autograd import backward_id
 from orchestrator.compat.dispatch import caller, without_compiler
 from orchestrator.compat.modules import GLOBAL_HOOKS, GLOBAL_STEP_HOOKS
 from orchestrator.compat.tensors import without_modes
@@ -41,6 +42,7 @@ class Observer(ABC):
         self._listener, self.patches = listener, Patches()
         self.state = PythonState(self.refuse, add_leaf, self._instrument)
         self.codes: dict[CodeType, tuple[dict[str, Any], set[int]]] = {}  # that have run: their globals, and lines
+        self.runs_in_backward = False  # has a backward called any of that code?
         self._thread = get_ident()
         self._lines: set[tuple[int, int, int]] = set()  # that have run: by code, globals and number
         self._nested: set[int] = set()  # the code of functions that the call can have defined
@@ -129,6 +131,7 @@ class Observer(ABC):
             self.refuse(f"calls {code.co_qualname}, whose closure cannot be found; call it from the step by name")
         self._nested.update(id(constant) for constant in code.co_consts if isinstance(constant, CodeType))
         self.codes.setdefault(code, (frame.f_globals, set()))
+        self.runs_in_backward |= backward_id() != -1
         state.runs(code)
         return self._on_line
 

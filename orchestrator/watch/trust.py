@@ -7,6 +7,7 @@ module, never by where its file lies. Compiled functions cannot be read, so only
 import os
 import site
 import sysconfig
+import traceback
 from enum import Enum, auto
 from functools import cache
 from types import FrameType
@@ -114,12 +115,25 @@ def frames_of_step(frame: FrameType | None) -> list[FrameType]:
 def place(frame: FrameType | None = None) -> str:
     """Where the step is now: " at FILE:LINE" in the user's code, and the line of any library that this has called."""
     frames = frames_of_step(frame or caller(1))  # with this frame in it, the list would be in a cycle
-    foreign = [f for f in frames if _author(module_of(f), f.f_code.co_filename) is Author.FOREIGN]
+    return _place_among([(one, one.f_lineno) for one in frames])
+
+
+def place_of(error: BaseException) -> str:
+    """Where it was raised, in the same words."""
+    return _place_among([*traceback.walk_tb(error.__traceback__)][::-1])
+
+
+def _place_among(frames: list[tuple[FrameType, int]]) -> str:
+    """They are innermost first, each with its line."""
+    foreign = [
+        f"{frame.f_code.co_filename}:{line}"
+        for frame, line in frames
+        if _author(module_of(frame), frame.f_code.co_filename) is Author.FOREIGN
+    ]
     if not foreign:
         return ""
-    users = next((f for f in foreign if not f.f_code.co_filename.startswith(_INSTALLED)), foreign[-1])
-    lines = [f"{f.f_code.co_filename}:{f.f_lineno}" for f in (users, foreign[0])]
-    return f" at {lines[0]}" + ("" if lines[0] == lines[1] else f", in {lines[1]}")
+    users = next((line for line in foreign if not line.startswith(_INSTALLED)), foreign[-1])
+    return f" at {users}" + ("" if users == foreign[0] else f", in {foreign[0]}")
 
 
 def is_engines_operator() -> bool:

@@ -5,6 +5,7 @@ import os
 import signal
 import time
 from contextlib import nullcontext
+from unittest import mock
 
 import psutil
 import pytest
@@ -315,6 +316,33 @@ def second_derivative(model):
     torch.autograd.grad(model(x).sum(), x, create_graph=True)
 
 
+def checkpointed(model):
+    checkpoint(lambda x: model(x).tanh(), rand(5, 4, grad=True), use_reentrant=False).sum().backward()
+
+
+def scaled_by_a_running_mean(self, x):
+    self.norm(x)
+    return self.a(x) * self.norm.running_mean.sum()
+
+
+class Reversed(torch.autograd.Function):
+    strength = 1.0
+
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -Reversed.strength * grad
+
+
+def with_a_late_setting(model):
+    loss = model(*batch()).sum()
+    with mock.patch.object(Reversed, "strength", 2.0):
+        loss.backward()
+
+
 @pytest.mark.parametrize(
     ("member", "use", "message"),
     [
@@ -327,17 +355,30 @@ def second_derivative(model):
         (mlp, lambda m: torch.autograd.grad(m(*batch()).sum(), list(m.parameters())), "autograd.grad"),
         (mlp, lambda m: m(*batch()).sum().backward(inputs=list(m.parameters())), "inputs="),
         (mlp, lambda m: m.append(mlp())(*batch()), "added or removed"),
+        (lambda: nn.Sequential(mlp(), nn.Dropout()), checkpointed, "checkpointing.*random"),
         (
-            lambda: nn.Sequential(mlp(), nn.Dropout()),
-            lambda m: checkpoint(lambda x: m(x).tanh(), rand(5, 4, grad=True), use_reentrant=False).sum().backward(),
-            "checkpointing",
+            lambda: Own(scaled_by_a_running_mean, a=nn.Linear(4, 3), norm=nn.BatchNorm1d(4)),
+            checkpointed,
+            "checkpointing.*buffer",
         ),
+        (lambda: Own(lambda s, x: Reversed.apply(s.a(x)), a=nn.Linear(4, 3)), with_a_late_setting, "strength"),
     ],
 )
 def test_what_cannot_work_is_refused(placed, member, use, message):
     model = orc.Ensemble([member(), member()])
     with placed(model), pytest.raises(orc.OrchestratorError, match=message):
         use(model)
+
+
+def test_members_with_batch_norm_can_be_checkpointed(placed):
+    model = orc.Ensemble([Own(lambda s, x: s.a(s.norm(x)), a=nn.Linear(4, 3), norm=nn.BatchNorm1d(4)) for _ in "ab"])
+    twin = looped(model)
+    with placed(model):
+        for one in (model, twin):
+            torch.manual_seed(0)
+            checkpointed(one)
+    assert_close(model.state_dict(), twin.state_dict())
+    assert_close([p.grad for p in model.parameters()], [p.grad for p in twin.parameters()])
 
 
 def test_tied_members_and_bad_options_are_refused_before_ray():

@@ -324,13 +324,27 @@ def test_torch_is_left_as_it_was():
     assert state() == before
 
 
-def test_a_branch_that_the_check_did_not_see_runs_member_by_member(monkeypatch):
+def test_a_branch_that_a_setting_opens_is_checked_too(monkeypatch):
     late = function(lambda ctx, x: x.tanh(), lambda ctx, g: g / g.norm() if Scaled.by > 1 and g.norm() > 1 else g)
     model = orc.Ensemble([using(late)() for _ in range(3)])
     train_both(model, twin := looped(model), lambda: (rand(5, 4),))
+    assert executions(model) == ["fused"]
     monkeypatch.setattr(Scaled, "by", 2.0)
-    with pytest.warns(FallbackWarning, match="member by member"):
-        train_both(model, twin, lambda: (rand(5, 4),))
+    train_both(model, twin, lambda: (rand(5, 4),))
+    assert "data-dependent" in executions(model)[0][1]
+
+
+def test_a_branch_that_the_check_did_not_see_runs_member_by_member():
+    def backward(ctx, g):
+        return g / g.norm() if torch.is_anomaly_enabled() and g.norm() > 1 else g
+
+    model = orc.Ensemble([using(function(lambda ctx, x: x.tanh(), backward))() for _ in range(3)])
+    x = rand(5, 4, grad=True)
+    ours, theirs = model(x).sum(), looped(model)(x).sum()
+    with torch.autograd.set_detect_anomaly(True, check_nan=False):
+        with pytest.warns(FallbackWarning, match="member by member"):
+            found = torch.autograd.grad(ours, x)
+        assert_close(found, torch.autograd.grad(theirs, x))
 
 
 def two_heads():

@@ -120,6 +120,7 @@ def test_in_one_process(capsys, name, way):
         unit = report.containers[0].groups[0]
         assert (unit.execution == "fused") == HABITS[name].fuses, unit
         assert HABITS[name].fuses or HABITS[name].says in unit.reason
+        assert HABITS[name].fuses or "habits.py:" in unit.reason or "no look-alike" in unit.reason
     if (
         way == "ensemble recorded"
         and HABITS[name].travels
@@ -136,6 +137,7 @@ def test_placed(placed, capsys, name, way):
         units = report.containers[0].groups
         assert all((unit.worker is not None) == HABITS[name].travels for unit in units), units
         assert HABITS[name].travels or all(HABITS[name].says in unit.reason.partition("driver")[2] for unit in units)
+        assert HABITS[name].travels or all("habits.py:" in unit.reason.partition("driver")[2] for unit in units), units
 
 
 @pytest.mark.parametrize("name", ["appends_a_penalty", "counts_its_calls", "adds_to_a_global_tensor", "prints"])
