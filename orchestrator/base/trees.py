@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from orchestrator.compat.dispatch import pytree
@@ -57,3 +58,15 @@ def combine(function: Callable[[list[Tensor]], Any], outputs: Sequence[Any]) -> 
             + (" Give a transformer use_cache=False." if "Cache" in kinds else "")
         )
     return pytree.tree_unflatten([combine(function, column) for column in zip(*children)], specs[0])
+
+
+def stacked(values: Sequence[Any]) -> Any:
+    """One leaf of every member or step. Tensors and numbers give a tensor, None gives None, and anything else a list."""
+    if all(isinstance(value, Tensor) for value in values):
+        if len(shapes := {tuple(value.shape) for value in values}) > 1:
+            raise InputError(f"The members' results cannot be stacked, as they have the shapes {sorted(shapes)}.")
+        return torch.stack(list(values))
+    if all(isinstance(value, int | float) for value in values):
+        exact = torch.float64 if any(isinstance(value, float) for value in values) else None
+        return torch.tensor(values, dtype=exact, device="cpu")
+    return None if all(value is None for value in values) else list(values)

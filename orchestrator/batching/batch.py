@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from orchestrator.base import trees
 from orchestrator.batching import numbers, results
 from orchestrator.batching.arguments import Arguments, Part
 from orchestrator.batching.member import BatchedMember, found_in
@@ -248,4 +249,4 @@ def _in_order(parts: list[Any], positions: tuple[int, ...] | None) -> Any:
         whole = torch.cat(parts).contiguous()
         return whole if positions is None else whole.index_select(0, memory.index(positions, whole.device))
     values = [value for part in parts for value in part]
-    return results.stacked(values if positions is None else [values[n] for n in positions])
+    return trees.stacked(values if positions is None else [values[n] for n in positions])

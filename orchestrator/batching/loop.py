@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
+from orchestrator.base import trees
 from orchestrator.batching import results
 from orchestrator.batching.arguments import Arguments, Part
 from orchestrator.batching.streams import Streams
@@ -161,4 +162,4 @@ def run(function: Callable[..., Any], arguments: Arguments, streams: Streams | N
     outputs = [call(i) for i in range(arguments.size)]
     for share in shares.values():
         share.finish()
-    return results.joined(outputs, results.stacked)
+    return results.joined(outputs, trees.stacked)

@@ -29,6 +29,7 @@ from orchestrator.capture.recorded_call import (
     each_once,
     record,
 )
+from orchestrator.capture.scan import Scan
 from orchestrator.capture.trace import difference
 from orchestrator.compat import settings
 from orchestrator.compat.autograd import under_transform
@@ -48,13 +49,14 @@ _MOST_ATTEMPTS = 10  # recorded calls that replays have not repaid
 _REPLAYS_PER_ATTEMPT = 8
 _FIRST_REST = 256  # eager calls before recording is tried again
 _BETWEEN_CHECKS = 2000  # replays, after which the function itself is run again
+_UNGUARDED_STEPS = 255  # of a scan, between two looks at the guards
 _LONG_RUN = 300.0  # seconds of replays, after which compiling is suggested
 _SURPRISE = "the step of an optimiser or a scheduler has changed {} in the middle of a replay"
 _SETS_UP = (
     "it sets up new state, such as an optimiser's or a gradient's memory, at every call; "
     "if it returns or keeps a `.grad`, clone that"
 )
-_WARMING_UP = "it is warming up"
+WARMING_UP = "it is warming up"
 _RESEEDS = "it draws the same numbers from a generator of your own again; seed that outside the step"
 
 Run = Callable[[Sequence[Tensor]], Any]
@@ -133,6 +135,7 @@ class Captured:
         self._signatures: dict[Hashable, _Signature] = {}
         self._memory = Memory(Compiler() if compile else None)
         self._advice_due = math.inf if compile else time.monotonic() + _LONG_RUN
+        self._latest: Replayer | None = None  # that the latest call of a scan has used
         self._distrusted: str | None = None
         self._misses_in_a_row = 0  # calls in a row with a signature that was not known
 
@@ -202,7 +205,7 @@ class Captured:
                         if free:
                             del admitted  # it holds gradients, which autograd would then copy
                             return self._check_again(replayer, signature, run, tensors)
-                result = replayer(admitted, modes.autocast)
+                result, self._latest = replayer(admitted, modes.autocast), replayer
                 if replayer.surprise is not None:
                     reason = self._distrust(_SURPRISE.format(replayer.surprise))
                     raise CaptureError(
@@ -211,6 +214,34 @@ class Captured:
                 return result
             failed_guard = failed_guard or admitted
         return self._without_replay(signature, run, tensors, failed_guard)
+
+    def scan(self, *args: Any, length: int | None = None, **kwargs: Any) -> Any:
+        """Many steps in one call: `torch.stack([step(x, y) for x, y in zip(xs, ys)])`, with less work on the host.
+
+        Args:
+            *args: the step's. Tensors are split along axis 0, and all else is the same for every step.
+            length: the number of steps, for a step that takes no tensor.
+            **kwargs: likewise.
+
+        Returns:
+            The step's results, stacked leaf by leaf. Numbers give a tensor, and None stays None.
+
+        Examples:
+            >>> total = torch.zeros(())
+            >>> step = orc.capture(lambda x: total.add_(x))
+            >>> step.scan(torch.ones(3))
+            tensor([1., 2., 3.])
+        """
+        scan, before = Scan((args, kwargs), length), None
+        while scan.done < scan.length:
+            self._latest, (args, kwargs) = None, scan.next_arguments()
+            scan.add(self(*args, **kwargs))
+            if (replayer := self._latest) is not None:
+                replayer.follows_itself |= replayer is before
+                replayer.go_on(scan, min(scan.length - scan.done, _UNGUARDED_STEPS))
+            before = replayer
+        self.flush()
+        return scan.results()
 
     def _note(self, reason: str, final: bool) -> None:
         self.recorded, self.reason = False, reason
@@ -247,7 +278,7 @@ class Captured:
             self._note_changing_argument(signature)
         # Arguments that are seen only once, such as ever-changing shapes, are not worth a recorded call.
         elif signature.calls == 1 and len(self._signatures) > 1 and self._memory.compiler is None:
-            self._note(_WARMING_UP, final=False)
+            self._note(WARMING_UP, final=False)
         else:
             with turn_to_watch() as free:
                 if free:
@@ -291,7 +322,7 @@ class Captured:
         earlier, failed_guard = _matching_candidate(tries, tensors, failed_guard)
         self.recorded = False
         result, new = self._record(signature, run, tensors, None if earlier is None else earlier.recording)
-        reason = _WARMING_UP if failed_guard is None else f"it is being recorded anew, because {failed_guard.reason}"
+        reason = WARMING_UP if failed_guard is None else f"it is being recorded anew, because {failed_guard.reason}"
         tries.attempts, tries.latest = tries.attempts + 1, new.participants
         tries.refusals = tries.refusals + 1 if new.refusal and new.settled else 0
         tries.candidates = [one for one in tries.candidates if one is not earlier and not one.recording.expired]

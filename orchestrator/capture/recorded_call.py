@@ -16,12 +16,13 @@ import torch
 from torch import Tensor
 
 from orchestrator import fallbacks
-from orchestrator.base import trees
+from orchestrator.base import interrupts, trees
 from orchestrator.capture.codegen import Values
 from orchestrator.capture.passes import merging, parts
 from orchestrator.capture.passes.compiler import Compiler
 from orchestrator.capture.replay import graphs, operators
 from orchestrator.capture.replay.redo import Redo
+from orchestrator.capture.scan import Scan
 from orchestrator.capture.trace import Origin, Trace, View
 from orchestrator.capture.tracing import fused_loops
 from orchestrator.capture.tracing.faults import Faults, Site
@@ -312,7 +313,10 @@ class Replayer:
         self.surprise: str | None = None  # what a host call changed in the middle of the latest replay
         self.replays = 0
         self._host_steps = [one for one in recording.participants if isinstance(one, HostStep)]
-        self._before = [one.before_replay for one in recording.participants]
+        self._before = [
+            one.before_replay for one in recording.participants if type(one).before_replay != Participant.before_replay
+        ]
+        self.follows_itself = False  # has a scan seen its guards hold right after a replay?
         trace = merging.merged(recording.trace)
         self.nodes = operators.live_nodes(
             trace,
@@ -332,6 +336,7 @@ class Replayer:
                 else graphs.GraphReplay(trace, self.nodes, device)
             )
 
+    @interrupts.deferred
     def __call__(self, inputs: Inputs, autocast: Sequence[tuple[str, torch.dtype]]) -> Any:
         recording = self.recording
         if recording.sites:
@@ -356,6 +361,24 @@ class Replayer:
             self.fallback = fallback
             fallbacks.report(f"A step under orc.capture is slower than it could be: {self.fallback}.")
         return self._hand_over(leaves)
+
+    def go_on(self, scan: Scan, count: int) -> None:
+        """Take the next `count` steps of a scan with no look at the guards, if nothing in a replay can trip them.
+
+        The step before must have been a replay, and nothing may have run since.
+        """
+        recording, backend, autocast = self.recording, self._backend, settings.modes().autocast
+        reads_values = recording.bounds or _lying_at(recording.outside.edited, list(values.COMPARED.values()))
+        if not self.follows_itself or self._host_steps or recording.gradients.used or reads_values:
+            return
+        storages, replays, end = list(map(call, recording.outside.storages)), self.replays, scan.done + count
+        given = {buffer: scan.tensors[position] for buffer, position in recording.arguments.items()}
+        if isinstance(backend, graphs.GraphReplay) and not self._before and count > 1:
+            # The last step is an ordinary replay, which leaves Python's state as all of them would.
+            scan.done += backend.launch_many(given, scan.columns, range(scan.done, end - 1))
+        for step in range(scan.done, end):
+            scan.add(self(Inputs({buffer: tensor[step] for buffer, tensor in given.items()}, storages), autocast))
+        self.replays = replays  # towards the periodic check, which looks for what the user has changed between calls
 
     def _after_host_steps(self) -> None:
         left = [pair for step in self._host_steps for pair in step.left]

@@ -131,6 +131,7 @@ def _values_of(tensor: Tensor) -> Entry:
     """Comparing the values also finds an edit through `.data`, but would wait for a GPU."""
     if tensor.is_cpu and not tensor.is_sparse and tensor.nbytes <= values.LARGEST_ARRAY:
         return values.tensor_values("a tensor that members read", tensor)
+    values.COMPARED[id(tensor)] = tensor
     return reading("a tensor that members read", lambda: tensor.is_inference() or version(tensor))
 
 

@@ -377,7 +377,7 @@ def joined(parts: Sequence[Any], hosts: Hosts) -> Any:
             whole = torch.cat(leaves)
             return whole if listed == sorted(listed) else whole.index_select(0, _index(order, whole))
         values = [v for leaf, held in zip(leaves, hosts.values()) for v in getattr(leaf, "values", [leaf] * len(held))]
-        return results.stacked([values[n] for n in order])
+        return trees.stacked([values[n] for n in order])
 
     for tensor in trees.tensors(list(parts)):
         if tensor.requires_grad:

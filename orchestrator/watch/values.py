@@ -155,8 +155,12 @@ def bytes_of(tensor: torch.Tensor) -> bytes:
     return copy.view(-1).view(torch.uint8).numpy().tobytes()
 
 
+COMPARED = weakref.WeakValueDictionary[int, torch.Tensor]()  # those whose edits may make a guard fail
+
+
 def tensor_values(what: str, tensor: torch.Tensor) -> Reading:
     """An edit through `.data` or NumPy leaves no mark on a tensor, so the values themselves are compared."""
+    COMPARED[id(tensor)] = tensor
 
     def read() -> tuple[Any, ...]:
         with recording.paused():

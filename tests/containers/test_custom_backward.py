@@ -338,7 +338,8 @@ def test_a_branch_that_the_check_did_not_see_runs_member_by_member():
     def backward(ctx, g):
         return g / g.norm() if torch.is_anomaly_enabled() and g.norm() > 1 else g
 
-    model = orc.Ensemble([using(function(lambda ctx, x: x.tanh(), backward))() for _ in range(3)])
+    late = function(lambda ctx, x: x.tanh(), backward)
+    model = orc.Ensemble([using(late)() for _ in range(3)])
     x = rand(5, 4, grad=True)
     ours, theirs = model(x).sum(), looped(model)(x).sum()
     with torch.autograd.set_detect_anomaly(True, check_nan=False):

@@ -24,10 +24,11 @@ import pandas as pd
 import pictures
 from commands import OWN, ROOT, result_of, script, started, train, until, weights
 
+from orchestrator.capture.function import Captured
 from orchestrator.cli.main import main
 from orchestrator.jobs.serving.load import load
 from orchestrator.jobs.training import batches
-from orchestrator.jobs.training.loop import Loop
+from orchestrator.jobs.training.step import InProcess
 
 pytestmark = pytest.mark.slow
 
@@ -136,19 +137,22 @@ def test_doctor(child_env, work):
 
 @pytest.mark.parametrize("job", [[], ROUTED, OWN])
 def test_no_replayed_step_waits_for_the_gpu(work, monkeypatch, job):
-    real, watched = Loop._advance, []
+    """Only at its end does a scan wait, and only for the check of a Routed container's labels."""
+    scan, flush, watched = InProcess.scan, Captured.flush, []
 
-    def strict(loop, chunk, sampled):
-        watch = not sampled and loop.state.step in (11, 12, 13)  # after warm-up, and none is an epoch's last
-        watched.extend([loop.state.step] * watch)
+    def strict(steps, first, count, mark=None):
+        watch = mark is None and count > 1 and first > 30  # after warm-up
+        watched.extend([count] * watch)
         torch.cuda.set_sync_debug_mode("error" if watch else "default")
         try:
-            return real(loop, chunk, sampled)
+            return scan(steps, first, count, mark)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(Loop, "_advance", strict)
-    assert train("out", *job, "train.epochs=6", "train.capture=true")["recorded"] and watched
+    monkeypatch.setattr(InProcess, "scan", strict)
+    if job == ROUTED:
+        monkeypatch.setattr(Captured, "flush", lambda step: (torch.cuda.set_sync_debug_mode("default"), flush(step)))
+    assert train("out", *job, "train.epochs=6", "train.capture=true")["recorded"] and max(watched) > 8
 
 
 def test_rows_from_pinned_memory_give_the_weights_of_resident_ones(work, monkeypatch):

@@ -133,7 +133,6 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_each_trial_has_the_weights_of_a_plain_loop(case, monkeypatch):
     monkeypatch.setattr("orchestrator.jobs.search.pack._WORTH_RECORDING", 5)
-    monkeypatch.setattr("orchestrator.jobs.search.pack._AT_ONCE", 2)
     arguments, make, optimizer_for = CASES[case]
     result = search("run", *arguments, "train.epochs=8", "search.trials=12", "search.halving=2")
     config, trials = ranges.load(arguments).config, trials_of("run")

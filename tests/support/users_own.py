@@ -16,6 +16,7 @@ from torch import nn
 import orchestrator as orc
 from orchestrator.cluster.server import WorkerServer
 from orchestrator.jobs.training.loop import Loop
+from orchestrator.jobs.training.step import Steps
 
 
 class Member(nn.Sequential):
@@ -110,6 +111,13 @@ def arm_faults():
 
     Path("step").touch()
     before(Loop, "_advance", at_step)
+    take = Steps.take
+    pauses = [int(fault["step"]) + n for fault in json.loads(Path("faults.json").read_text()) for n in (0, 1)]
+
+    def up_to_the_next_fault(steps, first, last, *mark):
+        return take(steps, first, min([last, *(pause for pause in pauses if pause > first)]), *mark)
+
+    Steps.take = up_to_the_next_fault
     before(safetensors.torch, "save_file", half_written)
 
 

@@ -11,6 +11,7 @@ Saved state is kept on the host, so the GPU needs no more memory.
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -113,6 +114,7 @@ class GraphReplay:
         self._may_fork = True
         self._launches: list[Callable[[], None]] | None = None  # one for each part, once all have passed their checks
         self._values: Values = {}  # what the graphs read and write, at fixed addresses
+        self._results: list[Tensor] = []  # the tensors among them, for a scan
         self._expanded = False  # does an input repeat its elements, so that it cannot be copied as it is?
         self.fallback: str | None = None
 
@@ -125,6 +127,30 @@ class GraphReplay:
         for n in self._edited.intersection(given):
             _distinct(given[n]).copy_(_distinct(self._values[n]))
         return self._outputs(self._values | given)
+
+    def launch_many(self, given: Values, columns: Sequence[Any], steps: range) -> int:
+        """Replay these steps of a scan, and return how many it took: all, or none unless the step is one plain graph.
+
+        `given` and the tensors among `columns` have an axis of steps in front. Between two launches there is one call,
+        which copies the results out and the next arguments in.
+        """
+        slots = [(view, column) for view, column in zip(self._trace.results, columns) if isinstance(view, View)]
+        touched = self._edited | {view.buffer for view, _ in slots}
+        plain = [part.in_graph for part in self._parts] == [True] and not (self._fresh or self._expanded)
+        if self._launches is None or not plain or not touched.isdisjoint(given):
+            return 0
+        (launch,), inputs = self._launches, [self._values[n] for n in given]
+        self._results = self._results or codegen.tensors_at(self._trace, [view for view, _ in slots])(self._values)
+        loads = [tensor[steps.start + 1 : steps.stop + 1].unbind() for tensor in given.values()]
+        stores = [column[steps.start : steps.stop].unbind() for _, column in slots]
+        targets = zip(*map(repeat, inputs), *stores)
+        sources = zip(*loads, *map(repeat, self._results))
+        self._copy_in({n: tensor[steps.start] for n, tensor in given.items()})
+        for _ in steps:
+            launch()
+            if inputs or stores:
+                foreach_copy_(next(targets), next(sources))
+        return len(steps)
 
     def _copy_in(self, given: Values) -> None:
         if sources := given | self._fresh:

@@ -5,10 +5,10 @@ runs here and on a worker, a trial that has ended is simply absent from the next
 effect on the result.
 """
 
-import itertools
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -16,12 +16,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn, optim
-from torch.utils.data import TensorDataset
 
-from orchestrator.capture.function import capture
 from orchestrator.containers.ensemble import Ensemble, Split
-from orchestrator.data.rows import Data, Rows, read_ahead
-from orchestrator.errors import OrchestratorError
+from orchestrator.data.rows import Data
+from orchestrator.errors import OrchestratorError, RecordingFailed
 from orchestrator.fallbacks import taken
 from orchestrator.jobs import build
 from orchestrator.jobs.config import Config
@@ -35,18 +33,15 @@ from orchestrator.jobs.search.members import (
 )
 from orchestrator.jobs.search.space import Options
 from orchestrator.jobs.search.state import Fit, Status
-from orchestrator.jobs.training.batches import Order, resident, to_device
+from orchestrator.jobs.training.batches import Order, to_device
 from orchestrator.jobs.training.state import copy_of_weights, has_diverged, is_out_of_patience
-from orchestrator.jobs.training.step import capture_mode, precision, take_step
+from orchestrator.jobs.training.step import InProcess, Step, capture_mode, precision
 from orchestrator.optim.optimizer import Optimizer, optimizer
 from orchestrator.placement.settings import applied
 
 SLICE_SECONDS = 10.0  # a call returns at the first epoch's end after this, so that its work can be saved
 _VALIDATIONS = 40  # in a whole training, at most, beside those at the rungs
 _WORTH_RECORDING = 100  # steps; the first few recorded calls cost as much as that many replays save
-# A replay costs the host as much as a small step does, so several steps share one.
-_AT_ONCE = 4
-_SMALL = 1 << 26  # parameters times rows
 
 
 @dataclass(frozen=True)
@@ -84,11 +79,12 @@ class Trainer:
         """
         try:
             training = _Training(self.config, self.folds, pack, device)
-            with applied(training.container, self.config.placement):
+            with applied(training.container, self.config.placement), closing(training.steps):
                 return training.run(stop)
-        except (OrchestratorError, MemoryError, torch.OutOfMemoryError):
-            raise
-        except Exception as error:  # such as a distribution that is given a diverged trial's NaN
+        except Exception as raised:  # such as a distribution that is given a diverged trial's NaN
+            error = raised.__cause__ if isinstance(raised, RecordingFailed) else raised
+            if isinstance(error, OrchestratorError | MemoryError | torch.OutOfMemoryError):
+                raise error from None
             failure = Fit(Status.FAILED, pack.entries[0].fit.epoch, error=f"{type(error).__name__}: {error}")
         if (half := len(pack.entries) // 2) == 0:
             return Outcome([failure], False)
@@ -122,11 +118,17 @@ class _Training:
                     data, train=member.reads(data.train), validation=member.reads(data.validation)
                 )
                 self.objectives[entry.fold] = build.objective(config, data.facts)
-        self.objective = self.objectives[pack.entries[0].fold].to(device)  # training does not use a fold's units
         sources = [(entry.fold, entry.options.get("seed", config.seed)) for entry in pack.entries]
-        self.batches = TrialBatches(read, sources, config, device)
-        self.container = (Ensemble if self.batches.shared else Split)(self.members)
+        self.order = order = Order({fold: data.train for fold, data in read.items()}, sources, config.train.batch_size)
+        self.validation = {fold: data.validation for fold, data in read.items() if data.validation is not None}
+        self.container = (Ensemble if order.shared else Split)(self.members)
         self.optimizer = PackOptimizer(config, self.container, pack.entries)
+        objective = self.objectives[pack.entries[0].fold]  # training does not use a fold's units
+        options = config.train.with_capture(capture_mode(config))
+        step = Step(order, data.augment, objective, options, losses=partial(_summed_loss, order.shared))
+        self.steps = InProcess(step, self.container, self.optimizer.optimizers, device, config.data.workers)
+        ahead = (pack.until - self.fits[0].epoch) * order.per_epoch
+        self.steps.may_record = options.capture == "true" or ahead >= _WORTH_RECORDING
 
     def run(self, stop: Callable[[], bool]) -> Outcome | None:
         options, began = self.config.train, time.monotonic()
@@ -135,7 +137,6 @@ class _Training:
             for fit, loss in zip(self.fits, self._validate()[1]):
                 fit.first_loss = loss
         self.container.train()
-        captured, train_on, at_once = self._stepper((self.pack.until - first) * self.batches.per_epoch)
         recorded = False  # was any call a replay?
         while epoch < self.pack.until and all(fit.status == Status.RUNNING for fit in self.fits):
             if epoch > first and time.monotonic() - began > SLICE_SECONDS:
@@ -143,13 +144,13 @@ class _Training:
             entropy = [self.config.seed, self.pack.entries[0].trial, self.pack.entries[0].fold, epoch]
             build.seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
             self.optimizer.scale_rates(options.rate_factor(epoch))
-            batches = self.batches.of_epoch(epoch)
-            while run := list(itertools.islice(batches, at_once)):
-                train_on(run)
-                recorded |= captured.recorded
+            step, end = epoch * self.order.per_epoch, (epoch + 1) * self.order.per_epoch
+            while step < end:
+                step += len(self.steps.take(step, end))
+                recorded |= self.steps.recorded
                 if stop():
                     return None
-            captured.flush()  # raises any error that a replay has put off
+            self.steps.wait()
             epoch += 1
             if options.patience or epoch == self.pack.until or epoch % math.ceil(options.epochs / _VALIDATIONS) == 0:
                 self._judge(epoch)
@@ -161,35 +162,18 @@ class _Training:
             fit.unsaved = unsaved_state(member) if going_on and "model" in self.config.targets else None
         return Outcome(self.fits, recorded)
 
-    def _stepper(self, steps: int) -> tuple[Any, Callable[..., None], int]:
-        """For up to `steps` steps: the captured function, what to call with a list of batches, and how many to give."""
-        options, mode = self.config.train, capture_mode(self.config)
-        container, batches, objective, device = self.container, self.batches, self.objective, self.device
-        optimizers = self.optimizer.optimizers
-
-        def train_on_each(run: list[list[Any]]) -> None:
-            for arguments in run:
-                *inputs, target = batches.gather(*arguments)
-                loss_of = partial(_summed_loss, objective, target, batches.shared)
-                take_step(container, optimizers, inputs, loss_of, options, device)
-
-        captured = capture(train_on_each, require=mode == "true")
-        call: Any = captured if mode == "true" or steps >= _WORTH_RECORDING else captured.eager
-        small = sum(parameter.numel() for parameter in container.parameters()) * options.batch_size <= _SMALL
-        quick = batches.resident and (small or device.type != "cpu")
-        at_once = _AT_ONCE if quick and steps >= _WORTH_RECORDING * _AT_ONCE else 1
-        return captured, train_on_each if mode == "false" else call, at_once
-
     @torch.no_grad()
     def _validate(self) -> tuple[Tensor, list[float], list[float]]:
         """The outputs, M x validation rows x width, and each member's loss, plain and as it is ranked."""
         self.container.eval()
         parts, targets = [], []
-        for inputs, by_fold in self.batches.validation():
+        for batches in zip(*(rows.batches(4 * self.config.train.batch_size) for rows in self.validation.values())):
+            by_fold = dict(zip(self.validation, batches))
+            inputs = self.order.for_members([by_fold[fold][:-1] for fold, _ in self.order.sources])
             with precision(self.config.train, self.device):
-                part = self.container(*inputs)
+                part = self.container(*to_device(inputs, self.device))
             parts.append(part.reshape(*part.shape[:2], -1).cpu())
-            targets.append(by_fold)
+            targets.append({fold: batch[-1] for fold, batch in by_fold.items()})
         outputs = torch.cat(parts, 1)
         outputs = outputs.float() if outputs.dtype == torch.bfloat16 else outputs
         plain: dict[int, float] = {}
@@ -214,7 +198,7 @@ class _Training:
                 fit.status = Status.FINISHED
 
 
-def _summed_loss(objective: Objective, target: Tensor, shared: bool, outputs: Tensor) -> Tensor:
+def _summed_loss(shared: bool, objective: Objective, outputs: Tensor, target: Tensor, _: None) -> Tensor:
     """The sum of the members' losses, which gives each member the gradient of its own."""
     if objective.own is not None:
         targets = [target] * len(outputs) if shared else target
@@ -223,92 +207,6 @@ def _summed_loss(objective: Objective, target: Tensor, shared: bool, outputs: Te
     if shared:
         return objective.losses(outputs, target).sum()
     return objective.losses(outputs.flatten(0, 1), target.flatten(0, 1)) * len(outputs)
-
-
-class TrialBatches:
-    """A pack's batches. Each member gets the rows that `train` would give it with its fold and its seed.
-
-    If the members share a fold and a seed, a batch's tensors are B x ...; if not, they are M x B x ...
-
-    `folds` are those in the pack, which all have the same sizes, and `sources` has each member's fold and seed.
-    Rows that are tensors stay on the device, and a step is given only their numbers.
-    """
-
-    def __init__(
-        self, folds: dict[int, Data], sources: Sequence[tuple[int, int]], config: Config, device: torch.device
-    ) -> None:
-        self.shared = len(set(sources)) == 1
-        self._sources = sources[:1] if self.shared else sources
-        self._train = {fold: data.train for fold, data in folds.items()}
-        self._validation = {fold: data.validation for fold, data in folds.items() if data.validation is not None}
-        self._size, self._loaders, self._device = config.train.batch_size, config.data.workers, device
-        first = folds[sources[0][0]]
-        self._rows, self._augment = len(first.train), first.augment
-        self._orders = {seed: Order(self._rows, self._size, seed) for _, seed in sources}
-        order = self._orders[sources[0][1]]
-        self.per_epoch, self._starts = order.per_epoch, order.starts
-        self._tensors = resident(_end_to_end(list(self._train.values())), device)
-        self.resident = self._tensors is not None
-
-    def of_epoch(self, epoch: int) -> Iterator[list[Any]]:
-        """The arguments of each step, for `gather`."""
-        steps = range(epoch * self.per_epoch, (epoch + 1) * self.per_epoch)
-        for step, rows in zip(steps, self._read(steps) if self._tensors is None else self._numbers(epoch)):
-            yield [self._moves(step), *rows]
-
-    def _read(self, steps: range) -> Iterator[list[Any]]:
-        for by_source in read_ahead(
-            partial(_take, self._train, self._orders, set(self._sources)), steps, self._loaders
-        ):
-            yield self._for_members([by_source[source] for source in self._sources])
-
-    def _numbers(self, epoch: int) -> Iterator[list[Any]]:
-        shuffled = {seed: order.shuffled(epoch) for seed, order in self._orders.items()}
-        starts = {fold: n * self._rows for n, fold in enumerate(self._train)}
-        numbers = torch.stack([shuffled[seed] + starts[fold] for fold, seed in self._sources]).to(self._device)
-        for part in numbers.tensor_split(self._starts, 1):
-            yield [part[0] if self.shared else part.contiguous()]
-
-    def _moves(self, step: int) -> Tensor | None:
-        if self._augment is None:
-            return None
-        batches = [self._orders[seed][step] for _, seed in self._sources]
-        return to_device(torch.cat([self._augment.draw(len(rows), seed) for rows, seed in batches]), self._device)
-
-    def gather(self, moves: Tensor | None, *rows: Any) -> list[Any]:
-        """A step's inputs, and then its target. `rows` are those themselves, or their numbers."""
-        batch = list(rows)
-        if self._tensors is not None:
-            (numbers,) = rows
-            batch = [tensor.index_select(0, numbers.flatten()).unflatten(0, numbers.shape) for tensor in self._tensors]
-        if self._augment is not None and moves is not None:
-            batch[0] = self._augment.apply(batch[0].flatten(0, -4), moves).view(batch[0].shape)
-        return batch
-
-    def validation(self) -> Iterator[tuple[list[Any], dict[int, Tensor]]]:
-        """For each batch, the container's inputs and each fold's target."""
-        for batches in zip(*(rows.batches(4 * self._size) for rows in self._validation.values())):
-            by_fold = dict(zip(self._validation, batches))
-            inputs = self._for_members([by_fold[fold][:-1] for fold, _ in self._sources])
-            yield inputs, {fold: batch[-1] for fold, batch in by_fold.items()}
-
-    def _for_members(self, batches: list[list[Any]]) -> list[Any]:
-        if self.shared:
-            return to_device(batches[0], self._device)
-        stacked = [torch.stack(parts) if isinstance(parts[0], Tensor) else list(parts) for parts in zip(*batches)]
-        return to_device(stacked, self._device)
-
-
-def _take(
-    train: dict[int, Rows], orders: dict[int, Order], sources: set[tuple[int, int]], step: int
-) -> dict[tuple[int, int], list[Any]]:
-    return {(fold, seed): train[fold].take(*orders[seed][step]) for fold, seed in sources}
-
-
-def _end_to_end(folds: Sequence[Rows]) -> Rows:
-    if len(folds) == 1:
-        return folds[0]
-    return Rows(TensorDataset(*map(torch.cat, zip(*(rows.tensors or () for rows in folds)))))
 
 
 class PackOptimizer:

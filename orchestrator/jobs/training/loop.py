@@ -1,4 +1,4 @@
-"""The training loop. There is one, whether it runs in the command's own process or in the coordinator."""
+"""A training run: what happens between its steps. It is the same in the command's own process and in the coordinator."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -15,7 +15,6 @@ from orchestrator.base.files import write_json
 from orchestrator.base.randomness import RandomState
 from orchestrator.containers.base import containers
 from orchestrator.containers.routed import Routed, count_rows
-from orchestrator.data.rows import Rows, read_ahead
 from orchestrator.errors import RecordingFailed
 from orchestrator.jobs import build
 from orchestrator.jobs.runs import tensor_files
@@ -24,12 +23,11 @@ from orchestrator.jobs.training.batches import Order, bootstrap_draws
 from orchestrator.jobs.training.evaluation import Evaluator
 from orchestrator.jobs.training.progress import Meter, Replays, Reporter
 from orchestrator.jobs.training.state import Parts, Setup, TrainingState, copy_of_weights
-from orchestrator.jobs.training.step import Independent, Step, StepRunner, capture_mode
+from orchestrator.jobs.training.step import Independent, InProcess, Step, Steps, capture_mode
 from orchestrator.placement.settings import applied, on_workers
 from orchestrator.tracking.events import Event, Message, Progress
 
 _WARM_UP_STEPS, _WARM_UP_ON_WORKERS = 5, 9  # workers record during the coordinator's first replays
-_INDEPENDENT_SECONDS = 0.5  # between exchanges, so that a stop is not kept waiting
 
 
 def run_job(
@@ -74,10 +72,6 @@ def _relabelled(groups: list[dict[str, Any]], labels: Any) -> list[dict[str, Any
     return [group | {"params": [labels[key] for key in group["params"]]} for group in groups]
 
 
-def _read(rows: Rows, order: Order, step: int) -> list[Any]:
-    return rows.take(*order[step])
-
-
 class Loop:
     """Takes the steps, and decides when to measure, evaluate, save and stop."""
 
@@ -88,7 +82,7 @@ class Loop:
         model, data, options, site = setup.model, setup.data, setup.config.train, setup.site
         self._options = options
         self._optimizer = setup.make_optimizer(model, setup.plan.placement == "baseline")
-        self._order = Order(len(data.train), options.batch_size, setup.seed)
+        self._order = Order({0: data.train}, [(0, setup.seed)], options.batch_size)
         self._steps = self._order.per_epoch * options.epochs
         self._parts = parts = Parts(model, data.facts.labels, options.patience)
         tallies = {  # on the device, so that a replay counts too
@@ -98,12 +92,11 @@ class Loop:
         }
         self.state = TrainingState(parts, tallies)
         draws = bootstrap_draws(len(data.train), len(parts.states), setup.seed) if options.bootstrap else None
-        step = Step(data.train, setup.objective, draws, options.with_capture(capture), parts.separate, data.augment)
-        self._runner: StepRunner | Independent
+        step = Step(self._order, data.augment, setup.objective, options.with_capture(capture), parts.separate, draws)
         if site is not None and options.independent:
-            self._runner = Independent(site, step)
+            self._runner: Steps = Independent(step, site, self._optimizer, device)
         else:
-            self._runner = StepRunner(step, model, self._optimizer, device)
+            self._runner = InProcess(step, model, [self._optimizer], device, setup.config.data.workers)
         self._warm_up = _WARM_UP_STEPS if site is None else _WARM_UP_ON_WORKERS
         self._replays, self._odd_batches = Replays(emit), 0
         self._scheduler = optim.lr_scheduler.LambdaLR(self._optimizer, lambda epoch: options.rate_factor(epoch))
@@ -119,7 +112,7 @@ class Loop:
     def save(self) -> None:
         setup, site = self.setup, self.setup.site
         self._settle()
-        self.state.samples_per_second = self._speed()
+        self.state.samples_per_second = self._meter.samples_per_second or self.state.samples_per_second
         saved = self.state.dump(setup.plan.placement)
         numbered, names = self._optimizer.state_dict(), self._parameter_names()
         saved["optimizer"] = {names[n]: own for n, own in sorted(numbered["state"].items())}
@@ -153,45 +146,42 @@ class Loop:
             self._parts.start_from(self._evaluator.some_training_rows())
         self._train_mode()
         self._meter.report()
-        setup, remaining = self.setup, range(self.state.step, self._steps)
-        read = partial(_read, setup.data.train, self._order)
-        self._loaded = read_ahead(read, remaining, setup.config.data.workers, pin=self._device.type == "cuda")
-        with closing(self._loaded), ExitStack() as hooks:
+        with closing(self._runner), ExitStack() as hooks:
             for name, tally in self.state.tallies.items():
-                routed = setup.model.get_submodule(name)
+                routed = self.setup.model.get_submodule(name)
                 hooks.enter_context(routed.register_forward_hook(partial(count_rows, tally), with_kwargs=True))
             finished = self._take_steps(stop)
-        if finished:
-            self._emit(Progress(self.state.step, self.state.step, self.state.curves["train"][-1], self._speed()))
         self.save()
+        if finished:
+            speed = self.state.samples_per_second
+            self._emit(Progress(self.state.step, self.state.step, self.state.curves["train"][-1], speed))
         return self._finish() if finished else {"interrupted": True, "steps": self.state.step}
 
     def _take_steps(self, stop: Callable[[], bool]) -> bool:
         """False if it was told to stop."""
-        state, meter, reporter = self.state, self._meter, self._reporter
+        state, meter, reporter, runner = self.state, self._meter, self._reporter, self._runner
         per_epoch, every = self._order.per_epoch, self._options.checkpoint_every
         timeline = self.setup.config.tracking.timeline
         measured_from = state.step + min(self._warm_up, (self._steps - state.step) // 2)
-        training, chunk, sample = self._parts.having("training"), 1, False
+        training, sample = self._parts.having("training"), False
         while training and state.step < self._steps:
-            began, first = time.perf_counter(), state.step
+            began, first, waited = time.perf_counter(), state.step, runner.waited
             if timeline and first == measured_from:
                 meter.start_timeline()
             # A sampled step is eager, so among compiled ones it would make the numbers depend on the clock.
             sampled = (sample or first == measured_from) and not self._options.compile
-            until_pause = min(per_epoch - first % per_epoch, every - first % every)  # an epoch's end or a checkpoint
-            rows, waited = self._advance(min(chunk, until_pause), sampled or meter.spans is not None)
-            steps = state.step - first
-            reporter.show()
-            if steps == until_pause:
+            last = measured_from if first < measured_from else self._steps
+            size = self._advance(min(last, first + every - first % every), sampled or meter.spans is not None)
+            pauses = state.step % per_epoch == 0 or state.step % every == 0
+            if pauses:
                 self._settle()  # waits for a GPU, whose work would otherwise not count as the steps' time
-            if first >= measured_from and not self._is_new_shape(rows, steps):
-                sample = reporter.report_if_due()
-                spent = time.perf_counter() - began
-                meter.count(rows, steps, spent, waited)
-                chunk = max(1, min(2 * chunk, int(_INDEPENDENT_SECONDS * steps / spent)))
-                if waited:
-                    reporter.say_if_loading_limits(self.setup.config.data.workers)
+            meter.rows += size * (state.step - first)
+            if first >= measured_from and not self._is_new_shape(size):
+                meter.count(state.step - first, time.perf_counter() - began, runner.waited - waited)
+                reporter.say_if_loading_limits(self.setup.config.data.workers)
+            if pauses or runner.caught_up:
+                reporter.show()
+            sample = (pauses or runner.caught_up) and reporter.report_if_due()
             if meter.spans is not None and state.step >= min(measured_from + timeline, self._steps):
                 write_json(self.setup.folder / "timeline.json", meter.end_timeline())
             if state.step % per_epoch == 0:
@@ -204,44 +194,31 @@ class Loop:
             meter.skip()
         return True
 
-    def _is_new_shape(self, rows: int, steps: int) -> bool:
+    def _is_new_shape(self, size: int) -> bool:
         """An epoch's last batch may have its own size, and then has its own warm-up."""
-        if steps > 1 or rows == self._options.batch_size or self._order.per_epoch < 3:
+        if size == self._options.batch_size or self._order.per_epoch < 3:
             return False
         self._odd_batches += 1
         return self._odd_batches <= self._warm_up
 
-    def _advance(self, count: int, sampled: bool) -> tuple[int, float]:
-        """One step, or `count` on independent workers. Returns the rows, and the seconds of waiting for them."""
+    def _advance(self, last: int, sampled: bool) -> int:
+        """Take one or more steps, at most up to `last`. Returns the size of their batches."""
         state, runner = self.state, self._runner
-        if isinstance(runner, Independent):
-            batches = [self._order[step] for step in range(state.step, state.step + count)]
-            for losses, (indices, _) in zip(runner(self._optimizer, batches), batches):
-                self._reporter.add(losses, len(indices))
-            self._replays.count(count, runner.recorded, runner.reason)
-            state.step += count
-            return sum(len(indices) for indices, _ in batches), 0.0
-        batch, rows, waited = self._order[state.step], None, 0.0
-        if runner.needs_rows:
-            began = time.perf_counter()
-            rows = next(self._loaded)
-            waited = time.perf_counter() - began
-        if sampled:
+        if sampled and isinstance(runner, InProcess):
             with self._meter.sample() as mark:
-                losses = runner.sampled(batch, rows, mark)
+                losses = runner.take(state.step, last, mark)
         else:
-            losses = runner(batch, rows)
-            self._replays.count(1, runner.recorded, runner.reason)
-        size = batch[0].shape[0]
+            losses = runner.take(state.step, last)
+            self._replays.count(len(losses), runner.recorded, runner.reason)
+        _, size = self._order.alike_from(state.step)
         self._reporter.add(losses, size)
-        state.step += 1
-        return size, waited
+        state.step += len(losses)
+        return size
 
     def _settle(self) -> None:
         """Take in the losses and any error of the steps so far."""
+        self._runner.wait()
         self._reporter.add_up()
-        if isinstance(self._runner, StepRunner):
-            self._runner.flush()
 
     def _train_mode(self) -> None:
         self.setup.model.train()
@@ -255,9 +232,6 @@ class Loop:
         self._scheduler.step()
         self._train_mode()
 
-    def _speed(self) -> float:
-        return self._meter.samples_per_second or self.state.samples_per_second
-
     def _finish(self) -> dict[str, Any]:
         self._reporter.report()
         if not self._replays.most:
@@ -266,4 +240,5 @@ class Loop:
         result = self._evaluator.results()
         tensor_files.save(self.setup.folder / "model.safetensors", self.setup.model.state_dict())
         result["fallbacks"] = fallbacks.taken() + (self.setup.site.client.fallbacks() if self.setup.site else [])
-        return result | self._meter.summary() | {"samples_per_second": self._speed(), "recorded": self._replays.most}
+        speed = {"samples_per_second": self.state.samples_per_second, "recorded": self._replays.most}
+        return result | self._meter.summary() | speed

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator.base import trees
+from orchestrator.capture.function import WARMING_UP
 from orchestrator.cluster.client import WorkerClient
 from orchestrator.containers.base import containers
 from orchestrator.jobs.training.state import TrainingState
@@ -33,13 +34,14 @@ class Meter:
 
     def __init__(self, model: nn.Module, device: torch.device, client: WorkerClient | None) -> None:
         self._containers, self._device, self._client = list(containers(model, outermost=True).values()), device, client
-        self.rows = self.steps = 0
+        self._began, self.rows = time.perf_counter(), 0  # of the whole training phase
+        self.steps = 0  # that were timed, which those of the warm-up are not
         self.seconds = self.loading_seconds = 0.0
         self.peak_memory_mb = 0.0
         self.peak_gpu_memory_mb: float | None = None
         self.utilisation: list[float] = []
         self.spans: list[tuple[str, float, float]] | None = None
-        self._reported = (0, 0, 0.0, 0.0)
+        self._reported = (self._began, 0, 0, 0.0, 0.0)
         self._step_ms: dict[str, float] = defaultdict(float)  # each part's sum over the reported steps
         self._phases: Any = Counter()  # each part's seconds in the sampled steps
         self._busy = [0.0] * len(client or ())
@@ -49,14 +51,14 @@ class Meter:
 
     @property
     def samples_per_second(self) -> float:
-        return self.rows / self.seconds if self.seconds else 0.0
+        return self.rows / (time.perf_counter() - self._began)
 
-    def count(self, rows: int, steps: int, seconds: float, loading: float) -> None:
+    def count(self, steps: int, seconds: float, loading: float) -> None:
         """`loading` is the part of `seconds` that was spent waiting for rows."""
         if not self._cpu:
             self._samples()
         self.loading_seconds += loading
-        self.rows, self.steps, self.seconds = self.rows + rows, self.steps + steps, self.seconds + seconds
+        self.steps, self.seconds = self.steps + steps, self.seconds + seconds
         if self._client is not None:
             self._busy = [own + now - then for own, now, then in zip(self._busy, self._client.busy, self._busy_mark)]
             self.skip()
@@ -108,12 +110,12 @@ class Meter:
             self.spans += [(name, offset + start, spent[name]) for name, start in zip(PHASES, marks)]
 
     def report(self) -> dict[str, float]:
-        counted = self.rows, self.steps, self.seconds, self.loading_seconds
-        rows, steps, seconds, loading = (now - then for now, then in zip(counted, self._reported))
+        counted = time.perf_counter(), self.rows, self.steps, self.seconds, self.loading_seconds
+        elapsed, rows, steps, seconds, loading = (now - then for now, then in zip(counted, self._reported))
         values = self._hardware()
         if not steps:
             return values
-        values |= {"throughput/samples_per_second": rows / seconds, "step_ms/total": 1000 * seconds / steps}
+        values |= {"throughput/samples_per_second": rows / elapsed, "step_ms/total": 1000 * seconds / steps}
         # The sampled steps give the proportions; hooks and waits make them slower than the others.
         sampled = self._phases.total()
         parts = dict.fromkeys(("data", "members", "transfer", "head", "optimiser"), 0.0)
@@ -208,12 +210,13 @@ class Replays:
                 self._emit(Message("The step is recorded, and is replayed from here on."))
             self._replayed, self._eager_in_a_row = self._replayed + steps, 0
             return
-        self._eager, self._eager_in_a_row, self._reason = self._eager + steps, self._eager_in_a_row + 1, reason
-        if self._eager_in_a_row == _PATIENCE:
+        self._eager, self._eager_in_a_row, self._reason = self._eager + steps, self._eager_in_a_row + steps, reason
+        if self._eager_in_a_row >= _PATIENCE:
             self.say_why_not()
 
     def say_why_not(self) -> None:
-        if self._reason is not None and not self._said_why_not:
+        warms_up_again = self._replayed and self._reason == WARMING_UP  # for an epoch's last batch
+        if self._reason is not None and not self._said_why_not and not warms_up_again:
             self._said_why_not = True
             self._emit(Message(f"The step is {'no longer' if self._replayed else 'not'} recorded: {self._reason}."))
 
@@ -231,13 +234,13 @@ class Reporter:
 
     def add(self, losses: Tensor, rows: int) -> None:
         self._losses.append(losses)
-        self._rows.append(rows)
+        self._rows += [rows] * len(losses)
 
     def add_up(self) -> None:
         """Move the losses into the state. They are read in bulk, since reading each would make a GPU wait."""
         if not self._losses:
             return
-        losses = torch.stack(self._losses).cpu().double().view(len(self._losses), -1)
+        losses = torch.cat(self._losses).cpu().double().view(len(self._rows), -1)
         weighted = losses * torch.tensor(self._rows).unsqueeze(1)
         start = torch.zeros_like(weighted[0]) if self._state.totals is None else self._state.totals
         # A running sum gives the same bits however the steps fall into these calls.
