@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import nullcuda
@@ -41,6 +42,9 @@ def _as_in_a_new_process():
     """`explain` lists the fallbacks of the whole process, and torch.compile turns validation off for good."""
     fallbacks._taken.clear()
     torch.distributions.Distribution.set_default_validate_args(True)
+    yield
+    if "orchestrator.cluster.runtime" in sys.modules:
+        sys.modules["orchestrator.cluster.runtime"].release()
 
 
 @pytest.fixture(autouse=nullcuda.ACTIVE)

@@ -14,3 +14,13 @@ def paused() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
+
+
+@contextmanager
+def leaving_alone() -> Iterator[None]:
+    """In the block, no collection walks what is there when it begins, or at a later `gc.freeze()`."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()

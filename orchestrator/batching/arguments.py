@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, optim
 
+from orchestrator.compat.modules import parameters_in
 from orchestrator.containers.base import MemberList
 from orchestrator.errors import InputError
 from orchestrator.optim.groups import PerMember
-from orchestrator.optim.optimizer import Optimizer, parameter_ids
+from orchestrator.optim.optimizer import Optimizer
 from orchestrator.watch.arguments import entries_of, flatten, kind_of, with_entries
 
 InDims = int | Sequence[int | None] | None
@@ -120,7 +121,7 @@ class Arguments:
 
     def check_optimizers(self) -> None:
         """This looks at each parameter, so it is not for every call."""
-        known = {key for container in self.containers for key in parameter_ids(container)} if self.optimizers else set()
+        known = {id(p) for container in self.containers for p in parameters_in(container)} if self.optimizers else set()
         for optimizer in self.optimizers:
             if any(id(parameter) not in known for group in optimizer.param_groups for parameter in group["params"]):
                 raise InputError(

@@ -170,9 +170,7 @@ class ActorProcess:
             self.device = devices.gpu(0)
             self._gpu = Gpu(*hardware.gpus()[0], exclusive=hardware.admits_one_process(0))
         torch_settings.apply(driver.settings)
-        with collector.paused():  # the first optimiser imports a great deal; not within a step's deadline
-            torch.optim.SGD([torch.zeros(1)])
-            gc.freeze()
+        gc.freeze()
 
     def enter_thread(self) -> None:
         torch.set_num_threads(self._slot.threads)

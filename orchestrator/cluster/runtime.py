@@ -17,6 +17,7 @@ import psutil
 
 from orchestrator.cluster.startup import environment, keeping_signals, load_ray, own_code, private_settings
 from orchestrator.compat.ray_jobs import submitted_job
+from orchestrator.compat.signals import before_exit
 from orchestrator.errors import PlacementError
 
 _OBJECT_STORE_BYTES = 512 << 20  # steps do not use it, and what does not fit goes to disk
@@ -34,6 +35,8 @@ class Session:
 
 
 _current: Session | None = None
+_started = ExitStack()  # ends it
+_idle: tuple[Any, ...] | None = None  # what a private Ray was started with, while no block uses it
 _family: set[psutil.Process] = set()  # of a private Ray
 
 
@@ -186,6 +189,8 @@ def _shut_down() -> None:
 
     family = _with_descendants(_family)
     _family.clear()
+    if is_running() and not any(map(_alive, family)):
+        return  # the user has ended ours, and started another
     within(_SHUTDOWN_SECONDS / 2, ray_internals.stop_listening)
     # Ray would ask each process in turn to end, and wait; they block that signal and hold nothing worth saving.
     killer = threading.Timer(0.3, _kill, [family])
@@ -249,15 +254,33 @@ def _joined(address: str) -> Iterator[Session]:
 
 @contextmanager
 def session(address: str | None, *, cpus: int, gpus: int | None = None, dashboard: bool = True) -> Iterator[Session]:
-    """Ray for the length of the block: the one that is running, the cluster that `address` means, or a private one."""
-    global _current
+    """Ray for the length of the block: the one that is running, the cluster that `address` means, or a private one.
+
+    A private one then stays, for the next block that asks for the same, until `release` or the end of the process.
+    """
+    global _current, _idle
     require_support()
-    if is_running():
+    asked = cluster_address(address), cpus, gpus, dashboard
+    if _idle != asked or not is_running() or dead_process():
+        release()
+        if is_running():
+            yield _current or Session()
+            return
+        _current = _started.enter_context(_joined(asked[0]) if asked[0] else _private(cpus, gpus, dashboard))
+        before_exit(release)
+    _idle, stays = None, False
+    try:
         yield _current or Session()
-        return
-    address = cluster_address(address)
-    with _joined(address) if address else _private(cpus, gpus, dashboard) as _current:
-        try:
-            yield _current
-        finally:
-            _current = None
+        stays = asked[0] is None
+    finally:
+        _idle = asked
+        if not stays:
+            release()
+
+
+def release() -> None:
+    """End a Ray that was started here, unless a block is using it."""
+    global _current, _idle
+    if _idle is not None:
+        _current = _idle = None
+        _started.close()

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, optim
 
 from orchestrator import fallbacks
 from orchestrator.base import trees
@@ -164,6 +164,8 @@ class WorkerServer:
     def start_optimizer(
         self, key: int, spec: Any, groups: list[list[Key]], options: list[dict], states: dict[Key, dict]
     ) -> None:
+        if spec.kind not in (optim.Adam, optim.AdamW):  # torch's own step may be needed, and that imports a great deal
+            spec.kind([torch.zeros(1, 1)])
         own = [option | {"params": [self._parameters[k] for k in keys]} for keys, option in zip(groups, options)]
         names = dict.fromkeys(name for keys in groups for name, _, _ in keys)
         holders = [holder for name in names for holder in containers(self.hosted[name]).values()]

@@ -47,6 +47,19 @@ BatchNorm = private("torch.nn.modules.batchnorm:_BatchNorm")
 _FUNCTIONAL_CALL = getattr(private("torch.nn.utils.stateless:_functional_call"), "__code__", None)
 
 
+def parameters_in(module: nn.Module) -> list[Tensor]:
+    """Without `parameters()`, which would end a container's fast path. One that is tied is listed each time."""
+    found = [parameter for parameter in own_parameters(module).values() if parameter is not None]
+    for child in children(module).values():
+        found += () if child is None else parameters_in(child)
+    return found
+
+
+def undecorated(method: Any) -> Any:
+    """Of an Optimizer. The decorator hides the method from torch.compile, and takes a second to import that."""
+    return method if "torch._dynamo" in sys.modules else getattr(method, "__wrapped__", method)
+
+
 def has_plain_state(module: nn.Module) -> bool:
     """Are this layer's entries in a `state_dict` just its parameters and buffers?"""
     return type(module).get_extra_state is nn.Module.get_extra_state and not module._state_dict_hooks

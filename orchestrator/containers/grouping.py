@@ -106,7 +106,7 @@ class Grouping(recording.Participant):
         if refused or stuck:
             obstacles = partial(_obstacles, refused, [tensor for i in stuck for tensor in fusable[i].tensors])
             entries.append(reading("what kept a member from fusing", obstacles))
-        self._watch = Watch([*entries, *torchs_functions([nn.Module, *STOCK])])
+        self.watch = Watch([*entries, *torchs_functions([nn.Module, *STOCK])])
 
     def _add_groups(self, indices: list[int], survey: Survey, owner: object) -> None:
         """Members stay in a stack that another container is using, or that something pins. The others get a new one."""
@@ -143,7 +143,7 @@ class Grouping(recording.Participant):
         return len(members) == len(self.members) and all(map(is_, members, self.members)) and self._change() is None
 
     def _change(self) -> str | None:
-        if (change := self._watch.change()) is not None:
+        if (change := self.watch.change()) is not None:
             return f"{change.what} has changed"
         for stack, own in self._stacked:
             if not stack.fast_path.active:
@@ -242,11 +242,8 @@ class GroupingCache:
         # A recording needs each call to be like the last.
         if self._paused and not (self._pause.length if recording.active() else self._pause.waits()):
             self._paused, self._recent, self._churn = {}, [], 0
-        found = None
-        for grouping in self._recent:
-            if grouping.describes(members):
-                found = grouping
-                break
+        with recording.paused():
+            found = next((grouping for grouping in self._recent if grouping.describes(members)), None)
         if found is None and inside_functional_call():
             return None
         if found is None or found.detached():

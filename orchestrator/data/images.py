@@ -2,7 +2,9 @@
 
 import gzip
 import hashlib
+import math
 import urllib.request
+from importlib.metadata import distribution
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +26,7 @@ FASHION_FILES = {
     "t10k-images-idx3-ubyte": "5b4141f0afbad91edebe8549f8fcffe087ea10ca49f1dbef5c9a5cd8815ce37b",
     "t10k-labels-idx1-ubyte": "0402a96d92fd2663957122ceb108a494c5af83dab82d92729df917d7dec38c34",
 }
+_DIGITS = "sklearn/datasets/data/digits.csv.gz"
 _MAX_DOWNLOAD = 64 << 20
 _TURNS = ["0", "90", "180", "270"]
 
@@ -53,25 +56,29 @@ def load(config: DataConfig, repeat: int, labelled: bool | None) -> Data:
 
 
 def _digits(config: DataConfig, repeat: int) -> list[tuple[Tensor, Tensor]]:
-    from sklearn.datasets import load_digits
-    from sklearn.model_selection import train_test_split
-
-    digits = load_digits()
-    images, classes = torch.tensor(digits.images / 16).float().unsqueeze(1), torch.tensor(digits.target).long()
+    """From scikit-learn's file. To import that package takes longer than to train on these."""
+    table = np.loadtxt(str(distribution("scikit-learn").locate_file(_DIGITS)), np.int64, delimiter=",")
+    images, classes = torch.tensor(table[:, :-1] / 16).float().view(-1, 1, 8, 8), torch.tensor(table[:, -1])
     if not config.test_fraction:
         return [(images, classes)]
-    try:
-        parts = train_test_split(
-            np.arange(len(images)),
-            test_size=config.test_fraction,
-            stratify=digits.target,
-            random_state=config.split_seed + (0 if config.folds > 1 else repeat),
-        )
-    except ValueError as error:
-        raise InputError(
-            f"data.test_fraction={config.test_fraction} leaves a split without some digit: {error}"
-        ) from error
-    return [(images[part], classes[part]) for part in parts]
+    tested = math.ceil(config.test_fraction * len(table))
+    if min(tested, len(table) - tested) < 10:
+        raise InputError(f"data.test_fraction={config.test_fraction} leaves a split without some digit.")
+    seed = config.split_seed + (0 if config.folds > 1 else repeat)
+    return [(images[part], classes[part]) for part in stratified(table[:, -1], tested, seed)]
+
+
+def stratified(classes: np.ndarray, tested: int, seed: int) -> list[np.ndarray]:
+    """The training and the test rows that scikit-learn's `train_test_split` would pick, as stored runs have them."""
+    generator, counts = np.random.RandomState(seed), np.bincount(classes)
+    exact = counts / len(classes) * (len(classes) - tested)
+    kept, remainders = exact.astype(int), exact % 1
+    for remainder in np.unique(remainders)[::-1]:  # the rows that are left go to the largest, with ties by lot
+        if missing := len(classes) - tested - kept.sum():
+            tied = np.flatnonzero(remainders == remainder)
+            kept[generator.choice(tied, min(missing, len(tied)), replace=False)] += 1
+    halves = [np.split(generator.permutation(np.flatnonzero(classes == n)), [count]) for n, count in enumerate(kept)]
+    return [generator.permutation(np.concatenate(half)) for half in zip(*halves)]
 
 
 def _fashion(path: str | None) -> list[tuple[Tensor, Tensor]]:

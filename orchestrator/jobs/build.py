@@ -218,8 +218,8 @@ def _built_in(config: Config, facts: DatasetInfo, members: int) -> nn.Module:
 
 
 def _require_room(config: Config, facts: DatasetInfo, members: int) -> None:
-    """Count one member's parameters on the meta device, which allocates nothing and draws no random number."""
-    with torch.device("meta"):
+    """Count one member's parameters on the meta device, which allocates nothing."""
+    with torch.device("meta"), torch.random.fork_rng([]):
         parameters = sum(parameter.numel() for parameter in _built_in(config, facts, 1).parameters())
     size = _BYTES_IN_TRAINING * members * parameters
     if size > hardware.granted_memory():

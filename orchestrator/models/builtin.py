@@ -40,9 +40,8 @@ class Branches(nn.Module):
     def __init__(self, options: ModelConfig, shape: Sequence[int], outputs: int, members: int) -> None:
         super().__init__()
         width = min(_BRANCH_INPUTS, math.prod(shape))
-        self.register_buffer(
-            "features", torch.stack([torch.randperm(math.prod(shape))[:width] for _ in range(members)])
-        )
+        chosen = [torch.randperm(math.prod(shape), device="cpu")[:width] for _ in range(members)]
+        self.register_buffer("features", torch.stack(chosen))
         branches = [nn.Sequential(*mlp(options, width, _BRANCH_OUTPUTS)) for _ in range(members)]
         self.members = Split(branches, merge="cat", merge_dim=1)
         self.head = nn.Linear(members * _BRANCH_OUTPUTS, outputs)

@@ -1,13 +1,14 @@
 """`per_member` values, and their expansion into stock parameter groups."""
 
 import operator
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn, optim
 
-from orchestrator.compat.modules import children, own_parameters
+from orchestrator.compat.modules import children, own_parameters, undecorated
 from orchestrator.containers.base import MemberList, containers
 from orchestrator.errors import InputError
 from orchestrator.watch.arguments import kind_of
@@ -21,8 +22,16 @@ NEEDS_DEFAULT = (
 
 
 class OptimizerSpec(NamedTuple):
-    kind: Callable[..., optim.Optimizer]
+    kind: Any
     options: dict[str, Any]
+
+    def stock(self, groups: list[dict[str, Any]]) -> optim.Optimizer:
+        """`kind(groups, **options)`, which imports no compiler."""
+        made = object.__new__(self.kind)
+        made.add_param_group = partial(undecorated(self.kind.add_param_group), made)
+        made.__init__(groups, **self.options)
+        del made.add_param_group
+        return made
 
 
 def options_of(group: dict[str, Any]) -> dict[str, Any]:

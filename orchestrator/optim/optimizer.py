@@ -20,7 +20,13 @@ from torch import Tensor, nn, optim
 from orchestrator.base import interrupts, trees
 from orchestrator.compat.autograd import profiler_enabled
 from orchestrator.compat.heap import addresses
-from orchestrator.compat.modules import GLOBAL_STEP_HOOKS, cast_state, children, own_parameters, step_hooks
+from orchestrator.compat.modules import (
+    GLOBAL_STEP_HOOKS,
+    cast_state,
+    parameters_in,
+    step_hooks,
+    undecorated,
+)
 from orchestrator.compat.tensors import set_grads
 from orchestrator.containers.base import Container, MemberList, containers
 from orchestrator.containers.execution import Site
@@ -77,7 +83,7 @@ class Optimizer(optim.Optimizer):
         # The stock optimiser checks the options and makes the first state.
         entries = [entry for group in groups for entry in group["params"]]
         unique = {id(p): p for p in (entry[1] if isinstance(entry, tuple) else entry for entry in entries)}
-        stock = spec.kind([{"params": list(unique.values())}], **spec.options)
+        stock = spec.stock([{"params": list(unique.values())}])
         super().__init__(groups[:1], stock.defaults)
         # Torch compares each new group with all before it, which takes quadratic time.
         added = self.param_groups
@@ -89,6 +95,9 @@ class Optimizer(optim.Optimizer):
         if sum(len(set(map(id, group["params"]))) for group in added) > len(unique):
             raise ValueError("some parameters appear in more than one parameter group")
         vars(self)["state"].update(stock.state)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        undecorated(optim.Optimizer.add_param_group)(self, param_group)
 
     def _forget(self) -> None:
         self.key = next(_keys)
@@ -229,7 +238,7 @@ class Optimizer(optim.Optimizer):
 
     def stock(self, groups: list[dict[str, Any]]) -> optim.Optimizer:
         """A new optimiser of the kind that this one stands for, with its defaults and hooks."""
-        made = self._recipe.kind(groups, **self._recipe.options)
+        made = self._recipe.stock(groups)
         for own, theirs in zip(step_hooks(self), step_hooks(made)):
             theirs.update(own)
         return made
@@ -238,7 +247,7 @@ class Optimizer(optim.Optimizer):
         with recording.paused():
             self._drop_stepper()
             self._state_was_read, before = False, sys.getrefcount(vars(self)["state"])
-            members = {key for holder in self._holders for key in parameter_ids(holder)}
+            members = {id(parameter) for holder in self._holders for parameter in parameters_in(holder)}
             self._stepper = Stepper(
                 self._recipe, self.param_groups, self._here, stacks, vars(self)["state"], members, given_gradients
             )
@@ -289,7 +298,7 @@ class Optimizer(optim.Optimizer):
             return
         parameters = [parameter for group in self.param_groups for parameter in group["params"]]
         if chosen is not None:
-            own = {key for holder in lists for i in chosen for key in parameter_ids(holder.member_list()[i])}
+            own = {id(p) for holder in lists for i in chosen for p in parameters_in(holder.member_list()[i])}
             parameters = [parameter for parameter in parameters if id(parameter) in own]
         recording.setting_up()
         with recording.paused():
@@ -330,12 +339,12 @@ class Optimizer(optim.Optimizer):
         self = self._itself()
         sites, own = self._sites, vars(self)["state"]
         if not sites:
-            return super().state_dict()
+            return undecorated(optim.Optimizer.state_dict)(self)
         copies = {parameter: state for site in sites for parameter, state in site.copy_state(self.key).items()}
         self._sites = []
         own.update(copies)
         try:
-            return super().state_dict()
+            return undecorated(optim.Optimizer.state_dict)(self)
         finally:
             self._sites = sites
             for parameter in copies:
@@ -407,12 +416,6 @@ def _by_parameter(optimizer: optim.Optimizer, saved: dict[str, Any]) -> dict[str
 def _refresh(stepper: Stepper, groups: Sequence[dict], _: Any) -> None:
     if not stepper.refresh(groups):
         raise InputError("An option that is not a number was changed inside a captured step. Set it outside the step.")
-
-
-def parameter_ids(module: nn.Module) -> list[int]:
-    """Without `parameters()`, which would end the fast path."""
-    inner = [key for child in children(module).values() if child is not None for key in parameter_ids(child)]
-    return [*map(id, own_parameters(module).values()), *inner]
 
 
 def _ids(parameters: Sequence[Tensor]) -> list[int]:

@@ -276,7 +276,7 @@ class Singles:
             and all(p.is_contiguous() and p.is_floating_point() for p in self.parameters)
             and all(p.device.type in ("cpu", "cuda") for p in self.parameters)
         )
-        self._stock = spec.kind([{"params": self.parameters[:1]}], **spec.options)
+        self._stock = spec.stock([{"params": self.parameters[:1]}])
         self._stock.state = states
         self._moments: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
         self._batches = defaultdict(list)  # parameters that one call of the kernel can take

@@ -18,6 +18,7 @@ from torch import nn
 
 from orchestrator.base import trees
 from orchestrator.capture.function import capture
+from orchestrator.cluster import runtime
 from orchestrator.cluster.placed import obstacle
 from orchestrator.cluster.plan import CUDA_CONTEXT, GB, Plan
 from orchestrator.containers.base import containers
@@ -120,6 +121,7 @@ def choose(
         best = Timing(*fastest(probe.timed, steps))
         if best.options.name != "local":
             keep.enter_context(ray.pop_all())
+    runtime.release()  # if workers have lost
     if best.options.execution != options.execution:
         probe.reasons.insert(0, 'The loop was faster than fusing, so auto asks for execution="loop".')
     listing = ", ".join(map(str, probe.timed))

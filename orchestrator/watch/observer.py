@@ -23,7 +23,7 @@ from orchestrator.base import collector
 from orchestrator.compat import ddp
 from orchestrator.compat.autograd import backward_id
 from orchestrator.compat.dispatch import caller, without_compiler
-from orchestrator.compat.modules import GLOBAL_HOOKS, GLOBAL_STEP_HOOKS
+from orchestrator.compat.modules import GLOBAL_HOOKS, GLOBAL_STEP_HOOKS, TABLES
 from orchestrator.compat.tensors import without_modes
 from orchestrator.watch import bytecode, guards, host_reads, trust
 from orchestrator.watch.patches import Patches
@@ -32,6 +32,7 @@ from orchestrator.watch.state import PythonState, Watched
 from orchestrator.watch.trust import Author
 
 _WHOLE_OBJECT = ("__dict__", "__getstate__", "__reduce__", "__reduce_ex__")
+_OF_A_WALK = ("__dict__", "__class__", *TABLES)
 _AROUND_REPORTS = {"__getattribute__", "__setattr__", "__delattr__"}
 _ASKS_FOR_LEVEL = (logging.Logger.isEnabledFor.__code__, logging.Logger.getEffectiveLevel.__code__)
 
@@ -84,15 +85,12 @@ class Observer(ABC):
 
     def _report(self, method: Callable[..., Any], *args: Any) -> Any:
         """An exception here would come out of the user's own line, so it is only a refusal."""
-        phase, self._listener.phase = self._listener.phase, Phase.UNSEEN
         try:
             with without_modes():  # a mode of the call's must not see what is done here
-                return method(*args)
+                return self._listener.unseen(method, *args)
         except Exception as error:
             self.refuse(f"uses Python that cannot be followed ({error!r:.100})")
             return None
-        finally:
-            self._listener.phase = phase
 
     # Lines
 
@@ -222,9 +220,11 @@ class Observer(ABC):
         return state.objects.get(id(owner))
 
     def _reading(self, owner: Any, name: str, frame: FrameType) -> None:
+        reader = trust.author_of(frame)
+        if reader is Author.ENGINE and name in _OF_A_WALK and id(owner) not in self.state.objects:
+            return  # the engine is going through the members of a container
         if (watched := self._watched(owner)) is None or name == "__class__" or ddp.is_cache(owner, name):
             return
-        reader = trust.author_of(frame)
         if name in watched.stores:
             self.state.read_back(watched, name)
         elif name in _WHOLE_OBJECT:

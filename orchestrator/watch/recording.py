@@ -61,6 +61,16 @@ class Listener:
         finally:
             self.phase = before
 
+    def unseen(self, function: Callable[..., Any], *args: Any) -> Any:
+        """For the watcher's own work. Even a trace function that does nothing halves Python's speed."""
+        phase, self.phase, tracer = self.phase, Phase.UNSEEN, sys.gettrace()
+        sys.settrace(None)
+        try:
+            return function(*args)
+        finally:
+            self.phase = phase
+            sys.settrace(tracer)
+
     def join(self, key: Hashable, make: Callable[[], P]) -> P | None:
         return None
 
@@ -114,7 +124,7 @@ def paused(python: bool = True) -> Iterator[None]:
         return
     tracer = sys.gettrace()
     with listener.during(Phase.UNSEEN if python else listener.phase), without_dispatch_modes():
-        sys.settrace(None if python else tracer)  # even a trace function that does nothing halves Python's speed
+        sys.settrace(None if python else tracer)
         try:
             yield
         finally:

@@ -22,7 +22,7 @@ from torch import Tensor, nn, optim
 
 from orchestrator.compat import ddp
 from orchestrator.compat.autograd import graph_nodes
-from orchestrator.compat.modules import STEP_HOOKS, TABLES
+from orchestrator.compat.modules import STEP_HOOKS, TABLES, parameters_in
 from orchestrator.compat.tensors import without_interception
 from orchestrator.watch import bytecode, guards, recording, trust, values
 from orchestrator.watch.guards import MISSING, Change, Entry, Table
@@ -125,11 +125,11 @@ class PythonState:
                     found.append(Table(one.what, attributes, then, one.reads))
         return found
 
-    def as_it_is_now(self) -> guards.Watch:
+    def as_it_is_now(self) -> list[Entry]:
         """For all that the step has used or assigned so far, to notice what it changes from here on."""
         entries = self.entries()
         entries += [Table(one.what, one.attributes, {}, one.stores) for one in self.objects.values() if one.stores]
-        return guards.Watch(map(guards.renewed, entries))
+        return list(map(guards.renewed, entries))
 
     def collections(self) -> list[Any]:
         """The lists, tuples, dicts, ModuleLists and ModuleDicts that the step has reached."""
@@ -412,7 +412,11 @@ class PythonState:
             if parameter is not None:
                 hooks += self._add_tensor(f"`{name}` of {what}{_read(place)}", parameter)
         for name, child in tables.get("_modules", {}).items():
-            self.reach(name, child, place)
+            if not _holds_members(watched.owner):
+                self.reach(name, child, place)
+            elif child is not None:  # it is reached when it is first used, which a fused member never is
+                for parameter in parameters_in(child):
+                    hooks += self._add_tensor(f"a parameter of member {name} of {what}{_read(place)}", parameter)
         return hooks
 
     def _first_use(self, watched: Watched, place: str) -> None:
@@ -421,7 +425,8 @@ class PythonState:
         for table in tables:
             for name, value in table.then.items():
                 # Between calls a stand-in has the real member's tensors, and in one it has others.
-                if not (id(value) in self.others and id(watched.owner) in self.stand_ins):
+                lent = id(value) in self.others and id(watched.owner) in self.stand_ins
+                if not lent and not (isinstance(value, nn.Module) and _holds_members(watched.owner)):
                     self.reach(name if isinstance(name, str) else "hook", value, place)
 
     def _old_value(self, watched: Watched, name: str) -> Any:
@@ -481,6 +486,10 @@ class PythonState:
         for group in groups:
             self._entries.append(Table(what, group, {"params": group["params"]}, {"params": what}))
             self.reach("params", group["params"])
+
+
+def _holds_members(owner: Any) -> bool:
+    return hasattr(type(owner), "member_list")
 
 
 def _read(place: str) -> str:

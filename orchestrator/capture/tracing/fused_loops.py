@@ -22,14 +22,14 @@ from orchestrator.capture.tracing.recorder import Recorder
 from orchestrator.compat import settings
 from orchestrator.compat.autograd import is_plain_view
 from orchestrator.compat.dispatch import caller
+from orchestrator.compat.modules import parameters_in
 from orchestrator.compat.tensors import base_of, version
 from orchestrator.containers.base import Container
 from orchestrator.containers.execution import Unit
 from orchestrator.containers.local import LocalExecution
 from orchestrator.members.call import Call
-from orchestrator.storage.gradients import Presence
 from orchestrator.watch import recording, trust, values
-from orchestrator.watch.guards import same_value
+from orchestrator.watch.guards import Watch, first_change, same_value, subject, tensor_facts
 from orchestrator.watch.ledger import Ledger
 from orchestrator.watch.patches import Patches
 from orchestrator.watch.recording import Phase
@@ -220,12 +220,11 @@ class _RunAhead:
             self._before = [Ledger(member.buffers(), random=False) for member in loop.members]
         self.outputs = loop.execution.fused_only(loop.members, inputs.call)
         with recorder.during(Phase.UNSEEN):
-            self._python, self._settings = state.as_it_is_now(), (settings.modes(), settings.mark())
-            self._grouping = loop.execution.groupings.recent
-            self._trainable = self._trainable_now()
-
-    def _trainable_now(self) -> list[Presence]:
-        return [Presence(stack.fast_path.trainable()) for stack in self.loop.execution.groupings.stacks]
+            self._settings, self._grouping = (settings.modes(), settings.mark()), loop.execution.groupings.recent
+            # A member's tensors are looked at only when it is called, or the cost would grow with the members' square.
+            self._own = [[tensor_facts("", tensor) for tensor in parameters_in(member)] for member in loop.members]
+            theirs = {id(facts.tensor) for own in self._own for facts in own}
+            self._python = Watch(entry for entry in state.as_it_is_now() if id(subject(entry)) not in theirs)
 
     def surprise(self, module: nn.Module, args: Any, kwargs: Any) -> str | None:
         """Why the output that is waiting may not be that of this call."""
@@ -235,8 +234,7 @@ class _RunAhead:
             return "is not always given the input that the members before it would suggest"
         if (change := self._python.change()) is not None:
             return f"is in a loop that changes {change.what}"
-        same = self._grouping is not None and self._grouping.describes(self.loop.members)
-        if not (same and all(map(Presence.same_cells, self._trainable, self._trainable_now()))):
+        if self._grouping is None or self._grouping.watch.change() or first_change(self._own[self.position]):
             return "is changed inside the loop"
         return None
 

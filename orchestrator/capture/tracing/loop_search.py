@@ -110,7 +110,7 @@ class LoopSearch:
             (settings.modes(), settings.mark()),
             self._open[-1].get(site),
         )
-        if seen is None or any(member is module for member in seen.members):
+        if seen is None or id(module) in map(id, seen.members):
             if seen is not None:
                 seen.first = None
             seen = self._open[-1][site] = _Seen(start, modes, fused_loops.frozen((args, kwargs)))
@@ -234,7 +234,8 @@ def _against_reordering(seen: _Seen, trace: Trace) -> str | None:
             return "takes what an earlier member has returned"
         if any(nodes[n].drew for n in span):
             return "draws random numbers, which fusing would change; to accept that, use orc.Ensemble or orc.Split"
-        made, reads = made | own, reads | own_reads
+        made |= own
+        reads |= own_reads
         edits |= {buffer for n in span for buffer in nodes[n].writes} - own
     if edits & seen.inputs:
         return "edits its input in place"

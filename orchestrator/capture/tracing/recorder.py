@@ -151,11 +151,7 @@ class Recorder(DispatchMode, recording.Listener):
         return self._add(result, origin).base
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        phase, self.phase = self.phase, Phase.UNSEEN  # a replay runs an operator's own Python again
-        try:
-            return self._dispatch(func, args, kwargs or {})
-        finally:
-            self.phase = phase
+        return self.unseen(self._dispatch, func, args, kwargs or {})  # a replay runs an operator's own Python again
 
     def _dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if self.refusal:

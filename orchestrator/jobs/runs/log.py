@@ -3,6 +3,7 @@
 However a run ends, its folder is unlocked and MLflow has its true status.
 """
 
+import gc
 import json
 import math
 import tempfile
@@ -12,6 +13,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from orchestrator.base import collector
 from orchestrator.base.files import write_json
 from orchestrator.cluster.plan import Plan
 from orchestrator.data.rows import DatasetInfo
@@ -73,7 +75,9 @@ class RunLog:
         }
         tags |= {f"environment.{name}": value for name, value in hardware.description().items()}
         self._sink.describe(parameters(self._config) | self._stored.get("search", {}).get("shown", {}), tags)
-        self._sink.wait_until_open()
+        with collector.paused():
+            self._sink.wait_until_open()
+            gc.freeze()  # with MLflow's objects, a collection would take a third of a second
         self._store()
         if not self._sent_earlier or self._sink.run_id != self._known_run:
             self._sent_earlier, self._known_run = True, self._sink.run_id

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from orchestrator.base import collector
 from orchestrator.errors import ActorLost, NodeLost
 from orchestrator.jobs.config import Config
 from orchestrator.jobs.runs import folder
@@ -23,7 +24,7 @@ def command_run(config: Config, command: str) -> Iterator[tuple[Path, Signals]]:
     path = Path(config.resume or config.output_dir or new).expanduser().resolve()
     if not config.resume:
         folder.require_unused(path)
-    with Signals() as signals:
+    with Signals() as signals, collector.leaving_alone():
         try:
             yield path, signals
         except KeyboardInterrupt:

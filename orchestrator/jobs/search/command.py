@@ -1,6 +1,5 @@
 """The `search` command: prepare a search, place it, and record its winner."""
 
-import gc
 import shlex
 import time
 from contextlib import ExitStack
@@ -53,11 +52,9 @@ def _search(request: Request, path: Path, signals: Signals) -> tuple[dict[str, A
     device = hardware.usable_device(say)
     halving = Halving(request, folds, State(hardware.granted_memory() // _WAVE_SHARE))
     if not config.resume:
-        with collector.paused():  # for the same reason as the freeze below
+        with collector.paused():  # building members would make it run often
             halving.start_wave()  # now, so that a model that cannot be built leaves no folder behind
     with ExitStack() as stack:
-        gc.freeze()  # building members makes the collector run often, and it would walk all the libraries each time
-        stack.callback(gc.unfreeze)
         runner = start_runner(Trainer(config, folds), device, stack)
         with logged(path, config, stored, signals) as log:
             log.begin(runner.plan)
