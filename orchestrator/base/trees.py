@@ -1,6 +1,6 @@
 """Nested arguments and outputs as lists of leaves, with a short cut for the usual lone tensor."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -38,6 +38,21 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
     if type(tree) is dict:
         return {key: map_tensors(function, item) for key, item in tree.items()}
     return pytree.tree_map_only(Tensor, function, tree)
+
+
+def map_once(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    """A tensor that is there twice stays one tensor, as attention asks `query is key`."""
+    made: dict[int, Any] = {}
+    for tensor in tensors(tree):
+        if id(tensor) not in made:
+            made[id(tensor)] = function(tensor)
+    return map_tensors(lambda tensor: made[id(tensor)], tree)
+
+
+def repeats(leaves: Sequence[Any]) -> Hashable:
+    """Which of the tensors among them are the same object, if any are."""
+    ids = [id(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
+    return len(set(ids)) < len(ids) and tuple(map(ids.index, ids))
 
 
 def combine(function: Callable[[list[Tensor]], Any], outputs: Sequence[Any]) -> Any:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, overload
 import torch
 from torch import Tensor
 
-from orchestrator.base import interrupts
+from orchestrator.base import interrupts, trees
 from orchestrator.capture.passes.compiler import Compiler, advise
 from orchestrator.capture.recorded_call import (
     FailedGuard,
@@ -26,7 +26,6 @@ from orchestrator.capture.recorded_call import (
     Memory,
     Recording,
     Replayer,
-    each_once,
     record,
 )
 from orchestrator.capture.scan import Scan
@@ -186,7 +185,7 @@ class Captured:
             return self.eager(*args, **kwargs)
         modes = settings.modes()
         signature = self._signature(
-            (tuple(map(arguments.kind_of, leaves)), spec, _repeats(tensors), modes, settings.mark()), leaves
+            (tuple(map(arguments.kind_of, leaves)), spec, trees.repeats(tensors), modes, settings.mark()), leaves
         )
 
         def run(own: Sequence[Tensor]) -> Any:
@@ -284,7 +283,7 @@ class Captured:
                 if free:
                     return self._attempt(signature, signature.state, run, tensors, failed_guard)
             self._note("another thread is recording", final=False)
-        return run(each_once(Tensor.detach, tensors))
+        return run(trees.map_once(Tensor.detach, tensors))
 
     def _note_changing_argument(self, signature: _Signature) -> None:
         keys: list[Any] = list(self._signatures)[-2:]
@@ -417,12 +416,6 @@ def _against_recording(tensors: Sequence[Tensor]) -> str | None:
     if torch.is_anomaly_enabled() or caching_parametrizations():
         return "it is called under anomaly detection or parametrize.cached()"
     return None
-
-
-def _repeats(tensors: Sequence[Tensor]) -> Hashable:
-    """Which of them are the same object, if any are."""
-    ids = list(map(id, tensors))
-    return len(set(ids)) < len(ids) and tuple(map(ids.index, ids))
 
 
 @overload

@@ -165,12 +165,6 @@ class Finding(NamedTuple):
         return self.watch is not None and self.watch.change() is None
 
 
-def each_once(function: Callable[[Tensor], Tensor], tensors: Sequence[Tensor]) -> list[Tensor]:
-    """A tensor that is given twice stays one tensor."""
-    made = {id(tensor): function(tensor) for tensor in tensors}
-    return [made[id(tensor)] for tensor in tensors]
-
-
 def record(
     run: Callable[[Sequence[Tensor]], Any],
     tensors: Sequence[Tensor],
@@ -190,7 +184,7 @@ def record(
     redo = None if memory.compiler is None else Redo(memory.compiler)
     recorder = Recorder(memory.faults, memory.bounds, redo)
     # Each argument gets a storage of its own, so that it cannot be taken for the tensor that it is a slice of.
-    own = each_once(lambda tensor: storage_memory.alias(tensor.detach()), tensors)
+    own = trees.map_once(lambda tensor: storage_memory.alias(tensor.detach()), tensors)
     for position, tensor in enumerate(own):
         if tensor.numel():
             recorder.add_argument(tensor, position)

@@ -279,6 +279,8 @@ class RemoteMembers(RemoteOptimizers):
             if is_stock(signature):
                 return trial, Verdict()
             verdict = trial.of_member(signature, *arguments(i))
+            if getattr(placed.container, "merge", None) == "list":
+                verdict.effect = verdict.effect or verdict.linked
             verdict.varies |= sample is not None and verdict.reads_sizes
             return trial, verdict
 

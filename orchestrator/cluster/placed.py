@@ -60,8 +60,7 @@ def obstacle(model: nn.Module) -> str | None:
                 )
             if type(tensor) not in (nn.Parameter, Tensor):
                 return f"`{name}` of {where} is lazy, already placed, or not a plain tensor. {remedy}"
-        dense = [tensor for tensor in named_tensors(member).values() if not tensor.is_sparse]
-        if overlapping_ids(dense).intersection(map(id, member.parameters())):
+        if overlapping_ids(ModuleSignature(member).with_attributes()).intersection(map(id, member.parameters())):
             return f"A weight of {where} shares its memory with another tensor, which would become a copy. {remedy}"
     return None
 

@@ -172,4 +172,6 @@ class Split(Merging):
                 f"This Split has {size} members, so each argument needs {size} entries on its first axis, but argument "
                 f"{n} {given}. Put the members' axis first, or pass by keyword what every member gets whole."
             )
+        if len(args) > 1 and trees.repeats(args):  # in the loop, `x[i]` is another tensor each time
+            args = tuple(argument[:] for argument in args)
         return self._dispatch(self._loop, self._run, Call(args, kwargs, True))

@@ -95,7 +95,7 @@ class Group:
             return refusal
 
         def find(_: Any) -> trial.Verdict:
-            args = trees.map_tensors(lambda tensor: tensor[0], call.args) if call.split else call.args
+            args = trees.map_once(lambda tensor: tensor[0], call.args) if call.split else call.args
             return trial.Trial(None, self._others()).of_member(self.template, args, call.kwargs)
 
         arguments, patient = (*call.args, *call.kwargs.values()), forced or len(self.members) >= _WORTH_A_TRIAL
@@ -256,7 +256,14 @@ def as_blocks(call: Call, chain: Chain, size: int) -> tuple[Tensor, Sequence[int
 def _kind(call: Call, chain: Chain | None) -> Any:
     """What may send a forward down another path, short of the values and sizes of tensors."""
     leaves = [leaf for argument in (*call.args, *call.kwargs.values()) for leaf in trees.flatten(argument)[0]]
-    return tuple(map(trial.kind_of, leaves)), tuple(call.kwargs), call.split, settings.modes(), chain
+    return (
+        tuple(map(trial.kind_of, leaves)),
+        trees.repeats(leaves),
+        tuple(call.kwargs),
+        call.split,
+        settings.modes(),
+        chain,
+    )
 
 
 def as_refusal(error: Exception) -> Unfusable:

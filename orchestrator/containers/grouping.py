@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from orchestrator.base import collector
 from orchestrator.compat.modules import HOOKS, inside_functional_call
 from orchestrator.compat.tensors import have_hooks, without_interception
 from orchestrator.containers import policy
@@ -247,7 +248,7 @@ class GroupingCache:
         if found is None and inside_functional_call():
             return None
         if found is None or found.detached():
-            with recording.paused():
+            with recording.paused(), collector.paused():
                 found = self._regroup(members, found)
         else:
             self._churn = 0

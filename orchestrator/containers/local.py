@@ -169,6 +169,9 @@ class LocalExecution:
 
     def each(self, members: Sequence[nn.Module], call: Call, separately: bool) -> list[Piece]:
         jobs = self._accepted_jobs(members, call)
+        for job in [job for job in jobs if separately and job.group.verdict.linked]:
+            self._refuse(job.members, str(job.group.verdict.linked))
+            jobs.remove(job)
 
         def alone(i: int, call: Call) -> Piece:
             return Piece([i], reference.call_member(members[i], i, call, self._number(i)), False)
@@ -254,13 +257,17 @@ class LocalExecution:
         lists = [argument for argument in call.args if not isinstance(argument, Tensor)]
         for row, i in enumerate(group.members):
             if all(isinstance(argument[i], Tensor) for argument in lists):
-                by_shape[tuple((a[i].shape, a[i].dtype, a[i].device) for a in lists)].append(row)
+                own = [argument[i] for argument in lists]
+                by_shape[trees.repeats(own), *((one.shape, one.dtype, one.device) for one in own)].append(row)
             else:
                 self._refuse([i], "is given a list entry that is not a tensor")
         jobs = []
         for rows in by_shape.values():
             chosen = np.array([group.members[row] for row in rows])
-            args = tuple(_entries(argument, chosen, group) for argument in call.args)
+            # Lists that give these members the same tensors become one tensor.
+            keys = [n if isinstance(a, Tensor) else (id(a[chosen[0]]),) for n, a in enumerate(call.args)]
+            stacked = {key: _entries(argument, chosen, group) for key, argument in zip(keys, call.args)}
+            args = tuple(stacked[key] for key in keys)
             whole = len(rows) == len(group.members)
             jobs.append(FusedCall(group, None if whole else np.array(rows), call._replace(args=args), self.mode))
         return jobs

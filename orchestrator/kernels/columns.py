@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -40,12 +41,16 @@ class Room:
         return memory if places == [None if g is None else (g.data_ptr(), g.stride()) for g in grads] else None
 
 
-def columns(mask: GradMask, index: Tensor | None, room: Room | None = None) -> list[Tensor]:
-    """The rows `index` of every column. Their backward reports to `mask`."""
-    weights = mask.stack.weights
-    if weights.ragged:
-        return plain_columns(weights, _Reported.apply(mask.handle, mask), index)
-    return [*(_Columns.apply(mask.handle, mask, index, room) if weights.shapes else ()), *_constants(weights, index)]
+def columns(mask: GradMask, index: Tensor | None, room: Room | None = None, flat: Tensor | None = None) -> list[Tensor]:
+    """The rows `index` of every column. Their backward reports to `mask`. `flat` is a view of its handle."""
+    weights, flat = mask.stack.weights, mask.handle if flat is None else flat
+    if not weights.ragged:
+        return [*(_Columns.apply(flat, mask, index, room) if weights.shapes else ()), *_constants(weights, index)]
+    grads: list[Tensor | None] = [None] * len(weights.shapes)
+    found = plain_columns(weights, _Reported.apply(flat, mask, grads), index)
+    for k in range(len(grads)) if found[0].requires_grad else ():
+        found[k].register_hook(partial(grads.__setitem__, k))
+    return found
 
 
 def plain_columns(weights: FlatParameters, flat: Tensor, index: Tensor | None) -> list[Tensor]:
@@ -64,17 +69,18 @@ def _constants(weights: FlatParameters, index: Tensor | None) -> list[Tensor]:
 
 class _Reported(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, handle: Tensor, mask: GradMask) -> Tensor:
-        ctx.mask = mask
+    def forward(ctx: Any, handle: Tensor, mask: GradMask, grads: list[Tensor | None]) -> Tensor:
+        ctx.mask, ctx.grads = mask, grads
         ctx.set_materialize_grads(False)
         return handle.data
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Any:
         if grad is None:
-            return None, None
-        ctx.mask.record()
-        return ctx.mask.restricted(grad), None
+            return None, None, None
+        ctx.mask.record(ctx.grads)
+        ctx.grads[:] = [None] * len(ctx.grads)
+        return ctx.mask.restricted(grad), None, None
 
 
 class _Columns(torch.autograd.Function):

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from orchestrator.compat.autograd import any_transformed
 from orchestrator.errors import FusionError
 from orchestrator.kernels import blocks, products
-from orchestrator.kernels.columns import plain_columns
+from orchestrator.kernels.columns import columns, plain_columns
 from orchestrator.kernels.interface import Kernel, KernelContext, Layout
 from orchestrator.kernels.mask import GradMask, may_write_in_place
 from orchestrator.members.call import Call
@@ -149,7 +150,10 @@ def _through_autograd(
         kernel.members.second_order_calls = products.SECOND_ORDER_CALLS
     with torch.enable_grad():
         flat, x = mask.handle.view_as(mask.handle), saved[0].view_as(saved[0])
-        y = _again(kernel, layout, x, saved, partial(plain_columns, kernel.weights, flat))
+        # A second derivative may not reach every column, and has to say which it does.
+        reports = create_graph and not any_transformed([grad])
+        columns_at = partial(columns, mask, flat=flat) if reports else partial(plain_columns, kernel.weights, flat)
+        y = _again(kernel, layout, x, saved, columns_at)
     wanted = [tensor for tensor in (flat, x) if tensor.requires_grad]
     found = iter(torch.autograd.grad(y, wanted, grad, create_graph=create_graph))
     mask.record()

@@ -133,11 +133,12 @@ def run(
             gated.add(id(tensor))
         return tensor
 
-    args = trees.map_tensors(lambda tensor: through_gate(tensor, call.split), call.args)
-    kwargs = trees.map_tensors(lambda tensor: through_gate(tensor, False), call.kwargs)
+    per_member, shared = (call.args, call.kwargs) if call.split else ((), (call.args, call.kwargs))
+    per_member = trees.map_once(partial(through_gate, split=True), per_member)
+    shared = trees.map_once(partial(through_gate, split=False), shared)
     with vmapped(layout) as batch:
-        args = trees.map_tensors(lambda t: batch.close(t) if call.split or id(t) in gated else t, args)
-        kwargs = trees.map_tensors(lambda t: batch.close(t) if id(t) in gated else t, kwargs)
+        shared = trees.map_once(lambda tensor: batch.close(tensor) if id(tensor) in gated else tensor, shared)
+        args, kwargs = (trees.map_once(batch.close, per_member), shared) if call.split else shared
         member = _Member(stand_in, list(map(batch.close, tensors)), own_memory, custom_function.Options(gate, checking))
         with member.running(batch):
             output = stand_in.module(*args, **kwargs)

@@ -24,7 +24,7 @@ Compute = Callable[[list[Tensor], Call, int], Any]
 def check(signatures: Sequence[ModuleSignature], call: Call, fused: Compute) -> None:
     """Raise Unfusable unless `fused` gives the loop's outputs, gradients and buffers."""
     if call.split:
-        call = call._replace(args=trees.map_tensors(lambda tensor: tensor[:_FEW], call.args))
+        call = call._replace(args=trees.map_once(lambda tensor: tensor[:_FEW], call.args))
     if (name := _difference(signatures[:_FEW], call, fused, Tensor.detach)) is None:
         return
     # Among a million activations, one rounds to the other side of a ReLU or a maximum. In float64 none does.
@@ -51,7 +51,7 @@ def _difference(
         rows = [[column[n].clone() for column in tensors[:own]] for n in range(len(signatures))]
         outputs = []
         for n, (signature, row) in enumerate(zip(signatures, rows)):
-            args = trees.map_tensors(lambda tensor, n=n: tensor[n], call.args) if call.split else call.args  # type: ignore[misc]
+            args = trees.map_once(lambda tensor, n=n: tensor[n], call.args) if call.split else call.args  # type: ignore[misc]
             outputs.append(StandIn(signature).take([*row, *tensors[own:]])(*args, **call.kwargs))
         tensors[trainable:own] = [torch.stack(column) for column in zip(*rows)][trainable:]
         return trees.combine(torch.stack, outputs)

@@ -115,6 +115,11 @@ class ModuleSignature:
     def name(self, tensor: Tensor) -> str:
         return self._tensor_names[id(tensor)]
 
+    def with_attributes(self) -> list[Tensor]:
+        """Its dense tensors, with those in plain attributes."""
+        found = (*self.tensors, *(value for _, value in self.held.values() if isinstance(value, Tensor)))
+        return [tensor for tensor in found if tensor.layout == torch.strided and not nn.parameter.is_lazy(tensor)]
+
     def plain_names(self) -> set[str]:
         """Of the attributes that hold its tensors, torch's own layers and constants."""
         found = {name for _, name, _ in self.homes}
@@ -166,7 +171,7 @@ class ModuleSignature:
             self._refuse(f"holds `{name}`, which is not an ordinary dense tensor")
         elif tensor.requires_grad and not isinstance(tensor, nn.Parameter):
             self._refuse(f"holds `{name}`, which needs a gradient but is not a Parameter")
-        elif tensor.device.type == "cpu" and tensor.is_shared():
+        elif tensor.device.type == "cpu" and tensor.untyped_storage().is_shared():
             self._refuse(f"keeps `{name}` in memory that other processes share")
         elif have_hooks([tensor]):
             self._refuse(f"has a gradient hook on `{name}`")
@@ -258,7 +263,7 @@ def _aspect_of(module: nn.Module, attribute: str) -> Aspect:
 
 def _type_of(module: nn.Module) -> Any:
     """Torch makes a class of its own for each layer that has a parametrization, such as weight_norm."""
-    if nn.utils.parametrize.is_parametrized(module):
+    if "parametrizations" in compat.children(module):
         return "parametrized", nn.utils.parametrize.type_before_parametrizations(module)
     return type(module)
 

@@ -19,7 +19,9 @@ from orchestrator.base import trees
 from orchestrator.base.cache import BoundedCache
 from orchestrator.base.randomness import RandomState
 from orchestrator.compat import settings
+from orchestrator.compat.autograd import graph_nodes
 from orchestrator.compat.tensors import without_interception
+from orchestrator.members.partition import overlapping_ids
 from orchestrator.members.signature import ModuleSignature, is_torchs, watch_members
 from orchestrator.members.stand_in import StandIn
 from orchestrator.watch import compare, recording, trust, values
@@ -32,6 +34,7 @@ from orchestrator.watch.ledger import GENERATOR, address
 from orchestrator.watch.sampling import without_chance
 from orchestrator.watch.state import PythonState
 
+_MERGE = 'stack the outputs, in place of merge="list"'
 _ABOUT_SIZES = {"shape", "size", "numel", "len"}
 _LONGEST_REST, _MOST_IN_A_ROW = 4095, 16
 
@@ -42,6 +45,7 @@ class Verdict:
 
     effect: str | None = None  # why it has to run as the loop, in this process
     unbatchable: str | None = None  # why it cannot stand for its group, although it may run elsewhere
+    linked: str | None = None  # why its outputs cannot be handed out as copies
     changes_itself: bool = False
     raised: bool = False  # if the mistake is the caller's, the real call will report it
     doubt: str | None = None  # a line that other shapes, numbers or values might lead to
@@ -85,7 +89,8 @@ class Verdicts:
         """
         flat = [trees.flatten(argument) for argument in arguments]
         leaves = [leaf for own, _ in flat for leaf in own]
-        kind = *map(kind_of, leaves), *(str(spec) for _, spec in flat if spec is not None), more, settings.modes()
+        specs = [str(spec) for _, spec in flat if spec is not None]
+        kind = *map(kind_of, leaves), *specs, trees.repeats(leaves), more, settings.modes()
         exact = kind, *(leaf.shape if isinstance(leaf, Tensor) else leaf for leaf in leaves if not _is_object(leaf))
         objects, known = list(filter(_is_object, leaves)), self._known.get(kind) or self._known.get(exact)
         if known is not None and known.reason is not None:
@@ -179,6 +184,8 @@ class Trial:
         self.outcome: compare.Outcome = {}
         self.made: list[Any] = []  # for the trial alone, so that what happens to them is no effect
         self._shared: list[Tensor] = []
+        self._viewed: list[Tensor] = []  # the stand-ins' tensors, where the member has another on the same memory
+        self._outputs: list[Tensor] = []
         self._inputs: list[Tensor] = []  # the leaves behind a member's arguments
         self._edited_in_backward = self._drifts = False
 
@@ -192,6 +199,8 @@ class Trial:
             for real in sorted(signature.tensors, key=signature.name):  # the same order in any process
                 self.tensors[id(real)] = self.own_copy(own[signature.name(real)]).requires_grad_(real.requires_grad)
             self._shared += (shared := [real.detach().to(self.device) for real in signature.shared])
+            overlapping = overlapping_ids(signature.with_attributes())
+            self._viewed += [self.tensors[id(real)] for real in signature.tensors if id(real) in overlapping]
             self.lent.append(own)
             self._stand_ins.append(StandIn(signature))
             return self._stand_ins[-1].take([*(self.tensors[id(real)] for real in signature.tensors), *shared])
@@ -203,7 +212,7 @@ class Trial:
                 vars(twin := self._inputs[-1].clone()).update(vars(tensor))
                 return twin
 
-        args, kwargs = trees.map_tensors(copy, (tuple(args), kwargs))
+        args, kwargs = trees.map_once(copy, (tuple(args), kwargs))
         return self.run(self.stand_in(signature), args, kwargs, is_step=False)
 
     def run(self, function: Any, args: Any, kwargs: Any, is_step: bool) -> Verdict:
@@ -228,7 +237,7 @@ class Trial:
         modes = {module: vars(module)["training"] for one in self._stand_ins for module in one.modules}
         self.calls = _Calls()
         with self.calls:
-            outputs = trees.tensors(function(*args, **kwargs))
+            outputs = self._outputs = trees.tensors(function(*args, **kwargs))
         own = list(self.tensors.values())
         if is_step:  # a step may switch between training and eval
             for module, mode in modes.items():
@@ -266,6 +275,8 @@ class Trial:
         if (place := state.spelled.get("Parameter")) and not is_step and not trust.is_library(place):
             verdict.unbatchable = "asks for `Parameter`, which a fused weight is not" + place
         self._note_edits(verdict, run.edits.places, trees.tensors(given), is_step)
+        self.place = next((f" at {code.co_filename}:{code.co_firstlineno}" for code in run.codes), "")
+        verdict.linked = self._link(trees.tensors(given))
         harmless = {name for stand_in in self._stand_ins for name in stand_in.signature.plain_names()}
         layers = [module for stand_in in self._stand_ins for module in stand_in.modules if not is_torchs(module)]
         idle = any(id(layer) not in state.objects or not state.objects[id(layer)].reads for layer in layers)
@@ -280,17 +291,27 @@ class Trial:
         known = set(map(id, (*self.tensors.values(), *self._shared, *self._inputs, *trees.tensors(given))))
         verdict.outside = [tensor for key, tensor in state.tensors.items() if key not in known]
         verdict.growth = self.calls.largest / max(1, sum(map(Tensor.numel, trees.tensors(given[0]))))
-        self.place = next((f" at {code.co_filename}:{code.co_firstlineno}" for code in run.codes), "")
         self.inspected = list(self._inspect(state))
         return verdict
+
+    def _link(self, inputs: Sequence[Tensor]) -> str | None:
+        """A hook on such an output, a gradient at it, or an edit of it reaches further than one on its copy would."""
+        outputs, held = self._outputs, set(map(address, (*self.tensors.values(), *inputs))) - {0}
+        edges = {edge for node in graph_nodes(outputs) for edge in node.next_functions}
+        if trees.repeats(outputs) or not held.isdisjoint(map(address, outputs)):
+            return f"returns a weight, a buffer or an input, or one tensor twice{self.place}; {_MERGE}"
+        if any(output.grad_fn and (output.grad_fn, output.output_nr) in edges for output in outputs):
+            return f"has an output that is computed from another{self.place}; {_MERGE}"
+        return None
 
     def _note_edits(self, verdict: Verdict, places: dict[int, str], inputs: Sequence[Tensor], is_step: bool) -> None:
         own = {address(tensor): tensor for tensor in (*self.tensors.values(), *self.editable)}
         effects = dict.fromkeys(map(address, inputs), "edits its input in place")
         effects |= dict.fromkeys(map(address, self._shared), "updates a layer that it shares with other members")
+        effects |= dict.fromkeys(map(address, self._viewed), "edits a buffer of which it keeps a view")
         effects[GENERATOR] = "draws from a generator that is not torch's default one"
         for edited, place in places.items():
-            if edited not in own:
+            if edited not in own or edited in map(address, self._viewed):
                 verdict.effect = (
                     verdict.effect or effects.get(edited, "edits a tensor that is none of its buffers") + place
                 )

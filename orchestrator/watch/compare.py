@@ -99,7 +99,7 @@ def copies(tree: Any, cast: Callable[[Tensor], Tensor] = Tensor.detach) -> tuple
         leaves.append(leaf.requires_grad_(tensor.requires_grad))
         return leaf.clone()
 
-    return trees.map_tensors(copy, tree), leaves
+    return trees.map_once(copy, tree), leaves
 
 
 def gradients(outputs: Sequence[Tensor], leaves: Sequence[Tensor]) -> list[Tensor | None]:

@@ -30,7 +30,8 @@ class Ledger:
     def save(self, tensor: Tensor) -> None:
         place = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) if address(tensor) else id(tensor)
         if place not in self.saved:
-            self.saved[place] = tensor, tensor.detach().to(self._device, copy=True)
+            # An alias, whose shape stays as it is if the tensor's is changed in place.
+            self.saved[place] = tensor.data, tensor.detach().to(self._device, copy=True)
 
     def save_generator(self, generator: torch.Generator) -> None:
         self._generators.append((generator, generator.get_state()))

@@ -411,12 +411,12 @@ class PythonState:
         for name, parameter in tables.get("_parameters", {}).items():
             if parameter is not None:
                 hooks += self._add_tensor(f"`{name}` of {what}{_read(place)}", parameter)
+        if _holds_members(watched.owner):  # each is reached when it is first used, which a fused member never is
+            what = f"a parameter of {what}{_read(place)}"
+            with recording.paused():
+                return [hook for one in parameters_in(watched.owner) for hook in self._add_tensor(what, one)]
         for name, child in tables.get("_modules", {}).items():
-            if not _holds_members(watched.owner):
-                self.reach(name, child, place)
-            elif child is not None:  # it is reached when it is first used, which a fused member never is
-                for parameter in parameters_in(child):
-                    hooks += self._add_tensor(f"a parameter of member {name} of {what}{_read(place)}", parameter)
+            self.reach(name, child, place)
         return hooks
 
     def _first_use(self, watched: Watched, place: str) -> None:

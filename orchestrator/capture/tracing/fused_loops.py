@@ -106,7 +106,10 @@ class Inputs:
     ) -> None:
         self._routes, (self._args, self._kwargs) = routes, frozen((tuple(args), kwargs))
         split = any(route.spacing or route.listed for route in routes)
-        self._given = [self._for_all(route, first, names) if split else first for route, first in zip(routes, args)]
+        given = {
+            (route, id(one)): self._for_all(route, one, names) if split else one for route, one in zip(routes, args)
+        }
+        self._given = [given[route, id(one)] for route, one in zip(routes, args)]
         complete = len(args) == len(routes) and not (split and any(one is None for one in self._given))
         self.call = Call(tuple(self._given), kwargs, split) if complete else None
         self._tensors = [t for t in trees.tensors((self._given, kwargs)) if not t.is_inference()]
@@ -127,6 +130,8 @@ class Inputs:
 
     def match(self, i: int, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         if len(args) != len(self._args) or not is_same(kwargs, self._kwargs) or self._facts_now() != self._facts:
+            return False
+        if trees.repeats(args) != trees.repeats(self._args):
             return False
         for route, first, given, argument in zip(self._routes, self._args, self._given, args):
             if route.spacing is not None:

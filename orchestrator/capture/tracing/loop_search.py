@@ -67,6 +67,7 @@ class _Seen:
     needs_gradient: set[int] = field(default_factory=set)  # positions of arguments
     backwards: dict[int, _Backward] = field(default_factory=dict)
     differentiable: int = 0  # members whose outputs need a gradient
+    has_several: bool = False  # such outputs, in one member
     reason: str | None = None  # worded to follow "it", which is a member
 
     def refuse(self, reason: str) -> None:
@@ -121,6 +122,8 @@ class LoopSearch:
             seen.refuse("is called in another grad mode, or under other settings, than the member before")
         if len(args) != len(seen.places) or not fused_loops.is_same(kwargs, seen.first[1]):
             seen.refuse("is given keyword arguments that are not the same tensors and constants for all members")
+        if trees.repeats(args) != trees.repeats(seen.first[0]):
+            seen.refuse("is given one tensor twice, where another member is given two")
         for position, (places, first, argument) in enumerate(zip(seen.places, seen.first[0], args)):
             places.append((fused_loops.is_same(first, argument), fused_loops.distance(first, argument)))
             if isinstance(argument, Tensor):
@@ -137,6 +140,7 @@ class LoopSearch:
             seen.refuse("returns a tensor that shares memory with an input, a weight or another output")
         if seen.reason is None and (nodes := [_node_of(output) for output in outputs if output.requires_grad]):
             seen.differentiable += 1
+            seen.has_several |= len(nodes) > 1
             parameters = list(seen.members[-1].parameters())
             note = _BackwardNote(seen, trace, len(seen.members) - 1, parameters)
             for leaf, node in enumerate(nodes):
@@ -161,11 +165,14 @@ class LoopSearch:
             seen.first = None
         return loops
 
+    def _is_plain(self, seen: _Seen) -> bool:
+        """Does the step ask for no gradient but those of its leaves?"""
+        plain = all(backward.plain for backward in seen.backwards.values())
+        return plain and self._state.names.keys().isdisjoint(_ON_GRADIENTS)
+
     def _routes(self, seen: _Seen) -> list[Route]:
         """The gradient of one view for all members passes their own views by, so nothing may be waiting at those."""
-        plain = all(backward.plain for backward in seen.backwards.values())
-        plain &= self._state.names.keys().isdisjoint(_ON_GRADIENTS)
-        routes = []
+        plain, routes = self._is_plain(seen), []
         for position, places in enumerate(seen.places):
             distances: list[Any] = [distance for _, distance in places]
             even = None not in distances and len({b - a for a, b in pairwise(distances)}) == 1 and distances[1] >= 0
@@ -188,6 +195,8 @@ class LoopSearch:
         with without_interception():
             if any(not isinstance(owner_of(p), FastPath | None) for one in seen.members for p in one.parameters()):
                 return "is placed on a worker"
+        if seen.has_several and not self._is_plain(seen):
+            return "has several outputs, and the step may ask for the gradient that one gives another"
         if recorder.drew_in_backward and seen.backwards:
             return "is in a step whose backward draws random numbers, which fusing would change"
         return _against_reordering(seen, recorder.trace) or seen.reason or _against_one_backward(seen)
