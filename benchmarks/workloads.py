@@ -133,6 +133,15 @@ def fed(function: Callable[..., Any], batches: Sequence[Sequence[Any]]) -> Step:
     return step
 
 
+SCAN_STEPS = 100
+
+
+def scanned(captured: Any, batches: Sequence[Sequence[Tensor]]) -> Step:
+    """Each call is a scan of SCAN_STEPS steps, which go through the batches as `fed` does."""
+    stacked = [torch.stack(column) for column in zip(*itertools.islice(itertools.cycle(batches), SCAN_STEPS))]
+    return lambda: captured.scan(*stacked)
+
+
 def _unlike(i: int) -> nn.Module:
     return nets.mlp(16, 24 + 4 * i, 32, 10)
 

@@ -5,11 +5,11 @@ depended on is guarded. This package's own Python is not read, so where it matte
 here. Outside a watched call they do nothing, or simply call the function that they are given.
 """
 
-import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum, auto
+from sys import gettrace, settrace  # `sys` itself may be reporting its reads
 from typing import Any, TypeVar
 
 import torch
@@ -63,13 +63,13 @@ class Listener:
 
     def unseen(self, function: Callable[..., Any], *args: Any) -> Any:
         """For the watcher's own work. Even a trace function that does nothing halves Python's speed."""
-        phase, self.phase, tracer = self.phase, Phase.UNSEEN, sys.gettrace()
-        sys.settrace(None)
+        phase, self.phase, tracer = self.phase, Phase.UNSEEN, gettrace()
+        settrace(None)
         try:
             return function(*args)
         finally:
             self.phase = phase
-            sys.settrace(tracer)
+            settrace(tracer)
 
     def join(self, key: Hashable, make: Callable[[], P]) -> P | None:
         return None
@@ -122,13 +122,13 @@ def paused(python: bool = True) -> Iterator[None]:
     if (listener := active()) is None:
         yield
         return
-    tracer = sys.gettrace()
+    tracer = gettrace()
     with listener.during(Phase.UNSEEN if python else listener.phase), without_dispatch_modes():
-        sys.settrace(None if python else tracer)
+        settrace(None if python else tracer)
         try:
             yield
         finally:
-            sys.settrace(tracer)
+            settrace(tracer)
 
 
 @contextmanager

@@ -411,13 +411,17 @@ class PythonState:
         for name, parameter in tables.get("_parameters", {}).items():
             if parameter is not None:
                 hooks += self._add_tensor(f"`{name}` of {what}{_read(place)}", parameter)
-        if _holds_members(watched.owner):  # each is reached when it is first used, which a fused member never is
+        if self._defers_members(watched.owner):
             what = f"a parameter of {what}{_read(place)}"
             with recording.paused():
                 return [hook for one in parameters_in(watched.owner) for hook in self._add_tensor(what, one)]
         for name, child in tables.get("_modules", {}).items():
             self.reach(name, child, place)
         return hooks
+
+    def _defers_members(self, owner: Any) -> bool:
+        """A container's members are reached at their first use, which a fused one never has, unless they are barred."""
+        return hasattr(type(owner), "member_list") and not self.others
 
     def _first_use(self, watched: Watched, place: str) -> None:
         tables, watched.tables = watched.tables, []
@@ -426,7 +430,7 @@ class PythonState:
             for name, value in table.then.items():
                 # Between calls a stand-in has the real member's tensors, and in one it has others.
                 lent = id(value) in self.others and id(watched.owner) in self.stand_ins
-                if not lent and not (isinstance(value, nn.Module) and _holds_members(watched.owner)):
+                if not lent and not (isinstance(value, nn.Module) and self._defers_members(watched.owner)):
                     self.reach(name if isinstance(name, str) else "hook", value, place)
 
     def _old_value(self, watched: Watched, name: str) -> Any:
@@ -486,10 +490,6 @@ class PythonState:
         for group in groups:
             self._entries.append(Table(what, group, {"params": group["params"]}, {"params": what}))
             self.reach("params", group["params"])
-
-
-def _holds_members(owner: Any) -> bool:
-    return hasattr(type(owner), "member_list")
 
 
 def _read(place: str) -> str:

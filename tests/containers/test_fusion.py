@@ -226,7 +226,7 @@ def test_tied_weights_stay_tied(tie):
     train_both(model, looped(model), lambda: (rand(5, 4),), steps=12)
 
 
-@pytest.mark.parametrize("name", ["mlp", "several"])
+@pytest.mark.parametrize("name", ["mlp", "heads"])
 def test_unused_outputs_of_a_list_leave_their_members_without_gradients(name, kernel):
     model, batch = zoo_case(name, False)
     model.merge = "list"
@@ -331,7 +331,7 @@ def test_random_members_train_as_the_loop(seed, kernel):
     train_both(model, looped(model), batch, 9, kind, stock=rng.random() < 0.3, look=seed % 3 == 0, lr=1e-2, eps=1e-2)
 
 
-@pytest.mark.parametrize("name", ["mlp", "several"])
+@pytest.mark.parametrize("name", ["mlp", "heads"])
 def test_an_unused_member_with_nan_does_not_reach_the_inputs_gradient(name, kernel):
     model, batch = zoo_case(name, False)
     model.merge = "list"

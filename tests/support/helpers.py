@@ -158,6 +158,10 @@ ZOO = {
         lambda: Own(_several, a=nn.Linear(6, 3)),
         lambda: ((rand(5, 4, grad=True), rand(5, 2)), {"scale": 2.0, "shift": rand(3, grad=True)}),
     ),
+    "heads": (
+        lambda: Own(lambda s, x, shift: ((h := s.a(x) + shift).sin(), {"mean": h.mean(0), "none": None}), a=nn.Linear(4, 3)),
+        lambda: ((rand(5, 4, grad=True),), {"shift": rand(3, grad=True)}),
+    ),
     "unused_layer": (lambda: Own(lambda s, x: s.a(x), a=nn.Linear(4, 3), b=nn.Linear(4, 3)), _floats(5, 4)),
     "layer_twice": (lambda: Own(lambda s, x: s.a(s.a(x).tanh()), a=nn.Linear(4, 4)), _floats(5, 4)),
     "inner_no_grad": (lambda: Own(_inner_no_grad, a=nn.Linear(4, 3), b=nn.Linear(4, 3)), _floats(5, 4)),

@@ -36,7 +36,8 @@ def trained(members, step, way, placed=None, container=orc.Ensemble, stock=torch
     with warnings.catch_warnings(), placed(model) if placed else nullcontext():
         warnings.filterwarnings("ignore", ".*(stay in the driver|shares the memory of a placed)", FallbackWarning)
         results = [call(rand(6, 4)) for _ in range(10)]
-    return (results, model.state_dict()), orc.explain(model)
+        report = orc.explain(model)
+    return (results, model.state_dict()), report
 
 
 def same_as_the_loop(make, step, way, **options):
