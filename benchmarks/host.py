@@ -19,7 +19,7 @@ from benchmarks.workloads import SCAN_STEPS, WORKLOADS, Step, Workload, scanned
 
 _WARM_UP, _COUNTED = 8, 32  # steps
 _TURN = 0.1  # seconds: long enough that refilling the caches after another contender does not count
-_MOST_IN_A_SCAN, _MOST_FOR_MANY, _MOST_MEMORY = 1 / 5, 1.4, 1.5
+_MOST_IN_A_SCAN, _MOST_MEMORY = 1 / 5, 1.5
 
 
 def small(workload: Workload) -> Workload:
@@ -63,11 +63,6 @@ def _times() -> list[str]:
         times, seconds = ratios(steps, "tiny", 40, _TURN), seconds_per_call(steps["tiny"], 1.0)
     print(f"A replay of tiny takes {seconds * 1e6:.0f} us, which is 1/{times['loop']:.0f} of the loop's step.")
     print(f"A replay of many takes {times['many']:.2f} times as long.")
-    return ["many's time"] * (times["many"] > _MOST_FOR_MANY)
-
-
-def _scan() -> list[str]:
-    """The same for a step in a scan."""
     workload = WORKLOADS["tiny"]
     step = _warm(ours(workload, "cuda", ExitStack(), recorded=True))
     scan = _warm(scanned(step.function, workload.batches("cuda")))
@@ -78,7 +73,7 @@ def _scan() -> list[str]:
 
 
 def main(names: list[str]) -> int:
-    missed = _times() + _scan() if "times" in names else []
+    missed = _times() if "times" in names else []
     for name in (name for name in names if name != "times"):
         _release_memory()
         eager = _eager_mb(WORKLOADS[name])

@@ -12,17 +12,19 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import orchestrator as orc
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 RATES = [3e-5, 1e-4, 3e-4, 1e-3]
 GOOD, BAD = ["great", "lovely", "superb", "moving"], ["dull", "awful", "boring", "weak"]
 TEXTS = [f"a {word} film" for word in GOOD] + [f"the story was {word}" for word in BAD]
-TARGETS = torch.tensor([1] * len(GOOD) + [0] * len(BAD))
+TARGETS = torch.tensor([1] * len(GOOD) + [0] * len(BAD), device=DEVICE)
 
 
 def main(name="distilbert/distilbert-base-uncased", folder="runs/adapters", steps=8):
     torch.manual_seed(0)
     batch = AutoTokenizer.from_pretrained(name)(TEXTS, padding=True, return_tensors="pt", return_token_type_ids=False)
+    batch = batch.to(DEVICE)
     lora = peft.LoraConfig(task_type="SEQ_CLS", target_modules=["q_lin", "v_lin"])
-    model = peft.get_peft_model(AutoModelForSequenceClassification.from_pretrained(name), lora)
+    model = peft.get_peft_model(AutoModelForSequenceClassification.from_pretrained(name), lora).to(DEVICE)
 
     adapters = orc.Ensemble(orc.replicate(model, len(RATES))).train()
     optimizer = orc.optimizer(adapters, torch.optim.AdamW, lr=orc.per_member(RATES))

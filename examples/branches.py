@@ -7,6 +7,8 @@ from torch import nn
 
 import orchestrator as orc
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
 
 def branch():
     return nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 1))
@@ -43,8 +45,8 @@ def train(model, optimizer, x, y):
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    x, y = torch.randn(32, 64, 16), torch.randn(64, 32)
-    before, after = Before(), After()
+    x, y = torch.randn(32, 64, 16, device=DEVICE), torch.randn(64, 32, device=DEVICE)
+    before, after = Before().to(DEVICE), After().to(DEVICE)
     after.load_state_dict(before.state_dict())
     expected = train(before, torch.optim.Adam(before.parameters()), x, y)
     torch.testing.assert_close(train(after, orc.optimizer(after, torch.optim.Adam), x, y), expected, rtol=1e-3, atol=0)

@@ -6,6 +6,7 @@ from torch import nn
 
 import orchestrator as orc
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 EXPERTS, TOP, WIDTH, INNER = 64, 8, 64, 32
 PADDING = -1
 
@@ -52,12 +53,13 @@ class After(Before):
 
 
 def batch():
-    return torch.randn(8, 32, WIDTH), torch.arange(32) < torch.randint(16, 33, (8, 1))
+    real = torch.arange(32) < torch.randint(16, 33, (8, 1))
+    return torch.randn(8, 32, WIDTH, device=DEVICE), real.to(DEVICE)
 
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    before, model = Before(), After()
+    before, model = Before().to(DEVICE), After().to(DEVICE)
     model.load_state_dict(before.state_dict())
     x, real = batch()
     torch.testing.assert_close(model(x, real), before(x, real))

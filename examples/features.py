@@ -8,6 +8,8 @@ from transformers import AutoModel
 
 import orchestrator as orc
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
 
 class Pooled(torch.nn.Module):
     def __init__(self):
@@ -20,6 +22,6 @@ class Pooled(torch.nn.Module):
 
 if __name__ == "__main__":
     batches = [torch.randn(8, 3, 256, 128)] * (int(sys.argv[1]) if len(sys.argv) > 1 else 200)
-    predictions, began = orc.predict(Pooled(), batches), time.perf_counter()
+    predictions, began = orc.predict(Pooled().to(DEVICE), batches), time.perf_counter()
     features = torch.cat(list(predictions))
     print(f"{tuple(features.shape)} at {len(features) / (time.perf_counter() - began):.1f} images/s", predictions.notes)

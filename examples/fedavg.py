@@ -7,6 +7,7 @@ from torch import nn
 
 import orchestrator as orc
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 CLIENTS, ROWS, ROUNDS = 100, 15, 60
 
 
@@ -27,11 +28,12 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     digits, order = load_digits(), torch.randperm(1797)
     x, y = torch.tensor(digits.data / 16).float()[order], torch.tensor(digits.target)[order]
+    x, y = x.to(DEVICE), y.to(DEVICE)
     test_x, test_y = x[CLIENTS * ROWS :], y[CLIENTS * ROWS :]
     # Sorted by digit and dealt in runs of five, so that each client has about three digits.
     dealt = y[: CLIENTS * ROWS].argsort().view(-1, 5)[torch.randperm(CLIENTS * ROWS // 5)].view(CLIENTS, ROWS)
 
-    server, clients = model(), orc.Split([model() for _ in range(CLIENTS)])
+    server, clients = model().to(DEVICE), orc.Split([model() for _ in range(CLIENTS)]).to(DEVICE)
     optimizer = orc.optimizer(clients, torch.optim.SGD, lr=0.2, momentum=0.5)
     train_all = orc.for_each(train_locally)
 

@@ -6,8 +6,9 @@ from torch import nn
 
 import orchestrator as orc
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ELEMENTS, ATOMS = ("H", "C", "N", "O", "F", "P", "S", "Cl"), 12
-CENTRES = torch.linspace(0.5, 4, 16)
+CENTRES = torch.linspace(0.5, 4, 16, device=DEVICE)
 
 
 def net():
@@ -54,13 +55,14 @@ def made_up_energy(positions, species):
 
 
 def batch():
-    positions, species = 2 * torch.randn(16, ATOMS, 3), torch.randint(len(ELEMENTS), (16, ATOMS))
+    positions = 2 * torch.randn(16, ATOMS, 3, device=DEVICE)
+    species = torch.randint(len(ELEMENTS), (16, ATOMS), device=DEVICE)
     return positions, species, *(value.detach() for value in with_forces(made_up_energy, positions, species))
 
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    before, model = Before(), After()
+    before, model = Before().to(DEVICE), After().to(DEVICE)
     model.load_state_dict(before.state_dict())
     example = batch()[:2]
     torch.testing.assert_close(with_forces(model, *example), with_forces(before, *example))

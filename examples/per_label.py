@@ -5,6 +5,7 @@ from torch import nn
 
 import orchestrator as orc
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LABELS = 4
 
 
@@ -48,15 +49,15 @@ class MultiTask(nn.Module):
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    before, after = Before(), After()
+    before, after = Before().to(DEVICE), After().to(DEVICE)
     after.load_state_dict(before.state_dict())
-    images, labels = torch.randn(32, 3, 12, 12), (torch.rand(32, LABELS) < 0.4).long()
-    torch.testing.assert_close(after(images, labels), before(images, labels))
+    images, labels = torch.randn(32, 3, 12, 12, device=DEVICE), (torch.rand(32, LABELS, device=DEVICE) < 0.4).long()
+    torch.testing.assert_close(after(images, labels), before(images, labels), rtol=0, atol=5e-3)  # a GPU uses TF32
 
-    model = MultiTask(20)
+    model = MultiTask(20).to(DEVICE)
     optimizer = orc.optimizer(model, torch.optim.Adam, lr=3e-3)
     for step in range(301):
-        x, task = torch.randn(128, 20), torch.randint(20, (128,))
+        x, task = torch.randn(128, 20, device=DEVICE), torch.randint(20, (128,), device=DEVICE)
         optimizer.zero_grad()
         loss = nn.functional.mse_loss(model(x, task), x.gather(1, task[:, None]))  # task i is to repeat feature i
         loss.backward()

@@ -11,11 +11,12 @@ from torch import nn
 
 import orchestrator as orc
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SIZE, REPLACED, GENERATIONS, STEPS = 24, 6, 12, 25
 
 
 def step(net, optimizer, x, y):
-    rows = torch.randint(len(x), (64,))
+    rows = torch.randint(len(x), (64,), device=DEVICE)
     optimizer.zero_grad()
     F.cross_entropy(net(x[rows]), y[rows]).backward()
     optimizer.step()
@@ -31,9 +32,11 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     digits, order = load_digits(), torch.randperm(1797)
     x, y = torch.tensor(digits.data / 16).float()[order], torch.tensor(digits.target)[order]
+    x, y = x.to(DEVICE), y.to(DEVICE)
     training, validation, test = zip(x.split([1197, 300, 300]), y.split([1197, 300, 300]))
 
     nets = orc.Split([nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10)) for _ in range(SIZE)])
+    nets.to(DEVICE)
     optimizer = orc.optimizer(nets, torch.optim.Adam, lr=orc.per_member(torch.logspace(-5, -3, SIZE)))
     groups = optimizer.param_groups  # one for each member
     step_all = orc.capture(orc.for_each(step, in_dims=(0, 0, None, None)))

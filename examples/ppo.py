@@ -2,7 +2,8 @@
 
     python examples/ppo.py [SEEDS [ITERATIONS]]
 
-It draws the seeds' curves in ppo.png, and logs one for each to MLflow (`mlflow ui`).
+It draws the seeds' curves in ppo.png, and logs one for each to MLflow (`mlflow ui`). It stays on the CPU, where
+gymnasium's environments are. cartpole.py has its environments on the GPU.
 """
 
 import sys

@@ -81,7 +81,8 @@ def child_env():
     tests = Path(__file__).parent
     # `mlflow.set_tracking_uri` in an earlier test has set this one.
     inherited = {name: value for name, value in os.environ.items() if name != "MLFLOW_TRACKING_URI"}
-    return inherited | {"PYTHONPATH": os.pathsep.join(map(str, (tests.parent, tests, tests / "support")))}
+    paths = tests.parent, tests, tests / "support", *filter(None, [os.environ.get("PYTHONPATH")])
+    return inherited | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
 
 
 @pytest.fixture(scope="session")

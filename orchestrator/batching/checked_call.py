@@ -33,7 +33,7 @@ from orchestrator.kernels.rules import OperatorRules
 from orchestrator.members.signature import Unfusable
 from orchestrator.members.trial import kind_of, real_ids
 from orchestrator.optim.groups import PerMember
-from orchestrator.watch import compare, host_reads, recording
+from orchestrator.watch import compare, host_reads, recording, trust
 from orchestrator.watch.arguments import collection_ids
 from orchestrator.watch.call import Refusal, watched
 from orchestrator.watch.guards import Watch, subject
@@ -108,7 +108,8 @@ _REACHES_MEMBERS = f"uses the members' weights other than through its own member
 
 class Passed(NamedTuple):
     result: Any
-    watch: Watch | None  # None if its path may depend on the values of tensors, so that every call needs a check
+    watch: Watch
+    doubt: str | None  # how its path may depend on the values of tensors, so that every call needs a check
     own_memory: bool
 
 
@@ -126,6 +127,13 @@ class _Edits(Edits):
 
     def join(self, key: Hashable, make: Any) -> NoReturn:
         raise Refusal(f"uses a whole container or its optimiser; {_AS_AN_ARGUMENT}")
+
+    def refuse(self, reason: str) -> None:
+        """A library is taken to have no effect that only some values bring about."""
+        before = self.reads_values
+        super().refuse(reason)
+        if trust.is_library(trust.place()):
+            self.reads_values = before
 
     def validate(self, values: Tensor, is_bad: Any, report: Any) -> None:
         if host_reads.would_be_caught():
@@ -270,7 +278,7 @@ def _attempt(function: Callable[..., Any], plan: Plan, streams: Streams | None, 
             raise Refusal("calls `type`, perhaps on a weight or a per_member value; use isinstance")
         run.kept = keep
         entries = [entry for entry in run.guards.entries if id(subject(entry)) not in copies]
-        passed = Passed(run.result, None if edits.reads_values else Watch(entries + torchs_functions()), own_memory)
+        passed = Passed(run.result, Watch(entries + torchs_functions()), edits.reads_values, own_memory)
     if keep:
         call.commit()
     return passed

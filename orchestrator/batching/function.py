@@ -21,6 +21,7 @@ from orchestrator.compat.autograd import under_transform
 from orchestrator.compat.modules import caching_parametrizations
 from orchestrator.compat.tensors import without_interception
 from orchestrator.containers.execution import StaysHere
+from orchestrator.containers.group import WORTH_A_TRIAL
 from orchestrator.containers.local import LocalExecution
 from orchestrator.errors import FusionError, InputError
 from orchestrator.watch import recording
@@ -28,7 +29,7 @@ from orchestrator.watch.backoff import Backoff
 from orchestrator.watch.call import Refusal
 from orchestrator.watch.guards import Watch
 
-_MOST_SIGNATURES = 16
+_MOST_SIGNATURES = _MOST_CHECKS = 16
 _LONGEST_REST = 255  # calls in the loop between two checks that fail
 
 
@@ -54,7 +55,7 @@ class ForEach:
         self.in_dims = in_dims
         _load_batching_rules()
         self.streams = None if seeds is None else Streams(seeds)
-        self.fused = False
+        self.fused, self._checks_in_a_row = False, 0
         self.reason: str | None = "it has not been called yet"
         self._verdicts = BoundedCache[Hashable, _Verdict](_MOST_SIGNATURES)
         self._rests = BoundedCache[Hashable, tuple[Backoff, str]](_MOST_SIGNATURES)  # after a failed check, and why
@@ -120,6 +121,7 @@ class ForEach:
         verdict = self._verdicts.get(key)
         if verdict is not None and not verdict.expired and verdict.watch.change() is None:
             self._rests.pop(switches, None)
+            self._checks_in_a_row = 0
             return self._unwatched(plan, verdict.own_memory)
 
         arguments.check_optimizers()
@@ -132,7 +134,19 @@ class ForEach:
         self._rests.pop(switches, None)
         for old in [old for old, known in self._verdicts.items() if known.expired]:
             del self._verdicts[old]
-        if passed.watch is not None:
+        self._checks_in_a_row += 1
+        if (
+            passed.doubt
+            and self._checks_in_a_row >= _MOST_CHECKS
+            and arguments.size < WORTH_A_TRIAL
+            and not plan.forced
+        ):
+            rest.fail()
+            self._rests[switches] = (
+                rest,
+                f"needs a check at every call, which is slower than the loop, as it {passed.doubt}",
+            )
+        elif not passed.doubt:
             others = [leaf for leaf in leaves if not isinstance(leaf, Tensor)]
             self._verdicts[key] = _Verdict(passed.watch, passed.own_memory, needs, others)
         return passed.result if recorder is None else self._unwatched(plan, passed.own_memory)

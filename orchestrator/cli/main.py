@@ -4,6 +4,7 @@ import argparse
 import atexit
 import gc
 import io
+import os
 import sys
 from collections.abc import Callable, Collection, Sequence
 from importlib import import_module
@@ -66,6 +67,10 @@ def _parser(command: str) -> argparse.ArgumentParser:
 
 def _job(command: str) -> Callable[..., Any]:
     """Imported only once the options are known to be good, because that takes seconds."""
+    # OpenMP's idle threads spin for milliseconds. That gains a step nothing, and on a busy machine they take the cores
+    # from the thread that they are waiting for. It reads this when torch loads.
+    if "OMP_WAIT_POLICY" not in os.environ and "torch" not in sys.modules:
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     with collector.paused():
         job = getattr(import_module(f"orchestrator.jobs.{_COMMANDS[command].module}"), command)
     atexit.register(gc.freeze)  # or Python's last collections take seconds

@@ -49,7 +49,7 @@ class Slot:
         return f"{self.fraction:.3g} of GPU {self.gpu}"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Plan:
     placement: str
     device: str  # "cpu" or "cuda"
@@ -78,3 +78,5 @@ class Plan:
             transport = f", by {self.transports[n]}" if self.transports else ""
             lines.append(f"  worker {n:<5} {slot}{node}: {self.hosted(n)}{transport}")
         return "\n".join([*lines, *(f"  - {reason}" for reason in self.reasons)])
+
+    __repr__ = __str__

@@ -33,6 +33,11 @@ class Session:
     raylet: psutil.Process | None = None  # this node's, where it is known
     gcs: psutil.Process | None = None  # of a private Ray
 
+    @property
+    def link(self) -> str:
+        token = f"  (it asks for the token that this prints: {self.token_hint})" if self.token_hint else ""
+        return f"Ray dashboard: {self.dashboard}/#/actors{token}"
+
 
 _current: Session | None = None
 _started = ExitStack()  # ends it

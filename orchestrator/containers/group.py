@@ -32,7 +32,7 @@ from orchestrator.storage.stack import Stack
 from orchestrator.watch import recording, trust
 
 _MAX_KINDS = 64
-_WORTH_A_TRIAL = 128  # members, from which a watched call and a fused one together beat the loop
+WORTH_A_TRIAL = 128  # members, from which a watched call and a fused one together beat the loop
 _PLAIN_WORDS = {
     ("data-dependent", ".item()", "dynamic shape"): (
         "has data-dependent control flow: it branches on, or takes a Python number or a shape from, tensor values"
@@ -98,7 +98,7 @@ class Group:
             args = trees.map_once(lambda tensor: tensor[0], call.args) if call.split else call.args
             return trial.Trial(None, self._others()).of_member(self.template, args, call.kwargs)
 
-        arguments, patient = (*call.args, *call.kwargs.values()), forced or len(self.members) >= _WORTH_A_TRIAL
+        arguments, patient = (*call.args, *call.kwargs.values()), forced or len(self.members) >= WORTH_A_TRIAL
         verdict = self.verdict = self._trials.of(arguments, (*call.kwargs, call.split), find, patient)
         if verdict.reason is None:
             return LoopRaised("raises an exception on this input") if verdict.raised else None

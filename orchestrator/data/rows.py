@@ -31,6 +31,9 @@ _SCAN_ROWS = 32
 _BATCH_SECONDS = 600  # for one batch
 
 
+parsed_tables: dict[Any, Any] = {}  # table.py's latest, until training begins
+
+
 class Rows:
     def __init__(self, source: Any, digest: str | None = None) -> None:
         """`digest` identifies rows that were computed, and might be rounded otherwise the next time."""

@@ -21,7 +21,7 @@ from orchestrator.data.cells import Categories, Column
 from orchestrator.data.config import DataConfig
 from orchestrator.data.features import Feature
 from orchestrator.data.parsing import Kind, kind_of
-from orchestrator.data.rows import Data, DatasetInfo, Rows, split
+from orchestrator.data.rows import Data, DatasetInfo, Rows, parsed_tables, split
 from orchestrator.data.sheets import Problems, Sheet
 from orchestrator.errors import InputError, choices
 
@@ -193,9 +193,21 @@ def load(
     embeds: bool = False,
 ) -> Data:
     """One split of the table. With `facts`, a stored run's preprocessing is used and nothing is learnt."""
-    table = replace(read(config, labelled, loss, facts), embeds=embeds)
+    table = replace(_read_once(config, labelled, loss, facts), config=config, embeds=embeds)
     train, validation, test = table.split(repeat)
     return table.data(train, validation, test, facts)
+
+
+def _read_once(config: DataConfig, labelled: bool | None, loss: str, facts: DatasetInfo | None) -> Table:
+    """A command chooses its defaults from the table, and a search divides it again for each fold."""
+    files = [Path(name).expanduser() for name in (config.path, config.test_path) if name]
+    stamps = [(file.resolve(), file.stat().st_mtime_ns, file.stat().st_size) for file in files if file.is_file()]
+    key = repr((replace(config, folds=1, validation_fraction=0.0, scaling="robust"), labelled, facts, stamps))
+    if (key, loss) not in parsed_tables:
+        table = read(config, labelled, loss, facts)
+        parsed_tables.clear()
+        parsed_tables[key, loss] = parsed_tables[key, "cross_entropy" if table.classes else "mse"] = table
+    return parsed_tables[key, loss]
 
 
 def read(config: DataConfig, labelled: bool | None, loss: str = "auto", facts: DatasetInfo | None = None) -> Table:

@@ -3,10 +3,14 @@
 import itertools
 import json
 import multiprocessing
+import os
 import sys
+import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from orchestrator.base.files import write_json
 from orchestrator.errors import InputError, OrchestratorError
@@ -16,6 +20,7 @@ from orchestrator.jobs.runs.signals import Signals
 from orchestrator.tracking import console, mlflow_store, plots
 from orchestrator.tracking.mlflow_sink import MlflowSink
 
+_IDLE_SECONDS, _BUSY_SHARE = 0.3, 0.25  # before each run the machine is watched so long, and may be so busy
 _STOP_SECONDS, _ERROR_CHARACTERS = 120, 500
 
 
@@ -77,12 +82,14 @@ def compare(config: Config) -> list[dict[str, Any]]:
             tracking=replace(config.tracking, comparison=group),
             output_dir=str(path / name),
         )
+        others, began = psutil.cpu_percent(_IDLE_SECONDS) / 100 * (os.cpu_count() or 1), time.perf_counter()
         if (error := _failure(own)) is not None:
             failed[name] = error
             if config.tracking.enabled and results:
                 _track_failure(own, name, error)
             return False
-        results.append({"name": name} | json.loads((path / name / "result.json").read_text()))
+        whole = {"name": name, "total_seconds": time.perf_counter() - began, "busy_cores_before": others}
+        results.append(whole | json.loads((path / name / "result.json").read_text()))
         return results[-1]["recorded"]
 
     run("baseline", "baseline", "auto", config.train.capture)
@@ -108,15 +115,31 @@ def _report(config: Config, path: Path, group: str, results: list[dict[str, Any]
             f"{result['samples_per_second']:,.0f}",
             f"{result['samples_per_second'] / baseline:.2f}x",
             "yes" if result["recorded"] else "no",
-            f"{result['startup_seconds']:.1f} s",
+            *(f"{result[key]:.1f} s" for key in ("startup_seconds", "total_seconds")),
             f"{result['peak_memory_mb']:,.0f} MB",
             *("-" if result[key] is None else f"{result[key]:.0f}%" for key in ("cpu_utilisation", "gpu_utilisation")),
             "-" if result["train_loss"][-1] is None else f"{result['train_loss'][-1]:.5f}",
         ]
         for result in results
     ]
-    header = ["run", "rows/s", "speed-up", "recorded", "start-up", "peak memory", "CPU", "GPU", "final loss"]
+    header = [
+        "run",
+        "rows/s",
+        "speed-up",
+        "recorded",
+        "start-up",
+        "start to end",
+        "peak memory",
+        "CPU",
+        "GPU",
+        "final loss",
+    ]
     console.table(header, rows + [[name, "failed", *["-"] * (len(header) - 2)] for name in failed])
+    if (busy := max(result["busy_cores_before"] for result in results)) > _BUSY_SHARE * (os.cpu_count() or 1):
+        console.say(
+            f"Warning: the machine is busy. Between the runs, other processes used up to {busy:.1f} cores, so this "
+            "ranking is doubtful. Compare again when it is idle."
+        )
     write_json(path / "comparison.json", {"format": folder.FORMAT, "runs": results, "failed": failed})
     plots.comparison(path / "comparison.png", results, failed)
     console.say(f"Where the time goes: {path / 'comparison.png'}")

@@ -206,15 +206,12 @@ def _scores_by_class(log_probabilities: Tensor, truth: Tensor) -> dict[str, floa
         return {}
     right = truth.bincount((log_probabilities.argmax(1) == truth).double())
     found = {"balanced_accuracy": (right[present] / counts[present]).mean().item()}
-    areas = []
-    for own in present.tolist():
-        scores, is_own = log_probabilities[:, own], truth == own
-        others = scores[~is_own].sort().values
-        beaten = sum(
-            torch.searchsorted(others, scores[is_own], right=with_ties).sum().item() for with_ties in (False, True)
-        )
-        areas.append(beaten / (2 * len(others) * (len(truth) - len(others))))
-    return found | {"auc": sum(areas) / len(areas)}
+    scores, own, sizes = log_probabilities.t()[present].contiguous(), truth == present.unsqueeze(1), counts[present]
+    ordered = scores.sort().values
+    # Twice the rows that each row beats, with a tie as half. Among a class's own rows, those sum to their count squared.
+    beaten = torch.searchsorted(ordered, scores) + torch.searchsorted(ordered, scores, right=True)
+    areas = ((beaten * own).sum(1) - sizes**2).double() / (2 * sizes * (len(truth) - sizes))
+    return found | {"auc": areas.mean().item()}
 
 
 def variance(prediction: Prediction) -> Tensor:

@@ -9,6 +9,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable, Sequence
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from orchestrator.capture.function import capture
 from orchestrator.compat.modules import GLOBAL_HOOKS, HOOKS
 from orchestrator.containers.routed import Routed
 from orchestrator.errors import InputError, OrchestratorError
+from orchestrator.placement.settings import device_of
 from orchestrator.watch import compare
 
 BACKENDS = ("auto", "eager", "compile", "onnx")
@@ -149,8 +151,9 @@ class Backend:
         if name == "auto" and replay and not hooked and (batches is None or batches >= _FEWEST_TO_RECORD):
             self._runner = capture(lambda *args: model(*args))
         self._untried = dict(_SETUP_SECONDS) if name == "auto" else {}
-        if any(isinstance(module, Routed) for module in model.modules()):
-            self._untried.pop("onnx", None)  # exported, it runs every member on every row
+        routed = any(isinstance(module, Routed) for module in model.modules())  # exported, all run on every row
+        if routed or (device_of(model).type != "cpu" and not any(metadata.distributions(name="onnxruntime-gpu"))):
+            self._untried.pop("onnx", None)
         self._done, self._fastest = 0, float("inf")
         self.notes: list[str] = []
 

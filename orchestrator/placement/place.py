@@ -60,7 +60,10 @@ def place(
         if chosen.name in IN_PROCESS:
             yield choice.noted_in(launch.preview(chosen))
             return
-        actors = stack.enter_context(launch.launch(chosen, survey.workload(model, example)))
+        launch.check(chosen, work := survey.workload(model, example))
+        if (session := stack.enter_context(launch.ray_session(chosen))).dashboard:
+            print(session.link, file=sys.stderr)
+        actors = stack.enter_context(launch.launch(chosen, work))
         if actors.plan.device == "cpu" and chosen.name != "cpu_workers":
             print(f"orchestrator: no GPU was found, so the workers of {chosen.name} run on the CPU.", file=sys.stderr)
         remote = stack.enter_context(on_workers(model, actors.workers, actors.plan, chosen.timeout))

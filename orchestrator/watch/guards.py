@@ -76,9 +76,11 @@ class Table(NamedTuple):
 
     def change(self) -> Change | None:
         table, then, absent = self.table, self.then, repeat(MISSING)
-        if self.keys is None and (
-            not (dict.__len__(table) or then) or _same_items(_flat(originals(table)), _flat(then))
-        ):
+        if self.keys is None and dict.__len__(table) == len(then):
+            untouched = all(map(is_, dict.values(table), then.values())) and all(map(is_, dict.keys(table), then))
+            if untouched:
+                return None
+        if self.keys is None and _same_items(_flat(originals(table)), _flat(then)):
             return None
         keys = [*dict.keys(table), *then] if self.keys is None else self.keys
         differs = map(is_not, map(dict.get, repeat(table), keys, absent), map(then.get, keys, absent))

@@ -1,6 +1,7 @@
 """The examples that are written for one model."""
 
 import runpy
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -19,6 +20,25 @@ def test_it_is_recorded_and_learns(name, capsys):
     runpy.run_path(str(EXAMPLES / name), run_name="__main__")
     output = capsys.readouterr().out
     assert "fused and recorded" in output and float(output.split()[-1].rstrip(".")) > 0.9
+
+
+def test_cartpole_learns_in_scans():
+    lengths = runpy.run_path(str(EXAMPLES / "cartpole.py"))["main"](4)
+    assert lengths.median() > 150
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["branches", "cartpole", "experts", "fedavg", "forces", "per_label", "population"])
+def test_it_uses_a_gpu(name, monkeypatch):
+    """With few steps, as the null device is slow."""
+    source = (EXAMPLES / f"{name}.py").read_text()
+    for many, few in [("range(201)", "range(7)"), ("range(301)", "range(7)"), ("range(50)", "range(3)")]:
+        source = source.replace(many, few)
+    source = source.replace("if __name__", "ROUNDS = UPDATES = STEPS = 7\nGENERATIONS = SCANS = 1\nif __name__")
+    monkeypatch.setattr(sys, "argv", [name])
+    before = torch.cuda.memory_stats().get("allocation.all.allocated", 0)
+    exec(compile(source, name, "exec"), {"__name__": "__main__"})
+    assert torch.cuda.memory_stats()["allocation.all.allocated"] > before + 100
 
 
 def test_a_seed_of_ppo_repeats_a_run_of_the_single_agent_code(capsys):

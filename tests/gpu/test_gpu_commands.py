@@ -77,9 +77,11 @@ def test_the_baseline_runs_on_the_gpu(work, cpu_losses):
 
 
 @pytest.mark.parametrize("placement", ["local", "fractional"])
-def test_a_routed_job(work, child_env, cpu_losses, placement):
+def test_a_routed_job(work, child_env, placement):
+    """Against the loop on the same device, whose convolutions round otherwise than a CPU's."""
+    expected = train("loop", *ROUTED, "placement=baseline", "train.epochs=3")["train_loss"]
     result = run(child_env, *ROUTED, f"+placement={placement}")
-    assert result["train_loss"][:3] == cpu_losses(*ROUTED) and result["recorded"]
+    assert result["train_loss"][:3] == pytest.approx(expected, rel=1e-4) and result["recorded"]
     assert result["test"]["accuracy"] >= 0.94
 
 

@@ -16,7 +16,7 @@ from typing import Any
 from orchestrator.base import collector
 from orchestrator.base.files import write_json
 from orchestrator.cluster.plan import Plan
-from orchestrator.data.rows import DatasetInfo
+from orchestrator.data.rows import DatasetInfo, parsed_tables
 from orchestrator.errors import StorageError
 from orchestrator.jobs.answers import class_names
 from orchestrator.jobs.config import Config
@@ -107,6 +107,7 @@ class RunLog:
         if self._sink is not None:
             self._sink.child(name, params, metrics, status)
 
+    @collector.paused()
     def finish(self, result: dict[str, Any], facts: DatasetInfo) -> dict[str, Any]:
         """Write result.json and the plots, and return the former. model.safetensors must be there."""
         self._bar.close()
@@ -215,6 +216,7 @@ def logged(path: Path, config: Config, stored: dict[str, Any], signals: Signals)
     with folder.claimed(path, bool(config.resume)):
         say(f"Run folder: {path}")
         keep_backbone(config, path)
+        parsed_tables.clear()
         log, status = RunLog(path, config, stored), "FAILED"
         try:
             yield log

@@ -50,7 +50,9 @@ def export(run: Path, config: Config, facts: DatasetInfo, stored: dict[str, Any]
         shutil.copytree(run / features.FOLDER, data / features.FOLDER)
     code.mkdir()
     shutil.copyfile(_PACKAGE / "jobs" / "serving" / "model_loader.py", code / f"{_LOADER}.py")
-    with zipfile.ZipFile(code / "orchestrator.zip", "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
+    with zipfile.ZipFile(
+        code / "orchestrator.zip", "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False
+    ) as archive:
         for file in _PACKAGE.rglob("*"):
             if "__pycache__" not in file.parts:
                 archive.write(file, file.relative_to(_PACKAGE.parent))

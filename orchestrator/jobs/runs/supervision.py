@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from orchestrator.base import collector
+from orchestrator.cluster import runtime
 from orchestrator.errors import ActorLost, NodeLost
 from orchestrator.jobs.config import Config
 from orchestrator.jobs.runs import folder
@@ -52,5 +53,6 @@ def start_ray(options: Placement, config: Config, stack: ExitStack) -> None:
     """It stays up until `stack` closes."""
     session = stack.enter_context(launch.ray_session(options, config.tracking.dashboard))
     if session.dashboard:
-        token = f"  (it asks for the token that this prints: {session.token_hint})" if session.token_hint else ""
-        say(f"Ray dashboard: {session.dashboard}/#/actors{token}")
+        say(session.link)
+        if not (config.tracking.keep_ray or runtime.cluster_address(options.address)):
+            say("  It ends with this run. tracking.keep_ray=600 keeps it for ten minutes more.")
