@@ -183,7 +183,9 @@ class TritonKernel(SegmentKernel):
         flat, own_x = self.weights.flat.data.requires_grad_(), x.clone().requires_grad_()
         # Saved tensors are kept out of the sight of an enclosing checkpoint.
         unhooked = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
-        with torch.autocast(device.type, enabled=False), torch.enable_grad(), unhooked:
+        # Autograd's own thread has no CUDA context yet, and cuBLAS would warn of that.
+        here = torch.autograd.set_multithreading_enabled(False)
+        with torch.autocast(device.type, enabled=False), torch.enable_grad(), unhooked, here:
             y = products.evaluate(self.chain, self.weights.split(flat) + self.weights.constants, own_x)
             seed = torch.ones_like(y)
             expected = y, *torch.autograd.grad(y, (own_x, flat), seed, materialize_grads=True)

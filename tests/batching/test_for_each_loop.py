@@ -240,6 +240,18 @@ def test_logging_now_and_then_costs_only_those_calls():
     assert fused == [False, True, True] * 3
 
 
+def test_a_function_that_needs_a_check_at_every_call_goes_to_the_loop():
+    shared = torch.ones(())
+    function = orc.for_each(lambda net, x: net(x) * (2 if shared > 0 else 3))
+    nets, x = orc.Split([mlp() for _ in range(M)]), rand(M, 5, 4)
+    fused = []
+    for _ in range(40):
+        assert_close(function(nets, x), 2 * nets(x), **TIGHT)
+        fused.append(function.fused)
+    assert all(fused[:16]) and sum(fused[16:]) < 6
+    assert "a check at every call" in function.reason and "test_for_each_loop.py:" in function.reason
+
+
 REACHING = {
     "a member": lambda agents, optimizer: (
         lambda agent, x: agent.log_alpha.data.lerp_(agents[0].log_alpha.data + 1, 0.5)

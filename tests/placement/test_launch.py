@@ -1,10 +1,13 @@
 """Joining, growing and GPUs that are not what they seem, on described machines and stand-ins."""
 
 import itertools
+import subprocess
+import sys
 import warnings
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from types import SimpleNamespace
 
+import psutil
 import pynvml
 import pytest
 import torch
@@ -203,3 +206,25 @@ def test_the_ownership_tables_never_leave_a_reader_with_stale_data(events):
                 assert grads[side] == sum(grads.values())
             if event in (Access.USE_VALUE, Access.USE_GRAD, Access.BACKWARD):
                 grads[side] += 1
+
+
+@pytest.mark.slow
+def test_a_second_block_uses_the_ray_of_the_first_which_ends_with_the_process(child_env):
+    program = """
+import psutil, torch, orchestrator as orc
+from orchestrator.cluster import runtime
+model, raylets = orc.Ensemble([torch.nn.Linear(2, 2) for _ in range(2)]), []
+for _ in range(2):
+    with orc.place(model, "cpu_workers", workers=1) as plan:
+        model(torch.ones(1, 2))
+        raylets.append(runtime._current.raylet.pid)
+assert raylets[0] == raylets[1] and repr(plan).startswith("Plan: cpu_workers")
+print(*(child.pid for child in psutil.Process().children(recursive=True)))
+"""
+    done = subprocess.run([sys.executable, "-c", program], env=child_env, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0 and "Ray dashboard: http" in done.stderr, done.stderr
+    started = list(map(int, done.stdout.splitlines()[-1].split()))
+    assert len(started) > 2
+    for pid in filter(psutil.pid_exists, started):
+        with suppress(psutil.NoSuchProcess):
+            assert psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
