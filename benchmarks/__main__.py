@@ -13,7 +13,7 @@ from benchmarks import inference, jobs, memory, mixtures, peers, steps, training
 from benchmarks.workloads import WORKLOADS
 from orchestrator.tracking import hardware
 
-_OURS = ("compiled", "recorded", "eager")
+_OURS = ("compiled", "scan", "recorded", "eager")
 
 
 def show(name: str, values: dict[str, Any]) -> None:
@@ -47,7 +47,7 @@ def chart(results: dict[str, Any], path: Path) -> None:
     figure = Figure(figsize=(8.5, 8), layout="constrained")
     axes = figure.add_subplot(xscale="log", xlabel="speed-up of a training step over the loop")
     axes.yaxis.update_units(list(rows))  # in the table's order
-    for who, marker in zip([*_OURS, *peers.PEERS], "ho*sD^vpPX<>"):
+    for who, marker in zip([*_OURS, *peers.PEERS], "hdo*sD^vpPX<>8"):
         points = [(row[who], name) for name, row in rows.items() if who in row]
         if points:
             axes.scatter(
@@ -114,6 +114,7 @@ def main() -> int:
                 show(f"{name}: {row}", values)
                 stepped = name in ("steps", "placed-seeds")
                 missed += [row] if stepped and values.get("recorded", 0) < steps.FLOORS.get(row, 0) else []
+                missed += [f"job ({row})"] if name == "job" and jobs.is_short(row, values) else []
                 missed += [row] if name == "mixtures" and values.get("eager", 0) < mixtures.FLOORS.get(row, 0) else []
             continue
         results[name] = result = training.run(name, device, given.peers, with_ray=not given.gpu)

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 TRAIN = [sys.executable, str(Path(__file__).parents[1] / "scripts" / "train.py")]
+FLOORS = {"local": 22, "fractional": 9}  # of the default job's training phase, over `baseline`'s
 
 
 def train(folder: str, *overrides: str, watch: bool = False) -> dict[str, Any]:
@@ -23,7 +24,7 @@ def train(folder: str, *overrides: str, watch: bool = False) -> dict[str, Any]:
     with psutil.Popen([*TRAIN, f"output_dir={output}", *overrides], cwd=folder, stdout=subprocess.DEVNULL) as command:
         while command.poll() is None and time.perf_counter() - began < 3600:
             peak = max(peak, command.memory_info().rss)
-            time.sleep(0.02 if watch else 0.5)
+            time.sleep(0.02 if watch else 0.05)
         if command.poll() != 0:
             with suppress(psutil.NoSuchProcess):
                 command.kill()
@@ -40,14 +41,35 @@ def _medians(runs: dict[str, list[str]], rounds: int) -> dict[str, float]:
     return {name: statistics.median(one[name] for one in found) for name in runs}
 
 
+def _in_an_empty_folder(*overrides: str) -> dict[str, Any]:
+    """So MLflow's database is new too."""
+    with tempfile.TemporaryDirectory() as folder:
+        return train(folder, *overrides)
+
+
 def default_job(rounds: int = 3) -> dict[str, Any]:
-    speeds = _medians({name: [f"placement={name}"] for name in ("baseline", "local", "fractional")}, rounds)
-    found = {name: {"rows/s": speed, "speed-up": speed / speeds["baseline"]} for name, speed in speeds.items()}
+    """The whole command from start to end, and its training phase with evaluation and warm-up."""
+    names = ("baseline", *FLOORS)
+    runs = [{name: _in_an_empty_folder(f"placement={name}") for name in names} for _ in range(rounds)]
+    found = {
+        name: {
+            "seconds": statistics.median(run[name]["seconds"] for run in runs),
+            "rows/s": statistics.median(run[name]["samples_per_second"] for run in runs),
+        }
+        for name in names
+    }
+    for own in found.values():
+        own["speed-up of the command"] = found["baseline"]["seconds"] / own["seconds"]
+        own["speed-up of training"] = own["rows/s"] / found["baseline"]["rows/s"]
     for name, argument in (("--help", "--help"), ("config error", "placment=local")):
         began = time.perf_counter()
         subprocess.run([*TRAIN, argument], capture_output=True, timeout=60, check=False)
         found[name] = {"seconds": time.perf_counter() - began}
     return found
+
+
+def is_short(name: str, values: dict[str, float]) -> bool:
+    return name in FLOORS and values["speed-up of training"] < FLOORS[name]
 
 
 def tracking(rounds: int = 5) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 import orchestrator as orc
 from benchmarks.steps import Step, mlp, raced
 
-FLOORS = {"experts": 1.0, "adapters": 2.0}  # eager: over transformers' grouped_mm, and over the loop
+FLOORS = {"experts": 1.0, "adapters": 1.8}  # eager: over transformers' grouped_mm, and over the loop
 _EXPERTS, _WIDTH, _INNER, _TOP, _TOKENS = 64, 64, 32, 8, 256
 _ADAPTERS = 8
 

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from benchmarks import members as nets
-from benchmarks.workloads import Plain, Step, Workload, fed, step_function
+from benchmarks.workloads import Plain, Scans, Step, Workload, fed, stacked, step_function
 
 _MOST_COMPILED = 32  # members; compiling takes over a second for each
 _GRAPH_WARM_UP = 3
@@ -111,7 +111,7 @@ def modelbatch(workload: Workload, device: str, stack: ExitStack) -> Step | None
     return _batched(workload, model, members, list(members.stacked_params.values()), device)
 
 
-def jax_vmap(workload: Workload, device: str, stack: ExitStack) -> Step | None:
+def jax_vmap(workload: Workload, device: str, stack: ExitStack, scan: bool = False) -> Step | None:
     if workload.stock or workload.kind != "split" or len(workload.shape) > 1 or not importlib.util.find_spec("optax"):
         return None
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -121,7 +121,7 @@ def jax_vmap(workload: Workload, device: str, stack: ExitStack) -> Step | None:
 
     jax.config.update("jax_default_matmul_precision", "float32")  # as torch's; on a GPU JAX would use TF32
     layers = list(zip(*Plain(workload).members))
-    stacked = [[torch.stack([p.t() for p in same]) for same in zip(*map(nn.Module.parameters, one))] for one in layers]
+    stacks = [[torch.stack([p.t() for p in same]) for same in zip(*map(nn.Module.parameters, one))] for one in layers]
     functions = {
         nn.Linear: lambda h, weight, bias: h @ weight + bias,
         nn.LayerNorm: lambda h, weight, bias: jax.nn.standardize(h) * weight + bias,
@@ -130,7 +130,7 @@ def jax_vmap(workload: Workload, device: str, stack: ExitStack) -> Step | None:
         nets.Sine: lambda h: jax.numpy.sin(3 * h),
         nets.Swish: jax.nn.silu,
     }
-    given = stacked, workload.batches("cpu")
+    given = stacks, stacked(workload.batches("cpu")) if scan else workload.batches("cpu")
     weights, batches = jax.tree.map(lambda tensor: jax.numpy.array(tensor.detach().numpy()), given)
     adam = optax.adam(1e-3)
 
@@ -141,16 +141,28 @@ def jax_vmap(workload: Workload, device: str, stack: ExitStack) -> Step | None:
 
     def update(weights: Any, moments: Any, x: Any, target: Any) -> Any:
         loss, grads = jax.value_and_grad(lambda w: ((jax.vmap(member)(w, x) - target) ** 2).mean())(weights)
-        updates, moments = adam.update(grads, moments)
-        return optax.apply_updates(weights, updates), moments, loss
+        changes, moments = adam.update(grads, moments)
+        return optax.apply_updates(weights, changes), moments, loss
 
-    state, jitted = [weights, adam.init(weights)], jax.jit(update, donate_argnums=(0, 1))
+    def updates(weights: Any, moments: Any, *batches: Any) -> Any:
+        def one(state: Any, batch: Any) -> Any:
+            *state, loss = update(*state, *batch)
+            return state, loss
+
+        state, losses = jax.lax.scan(one, [weights, moments], batches)
+        return *state, losses
+
+    state, jitted = [weights, adam.init(weights)], jax.jit(updates if scan else update, donate_argnums=(0, 1))
 
     def step(x: Any, target: Any) -> Any:
         *state[:], loss = jitted(*state, x, target)
         return loss
 
-    return fed(step, batches)
+    return Scans(partial(step, *batches)) if scan else fed(step, batches)
+
+
+def jax_scan(workload: Workload, device: str, stack: ExitStack) -> Step | None:
+    return jax_vmap(workload, device, stack, scan=True) if workload.scans else None
 
 
 def ray_actors(workload: Workload, device: str, stack: ExitStack) -> Step | None:
@@ -208,5 +220,6 @@ PEERS = {
     "vmap": vmap,
     "ModelBatch": modelbatch,
     "JAX": jax_vmap,
+    "JAX, scan": jax_scan,
     "Ray actors": ray_actors,
 }

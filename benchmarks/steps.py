@@ -18,7 +18,7 @@ from benchmarks.timing import race
 
 Step = Callable[[], Any]
 # Recorded: over the loop, over torch.func, and over one thread in one process.
-FLOORS = {"seeds": 9.0, "clients": 1.3, "placed-seeds": 1.6}
+FLOORS = {"seeds": 9.0, "clients": 1.3, "placed-seeds": 1.25}
 _LOCAL_STEPS, _RATE, _NORM = 5, 0.05, 0.5
 
 

@@ -14,7 +14,7 @@ import torch
 import orchestrator as orc
 from benchmarks import peers
 from benchmarks.timing import race, ratios, seconds_per_call
-from benchmarks.workloads import WORKLOADS, Ours, Plain, Step, Workload, fed, step_function
+from benchmarks.workloads import SCAN_STEPS, WORKLOADS, Ours, Plain, Scans, Step, Workload, fed, scanned, step_function
 from orchestrator.tracking.hardware import granted_cpus
 
 _CHECKED_STEPS = 7
@@ -44,8 +44,16 @@ def ours(
     return fed(orc.capture(step, compile=compile) if recorded else step, batches)
 
 
+def in_scans(workload: Workload, device: str, stack: ExitStack) -> Step | None:
+    if not workload.scans:
+        return None
+    return scanned(ours(workload, device, stack, recorded=True).function, workload.batches(device))
+
+
 def _warm_up(step: Step) -> float:
-    """Returns the last loss."""
+    """Returns the loss of the step that is checked."""
+    if isinstance(step, Scans):
+        return float(step()[_CHECKED_STEPS - 1])
     return [float(step()) for _ in range(_CHECKED_STEPS)][-1]
 
 
@@ -69,6 +77,7 @@ def measure(workload: Workload, makers: dict[str, Any], device: str, rounds: int
         slow = warm_up["loop"] > _CHECKED_STEPS * _SLOW_STEP
         threads = [granted_cpus()] if slow or device == "cuda" else sorted({1, granted_cpus()})
         seconds = race(steps, threads, 3 if slow else rounds)
+        seconds |= {name: seconds[name] / SCAN_STEPS for name, step in steps.items() if isinstance(step, Scans)}
         captured = getattr(steps.get("recorded"), "function", None)
     return {
         "ms": {name: own * 1000 for name, own in seconds.items()},
@@ -94,7 +103,7 @@ def matmul_rate(device: str) -> float:
 
 def run(name: str, device: str, chosen_peers: Sequence[str], with_ray: bool) -> dict[str, Any]:
     workload = WORKLOADS[name]
-    makers = {"loop": peers.loop, "eager": ours, "recorded": partial(ours, recorded=True)}
+    makers = {"loop": peers.loop, "eager": ours, "recorded": partial(ours, recorded=True), "scan": in_scans}
     if workload.floors.compiled:
         makers["compiled"] = partial(ours, recorded=True, compile=True)
     makers |= {peer: peers.PEERS[peer] for peer in chosen_peers}

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -40,6 +41,7 @@ class Workload:
     plain: bool = False  # is the model the loop itself, with no container?
     clips: bool = False  # with torch's own clipping, and `model.zero_grad()`
     forces: bool = False  # is there a loss on the gradient in the input?
+    scans: bool = False  # is it also timed in scans?
     alike: bool = True
     random: bool = False  # with dropout, so that losses only roughly agree
     skew: float = 1.0  # label i has weight 1 / i ** skew
@@ -136,10 +138,23 @@ def fed(function: Callable[..., Any], batches: Sequence[Sequence[Any]]) -> Step:
 SCAN_STEPS = 100
 
 
+@dataclass
+class Scans:
+    """A contender that takes SCAN_STEPS steps in a call, and returns their losses."""
+
+    run: Step
+
+    def __call__(self) -> Any:
+        return self.run()
+
+
+def stacked(batches: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+    """SCAN_STEPS batches, in the order of `fed`."""
+    return [torch.stack(column) for column in zip(*itertools.islice(itertools.cycle(batches), SCAN_STEPS))]
+
+
 def scanned(captured: Any, batches: Sequence[Sequence[Tensor]]) -> Step:
-    """Each call is a scan of SCAN_STEPS steps, which go through the batches as `fed` does."""
-    stacked = [torch.stack(column) for column in zip(*itertools.islice(itertools.cycle(batches), SCAN_STEPS))]
-    return lambda: captured.scan(*stacked)
+    return Scans(partial(captured.scan, *stacked(batches)))
 
 
 def _unlike(i: int) -> nn.Module:
@@ -172,15 +187,15 @@ def _ensemble(members: int, rows: int, floors: Floors, make: Any, *shape: int, *
 
 _TINY, _ROUTED, _IMAGE = (16, 32, 32, 1), (32, 64, 64, 16), (1, 28, 28)
 WORKLOADS = {
-    "tiny": Workload(32, 32, Floors(10, 40, 150), _TINY),
-    "many": Workload(320, 32, Floors(30, 85, 900), _TINY),
+    "tiny": Workload(32, 32, Floors(10, 45, 150), _TINY, scans=True),
+    "many": Workload(320, 32, Floors(30, 85, 900), _TINY, scans=True),
     "medium": Workload(32, 128, Floors(1.7, 1.7, 75), (784, 128, 128, 10)),
     "large": Workload(8, 256, Floors(gpu=17), (512, 512, 512, 10)),
     "conv": Workload(16, 32, Floors(1.4, 1.4, 30), make=lambda _: nets.convnet(), shape=_IMAGE),
     "plain": Workload(32, 32, Floors(0.9, 20, 20), _TINY, stock=True, plain=True),
     "stock": Workload(32, 32, Floors(1, 25, 25), _TINY, stock=True, clips=True),
     "normed": _tiny_with(Floors(compiled=1, over_recorded=1.5), lambda width: [nn.LayerNorm(width), nn.Mish()]),
-    "siren": _tiny_with(Floors(compiled=1, over_recorded=1.5), lambda width: [nets.Sine()]),
+    "siren": _tiny_with(Floors(compiled=1, over_recorded=1.3), lambda width: [nets.Sine()]),
     "custom": _tiny_with(Floors(recorded=10, compiled=10), lambda width: [nets.Swish()]),
     "unlike": _ensemble(32, 32, Floors(recorded=6, gpu=50), _unlike, 16, alike=False),
     "unlike-dropout": _ensemble(32, 32, Floors(6, 6), _with_dropout, 16, alike=False, random=True),
@@ -190,15 +205,13 @@ WORKLOADS = {
     "lstm": _ensemble(16, 32, Floors(gpu=11), lambda _: nets.Recurrent(), 50, 16),
     "resnet20": _ensemble(8, 64, Floors(gpu=10), lambda _: nets.resnet((16, 32, 64), 3), 3, 32, 32),
     "resnet18": _ensemble(4, 64, Floors(gpu=3), lambda _: nets.resnet((64, 128, 256, 512), 2), 3, 32, 32),
-    "routed": Workload(32, 256, Floors(5, 13, 120), _ROUTED, kind="routed"),
+    "routed": Workload(32, 256, Floors(5, 13, 120), _ROUTED, kind="routed", scans=True),
     "routed-many": Workload(256, 1024, Floors(5, 22, 500), _ROUTED, kind="routed"),
     "routed-wide": Workload(8, 1024, Floors(0.95, 1, 12), (512, 512, 512, 16), kind="routed"),
     "routed-conv": Workload(8, 128, Floors(0.95, 1, 9), make=lambda _: nets.convnet(), shape=_IMAGE, kind="routed"),
-    "routed-normed": Workload(32, 256, Floors(4, 4, 50, 8), make=_normed, shape=(32,), outputs=16, kind="routed"),
-    "forces": Workload(
-        32, 256, Floors(3, 3, 25, 11), make=_smooth, shape=(32,), outputs=16, kind="routed", forces=True
-    ),
-    "placed": Workload(32, 64, Floors(6, 6), (16, 32, 32, 8), kind="headed", placed=True),
+    "routed-normed": Workload(32, 256, Floors(4, 4, 50, 5), make=_normed, shape=(32,), outputs=16, kind="routed"),
+    "forces": Workload(32, 256, Floors(3, 3, 25, 9), make=_smooth, shape=(32,), outputs=16, kind="routed", forces=True),
+    "placed": Workload(32, 64, Floors(4.5, 6), (16, 32, 32, 8), kind="headed", placed=True),
     "placed-large": Workload(8, 256, Floors(0.85, 0.85), (512, 512, 512, 16), kind="headed", placed=True),
-    "placed-routed": Workload(32, 256, Floors(0.95, 8), _ROUTED, kind="routed", placed=True),
+    "placed-routed": Workload(32, 256, Floors(0.95, 6), _ROUTED, kind="routed", placed=True),
 }

@@ -16,6 +16,12 @@ def gpu(index: int | None = None) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device() if index is None else index)
 
 
+def device_of(*holders: torch.Tensor | torch.nn.Module) -> torch.device:
+    """That of their first tensor which is not on the CPU, if there is one."""
+    tensors = (t for one in holders for t in ([one] if torch.is_tensor(one) else (*one.parameters(), *one.buffers())))
+    return next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
+
+
 def made_current(device: torch.device) -> AbstractContextManager[Any]:
     """Triton, CUDA events and graphs act on the current GPU, whichever one their tensors are on."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()

@@ -76,7 +76,7 @@ def combine(function: Callable[[list[Tensor]], Any], outputs: Sequence[Any]) -> 
 
 
 def stacked(values: Sequence[Any]) -> Any:
-    """One leaf of every member or step. Tensors and numbers give a tensor, None gives None, and anything else a list."""
+    """One leaf of every member or step. Tensors and numbers give a tensor, None gives None, and the rest a list."""
     if all(isinstance(value, Tensor) for value in values):
         if len(shapes := {tuple(value.shape) for value in values}) > 1:
             raise InputError(f"The members' results cannot be stacked, as they have the shapes {sorted(shapes)}.")

@@ -208,7 +208,7 @@ def _scores_by_class(log_probabilities: Tensor, truth: Tensor) -> dict[str, floa
     found = {"balanced_accuracy": (right[present] / counts[present]).mean().item()}
     scores, own, sizes = log_probabilities.t()[present].contiguous(), truth == present.unsqueeze(1), counts[present]
     ordered = scores.sort().values
-    # Twice the rows that each row beats, with a tie as half. Among a class's own rows, those sum to their count squared.
+    # Twice the rows that each row beats, with a tie as half. Within a class, those sum to its size squared.
     beaten = torch.searchsorted(ordered, scores) + torch.searchsorted(ordered, scores, right=True)
     areas = ((beaten * own).sum(1) - sizes**2).double() / (2 * sizes * (len(truth) - sizes))
     return found | {"auc": areas.mean().item()}

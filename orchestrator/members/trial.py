@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from orchestrator.base import trees
 from orchestrator.base.cache import BoundedCache
+from orchestrator.base.devices import device_of
 from orchestrator.base.randomness import RandomState
 from orchestrator.compat import settings
 from orchestrator.compat.autograd import graph_nodes
@@ -322,5 +323,4 @@ class Trial:
 def device_for(signatures: Sequence[ModuleSignature], arguments: Any) -> torch.device:
     """For a trial. Placed members may be on the CPU here, but what they share is too large to move."""
     shared = [tensor for signature in signatures for tensor in signature.shared]
-    tensors = shared or [*trees.tensors(arguments), *(tensor for one in signatures for tensor in one.tensors)]
-    return next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
+    return device_of(*shared or [*trees.tensors(arguments), *(t for one in signatures for t in one.tensors)])

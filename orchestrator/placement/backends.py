@@ -17,11 +17,11 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator.base import trees
+from orchestrator.base.devices import device_of
 from orchestrator.capture.function import capture
 from orchestrator.compat.modules import GLOBAL_HOOKS, HOOKS
 from orchestrator.containers.routed import Routed
 from orchestrator.errors import InputError, OrchestratorError
-from orchestrator.placement.settings import device_of
 from orchestrator.watch import compare
 
 BACKENDS = ("auto", "eager", "compile", "onnx")

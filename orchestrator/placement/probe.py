@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 from orchestrator.base import trees
+from orchestrator.base.devices import device_of
 from orchestrator.capture.function import capture
 from orchestrator.cluster import runtime
 from orchestrator.cluster.placed import obstacle
@@ -27,7 +28,7 @@ from orchestrator.errors import PlacementError
 from orchestrator.optim.optimizer import optimizer
 from orchestrator.placement import launch, survey
 from orchestrator.placement.options import Placement
-from orchestrator.placement.settings import applied, device_of, on_workers
+from orchestrator.placement.settings import applied, on_workers
 
 _WARM_UP, _FEWEST, _MOST = 4, 3, 60  # steps
 _WARM_UP_RECORDED = 12  # the coordinator records first, and then its workers

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from orchestrator.base.devices import device_of
 from orchestrator.cluster.members import RemoteMembers
 from orchestrator.cluster.plan import Plan
 from orchestrator.compat.modules import convert_tensors
 from orchestrator.containers.base import Container
 from orchestrator.containers.rehearsal import with_execution
-from orchestrator.members.trial import device_for
 from orchestrator.placement.options import Placement
 
 
@@ -38,11 +38,6 @@ def on_workers(
             yield remote
     finally:
         torch.set_num_threads(threads)
-
-
-def device_of(model: nn.Module) -> torch.device:
-    """Of the model's first tensor that is not on the CPU, if there is one."""
-    return device_for([], [*model.parameters(), *model.buffers()])
 
 
 def _move_shared(module: nn.Module, device: torch.device) -> None:

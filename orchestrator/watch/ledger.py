@@ -30,8 +30,7 @@ class Ledger:
     def save(self, tensor: Tensor) -> None:
         place = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) if address(tensor) else id(tensor)
         if place not in self.saved:
-            # An alias, whose shape stays as it is if the tensor's is changed in place.
-            self.saved[place] = tensor.data, tensor.detach().to(self._device, copy=True)
+            self.saved[place] = tensor, tensor.detach().to(self._device, copy=True)
 
     def save_generator(self, generator: torch.Generator) -> None:
         self._generators.append((generator, generator.get_state()))
@@ -90,6 +89,8 @@ class Edits(DispatchMode, recording.Listener):
                 self.refuse(reason)
             for tensor in trees.tensors(edited_arguments(schema, named)):
                 self.before_edit(tensor)
+            if torch.Tag.inplace_view in func.tags:  # only then aliases, as those keep a weight from being moved
+                self.ledger.saved = {key: (one.data, old) for key, (one, old) in self.ledger.saved.items()}
             if named.get("generator") is not None:
                 self.places.setdefault(GENERATOR, trust.place())
                 self.ledger.save_generator(named["generator"])

@@ -139,6 +139,7 @@ def test_olmoes_own_experts_give_the_same_gradients():
 
 def test_for_each_checks_a_decoder_only_at_first(monkeypatch):
     """Its library looks at the values of the positions, to choose a mask."""
+    transformers = pytest.importorskip("transformers")
     config = transformers.GPT2Config(n_layer=1, n_head=2, n_embd=8, vocab_size=20, use_cache=False)
     models = orc.Split([transformers.GPT2Model(config).eval() for _ in range(3)])
     function, x = orc.for_each(lambda model, x: model(x).last_hidden_state), torch.randint(20, (3, 2, 5))

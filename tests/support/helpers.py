@@ -159,7 +159,9 @@ ZOO = {
         lambda: ((rand(5, 4, grad=True), rand(5, 2)), {"scale": 2.0, "shift": rand(3, grad=True)}),
     ),
     "heads": (
-        lambda: Own(lambda s, x, shift: ((h := s.a(x) + shift).sin(), {"mean": h.mean(0), "none": None}), a=nn.Linear(4, 3)),
+        lambda: Own(
+            lambda s, x, shift: ((h := s.a(x) + shift).sin(), {"mean": h.mean(0), "none": None}), a=nn.Linear(4, 3)
+        ),
         lambda: ((rand(5, 4, grad=True),), {"shift": rand(3, grad=True)}),
     ),
     "unused_layer": (lambda: Own(lambda s, x: s.a(x), a=nn.Linear(4, 3), b=nn.Linear(4, 3)), _floats(5, 4)),

@@ -1,4 +1,4 @@
-"""A training run: what happens between its steps. It is the same in the command's own process and in the coordinator."""
+"""A training run: what happens between its steps. It is the same in the command's process and in the coordinator."""
 
 import time
 from collections.abc import Callable, Sequence
