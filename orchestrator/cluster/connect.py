@@ -22,7 +22,6 @@ from orchestrator.cluster.actors import Workers, answer
 from orchestrator.cluster.client import SETUP_SECONDS, WorkerClient
 from orchestrator.cluster.inventory import own_node
 from orchestrator.cluster.members import RemoteMembers
-from orchestrator.cluster.mirror import Access
 from orchestrator.cluster.plan import Plan
 from orchestrator.cluster.protocol import request, step_request
 from orchestrator.cluster.screening import Answer
@@ -202,7 +201,7 @@ class RemoteSite(RemoteMembers):
         self._need_grads()
 
     def _after_whole_step(self, outcomes: list[Outcome], optimizers: list[Optimizer]) -> None:
-        self._mirror.gradients.on(Access.BACKWARD)
+        self._mirror.grads_there = True
         for outcome in outcomes:
             for name, flags in outcome.flags.items():
                 self.placed[name].take_flags(flags)

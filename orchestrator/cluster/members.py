@@ -19,7 +19,7 @@ from orchestrator import fallbacks
 from orchestrator.base import interrupts, trees
 from orchestrator.cluster import variables
 from orchestrator.cluster.client import WorkerClient
-from orchestrator.cluster.mirror import Access, Mirror
+from orchestrator.cluster.mirror import Mirror
 from orchestrator.cluster.placed import Change, PlacedContainer, obstacle
 from orchestrator.cluster.plan import Plan
 from orchestrator.cluster.programs import StepClient
@@ -140,7 +140,7 @@ class RemoteOptimizers:
         remote = self._optimizers[key]
         self._guard_optimizer(key)
         self.steps.queue(dict.fromkeys(remote.workers, step_request(WorkerServer.zero_grad, key, set_to_none)))
-        if self._has_replicas or (self._mirror.may_have_grads() and self._mirror.has_grads()):
+        if self._has_replicas or self._mirror.has_grads():
             self._mirror.follow_replica_grads()
             with without_interception():
                 zero_grads(remote.parameters, set_to_none)
@@ -162,7 +162,7 @@ class RemoteOptimizers:
 
     def _need_grads(self) -> None:
         with recording.paused():
-            self._mirror.gradients.on(Access.NEED_GRADS)
+            self._mirror.send_grads()
 
     def _guard_optimizer(self, key: int) -> None:
         recording.join((self, key), lambda: _InRecording(self, key))
@@ -187,7 +187,7 @@ class _InRecording(recording.Participant):
     def _obstacle(self) -> str | None:
         if self._site.client.lost is not None or self._site._optimizers.get(self._key) is not self._remote:
             return "the optimiser's state was fetched from the workers"
-        if self._mirror.may_have_grads() and self._mirror.has_grads():
+        if self._mirror.has_grads():
             return "the gradients of placed members were fetched"
         return None
 
@@ -400,8 +400,8 @@ class RemoteMembers(RemoteOptimizers):
         self._mirror.after_computing()
 
     def before_backward(self) -> None:
-        self._mirror.gradients.on(Access.BACKWARD)
-        recording.join((self, Access.BACKWARD), lambda: _Backward(self))
+        self._mirror.grads_there = True
+        recording.join((self, "backward"), lambda: _Backward(self))
 
 
 class _Computing(recording.Participant):

@@ -1,17 +1,13 @@
 """The coordinator's copies of placed parameters and buffers, and the transfers that keep them true.
 
-Each copy has a class that reports any use of it.
-
-Two small state machines say which side has the truth.
-The coordinator keeps a copy of each placed tensor, and a worker computes with another. Nothing is sent until one side
-needs what the other has. Each table gives the next state, and what has to be transferred to get there.
+Each copy has a class that reports any use of it, and nothing is sent until one side needs what the other has. Any use
+of a copy may be an edit. A parameter's gradient is the sum of both sides'. If a transfer raises, the state stays.
 """
 
 import hashlib
-from collections.abc import Callable, Mapping
-from enum import Enum, auto
+from collections.abc import Mapping
 from operator import attrgetter
-from typing import Generic, TypeVar
+from typing import Literal
 
 from torch import Tensor, nn
 
@@ -29,83 +25,6 @@ from orchestrator.watch import recording
 from orchestrator.watch.intercept import Owner, Use, reporting_class
 from orchestrator.watch.values import bytes_of
 
-
-class Access(Enum):
-    COMPUTE = auto()  # the workers are about to run the members, or step them
-    BACKWARD = auto()  # gradients are about to appear on the workers
-    USE_VALUE = auto()  # the user's code is about to use the coordinator's copy of a tensor
-    USE_GRAD = auto()  # or its `.grad`
-    NEED_GRADS = auto()  # the workers are about to use the gradients
-
-
-class Transfer(Enum):
-    NONE = auto()
-    FETCH = auto()
-    SEND = auto()
-
-
-class WeightOwner(Enum):
-    """Whose values are the true ones."""
-
-    BOTH = auto()
-    WORKERS = auto()
-    COORDINATOR = auto()  # any use may have been an edit
-
-
-class GradientOwner(Enum):
-    """Who may have some. A parameter's gradient is the sum of both sides'."""
-
-    NEITHER = auto()
-    WORKERS = auto()
-    COORDINATOR = auto()
-    BOTH = auto()
-
-
-# A pair that is not listed changes nothing.
-WEIGHTS = {
-    (WeightOwner.BOTH, Access.COMPUTE): (WeightOwner.WORKERS, Transfer.NONE),
-    (WeightOwner.BOTH, Access.USE_VALUE): (WeightOwner.COORDINATOR, Transfer.NONE),
-    (WeightOwner.WORKERS, Access.USE_VALUE): (WeightOwner.COORDINATOR, Transfer.FETCH),
-    (WeightOwner.COORDINATOR, Access.COMPUTE): (WeightOwner.WORKERS, Transfer.SEND),
-}
-# A value that was used may be in a graph, whose backward can leave a gradient with the coordinator at any later time
-# and without notice. So the coordinator, once it may have gradients, always may.
-GRADIENTS = {
-    (GradientOwner.NEITHER, Access.BACKWARD): (GradientOwner.WORKERS, Transfer.NONE),
-    (GradientOwner.NEITHER, Access.USE_VALUE): (GradientOwner.COORDINATOR, Transfer.NONE),
-    (GradientOwner.NEITHER, Access.USE_GRAD): (GradientOwner.COORDINATOR, Transfer.NONE),
-    (GradientOwner.WORKERS, Access.USE_VALUE): (GradientOwner.BOTH, Transfer.NONE),
-    (GradientOwner.WORKERS, Access.USE_GRAD): (GradientOwner.COORDINATOR, Transfer.FETCH),
-    (GradientOwner.COORDINATOR, Access.BACKWARD): (GradientOwner.BOTH, Transfer.NONE),
-    (GradientOwner.COORDINATOR, Access.NEED_GRADS): (GradientOwner.BOTH, Transfer.SEND),
-    (GradientOwner.BOTH, Access.USE_GRAD): (GradientOwner.COORDINATOR, Transfer.FETCH),
-    (GradientOwner.BOTH, Access.NEED_GRADS): (GradientOwner.BOTH, Transfer.SEND),
-}
-
-OwnerState = TypeVar("OwnerState", WeightOwner, GradientOwner)
-
-
-class Ownership(Generic[OwnerState]):
-    """One of the two machines, with the functions that make its transfers."""
-
-    def __init__(
-        self,
-        table: Mapping[tuple[OwnerState, Access], tuple[OwnerState, Transfer]],
-        state: OwnerState,
-        fetch: Callable[[], None],
-        send: Callable[[], None],
-    ) -> None:
-        self._table: Mapping[tuple[OwnerState, Access], tuple[OwnerState, Transfer]] = table
-        self.state: OwnerState = state
-        self._transfers = {Transfer.NONE: lambda: None, Transfer.FETCH: fetch, Transfer.SEND: send}
-
-    def on(self, event: Access) -> None:
-        """If the transfer raises, the state stays."""
-        if (found := self._table.get((self.state, event))) is not None:
-            self._transfers[found[1]]()
-            self.state = found[0]
-
-
 _GRAD = attrgetter("grad")
 _KIND = attrgetter("shape", "dtype", "requires_grad")
 
@@ -118,8 +37,10 @@ class Mirror(Owner):
         self.tensors: dict[Key, Tensor] = {}
         self.keys: dict[Tensor, Key] = {}
         self._of_members: list[Tensor] = []  # the tensors that are no replica's
-        self.weights = Ownership(WEIGHTS, WeightOwner.BOTH, self._fetch_values, self._send_values)
-        self.gradients = Ownership(GRADIENTS, GradientOwner.NEITHER, self._fetch_grads, self._send_grads)
+        self._truth: Literal["both", "here", "workers"] = "both"  # who has the true values
+        # A value that was used may be in a graph, whose backward can leave a gradient here at any later time and
+        # without notice. So this side, once it may have gradients, always may.
+        self.grads_here = self.grads_there = False
         self.version = 0  # counts the changes after which the members would do other operations
         self.kinds_version = 0  # counts those to a tensor's shape, dtype or requires_grad
         self._kinds: list[tuple] = []
@@ -138,18 +59,19 @@ class Mirror(Owner):
         }
         self.keys = {tensor: key for key, tensor in self.tensors.items()}
         self._of_members = [tensor for tensor, key in self.keys.items() if not self._placed[key[0]].replica]
-        self.weights.state = WeightOwner.BOTH if sent else WeightOwner.COORDINATOR
+        self._truth = "both" if sent else "here"
         self._note_kinds()
         shared = [tensor for placed in self._placed.values() for tensor in placed.shared_by(range(len(placed.members)))]
         self._shared = {tensor: _digest(tensor) for tensor in shared}
         self.version += 1
-        self.gradients.state = GradientOwner.COORDINATOR if self.has_grads() else GradientOwner.NEITHER
+        self.grads_here, self.grads_there = True, False
+        self.grads_here = self.has_grads()
         for tensor, key in self.keys.items():
             is_replicas = self._placed[key[0]].replica and type(tensor) is nn.Parameter
             tensor.__class__ = self._replica_type if is_replicas else self._types[type(tensor)]
 
     def before_computing(self) -> None:
-        if self.weights.state is not WeightOwner.WORKERS:
+        if self._truth != "workers":
             with without_interception():
                 followed = bool(memory.aliased([tensor for tensor in self.keys if tensor not in self._shared]))
             if followed and not self._followed:
@@ -158,9 +80,9 @@ class Mirror(Owner):
                     "current, the weights are fetched and sent at every step. Clone it, or drop it."
                 )
             self._followed, self.version = followed, self.version + followed
-            if followed:  # it may have been edited
-                self.weights.on(Access.USE_VALUE)
-        self.weights.on(Access.COMPUTE)
+            if followed or self._truth == "here":
+                self._send_values()
+        self._truth = "workers"
 
     def after_computing(self) -> None:
         if self._followed:
@@ -169,8 +91,8 @@ class Mirror(Owner):
 
     def fetch_all(self) -> None:
         with without_interception():
-            self.gradients.on(Access.USE_GRAD)
-            self.weights.on(Access.USE_VALUE)
+            self._fetch_grads()
+            self._fetch_values()
 
     def detach(self) -> None:
         """Make the tensors ordinary again."""
@@ -185,13 +107,10 @@ class Mirror(Owner):
         for placed in self._placed.values() if recording.active() is not None else ():
             recording.follow_gradients(placed.replica_parameters())
 
-    def may_have_grads(self) -> bool:
-        return self.gradients.state in (GradientOwner.COORDINATOR, GradientOwner.BOTH)
-
     def has_grads(self) -> bool:
         """Does any of the coordinator's copies have one? A replica's belongs here, and does not count."""
         with without_interception():
-            return any(grad is not None for grad in map(_GRAD, self._of_members))
+            return self.grads_here and any(grad is not None for grad in map(_GRAD, self._of_members))
 
     @interrupts.deferred
     def before_use(self, use: Use) -> None:
@@ -200,11 +119,10 @@ class Mirror(Owner):
                 "Gradient hooks, autograd.grad and backward(inputs=...) cannot reach the parameters of placed members. "
                 'Call backward() and read .grad, or use the "local" placement.'
             )
-        event = Access.USE_GRAD if use is Use.GRAD else Access.USE_VALUE
         recording.refuse("uses the parameters of placed members in this process, as a stock optimiser does")
         with recording.paused():
-            self.weights.on(event)
-            self.gradients.on(event)
+            (self._fetch_grads if use is Use.GRAD else self._fetch_values)()
+        self.grads_here = True
 
     def _note_state(self) -> None:
         self._client.state_of_model = (
@@ -213,7 +131,8 @@ class Mirror(Owner):
         )
 
     def _fetch_values(self) -> None:
-        if self._client.lost is not None:
+        if self._truth != "workers" or self._client.lost is not None:
+            self._truth = "here"
             return
         for worker in reversed(range(len(self._client))):  # one at a time for memory; of replicas, worker 0's are kept
             values = self._client.ask({worker: request(WorkerServer.values)})[worker]
@@ -223,6 +142,7 @@ class Mirror(Owner):
                     tensor.data.copy_(value)
                 elif tensor is not None:
                     tensor.data = value.to(tensor.device)
+        self._truth = "here"
         self._note_state()
 
     def _note_kinds(self) -> None:
@@ -252,20 +172,20 @@ class Mirror(Owner):
         self._shared = digests
 
     def _fetch_grads(self) -> None:
-        if self._client.lost is not None:
-            return
-        for grads in self._client.run(WorkerServer.take_grads):
+        for grads in self._client.run(WorkerServer.take_grads) if self.grads_there and not self._client.lost else ():
             for key, grad in grads.items():
                 parameter = self.tensors[key]
                 grad = grad.to(parameter.device)
                 parameter.grad = grad if parameter.grad is None else parameter.grad.add_(grad)
+        self.grads_here, self.grads_there = True, False
 
-    def _send_grads(self) -> None:
+    def send_grads(self) -> None:
         if self.has_grads():
             grads = self.grads_by_worker(replicas=False)
             self._client.tell({worker: request(WorkerServer.add_grads, own) for worker, own in grads.items()})
             with without_interception():
                 set_grads(self._of_members)
+            self.grads_there = True
 
     def grads_by_worker(self, replicas: bool) -> dict[int, dict[Key, Tensor]]:
         """Those that the coordinator has, of the replicas or of the other members."""

@@ -1,9 +1,8 @@
 """Running a group on rows that are sorted by member and spread unevenly, and choosing how.
 
-There are three ways, all exact. A kernel takes each member's own rows: a chain's C or Triton kernel, or grouped
-products (kernels/grouped.py). Chains on the CPU otherwise go in two passes, sized from the counts (kernels/routing.py).
-Anything else that treats rows independently goes in padded blocks (kernels/blocks.py). The first and the last need only
-the shapes, so they also serve when the labels stay on the device.
+There are two ways, both exact. A kernel takes each member's own rows: a chain's C or Triton kernel, or grouped
+products (kernels/grouped.py). Anything else that treats rows independently goes in padded blocks (kernels/blocks.py).
+Both need only the shapes, so they also serve when the labels stay on the device.
 """
 
 import math
@@ -19,7 +18,7 @@ from torch import Tensor
 from orchestrator.base import trees
 from orchestrator.containers import reference
 from orchestrator.containers.group import Group, compute
-from orchestrator.kernels import blocks, routing
+from orchestrator.kernels import blocks
 from orchestrator.kernels.interface import Compute, Layout
 from orchestrator.kernels.mask import GradMask
 from orchestrator.members.call import Call
@@ -54,7 +53,6 @@ class RoutingPlan:
     description: str
     work: float  # the cost of a row that belongs to nobody
     kernel: Compute | None = None  # one that takes each member's own rows
-    passes: routing.Shape | None = None
     block: int = 0
     fewest_rows: int = 1
     layout: Layout | None = None  # for which grouped products were chosen
@@ -70,44 +68,26 @@ class RoutingPlan:
 
     def run(self, rows: Sequence[Tensor], starts: Tensor, spare: bool, counts: np.ndarray | None = None) -> Any:
         """`starts` are by row of the stack. If `spare`, rows may follow the last member's, with any result."""
-        sizes = starts.diff()
-        mask, total = GradMask(self.group.stack, routed=sizes > 0), len(rows[0])
         if self.chain is not None:
             x = rows[0].flatten(1) if self.chain.flatten else rows[0]
-            inner = x.shape[1:-1].numel()  # a chain takes these axes as more rows
-            if x.dim() == 2:
-                return self._run_chain(x, starts, spare, counts, mask)
-            y = self._run_chain(
-                x.flatten(0, -2), starts * inner, spare, None if counts is None else counts * inner, mask
-            )
-            return y.view(*x.shape[:-1], y.shape[-1])
-        if self.kernel is not None and self.layout is not None:
-            layout = Layout(self.layout.size, None, starts, self.layout.most, spare)
-            return compute(self.kernel, Call(tuple(rows), {}, True), layout, mask)
+            if x.dim() > 2:  # a chain takes the further axes as more rows
+                inner = x.shape[1:-1].numel()
+                y = self.run([x.flatten(0, -2)], starts * inner, spare, None if counts is None else counts * inner)
+                return y.view(*x.shape[:-1], y.shape[-1])
+            rows = [x]
+        sizes = starts.diff()
+        mask = GradMask(self.group.stack, routed=sizes > 0)
+        if self.kernel is not None:
+            size, most = (len(sizes), 0) if self.layout is None else (self.layout.size, self.layout.most)
+            return compute(self.kernel, Call(tuple(rows), {}, True), Layout(size, None, starts, most, spare), mask)
         if self.fewest_rows > 1 and counts is None:
             recording.validate(sizes, _has_lone_row, partial(_refuse_lone_row, self.group))
-        cut = self._cut(starts, total, counts)
-        return trees.map_tensors(cut.scatter, self._run_blocks(rows, cut, mask))
-
-    def _run_chain(self, x: Tensor, starts: Tensor, spare: bool, counts: np.ndarray | None, mask: GradMask) -> Tensor:
-        if self.kernel is not None:
-            return compute(self.kernel, Call((x,), {}, True), Layout(len(starts) - 1, None, starts, 0, spare), mask)
-        if self.passes is not None and counts is not None:
-            return routing.run(lambda x, layout: self._compute((x,), layout, mask), x, counts, self.passes)
-        cut = self._cut(starts, len(x), counts)
-        return cut.scatter(self._run_blocks([x], cut, mask))
-
-    def _cut(self, starts: Tensor, rows: int, counts: np.ndarray | None) -> blocks.Blocks:
-        return blocks.cut(starts, rows, self.block, None if counts is None else int((-(-counts // self.block)).sum()))
-
-    def _run_blocks(self, rows: Sequence[Tensor], cut: blocks.Blocks, mask: GradMask) -> Any:
-        return self._compute(tuple(map(cut.gather, rows)), Layout(len(cut.owner), cut.owner, blocks=cut), mask)
-
-    def _compute(self, args: tuple[Tensor, ...], layout: Layout, mask: GradMask) -> Any:
-        call = Call(args, {}, True)
+        count = None if counts is None else int((-(-counts // self.block)).sum())
+        cut = blocks.cut(starts, len(rows[0]), self.block, count)
+        call, layout = Call(tuple(map(cut.gather, rows)), {}, True), Layout(len(cut.owner), cut.owner, blocks=cut)
         kernel = self.group.kernels.choose(self.chain, call, layout)
         assert kernel is not None
-        return compute(kernel, call, layout, mask)
+        return trees.map_tensors(cut.scatter, compute(kernel, call, layout, mask))
 
 
 def _has_lone_row(sizes: Tensor) -> Tensor:
@@ -168,15 +148,10 @@ def _plan_chain(group: Group, chain: Chain, x: Tensor, load: RowLoad, forced: bo
         return RoutingPlan(group, chain, f"{kernel.description}, on each member's own rows", 16 * x.shape[-1], kernel)
     kernel = group.kernels.choose(chain, Call((sample[None],), {}, True), Layout(1, sample))
     assert kernel is not None
-    found = RoutingPlan(group, chain, f"{kernel.description} on blocks of rows", weights.width)
-    if load.counts is not None and x.is_cpu:
-        found.passes = routing.choose(load.counts, weights.width)
-        return (
-            found if forced or routing.beats_the_loop(found.passes, load.counts, weights.width) else Slower(_TOO_WIDE)
-        )
     facts = RowFacts(weights.width, len(chain.steps), False, 1)
-    found.block = _block_size(facts, weights.width, len(group.members), load, must_pay=x.is_cpu and not forced) or 0
-    return found if found.block else Slower(_TOO_WIDE)
+    if block := _block_size(facts, weights.width, len(group.members), load, must_pay=x.is_cpu and not forced):
+        return RoutingPlan(group, chain, f"{kernel.description} on blocks of rows", weights.width, block=block)
+    return Slower(_TOO_WIDE)
 
 
 def _block_size(facts: RowFacts, width: int, members: int, load: RowLoad, must_pay: bool) -> int | None:

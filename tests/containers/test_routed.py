@@ -11,7 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import orchestrator as orc
-from orchestrator.kernels import routing
+from orchestrator.containers import ragged
 
 
 @pytest.mark.parametrize(("kind", "overlap"), LABELS)
@@ -54,11 +54,9 @@ def test_more_inputs_and_tuple_outputs():
     train_both(model, looped(model), lambda: (rand(9, 4), labels_of("weighted", 9), rand(9, 1, grad=True)))
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_every_block_shape_gives_the_loops_result(seed, monkeypatch, no_compiler):
-    rng = np.random.default_rng(seed)
-    shape = routing.Shape(int(rng.integers(0, 5)), int(rng.integers(1, 6)), 0.0)
-    monkeypatch.setattr(routing, "choose", lambda counts, width: shape)
+@pytest.mark.parametrize("size", range(1, 11))
+def test_every_block_size_gives_the_loops_result(size, monkeypatch, no_compiler):
+    monkeypatch.setattr(ragged, "_block_size", lambda *_, **__: size)
     model, batch = routed_case("mlp", "integer", "sum", "fused")
     train_both(model, looped(model), batch)
 
@@ -67,8 +65,8 @@ def test_every_block_shape_gives_the_loops_result(seed, monkeypatch, no_compiler
 def test_padding_follows_the_rows_whatever_the_skew(skew):
     weights = 1 / np.arange(1, 1001.0) ** skew
     counts = np.random.default_rng(0).multinomial(4000, weights / weights.sum())
-    first, block, _ = routing.choose(counts, 5000)
-    assert first * 1000 + np.ceil(np.maximum(counts - first, 0) / max(block, 1)).sum() * block <= 6 * 4000
+    block = ragged._block_size(ragged.RowFacts(5000, 5, False, 1), 5000, 1000, ragged.RowLoad(4000, counts), False)
+    assert np.ceil(counts / block).sum() * block <= 6 * 4000
 
 
 @pytest.mark.parametrize("member", [mlp, convnet])

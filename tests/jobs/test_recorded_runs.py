@@ -72,7 +72,9 @@ def test_a_compiled_run_repeats_and_resumes_bit_for_bit(work, monkeypatch, caplo
 
 def test_evaluation_sampling_and_a_short_batch_cost_no_new_recording(work, monkeypatch):
     replayed = []
-    monkeypatch.setattr(progress.Replays, "count", lambda _, steps, recorded, reason: replayed.append(recorded))
+    monkeypatch.setattr(
+        progress.Replays, "count", lambda _, steps, recorded, reason: replayed.extend([recorded] * steps)
+    )
     monkeypatch.setattr(progress, "_REPORT_SECONDS", 0.02)
     train("out", "model.members=4", "train.epochs=12", "train.batch_size=256")
     assert len(replayed) > 40 and all(replayed[30:])

@@ -16,7 +16,6 @@ from machines import equal, machine
 
 import orchestrator as orc
 from orchestrator.cluster import mirror, runtime
-from orchestrator.cluster.mirror import Access, GradientOwner, Ownership, WeightOwner
 from orchestrator.cluster.plan import CUDA_CONTEXT, GB, Gpu, Node
 from orchestrator.placement import launch, probe, survey
 from orchestrator.placement.options import Placement
@@ -178,34 +177,61 @@ def test_auto_survives_running_out_of_gpu_memory_and_frees_it(monkeypatch, no_la
     assert choice.options.name != "local" and "ran out of GPU memory" in choice.reasons[1] and len(freed) == 2
 
 
-@pytest.mark.parametrize("events", list(itertools.product(Access, repeat=2)))
-def test_the_ownership_tables_never_leave_a_reader_with_stale_data(events):
-    """Against a plain account of who has written what, for every sequence of four events that begins so."""
-    for rest in itertools.product(Access, repeat=2):
-        values, grads = {"here": 0, "there": 0}, {"here": 0, "there": 0}
-        weights = Ownership(
-            mirror.WEIGHTS,
-            WeightOwner.BOTH,
-            lambda v=values: v.update(here=v["there"]),
-            lambda v=values: v.update(there=v["here"]),
-        )
-        gradients = Ownership(
-            mirror.GRADIENTS,
-            GradientOwner.NEITHER,
-            lambda g=grads: g.update(here=sum(g.values()), there=0),
-            lambda g=grads: g.update(there=sum(g.values()), here=0),
-        )
+class OneWorker:
+    """A client whose worker has one weight."""
+
+    lost, KEY = None, ("", 0, "weight")
+
+    def __init__(self, value):
+        self.value, self.grad = value, 0.0
+
+    def __len__(self):
+        return 1
+
+    def ask(self, requests):
+        return {0: {self.KEY: torch.full((1, 1), self.value)}}
+
+    def run(self, function):
+        grad, self.grad = self.grad, 0.0
+        return [{self.KEY: torch.full((1, 1), grad)}]
+
+    def tell(self, requests):
+        name, (tensors,) = requests[0].call
+        if name == "set_values":
+            self.value = tensors[self.KEY].item()
+        else:
+            self.grad += tensors[self.KEY].item()
+
+
+EVENTS = ("compute", "backward", "use value", "use grad", "need grads")
+
+
+@pytest.mark.parametrize("events", list(itertools.product(EVENTS, repeat=2)))
+def test_the_mirror_never_leaves_a_reader_with_stale_data(events):
+    """Against a plain count of all writes, for every sequence of five events that begins so."""
+    for rest in itertools.product(EVENTS, repeat=3):
+        member, worker, value, grad = torch.nn.Linear(1, 1, bias=False), OneWorker(0.0), 0, 0
+        torch.nn.init.zeros_(member.weight)
+        placed = SimpleNamespace(members=[member], replica=False, hosts={0: (0,)}, shared_by=lambda _: [])
+        copies = mirror.Mirror({"": placed}, worker)
+        copies.attach(sent=True)
         for event in (*events, *rest):
-            weights.on(event)
-            gradients.on(event)
-            side = "here" if event in (Access.USE_VALUE, Access.USE_GRAD) else "there"
-            if event in (Access.COMPUTE, Access.USE_VALUE):
-                assert values[side] == max(values.values())
-                values[side] += 1
-            if event in (Access.USE_GRAD, Access.NEED_GRADS):
-                assert grads[side] == sum(grads.values())
-            if event in (Access.USE_VALUE, Access.USE_GRAD, Access.BACKWARD):
-                grads[side] += 1
+            if event == "compute":
+                copies.before_computing()
+                assert worker.value == value
+                worker.value = value = value + 1
+            elif event == "backward":
+                copies.grads_there, worker.grad, grad = True, worker.grad + 1, grad + 1
+            elif event == "use value":  # which is an edit, and leaves a gradient
+                assert member.weight.item() == value
+                member.weight.sum().backward()
+                member.weight.data.add_(1)
+                value, grad = value + 1, grad + 1
+            elif event == "use grad":
+                assert (0 if member.weight.grad is None else member.weight.grad.item()) == grad
+            else:
+                copies.send_grads()
+                assert worker.grad == grad
 
 
 @pytest.mark.slow
