@@ -24,6 +24,6 @@ def taken() -> list[str]:
     return list(_taken)
 
 
-def first_line(error: BaseException) -> str:
+def first_line(error: BaseException, most: int = 200) -> str:
     """An exception as the cause in a message. Those of CUDA and of compilers run to pages."""
-    return str(error).strip().partition("\n")[0][:200] or type(error).__name__
+    return str(error).strip().partition("\n")[0][:most] or type(error).__name__

@@ -49,6 +49,11 @@ def map_once(function: Callable[[Tensor], Any], tree: Any) -> Any:
     return map_tensors(lambda tensor: made[id(tensor)], tree)
 
 
+def by_row(values: Tensor, like: Tensor) -> Tensor:
+    """One value for each entry on axis 0 of `like`, in a shape that broadcasts to it."""
+    return values.view(-1, *[1] * (like.dim() - 1))
+
+
 def repeats(leaves: Sequence[Any]) -> Hashable:
     """Which of the tensors among them are the same object, if any are."""
     ids = [id(leaf) for leaf in leaves if isinstance(leaf, Tensor)]

@@ -18,7 +18,7 @@ Function = Callable[[Values], Any]
 
 def live_nodes(trace: Trace) -> list[TraceNode]:
     """Without those whose results nothing uses."""
-    needed, kept = {view.buffer for view in views_in((trace.results, trace.gradients))}, []
+    needed, kept = trace.kept(), []
     for node in reversed(trace.nodes):
         if not node.pure or node.writes & needed:
             kept.append(node)
@@ -121,7 +121,7 @@ class Writer:
 
     def call(self, node: TraceNode) -> None:
         given = [*map(self.spell, node.args), *(f"{name}={self.spell(value)}" for name, value in node.kwargs.items())]
-        made = list(views_in(node.result))
+        made = node.made
         line = f"{self._target(node.result)} = " * bool(made) + f"{self.constant(node.function)}({', '.join(given)})"
         if node.grad_mode is not None:
             line = f"with {self.constant(torch.set_grad_enabled)}({node.grad_mode}): {line}"
@@ -198,7 +198,7 @@ def outputs(trace: Trace, lasting: bool) -> Function:
     result. If the buffers are `lasting`, as a CUDA graph's are, the step's own are copied.
     """
     writer, buffers = Writer(trace.buffers, ()), trace.buffers
-    uses = Counter(view.buffer for view in views_in((trace.results, trace.gradients)) if view.buffer >= 0)
+    uses = Counter(view.buffer for view in trace.outputs if view.buffer >= 0)
     origins = (Origin.LITERAL, Origin.CALL, *([Origin.OPERATOR] if lasting else []))
     copied = {n for n in uses if buffers[n].origin in origins}
     if shared := [n for n in copied if uses[n] > 1]:

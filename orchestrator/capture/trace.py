@@ -76,6 +76,14 @@ class TraceNode:
     foreign: bool = False  # not torch's, so the shapes of its results are not known to be fixed
     operator: Any = None  # as `torch.ops` has it
 
+    @property
+    def given(self) -> list[View]:
+        return list(views_in((self.args, self.kwargs)))
+
+    @property
+    def made(self) -> list[View]:
+        return list(views_in(self.result))
+
 
 def dense_strides(size: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(size[axis + 1 :]) for axis in range(len(size)))
@@ -131,6 +139,14 @@ class Trace:
     checked_at: int = 0  # how many nodes it has up to its last check that a GPU defers
     draws: set[bytes] = field(default_factory=set)  # the states in which it found generators that it was given
 
+    @property
+    def outputs(self) -> list[View]:
+        return list(views_in((self.results, self.gradients)))
+
+    def kept(self) -> set[int]:
+        """The buffers that the caller gets."""
+        return {view.buffer for view in self.outputs}
+
     def written(self) -> set[int]:
         """The buffers that operators and kernels edit."""
         return {buffer for node in self.nodes if node.kind is not NodeKind.HOST for buffer in node.writes}
@@ -143,7 +159,7 @@ def difference(one: Trace, other: Trace) -> str | None:
             return f"ran other operators from one call to the next: {first.name}, then {second.name}{second.where}"
         if not _same_arguments(first, second):
             return f"gave {second.name} other numbers or shapes from one call to the next{second.where}"
-        for view in views_in((second.args, second.kwargs)):
+        for view in second.given:
             if view.buffer >= 0 and not _same_buffer(one.buffers[view.buffer], other.buffers[view.buffer]):
                 return f"gave {second.name} another tensor from outside from one call to the next{second.where}"
     if len(one.nodes) != len(other.nodes):

@@ -19,6 +19,7 @@ from orchestrator.cluster.startup import environment, keeping_signals, load_ray,
 from orchestrator.compat.ray_jobs import submitted_job
 from orchestrator.compat.signals import before_exit
 from orchestrator.errors import PlacementError
+from orchestrator.fallbacks import first_line
 
 _OBJECT_STORE_BYTES = 512 << 20  # steps do not use it, and what does not fit goes to disk
 _SHUTDOWN_SECONDS = 8.0
@@ -87,10 +88,6 @@ def within(seconds: float, action: Callable[[], object]) -> bool:
     return bool(done)
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:300].rstrip(".") or type(error).__name__
-
-
 def _own_raylet() -> psutil.Process | None:
     node = f"--node_id={load_ray().get_runtime_context().get_node_id()}"
     for process in psutil.process_iter(["name"]):
@@ -134,11 +131,11 @@ def _start(folder: Path, home: Path, **options: Any) -> Any:
         except Exception as error:  # Ray raises a bare Exception when a node is late
             if attempt == _START_ATTEMPTS:
                 raise PlacementError(
-                    f"Ray did not start: {_first_line(error)}. It was tried {attempt} times. That happens on a machine "
+                    f"Ray did not start: {first_line(error)}. It was tried {attempt} times. That happens on a machine "
                     f"that is overloaded, or short of memory or of space in {folder.parent}. Try again later, or use "
                     'the "local" placement.'
                 ) from error
-            print(f"Ray did not start ({_first_line(error)}). Trying again.", file=sys.stderr)
+            print(f"Ray did not start ({first_line(error)}). Trying again.", file=sys.stderr)
             _shut_down()
 
 
@@ -246,7 +243,7 @@ def _joined(address: str) -> Iterator[Session]:
         raise
     except Exception as error:
         raise PlacementError(
-            f"Could not join the Ray cluster at {address}: {_first_line(error)}. {remedy}. "
+            f"Could not join the Ray cluster at {address}: {first_line(error)}. {remedy}. "
             f"For a private Ray, set placement.address={PRIVATE}."
         ) from error
     try:

@@ -158,7 +158,7 @@ def _rows_of_slots(x: Tensor, slots: Tensor, shape: torch.Size) -> Tensor:
 
 def _only(output: Any, kept: Tensor) -> Any:
     """Zeros in the other rows. A product with the mask would let a NaN through."""
-    return trees.map_tensors(lambda leaf: leaf.masked_fill(~kept.view(-1, *[1] * (leaf.dim() - 1)), 0), output)
+    return trees.map_tensors(lambda leaf: leaf.masked_fill(~trees.by_row(kept, leaf), 0), output)
 
 
 def combined(output: Any, routes: Routes, size: int, overlap: str) -> Any:

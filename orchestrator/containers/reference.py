@@ -91,7 +91,7 @@ def zeros_for(member: nn.Module, inputs: Sequence[Tensor]) -> Any:
 
 
 def per_row(values: Tensor, like: Tensor) -> Tensor:
-    return values.to(like).view(-1, *[1] * (like.dim() - 1))
+    return trees.by_row(values.to(like), like)
 
 
 def weighted(output: Tensor, weights: Tensor) -> Tensor:

@@ -100,7 +100,7 @@ class Routed(MemberList):
             y = torch.zeros_like(leaves[0])
             for i, leaf in enumerate(leaves):
                 term = leaf * reference.per_row(weights[:, i], leaf)
-                wanted = called[:, i].view(-1, *[1] * (leaf.dim() - 1))
+                wanted = trees.by_row(called[:, i], leaf)
                 y = torch.where(wanted, term if self.overlap == "last" else y + term, y)
             if self.overlap == "mean" and routes.weights is not None:
                 return y / reference.per_row(reference.labels_per_row(routes, len(self)).clamp(min=1), y)

@@ -14,6 +14,7 @@ import psutil
 
 from orchestrator.base.files import write_json
 from orchestrator.errors import InputError, OrchestratorError
+from orchestrator.fallbacks import first_line
 from orchestrator.jobs.config import Config
 from orchestrator.jobs.runs import folder
 from orchestrator.jobs.runs.signals import Signals
@@ -30,7 +31,7 @@ def _train(config: Config, errors: Any) -> None:
     try:
         train(config)
     except Exception as error:
-        errors.put(str(error).strip().partition("\n")[0][:_ERROR_CHARACTERS] or type(error).__name__)
+        errors.put(first_line(error, _ERROR_CHARACTERS))
         if not isinstance(error, OrchestratorError):
             raise
         sys.exit(f"Error: {error}")

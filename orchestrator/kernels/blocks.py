@@ -12,6 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from orchestrator.base import trees
+
 
 class Blocks(NamedTuple):
     owner: Tensor  # blocks: each one's member
@@ -68,4 +70,4 @@ def pick(values: Tensor, owner: Tensor) -> Tensor:
 def without_spare(rows: Tensor, starts: Tensor) -> Tensor:
     """Zeros in the rows after the last member's, and in their gradient. A product with a mask would let NaN through."""
     spare = torch.arange(len(rows), device=rows.device) >= starts[-1]
-    return rows.masked_fill(spare.view(-1, *[1] * (rows.dim() - 1)), 0)
+    return rows.masked_fill(trees.by_row(spare, rows), 0)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from orchestrator.base import trees
 from orchestrator.members.stand_in import Rates
 from orchestrator.watch import recording
 
@@ -35,7 +36,7 @@ def mask_for(x: Tensor, rate: float | Rates, index: Tensor | None, draws: Tensor
 def mask_from(kept: Tensor, rate: float | Rates, dtype: torch.dtype) -> Tensor:
     """What dropout multiplied by, given which elements it kept. Axis 0 has all the rows of the stack."""
     if isinstance(rate, Rates):
-        return kept * _table(rate, kept.device, dtype, False)[:, 1].view(-1, *[1] * (kept.dim() - 1))
+        return kept * trees.by_row(_table(rate, kept.device, dtype, False)[:, 1], kept)
     return kept.to(dtype) * _threshold_and_scale(rate, False)[1]
 
 

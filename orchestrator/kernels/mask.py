@@ -123,7 +123,7 @@ class _Gate(torch.autograd.Function):
         unused = ~ctx.mask.used.any(1)
         if not unused.any():
             return grad, None
-        return grad.masked_fill(torch.tensor(unused, device=grad.device).view(-1, *[1] * (grad.dim() - 1)), 0), None
+        return grad.masked_fill(trees.by_row(torch.tensor(unused, device=grad.device), grad), 0), None
 
 
 class _Separate(torch.autograd.Function):

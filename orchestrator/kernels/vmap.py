@@ -59,9 +59,7 @@ def _write_back(column: Tensor, moved: Tensor, layout: Layout) -> None:
     called = layout.blocks.counts > 0  # all of a member's blocks have computed the same
     if (healthy := recording.healthy()) is not None:
         called &= healthy
-    torch.where(
-        called.view(-1, *[1] * (column.dim() - 1)), moved.index_select(0, layout.blocks.first), column, out=column
-    )
+    torch.where(trees.by_row(called, column), moved.index_select(0, layout.blocks.first), column, out=column)
 
 
 @dataclass

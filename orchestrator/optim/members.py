@@ -415,7 +415,7 @@ def _moves(
 
 
 def _by_row(weights: tuple[float, ...], like: Tensor) -> Tensor:
-    return memory.constant(weights, like.dtype, like.device).view(-1, *[1] * (like.dim() - 1))
+    return trees.by_row(memory.constant(weights, like.dtype, like.device), like)
 
 
 def _columns(ours: Group, theirs: Group) -> list[tuple[Tensor, Tensor]]:

@@ -22,6 +22,7 @@ from orchestrator.capture.function import capture
 from orchestrator.compat.modules import GLOBAL_HOOKS, HOOKS
 from orchestrator.containers.routed import Routed
 from orchestrator.errors import InputError, OrchestratorError
+from orchestrator.fallbacks import first_line
 from orchestrator.watch import compare
 
 BACKENDS = ("auto", "eager", "compile", "onnx")
@@ -116,8 +117,9 @@ def _checked(name: str, model: nn.Module, example: Sequence[Any]) -> Runner:
     except OrchestratorError:
         raise
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0][:200]
-        raise InputError(f'backend="{name}" cannot run this model ({cause}). Use backend="eager".') from error
+        raise InputError(
+            f'backend="{name}" cannot run this model ({first_line(error)}). Use backend="eager".'
+        ) from error
     if len(ours) != len(eager) or not all(
         compare.agree(a, b, b.dtype, 10 * compare.largest([b])) for a, b in zip(ours, eager)
     ):

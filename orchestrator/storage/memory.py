@@ -19,6 +19,11 @@ def has_storage(tensor: Tensor) -> bool:
     return tensor.device.type in ("cpu", "cuda") and tensor.numel() > 0
 
 
+def extent(tensor: Tensor) -> int:
+    """The elements from its first to its last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+
+
 def alias(tensor: Tensor) -> Tensor:
     """The same memory under a storage of its own.
 
@@ -26,9 +31,8 @@ def alias(tensor: Tensor) -> Tensor:
     """
     if not has_storage(tensor):
         return tensor
-    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
     start, item = tensor.storage_offset(), tensor.element_size()
-    storage = tensor.untyped_storage()[start * item : (start + span) * item]
+    storage = tensor.untyped_storage()[start * item : (start + extent(tensor)) * item]
     return tensor.new_empty(0).set_(storage, 0, tensor.shape, tensor.stride())
 
 

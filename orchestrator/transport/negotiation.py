@@ -9,6 +9,7 @@ import torch
 
 from orchestrator.base import devices
 from orchestrator.errors import PlacementError
+from orchestrator.fallbacks import first_line
 from orchestrator.transport import shared
 from orchestrator.transport.base import End, LinkBuffer, Transport
 from orchestrator.transport.control import ControlChannel
@@ -107,8 +108,7 @@ class _Check:
                 with devices.made_current(self._end.device):
                     outcome.append((None, part(*args)))
             except Exception as error:
-                first_line = str(error).strip().partition("\n")[0][:200]
-                outcome.append((f"{type(error).__name__}: {first_line}", None))
+                outcome.append((f"{type(error).__name__}: {first_line(error)}", None))
 
         thread = threading.Thread(target=attempt, daemon=True)
         thread.start()

@@ -131,7 +131,7 @@ class Compiler:
 
     def applied(self, trace: Trace, nodes: Sequence[TraceNode]) -> tuple[Trace, list[TraceNode]]:
         trace, found = replace(trace, buffers=list(trace.buffers)), list[TraceNode]()
-        needed = {view.buffer for view in views_in((trace.results, trace.gradients))}
+        needed = trace.kept()
         try:
             for run, compiled in reversed(segments.runs(trace, nodes)):
                 found[:0] = [_Segment(self, trace, run, needed).node] if compiled else run
@@ -184,10 +184,8 @@ def advise(trace: Trace, nodes: Sequence[TraceNode], seconds: float) -> None:
 
 class _Segment:
     def __init__(self, compiler: Compiler, trace: Trace, nodes: Sequence[TraceNode], needed: set[int]) -> None:
-        made = {view.buffer: view for node in nodes for view in views_in(node.result)}
-        used = [
-            (view, node) for node in nodes for view in views_in((node.args, node.kwargs)) if view.buffer not in made
-        ]
+        made = {view.buffer: view for node in nodes for view in node.made}
+        used = [(view, node) for node in nodes for view in node.given if view.buffer not in made]
         inputs = list(dict.fromkeys(view for view, _ in used))
         edited = {view for view, node in used if view.buffer in node.writes}
         self._compiler, self._inputs, self._outputs = compiler, inputs, [made[n] for n in made if n in needed]

@@ -98,7 +98,7 @@ def _is_arithmetic(node: TraceNode) -> bool:
 
 def _with_merged_arithmetic(trace: Trace) -> Iterator[TraceNode]:
     last_read = {buffer: n for n, node in enumerate(trace.nodes) for buffer in node.reads}
-    last_read |= {view.buffer: len(trace.nodes) for view in views_in((trace.results, trace.gradients))}
+    last_read |= {view.buffer: len(trace.nodes) for view in trace.outputs}
     region, end = regions(trace.buffers), 0
     largest: dict[int, int] = {}  # of each region's buffers
     for n in sorted(range(len(region)), key=lambda n: trace.buffers[n].size):
@@ -156,7 +156,7 @@ def _pattern(
     strand: list[TraceNode], buffers: list[Buffer], whole: list[int], needed: set[int]
 ) -> tuple[Hashable, list[int]] | None:
     """What strands must share to merge, and where the tensors from outside lie in their stacks."""
-    made = [view.buffer for node in strand for view in views_in(node.result)]
+    made = [view.buffer for node in strand for view in node.made]
     places: dict[View, int] = {}
     usable = needed.isdisjoint(made)
 

@@ -29,12 +29,8 @@ class Part:
 
 def main_gpu(nodes: Sequence[TraceNode]) -> torch.device | None:
     """The GPU that most of the nodes run on."""
-    counts = Counter(view.device for node in nodes for view in _views(node) if view.device.type == "cuda")
+    counts = Counter(view.device for node in nodes for view in node.given + node.made if view.device.type == "cuda")
     return counts.most_common(1)[0][0] if counts else None
-
-
-def _views(node: TraceNode) -> list[View]:
-    return list(views_in((node.args, node.kwargs, node.result)))
 
 
 def fold_constants(trace: Trace, nodes: Sequence[TraceNode]) -> tuple[list[TraceNode], Values]:
@@ -45,7 +41,7 @@ def fold_constants(trace: Trace, nodes: Sequence[TraceNode]) -> tuple[list[Trace
     constants = {n: value for n, value in literals.items() if n not in edited}
     known, folded, left = set(constants), [], []
     for node in nodes:
-        touches_cpu = any(view.device.type == "cpu" for view in _views(node))
+        touches_cpu = any(view.device.type == "cpu" for view in node.given + node.made)
         if node.pure and touches_cpu and node.reads <= known and edited.isdisjoint(node.writes):
             known |= node.writes
             folded.append(node)
@@ -57,23 +53,22 @@ def fold_constants(trace: Trace, nodes: Sequence[TraceNode]) -> tuple[list[Trace
 
 def cut(trace: Trace, nodes: Sequence[TraceNode], constants: Values, device: torch.device) -> list[Part]:
     # Attention returns its dropout's seed for the backward: on the CPU, but on the GPU while it is being captured.
-    seeds = {view.buffer for node in nodes if "attention" in node.name for view in views_in(node.result)}
+    seeds = {view.buffer for node in nodes if "attention" in node.name for view in node.made}
 
     def fits_a_graph(node: TraceNode) -> bool:
         own_generator = any(isinstance(value, torch.Generator) for value in (*node.args, *node.kwargs.values()))
         if node.kind is NodeKind.HOST or node.waits or own_generator:
             return False
-        views = _views(node)
+        views = node.given + node.made
         elsewhere = [view for view in views if view.device != device and (view.size or view.buffer not in seeds)]
         by_value = all(view.buffer in constants and not view.size for view in elsewhere) and node.name not in _TRANSFERS
         return not elsewhere or (by_value and any(view.device == device for view in views))
 
     parts: list[Part] = []
-    exposed = list(views_in((trace.results, trace.gradients)))
-    needed = {view.buffer for view in exposed}
+    exposed, needed = trace.outputs, trace.kept()
     for in_graph, run in reversed([(fits, list(run)) for fits, run in groupby(nodes, fits_a_graph)]):
         written = {buffer for node in run for buffer in node.writes}
-        kept = [view.buffer for node in run for view in views_in(node.result) if view.buffer in needed]
+        kept = [view.buffer for node in run for view in node.made if view.buffer in needed]
         parts.insert(0, Part(in_graph, run, kept, [view for view in dict.fromkeys(exposed) if view.buffer in written]))
         needed.update(*(node.reads for node in run))
         if not in_graph:

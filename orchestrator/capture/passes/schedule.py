@@ -88,7 +88,7 @@ def _streams(nodes: Sequence[TraceNode], needs: Sequence[set[int]], count: int) 
     """Memory that is used on two streams cannot be used again within the graph. So a chain goes to the stream that made
     most of what it is the last to use, as a member's backward goes to its forward. Failing that, streams take turns.
     """
-    made = {view.buffer: (n, _bytes(view)) for n, node in enumerate(nodes) for view in views_in(node.result)}
+    made = {view.buffer: (n, _bytes(view)) for n, node in enumerate(nodes) for view in node.made}
     finished, turns = last_uses(nodes), itertools.cycle(range(count))
     streams: list[int | None] = [None] * len(nodes)
     for chain in _chains(nodes, needs):
@@ -107,7 +107,7 @@ def schedule(nodes: Sequence[TraceNode], buffers: Sequence[Buffer], workspaces: 
     needs = dependencies(nodes, regions(buffers))
     if not _worth_forking(nodes, needs):
         return on_one_stream(nodes)
-    made = [sum(map(_bytes, views_in(node.result))) for node in nodes]
+    made = [sum(map(_bytes, node.made)) for node in nodes]
     all_limited = sum(size for size, node in zip(made, nodes) if node.name in _PRODUCTS) > _MANY_PRODUCTS * sum(made)
     streams = _streams(nodes, needs, min(workspaces, STREAMS) if all_limited else STREAMS)
     for n, node in enumerate(nodes):

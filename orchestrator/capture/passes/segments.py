@@ -24,7 +24,6 @@ from orchestrator.capture.trace import (
     dense_strides,
     extent,
     node_like,
-    views_in,
 )
 
 _ATEN = torch.ops.aten
@@ -90,7 +89,7 @@ def _can_compile(node: TraceNode, buffers: Sequence[Buffer]) -> bool:
         return False
     if node.name.strip("_") in _LEFT_OUT or node.kwargs.get("rounding_mode"):
         return False
-    given, made = list(views_in((node.args, node.kwargs))), list(views_in(node.result))
+    given, made = node.given, node.made
     if len({view.device for view in (*given, *made)}) > 1 or any(view.offset or not is_dense(view) for view in made):
         return False
     for view in (*given, *made):
@@ -116,7 +115,7 @@ def _levels(buffers: Sequence[Buffer], nodes: Sequence[TraceNode]) -> list[int]:
     """For each node the earliest run that it can be in. Those with odd numbers are for the compiler."""
     region = regions(buffers)
     needs, levels = dependencies(nodes, region), [0] * len(nodes)
-    maker = {view.buffer: n for n, node in enumerate(nodes) for view in views_in(node.result)}
+    maker = {view.buffer: n for n, node in enumerate(nodes) for view in node.made}
     waiting: set[int] = set()  # zeros and the like, which go with their first user
     inputs = defaultdict[tuple[int, int], dict[View, bool]](dict)  # by level and region: whether each view is edited
     floor = uncompiled = highest = 0
@@ -132,7 +131,7 @@ def _levels(buffers: Sequence[Buffer], nodes: Sequence[TraceNode]) -> list[int]:
             level = max(level, uncompiled)  # draws keep their order, and nothing is edited ahead of a check
         level += level % 2 != compiled
         while compiled:
-            own = [v for v in views_in((node.args, node.kwargs)) if _is_input(v, level, maker, levels, waiting)]
+            own = [v for v in node.given if _is_input(v, level, maker, levels, waiting)]
             uses = [(view, view.buffer in node.writes, inputs[level, region[view.buffer]]) for view in own]
             if not any(_clashes(view, edited, others, buffers) for view, edited, others in uses):
                 break

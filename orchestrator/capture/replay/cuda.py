@@ -17,7 +17,7 @@ from orchestrator.base import collector
 from orchestrator.capture import codegen
 from orchestrator.capture.codegen import Values, Writer
 from orchestrator.capture.passes.schedule import STREAMS, Assignment
-from orchestrator.capture.trace import Trace, TraceNode, views_in
+from orchestrator.capture.trace import Trace, TraceNode
 from orchestrator.compat.cuda import abandon_pool, clear_cublas_workspaces
 
 
@@ -119,7 +119,7 @@ class GraphMaker:
                     used_on[buffer].add(stream)
                     writer.lines.append(f"{record}({writer.held(buffer)}, {stream})")
             writer.call(node)
-            used_on |= {view.buffer: {stream} for view in views_in(node.result)}
+            used_on |= {view.buffer: {stream} for view in node.made}
             if n in awaited:
                 writer.lines.append(f"mark{n} = {mark}({stream})")
             for buffer in finished:

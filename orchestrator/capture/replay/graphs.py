@@ -24,9 +24,10 @@ from orchestrator.capture.codegen import Function, Values
 from orchestrator.capture.passes.parts import Part, cut, fold_constants
 from orchestrator.capture.passes.schedule import on_one_stream, schedule
 from orchestrator.capture.replay.cuda import GraphMaker
-from orchestrator.capture.replay.operators import OperatorReplay, literals
-from orchestrator.capture.trace import Origin, Trace, TraceNode, View, extent, views_in
+from orchestrator.capture.replay.operators import OperatorReplay, fresh_literals, literals
+from orchestrator.capture.trace import Origin, Trace, TraceNode, View, extent
 from orchestrator.compat.tensors import foreach_copy_
+from orchestrator.storage import memory
 from orchestrator.watch.compare import on_host, same_bits, within_noise
 from orchestrator.watch.ledger import Ledger
 
@@ -81,10 +82,10 @@ class GraphCheck:
 
 def _edited_spans(part: Part) -> list[View]:
     """For each buffer that was there before the part and that it edits, one flat view of all that it touches."""
-    made = {view.buffer for node in part.nodes for view in views_in(node.result)}
+    made = {view.buffer for node in part.nodes for view in node.made}
     spans: dict[tuple[int, torch.dtype], View] = {}
     for node in part.nodes:
-        for view in views_in((node.args, node.kwargs)):
+        for view in node.given:
             if view.buffer in node.writes and view.buffer not in made:
                 start, end = view.offset, view.offset + extent(view)
                 if known := spans.get((view.buffer, view.dtype)):
@@ -109,8 +110,7 @@ class GraphReplay:
         self._outputs = codegen.outputs(trace, lasting=True)
         self._edited = {buffer for node in left for buffer in node.writes & node.reads}
         self._constants = literals(trace) | constants
-        # A literal that the step edits starts afresh each time, unless it is a NumPy array's memory.
-        self._fresh = {n: t for n, t in literals(trace).items() if n in self._edited and not trace.buffers[n].size}
+        self._fresh = fresh_literals(trace, self._edited)
         self._may_fork = True
         self._launches: list[Callable[[], None]] | None = None  # one for each part, once all have passed their checks
         self._values: Values = {}  # what the graphs read and write, at fixed addresses
@@ -233,8 +233,7 @@ def _run_between_graphs(operators: Function, kept: Sequence[int], values: Values
 def _empty_like(tensor: Tensor, origin: Origin = Origin.ARGUMENT) -> Tensor:
     """With the same strides. Views of an operator's result are known by their offsets, so it keeps its offset too."""
     offset = int(tensor.storage_offset()) if origin is Origin.OPERATOR else 0
-    extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-    return tensor.new_empty(offset + extent).as_strided(tensor.shape, tensor.stride(), offset)
+    return tensor.new_empty(offset + memory.extent(tensor)).as_strided(tensor.shape, tensor.stride(), offset)
 
 
 def _distinct(tensor: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ A binding chooses among overloads by its own rules. So it is tried on stand-ins,
 operator with the same arguments.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from orchestrator.capture import codegen
 from orchestrator.capture.codegen import Values
-from orchestrator.capture.trace import NodeKind, Origin, Trace, TraceNode, View, extent, views_in
+from orchestrator.capture.trace import NodeKind, Trace, TraceNode, View, extent
 from orchestrator.compat.allocator import keep_free_memory
 from orchestrator.compat.dispatch import DispatchMode, bindings_named
 
@@ -73,6 +73,11 @@ def literals(trace: Trace) -> Values:
     return {buffer.base.buffer: buffer.value for buffer in trace.buffers if buffer.value is not None}
 
 
+def fresh_literals(trace: Trace, edited: Collection[int]) -> Values:
+    """A literal that the step edits starts afresh each time, unless it is a NumPy array's memory."""
+    return {n: literal for n, literal in literals(trace).items() if n in edited and not trace.buffers[n].size}
+
+
 def live_nodes(trace: Trace, before_host: Callable[[], None] | None, checks: int = 0) -> list[TraceNode]:
     """`before_host` raises what the step's deferred `checks` have found, and so waits for the device.
 
@@ -91,11 +96,7 @@ def reserve_memory(nodes: Sequence[TraceNode]) -> None:
     alive: dict[int, int] = {}
     now = peak = 0
     for node, finished in zip(nodes, codegen.last_uses(nodes)):
-        made = {
-            view.buffer: extent(view) * view.dtype.itemsize
-            for view in views_in(node.result)
-            if view.device.type == "cpu"
-        }
+        made = {view.buffer: extent(view) * view.dtype.itemsize for view in node.made if view.device.type == "cpu"}
         alive |= made
         now += sum(made.values())
         peak = max(peak, now)
@@ -108,13 +109,10 @@ class OperatorReplay:
     fallback: str | None = None
 
     def __init__(self, trace: Trace, nodes: Sequence[TraceNode]) -> None:
-        keep = {view.buffer for view in views_in((trace.results, trace.gradients))}
         nodes = [replace(node, function=quickest(node)) for node in nodes]
-        self._run, self._outputs = codegen.in_order(trace, nodes, keep), codegen.outputs(trace, lasting=False)
+        self._run, self._outputs = codegen.in_order(trace, nodes, trace.kept()), codegen.outputs(trace, lasting=False)
         self._literals = literals(trace)
-        written = {buffer for node in nodes for buffer in node.writes}
-        # A literal that the step edits starts afresh each time, unless it is a NumPy array's memory.
-        self._edited = [n for n in written if trace.buffers[n].origin is Origin.LITERAL and not trace.buffers[n].size]
+        self._edited = fresh_literals(trace, trace.written())
 
     def __call__(self, given: Values) -> tuple[list[Any], list[Tensor]]:
         if self._literals:

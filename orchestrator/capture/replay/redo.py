@@ -15,7 +15,7 @@ from orchestrator.capture import codegen
 from orchestrator.capture.passes import merging
 from orchestrator.capture.passes.compiler import COMPILED, Compiler
 from orchestrator.capture.replay import operators
-from orchestrator.capture.trace import NodeKind, Origin, Trace, TraceNode, views_in
+from orchestrator.capture.trace import NodeKind, Origin, Trace, TraceNode
 from orchestrator.compat.tensors import without_modes
 from orchestrator.watch.compare import on_host, same_bits
 from orchestrator.watch.ledger import Ledger
@@ -57,7 +57,7 @@ class Redo:
         compiled = self._compiler.applied(merged, nodes)
         if not any(node.name == COMPILED for node in compiled[1]):
             return
-        left = {v.buffer for v in views_in((trace.results, trace.gradients)) if v.buffer >= 0} - self._edited.keys()
+        left = {v.buffer for v in trace.outputs if v.buffer >= 0} - self._edited.keys()
         made = [n for n in left if trace.buffers[n].origin is Origin.OPERATOR]
         if not alive.keys() >= {*made}:
             return
@@ -84,7 +84,7 @@ class Redo:
 
 def _can_repeat(trace: Trace, alive: Mapping[int, UntypedStorage]) -> bool:
     """Host calls are left out, so none may have a result. An operator that is not torch's may have any effect."""
-    if any(node.foreign or (node.kind is NodeKind.HOST and any(views_in(node.result))) for node in trace.nodes):
+    if any(node.foreign or (node.kind is NodeKind.HOST and any(node.made)) for node in trace.nodes):
         return False
     outside = [(n, buffer) for n, buffer in enumerate(trace.buffers) if buffer.storage is not None]
     return all(n in alive and alive[n].data_ptr() == buffer.address for n, buffer in outside)

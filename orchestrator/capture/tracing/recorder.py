@@ -237,7 +237,7 @@ class Recorder(DispatchMode, recording.Listener):
         if schema.written and self._views(given) != (node.args, node.kwargs):
             raise _Unrecordable(f"lets {schema.name} resize its `out` tensor")
         node.result = self._new_buffers(result, Origin.OPERATOR)
-        made = {view.buffer for view in views_in(node.result)}
+        made = {view.buffer for view in node.made}
         if node.pure and not made:
             if result is not None:  # a view, or a question about shapes
                 return

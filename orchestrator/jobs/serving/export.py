@@ -15,6 +15,7 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from orchestrator.base import trees
 from orchestrator.base.files import whole_file
 from orchestrator.data import dates, parsing
 from orchestrator.data.cells import TEXT, Column
@@ -283,7 +284,5 @@ class Portable(nn.Module):
             parts.append(own.prediction(model(x, *others), torch.float32))
         found = answers.tensors(answers.mixed(parts), self._splits[0].facts)
         for rows in unanswered:
-            found = {
-                name: own.masked_fill(rows.view(-1, *[1] * (own.dim() - 1)), np.nan) for name, own in found.items()
-            }
+            found = {name: own.masked_fill(trees.by_row(rows, own), np.nan) for name, own in found.items()}
         return found
