@@ -84,7 +84,7 @@ def stacked(values: Sequence[Any]) -> Any:
     """One leaf of every member or step. Tensors and numbers give a tensor, None gives None, and the rest a list."""
     if all(isinstance(value, Tensor) for value in values):
         if len(shapes := {tuple(value.shape) for value in values}) > 1:
-            raise InputError(f"The members' results cannot be stacked, as they have the shapes {sorted(shapes)}.")
+            raise InputError(f"The results cannot be stacked, as they have the shapes {sorted(shapes)}.")
         return torch.stack(list(values))
     if all(isinstance(value, int | float) for value in values):
         exact = torch.float64 if any(isinstance(value, float) for value in values) else None

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from orchestrator.base import trees
-from orchestrator.batching import numbers, results
+from orchestrator.batching import numbers
 from orchestrator.batching.arguments import Arguments, Part
 from orchestrator.batching.member import BatchedMember, found_in
 from orchestrator.batching.rules import StepRules
@@ -27,6 +27,7 @@ from orchestrator.optim.flat import FlatState
 from orchestrator.optim.groups import PerMember
 from orchestrator.optim.optimizer import Optimizer
 from orchestrator.storage import memory
+from orchestrator.watch.arguments import leaf_by_leaf
 from orchestrator.watch.call import Refusal
 
 MakeRules = Callable[[int, Sequence[int], Sequence[BatchedMember]], StepRules]
@@ -171,7 +172,7 @@ class BatchedCall:
                 member.finish()
         order = [i for groups in batches for i in groups[0].members]
         positions = tuple(np.argsort(order).tolist()) if len(batches) > 1 else None
-        return results.joined(outputs, lambda parts: _in_order(parts, positions))
+        return leaf_by_leaf(outputs, lambda parts: _in_order(parts, positions))
 
     def commit(self) -> None:
         with torch.no_grad():
@@ -213,7 +214,7 @@ class BatchedCall:
                     output = function(*args, **keywords)
             if any(version(tensor) for tensor in gathered):
                 raise Refusal("edits an argument in place, for members that are not evenly spaced in their container")
-            return results.joined([output], lambda leaves: _opened(leaves[0], rules))
+            return leaf_by_leaf([output], lambda leaves: _opened(leaves[0], rules))
         finally:
             leave_vmap()
 

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from orchestrator.base import trees
-from orchestrator.batching import results
 from orchestrator.batching.arguments import Arguments, Part
 from orchestrator.batching.streams import Streams
 from orchestrator.compat.modules import note_stepped
@@ -19,7 +18,7 @@ from orchestrator.members.trial import Trial, Verdict
 from orchestrator.optim.groups import PerMember, options_of
 from orchestrator.optim.optimizer import Optimizer
 from orchestrator.watch import values
-from orchestrator.watch.arguments import flatten
+from orchestrator.watch.arguments import flatten, leaf_by_leaf
 from orchestrator.watch.guards import Watch, whole
 
 
@@ -162,4 +161,4 @@ def run(function: Callable[..., Any], arguments: Arguments, streams: Streams | N
     outputs = [call(i) for i in range(arguments.size)]
     for share in shares.values():
         share.finish()
-    return results.joined(outputs, trees.stacked)
+    return leaf_by_leaf(outputs, trees.stacked)

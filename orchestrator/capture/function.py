@@ -240,7 +240,7 @@ class Captured:
                 replayer.go_on(scan, min(scan.length - scan.done, _UNGUARDED_STEPS))
             before = replayer
         self.flush()
-        return scan.results()
+        return scan.results(self.recorded)
 
     def _note(self, reason: str, final: bool) -> None:
         self.recorded, self.reason = False, reason

@@ -367,11 +367,21 @@ class Replayer:
             return
         storages, replays, end = list(map(call, recording.outside.storages)), self.replays, scan.done + count
         given = {buffer: scan.tensors[position] for buffer, position in recording.arguments.items()}
+
+        def replay() -> None:
+            scan.add(self(Inputs({buffer: tensor[scan.done] for buffer, tensor in given.items()}, storages), autocast))
+
+        @interrupts.deferred
+        def launch(graph: graphs.GraphReplay) -> None:
+            """The last step is an ordinary replay, which leaves Python's state as all of them would."""
+            scan.done += graph.launch_many(given, scan.columns, range(scan.done, end - 1))
+            replay()
+
         if isinstance(backend, graphs.GraphReplay) and not self._before and count > 1:
-            # The last step is an ordinary replay, which leaves Python's state as all of them would.
-            scan.done += backend.launch_many(given, scan.columns, range(scan.done, end - 1))
-        for step in range(scan.done, end):
-            scan.add(self(Inputs({buffer: tensor[step] for buffer, tensor in given.items()}, storages), autocast))
+            with interrupts.deferrable():
+                launch(backend)
+        while scan.done < end:
+            replay()
         self.replays = replays  # towards the periodic check, which looks for what the user has changed between calls
 
     def _after_host_steps(self) -> None:

@@ -1,9 +1,12 @@
 """The two ends of `step.scan`: its arguments, taken apart by step, and its results, stacked as they come."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping
+from numbers import Integral
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from orchestrator.base import trees
@@ -15,16 +18,26 @@ class Scan:
     def __init__(self, given: Any, length: int | None) -> None:
         """`given` are the positional and the keyword arguments."""
         self._given = given
-        self.tensors = [leaf for leaf in arguments.flatten(given)[0] if isinstance(leaf, Tensor)]
-        lengths = {len(tensor) if tensor.dim() else 0 for tensor in self.tensors}
-        lengths |= set() if length is None else {length}
-        if len(lengths) != 1 or type(steps := min(lengths)) is not int or steps < 1:
+        leaves = arguments.flatten(given)[0]
+        self.tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        if (length is None) != bool(self.tensors):
             raise InputError(
-                f"scan takes one step for each entry on axis 0 of its tensors, or `length` steps, and here those are "
-                f"{list(lengths) or 'missing'}. Give them all one length, of at least 1. Let the step close over a "
-                "tensor that is the same for all steps."
+                "scan takes either tensors, with an entry for each step, or `length`, the number of steps. "
+                "If the step itself has an argument called length, pass that by position."
             )
-        self.length, self.done = steps, 0
+        lengths = {len(tensor) if tensor.dim() else 0 for tensor in self.tensors} or {length}
+        if len(lengths) != 1 or not isinstance(steps := lengths.pop(), Integral) or steps < 1:
+            raise InputError(
+                f"scan needs one length, of at least 1, and got {[tuple(t.shape) for t in self.tensors] or length}. "
+                "Each tensor has an entry for each step on axis 0. Let the step close over one that is the same for all."
+            )
+        for leaf in leaves:
+            if _looks_split(leaf, steps):
+                raise InputError(
+                    f"scan would give every step all of a {type(leaf).__name__} that has an entry for each. Pass tensors, "
+                    "by themselves or in a dict. If it is the same for all steps, let the step close over it."
+                )
+        self.length, self.done = int(steps), 0
         self.columns: list[Any] = []  # for each leaf of the results: a tensor, or a list of other values
         self._kind: Any = None
 
@@ -50,9 +63,19 @@ class Scan:
         # The list is filled, because replays on a GPU do not hand over the values that cannot change.
         return leaf.new_empty(self.length, *leaf.shape) if isinstance(leaf, Tensor) else [leaf] * self.length
 
-    def results(self) -> Any:
-        leaves: Sequence[Any] = [one if isinstance(one, Tensor) else trees.stacked(one) for one in self.columns]
-        return trees.unflatten(leaves, self._kind[0])
+    def results(self, detached: bool) -> Any:
+        """`detached` if the steps were replays. The calls that recorded them returned graphs, which are used up."""
+        leaves = [
+            one if isinstance(one, Tensor) else arguments.leaf_by_leaf(one, trees.stacked) for one in self.columns
+        ]
+        return trees.unflatten(trees.map_tensors(Tensor.detach, leaves) if detached else leaves, self._kind[0])
+
+
+def _looks_split(leaf: Any, steps: Any) -> bool:
+    """Whole, it could broadcast against one step's tensors without an error."""
+    table = vars(leaf) if isinstance(leaf, SimpleNamespace) else leaf
+    inside = table.values() if isinstance(table, Mapping) else [leaf] if isinstance(leaf, np.ndarray) else []
+    return any(isinstance(one, Tensor | np.ndarray) and one.shape[:1] == (steps,) for one in inside)
 
 
 def _sliced(node: Any, slices: dict[int, Tensor]) -> Any:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from orchestrator.base import trees
 from orchestrator.base.devices import in_modes
-from orchestrator.batching import loop, results
+from orchestrator.batching import loop
 from orchestrator.batching.arguments import Arguments, Part
 from orchestrator.batching.function import ForEach
 from orchestrator.batching.streams import States, Streams
@@ -36,7 +36,7 @@ from orchestrator.optim.optimizer import Optimizer
 from orchestrator.storage import memory
 from orchestrator.transport import frames
 from orchestrator.watch import recording
-from orchestrator.watch.arguments import entries_of, flatten, with_entries
+from orchestrator.watch.arguments import entries_of, flatten, leaf_by_leaf, with_entries
 from orchestrator.watch.call import Refusal
 from orchestrator.watch.compare import same_bits
 
@@ -117,10 +117,10 @@ class _Function:
         def own(leaves: list[Any]) -> Any:
             return per_member([leaves[0].values[i] for i in numbers]) if isinstance(leaves[0], OwnValues) else leaves[0]
 
-        given = results.joined([self.arguments], resolved)
+        given = leaf_by_leaf([self.arguments], resolved)
         containers = {name: one for name, one in shares.items() if isinstance(one, HostedMembers)}
         numbers = next(iter(containers.values())).numbers
-        args, kwargs = results.joined([given], own)
+        args, kwargs = leaf_by_leaf([given], own)
         return args, kwargs, containers
 
 
@@ -174,7 +174,7 @@ def run(server: WorkerServer, key: int, changes: Changes, modes: Modes) -> Outco
             containers[name].look_again()
     server.replay_reason = function.captured.reason
     if any(isinstance(leaf, Optimizer) for leaf in flatten((args, kwargs))[0]):  # its step has ended the graph
-        result = results.joined([result], lambda leaves: trees.map_tensors(Tensor.detach, leaves[0]))
+        result = leaf_by_leaf([result], lambda leaves: trees.map_tensors(Tensor.detach, leaves[0]))
     return Outcome(
         _with_lists_marked(result),
         function.each.reason,
@@ -382,7 +382,7 @@ def joined(parts: Sequence[Any], hosts: Hosts) -> Any:
     for tensor in trees.tensors(list(parts)):
         if tensor.requires_grad:
             tensor.register_hook(_refuse_backward)
-    return results.joined(parts, join)
+    return leaf_by_leaf(parts, join)
 
 
 def _refuse_backward(_: Tensor) -> None:

@@ -3,6 +3,7 @@
 The function always gets the caller's own containers, so that an edit of one reaches the caller.
 """
 
+import copy
 import dataclasses
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Sequence
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from orchestrator.errors import InputError
 from orchestrator.watch import recording
 
 VALUES = (bool, int, float, str, bytes, type(None), torch.dtype, torch.device)
@@ -119,3 +121,15 @@ def call_with(function: Callable[..., Any], args: Any, kwargs: Any, stand_ins: S
             if (stand_in.shape, stand_in.stride()) != (original.shape, original.stride()) and stand_in.numel():
                 recording.refuse("changes the shape of an argument in place")
                 original.as_strided_(stand_in.shape, stand_in.stride())
+
+
+def leaf_by_leaf(trees: Sequence[Any], join: Callable[[list[Any]], Any]) -> Any:
+    """The trees' common structure, with `join` of each leaf's values."""
+    entries: list[Any] = list(map(entries_of, trees))
+    if all(own is None for own in entries):
+        return join(list(trees))
+    if any(own is None or own.keys() != entries[0].keys() for own in entries) or len(set(map(type, trees))) > 1:
+        raise InputError("The results cannot be stacked. Each must be the same kind of tuple or dict.")
+    return with_entries(
+        copy.copy(trees[0]), {key: leaf_by_leaf([own[key] for own in entries], join) for key in entries[0]}
+    )

@@ -3,8 +3,12 @@
 import copy
 import dataclasses
 import random
+import signal
 import tracemalloc
+from collections import UserDict
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from helpers import TIGHT, Headed, Own, grads, looped, mlp, rand, same_state, score
@@ -14,6 +18,8 @@ from torch.testing import assert_close
 
 import orchestrator as orc
 from orchestrator.capture.recorded_call import Recording
+from orchestrator.capture.replay import graphs
+from orchestrator.capture.scan import Scan
 
 
 def loop_of(function, *tensors):
@@ -204,10 +210,67 @@ def test_memory_does_not_grow_with_the_length():
     [((), None), ((rand(3), rand(4)), None), ((rand(3),), 4), ((), 0), ((), 2.5), ((torch.ones(()),), None)],
 )
 def test_lengths_that_do_not_agree(args, length):
-    with pytest.raises(orc.OrchestratorError, match="one length"):
+    with pytest.raises(orc.OrchestratorError, match=r"one length|either tensors"):
         orc.capture(lambda *_: pytest.fail("no step is taken")).scan(*args, length=length)
 
 
 def test_results_that_cannot_be_stacked():
     with pytest.raises(orc.OrchestratorError, match="Step 1 of the scan"):
         orc.capture(lambda x: x[x > 0]).scan(torch.tensor([[1.0, 1.0], [1.0, -1.0]]))
+
+
+def test_a_step_that_returns_its_loss_with_the_graph(device):
+    model = mlp().to(device)
+    twin = copy.deepcopy(model)
+
+    def train(model, optimizer, x):
+        optimizer.zero_grad()
+        (loss := model(x).square().mean()).backward()
+        optimizer.step()
+        return loss
+
+    ours, theirs = (optim.SGD(one.parameters(), 0.1) for one in (model, twin))
+    xs = rand(30, 5, 4).to(device)
+    losses = orc.capture(lambda x: train(model, ours, x)).scan(xs)
+    assert_close(losses, torch.stack([train(twin, theirs, x) for x in xs]).detach(), **TIGHT)
+    assert not losses.requires_grad
+
+
+def test_a_step_that_is_not_replayed_keeps_its_graph():
+    weight = rand(3, grad=True)
+    orc.capture(lambda x: (x * weight).sum()).scan(torch.ones(12, 3)).sum().backward()
+    assert weight.grad.tolist() == [12] * 3
+
+
+@pytest.mark.parametrize("wrap", [torch.Tensor.numpy, lambda y: UserDict(y=y), lambda y: SimpleNamespace(y=y)])
+def test_an_argument_that_has_an_entry_for_each_step_and_cannot_be_split(wrap):
+    step = orc.capture(lambda x, y: x)
+    with pytest.raises(orc.OrchestratorError, match="Pass tensors"):
+        step.scan(rand(3), wrap(rand(3)))
+    assert step.scan(rand(3), wrap(rand(4))).shape == (3,)
+
+
+def test_a_dataclass_is_stacked_and_a_length_may_come_from_numpy():
+    Scores = dataclasses.make_dataclass("Scores", ["loss", "name"])
+    found = orc.capture(lambda: Scores(torch.ones(2), "a")).scan(length=np.int64(3))
+    assert found.loss.shape == (3, 2) and found.name == ["a"] * 3
+
+
+def test_ctrl_c_leaves_all_as_a_whole_step_does(device, monkeypatch):
+    count, kept = torch.zeros((), device=device), nn.Module()
+
+    @orc.capture
+    def step():
+        kept.last = count.add_(1).clone()
+
+    step.scan(length=10)
+    assert step.recorded, step.reason
+    add = Scan.add
+    interrupt = lambda: signal.raise_signal(signal.SIGINT)  # noqa: E731
+    if torch.device(device).type == "cuda":
+        monkeypatch.setattr(graphs.GraphReplay, "_copy_in", lambda *_: count > 10 and count < 14 and interrupt())
+    else:
+        monkeypatch.setattr(Scan, "add", lambda scan, result: (add(scan, result), scan.done == 20 and interrupt()))
+    with pytest.raises(KeyboardInterrupt):
+        step.scan(length=600)
+    assert 11 < count < 600 and kept.last == count

@@ -42,6 +42,7 @@ with runtime.session("local", cpus=1, dashboard=False):
     assert ray.get(ray.remote(lambda: 42).remote()) == 42 and len(folders) == 2
     assert sum(p.name() == "raylet" and p.status() != "zombie" for p in psutil.Process().children()) == 1
     assert folders[1].parent.stat().st_mode & 0o777 == 0o700
+runtime.release()
 assert not folders[1].parent.exists()
 """
 

@@ -18,6 +18,7 @@ import pytest
 from commands import OWN, ROOT, refusal, result_of, script, started, train, until
 
 from orchestrator.cli.main import main
+from orchestrator.jobs.training.command import train as train_here
 from orchestrator.tracking import events, mlflow_sink, mlflow_store, plots
 
 pytestmark = pytest.mark.slow
@@ -143,6 +144,9 @@ def test_compare_and_its_link_to_mlflow(work, child_env, request):
     assert "status -9" in json.loads(Path("out/comparison.json").read_text())["failed"]["per_gpu"]
     assert re.search(r"baseline +[\d,]+ +1\.00x", output) and Path("out/comparison.png").exists()
     assert re.search(r"local +[\d,]+ +[\d.]+x +yes", output) and re.search(r"local-eager +[\d,]+ +[\d.]+x +no", output)
+    for own in json.loads(Path("out/comparison.json").read_text())["runs"]:
+        assert own["total_seconds"] > own["startup_seconds"] + 4 * 1437 / own["samples_per_second"]
+        assert re.search(rf"{own['name']} .* s +{own['total_seconds']:.1f} s", output)
     one_after_another = sorted(runs(), key=lambda run: run.info.start_time)
     names = [run.info.run_name.split(":")[0] for run in one_after_another]
     assert names == ["baseline", "local", "local eager", "fractional", "fractional eager", "FAILED per_gpu"]
@@ -167,8 +171,17 @@ def test_compare_and_its_link_to_mlflow(work, child_env, request):
         chart = page.locator("[data-testid=experiment-view-compare-runs-card]", has_text="result/samples_per_second")
         for name in ("baseline", "local"):
             speed = result_of(f"out/{name}")["samples_per_second"]
-            chart.get_by_text(str(int(speed))).first.wait_for()
+            chart.get_by_text(str(int(round(speed, 2)))).first.wait_for()
             assert name in chart.inner_text()
+
+
+@pytest.mark.parametrize("percent", [0, 90])
+def test_compare_says_when_the_machine_is_busy(work, monkeypatch, capsys, percent):
+    monkeypatch.setattr("psutil.cpu_percent", lambda _: percent)
+    monkeypatch.setattr("orchestrator.jobs.compare._failure", lambda config: train_here(config) and None)
+    job = ["compare.placements=[local]", "compare.eager=false", "train.epochs=1", "model.members=2"]
+    assert main(["compare", *job, "tracking.enabled=false"]) == 0
+    assert ("ranking is doubtful" in capsys.readouterr().out) == bool(percent)
 
 
 def test_an_ensembles_learning_curves_are_means_beside_named_members(work, monkeypatch):

@@ -142,7 +142,7 @@ class GraphReplay:
         (launch,), inputs = self._launches, [self._values[n] for n in given]
         self._results = self._results or codegen.tensors_at(self._trace, [view for view, _ in slots])(self._values)
         loads = [tensor[steps.start + 1 : steps.stop + 1].unbind() for tensor in given.values()]
-        stores = [column[steps.start : steps.stop].unbind() for _, column in slots]
+        stores = [column.data[steps.start : steps.stop].unbind() for _, column in slots]
         targets = zip(*map(repeat, inputs), *stores)
         sources = zip(*loads, *map(repeat, self._results))
         self._copy_in({n: tensor[steps.start] for n, tensor in given.items()})

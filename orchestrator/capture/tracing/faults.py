@@ -71,7 +71,7 @@ class Faults:
                 report(evidence)
         except Exception as error:
             error.add_note(
-                f"This was in one of the last {2 * _REPLAYS_BETWEEN_COPIES} calls of a captured step. "
+                f"This was in one of the last {2 * _REPLAYS_BETWEEN_COPIES} calls of a captured step, or in this scan. "
                 "No weight has changed from that call on."
             )
             raise
