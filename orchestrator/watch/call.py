@@ -108,6 +108,7 @@ class Run(Observer):
             self._changed_by.setdefault(change.what, self.writers[-1])
         self.writers.append(place)
 
+    @recording.paused()
     def _follow(self, tensor: Tensor) -> None:
         hooks = Watch(whole("", table) for table in hook_tables(tensor))
         self.leaves.append(Leaf(tensor_facts("", tensor), tensor.data, tensor.grad, hooks))

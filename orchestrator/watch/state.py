@@ -240,7 +240,7 @@ class PythonState:
             return []
         self.tensors[id(tensor)] = tensor
         self._entries.append(facts := guards.tensor_facts(what, tensor))
-        with recording.paused(), without_interception():
+        with without_interception():
             if tensor.is_leaf and (tensor.is_floating_point() or tensor.is_complex()):  # the step may unfreeze it
                 self.leaves.append(tensor)
             if tensor.is_leaf:

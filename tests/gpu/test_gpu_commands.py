@@ -143,7 +143,7 @@ def test_no_replayed_step_waits_for_the_gpu(work, monkeypatch, job):
     scan, flush, watched = InProcess.scan, Captured.flush, []
 
     def strict(steps, first, count, mark=None):
-        watch = mark is None and count > 1 and first > 30  # after warm-up
+        watch = mark is None and count > 1 and first > 15  # after warm-up
         watched.extend([count] * watch)
         torch.cuda.set_sync_debug_mode("error" if watch else "default")
         try:
@@ -154,7 +154,8 @@ def test_no_replayed_step_waits_for_the_gpu(work, monkeypatch, job):
     monkeypatch.setattr(InProcess, "scan", strict)
     if job == ROUTED:
         monkeypatch.setattr(Captured, "flush", lambda step: (torch.cuda.set_sync_debug_mode("default"), flush(step)))
-    assert train("out", *job, "train.epochs=6", "train.capture=true")["recorded"] and max(watched) > 8
+    assert train("out", *job, "train.epochs=6", "train.capture=true")["recorded"]
+    assert max(watched) > (1 if job == OWN else 8)  # whose rows come one batch at a time
 
 
 def test_rows_from_pinned_memory_give_the_weights_of_resident_ones(work, monkeypatch):

@@ -15,6 +15,7 @@ from orchestrator.capture.tracing.recorder import Recorder
 from orchestrator.compat.tensors import set_grads, without_interception
 from orchestrator.storage import memory
 from orchestrator.storage.gradients import in_stack
+from orchestrator.watch import recording
 
 _GRAD = attrgetter("grad")
 _DESCRIPTION = attrgetter("shape", "dtype", "requires_grad")
@@ -85,7 +86,8 @@ class LeafGradients:
         stacked = grad is not None and in_stack(grad)
         if grad is not None and not stacked and grad.layout == torch.strided and grad.numel():
             if grad.untyped_storage().nbytes() != grad.nbytes and not grad.requires_grad:
-                leaf.grad = grad = memory.alias(grad)  # so that each gradient can be told by its storage
+                with recording.paused():
+                    leaf.grad = grad = memory.alias(grad)  # so that each gradient can be told by its storage
             self._recorder.add_gradient(grad, len(self._found))
         self._found.append(_Found(leaf, None if grad is None else weakref.ref(grad), _place(grad), stacked))
 
