@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Mapping
-from numbers import Integral
 from types import SimpleNamespace
 from typing import Any
 
@@ -25,8 +24,8 @@ class Scan:
                 "scan takes either tensors, with an entry for each step, or `length`, the number of steps. "
                 "If the step itself has an argument called length, pass that by position."
             )
-        lengths = {len(tensor) if tensor.dim() else 0 for tensor in self.tensors} or {length}
-        if len(lengths) != 1 or not isinstance(steps := lengths.pop(), Integral) or steps < 1:
+        lengths: set[Any] = {len(tensor) if tensor.dim() else 0 for tensor in self.tensors} or {length}
+        if len(lengths) != 1 or not hasattr(steps := lengths.pop(), "__index__") or steps < 1:
             raise InputError(
                 f"scan needs one length, of at least 1, and got {[tuple(t.shape) for t in self.tensors] or length}. "
                 "Each tensor has an entry for each step on axis 0. Let the step close over one that is the same for all."
