@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator.base import trees
+from orchestrator.compat import settings
 from orchestrator.containers import reference
 from orchestrator.containers.labels import Routes
 from orchestrator.containers.local import LocalExecution
@@ -120,7 +121,8 @@ def as_slots(gates: Tensor) -> Routes:
 def _most_labels(weights: Tensor) -> int | None:
     listener = recording.active()
     if listener is not None:
-        return listener.nonzeros_per_row(weights)
+        # A checkpoint's second forward must take the first one's way, and by then the recording may have ended.
+        return None if settings.runs_python_around_operators() else listener.nonzeros_per_row(weights)
     return int((weights != 0).sum(1).max()) if len(weights) else 0
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from orchestrator.base import trees
 from orchestrator.base.randomness import RandomState
-from orchestrator.compat.autograd import outside_vmap
+from orchestrator.compat.autograd import StopRecomputation, outside_vmap
 from orchestrator.compat.functions import checkpoint_steps, intercepted
 from orchestrator.compat.tensors import without_modes
 from orchestrator.kernels import custom_function
@@ -45,11 +45,18 @@ class VmapKernel(Kernel):
         members, tensors = self._members, columns(mask, layout.index)
         for k in self._buffers:  # they move on copies, which count only once the whole call has worked
             tensors[k] = tensors[k].clone()
-        output = run(members.stand_in, tensors, call, layout, members.own_memory, mask.gate if mask.gated else None)
-        with torch.no_grad():
-            for k in self._buffers:
-                _write_back(members.stack.weights.columns[k], tensors[k], layout)
+        try:
+            output = run(members.stand_in, tensors, call, layout, members.own_memory, mask.gate if mask.gated else None)
+        except StopRecomputation:  # a checkpoint has all that it needs, and in the loop the buffers have moved again
+            self._keep_buffers(tensors, layout)
+            raise
+        self._keep_buffers(tensors, layout)
         return mask.guarded(output)
+
+    @torch.no_grad()
+    def _keep_buffers(self, tensors: Sequence[Tensor], layout: Layout) -> None:
+        for k in self._buffers:
+            _write_back(self._members.stack.weights.columns[k], tensors[k], layout)
 
 
 def _write_back(column: Tensor, moved: Tensor, layout: Layout) -> None:

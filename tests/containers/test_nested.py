@@ -53,7 +53,7 @@ def test_it_is_recorded_and_notices_changes(widths, device):
 
 
 def test_one_of_them_can_still_be_called_alone():
-    model, (args, _) = potentials(), CALLS["labels"]()
+    model, (args, _) = potentials(execution="fused"), CALLS["labels"]()
     twin = looped(model)
     for net in (model, twin):
         for _ in range(2):

@@ -6,9 +6,10 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from helpers import TIGHT, Own, mlp, rand
+from helpers import TIGHT, Own, looped, mlp, rand
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import orchestrator as orc
 from orchestrator.fallbacks import FallbackWarning
@@ -181,3 +182,39 @@ def test_a_recorded_for_each_that_changes_the_shape_of_an_argument(edit):
     for x in rand(8, 4, 4, 4):
         expected = torch.stack([apply(member, own) for member, own in zip(copy.deepcopy(models), x.clone())])
         assert_close(step(models, x), expected, **TIGHT)
+
+
+@pytest.mark.parametrize("recorded", [False, True])
+def test_a_checkpoint_around_a_container_moves_its_statistics_twice(recorded):
+    model = orc.Ensemble(
+        [nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Linear(6, 2)) for _ in range(3)]
+    ).double()
+    twin = looped(model)
+
+    def step(model, x):
+        model.zero_grad()
+        checkpoint(model, x, use_reentrant=False).square().mean().backward()
+
+    ours = orc.capture(step) if recorded else step
+    for x in rand(7, 5, 4):
+        ours(model, x), step(twin, x)
+    assert_close(model.state_dict(), twin.state_dict(), **TIGHT)
+    assert orc.explain(model).containers[0].groups[0].execution == "fused"
+
+
+def test_a_checkpoint_around_a_router_in_a_step_that_is_not_recorded():
+    model, router = orc.Routed([mlp() for _ in range(4)]), nn.Linear(4, 4).double()
+
+    def mixture(model, x):
+        scores = router(x).softmax(1)
+        return model(x, torch.zeros_like(scores).scatter(1, *reversed(scores.topk(2))))
+
+    def step(model, x):
+        router.zero_grad()
+        (loss := checkpoint(mixture, model, x, use_reentrant=False).square().mean()).item()
+        loss.backward()
+        return router.weight.grad.clone()
+
+    ours, twin = orc.capture(step), looped(model)
+    for x in rand(4, 9, 4):
+        assert_close(ours(model, x), step(twin, x), **TIGHT)
