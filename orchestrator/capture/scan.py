@@ -28,13 +28,13 @@ class Scan:
         if len(lengths) != 1 or not hasattr(steps := lengths.pop(), "__index__") or steps < 1:
             raise InputError(
                 f"scan needs one length, of at least 1, and got {[tuple(t.shape) for t in self.tensors] or length}. "
-                "Each tensor has an entry for each step on axis 0. Let the step close over one that is the same for all."
+                "Each tensor has an entry for each step on axis 0. Let the step close over any other."
             )
         for leaf in leaves:
             if _looks_split(leaf, steps):
                 raise InputError(
-                    f"scan would give every step all of a {type(leaf).__name__} that has an entry for each. Pass tensors, "
-                    "by themselves or in a dict. If it is the same for all steps, let the step close over it."
+                    f"scan would give every step all of a {type(leaf).__name__} that has an entry for each. "
+                    "Pass tensors, alone or in a dict. If it is the same for all steps, let the step close over it."
                 )
         self.length, self.done = int(steps), 0
         self.columns: list[Any] = []  # for each leaf of the results: a tensor, or a list of other values

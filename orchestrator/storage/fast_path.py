@@ -44,20 +44,6 @@ class PathState(Enum):
     DRAINING = auto()  # gradients are attached, but a forward without edges may still be asked for some
 
 
-class Event(Enum):
-    ENTER = auto()
-    USE_WITH_OPEN_FORWARD = auto()
-    RELEASE = auto()  # any other use, or the step that ends the open forwards
-
-
-TRANSITIONS = {
-    (PathState.ORDINARY, Event.ENTER): PathState.FAST,
-    (PathState.FAST, Event.USE_WITH_OPEN_FORWARD): PathState.DRAINING,
-    (PathState.FAST, Event.RELEASE): PathState.ORDINARY,
-    (PathState.DRAINING, Event.RELEASE): PathState.ORDINARY,
-}
-
-
 class FastPath(Owner):
     def __init__(self, weights: FlatParameters, grads: GradientBuffer, differentiate: Callable[..., Any]) -> None:
         self._weights, self._grads, self._differentiate = weights, grads, differentiate
@@ -116,7 +102,8 @@ class FastPath(Owner):
         if self.state is PathState.ORDINARY and self._may_enter():
             with recording.paused(), torch.no_grad():
                 if self._grads.start_holding():
-                    self._fire(Event.ENTER)
+                    self._on_entering()
+                    self.state, self.active = PathState.FAST, True
         return self.active
 
     def _may_enter(self) -> bool:
@@ -133,22 +120,19 @@ class FastPath(Owner):
         return self._differentiate(function, args, kwargs)
 
     def before_use(self, use: Use = Use.VALUE) -> None:
-        if self.state is not PathState.ORDINARY:
-            self._fire(Event.USE_WITH_OPEN_FORWARD if self.open_forwards else Event.RELEASE)
+        if self.active:
+            self._on_leaving()
+            self.state, self.active = PathState.DRAINING, False
+        if not self.open_forwards:
+            self.release()
 
     def release(self) -> None:
-        self._fire(Event.RELEASE)
-
-    def _fire(self, event: Event) -> None:
-        old, new = self.state, TRANSITIONS.get((self.state, event), self.state)
-        if old is PathState.FAST and new is not old:
+        if self.active:
             self._on_leaving()
-        if new is PathState.FAST and new is not old:
-            self._on_entering()
-        if new is PathState.ORDINARY and new is not old:
+        if self.state is not PathState.ORDINARY:
             for parameter in self._weights.parameters:
                 parameter.__class__ = nn.Parameter
-        self.state, self.active = new, new is PathState.FAST
+        self.state, self.active = PathState.ORDINARY, False
 
     def _on_entering(self) -> None:
         parameters = self._weights.parameters
