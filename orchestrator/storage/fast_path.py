@@ -97,14 +97,15 @@ class FastPath(Owner):
 
     def enter(self) -> bool:
         """Take the fast path now, if nothing needs the single Parameters."""
-        if self.state is PathState.DRAINING and not self.open_forwards:
-            self.release()
-        if self.state is PathState.ORDINARY and self._may_enter():
-            with recording.paused(), torch.no_grad():
-                if self._grads.start_holding():
-                    self._on_entering()
-                    self.state, self.active = PathState.FAST, True
-        return self.active
+        with self._grads.lock:  # another thread may be using a Parameter
+            if self.state is PathState.DRAINING and not self.open_forwards:
+                self.release()
+            if self.state is PathState.ORDINARY and self._may_enter():
+                with recording.paused(), torch.no_grad():
+                    if self._grads.start_holding():
+                        self._on_entering()
+                        self.state, self.active = PathState.FAST, True
+            return self.active
 
     def _may_enter(self) -> bool:
         parameters = self._weights.parameters
@@ -120,19 +121,21 @@ class FastPath(Owner):
         return self._differentiate(function, args, kwargs)
 
     def before_use(self, use: Use = Use.VALUE) -> None:
-        if self.active:
-            self._on_leaving()
-            self.state, self.active = PathState.DRAINING, False
-        if not self.open_forwards:
-            self.release()
+        with self._grads.lock:
+            if self.active:
+                self._on_leaving()
+                self.state, self.active = PathState.DRAINING, False
+            if not self.open_forwards:
+                self.release()
 
     def release(self) -> None:
-        if self.active:
-            self._on_leaving()
-        if self.state is not PathState.ORDINARY:
-            for parameter in self._weights.parameters:
-                parameter.__class__ = nn.Parameter
-        self.state, self.active = PathState.ORDINARY, False
+        with self._grads.lock:
+            if self.active:
+                self._on_leaving()
+            if self.state is not PathState.ORDINARY:
+                for parameter in self._weights.parameters:
+                    parameter.__class__ = nn.Parameter
+            self.state, self.active = PathState.ORDINARY, False
 
     def _on_entering(self) -> None:
         parameters = self._weights.parameters

@@ -1,6 +1,7 @@
 """Tensors that are linked to each other, by autograd, by memory or by being the same object, stay so."""
 
 import copy
+import threading
 import warnings
 from contextlib import nullcontext
 
@@ -218,3 +219,28 @@ def test_a_checkpoint_around_a_router_in_a_step_that_is_not_recorded():
     ours, twin = orc.capture(step), looped(model)
     for x in rand(4, 9, 4):
         assert_close(ours(model, x), step(twin, x), **TIGHT)
+
+
+def test_a_thread_that_leaves_the_fast_path_finishes_before_another_enters():
+    model = orc.Ensemble([mlp() for _ in range(3)])
+    optimizer = orc.optimizer(model, torch.optim.Adam)
+    for x in rand(8, 5, 4):
+        optimizer.zero_grad(), model(x).sum().backward(), optimizer.step()
+    (stack,), half_way, entered = model.stacks(), threading.Event(), threading.Event()
+    parameters, path = stack.weights.parameters, stack.fast_path
+
+    class Slow(list):
+        def __iter__(self):
+            if threading.current_thread() is reader and not path.active:
+                half_way.set()
+                entered.wait(0.3)
+            return super().__iter__()
+
+    reader = threading.Thread(target=lambda: parameters[0].sum())
+    stack.weights.parameters = Slow(parameters)
+    assert path.active
+    reader.start()
+    assert half_way.wait(10) and path.enter()
+    entered.set()
+    reader.join()
+    assert path.active and stack.grads.holding and nn.Parameter not in map(type, parameters)
