@@ -46,7 +46,7 @@ def sharded():
     twin = looped(model)
     with orc.place(model, "cpu_workers", workers=2) as plan:
         assert len({slot.node for slot in plan.workers}) == 2
-        assert plan.transports == ("shared_memory", "gloo")
+        assert sorted(plan.transports) == ["gloo", "shared_memory"]  # Ray may give either worker the other node
         train_both(model, twin, lambda: (rand(7, 4, grad=True),))
 
 
