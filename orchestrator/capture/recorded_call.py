@@ -250,7 +250,7 @@ def record(
         outside=outside,
         arguments=arguments,
         edited_arguments=edited,
-        edited_tensors=() if recorder.refusal else _lying_at(outside.edited, known),
+        edited_tensors=() if recorder.refusal else _edited_among(known, outside),
         bounds=recorder.sparsity.argument_bounds,
         sites=tuple(recorder.sites),
         loops=tuple(loops),
@@ -274,6 +274,13 @@ def _lying_at(addresses: frozenset[int], tensors: Sequence[Tensor]) -> tuple[Ten
     with without_interception():
         dense = [t for t in tensors if not (t.is_inference() or torch.nn.parameter.is_lazy(t)) and _is_dense(t)]
         return tuple(tensor for tensor in dense if tensor.untyped_storage().data_ptr() in addresses)
+
+
+def _edited_among(tensors: Sequence[Tensor], outside: OutsideMemory) -> tuple[Tensor, ...]:
+    """By storage, and not by address: a stack's first weight lies where the stack does, and has its own version."""
+    storages = set(map(call, outside.storages))
+    with without_interception():
+        return tuple(tensor for tensor in _lying_at(outside.edited, tensors) if tensor.untyped_storage() in storages)
 
 
 def _is_dense(tensor: Tensor) -> bool:

@@ -373,3 +373,19 @@ print(step.recorded, orc.explain(nets))
     printed = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True, timeout=200)
     assert printed.startswith("True")
     assert "members 0-7: fused" in printed
+
+
+def test_replays_do_not_make_a_stacks_first_weight_look_edited():
+    """The backward would raise once another thread had read a weight since the forward."""
+    nets = nn.ModuleList(nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 1)) for _ in range(8))
+    optimizer, x = optim.SGD(nets.parameters(), lr=0.1), torch.randn(5, 4)
+
+    @orc.capture
+    def step(x):
+        optimizer.zero_grad()
+        torch.stack([net(x) for net in nets]).square().mean().backward()
+        optimizer.step()
+
+    for _ in range(8):
+        step(x)
+    assert step.recorded and len({net[0].weight._version for net in nets}) == 1
