@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from orchestrator.placement.place import place
     from orchestrator.placement.predict import predict
     from orchestrator.placement.verify import verify
+    from orchestrator.sweeps.sweep import map
     from orchestrator.tracking.track import track
 
 __version__ = "0.1.0"
@@ -39,6 +40,7 @@ __all__ = [
     "for_each",
     "lerp_",
     "load",
+    "map",
     "optimizer",
     "per_member",
     "place",
@@ -62,6 +64,7 @@ _HOMES = {
     "average_": "optim.members",
     "broadcast_": "optim.members",
     "copy_members_": "optim.members",
+    "map": "sweeps.sweep",
     "track": "tracking.track",
     "load": "jobs.serving.load",
     "per_member": "optim.groups",

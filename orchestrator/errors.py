@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
+from typing import Any
 
 
 class OrchestratorError(Exception):
@@ -54,6 +55,22 @@ class NodeLost(ActorLost):
 
 class StorageError(OrchestratorError):
     """A run folder, checkpoint or output file cannot be read or written."""
+
+
+class SweepError(OrchestratorError):
+    """Runs of `orc.map` have failed. `results` has None for those, and `failures` their tracebacks, by position."""
+
+    def __init__(self, message: str, results: list[Any] | None = None, failures: dict[int, str] | None = None) -> None:
+        super().__init__(message)
+        self.results, self.failures = results, failures
+
+
+class Interrupted(OrchestratorError):
+    """A command has ended for the signal with this number."""
+
+    def __init__(self, message: str, number: int) -> None:
+        super().__init__(message)
+        self.exit_code = 128 + number
 
 
 def choices(given: object, valid: Collection[str]) -> str:

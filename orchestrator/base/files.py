@@ -3,6 +3,8 @@
 import json
 import math
 import os
+import secrets
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -35,6 +37,36 @@ def whole_file(path: Path) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             temporary.unlink()
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Make the folder, and keep other processes out of it."""
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(folder / ".lock", timeout=0)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise StorageError(
+            f"Another run is using {folder}. Wait for it to end, or choose another output_dir."
+        ) from None
+    except OSError as error:
+        raise StorageError(f"Cannot write to {folder}: {error.strerror}. Choose another output_dir.") from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def workplace() -> Path:
+    """Where results go by default: the working directory, unless that is a Ray job's, which Ray deletes."""
+    return Path.home() / "orchestrator" if "runtime_resources" in Path.cwd().parts else Path()
+
+
+def new_run_folder(kind: str = "") -> Path:
+    return workplace() / "runs" / f"{kind}{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
 
 
 def cache_folder() -> Path:

@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import yaml
 from hydra import compose, initialize_config_dir
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
@@ -21,6 +22,7 @@ from yaml import YAMLError
 from orchestrator.cli import grammar
 from orchestrator.cli.grammar import LITERAL, LITERAL_FOR_TABLES, NAME_LISTS
 from orchestrator.errors import InputError, choices, one_of
+from orchestrator.fallbacks import first_line
 from orchestrator.jobs.config import SECTIONS, Config
 from orchestrator.jobs.runs import folder
 
@@ -28,6 +30,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 GROUPS = ("placement", "model", "data", "loss", "optimizer")
 
+_SWEPT = "hydra.sweeper.params."
 _TOP = [field.name for field in fields(Config) if field.name != "targets"]
 # The sections that take a `_target_`, each with the keys that remain ours and are not passed to it.
 _KEPT = {
@@ -55,6 +58,41 @@ def own_groups(own: Path | None) -> list[str]:
     """Such as `experiment`: the user's folders of config files that are named after none of our options."""
     found = {file.parent.name for file in own.glob("*/*.yaml")} if own else set()
     return sorted(found - {*vars(Config()), "hydra"})
+
+
+def own_defaults(own: Path | None, arguments: Sequence[str], multirun: bool) -> list[str]:
+    """The user's config.yaml, as overrides that go before the typed ones. A resumed run has its own options."""
+    typed = grammar.pairs_of(arguments)
+    if own is None or not (own / "config.yaml").is_file() or "resume" in typed:
+        return []
+    try:
+        values = read(own / "config.yaml")
+        chosen = [entry for entry in values.pop("defaults", []) if entry != "_self_"]
+        pairs = {key.removeprefix("override ").strip("/"): name for entry in chosen for key, name in entry.items()}
+    except (OmegaConfBaseException, YAMLError, AttributeError, TypeError) as error:
+        raise InputError(
+            f"Could not understand {own}/config.yaml: {first_line(error)}. It takes options, and a `defaults` list "
+            "whose entries are GROUP: NAME."
+        ) from None
+    pairs = {group: str(name) for group, name in pairs.items() if name is not None}
+    for key, value in grammar.dotted(values).items():
+        if key.startswith(_SWEPT):
+            pairs |= {key.removeprefix(_SWEPT).lstrip("+"): str(value)} if multirun else {}
+        elif key.partition(".")[0] not in typed or key in typed:  # a group that is chosen anew has its own keys
+            pairs[key] = grammar.as_typed(key, value)
+    unused = ("hydra.run.", "hydra.sweep.") if "output_dir" in typed else "hydra.run." if multirun else "hydra.sweep."
+    return [f"{key}={value}" for key, value in pairs.items() if key not in typed and not key.startswith(unused)]
+
+
+def launcher(pairs: dict[str, str]) -> dict[str, Any]:
+    """The options that are given for it."""
+    own = {key: value for key, value in pairs.items() if key.startswith(grammar.LAUNCHER)}
+    options = {key.removeprefix(grammar.LAUNCHER): grammar.parsed(key, value).value() for key, value in own.items()}
+    return {"placement": "local"} | options if pairs.get("hydra/launcher") == "basic" else options
+
+
+def as_yaml(config: Config) -> str:
+    return yaml.safe_dump(config.tree(), sort_keys=False, allow_unicode=True)
 
 
 def given(arguments: Sequence[str], own: Path | None) -> frozenset[str]:

@@ -3,6 +3,7 @@
 The commands run their jobs themselves, so each of Hydra's own `hydra.*` keys is made to work or is refused.
 """
 
+import json
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -28,7 +29,7 @@ _CALL = r"\s*[a-z_]+\(.*"  # meant as one of Hydra's functions, so quoting it wo
 _NO_LOGGING = ("default", "none", "disabled")
 # Settings that ask for what the commands do anyway.
 _AS_IT_IS = {
-    "hydra/launcher": ("basic",),
+    "hydra/launcher": ("basic", "orchestrator"),
     "hydra/sweeper": ("basic",),
     "hydra/job_logging": _NO_LOGGING,
     "hydra/hydra_logging": _NO_LOGGING,
@@ -37,13 +38,14 @@ _AS_IT_IS = {
     "hydra.verbose": ("false",),
 }
 _REASONS = {
-    "launcher": "runs start one after another in this process, and `placement` spreads each over cores, GPUs or a "
-    "cluster. To use a scheduler, submit one command for each run",
+    "launcher": "hydra.launcher.placement spreads the runs over cores, GPUs or a cluster. To use a scheduler, submit "
+    "one command for each run",
     "sweeper": "-m runs every combination of the values on the command line. To sample ranges, use `search`",
     "searchpath": "name the folder of your config files with --config-dir",
     "chdir": "a run stays in the working directory, so that relative paths hold, and writes to output_dir",
     "output_subdir": "a run's options are in its run.json",
 }
+LAUNCHER = "hydra.launcher."
 COMPOSED = ("hydra.job.name", *FOLDERS)
 
 
@@ -64,6 +66,24 @@ def unquoted(value: str) -> str | None:
 
 def quoted(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
+
+
+def dotted(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in tree.items():
+        found |= dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return found
+
+
+def as_typed(key: str, value: Any) -> str:
+    """A config file's value in the grammar."""
+    if isinstance(value, list):
+        return f"[{','.join(as_typed('', item) for item in value)}]"
+    if isinstance(value, dict):
+        return f"{{{','.join(f'{name}:' + as_typed('', item) for name, item in value.items())}}}"
+    if isinstance(value, str):
+        return f"'{value}'" if key in LITERAL else quoted(value)
+    return json.dumps(value)
 
 
 def items(text: str) -> list[str]:
@@ -134,9 +154,10 @@ def is_multirun(pairs: Mapping[str, str], flag: bool) -> bool:
         raise InputError("-m and hydra.mode=RUN contradict each other. Leave out one.")
     multirun = flag or mode == "MULTIRUN"
     for key in filter(is_hydras, pairs):
-        if key not in (*COMPOSED, "hydra.mode") and pairs[key].lower() not in _AS_IT_IS.get(key, ()):
+        is_used = key in (*COMPOSED, "hydra.mode") or key.startswith(LAUNCHER)
+        if not is_used and pairs[key].lower() not in _AS_IT_IS.get(key, ()):
             reasons = [reason for word, reason in _REASONS.items() if word in key]
-            usable = f"of Hydra's own keys, the commands use only hydra.mode, {', '.join(COMPOSED)}"
+            usable = f"of Hydra's own keys, the commands use only hydra.mode, {LAUNCHER}*, {', '.join(COMPOSED)}"
             raise InputError(f"{key}={pairs[key]} is not supported: {reasons[0] if reasons else usable}.")
     has_run, has_sweep = "hydra.run.dir" in pairs, any(key.startswith("hydra.sweep.") for key in pairs)
     if multirun and has_run and not has_sweep:

@@ -7,16 +7,20 @@ import io
 import os
 import sys
 from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from orchestrator import __version__
 from orchestrator.base import collector
+from orchestrator.base.files import new_run_folder
 from orchestrator.cli import compose, grammar, ranges, sweeps
 from orchestrator.errors import InputError, OrchestratorError
 from orchestrator.jobs.config import Config
-from orchestrator.jobs.runs import folder
 from orchestrator.jobs.runs.signals import Signals
+from orchestrator.placement.options import ON_WORKERS, parse
 
 _PREDICTING = ("run", "output", "predict")
 _TRAINING = ("train", "tracking", "loss", "optimizer", "model", "metric", "resume", "output_dir")
@@ -61,7 +65,9 @@ def _parser(command: str) -> argparse.ArgumentParser:
     )
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     parser.add_argument("-m", "--multirun", action="store_true", help="run every combination of KEY=A,B,...")
-    parser.add_argument("--config-dir", type=Path, metavar="DIR", help="your own config files, as DIR/GROUP/NAME.yaml")
+    parser.add_argument("-c", "--cfg", choices=["job"], help="print the composed options, and run nothing")
+    parser.add_argument("--version", action="version", version=f"orchestrator {__version__}")
+    parser.add_argument("--config-dir", type=Path, metavar="DIR", help="your config.yaml and GROUP/NAME.yaml")
     return parser
 
 
@@ -77,16 +83,20 @@ def _job(command: str) -> Callable[..., Any]:
     return job
 
 
-def _run(command: str, arguments: Sequence[str], multirun: bool, own: Path | None) -> None:
+def _run(command: str, given: argparse.Namespace) -> None:
+    own = given.config_dir
+    arguments = [*compose.own_defaults(own, given.overrides, given.multirun), *given.overrides]
     pairs = grammar.pairs_of(arguments)
-    multirun = grammar.is_multirun(pairs, multirun)
+    multirun = grammar.is_multirun(pairs, given.multirun)
     if unused := _unused(command, pairs):
         remedy = " For heads on a pretrained model, set model.backbone." * ("predict.pretrained" in unused)
         print(f"Note: {command} does not use {', '.join(unused)}.{remedy}", file=sys.stderr)
     if multirun and command == "search":
         raise InputError("search takes its ranges without -m. Leave that out.")
-    if multirun:
-        _sweep(command, sweeps.runs(arguments, own), own)
+    if given.cfg:
+        print(compose.as_yaml(compose.load(arguments, own)), end="")
+    elif multirun:
+        _sweep(command, sweeps.runs(arguments, own), pairs, own)
     elif command == "search" or (command == "train" and ranges.resumes_search(arguments)):
         request = ranges.load([f"{key}={grammar.for_hydra(key, value)}" for key, value in pairs.items()], own)
         _job("search")(request)
@@ -103,23 +113,45 @@ def _completed(command: str, config: Config, arguments: Sequence[str], own: Path
     return table_defaults.completed(config, compose.given(arguments, own))
 
 
-def _sweep(command: str, runs: list[sweeps.Run], own: Path | None) -> None:
+def _sweep(command: str, runs: list[sweeps.Run], pairs: dict[str, str], own: Path | None) -> None:
+    """Through the launcher's own `Sweep`. By default, runs that have workers of their own take turns."""
+    options = compose.launcher(pairs)
+    takes_turns = command != "train" or any(run.config.placement.name in ON_WORKERS for run in runs)
+    placement = parse(options.pop("placement", "local" if takes_turns else "auto"), options)
+    _job(command)
     from orchestrator.cli import ranking
+    from orchestrator.sweeps.record import Record
+    from orchestrator.sweeps.sweep import Sweep, results_of
 
-    job, finished = _job(command), []
+    place = new_run_folder("sweep-").resolve()
+    for run in runs if command == "train" else ():
+        run.config.tracking.comparison = run.config.tracking.comparison or place.name
+        run.config.tracking.name = run.config.tracking.name or " ".join(map("=".join, run.swept.items())) or None
+        if not (run.config.output_dir or run.config.resume):
+            run.config.output_dir = str(new_run_folder())
+    with ExitStack() as stack:
+        record = Record(place, command, {"enabled": False}, None, stack)
+        sweep = Sweep(partial(_one_of_many, command, own), placement, record, stack)
+        try:
+            results_of(sweep.run(runs, [run.swept for run in runs]))
+        finally:  # the runs before an interruption still count
+            ended = [(run.config, run.outcome.result) for run in record.runs if run.outcome and not run.outcome.error]
+            ranking.show(ended if command == "train" else [])
+
+
+def _one_of_many(command: str, own: Path | None, run: sweeps.Run) -> Any:
+    print(f"== {' '.join(run.arguments)}", flush=True)
     try:
-        for run in runs:
-            print(f"== {' '.join(run.arguments)}", flush=True)
-            if command == "train" and not (run.config.output_dir or run.config.resume):
-                run.config.output_dir = str(folder.new_path())
-            finished.append((run, job(_completed(command, run.config, run.arguments, own))))
-    finally:  # the runs before a failure or an interruption still count
-        if command == "train":
-            ranking.show(finished)
+        return _job(command)(_completed(command, run.config, run.arguments, own))
+    except InputError as error:
+        sys.exit(f"Error: {error}")  # with no traceback
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or [""]
+    if command == "--version":
+        print(f"orchestrator {__version__}")
+        return 0
     if command not in _COMMANDS:
         asked = command in ("-h", "--help")
         listing = "\n".join(f"  {name:<8} {one.summary}" for name, one in _COMMANDS.items())
@@ -136,7 +168,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             if command == "doctor":
                 _job(command)()
             else:
-                _run(command, given.overrides, given.multirun, given.config_dir)
+                _run(command, given)
     except OrchestratorError as error:
         code = getattr(error, "exit_code", 1)
         print(f"{'Error: ' * (code == 1)}{error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)

@@ -125,58 +125,67 @@ class ActorGroup:
         if coordinator and plan.coordinator is not None:
             self._slots[COORDINATOR] = plan.coordinator
         self.reservation = Reservation(self._slots, held)
-        self._actors: dict[str, Any] = {}
+        self.handles: dict[str, Any] = {}
         self.found: dict[str, ActorInfo] = {}  # by role
-        self._coordinator_lost = False
+        self._coordinator_lost, self._driver = False, DriverContext(own_node())
+        self._kind: Any = Worker
 
     @property
     def workers(self) -> Workers:
-        return Workers([self._actors[role] for role in self._worker_roles], self._note_fallback)
+        return Workers([self.handles[role] for role in self._worker_roles], self._note_fallback)
 
     def _note_fallback(self, plan: Plan, message: str) -> None:
         self.plan = plan
         self._say(message)
 
-    def start(self) -> None:
-        """Start the actors that are missing, and wait until they are ready."""
-        roles = [role for role in self._slots if role not in self._actors]
-        driver, suffix = DriverContext(own_node()), secrets.token_hex(2)
+    def start(self, kind: type | None = None) -> None:
+        """Start the actors that are missing, and wait until they are ready. `kind` is for the workers."""
+        self._kind = kind or self._kind
+        self._start([role for role in self._slots if role not in self.handles])
+
+    def replace(self, role: str) -> None:
+        require_own_node()
+        ray.kill(self.handles.pop(role))
+        self._start([role])
+
+    def _start(self, roles: list[str]) -> None:
+        suffix = secrets.token_hex(2)
         for role in roles:
             slot = self._slots[role]
             if role == COORDINATOR:
-                kind, hosted = ray.remote(Coordinator), "shared layers and loss"
+                kind, hosted = Coordinator, "shared layers and loss"
             else:
-                kind, hosted = ray.remote(Worker), self.plan.hosted(self._worker_roles.index(role))
-            configured = kind.options(
-                name=f"{role}-{suffix}", max_concurrency=2, **self.reservation.actor_options(role)
-            )
+                kind, hosted = self._kind, self.plan.hosted(self._worker_roles.index(role)) or "whole tasks"
+            options = self.reservation.actor_options(role) | {"max_concurrency": kind.threads}
+            configured = ray.remote(kind).options(name=f"{role}-{suffix}", **options)
             label = f"{role} on {slot}: {hosted}"
-            self._actors[role] = configured.remote(label, slot, driver, self.reservation.borrowed_gpu(role))
+            self.handles[role] = configured.remote(label, slot, self._driver, self.reservation.borrowed_gpu(role))
         for role in roles:
-            self.found[role] = answer(self._actors[role].describe.remote(), SETUP_SECONDS, f"{role}, while starting,")
+            described = self.handles[role].describe.options(enable_task_events=False).remote()
+            self.found[role] = answer(described, SETUP_SECONDS, f"{role}, while starting,")
         runtime.note_processes()
 
     def close(self) -> None:
         def end() -> None:
-            while self._actors:
-                ray.kill(self._actors.popitem()[1])
+            while self.handles:
+                ray.kill(self.handles.popitem()[1])
             self.reservation.release()
 
-        if runtime.dead_process() is None:
+        if runtime.is_running() and runtime.dead_process() is None:
             runtime.within(_END_SECONDS, end)
 
     def repair(self) -> list[str]:
         """Replace the actors that are dead, frozen or stuck. If their nodes are lost too, return those instead."""
         require_own_node()
-        if COORDINATOR in self._actors and self._coordinator_lost:
-            ray.kill(self._actors.pop(COORDINATOR))
+        if COORDINATOR in self.handles and self._coordinator_lost:
+            ray.kill(self.handles.pop(COORDINATOR))
         pings = {
             role: actor.describe.remote() if role == COORDINATOR else actor.is_idle.remote(_PING_SECONDS)
-            for role, actor in self._actors.items()
+            for role, actor in self.handles.items()
         }
         for role in unanswered(pings, _PING_SECONDS + 1) if pings else ():
-            ray.kill(self._actors.pop(role))
-        nodes = {info.node for role, info in self.found.items() if role not in self._actors}
+            ray.kill(self.handles.pop(role))
+        nodes = {info.node for role, info in self.found.items() if role not in self.handles}
         if not (lost := silent_nodes(nodes - {own_node()})):
             self.start()
         return lost
@@ -192,7 +201,7 @@ class ActorGroup:
                 f'The model or data cannot be sent to the coordinator: {error}. Use "local".'
             ) from error
         self._coordinator_lost = True
-        result = self._actors[COORDINATOR].train.remote(packed, name, self.workers.handles)
+        result = self.handles[COORDINATOR].train.remote(packed, name, self.workers.handles)
         self._follow(result, emit, stop, timeout)
         value, error_raised = answer(result, timeout, "The coordinator")
         self._coordinator_lost = False
@@ -201,13 +210,17 @@ class ActorGroup:
         return value
 
     def _follow(self, result: Any, emit: Callable[[Any], None], stop: Callable[[], bool], timeout: float) -> None:
-        heard, patience, percent = time.monotonic(), SETUP_SECONDS, 0
+        heard, patience, percent, shown = time.monotonic(), SETUP_SECONDS, 0, 0
         stop_asked: float | None = None
         while True:
             done, _ = ray.wait([result], timeout=_POLL_SECONDS)
             if stop_asked is None and stop():
                 stop_asked = time.monotonic()
-            progress = self._actors[COORDINATOR].progress.options(name=f"progress {percent}%")  # for the dashboard
+            # The dashboard counts the tasks that are done, so it is shown only one for each tenth of the job.
+            progress = self.handles[COORDINATOR].progress.options(
+                name=f"progress {percent}%", enable_task_events=percent != shown
+            )
+            shown = percent
             events, saving = self._progress(progress.remote(stop_asked is not None), stop, timeout)
             for event in events:
                 percent = 10 * event.step // event.steps * 10 if isinstance(event, Progress) else percent
@@ -237,6 +250,6 @@ class ActorGroup:
         return answer(asked, timeout, "The coordinator")
 
     def _require_living_workers(self) -> None:
-        pings = {role: self._actors[role].describe.remote() for role in self._worker_roles}
+        pings = {role: self.handles[role].describe.remote() for role in self._worker_roles}
         if silent := unanswered(pings, STOP_SECONDS):
             raise ActorLost(f"{silent[0]} did not answer within {STOP_SECONDS:g} s of the request to stop.")

@@ -1,4 +1,4 @@
-"""The two Ray actors. Ray starts, places and watches them; a step's tensors never go through it."""
+"""The Ray actors. Ray starts, places and watches them; a step's tensors never go through it."""
 
 import gc
 import os
@@ -45,6 +45,8 @@ _NODE_SECONDS = 10.0
 
 
 def require_own_node() -> None:
+    if not runtime.is_running():  # a call to Ray would start another, without our settings
+        raise NodeLost("Ray has been shut down.")
     if (name := runtime.dead_process()) is not None:
         raise NodeLost(f"Ray's {name} died.")
 
@@ -202,12 +204,11 @@ def memory_fraction(slot: Slot, gpu: Gpu) -> float:
     return max(0.0, min(slot.memory, gpu.memory * slot.fraction - CUDA_CONTEXT) / gpu.memory)
 
 
-class Worker:
-    """Serves on one thread, and answers `describe` on another, which shows that it is not frozen."""
+class Actor:
+    threads = 2  # the second answers `describe`, which shows that it is not frozen
 
     def __init__(self, label: str, slot: Slot, driver: DriverContext, borrowed_gpu: str | None) -> None:
         self._label, self._process = label, ActorProcess(slot, driver, borrowed_gpu)
-        self._listener: control.UnixListener | control.TcpListener | None = None
         self._idle = threading.Lock()
 
     def __repr__(self) -> str:
@@ -216,20 +217,23 @@ class Worker:
     def describe(self) -> ActorInfo:
         return self._process.describe()
 
-    def is_idle(self, seconds: float) -> bool:
-        """Has it stopped serving within this time? If not after its coordinator has gone, a member is stuck."""
-        if idle := self._idle.acquire(timeout=seconds):
-            self._idle.release()
-        return idle
-
     def listen(self, coordinator_node: str) -> tuple[control.Address, negotiation.Location]:
         with self._idle:  # the last coordinator's members are gone
             same_node = coordinator_node == self._process.node  # by id: the nodes of a test cluster share an address
             self._listener = control.UnixListener() if same_node else control.TcpListener(_own_ip())
         return self._listener.address, self.describe().location
 
+
+class Worker(Actor):
+    """Hosts members."""
+
+    def is_idle(self, seconds: float) -> bool:
+        """Has it stopped serving within this time? If not after its coordinator has gone, a member is stuck."""
+        if idle := self._idle.acquire(timeout=seconds):
+            self._idle.release()
+        return idle
+
     def serve(self, transports: list[str], setup_seconds: float, timeout: float) -> None:
-        assert self._listener is not None
         with self._idle, ExitStack() as stack:
             stack.callback(gc.collect)
             channel = stack.enter_context(closing(self._listener.accept(setup_seconds)))
@@ -244,20 +248,14 @@ def _own_ip() -> str:
     return ray.util.get_node_ip_address()
 
 
-class Coordinator:
+class Coordinator(Actor):
     """Runs a job on one thread, and hands its events to the driver on another."""
 
-    def __init__(self, label: str, slot: Slot, driver: DriverContext, borrowed_gpu: str | None) -> None:
-        self._label, self._process = label, ActorProcess(slot, driver, borrowed_gpu)
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._stop, self._saving = threading.Event(), False
         self._gauges: dict[str, Gauge] = {}
-
-    def __repr__(self) -> str:
-        return self._label
-
-    def describe(self) -> ActorInfo:
-        return self._process.describe()
 
     def train(self, packed: bytes, run: str, handles: list[Any]) -> tuple[Any, Exception | None]:
         self._process.enter_thread()

@@ -160,10 +160,6 @@ class WorkerClient:
             raise reply.failure.as_error(self.name(ticket.worker))
         return reply.result
 
-    def is_ready(self, ticket: Ticket[Any]) -> bool:
-        """Has its answer begun to arrive, or its worker died?"""
-        return self.links[ticket.worker].control.is_readable()
-
     def _reply(self, worker: int, number: int, timeout: float) -> Reply:
         while True:  # an earlier wait may have been interrupted, and its answer comes first
             try:

@@ -298,7 +298,7 @@ class RemoteMembers(RemoteOptimizers):
 
     def _send_variables(self, trial: Trial) -> None:
         self._variables.update(trial.inspected)
-        asked = request(WorkerServer.set_variables, variables.packed(self._variables))
+        asked = request(WorkerServer.set_variables, variables.packed(self._variables)[0])
         self.client.tell(dict.fromkeys(range(len(self.client)), asked))
 
     def _require_fit(

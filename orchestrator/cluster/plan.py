@@ -76,7 +76,7 @@ class Plan:
         for n, slot in enumerate(self.workers):
             node = f" on node {slot.node[:8]}" if several else ""
             transport = f", by {self.transports[n]}" if self.transports else ""
-            lines.append(f"  worker {n:<5} {slot}{node}: {self.hosted(n)}{transport}")
+            lines.append(f"  worker {n:<5} {slot}{node}: {self.hosted(n) or 'whole tasks'}{transport}")
         return "\n".join([*lines, *(f"  - {reason}" for reason in self.reasons)])
 
     __repr__ = __str__

@@ -15,7 +15,8 @@ from typing import Any
 
 import psutil
 
-from orchestrator.cluster.startup import environment, keeping_signals, load_ray, own_code, private_settings
+from orchestrator.base.process import environment
+from orchestrator.cluster.startup import keeping_signals, load_ray, own_code, private_settings
 from orchestrator.compat.ray_jobs import submitted_job
 from orchestrator.compat.signals import before_exit
 from orchestrator.errors import PlacementError

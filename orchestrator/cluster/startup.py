@@ -9,17 +9,16 @@ import secrets
 import shutil
 import signal
 import site
-import sys
-import sysconfig
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import psutil
 
+from orchestrator.base.process import PACKAGE, environment, users_modules
 from orchestrator.compat.ray_jobs import JOB_CONFIG
 from orchestrator.errors import PlacementError
 
@@ -32,25 +31,6 @@ def load_ray() -> Any:
     import ray
 
     return ray
-
-
-@contextmanager
-def environment(values: Mapping[str, str | None]) -> Iterator[None]:
-    """Set these variables for the block. None unsets one."""
-
-    def apply(new: Mapping[str, str | None]) -> None:
-        for name, value in new.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
-
-    before = {name: os.environ.get(name) for name in values}
-    apply(values)
-    try:
-        yield
-    finally:
-        apply(before)
 
 
 @contextmanager
@@ -118,6 +98,7 @@ def private_settings() -> Iterator[tuple[Path, Path]]:
         settings = {
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_worker_niceness": "0",  # by default any other process comes before a step
+            "NCCL_SOCKET_IFNAME": os.environ.get("NCCL_SOCKET_IFNAME", "lo"),
             "PYTHONUSERBASE": site.getuserbase(),
             # Inside a submitted job, these would tie the private Ray to that job's cluster and its files.
             "RAY_ADDRESS": None,
@@ -132,18 +113,7 @@ def private_settings() -> Iterator[tuple[Path, Path]]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def is_installed(file: str) -> bool:
-    return file.startswith((*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")))
-
-
 def own_code() -> list[str]:
-    """This package, and the loaded modules that are not installed: other nodes have neither."""
-    found = {str(Path(__file__).parents[1])}
-    for name, module in list(sys.modules.items()):
-        file = getattr(module, "__dict__", {}).get("__file__")
-        if name.startswith("__") or not isinstance(file, str) or is_installed(file) or not os.path.isabs(file):
-            continue
-        parts = name.split(".") + (["__init__"] if Path(file).stem == "__init__" else [])
-        if Path(file).suffix == ".py" and list(Path(file).with_suffix("").parts[-len(parts) :]) == parts:
-            found.add(file if len(parts) == 1 else str(Path(file).parents[len(parts) - 2]))
-    return sorted(found)
+    """This package, and the user's modules and packages: other nodes have neither."""
+    tops = (root / Path(str(module.__file__)).relative_to(root).parts[0] for module, root in users_modules().items())
+    return sorted(set(map(str, [PACKAGE, *tops])))

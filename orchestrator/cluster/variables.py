@@ -8,18 +8,19 @@ is pickled whole, with the values that its variables have at that moment.
 import importlib
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 
-from orchestrator.cluster.startup import is_installed
+from orchestrator.base.process import is_installed, users_modules
 from orchestrator.transport import frames
 from orchestrator.transport.packing import pack, unpack
 from orchestrator.watch import trust
 from orchestrator.watch.guards import MISSING
 from orchestrator.watch.state import PythonState
+from orchestrator.watch.values import is_constant
 
 
 class Variable(NamedTuple):
@@ -35,6 +36,7 @@ class Variable(NamedTuple):
 
 
 Packed = dict[Variable, bytes]
+Names = dict[int, Callable[[], Any]]
 _as_imported: dict[Variable, Any] = {}  # on a worker: what each variable was before it was assigned
 
 
@@ -67,17 +69,30 @@ def _is_definition(variable: Variable, value: Any) -> bool:
     return isinstance(value, types.ModuleType) or hasattr(type(value), "__get__")
 
 
-def packed(variables: Iterable[Variable]) -> Packed:
-    """One that cannot be pickled is left out. If that matters, the worker's answer will show it."""
+def of_users_modules() -> Iterator[Variable]:
+    """All of theirs and of their classes, for code that no watched call has shown to need fewer."""
+    for module in users_modules():
+        classes: list[Any] = [
+            one for one in vars(module).values() if isinstance(one, type) and one.__module__ == module.__name__
+        ]
+        for owner in (module.__name__, *classes):
+            names = list(vars(Variable(owner, "").holder))
+            yield from (Variable(owner, name) for name in names if not name.startswith("__"))
+
+
+def packed(variables: Iterable[Variable]) -> tuple[Packed, Names]:
+    """One that cannot be pickled is left out. With the names, another pickle refers to them and makes no copies."""
     values = {variable: variable.get() for variable in variables}
-    # A copy of a sentinel would not be that sentinel, so it goes by its name.
-    sentinels = {id(value): (Variable.get, (own,)) for own, value in values.items() if type(value) is object}
+    # A copy of a sentinel would not be that sentinel, so even its own variable only names it.
+    names: Names = {id(value): own.get for own, value in values.items() if type(value) is object}
     found: Packed = {}
     for variable, value in values.items():
         with suppress(Exception):
             if value is not MISSING and not _is_definition(variable, value):
-                found[variable] = pack(value, sentinels)
-    return found
+                found[variable] = pack(value, names)
+                if not (is_constant(value) or callable(value)):
+                    names.setdefault(id(value), variable.get)
+    return found, names
 
 
 def assign(variables: Packed, device: torch.device) -> None:

@@ -1,1 +1,1 @@
-"""Every private interface of torch, Ray and CPython that the package uses, each with its reason."""
+"""Every private interface of torch, Ray, MLflow and CPython that the package uses, each with its reason."""

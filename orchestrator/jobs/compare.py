@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from orchestrator.base.files import write_json
+from orchestrator.base.files import new_run_folder, write_json
 from orchestrator.errors import InputError, OrchestratorError
 from orchestrator.fallbacks import first_line
 from orchestrator.jobs.config import Config
@@ -58,7 +58,7 @@ def _track_failure(config: Config, name: str, error: str) -> None:
     """Put a failed run on the comparison's page, even one that failed before it had reached MLflow."""
     stored, options = Path(str(config.output_dir), "run.json"), config.tracking
     run_id = json.loads(stored.read_text(encoding="utf-8")).get("mlflow_run_id") if stored.exists() else None
-    sink = MlflowSink(options.uri, options.experiment, name, run_id, console.say)
+    sink = MlflowSink(options.uri, options.experiment, name, run_id, console.say, stored.parent)
     sink.describe({}, {"comparison": options.comparison, "mlflow.runName": f"FAILED {name}", "error": error})
     sink.close("FAILED")
 
@@ -66,7 +66,7 @@ def _track_failure(config: Config, name: str, error: str) -> None:
 def compare(config: Config) -> list[dict[str, Any]]:
     if config.resume or config.data.repeats > 1 or config.data.folds > 1:
         raise InputError("compare starts new runs on one split. Leave out resume, data.repeats and data.folds.")
-    new = folder.new_path("compare-")
+    new = new_run_folder("compare-")
     path, group = Path(config.output_dir or new).expanduser().resolve(), new.name
     folder.require_unused(path)
     results: list[dict[str, Any]] = []

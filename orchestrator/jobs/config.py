@@ -109,6 +109,7 @@ class TrackingConfig:
     enabled: bool = True
     uri: str | None = None
     experiment: str | None = None  # else MLFLOW_EXPERIMENT_NAME, else "orchestrator"
+    name: str | None = None  # of the MLflow run; else one is made from the placement, the model and the data
     model: bool = True
     comparison: str | None = None
     dashboard: bool = True
@@ -182,14 +183,18 @@ class Config:
         """The name of the model, unless it is the user's own."""
         return None if "model" in self.targets else self.model.name
 
-    def flat(self) -> dict[str, Any]:
-        """By dotted key, as on the command line."""
+    def tree(self) -> dict[str, Any]:
+        """As a config file would have it."""
         tree = asdict(self)
         for section, target in tree.pop("targets").items():
             tree[section] |= target
+        return tree
+
+    def flat(self) -> dict[str, Any]:
+        """By dotted key, as on the command line."""
         return {
             f"{section}.{key}".rstrip("."): value
-            for section, values in tree.items()
+            for section, values in self.tree().items()
             for key, value in (values.items() if isinstance(values, dict) else [("", values)])
         }
 

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from orchestrator.cluster import runtime
 from orchestrator.cluster.plan import GB, UNSEEN_GPU, Node, Plan, Slot
@@ -27,7 +27,7 @@ _UNSEEN_MEMORY = 1024 * GB
 
 def attempt(nodes: Sequence[Node], work: Workload, options: Placement) -> Plan | None:
     try:
-        return planner.plan(nodes, work.loads, options, work.shared_memory)
+        return planner.plan(nodes, work, options)
     except PlacementError:
         return None
 
@@ -67,6 +67,7 @@ def needed(nodes: Sequence[Node], work: Workload, options: Placement, gpus: bool
 if TYPE_CHECKING:  # these import Ray, which one process never needs
     from orchestrator.cluster.actor_group import ActorGroup
     from orchestrator.cluster.actors import ActorInfo
+    from orchestrator.cluster.pool import Pool
 
 Say = Callable[[str], None]
 BUSY_SECONDS = 120.0  # for others to leave a cluster, or for someone to add a node
@@ -104,10 +105,6 @@ def nodes(part: str = "all", without: Sequence[str] = ()) -> list[Node]:
     return inventory.nodes(survey.this_node(), held, part, without)
 
 
-def _plan_on(machine: Sequence[Node], options: Placement, work: Workload) -> Plan:
-    return planner.plan(machine, work.loads, options, work.shared_memory)
-
-
 def check(options: Placement, work: Workload | None) -> None:
     """Refuse a placement that cannot fit, if that can be told before Ray starts."""
     if options.name in IN_PROCESS or not has_cluster(options):
@@ -118,13 +115,13 @@ def preview(options: Placement, work: Workload | None = None) -> Plan:
     """The plan on the nodes that are there now, with no actor started. One process needs no `work`."""
     if options.name in IN_PROCESS:
         hardware.usable_device()  # says so, if there is a GPU that torch cannot use
-        return planner.plan([survey.this_node()], {}, options)
+        return planner.plan([survey.this_node()], Workload({}), options)
     assert work is not None
     runtime.require_support()
     with ExitStack() as stack:
         if has_cluster(options):
             stack.enter_context(ray_session(options))
-        return _plan_on(nodes(), options, work)
+        return planner.plan(nodes(), work, options)
 
 
 @contextmanager
@@ -133,23 +130,38 @@ def launch(
     work: Workload,
     *,
     coordinator: bool = False,
-    dashboard: bool = True,
     say: Say | None = None,
     without: Sequence[str] = (),
+    kind: type | None = None,
 ) -> Iterator["ActorGroup"]:
     """Start or join Ray, make the plan, and run its actors for the length of the block.
 
     With `coordinator`, the rest of the model gets an actor too. `without` are the ids of nodes to leave out.
+    `kind` is the workers' class, if they host no members.
     The group's `plan` has the nodes and devices that the actors really got.
     """
     say = say or (lambda text: print(text, file=sys.stderr))
     check(options, work)
-    with ray_session(options, dashboard), ExitStack() as stack:
+    with ray_session(options), ExitStack() as stack:
         plan = _plan_on_cluster(options, work, say, without)
         actors = _reserved(plan, options, work, coordinator, say, without, stack)
-        actors.start()
+        actors.start(kind)
         actors.plan = _as_started(actors, options, work)
         yield actors
+
+
+@contextmanager
+def pool(options: Placement, task: Callable[..., Any], runs: int, say: Say) -> Iterator["Pool"]:
+    """Workers for that many `runs` of `task`, for the length of the block. Leaving it ends their tasks."""
+    check(options, work := Workload({}, runs=runs))
+    with ray_session(options):
+        from orchestrator.cluster.pool import Pool, Runner
+
+        with (
+            launch(options, work, say=say, kind=Runner) as actors,
+            closing(Pool(actors, task, options.timeout, say)) as made,
+        ):
+            yield made
 
 
 def _plan_on_cluster(options: Placement, work: Workload, say: Say, without: Sequence[str]) -> Plan:
@@ -163,7 +175,7 @@ def _plan_on_cluster(options: Placement, work: Workload, say: Say, without: Sequ
     if caller is inventory.Caller.TASK and (plan := in_full(nodes("held"), work, options, has_gpus)):
         return plan
     if caller is inventory.Caller.TRIAL or ray_internals.started_here():
-        return _plan_on(machine, options, work)
+        return planner.plan(machine, work, options)
     autoscaler = ray_internals.has_autoscaler()
     expects_growth = autoscaler or options.wait is not None
     gpus = has_gpus or (may_use_gpus and (autoscaler or options.require_gpu))
@@ -183,7 +195,7 @@ def _plan_on_cluster(options: Placement, work: Workload, say: Say, without: Sequ
             while time.monotonic() < deadline and not in_full(machine, work, options, gpus):
                 time.sleep(_POLL_SECONDS)
                 machine = nodes("all", without)
-    return _plan_on(machine, options, work)
+    return planner.plan(machine, work, options)
 
 
 def _patience(options: Placement, autoscaler: bool) -> float:

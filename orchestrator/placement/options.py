@@ -1,6 +1,7 @@
 """What the user asks for. Imports nothing heavy, so that a bad option is refused at once."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import Any
 
 from orchestrator.errors import InputError, one_of
 
@@ -37,3 +38,9 @@ class Placement:
             raise InputError(f"placement.wait must be zero or more seconds, but is {self.wait!r}.")
         if self.name == "per_gpu" and self.fraction not in (None, 1):
             raise InputError(f"per_gpu gives each worker a whole GPU. For fraction={self.fraction}, use fractional.")
+
+
+def parse(placement: str, options: dict[str, Any]) -> Placement:
+    for name in options:
+        one_of("placement option", name, [field.name for field in fields(Placement)][1:])
+    return Placement(placement, **options)

@@ -3,23 +3,16 @@
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import fields
 from typing import Any
 
 from torch import Tensor, nn
 
 from orchestrator.cluster.plan import Plan
 from orchestrator.containers.base import containers
-from orchestrator.errors import PlacementError, one_of
+from orchestrator.errors import PlacementError
 from orchestrator.placement import launch, probe, survey
-from orchestrator.placement.options import IN_PROCESS, Placement
+from orchestrator.placement.options import IN_PROCESS, parse
 from orchestrator.placement.settings import applied, on_workers
-
-
-def parse(placement: str, options: dict[str, Any]) -> Placement:
-    for name in options:
-        one_of("placement option", name, [field.name for field in fields(Placement)][1:])
-    return Placement(placement, **options)
 
 
 @contextmanager

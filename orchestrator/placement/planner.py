@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from orchestrator.cluster.plan import CUDA_CONTEXT, GB, Gpu, Node, Plan, Slot
 from orchestrator.errors import PlacementError
-from orchestrator.placement.options import IN_PROCESS, Placement
+from orchestrator.placement.options import IN_PROCESS, MAX_WORKERS, Placement
 from orchestrator.transport.negotiation import Location, candidates
 
 PROCESS = 300 << 20  # an actor's own memory, with torch loaded
@@ -37,10 +37,10 @@ class Load:
 class Workload:
     loads: Mapping[str, Load]  # by the container's name
     shared_memory: int = 0  # what the rest of the model needs
+    runs: int = 0  # for workers that take whole tasks: how many there are. They have no loads and no coordinator.
 
 
-def plan(nodes: Sequence[Node], loads: Mapping[str, Load], options: Placement, shared_memory: int = 0) -> Plan:
-    """`shared_memory` is what the rest of the model needs."""
+def plan(nodes: Sequence[Node], work: Workload, options: Placement) -> Plan:
     has_gpu = bool(nodes[0].gpus) if options.name in IN_PROCESS else any(node.gpus for node in nodes)
     if options.require_gpu and (not has_gpu or options.name == "cpu_workers"):
         found = "cpu_workers uses none" if has_gpu else "none was found"
@@ -54,24 +54,28 @@ def plan(nodes: Sequence[Node], loads: Mapping[str, Load], options: Placement, s
         notes = [f"One process: {how}.", *(f"placement.{name} does not apply to it." for name in unused)]
         return Plan(options.name, "cuda" if has_gpu else "cpu", tuple(notes))
     reasons: list[str] = []
-    most = max(math.inf if load.replicated else len(load.members) for load in loads.values())
+    most = work.runs or max(math.inf if load.replicated else len(load.members) for load in work.loads.values())
     if options.workers is not None and options.workers > most:
-        reasons.append(f"{options.workers} workers were asked for, but there are only {most} members to give them.")
+        tasks = "runs" if work.runs else "members"
+        reasons.append(f"{options.workers} workers were asked for, but there are only {most} {tasks} to give them.")
     fraction = 1.0 if options.name == "per_gpu" else options.fraction or _DEFAULT_FRACTION
     on_gpus = has_gpu and options.name != "cpu_workers"
     if on_gpus:
-        coordinator, workers = _gpu_slots(nodes, fraction, options.workers, most, shared_memory, reasons)
+        coordinator, workers = _gpu_slots(nodes, fraction, options.workers, most, work, reasons)
     else:
         if options.name != "cpu_workers":
             reasons.append(f"No GPU was found, so the actors of {options.name} run on the CPU.")
         each = _CPU_WORKERS_PER_NODE if options.name == "cpu_workers" else _slots_per_gpu(fraction)
+        each = MAX_WORKERS if work.runs else each
         coordinator, workers = Slot(nodes[0].id), _cpu_slots(nodes, each, options.workers, most)
     coordinator, workers = _with_cpus(nodes, coordinator, workers, reasons)
+    device = "cuda" if on_gpus else "cpu"
+    if work.runs:
+        return Plan(options.name, device, tuple(reasons), workers=tuple(workers))
     here = Location(coordinator.node, coordinator.gpu)
     transports = tuple(candidates(here, Location(slot.node, slot.gpu))[0] for slot in workers)
-    device = "cuda" if on_gpus else "cpu"
     unassigned = Plan(options.name, device, tuple(reasons), coordinator, tuple(workers), transports=transports)
-    return assign(unassigned, loads)
+    return assign(unassigned, work.loads)
 
 
 def _slots_per_gpu(fraction: float) -> int:
@@ -83,7 +87,7 @@ def on_gpu(slot: Slot, gpu: Gpu) -> Slot:
 
 
 def _gpu_slots(
-    nodes: Sequence[Node], fraction: float, asked: int | None, most: float, shared_memory: int, reasons: list[str]
+    nodes: Sequence[Node], fraction: float, asked: int | None, most: float, work: Workload, reasons: list[str]
 ) -> tuple[Slot, list[Slot]]:
     devices = [(node, n, gpu) for node in nodes for n, gpu in enumerate(node.gpus) if not gpu.taken]
     if not devices:
@@ -96,7 +100,7 @@ def _gpu_slots(
     coordinator = Slot(nodes[0].id)
     if any(gpu.exclusive for _, _, gpu in devices):
         reasons.append("A GPU in exclusive-process mode admits one process, so it gets one worker and no coordinator.")
-    if (nodes[0].id, 0) in fractions and not nodes[0].gpus[0].exclusive:
+    if (nodes[0].id, 0) in fractions and not nodes[0].gpus[0].exclusive and not work.runs:
         first, spare = fractions[nodes[0].id, 0], 1 - each * fraction
         if spare >= _COORDINATOR_FRACTION - 1e-6:
             share = math.floor(spare * 1e4 + 1e-6) / 1e4
@@ -107,7 +111,7 @@ def _gpu_slots(
             share, first[0] = _COORDINATOR_FRACTION, 1 - _COORDINATOR_FRACTION
             reasons.append(f"The coordinator takes {share:g} of GPU 0, so that GPU's worker has {first[0]:g}.")
         coordinator = on_gpu(Slot(nodes[0].id, 0, share), nodes[0].gpus[0])
-        if coordinator.memory < shared_memory:
+        if coordinator.memory < work.shared_memory:
             coordinator = Slot(nodes[0].id)
             reasons.append(
                 f"The shared layers and a CUDA context do not fit in {share:g} of GPU 0: they run on the CPU."
@@ -123,7 +127,7 @@ def _gpu_slots(
     if count > len(slots):
         raise PlacementError(
             f"{count} workers with {fraction:g} of a GPU each do not fit: {len(devices)} GPU(s) have room for "
-            f"{len(slots)} beside the coordinator. Lower placement.workers or placement.fraction."
+            f"{len(slots)}{' beside the coordinator' * (not work.runs)}. Lower placement.workers or placement.fraction."
         )
     cores = sum(node.cpus for node in nodes if node.gpus)
     if asked is None and count > max(cores, len(devices)):

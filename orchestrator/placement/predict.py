@@ -21,8 +21,7 @@ from orchestrator.containers.base import containers
 from orchestrator.errors import InputError, one_of
 from orchestrator.placement import launch, probe, survey
 from orchestrator.placement.backends import BACKENDS, Backend, batch_seconds, synchronise
-from orchestrator.placement.options import IN_PROCESS, Placement
-from orchestrator.placement.place import parse
+from orchestrator.placement.options import IN_PROCESS, Placement, parse
 from orchestrator.placement.planner import Load, MemberCost, Workload
 from orchestrator.placement.settings import applied
 from orchestrator.transport.packing import pack, unpack

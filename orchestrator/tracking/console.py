@@ -6,6 +6,7 @@ import os
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from datetime import timedelta
 from typing import Any, TextIO, cast
 
 from rich import progress
@@ -77,7 +78,7 @@ def counted(items: Iterable[Any], total: int, what: str = "predict") -> Iterator
 
 
 class Bar:
-    def __init__(self) -> None:
+    def __init__(self, unit: str = "step") -> None:
         self._bar = progress.Progress(
             progress.BarColumn(),
             progress.MofNCompleteColumn(),
@@ -86,27 +87,30 @@ class Bar:
             console=_console(),
         )
         self._task = self._bar.add_task("")
-        self._printed, self._ended = -_PLAIN_SECONDS, False
+        self._unit, self._printed, self._shown = unit, -_PLAIN_SECONDS, -1
         self._first: tuple[float, int] | None = None
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, Message):
             say(event.text)
         elif isinstance(event, Progress):
-            now = time.monotonic()
-            began, first = self._first = self._first or (now, event.step)
-            left = (
-                round((event.steps - event.step) * (now - began) / (event.step - first)) if event.step > first else None
-            )
-            text = f"loss {event.loss:.4f}  {event.samples_per_second:,.0f} rows/s  "
-            text += "" if left is None else f"{left // 3600}:{left // 60 % 60:02}:{left % 60:02} left"
-            if self._bar.console.is_terminal:
-                self._bar.update(self._task, completed=event.step, total=event.steps, description=text)
-                self._bar.start()
-                self._bar.refresh()
-            elif not self._ended and (now - self._printed >= _PLAIN_SECONDS or event.step == event.steps):
-                self._printed, self._ended = now, event.step == event.steps
-                say(f"step {event.step}/{event.steps}  {text}")
+            self.show(event.step, event.steps, f"loss {event.loss:.4f}  {event.samples_per_second:,.0f} rows/s  ")
+
+    def show(self, done: int, total: int, text: str) -> None:
+        now = time.monotonic()
+        began, first = self._first = self._first or (now, done)
+        if done == self._shown:
+            return
+        if done > first:
+            text += f"{timedelta(seconds=round((total - done) * (now - began) / (done - first)))} left"
+        self._shown = done
+        if self._bar.console.is_terminal:
+            self._bar.update(self._task, completed=done, total=total, description=text)
+            self._bar.start()
+            self._bar.refresh()
+        elif now - self._printed >= _PLAIN_SECONDS or done == total:
+            self._printed = now
+            say(f"{self._unit} {done}/{total}  {text}")
 
     def close(self) -> None:
         if self._bar.live.is_started:

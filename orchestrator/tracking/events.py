@@ -1,8 +1,12 @@
 """What a run reports as it goes."""
 
+import json
 import math
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -28,16 +32,20 @@ class Message:
 
 
 Event = Progress | Metrics | Message
-_EXPORTED = ("train", "test", "throughput", "step_ms", "busy", "memory_mb", "cpu", "gpu_utilisation", "gpu_memory_mb")
+OF_HARDWARE = ("cpu/", "memory_mb/", "gpu_memory_mb/", "gpu_utilisation/")
+_EXPORTED = ("train/", "test/", "throughput/", "step_ms/", "busy/", *OF_HARDWARE)
 
 
 def series(event: Event) -> list[tuple[str, str, float]]:
     """The event as (gauge, part, value)."""
     if isinstance(event, Progress):
-        return [
-            ("progress", "done", event.step / event.steps),
-            ("throughput", "samples_per_second", event.samples_per_second),
-        ]
+        return [("progress", "done", event.step / event.steps)]
     values = event.values.items() if isinstance(event, Metrics) else ()
-    found = [(*name.partition("/")[::2], value) for name, value in values if math.isfinite(value)]
-    return [(family, part, value) for family, part, value in found if family in _EXPORTED]
+    exported = [(name, value) for name, value in values if name.startswith(_EXPORTED) and math.isfinite(value)]
+    return [(*name.partition("/")[::2], value) for name, value in exported]
+
+
+def note_in(path: Path, **entry: Any) -> None:
+    """Add a line of JSON. A full disk must not end a run for the sake of its metrics."""
+    with suppress(OSError), path.open("a", encoding="utf-8") as file:
+        file.write(json.dumps(entry) + "\n")

@@ -8,7 +8,7 @@ import time
 import warnings
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cache, partial
 from importlib import metadata
 from pathlib import Path
@@ -20,6 +20,7 @@ from orchestrator.base import devices
 
 MB = 1 << 20
 _CGROUP = Path("/sys/fs/cgroup")
+_EXCLUSIVE_PROCESS = 3  # NVML's number for that mode
 _reported: set[str] = set()
 
 
@@ -102,23 +103,39 @@ def gpu_uuid(device: torch.device) -> str | None:
     return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
 
 
-def admits_one_process(index: int) -> bool:
-    """Is this GPU in exclusive-process mode? Under MPS it admits many even so."""
+def _ask_nvml(uuid: str | None, *questions: str) -> list[Any]:
+    """The answers of those `nvmlDeviceGet` functions, or None for each that this GPU or its driver does not have.
+
+    NVML numbers devices its own way, so it is asked by UUID.
+    """
     import pynvml
 
-    if Path(os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"), "control").exists():
-        return False
-    try:
+    answers: list[Any] = [None] * len(questions)
+    with suppress(pynvml.NVMLError), ExitStack() as stack:
         pynvml.nvmlInit()
-    except pynvml.NVMLError:
-        return False
-    try:
-        handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{gpu_uuid(devices.gpu(index))}")
-        return pynvml.nvmlDeviceGetComputeMode(handle) == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
-    except pynvml.NVMLError:
-        return False
-    finally:
-        pynvml.nvmlShutdown()
+        stack.callback(pynvml.nvmlShutdown)
+        try:
+            handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
+        except pynvml.NVMLError:
+            handle = pynvml.nvmlDeviceGetHandleByUUID(f"MIG-{uuid}")
+        for n, question in enumerate(questions):
+            with suppress(pynvml.NVMLError):
+                answers[n] = getattr(pynvml, f"nvmlDeviceGet{question}")(handle)
+    return answers
+
+
+def admits_one_process(index: int) -> bool:
+    """Is this GPU in exclusive-process mode? Under MPS it admits many even so."""
+    has_mps = Path(os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"), "control").exists()
+    return not has_mps and _ask_nvml(gpu_uuid(devices.gpu(index)), "ComputeMode") == [_EXCLUSIVE_PROCESS]
+
+
+def device_in_use() -> torch.device:
+    """The GPU on which this process holds the most memory, or else the CPU. It does not start CUDA."""
+    held = (
+        list(map(torch.cuda.memory_reserved, range(torch.cuda.device_count()))) if torch.cuda.is_initialized() else []
+    )
+    return devices.gpu(held.index(max(held))) if any(held) else torch.device("cpu")
 
 
 def flushes_denormals() -> bool:
@@ -127,10 +144,8 @@ def flushes_denormals() -> bool:
 
 def description() -> dict[str, str]:
     found = {"python": platform.python_version(), "system": platform.platform(), "cpus": str(granted_cpus())}
-    found |= {
-        "memory_gb": f"{granted_memory() / MB / 1024:.0f}",
-        "gpus": ", ".join(name for *_, name in gpus()) or "none",
-    }
+    found["memory_gb"] = f"{granted_memory() / MB / 1024:.0f}"
+    found["gpus"] = ", ".join(name for *_, name in gpus()) if torch.cuda.is_initialized() else "none"
     for package in ("orchestrator", "torch", "ray", "mlflow"):
         with suppress(metadata.PackageNotFoundError):
             found[package] = metadata.version(package)
@@ -138,7 +153,7 @@ def description() -> dict[str, str]:
 
 
 def usage(device: torch.device) -> dict[str, Any]:
-    """A sample of this process. `gpu` is there only if it uses one and the driver answers."""
+    """A sample of this process. `gpu` is there only if it uses one."""
     import psutil
 
     sample: dict[str, Any] = {"memory_mb": psutil.Process().memory_info().rss / MB, "cpu_seconds": time.process_time()}
@@ -171,28 +186,13 @@ class Gauge:
                 values[f"gpu_memory_mb/{who}"] = sample["gpu_memory_mb"]
             if gpu := sample.get("gpu"):
                 name = f"gpu_{self._gpus.setdefault(gpu['uuid'], len(self._gpus))}"
-                values[f"gpu_memory_mb/{name}"] = gpu["memory_mb"]
-                if "utilisation" in gpu:
-                    values[f"gpu_utilisation/{name}"] = gpu["utilisation"]
+                for figure in ("memory_mb", "utilisation"):
+                    if gpu[figure] is not None:
+                        values[f"gpu_{figure}/{name}"] = gpu[figure]
         return values
 
 
-def gpu_usage(uuid: str) -> dict[str, Any] | None:
-    """The whole device's figures from NVML, which numbers devices its own way and so is asked by UUID."""
-    import pynvml
-
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError:
-        return None
-    try:
-        for prefix in ("GPU-", "MIG-"):
-            with suppress(pynvml.NVMLError):
-                handle = pynvml.nvmlDeviceGetHandleByUUID(prefix + uuid)
-                found = {"uuid": uuid, "memory_mb": pynvml.nvmlDeviceGetMemoryInfo(handle).used / MB}
-                with suppress(pynvml.NVMLError):  # a MIG slice has none
-                    found["utilisation"] = float(pynvml.nvmlDeviceGetUtilizationRates(handle).gpu)
-                return found
-        return None
-    finally:
-        pynvml.nvmlShutdown()
+def gpu_usage(uuid: str) -> dict[str, Any]:
+    """The whole device's figures. A MIG slice has no utilisation, and a GB10 no memory of its own."""
+    memory, rates = _ask_nvml(uuid, "MemoryInfo", "UtilizationRates")
+    return {"uuid": uuid, "memory_mb": memory and memory.used / MB, "utilisation": rates and float(rates.gpu)}

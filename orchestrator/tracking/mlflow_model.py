@@ -1,6 +1,5 @@
 """Writing a folder in MLflow's model format."""
 
-import os
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator.tracking.mlflow_store import SETTINGS
+from orchestrator.tracking.mlflow_store import own_settings
 
 
 @dataclass(frozen=True)
@@ -33,12 +32,11 @@ def _schema(interface: Interface) -> Any:
     return Schema(specs) if specs else None
 
 
+@own_settings()
 def save(
     path: Path, loader: str, data: Path, code: list[Path], takes: Interface, gives: Interface, requirements: list[str]
 ) -> None:
     """MLflow will load it by calling `_load_pyfunc`, in the module `loader`, on its copy of `data`."""
-    for name, value in SETTINGS.items():
-        os.environ.setdefault(name, value)
     from mlflow import pyfunc
     from mlflow.models import ModelSignature
 

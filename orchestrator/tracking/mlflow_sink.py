@@ -8,15 +8,16 @@ import sys
 import threading
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
+from functools import cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+from orchestrator.compat import mlflow_internals
 from orchestrator.tracking import mlflow_store
-from orchestrator.tracking.events import Metrics
+from orchestrator.tracking.events import OF_HARDWARE, Metrics
 from orchestrator.tracking.mlflow_store import link, resolve, safe_key, without_password
 
 _IDLE_SECONDS, _RETRY_SECONDS, _URGENT_SECONDS = 5.0, 1.0, 5.0
@@ -24,6 +25,7 @@ _IDLE_SECONDS, _RETRY_SECONDS, _URGENT_SECONDS = 5.0, 1.0, 5.0
 # How long the end of a run waits while nothing gets through: for a server that has answered before, and otherwise.
 _OUTAGE_SECONDS, _SERVER_SECONDS = 180.0, 15.0
 _METRICS_IN_A_BATCH, _PARAMS_IN_A_BATCH = 900, 100
+_SILENT_SECONDS = 5.0
 
 
 @dataclass
@@ -75,8 +77,9 @@ class Outbox:
         while not self._abandoned.is_set():
             self._wake.clear()
             try:
-                if self._round():
-                    self.delivered = True
+                with mlflow_store.own_settings():
+                    self.delivered = self._round()
+                if self.delivered:
                     return
                 self.failing = False
             except Exception as error:
@@ -144,18 +147,27 @@ def _is_refusal(error: Exception) -> bool:
         return True
     from mlflow.exceptions import MlflowException
 
-    # A proxy answers 404 while the server behind it restarts, and 408 and 429 ask for another try.
-    return isinstance(error, MlflowException) and error.get_http_status_code() in (400, 401, 403)
+    # A proxy answers 404 while the server behind it restarts, and 401 or 403 while a token is being renewed.
+    return isinstance(error, MlflowException) and error.get_http_status_code() == 400
 
 
-class _ChildMetrics(NamedTuple):
+@dataclass
+class _Child:
+    """What is yet to be sent of a run under the sink's own."""
+
     name: str
     params: dict[str, Any]
-    event: Metrics
+    metrics: list[Metrics]
+    status: str
+    began: int = field(default_factory=_milliseconds)
+    ended: int = field(default_factory=_milliseconds)
 
 
 class MlflowSink:
-    """Opens a new run, or `run_id` again. `uri` is as tracking.uri. Only `wait_until_open` and `close` wait."""
+    """Opens a new run, or `run_id` again. `uri` is as tracking.uri. Only `wait_until_open` and `close` wait.
+
+    The caller keeps the metrics in `folder` too. A new run goes under the one that the user has open in MLflow.
+    """
 
     def __init__(
         self,
@@ -164,31 +176,29 @@ class MlflowSink:
         name: str,
         run_id: str | None,
         say: Callable[[str], None],
-        has_folder: bool = True,
+        folder: Path,
     ) -> None:
-        self._kept_in = "metrics.jsonl in the run folder" if has_folder else "memory until the run ends"
-        self._elsewhere = " The run folder has them." if has_folder else ""
         self.uri, self.run_id, self.experiment_id = resolve(uri), run_id, ""
-        self._experiment, self._name, self._say = experiment, name, say
-        self._local, self._warned = self.uri.startswith("sqlite:"), False
-        self._began, self._token = _milliseconds(), uuid.uuid4().hex
+        self._experiment, self._name, self._say, self._folder = experiment, name, say, folder
+        self._file, self._parent = mlflow_store.file_of(self.uri), mlflow_store.active_run()
+        self._began, self._token, self._warned = _milliseconds(), uuid.uuid4().hex, False
         self._client: Any = None
-        self._lost: set[str] = set()
-        self._children: dict[str, Any] | None = None if run_id else {}
-        self._described: set[str] = set()  # the children whose parameters have been sent
-        self._running_children: dict[str, dict[str, Any]] = {}  # with their parameters
+        self.lost: set[str] = set()  # what MLflow has refused
+        self._children: dict[str, str] = {}  # their ids, by name
+        self._earlier: dict[str, str] = {}  # the status of those that an earlier process made
+        self._running_children: set[str] = set()
         self._outbox = Outbox(self)
         self._outbox.thread.start()
 
     def wait_until_open(self) -> None:
         """Opening a local store is Python work that would slow the first steps. A server is barely waited for."""
-        self._outbox.tried.wait(mlflow_store.CREATION_SECONDS if self._local else 5)
+        self._outbox.tried.wait(mlflow_store.CREATION_SECONDS if self._file else 5)
 
     def metrics(self, event: Metrics) -> None:
         self._outbox.put(event)
 
     def describe(self, params: dict[str, Any], tags: dict[str, Any]) -> None:
-        self._outbox.put(Parcel("the options", lambda: self._log_description(self.run_id, params, tags), math.inf))
+        self._outbox.put(Parcel("the options", partial(self._log_description, params, tags), math.inf))
 
     def attach(self, path: Path) -> None:
         self._outbox.put(Parcel("the run's files", lambda: self._client.log_artifact(self.run_id, str(path))))
@@ -197,31 +207,41 @@ class MlflowSink:
         """As `runs:/ID/model`. The folder must stay until `close` returns."""
         self._outbox.put(Parcel("the model", lambda: self._client.log_artifacts(self.run_id, str(folder), "model")))
 
-    def child(self, name: str, params: dict[str, Any], metrics: list[Metrics], status: str = "FINISHED") -> None:
-        """A finished run under this one. One of that name that an earlier process finished is left as it is."""
-        self._outbox.put(Parcel("a child run", partial(self._log_child, name, params, metrics, status), math.inf))
+    def show_children(self, charts: Mapping[str, Sequence[str]]) -> str:
+        """Store a page that has a bar for each child in each of these charts, and return its link."""
 
-    def child_metrics(self, name: str, params: dict[str, Any], event: Metrics) -> None:
-        """For a run under this one, which starts with its first event and ends with this one."""
-        self._running_children[name] = params
-        self._outbox.put(_ChildMetrics(name, params, event))
+        def store() -> None:
+            children = f"tags.`mlflow.parentRunId` = '{self.run_id}'"
+            mlflow_store.store_view(self._client, self.experiment_id, self._token, children, charts)
+
+        self._outbox.put(Parcel("the page of results", store))
+        return link(self.uri, self.experiment_id, view=self._token)
+
+    def child(self, name: str, params: dict[str, Any], metrics: list[Metrics], status: str = "FINISHED") -> None:
+        """Log to a run under this one. One that is left RUNNING ends with this one.
+
+        If an earlier process has left it with this status, nothing is sent again.
+        """
+        if status == "RUNNING":
+            self._running_children.add(name)
+        else:
+            self._running_children.discard(name)
+        self._outbox.put(_Child(name, params, list(metrics), status))
 
     def close(self, status: str) -> bool:
         """Returns whether the store has got all that it would take."""
         ended, outbox, told = _milliseconds(), self._outbox, False
-        for name, params in self._running_children.items():
-            self.child(name, params, [], status)
+        for name in list(self._running_children):
+            self.child(name, {}, [], status)
 
         def patience() -> float:
             nonlocal told
-            if self._local:
-                return _SERVER_SECONDS if outbox.failing else mlflow_store.CREATION_SECONDS
-            if not outbox.opened or status == "KILLED":
-                return _SERVER_SECONDS
-            if outbox.failing and not told:
+            if not told and _milliseconds() - ended > 1000 * _SILENT_SECONDS:
                 told = True
-                self._say(f"Waiting up to {_OUTAGE_SECONDS:.0f} s for MLflow to answer again. Ctrl-C ends the wait.")
-            return _OUTAGE_SECONDS
+                self._say(f"Waiting for MLflow to {'answer' if outbox.failing else 'take the rest'}. Ctrl-C ends that.")
+            if self._file:
+                return _SERVER_SECONDS if outbox.failing else mlflow_store.CREATION_SECONDS
+            return _OUTAGE_SECONDS if outbox.opened and status != "KILLED" else _SERVER_SECONDS
 
         last = Parcel("the status", lambda: self._client.set_terminated(self.run_id, status, ended))
         outbox.close(last, patience, urgent=status == "KILLED")
@@ -234,116 +254,120 @@ class MlflowSink:
             self._warned = True
             self._say(
                 f"Warning: MLflow at {without_password(self.uri)} cannot be used ({_first_line(error)}). The metrics "
-                f"are kept in {self._kept_in}, and are sent if it comes back."
+                f"are kept in {self._folder}, and are sent if it comes back."
             )
 
     def say_lost(self, what: str, error: Exception) -> None:
-        if what not in self._lost:
-            self._lost.add(what)
-            self._say(f"Warning: MLflow did not take {what} ({_first_line(error)}).{self._elsewhere}")
+        if what not in self.lost:
+            self.lost.add(what)
+            self._say(f"Warning: MLflow did not take {what} ({_first_line(error)}). See {self._folder}.")
 
     # The outbox calls the rest on its own thread.
 
     def open(self) -> None:
         """Called until it succeeds."""
-        self._client = mlflow_store.connect(self.uri)
-        if self.run_id is None or not self._reopen():
-            self.experiment_id, note = mlflow_store.experiment(self._client, self._experiment)
-            if note:
-                self._say(note)
-            self.run_id, self._children = self._new_run(), {}
+        client = self._client = mlflow_store.connect(self.uri)
+        if (info := self._existing(self.run_id)) is None:
+            self.run_id = self._new_run()
+        else:
+            self.experiment_id = info.experiment_id
+            client.update_run(self.run_id, status="RUNNING")
+            self._find_children()
         self._say(f"MLflow: {link(self.uri, self.experiment_id, self.run_id)}")
 
     def check(self) -> None:
         """Raises if nothing can be written at the moment."""
-        self._client.set_tag(self.run_id, "mlflow.user", _user())
+        self._client.set_tag(self.run_id, "mlflow.user", _user(), synchronous=True)
 
     def pack(self, items: list[Any]) -> list[Parcel]:
         """What has been put in the outbox, in as few requests as may be."""
-        batches = _batches([item for item in items if isinstance(item, Metrics)])
-        logs = [partial(self._client.log_batch, self.run_id, metrics=batch) for batch in batches]
-        by_child: dict[str, list[_ChildMetrics]] = {}
+        children: dict[str, _Child] = {}
         for item in items:
-            if isinstance(item, _ChildMetrics):
-                by_child.setdefault(item.name, []).append(item)
-        for name, own in by_child.items():
-            logs.append(partial(self._log_child, name, own[0].params, [item.event for item in own], None))
+            if isinstance(item, _Child) and (first := children.setdefault(item.name, item)) is not item:
+                first.metrics += item.metrics
+                first.params = item.params | first.params
+                first.status, first.ended = item.status, item.ended
+        logs = [partial(self._log_child, child) for child in children.values()]
+        if own := [item for item in items if isinstance(item, Metrics)]:
+            logs.insert(0, partial(self._log, self.run_id, own, {}))
         return [Parcel("some metrics", log, math.inf) for log in logs] + [i for i in items if isinstance(i, Parcel)]
 
-    def _reopen(self) -> bool:
-        """False if the run is gone, as when it was deleted or its folder has moved to another store."""
+    def _existing(self, run_id: str | None) -> Any:
+        """None if the run is gone, as when it was deleted or is in another store."""
         from mlflow.exceptions import MlflowException
 
         try:
-            info = self._client.get_run(self.run_id).info
+            info = run_id and self._client.get_run(run_id).info
         except MlflowException as error:
             if error.error_code == "RESOURCE_DOES_NOT_EXIST":
-                return False
+                return None
             raise
-        if info.lifecycle_stage != "active":
-            return False
-        self.experiment_id = info.experiment_id
-        self._client.update_run(self.run_id, status="RUNNING")
-        return True
+        return info if info and info.lifecycle_stage == "active" else None
 
     def _new_run(self) -> str:
+        tags = {"mlflow.user": _user(), "mlflow.source.name": Path(sys.argv[0]).name, "start_token": self._token}
+        if (parent := self._existing(self._parent)) is not None:
+            tags["mlflow.parentRunId"], self.experiment_id = parent.run_id, parent.experiment_id
+        if parent is None or self._experiment:
+            self.experiment_id, note = mlflow_store.experiment(self._client, self._experiment)
+            if note:
+                self._say(note)
         if self._outbox.failing:  # an earlier request may have got through without its answer
             for run in self._client.search_runs([self.experiment_id], f"tags.start_token = '{self._token}'"):
                 return run.info.run_id
-        tags = {"mlflow.user": _user(), "mlflow.source.name": Path(sys.argv[0]).name, "start_token": self._token}
         began = self._began if self._outbox.failing else None
         return self._client.create_run(self.experiment_id, began, tags, self._name).info.run_id
 
-    def _log_description(self, run_id: str | None, params: dict[str, Any], tags: dict[str, Any]) -> None:
+    def _log_description(self, params: dict[str, Any], tags: dict[str, Any]) -> None:
         from mlflow.entities import RunTag
 
-        known = self._client.get_run(run_id).data.params  # a resumed run's cannot change
-        new = [param for param in _params(params) if param.key not in known]
-        self._client.log_batch(run_id, params=new, tags=[RunTag(safe_key(k), str(v)[:8000]) for k, v in tags.items()])
+        known = self._client.get_run(self.run_id).data.params  # a resumed run's cannot change
+        self._log(self.run_id, [], {name: value for name, value in params.items() if safe_key(name) not in known})
+        own = [RunTag(safe_key(name), str(value)[:8000]) for name, value in tags.items()]
+        self._client.log_batch(self.run_id, tags=own, synchronous=True)
 
-    def _log_child(self, name: str, params: dict[str, Any], metrics: list[Metrics], status: str | None) -> None:
-        """With no `status`, it goes on running."""
-        if self._children is None:
-            self._children = self._find_children()
-        if is_new := name not in self._children:
-            tags = {"mlflow.parentRunId": self.run_id, "mlflow.user": _user()}
-            self._children[name] = self._client.create_run(self.experiment_id, tags=tags, run_name=name).info
-        if (info := self._children[name]).status != "RUNNING":
+    def _log(self, run_id: Any, events: Sequence[Metrics], params: dict[str, Any]) -> None:
+        """MLflow ignores a point that it has, so this may be repeated."""
+        from mlflow.entities import Metric, Param
+
+        points = list(_points(events))
+        if self._file and len(events) > 1:  # MLflow itself takes each curve's last point, by which it sorts runs
+            last = {point[0]: point for point in sorted(points, key=lambda point: point[3])}
+            mlflow_internals.insert_points(self._file, run_id, (p for p in points if p is not last[p[0]]))
+            points = list(last.values())
+        metrics = [Metric(*point) for point in points]
+        left = [Param(safe_key(name), str(value)[:6000]) for name, value in params.items()]
+        while metrics or left:
+            self._client.log_batch(run_id, metrics[:_METRICS_IN_A_BATCH], left[:_PARAMS_IN_A_BATCH], synchronous=True)
+            del metrics[:_METRICS_IN_A_BATCH], left[:_PARAMS_IN_A_BATCH]
+
+    def _log_child(self, child: _Child) -> None:
+        if self._earlier.get(child.name) == child.status != "RUNNING":
             return
-        batches = _batches(metrics)
-        if is_new and len(params) <= _PARAMS_IN_A_BATCH:  # a search has hundreds of children, so each request counts
-            self._client.log_batch(info.run_id, batches.pop(0) if batches else [], _params(params))
-        elif params and name not in self._described:
-            self._log_description(info.run_id, params, {})
-        self._described.add(name)
-        for batch in batches:
-            self._client.log_batch(info.run_id, metrics=batch)
-        if status is not None:
-            self._client.set_terminated(info.run_id, status)
+        if child.name not in self._children:
+            tags = {"mlflow.parentRunId": self.run_id, "mlflow.user": _user()}
+            self._children[child.name] = self._client.create_run(
+                self.experiment_id, child.began, tags, child.name
+            ).info.run_id
+        self._earlier.pop(child.name, None)
+        self._log(self._children[child.name], child.metrics, child.params)
+        if child.status != "RUNNING":
+            self._client.set_terminated(self._children[child.name], child.status, child.ended)
 
-    def _find_children(self) -> dict[str, Any]:
-        found: dict[str, Any] = {}
-        token = None
+    def _find_children(self) -> None:
+        query, token = f"tags.`mlflow.parentRunId` = '{self.run_id}'", None
         while True:
-            query = f"tags.`mlflow.parentRunId` = '{self.run_id}'"
             page = self._client.search_runs([self.experiment_id], query, page_token=token)
-            found |= {run.info.run_name: run.info for run in page}
+            for run in page:
+                self._children[run.info.run_name], self._earlier[run.info.run_name] = run.info.run_id, run.info.status
             if not (token := page.token):
-                return found
+                return
 
 
-def _params(values: dict[str, Any]) -> list[Any]:
-    from mlflow.entities import Param
-
-    return [Param(safe_key(name), str(value)[:6000]) for name, value in values.items()]
-
-
-def _batches(events: Sequence[Metrics]) -> list[list[Any]]:
-    from mlflow.entities import Metric
-
-    metrics = [
-        Metric(safe_key(name), value, int(event.time * 1000), event.step)
-        for event in events
-        for name, value in event.values.items()
-    ]
-    return [metrics[start : start + _METRICS_IN_A_BATCH] for start in range(0, len(metrics), _METRICS_IN_A_BATCH)]
+def _points(events: Sequence[Metrics]) -> Iterator[tuple[str, float, int, int]]:
+    key_of = cache(safe_key)
+    for event in events:
+        for name, value in event.values.items():
+            yield key_of(name), value, int(event.time * 1000), event.step
+            if name.startswith(OF_HARDWARE):  # for the System metrics tab
+                yield key_of(f"system/{name.replace('/', '_')}"), value, int(event.time * 1000), event.step

@@ -1,39 +1,60 @@
 """`orc.track`: an MLflow run for a loop of the user's own."""
 
-import math
 import operator
 import os
+import shutil
+import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from orchestrator.base import devices, trees
+from orchestrator.base import trees
+from orchestrator.base.files import cache_folder
 from orchestrator.errors import InputError, one_of
 from orchestrator.tracking import hardware
-from orchestrator.tracking.events import Metrics
+from orchestrator.tracking.events import Metrics, note_in
 from orchestrator.tracking.mlflow_sink import MlflowSink
 
 _REPORT_SECONDS = 2.0
 _MOST_MEMBERS = 10_000
-_OPTIONS = ("enabled", "uri", "experiment", "params")
 Member = tuple[str, dict[str, Any]]  # a child run's name and parameters
+
+
+Tracking = Mapping[str, Any]  # `enabled`, `uri` and `experiment`
+
+
+class Enclosing(NamedTuple):
+    """A run of `orc.map`, which takes what `orc.track` logs inside it. Its own thread samples the hardware."""
+
+    metrics: Callable[[Metrics], None]
+    describe: Callable[[dict[str, Any]], None]
+    run_id: None = None
+
+    def child(self, name: str, params: dict[str, Any], metrics: list[Metrics], status: str) -> None:
+        for event in metrics:
+            self.metrics(Metrics(event.step, {f"{key}/{name}": value for key, value in event.values.items()}))
+
+
+enclosing: list[Enclosing] = []
 
 
 class Run:
     """What `orc.track` gives."""
 
-    def __init__(self, sink: MlflowSink | None, members: list[Member] | None) -> None:
-        self._sink, self._members = sink, members
+    def __init__(
+        self, sink: MlflowSink | Enclosing | None, members: list[Member] | None, journal: Path | None = None
+    ) -> None:
+        self._sink, self._members, self._journal = sink, members, journal
         self._gauge = hardware.Gauge()
         self._step = self._rows = 0
         self._reported = self._logged = time.monotonic()
-        self._has_logged = False
-        if sink is not None:
-            self._sample_hardware()  # the use of the processor is a difference between two samples
+        self._has_logged, self._described = False, False
+        self._sample_hardware()  # the use of the processor is a difference between two samples
 
     @property
     def run_id(self) -> str | None:
@@ -46,7 +67,7 @@ class Run:
         Args:
             step: where they go on the x axis.
             rows: how many were processed since the previous call, for the throughput.
-            **metrics: a NaN among M values means that this member has none at this step.
+            **metrics: by name. A NaN is logged as it is, and makes the mean NaN.
         """
         if not hasattr(step, "__index__") or not (rows is None or hasattr(rows, "__index__")):
             raise InputError(f"step and rows must be whole numbers, not {step!r:.40} and {rows!r:.40}.")
@@ -55,14 +76,16 @@ class Run:
         self._rows += operator.index(rows or 0)
         if self._sink is None:
             return
-        own = {name: float(array) for name, array in arrays.items() if not array.ndim}
-        vectors = {name: array for name, array in arrays.items() if array.ndim}
-        means = {f"{name}_mean": float(a[np.isfinite(a)].mean()) for name, a in vectors.items() if np.isfinite(a).any()}
-        self._sink.metrics(Metrics(self._step, means | own))
-        columns = {name: array.tolist() for name, array in vectors.items()}
-        for i, member in enumerate(self._members or () if columns else ()):
-            values = {name: column[i] for name, column in columns.items() if not math.isnan(column[i])}
-            self._sink.child_metrics(*member, Metrics(self._step, values))
+        values = {name: array.tolist() for name, array in arrays.items()}
+        if self._journal is not None:
+            note_in(self._journal, step=self._step, time=time.time(), values=values)
+        columns = {name: values.pop(name) for name, array in arrays.items() if array.ndim}
+        means = {f"{name}_mean": sum(column) / len(column) for name, column in columns.items()}
+        self._sink.metrics(Metrics(self._step, means | values))
+        for (name, params), row in zip(self._members or (), zip(*columns.values())):
+            event = Metrics(self._step, dict(zip(columns, row)))
+            self._sink.child(name, {} if self._described else params, [event], "RUNNING")
+        self._described |= bool(columns)
         if self._logged - self._reported >= _REPORT_SECONDS:
             self.report()
 
@@ -83,10 +106,11 @@ class Run:
         return array.astype(float)
 
     def _sample_hardware(self) -> dict[str, float]:
-        device = devices.gpu() if torch.cuda.is_initialized() else torch.device("cpu")
+        if not isinstance(self._sink, MlflowSink):
+            return {}
         workers = [sample for site, usage in list(hardware.WORKERS.items()) for sample in usage(site)]
         samples = {f"worker_{n}": sample for n, sample in enumerate(workers)}
-        return self._gauge.metrics({"coordinator": hardware.usage(device)} | samples)
+        return self._gauge.metrics({"coordinator": hardware.usage(hardware.device_in_use())} | samples)
 
     def report(self) -> None:
         """Log the throughput and the use of the hardware since the previous report. `log` does that every 2 s."""
@@ -127,6 +151,7 @@ def track(name: str, members: Any = None, **tracking: Any) -> Iterator[Run]:
     """An MLflow run for your own loop, with its throughput and use of the hardware, and a child run for each member.
 
     A store that is slow or down does not hold the loop up. The run is FAILED if the block raises, and KILLED on Ctrl-C.
+    It goes under a run that you have open in MLflow. Inside `orc.map`, it logs to that config's run.
 
     Args:
         name: of the run.
@@ -139,28 +164,52 @@ def track(name: str, members: Any = None, **tracking: Any) -> Iterator[Run]:
         ...     for step in range(10):
         ...         run.log(step, rows=96, loss=torch.rand(3))
     """
+    params = _plain(tracking.pop("params", None) or {})
+    children = None if members is None else _members(members)
+    if not is_enabled(name, tracking) or enclosing:
+        relay = enclosing[-1] if enclosing and tracking.get("enabled", True) else None
+        if relay is not None:
+            relay.describe(params)
+        with _reporting(Run(relay, children)) as run:
+            yield run
+        return
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    folder = Path(tempfile.mkdtemp(prefix="track-", dir=cache_folder()))
+    with tracked(name, tracking, folder, delivered=lambda: shutil.rmtree(folder)) as sink:
+        sink.describe(params, {})
+        sink.wait_until_open()
+        with _reporting(Run(sink, children, folder / "metrics.jsonl")) as run:
+            yield run
+
+
+@contextmanager
+def _reporting(run: Run) -> Iterator[Run]:
+    try:
+        yield run
+    finally:
+        run.report()
+
+
+def is_enabled(name: str, tracking: Tracking) -> bool:
+    """Raises if the name or an option cannot be used."""
     for option in tracking:
-        one_of("option of orc.track", option, _OPTIONS)
+        one_of("tracking option", option, ("enabled", "uri", "experiment"))
     if not isinstance(name, str) or not name:
         raise InputError(f"The run needs a name, not {name!r:.40}.")
-    children = None if members is None else _members(members)
-    if not tracking.get("enabled", True):
-        yield Run(None, children)
-        return
-    uri = tracking.get("uri")
+    return tracking.get("enabled", True)
+
+
+@contextmanager
+def tracked(
+    name: str, tracking: Tracking, folder: Path, run_id: str | None = None, delivered: Callable[[], None] = lambda: None
+) -> Iterator[MlflowSink]:
+    """An MLflow run whose status says how the block has ended. `delivered` is called if MLflow has got everything."""
     from orchestrator.tracking import console  # rich is imported only by a program that tracks
 
-    sink = MlflowSink(uri and os.fspath(uri), tracking.get("experiment"), name, None, console.say, has_folder=False)
-    status = "FAILED"
+    uri, status = tracking.get("uri"), "FAILED"
+    sink = MlflowSink(uri and os.fspath(uri), tracking.get("experiment"), name, run_id, console.say, folder)
     try:
-        tags = {f"environment.{key}": value for key, value in hardware.description().items()}
-        sink.describe(_plain(tracking.get("params") or {}), tags)
-        sink.wait_until_open()
-        run = Run(sink, children)
-        try:
-            yield run
-        finally:
-            run.report()
+        yield sink
         status = "FINISHED"
     except SystemExit as stop:
         status = "FAILED" if stop.code else "FINISHED"
@@ -169,4 +218,6 @@ def track(name: str, members: Any = None, **tracking: Any) -> Iterator[Run]:
         status = "KILLED"
         raise
     finally:
-        sink.close(status)
+        sink.describe({}, {f"environment.{key}": value for key, value in hardware.description().items()})
+        if sink.close(status) and not sink.lost:
+            delivered()

@@ -96,9 +96,6 @@ class ControlChannel:
                 return chunk[_LENGTH.size :]  # exactly one message, as is usual
             unread += chunk
 
-    def is_readable(self) -> bool:
-        return bool(self._unread or self._readable.poll(0))
-
     def _poll_briefly(self) -> None:
         """Waking a sleeping core takes as long as a small step's work. The core goes to any process that wants it."""
         deadline = time.perf_counter() + _AWAKE_SECONDS

@@ -2,8 +2,9 @@
 
 import io
 import pickle
+import pkgutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from importlib import import_module
 from types import ModuleType
@@ -29,11 +30,7 @@ class CodePickler(cloudpickle.Pickler):
 class _ModelPickler(CodePickler):
     """Torch would put a tensor back on the GPU that it came from. Here the receiver chooses."""
 
-    reductions: Mapping[int, Any]
-
     def reducer_override(self, value: Any) -> Any:
-        if id(value) in self.reductions:
-            return self.reductions[id(value)]
         if isinstance(value, torch.device) and value.type not in ("cpu", "meta"):
             return _own_device, ()
         if isinstance(value, Tensor) and not (value.is_cpu or value.is_meta or nn.parameter.is_lazy(value)):
@@ -41,6 +38,34 @@ class _ModelPickler(CodePickler):
             on_host = value.detach().cpu()
             return _on_own_device, (on_host, isinstance(value, nn.Parameter), value.requires_grad, attributes)
         return super().reducer_override(value)
+
+
+class _NamingPickler(_ModelPickler):
+    names: Mapping[int, Callable[[], Any]]
+
+    def persistent_id(self, value: Any) -> Any:
+        return self.names.get(id(value))
+
+
+class _ResultPickler(_ModelPickler):
+    """The script's classes go by name. A copy would replace their methods, by ones with a copy of its variables."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type) and value.__module__ == "__main__" and "<" not in value.__qualname__:
+            return _of_script, (value.__qualname__, pack(value))
+        return super().reducer_override(value)
+
+
+def _of_script(name: str, packed: bytes) -> type:
+    try:
+        return pkgutil.resolve_name(f"__main__:{name}")
+    except AttributeError:
+        return pickle.loads(packed)
+
+
+class _Unpickler(pickle.Unpickler):
+    def persistent_load(self, get: Callable[[], Any]) -> Any:
+        return get()
 
 
 def _own_device() -> torch.device:
@@ -54,15 +79,21 @@ def _on_own_device(on_host: Tensor, is_parameter: bool, requires_grad: bool, att
     return tensor
 
 
-def pack(value: Any, reductions: Mapping[int, Any] | None = None) -> bytes:
+def pack(value: Any, names: Mapping[int, Callable[[], Any]] | None = None) -> bytes:
     """A pickle of a model or a job, with the code of `__main__` in it. Parameters stay Parameters.
 
-    `reductions` has, by id, what to use in place of some objects' `__reduce__`.
+    `names` has, by id, objects that the receiver has too, each as a function that gets it there.
     """
     packed = io.BytesIO()
-    pickler = _ModelPickler(packed)
-    pickler.reductions = reductions or {}
+    pickler: Any = (_NamingPickler if names else _ModelPickler)(packed)
+    pickler.names = names
     pickler.dump(value)
+    return packed.getvalue()
+
+
+def pack_result(value: Any) -> bytes:
+    """For the script that has asked for it."""
+    _ResultPickler(packed := io.BytesIO()).dump(value)
     return packed.getvalue()
 
 
@@ -70,6 +101,6 @@ def unpack(packed: bytes, device: torch.device) -> Any:
     """What `pack` was given. Whatever was on an accelerator there is on `device` here."""
     token = _destination.set(device)
     try:
-        return pickle.loads(packed)
+        return _Unpickler(io.BytesIO(packed)).load()
     finally:
         _destination.reset(token)

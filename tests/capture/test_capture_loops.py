@@ -9,6 +9,7 @@ import random
 import re
 import subprocess
 import sys
+import threading
 import weakref
 
 import pytest
@@ -375,10 +376,10 @@ print(step.recorded, orc.explain(nets))
     assert "members 0-7: fused" in printed
 
 
-def test_replays_do_not_make_a_stacks_first_weight_look_edited():
-    """The backward would raise once another thread had read a weight since the forward."""
-    nets = nn.ModuleList(nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 1)) for _ in range(8))
-    optimizer, x = optim.SGD(nets.parameters(), lr=0.1), torch.randn(5, 4)
+def test_another_thread_may_evaluate_a_member_while_the_step_trains():
+    """Replays must not make a stack's first weight look edited, or a backward raises after that thread's read."""
+    nets = nn.ModuleList(nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8), nn.Linear(8, 1)) for _ in range(4))
+    optimizer, x, done = optim.Adam(nets.parameters()), torch.randn(5, 4), threading.Event()
 
     @orc.capture
     def step(x):
@@ -386,6 +387,16 @@ def test_replays_do_not_make_a_stacks_first_weight_look_edited():
         torch.stack([net(x) for net in nets]).square().mean().backward()
         optimizer.step()
 
-    for _ in range(8):
-        step(x)
-    assert step.recorded and len({net[0].weight._version for net in nets}) == 1
+    @torch.no_grad()
+    def evaluate():
+        while not done.wait(0.001):
+            nets[0](x)
+
+    (thread := threading.Thread(target=evaluate)).start()
+    try:
+        for _ in range(200):
+            step(x)
+    finally:
+        done.set()
+        thread.join()
+    assert len({net[0].weight._version for net in nets}) == 1

@@ -205,6 +205,18 @@ def test_the_wheel_runs_outside_the_checkout(work, child_env):
     code += "exit(main.main(['plan', '+placement=local']))"
     with started([sys.executable, "-c", code], child_env | {"PYTHONPATH": str(work / "site")}) as command:
         assert "members 0-31: fused" in command.wait()
+    code = "import hydra, sys\nhydra.main(None, None, '1.3')(lambda c: print(sys.modules['orchestrator'].__file__))()"
+    Path("app.py").write_text(code)
+    app = [
+        sys.executable,
+        "app.py",
+        "-m",
+        "+x=1,2",
+        "hydra/launcher=orchestrator",
+        "hydra.launcher.tracking.enabled=false",
+    ]
+    with started(app, child_env | {"PYTHONPATH": str(work / "site")}) as command:
+        assert command.wait().count("site/orchestrator") == 2 and (work / "site/hydra_plugins").is_dir()
 
 
 def test_multirun(work):

@@ -5,10 +5,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
 from commands import ROOT, refusal, result_of
 
+from orchestrator import __version__
 from orchestrator.cli import compose, ranking, sweeps
 from orchestrator.cli.main import main
+from orchestrator.tracking import mlflow_store
 
 TABLE = [f"data.path={ROOT / 'tests/fixtures/table.csv'}", "data.target=price", "model=ensemble", "model.members=2"]
 QUICK = [*TABLE, "train.epochs=2", "placement=local", "tracking.enabled=false"]
@@ -129,7 +132,7 @@ def test_what_a_sweep_runs(work, argument, values):
         ("-m optimizer.lr=interval(0,1)", "`search`"),
         ("-m data.path=a.csv,b.csv output=p.csv", "Every run would write p.csv"),
         ("hydra/launcher=joblib", "submit one command for each run"),
-        ("hydra.launcher.n_jobs=2", "submit one command for each run"),
+        ("-m hydra.launcher.n_jobs=2", "Unknown placement option 'n_jobs'"),
         ("hydra/sweeper=optuna", "use `search`"),
         ("hydra.job.chdir=true", "working directory"),
         ("hydra.run.dri=x", "not supported"),
@@ -183,3 +186,31 @@ def test_a_sweep_that_fails_ranks_the_runs_before(work, capsys):
     assert main(["train", "-m", *QUICK, "data.target=price,prize"]) == 1
     output, error = capsys.readouterr()
     assert [Path(run, "result.json").exists() for run in ranked(output)] == [True] and "no column 'prize'" in error
+
+
+def test_a_config_yaml_of_ones_own_goes_under_the_typed_options(work, capsys):
+    Path("conf").mkdir()
+    lines = ["defaults: [model: ensemble, override /optimizer: sgd, _self_]", "seed: 7", "output_dir: out/${seed}"]
+    lines += ["train: {epochs: 3, batch_size: 8}", "model: {hidden: [4, 5]}", "data: {ignore: ['007', 'a, b']}"]
+    Path("conf/config.yaml").write_text("\n".join(lines))
+    assert main(["train", "--config-dir", "conf", "train.epochs=2", "--cfg", "job"]) == 0
+    tree = yaml.safe_load(capsys.readouterr().out)
+    assert (tree["seed"], tree["output_dir"], tree["optimizer"]["name"]) == (7, "out/7", "sgd")
+    assert (tree["train"]["epochs"], tree["train"]["batch_size"], tree["data"]["ignore"]) == (2, 8, ["007", "a, b"])
+    assert (tree["model"]["name"], tree["model"]["hidden"]) == ("ensemble", [4, 5])
+    Path("conf/config.yaml").write_text("- 1")
+    assert "conf/config.yaml" in refusal(capsys, "train", "--config-dir", "conf")
+    assert not Path("out").exists()
+
+
+def test_the_version(capsys):
+    assert main(["--version"]) == 0 and capsys.readouterr().out == f"orchestrator {__version__}\n"
+
+
+@pytest.mark.slow
+def test_a_sweep_runs_side_by_side_with_a_name_for_each_run(work, ray_session):
+    sweep = [*TABLE, "train.epochs=1", "placement=local", "tracking.model=false", "seed=1,2", "output_dir=out"]
+    assert main(["train", "-m", *sweep, "hydra.launcher.placement=cpu_workers", "hydra.launcher.workers=2"]) == 0
+    runs = mlflow_store.connect(mlflow_store.resolve(None)).search_runs(["1"])
+    assert sorted(run.info.run_name for run in runs) == ["seed=1", "seed=2"]
+    assert len({run.data.tags["comparison"] for run in runs} - {""}) == 1 and result_of("out/1")["steps"]

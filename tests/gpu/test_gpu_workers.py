@@ -6,10 +6,13 @@ import multiprocessing
 from contextlib import suppress
 
 import pytest
+import sweep_cases
 import torch
 from helpers import Headed, looped, mlp, rand, score, train_both
 
 import orchestrator as orc
+from orchestrator.sweeps import sweep
+from orchestrator.tracking import hardware
 
 pytestmark = pytest.mark.slow
 needs_ray = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="Ray is missing")
@@ -152,3 +155,29 @@ def test_the_probe_gives_its_memory_back():
         before = torch.cuda.memory_reserved()
     with orc.place(model, example=rand(5, 4).cuda(), steps=1):
         assert torch.cuda.memory_reserved() <= before < torch.cuda.max_memory_reserved()
+
+
+@pytest.mark.slow
+def test_a_sweep_shares_each_gpu_and_a_run_that_needs_more_gets_more(ray_session, work, capsys):
+    count, megabytes = torch.cuda.device_count(), torch.cuda.get_device_properties(0).total_memory >> 20
+    sizes = [*[1] * 4 * count, megabytes // 2]
+    results = orc.map(sweep_cases.allocate, sizes, "fractional", fraction=0.5, workers=2 * count, tracking=False)
+    assert len({gpu for gpu, _ in results}) == count
+    assert all(held.is_cuda and held.tolist() == [7, 7] for _, held in results)
+    assert "1 run(s) ran out of memory on 0.5 of a GPU, and get 1." in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_auto_shares_a_gpu_by_the_first_runs_memory(ray_session, work, capsys, monkeypatch):
+    for name in ("_START_SECONDS", "_IMPORT_SECONDS"):
+        monkeypatch.setattr(sweep, name, 0)
+    monkeypatch.setattr(hardware, "granted_cpus", lambda: 2 * torch.cuda.device_count())
+    results = orc.map(sweep_cases.allocate, [1] * 9, tracking=False)
+    assert all(held.tolist() == [7, 7] for _, held in results) and "so 2 share a GPU" in capsys.readouterr().out
+
+
+def test_track_watches_the_gpu_that_is_in_use():
+    last = torch.device("cuda", torch.cuda.device_count() - 1)
+    torch.cuda.empty_cache()
+    held = torch.empty(torch.cuda.memory_reserved(0) + (64 << 20), dtype=torch.uint8, device=last)
+    assert hardware.device_in_use() == held.device

@@ -18,6 +18,7 @@ from torch import nn
 import orchestrator as orc
 from orchestrator.cli import ranges
 from orchestrator.cli.main import main
+from orchestrator.cluster.pool import Pool
 from orchestrator.data.rows import DatasetInfo
 from orchestrator.jobs import build
 from orchestrator.jobs.objective import Objective
@@ -28,7 +29,6 @@ from orchestrator.jobs.search.scoring import Scorer, rescaled_output
 from orchestrator.jobs.search.space import SearchConfig
 from orchestrator.jobs.search.state import State, Trial
 from orchestrator.models.embedding import PiecewiseLinear, learn_knots
-from orchestrator.placement.pool import Pool
 
 pytestmark = pytest.mark.usefixtures("work")
 QUIET = ["placement=local", "tracking.enabled=false"]
@@ -309,16 +309,18 @@ def test_workers_find_the_same_and_survive_the_loss_of_one(ray_session, monkeypa
     search("here", *arguments)
     submit, used = Pool.submit, []
 
-    def submit_and_lose_one(self, worker, *arguments):
-        used.append(worker)
-        if len(used) == 3:
-            self.install(lambda *_: os._exit(1))
-        submit(self, worker, *arguments)
+    class Fatal:
+        def __reduce__(self):
+            return os._exit, (1,)
+
+    def submit_and_lose_one(self, key, label, pack):
+        used.append(key)
+        submit(self, key, label, Fatal() if len(used) == 3 else pack)
 
     monkeypatch.setattr(Pool, "submit", submit_and_lose_one)
     result = search("there", *arguments, "placement=cpu_workers", "placement.workers=2")
-    assert "Starting the workers again (1 of 3)" in capsys.readouterr().out
-    assert result["workers"] == 2 and set(used[:2]) == {0, 1}
+    assert "died. Starting it again (1 of 3)" in capsys.readouterr().out
+    assert result["workers"] == 2
     for here, there in zip(trials_of("here"), trials_of("there"), strict=True):
         assert (here.status, here.best_epochs) == (there.status, there.best_epochs)
         torch.testing.assert_close([fit.best_weights for fit in here.fits], [fit.best_weights for fit in there.fits])

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 import pictures
 import pytest
-from commands import OWN, ROOT, started, train, until
+from commands import OWN, QUIET_MLFLOW, ROOT, started, train, until
 from torch.testing import assert_close
 
 from orchestrator.cli.main import main
@@ -35,7 +35,7 @@ def served(uri, child_env):
     """A function from a DataFrame to the server's predictions."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    env = child_env | mlflow_store.SETTINGS | {"MLFLOW_TRACKING_URI": mlflow_store.resolve(None), "PYTHONPATH": ""}
+    env = child_env | QUIET_MLFLOW | {"MLFLOW_TRACKING_URI": mlflow_store.resolve(None), "PYTHONPATH": ""}
     env["PATH"] = f"{Path(sys.executable).parent}:{env['PATH']}"
     command = ["mlflow", "models", "serve", "-m", uri, "--env-manager=local", "-h", "127.0.0.1", "-p", str(port)]
     with started([sys.executable, "-m", *command], env) as server:
@@ -106,7 +106,7 @@ import mlflow, numpy
 numpy.save("out.npy", mlflow.pyfunc.load_model({folder!r}).predict(numpy.load("rows.npy")))
 assert "orchestrator-code-" in sys.modules["orchestrator"].__file__ and {folder!r} in sys.modules["users_own"].__file__
 """
-    env = child_env | mlflow_store.SETTINGS | {"PYTHONPATH": ""}
+    env = child_env | QUIET_MLFLOW | {"PYTHONPATH": ""}
     subprocess.run([sys.executable, "-c", code], env=env, timeout=120, check=True)
     assert_close(np.load("out.npy"), expected)
     names = {line.partition("==")[0] for line in Path(folder, "requirements.txt").read_text().split()}

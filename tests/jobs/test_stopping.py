@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 from commands import OWN, refusal, script, started, until
 
-from orchestrator.errors import ActorLost
+from orchestrator.errors import ActorLost, Interrupted
 from orchestrator.jobs.runs import checkpoints
-from orchestrator.jobs.runs.signals import Interrupted, Signals
+from orchestrator.jobs.runs.signals import Signals
 
 ENDLESS = [*OWN, "train.epochs=100000", "tracking.enabled=false", "tracking.dashboard=false", "output_dir=out"]
 ONE_WORKER = ["placement=cpu_workers", "placement.workers=1"]

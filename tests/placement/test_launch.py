@@ -12,14 +12,14 @@ import pynvml
 import pytest
 import torch
 from helpers import Headed, mlp, rand
-from machines import equal, machine
+from machines import equal, machine, plan
 
 import orchestrator as orc
 from orchestrator.cluster import mirror, runtime
 from orchestrator.cluster.plan import CUDA_CONTEXT, GB, Gpu, Node
 from orchestrator.placement import launch, probe, survey
 from orchestrator.placement.options import Placement
-from orchestrator.placement.planner import Workload, plan
+from orchestrator.placement.planner import Workload
 from orchestrator.tracking import hardware
 
 HEAD = Node("head", 0, 8 * GB)

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 import torch
 from helpers import Headed, Own, convnet, looped, mlp, rand, same_state
-from machines import equal, machine
+from machines import equal, machine, plan
 from member_cases import LOOPED
 from torch import nn
 
@@ -14,7 +14,7 @@ import orchestrator as orc
 from orchestrator.cluster.plan import GB, Gpu
 from orchestrator.placement import probe
 from orchestrator.placement.options import Placement
-from orchestrator.placement.planner import Load, MemberCost, plan
+from orchestrator.placement.planner import Load, MemberCost
 from orchestrator.tracking import hardware
 
 

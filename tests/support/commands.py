@@ -12,8 +12,10 @@ import psutil
 from safetensors.torch import load_file
 
 from orchestrator.cli.main import main
+from orchestrator.tracking import mlflow_store
 
 ROOT = Path(__file__).parents[2]
+QUIET_MLFLOW = {name: str(value) for name, value in mlflow_store.SETTINGS.items()}  # for a server of its own
 OWN = ["model._target_=users_own.Net", "data._target_=users_own.Points", "train.batch_size=16"]
 
 

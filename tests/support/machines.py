@@ -1,6 +1,7 @@
 """Described machines and workloads, for the planner."""
 
 from orchestrator.cluster.plan import GB, Gpu, Node
+from orchestrator.placement import planner
 from orchestrator.placement.planner import Load, MemberCost
 
 
@@ -10,3 +11,7 @@ def machine(*gpus, cpus=64):
 
 def equal(count, memory=1 << 20):
     return {"c": Load((MemberCost(1e8, memory),) * count)}
+
+
+def plan(nodes, loads, options):
+    return planner.plan(nodes, planner.Workload(loads), options)

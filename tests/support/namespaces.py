@@ -8,8 +8,10 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 from commands import ROOT, result_of, train, until, weights
 from torch.testing import assert_close
 
@@ -45,6 +47,25 @@ with orc.place(nets, "cpu_workers") as plan:
     found = losses(nets)
 torch.testing.assert_close((found, nets.state_dict()), (losses(twin), twin.state_dict()))
 print("whole steps by", *plan.transports)
+"""
+SWEEP = """
+import os, pathlib, signal, sys, time, orchestrator as orc, shipped
+shipped.SCALE = 3
+os.environ["SET_HERE"] = "yes"
+
+def train(n):
+    import ray
+    node = ray.util.get_node_ip_address()
+    print("run", n, "on", node, flush=True)
+    time.sleep(1)
+    if node == "10.231.0.2" and n >= 8:
+        pathlib.Path(sys.argv[1], "busy").touch()
+        time.sleep(600)
+    return shipped.SCALE * n, os.environ["SET_HERE"], node
+
+results = orc.map(train, range(16), "cpu_workers", sys.argv[1], tracking=False)
+assert [one[:2] for one in results] == [(3 * n, "yes") for n in range(16)], results
+print("ran on", *sorted({one[2] for one in results}))
 """
 
 
@@ -90,9 +111,10 @@ for folder in ("orchestrator", "conf", "scripts"):
     shutil.copytree(ROOT / folder, Path("project", folder), ignore=shutil.ignore_patterns("__pycache__"))
 Path("project/predict.py").write_text(PREDICT)
 Path("project/steps.py").write_text(WHOLE_STEPS)
+Path("project/sweep.py").write_text(SWEEP)
 Path("shipped").mkdir()
 Path("shipped/__init__.py").write_text(
-    "import torch\nclass Net(torch.nn.Linear):\n  def __init__(s): super().__init__(4, 2)"
+    "import torch\nSCALE = 1\nclass Net(torch.nn.Linear):\n  def __init__(s): super().__init__(4, 2)"
 )
 
 there = second_namespace()
@@ -111,3 +133,14 @@ with tempfile.TemporaryDirectory(prefix="orc-test-", dir="/tmp", ignore_cleanup_
     output = ended(submit("predict", "predict.py"), "predict")
     assert "predicted under cpu_workers" in output and "a private Ray gave 42 on 1 node" in output, output
     assert "whole steps by gloo" in ended(submit("steps", "steps.py"), "steps")
+
+    run(*start, f"--address={HEAD}:6379", f"--node-ip-address={HEAD}", "--num-cpus=1")
+    job = submit("sweep", "sweep.py", str(Path("sweep").resolve()))
+    until(lambda: Path("sweep/busy").exists() or job.poll() is not None, 200)
+    far = os.readlink(there[1].removeprefix("--net="))
+    for process in psutil.process_iter():
+        with suppress(OSError, psutil.Error):
+            if os.readlink(f"/proc/{process.pid}/ns/net") == far and process.name() != "sleep":
+                process.kill()
+    output = ended(job, "sweep")
+    assert f"ran on {HEAD} {NODE}" in output and "is lost. Going on without" in output, output

@@ -15,8 +15,9 @@ from contextlib import closing, nullcontext, suppress
 from pathlib import Path
 
 import pytest
-from commands import OWN, result_of, started, train, until
+from commands import OWN, QUIET_MLFLOW, result_of, started, train, until
 
+import orchestrator as orc
 from orchestrator.cli.main import main
 from orchestrator.tracking import mlflow_sink, mlflow_store
 from orchestrator.tracking.events import Metrics
@@ -40,13 +41,13 @@ def client(work, empty_store):
 
 
 class Gateway(http.server.BaseHTTPRequestHandler):
-    """Passes requests on to the real server, but answers 503 from the run's first metrics until `down_until`."""
+    """Passes requests on to the real server, but answers `status` from the run's first metrics until `down_until`."""
 
     def relay(self):
         body, gateway = self.rfile.read(int(self.headers.get("Content-Length", 0))), self.server
         if gateway.down_until is None and b"train/loss" in body:
             gateway.down_until = time.monotonic() + gateway.outage
-        status, content = 503, b"down"
+        status, content = gateway.status, b"down"
         if time.monotonic() >= (gateway.down_until or 0):
             with closing(http.client.HTTPConnection("127.0.0.1", gateway.real_port, timeout=30)) as connection:
                 connection.request(self.command, self.path, body, dict(self.headers))
@@ -72,13 +73,13 @@ def gateway(client, child_env):
         with suppress(OSError), socket.create_connection(("127.0.0.1", port), 1):
             return True
 
-    env = child_env | mlflow_store.SETTINGS | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    env = child_env | QUIET_MLFLOW | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     with (
         started([sys.executable, "-m", "mlflow", "server", "--port", str(port), "--workers", "1"], env),
         http.server.ThreadingHTTPServer(("127.0.0.1", 0), Gateway) as server,
     ):
         until(listening)
-        server.real_port, server.down_until = port, None
+        server.real_port, server.down_until, server.status = port, None, 503
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()
@@ -111,6 +112,16 @@ def test_an_outage_loses_nothing_and_resume_sends_what_a_longer_one_kept_back(cl
     gateway.down_until = 0
     assert main(["train", "resume=long"]) == 0
     require_whole(client, "long")
+
+
+@pytest.mark.parametrize("status", [401, 503])
+def test_track_outlives_a_refusal_also_under_async_logging(client, gateway, monkeypatch, status):
+    monkeypatch.setenv("MLFLOW_ENABLE_ASYNC_LOGGING", "true")
+    gateway.outage, gateway.status = OUTAGE_SECONDS, status
+    with orc.track("run", uri=f"http://127.0.0.1:{gateway.server_port}") as run:
+        run.log(0, **{"train/loss": 0.5})
+    found = client.get_run(run.run_id)
+    assert (found.info.status, found.data.metrics["train/loss"]) == ("FINISHED", 0.5) and gateway.down_until
 
 
 def test_an_unwritable_artifact_store_and_the_names_of_things(client, capsys, monkeypatch):
@@ -151,7 +162,7 @@ def test_a_store_that_cannot_be_made_leaves_no_part_of_itself(work, monkeypatch)
 def test_a_reopened_run_gets_no_child_twice(client):
     run_id = None
     for names in ("ab", "bc"):
-        sink = mlflow_sink.MlflowSink(None, None, "parent", run_id, print)
+        sink = mlflow_sink.MlflowSink(None, None, "parent", run_id, print, Path())
         for name in names:
             sink.child(name, {"lr": 0.1}, [Metrics(3, {"loss": 2.0})])
         assert sink.close("FINISHED")
@@ -167,7 +178,7 @@ def test_a_reopened_run_gets_no_child_twice(client):
 def test_after_a_signal_the_status_goes_ahead_of_the_children(client, monkeypatch, request, status):
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores the signal
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
-    sink, seen = mlflow_sink.MlflowSink(None, None, "parent", None, print), []
+    sink, seen = mlflow_sink.MlflowSink(None, None, "parent", None, print, Path()), []
     sink.wait_until_open()
 
     def slow_child(*_):

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from commands import OWN, ROOT, refusal, result_of, script, started, train, until
+from commands import OWN, QUIET_MLFLOW, ROOT, refusal, result_of, script, started, train, until
 
 from orchestrator.cli.main import main
 from orchestrator.jobs.training.command import train as train_here
@@ -157,7 +157,7 @@ def test_compare_and_its_link_to_mlflow(work, child_env, request):
         assert len(parts) == 5 and sum(parts) == pytest.approx(1000 * run.data.metrics["result/step_seconds"])
     page, port = request.getfixturevalue("page"), free_port()
     link = re.search(r"Comparison: (\S+)", output)[1].replace(":5000", f":{port}")
-    env = child_env | mlflow_store.SETTINGS | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    env = child_env | QUIET_MLFLOW | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     with started([sys.executable, "-m", "mlflow", "ui", "--port", str(port), "--workers", "1"], env):
         until(lambda: fetch(f"http://127.0.0.1:{port}/health"))
         page.goto(link)

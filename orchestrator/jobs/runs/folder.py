@@ -1,16 +1,12 @@
 """The run folder: one run at a time, never overwritten, and resumed only with the same job."""
 
 import json
-import secrets
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
-from orchestrator.base.files import PARTIAL
+from orchestrator.base.files import PARTIAL, locked
 from orchestrator.errors import InputError, StorageError
 from orchestrator.jobs.config import Config
 
@@ -22,10 +18,6 @@ _FREE = (
     *("train.epochs", "train.checkpoint_every", "train.keep_checkpoints", "train.restarts"),
     *("train.independent", "train.capture", "train.compile"),
 )
-
-
-def new_path(kind: str = "") -> Path:
-    return Path("runs") / f"{kind}{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
 
 
 def read_record(folder: Path) -> dict[str, Any]:
@@ -82,17 +74,7 @@ def require_unused(folder: Path) -> None:
 
 @contextmanager
 def claimed(folder: Path, resuming: bool) -> Iterator[None]:
-    lock = FileLock(folder / ".lock", timeout=0)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except Timeout:
-        raise StorageError(
-            f"Another run is using {folder}. Wait for it to end, or choose another output_dir."
-        ) from None
-    except OSError as error:
-        raise StorageError(f"Cannot write to {folder}: {error.strerror}. Choose another output_dir.") from error
-    try:
+    with locked(folder):
         if not resuming:
             require_unused(folder)
         for leftover in (
@@ -102,8 +84,6 @@ def claimed(folder: Path, resuming: bool) -> Iterator[None]:
         ):
             leftover.unlink()
         yield
-    finally:
-        lock.release()
 
 
 def job_of(config: Config) -> dict[str, Any]:

@@ -25,7 +25,7 @@ from orchestrator.jobs.runs import folder
 from orchestrator.jobs.runs.signals import Signals
 from orchestrator.tracking import console, hardware, plots
 from orchestrator.tracking.console import say
-from orchestrator.tracking.events import Event, Metrics
+from orchestrator.tracking.events import Event, Metrics, note_in
 from orchestrator.tracking.mlflow_sink import MlflowSink
 from orchestrator.tracking.mlflow_store import without_password
 
@@ -49,11 +49,10 @@ class RunLog:
         self._sink: MlflowSink | None = None
         self._known_run, self._sent_earlier = stored.get("mlflow_run_id"), stored.pop("mlflow_complete", False)
         self._store()
-        if "runtime_resources" in path.parts:
-            console.say("Warning: Ray deletes a job's working directory, and this run folder with it. Set output_dir.")
         if config.tracking.enabled:
-            options, name = config.tracking, run_name(config, "search" in stored)
-            self._sink = MlflowSink(options.uri, options.experiment, name, self._known_run, console.say)
+            options = config.tracking
+            name = options.name or run_name(config, "search" in stored)
+            self._sink = MlflowSink(options.uri, options.experiment, name, self._known_run, console.say, path)
 
     def _store(self) -> None:
         if self._sink is not None:
@@ -96,9 +95,7 @@ class RunLog:
         self._bar(event)
         if isinstance(event, Metrics):
             values = {name: value if math.isfinite(value) else None for name, value in event.values.items()}
-            # A full disk is the checkpoint's to report.
-            with suppress(OSError), (self._folder / "metrics.jsonl").open("a", encoding="utf-8") as file:
-                file.write(json.dumps({"step": event.step, "time": event.time, "values": values}) + "\n")
+            note_in(self._folder / "metrics.jsonl", step=event.step, time=event.time, values=values)
             if self._sink is not None:
                 self._sink.metrics(event)
 

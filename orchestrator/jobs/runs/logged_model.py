@@ -3,7 +3,6 @@
 import inspect
 import shutil
 import sys
-import sysconfig
 import zipfile
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,6 +13,7 @@ from typing import Any
 
 import torch
 
+from orchestrator.base.process import PACKAGE, users_modules
 from orchestrator.data.rows import DatasetInfo
 from orchestrator.jobs import answers, build, features
 from orchestrator.jobs.config import Config
@@ -21,7 +21,6 @@ from orchestrator.jobs.objective import Prediction
 from orchestrator.tracking import mlflow_model
 from orchestrator.tracking.mlflow_model import Interface
 
-_PACKAGE = Path(__file__).resolve().parents[2]
 _LOADER = "orchestrator_model_loader"
 _RUN_FILES = ("run.json", "result.json", "model.safetensors")
 # What loading and predicting import. This package travels as code, so that no package index is asked for its name.
@@ -49,13 +48,13 @@ def export(run: Path, config: Config, facts: DatasetInfo, stored: dict[str, Any]
     if facts.backbone is not None:
         shutil.copytree(run / features.FOLDER, data / features.FOLDER)
     code.mkdir()
-    shutil.copyfile(_PACKAGE / "jobs" / "serving" / "model_loader.py", code / f"{_LOADER}.py")
+    shutil.copyfile(PACKAGE / "jobs" / "serving" / "model_loader.py", code / f"{_LOADER}.py")
     with zipfile.ZipFile(
         code / "orchestrator.zip", "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False
     ) as archive:
-        for file in _PACKAGE.rglob("*"):
+        for file in PACKAGE.rglob("*"):
             if "__pycache__" not in file.parts:
-                archive.write(file, file.relative_to(_PACKAGE.parent))
+                archive.write(file, file.relative_to(PACKAGE.parent))
     own = _users_modules(config)
     for module, root in own:
         source = Path(str(module.__file__))
@@ -114,27 +113,11 @@ def _named_modules(config: Config) -> Iterator[str]:
         waiting += entry.values() if isinstance(entry, dict) else entry if isinstance(entry, list) else ()
 
 
-def _root(module: ModuleType) -> Path | None:
-    """The folder on sys.path that a module was found in, unless it is installed or is part of Python or of us."""
-    file = vars(module).get("__file__")
-    name = vars(module).get("__name__", "")
-    installed = [sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")]
-    if not isinstance(file, str) or name.partition(".")[0] in ("__main__", "__mp_main__", _PACKAGE.name):
-        return None
-    path = Path(file)
-    if {"site-packages", "dist-packages"} & set(path.parts) or any(map(path.is_relative_to, installed)):
-        return None
-    depth = name.count(".") + (path.stem == "__init__")
-    return path.parents[depth] if depth < len(path.parents) else None
-
-
 def _users_modules(config: Config) -> list[tuple[ModuleType, Path]]:
     """The user's modules that predicting names, and all that were imported from the same folders."""
-    if not (named := set(_named_modules(config))):
-        return []
-    loaded = [(module, _root(module)) for module in list(sys.modules.values()) if isinstance(module, ModuleType)]
-    roots = {root for module, root in loaded if root and module.__name__.partition(".")[0] in named}
-    return [(module, root) for module, root in loaded if root is not None and root in roots]
+    named, loaded = set(_named_modules(config)), users_modules().items()
+    roots = {root for module, root in loaded if module.__name__.partition(".")[0] in named}
+    return [(module, root) for module, root in loaded if root in roots]
 
 
 def _requirements(config: Config, own: list[ModuleType]) -> list[str]:
@@ -143,7 +126,7 @@ def _requirements(config: Config, own: list[ModuleType]) -> list[str]:
         for value in vars(module).values():
             if inspect.ismodule(value) or inspect.isclass(value) or inspect.isfunction(value):
                 imported.add(str(getattr(inspect.getmodule(value), "__name__", "")).partition(".")[0])
-    imported -= {_PACKAGE.name, *sys.stdlib_module_names, *(module.__name__ for module in own)}
+    imported -= {PACKAGE.name, *sys.stdlib_module_names, *(module.__name__ for module in own)}
     providers = metadata.packages_distributions() if imported - {"torch", "numpy", ""} else {}
     names = {*_REQUIREMENTS, *(name.lower() for module in imported for name in providers.get(module, ()))}
     pinned = []

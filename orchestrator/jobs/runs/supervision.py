@@ -8,11 +8,12 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from orchestrator.base import collector
+from orchestrator.base.files import new_run_folder
 from orchestrator.cluster import runtime
-from orchestrator.errors import ActorLost, NodeLost
+from orchestrator.errors import ActorLost, Interrupted, NodeLost
 from orchestrator.jobs.config import Config
 from orchestrator.jobs.runs import folder
-from orchestrator.jobs.runs.signals import Interrupted, Signals, resume_command
+from orchestrator.jobs.runs.signals import Signals, resume_command
 from orchestrator.placement import launch
 from orchestrator.placement.options import Placement
 from orchestrator.tracking.console import say
@@ -21,7 +22,7 @@ from orchestrator.tracking.console import say
 @contextmanager
 def command_run(config: Config, command: str) -> Iterator[tuple[Path, Signals]]:
     """The run's folder, which is not made yet, and the signals that it has to answer."""
-    new = folder.new_path("" if command == "train" else f"{command}-")
+    new = new_run_folder("" if command == "train" else f"{command}-")
     path = Path(config.resume or config.output_dir or new).expanduser().resolve()
     if not config.resume:
         folder.require_unused(path)

@@ -9,6 +9,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +29,8 @@ from orchestrator.jobs.search.members import Winner
 from orchestrator.jobs.search.pack import Outcome, Pack, Trainer
 from orchestrator.jobs.search.state import State, Status, Trial, ranked
 from orchestrator.jobs.training.batches import to_device
-from orchestrator.placement.options import IN_PROCESS, Placement
-from orchestrator.placement.pool import pool
+from orchestrator.placement import launch
+from orchestrator.placement.options import IN_PROCESS, MAX_WORKERS, Placement
 from orchestrator.tracking import hardware
 from orchestrator.tracking.console import say
 from orchestrator.tracking.events import Metrics
@@ -59,48 +60,36 @@ class InProcess:
                 yield pack, outcome
 
 
+def _on_worker(trainer: Trainer, device: torch.device, _: Any, pack: Pack) -> Outcome | None:
+    return trainer(device, pack)
+
+
 class OnWorkers:
-    """Each idle worker gets the next pack. The state stays here, so a lost worker costs only the slices under way."""
+    """Each idle worker gets the next pack. The state stays here, so a lost worker costs only the slice under way."""
 
     def __init__(self, trainer: Trainer, options: Placement, stack: ExitStack) -> None:
-        self._trainer, self._options, self._restarts = trainer, options, Restarts(trainer.config)
         start_ray(options, trainer.config, stack)
-        self._started = stack.enter_context(ExitStack())
-        self._start_pool()
+        self._restarts = Restarts(trainer.config)
+        self._pool = stack.enter_context(launch.pool(options, partial(_on_worker, trainer), MAX_WORKERS, say))
         self.plan = self._pool.plan
         on_gpus = self.plan.device == "cuda"
         self.pack_bytes = min(slot.memory for slot in self.plan.workers) // _GPU_SHARE if on_gpus else _CPU_PACK_BYTES
 
-    def _start_pool(self) -> None:
-        self._started.close()
-        self._pool = self._started.enter_context(pool(self._options, self._trainer.config.tracking.dashboard, say))
-        self._pool.install(self._trainer)
-
     def run(self, packs: Sequence[Remainder], stop: Callable[[], bool]) -> Iterator[tuple[Pack, Outcome]]:
-        while not stop():
-            try:
-                yield from self._share_out(packs, stop)
-                return
-            except ActorLost as error:
-                if stop():
-                    return
-                self._restarts.spend(error, "Starting the workers again")
-                self._start_pool()
-
-    def _share_out(self, packs: Sequence[Remainder], stop: Callable[[], bool]) -> Iterator[tuple[Pack, Outcome]]:
-        waiting, idle = deque(packs), list(range(len(self._pool.plan.workers)))
-        busy: dict[int, tuple[Remainder, Pack]] = {}
+        waiting, busy = deque(packs), dict[Remainder, Pack]()
         while (waiting or busy) and not stop():
-            while waiting and idle:
+            while waiting and len(busy) < len(self.plan.workers):
                 remainder = waiting.popleft()
                 if (pack := remainder()) is not None:
-                    busy[idle[-1]] = remainder, pack
-                    self._pool.submit(idle.pop(), pack)
-            for worker, outcome in self._pool.collect(0.2) if busy else ():
-                remainder, pack = busy.pop(worker)
-                idle.append(worker)
+                    busy[remainder] = pack
+                    self._pool.submit(remainder, f"{len(pack.entries)} fits to epoch {pack.until}", pack)
+            for remainder, message in self._pool.receive() if busy else ():
                 waiting.append(remainder)
-                yield pack, outcome
+                pack = busy.pop(remainder)
+                if not isinstance(message, ActorLost):
+                    yield pack, message.result
+                elif not stop():
+                    self._restarts.spend(message, "Starting it again")
 
 
 Runner = InProcess | OnWorkers
