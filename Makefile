@@ -2,7 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 GPU_TESTS := -m gpu tests/gpu tests/capture/test_capture.py tests/capture/test_capture_loops.py \
-	tests/capture/test_capture_merging.py tests/capture/test_capture_compiled.py tests/capture/test_capture_scan.py \
+	tests/capture/test_capture_merging.py tests/capture/test_capture_batched.py \
+	tests/capture/test_capture_compiled.py tests/capture/test_capture_scan.py \
 	tests/containers/test_shared.py tests/containers/test_top_k.py tests/containers/test_nested.py \
 	tests/containers/test_routed_rows.py tests/containers/test_custom_backward.py tests/batching tests/optim/test_members.py
 RAY_HOME := $(HOME)/.ray

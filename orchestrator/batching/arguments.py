@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, optim
 
 from orchestrator.compat.modules import parameters_in
@@ -46,6 +47,7 @@ class Parameters:
             parameters = []
         self._names = [one.name for one in parameters if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
         self._in_dims, self._is_method = in_dims, self._names[:1] == ["self"]
+        self.has_own_active = any(one.name == "active" or one.kind is one.VAR_KEYWORD for one in parameters)
 
     def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Argument]:
         names, in_dims = self._names, self._in_dims
@@ -68,7 +70,7 @@ class Parameters:
 class Arguments:
     """Those of one call."""
 
-    def __init__(self, arguments: list[Argument]) -> None:
+    def __init__(self, arguments: list[Argument], active: Any = None) -> None:
         self._arguments = arguments
         self.parts = self._find_parts()
         if not any(isinstance(part.value, MemberList) for part in self.parts):  # the None was meant for tensors
@@ -81,6 +83,12 @@ class Arguments:
         self.size = len(self.containers[0])
         for part in self.parts:
             self._check(part)
+        self.active = None if active is None else torch.as_tensor(active)
+        if self.active is not None and (self.active.dtype, self.active.shape) != (torch.bool, (self.size,)):
+            raise InputError(
+                f"active must have a bool for each of the {self.size} members, but it is {self.active.dtype} of shape "
+                f"{tuple(self.active.shape)}."
+            )
 
     def _find_parts(self) -> list[Part]:
         parts: list[Part] = []
@@ -127,7 +135,7 @@ class Arguments:
                 raise InputError(
                     f"The argument `{self.name_of(optimizer)}` has parameters that belong to no member of a container "
                     "among the arguments. Pass that container too or, if members have been removed or replaced, make "
-                    "a new optimiser."
+                    "a new optimiser. To step only some members, pass the whole container, and `active=`."
                 )
 
     def replaced(self, change: Callable[[Part], Any]) -> tuple[list[Any], dict[str, Any]]:
@@ -146,7 +154,7 @@ class Arguments:
         leaves, arrangement = flatten([one.value for one in self._arguments])
         flags = [leaf.requires_grad for leaf in leaves if isinstance(leaf, Tensor)]
         keys = [one.key for one in self._arguments]
-        return (*map(kind_of, leaves), *flags, *keys, arrangement), leaves
+        return (*map(kind_of, leaves), *flags, *keys, arrangement, self.active is None), leaves
 
     def _replaced(self, node: Any, argument: Argument, change: Callable[[Part], Any]) -> Any:
         if isinstance(node, _DIVISIBLE):

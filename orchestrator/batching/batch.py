@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any, NoReturn
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from orchestrator.base import trees
 from orchestrator.batching import numbers
+from orchestrator.batching.active import masked
 from orchestrator.batching.arguments import Arguments, Part
 from orchestrator.batching.member import BatchedMember, found_in
 from orchestrator.batching.rules import StepRules
@@ -21,16 +22,20 @@ from orchestrator.compat.tensors import version, without_modes
 from orchestrator.containers import policy
 from orchestrator.containers.base import MemberList
 from orchestrator.containers.group import Group
-from orchestrator.containers.grouping import Grouping
 from orchestrator.containers.local import LocalExecution
 from orchestrator.optim.flat import FlatState
 from orchestrator.optim.groups import PerMember
 from orchestrator.optim.optimizer import Optimizer
 from orchestrator.storage import memory
+from orchestrator.storage.gradients import Presence
 from orchestrator.watch.arguments import leaf_by_leaf
 from orchestrator.watch.call import Refusal
 
 MakeRules = Callable[[int, Sequence[int], Sequence[BatchedMember]], StepRules]
+
+
+class _Unlike(Refusal):
+    """Smaller groups may help."""
 
 
 class Plan:
@@ -39,12 +44,26 @@ class Plan:
     def __init__(self, arguments: Arguments) -> None:
         if any(GLOBAL_HOOKS) or any(GLOBAL_STEP_HOOKS):
             raise Refusal("is watched by a global hook, which must see each member's own values")
+        if any(isinstance(own[0], torch.optim.Optimizer) for own in _own_values(arguments)):
+            raise Refusal("is given a stock optimiser for each member; pass one optimiser for all, from orc.optimizer")
         self.arguments = arguments
         self.forced = all(container.execution == "fused" for container in arguments.containers)
-        groupings = _aligned_groupings(arguments)
+        try:
+            self._lay_out(arguments)
+        except _Unlike:
+            _divide(arguments)
+            self._lay_out(arguments)
+
+    def _lay_out(self, arguments: Arguments) -> None:
+        divisions = [_groups(container, arguments.name_of(container)) for container in arguments.containers]
+        if any([g.members for g in groups] != [g.members for g in divisions[0]] for groups in divisions):
+            raise _Unlike("is given containers whose members cannot be grouped alike")
         # For each batch, its group in each container.
-        self.batches: list[tuple[Group, ...]] = list(zip(*map(_groups_in_order, groupings)))
+        self.batches: list[tuple[Group, ...]] = list(zip(*divisions))
         self.groups = [group for batch in self.batches for group in batch]
+        for shapes in _own_shapes(arguments):
+            if any(len({shapes[i] for i in group.members}) > 1 for group in divisions[0]):
+                raise _Unlike("is given per_member tensors that cannot be stacked")
         if len({group.stack for group in self.groups}) < len(self.groups):
             raise Refusal("is given two containers that have members in common")
         self._frozen = [self._frozen_in(group) for group in self.groups]
@@ -59,7 +78,7 @@ class Plan:
             raise Refusal(f"is given a member that {reason}")
         trainable = group.stack.fast_path.trainable()
         if trainable is not None and (trainable != trainable[0]).any():
-            raise Refusal("is given members that differ in which of their parameters are frozen")
+            raise _Unlike("is given members that differ in which of their parameters are frozen")
         return None if trainable is None else trainable[0].tobytes()
 
     def _states_of(self, optimizer: Optimizer, stepper: Any) -> dict[Group, FlatState]:
@@ -72,9 +91,9 @@ class Plan:
                 "and not of others; after adding a member, add its parameters with add_param_group"
             )
         if not stepper.all_flat:
-            raise Refusal(
+            raise _Unlike(
                 f"is given an optimiser, `{self.arguments.name_of(optimizer)}`, that cannot step all members at once; "
-                "use an elementwise kind, with the same switches for every member"
+                "use an elementwise kind"
             )
         return states
 
@@ -84,41 +103,47 @@ class Plan:
         return (*map(id, objects), *self._frozen, *self.found.values()), list(map(weakref.ref, objects))
 
 
-def _grouping(container: MemberList, name: str) -> Grouping:
+def _groups(container: MemberList, name: str) -> list[Group]:
+    """In order, and with every member in one."""
     engine = container.engine()
     if not isinstance(engine, LocalExecution):
         raise Refusal(f"is given `{name}`, whose members are placed on workers")
+    engine.groupings.divide()
     if (grouping := engine.grouping(container.member_list())) is None:
         raise Refusal(f'is given `{name}`, which has execution="loop" or is inside functional_call')
-    return grouping
-
-
-def _groups_in_order(grouping: Grouping) -> list[Group]:
+    for i, reason in grouping.reasons.items():
+        raise Refusal(f"is given `{name}`, whose member {i} {reason}")
     return sorted(grouping.groups, key=lambda group: group.members[0])
 
 
-def _aligned_groupings(arguments: Arguments) -> list[Grouping]:
-    """One for each container. All divide the members alike, and leave none out."""
-    named = [(container, arguments.name_of(container)) for container in arguments.containers]
-    for container, _ in named:
-        if isinstance(engine := container.engine(), LocalExecution):
-            engine.groupings.divide()
-    for _ in range(2):
-        groupings = [_grouping(*pair) for pair in named]
-        for (_, name), grouping in zip(named, groupings):
-            for i, reason in grouping.reasons.items():
-                raise Refusal(f"is given `{name}`, whose member {i} {reason}")
-        divisions = [[group.members for group in _groups_in_order(grouping)] for grouping in groupings]
-        if all(division == divisions[0] for division in divisions):
-            return groupings
-        labels = np.zeros((arguments.size, len(divisions)), int)
-        for column, division in enumerate(divisions):
-            for members in division:
-                labels[members, column] = members[0]
-        for container, _ in named:
-            engine = container.engine()
-            engine.groupings.divide(dict(zip(map(id, container.member_list()), map(tuple, labels.tolist()))))  # type: ignore[attr-defined]
-    raise Refusal("is given containers whose members cannot be grouped alike")
+def _own_values(arguments: Arguments) -> list[tuple[Any, ...]]:
+    return [part.value.values for part in arguments.parts if isinstance(part.value, PerMember)]
+
+
+def _own_shapes(arguments: Arguments) -> list[list[Hashable]]:
+    """For each `per_member` of tensors, the shape, dtype and device of each."""
+    tensors = [own for own in _own_values(arguments) if all(isinstance(value, Tensor) for value in own)]
+    return [[(tensor.shape, tensor.dtype, tensor.device) for tensor in own] for own in tensors]
+
+
+def _divide(arguments: Arguments) -> None:
+    """Part the members that cannot be in one batch. Groups only get smaller, so that calls which alternate settle."""
+    switches: dict[int, str] = {}
+    for optimizer in arguments.optimizers:
+        for options, own in zip(optimizer.param_groups, optimizer.flat_stepper().switches):
+            switches |= dict.fromkeys(map(id, options["params"]), repr(own))
+    shapes = _own_shapes(arguments)
+    labels: list[list[Hashable]] = [[own[i] for own in shapes] for i in range(arguments.size)]
+    for container in arguments.containers:
+        for group in _groups(container, arguments.name_of(container)):
+            trainable = group.stack.fast_path.trainable()
+            for row, (i, signature) in enumerate(zip(group.members, group.signatures)):
+                labels[i] += [group.members[0], None if trainable is None else trainable[row].tobytes()]
+                labels[i] += [switches.get(id(parameter)) for parameter in signature.trainable]
+    known: dict[Hashable, int] = {}
+    kinds = [known.setdefault(tuple(label), len(known)) for label in labels]
+    for container in arguments.containers:
+        container.engine().groupings.divide(dict(zip(map(id, container.member_list()), kinds)))  # type: ignore[attr-defined]
 
 
 class BatchedOptimizer(torch.optim.Optimizer):
@@ -142,6 +167,8 @@ class BatchedOptimizer(torch.optim.Optimizer):
     def reset(self) -> None:
         with without_modes(), outside_vmap():
             for member, state in self._states:
+                if member.active is not None:
+                    raise Refusal("is given `active`, and resets an optimiser; call reset(members) outside")
                 self._optimizer.reset_rows(state, range(member.stack.weights.size))
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -151,7 +178,10 @@ class BatchedOptimizer(torch.optim.Optimizer):
             for member, state in self._states:
                 leaves = member.gradients.leaves
                 if own := [k for k in state.columns or () if leaves[k].grad is not None or leaves[k].uneven]:
-                    state.step(*member.gradients.gathered(own))
+                    flat, presence = member.gradients.gathered(own)
+                    state.step(
+                        flat, presence if member.active is None else Presence(presence.cells, member.active.mask)
+                    )
                     torch.autograd.graph.increment_version([member.columns[k] for k in own])
         note_stepped(self._optimizer)
         return loss
@@ -162,17 +192,25 @@ class BatchedCall:
 
     def __init__(self, plan: Plan, streams: Streams | None, tentative: bool) -> None:
         self._plan, self._streams = plan, streams
-        self.members = {group: BatchedMember(group, plan.found[group], tentative) for group in plan.groups}
+        self._active = active = plan.arguments.active
+        self.members = {group: BatchedMember(group, plan.found[group], tentative, active) for group in plan.groups}
 
     def run(self, function: Callable[..., Any], make_rules: MakeRules) -> Any:
         batches = self._plan.batches
-        outputs = [self._run_batch(function, groups, make_rules) for groups in batches]
+        with nullcontext() if self._streams is None or self._active is None else self._streams.only_for(self._active):
+            outputs = [self._run_batch(function, groups, make_rules) for groups in batches]
         with torch.no_grad():
             for member in self.members.values():
                 member.finish()
         order = [i for groups in batches for i in groups[0].members]
         positions = tuple(np.argsort(order).tolist()) if len(batches) > 1 else None
-        return leaf_by_leaf(outputs, lambda parts: _in_order(parts, positions))
+        stepped = bool(self._plan.arguments.optimizers)
+
+        def joined(parts: list[Any]) -> Any:
+            whole = _in_order(parts, positions)
+            return whole if self._active is None else masked(whole, self._active, stepped)
+
+        return leaf_by_leaf(outputs, joined)
 
     def commit(self) -> None:
         with torch.no_grad():
@@ -194,13 +232,19 @@ class BatchedCall:
         level = enter_vmap(len(indices), "different")
         try:
             rules = make_rules(level, indices, list(members.values()))
+            rules.active = None if self._active is None else self.members[groups[0]].active.mask  # type: ignore[union-attr]
             rules.draws = None if self._streams is None else Draws(rules.member_by_member, self._streams, indices)
 
             def batched(part: Part) -> Any:
                 if isinstance(part.value, Tensor):
-                    return rules.close(_rows(part.value.movedim(part.dim, 0), indices, gathered))
+                    return rules.close(_rows(part.value.movedim(part.dim, 0), indices, gathered, self._active is None))
                 if isinstance(part.value, PerMember):
-                    own = numbers.for_batch([part.value.values[i] for i in indices], rules.floats)
+                    values = [part.value.values[i] for i in indices]
+                    if all(isinstance(value, Tensor) for value in values):
+                        with outside_vmap():
+                            gathered.append(torch.stack(values))
+                        return rules.close(gathered[-1])
+                    own = numbers.for_batch(values, rules.floats)
                     rules.has_numbers |= type(own) is numbers.Numbers
                     return own
                 return members[id(part.value)].module if id(part.value) in members else optimizers[id(part.value)]
@@ -212,21 +256,20 @@ class BatchedCall:
                     stack.enter_context(member.standing_in(rules))
                 with rules:
                     output = function(*args, **keywords)
-            if any(version(tensor) for tensor in gathered):
-                raise Refusal("edits an argument in place, for members that are not evenly spaced in their container")
+            if any(version(tensor) for tensor in gathered if not tensor.is_inference()):
+                raise Refusal("edits an argument in place, of which a batch has only a copy; return the new values")
             return leaf_by_leaf([output], lambda leaves: _opened(leaves[0], rules))
         finally:
             leave_vmap()
 
 
-def _rows(tensor: Tensor, indices: Sequence[int], gathered: list[Tensor]) -> Tensor:
+def _rows(tensor: Tensor, indices: Sequence[int], gathered: list[Tensor], may_edit: bool) -> Tensor:
     """A view if there is one, so that an edit reaches the caller. A copy is noted in `gathered`."""
     span = range(indices[0], indices[-1] + 1, indices[1] - indices[0] if len(indices) > 1 else 1)
-    if len(indices) == len(tensor) or list(span) == indices:
+    if may_edit and (len(indices) == len(tensor) or list(span) == indices):
         return tensor[span.start : span.stop : span.step]
-    copy = tensor.index_select(0, memory.index(tuple(indices), tensor.device))
-    gathered += [] if copy.is_inference() else [copy]
-    return copy
+    gathered.append(tensor.index_select(0, memory.index(tuple(indices), tensor.device)))
+    return gathered[-1]
 
 
 class _Values(tuple[Any, ...]):

@@ -268,7 +268,9 @@ def _attempt(function: Callable[..., Any], plan: Plan, streams: Streams | None, 
             raise run.refusal
         if error is not None:  # if the mistake is the caller's, the loop will raise it
             known = isinstance(error, Unfusable)
-            raise Refusal(str(error) if known else f"raises {type(error).__name__}: {first_line(error)}")
+            refusal = Refusal(str(error) if known else f"raises {type(error).__name__}: {first_line(error)}")
+            refusal.callee = trust.callee(error)
+            raise refusal
         if run.chance or run.effect:
             raise Refusal(run.chance or f"{run.effect}, which the loop does once for each member; do that outside")
         if streams is not None and edits.ledger.random.torch_moved():

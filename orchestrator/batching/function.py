@@ -10,20 +10,24 @@ from typing import Any, NamedTuple, overload
 import torch
 from torch import Tensor
 
+from orchestrator.base import trees
 from orchestrator.base.cache import BoundedCache
 from orchestrator.batching import checked_call, loop
-from orchestrator.batching.arguments import Arguments, InDims, Parameters
+from orchestrator.batching.arguments import Arguments, InDims, Parameters, Part
 from orchestrator.batching.batch import BatchedCall, Plan
 from orchestrator.batching.rules import StepRules
 from orchestrator.batching.streams import Streams
 from orchestrator.compat import settings
 from orchestrator.compat.autograd import under_transform
 from orchestrator.compat.modules import caching_parametrizations
-from orchestrator.compat.tensors import without_interception
+from orchestrator.compat.tensors import version, without_interception
+from orchestrator.containers.base import MemberList
 from orchestrator.containers.execution import StaysHere
 from orchestrator.containers.group import WORTH_A_TRIAL
 from orchestrator.containers.local import LocalExecution
 from orchestrator.errors import FusionError, InputError
+from orchestrator.optim.groups import PerMember, per_member
+from orchestrator.storage import memory
 from orchestrator.watch import recording
 from orchestrator.watch.backoff import Backoff
 from orchestrator.watch.call import Refusal
@@ -57,6 +61,8 @@ class ForEach:
         self.streams = None if seeds is None else Streams(seeds)
         self.fused, self._checks_in_a_row = False, 0
         self.reason: str | None = "it has not been called yet"
+        self.looped: str | None = None  # why the latest call was the loop, if it was
+        self.containers: list[weakref.ref[Any]] = []  # of the latest call, for orc.explain
         self._verdicts = BoundedCache[Hashable, _Verdict](_MOST_SIGNATURES)
         self._rests = BoundedCache[Hashable, tuple[Backoff, str]](_MOST_SIGNATURES)  # after a failed check, and why
 
@@ -64,12 +70,16 @@ class ForEach:
         return self if instance is None else types.MethodType(self, instance)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {name: BoundedCache(_MOST_SIGNATURES) for name in ("_verdicts", "_rests")}
+        return (
+            vars(self) | {name: BoundedCache(_MOST_SIGNATURES) for name in ("_verdicts", "_rests")} | {"containers": []}
+        )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.__call__)(*args, **kwargs)
         arguments = self.bind(args, kwargs)
+        if (sliced := arguments.containers[0].slice_of) is not None and self._needs_whole(arguments):
+            return self._on_slice(arguments, sliced[1], len(sliced[0]))
         if self.streams is not None and len(self.streams) != arguments.size:
             raise InputError(f"seeds has {len(self.streams)} entries, but there are {arguments.size} members.")
         with ExitStack() as turns:
@@ -86,7 +96,39 @@ class ForEach:
             return loop.run(self.function, arguments, self.streams)
 
     def bind(self, args: Any, kwargs: dict[str, Any]) -> Arguments:
-        return Arguments(self._parameters.bind(args, kwargs))
+        kwargs = dict(kwargs)
+        active = None if self._parameters.has_own_active else kwargs.pop("active", None)
+        return Arguments(self._parameters.bind(args, kwargs), active)
+
+    def _needs_whole(self, arguments: Arguments) -> bool:
+        """Are the containers like slices, whose optimisers are for all the members?"""
+        slices = [container.slice_of for container in arguments.containers]
+        alike = len({one and (len(one[0]), one[1]) for one in slices}) == 1
+        own = any(container.has_optimizer for container in arguments.containers)
+        return alike and bool(arguments.optimizers) and not (own or self._parameters.has_own_active)
+
+    def _on_slice(self, arguments: Arguments, rows: range, size: int) -> Any:
+        """The whole containers' call, with only these members active. The others get the first one's arguments."""
+        sources = tuple(rows.index(i) if i in rows else 0 for i in range(size))
+        copies: list[tuple[Part, Tensor]] = []
+
+        def for_all(part: Part) -> Any:
+            if isinstance(part.value, Tensor):
+                copies.append((part, part.value.index_select(part.dim, memory.index(sources, part.value.device))))
+                return copies[-1][1]
+            if isinstance(part.value, PerMember):
+                return per_member(part.value.values[n] for n in sources)
+            return part.value.slice_of[0] if isinstance(part.value, MemberList) else part.value  # type: ignore[index]
+
+        args, kwargs = arguments.replaced(for_all)
+        active = memory.constant(tuple(i in rows for i in range(size)), torch.bool, torch.device("cpu"))
+        if arguments.active is not None:
+            active = active & arguments.active.cpu()[list(sources)]
+        result = self(*args, **kwargs, active=active)
+        for part, whole in copies:
+            if version(whole):
+                part.value.copy_(whole.index_select(part.dim, memory.index(tuple(rows), whole.device)))
+        return trees.map_tensors(lambda leaf: leaf.index_select(0, memory.index(tuple(rows), leaf.device)), result)
 
     def _anywhere(self, arguments: Arguments) -> tuple[Any, str | None]:
         """The result, and why workers have run it as the loop if they have."""
@@ -97,10 +139,13 @@ class ForEach:
         return self._batched(arguments), None
 
     def _note(self, arguments: Arguments, reason: str | None) -> None:
-        self.fused, self.reason = reason is None, reason
+        self.looped = self.reason = reason
+        self.containers = list(map(weakref.ref, arguments.containers))
         for container in arguments.containers:
             if isinstance(engine := container.engine(), LocalExecution):
-                engine.note_whole_step(arguments.size, self.fused)
+                alone = engine.note_whole_step(arguments.size, reason is None)
+                self.reason = self.reason or alone
+        self.fused = self.reason is None
 
     def _batched(self, arguments: Arguments) -> Any:
         """Raises Refusal only if it has changed nothing."""
@@ -128,6 +173,8 @@ class ForEach:
         try:
             passed = checked_call.attempt(self.function, plan, self.streams, keep=recorder is None)
         except Refusal as refusal:
+            if refusal.callee is not None:
+                refusal.reason = f"calls {refusal.callee}, and there it {refusal.reason}"
             rest.fail()
             self._rests[switches] = rest, refusal.reason
             raise
@@ -191,6 +238,9 @@ def for_each(
     the arguments stands for its member i, an `orc.optimizer` for one over the i-th members alone, and `orc.per_member`
     for its i-th value. Tensors are split, and other arguments are the same for all. What cannot be batched runs as
     that loop: `fused` says whether the latest call was batched, and `reason` why not.
+
+    A call may be given `active=`, a bool for each member. It is then made for those members only: the others' weights,
+    gradients, optimiser state and streams stay as they are, and their results are zeros.
 
     Args:
         function: any PyTorch, such as a whole update with its backward, clipping and step.

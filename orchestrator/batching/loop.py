@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from orchestrator.base import trees
+from orchestrator.batching.active import zeros_like
 from orchestrator.batching.arguments import Arguments, Part
 from orchestrator.batching.streams import Streams
 from orchestrator.compat.modules import note_stepped
@@ -158,7 +159,11 @@ def run(function: Callable[..., Any], arguments: Arguments, streams: Streams | N
             for share in shares.values():
                 share.take_back()
 
-    outputs = [call(i) for i in range(arguments.size)]
+    active = [True] * arguments.size if arguments.active is None else arguments.active.tolist()
+    outputs = {i: call(i) for i in range(arguments.size) if active[i]}
     for share in shares.values():
         share.finish()
-    return leaf_by_leaf(outputs, trees.stacked)
+    if len(outputs) < arguments.size:
+        idle = leaf_by_leaf([next(iter(outputs.values()), None)], lambda leaves: zeros_like(leaves[0]))
+        outputs = {i: outputs.get(i, idle) for i in range(arguments.size)}
+    return leaf_by_leaf(list(outputs.values()), trees.stacked)

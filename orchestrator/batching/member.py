@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from orchestrator.batching.active import ActiveRows
 from orchestrator.compat.autograd import outside_vmap
 from orchestrator.compat.modules import GLOBAL_HOOKS, HOOKS
 from orchestrator.compat.tensors import version, without_modes
@@ -165,16 +166,19 @@ class StackGradients:
                 raise Refusal("leaves gradients that have a graph of their own; use torch.autograd.grad")
             self.gathered(range(len(self.leaves)))
 
-    def commit(self) -> None:
+    def commit(self, active: ActiveRows | None) -> None:
         """After `finish`, or after an error."""
         if self._flat is None:
             return
-        flat, presence = self.gathered(k for k, leaf in enumerate(self.leaves) if not leaf.uneven)
+        flat, found = self.gathered(k for k, leaf in enumerate(self.leaves) if not leaf.uneven)
         self._stack.grads.clear()
-        if any(leaf.grad is not None for leaf in self.leaves):
-            for leaf, target in zip(self.leaves, self._targets):
-                if leaf.grad is None:
-                    target.zero_()
+        presence = found if any(leaf.grad is not None for leaf in self.leaves) else None
+        for leaf, target in zip(self.leaves, self._targets) if presence or active else ():
+            if leaf.grad is None:
+                target.zero_()
+        if active is not None:
+            presence = active.gradients(flat, presence, self._stack.grads.shape)
+        if presence is not None:
             self._stack.grads.add(flat, presence)
 
 
@@ -221,10 +225,11 @@ class _ChainForward:
 class BatchedMember:
     """One group's members in one call."""
 
-    def __init__(self, group: Group, found: tuple[Found, ...], tentative: bool) -> None:
+    def __init__(self, group: Group, found: tuple[Found, ...], tentative: bool, active: Tensor | None) -> None:
         self.group, self.stack, self.shadow = group, group.stack, Shadow.of(group)
         self.module = self.shadow.module
         self.stack.enter_recording()
+        self.active = None if active is None else ActiveRows(active, group.members, self.stack)
         weights, count = self.stack.weights, len(self.stack.weights.shapes)
         self.mask = GradMask(self.stack)
         if self.mask.handle.requires_grad:  # a result's graph then leads to the Parameters, for a backward outside
@@ -283,12 +288,16 @@ class BatchedMember:
         """Raises if what the function has done cannot be passed on to the members."""
         if any(leaf.frozen for leaf in self.gradients.leaves):
             raise Refusal("leaves a parameter frozen; set requires_grad outside the function, or set it back")
+        if self._switched and self.active is not None:
+            raise Refusal("is given `active`, and leaves its member in another mode; call train() or eval() outside")
         self.gradients.finish()
 
     def commit(self) -> None:
         """Tell the members what the call has changed, beyond the memory that it has written."""
         stack, tensors = self.stack, self.group.template.tensors
-        self.gradients.commit()
+        self.gradients.commit(self.active)
+        if self.active is not None:
+            self.active.put_back()
         pairs = zip(tensors, self.columns, self._versions)
         if any(isinstance(tensor, nn.Parameter) and version(column) != then for tensor, column, then in pairs):
             stack.edited()

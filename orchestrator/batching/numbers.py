@@ -85,7 +85,7 @@ def for_batch(values: Sequence[Any], floats: dict[int, Any]) -> Any:
     if all(value is values[0] or (type(value) in (int, float, str) and _alike(value, values[0])) for value in values):
         return values[0]
     if not all(isinstance(value, int | float) for value in values):
-        raise Refusal("is given per_member values that are not numbers")
+        raise Refusal("is given per_member values that are neither numbers nor tensors")
     return Numbers([*map(float, values)] if any(isinstance(value, float) for value in values) else values, floats)
 
 

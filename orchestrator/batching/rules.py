@@ -41,6 +41,7 @@ class StepRules(OperatorRules):
         super().__init__(level, Layout(len(members)), own_memory)
         self.members = members
         self.draws: Draws | None = None
+        self.active: Tensor | None = None
         self.tracing = False
         self.has_numbers = False
         self.floats: dict[int, Any] = {}  # see Numbers.__float__
@@ -220,7 +221,10 @@ class StepRules(OperatorRules):
                 raise InputError(f"A distribution of member {bad} was given an invalid value, such as a NaN.")
 
         with outside_vmap():
-            recording.validate(self.open(valid), lambda valid: ~valid.all(), report)
+            valid = self.open(valid)
+            if self.active is not None:
+                valid = valid | ~trees.by_row(self.active.to(valid.device), valid)
+            recording.validate(valid, lambda valid: ~valid.all(), report)
         return True
 
 

@@ -19,6 +19,7 @@ from orchestrator.compat.tensors import standard_gamma
 from orchestrator.errors import InputError
 from orchestrator.members.signature import Unfusable
 from orchestrator.members.stand_in import Rates
+from orchestrator.watch import recording
 from orchestrator.watch.call import Refusal
 from orchestrator.watch.sampling import DRAWS, FILLS, LIKES
 
@@ -86,6 +87,25 @@ class Streams:
         return [generator for _, own in self._in_use() for generator in own]
 
     @contextmanager
+    def only_for(self, active: Tensor) -> Iterator[None]:
+        """Afterwards, the other members' streams are where they were."""
+        idle: list[tuple[torch.Generator, Tensor]] = []
+
+        def save(active: Tensor) -> None:
+            members = (~active).nonzero()[:, 0].tolist()
+            idle[:] = [(own[i], own[i].get_state()) for _, own in self._in_use() for i in members]
+
+        def put_back() -> None:
+            for generator, state in idle:
+                generator.set_state(state)
+
+        recording.host_call(save, active)
+        yield
+        recording.host_call(put_back)
+        if (listener := recording.active()) is not None:
+            listener.rewinds()
+
+    @contextmanager
     def as_default(self, member: int) -> Iterator[None]:
         """In the block, whatever torch draws comes from this member's stream."""
         swaps = [(default, own[member], default.get_state()) for default, own in self._in_use()]
@@ -116,7 +136,8 @@ class Draws:
         """`draw(n, *args, generator=..., **kwargs)` for the n-th member."""
         tensors = trees.tensors((args, kwargs))
         device = kwargs.get("device") or (tensors[0].device if tensors else torch.get_default_device())
-        generators = [self._streams.on(torch.device(device))[member] for member in self._members]
+        streams = self._streams.on(torch.device(device))
+        generators = [streams[member] for member in self._members]
         return self._member_by_member(
             lambda n, *own, **named: draw(n, *own, **named | {"generator": generators[n]}), args, kwargs
         )

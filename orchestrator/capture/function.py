@@ -125,14 +125,17 @@ class _Bound:
 class Captured:
     """A function under `orc.capture`."""
 
-    def __init__(self, function: Callable[..., Any], require: bool, compile: bool = False) -> None:
+    def __init__(
+        self, function: Callable[..., Any], require: bool, compile: bool = False, batches: bool = True
+    ) -> None:
+        """Without `batches`, a replay rounds as an eager call does, so that a resumed run is the same bit for bit."""
         functools.update_wrapper(self, function, updated=())
-        self._function, self._options = function, (require, compile)
+        self._function, self._options = function, (require, compile, batches)
         self._require = require
         self.recorded = False
         self.reason: str | None = "it has not been called yet"
         self._signatures: dict[Hashable, _Signature] = {}
-        self._memory = Memory(Compiler() if compile else None)
+        self._memory = Memory(Compiler() if compile else None, batches)
         self._advice_due = math.inf if compile else time.monotonic() + _LONG_RUN
         self._latest: Replayer | None = None  # that the latest call of a scan has used
         self._distrusted: str | None = None
@@ -161,6 +164,10 @@ class Captured:
     def fused(self) -> bool:
         """Of a function under `orc.for_each`."""
         return self._function.fused  # type: ignore[attr-defined]
+
+    def replayers(self) -> list[Replayer]:
+        """Those of the latest call's signature, for orc.explain."""
+        return next(reversed(self._signatures.values())).replayers if self._signatures else []
 
     @interrupts.deferred
     def eager(self, *args: Any, **kwargs: Any) -> Any:
@@ -333,7 +340,10 @@ class Captured:
         elif new.settled and signature.calls > 1:
             failure = self._compare(signature, tries, earlier, new)
         self.reason = failure or reason
-        if tries.exhausted:
+        if self._memory.inlines and (new.refusal or tries.exhausted):
+            self._memory.inlines, self.reason = False, WARMING_UP
+            signature.state, signature.findings = _Tries(), []
+        elif tries.exhausted:
             culprit = None
             if failure is None and failed_guard is not None:
                 self.reason, culprit = (

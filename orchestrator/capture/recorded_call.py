@@ -18,9 +18,10 @@ from torch import Tensor
 from orchestrator import fallbacks
 from orchestrator.base import interrupts, trees
 from orchestrator.capture.codegen import Values
-from orchestrator.capture.passes import merging, parts
+from orchestrator.capture.passes import parts
+from orchestrator.capture.passes.batch import Batched
 from orchestrator.capture.passes.compiler import Compiler
-from orchestrator.capture.replay import graphs, operators
+from orchestrator.capture.replay import batch_check, graphs, operators
 from orchestrator.capture.replay.redo import Redo
 from orchestrator.capture.scan import Scan
 from orchestrator.capture.trace import Origin, Trace, View
@@ -29,12 +30,13 @@ from orchestrator.capture.tracing.faults import Faults, Site
 from orchestrator.capture.tracing.fused_loops import FusedLoops, Loop
 from orchestrator.capture.tracing.gradients import GradientChanges, LeafGradients
 from orchestrator.capture.tracing.loop_search import LoopSearch
-from orchestrator.capture.tracing.observer import HostStep, StepObserver
+from orchestrator.capture.tracing.observer import HostStep, StepObserver, is_users_own
 from orchestrator.capture.tracing.recorder import Recorder
 from orchestrator.capture.tracing.sparsity import most_nonzeros
 from orchestrator.capture.tracing.stock import StockCalls
 from orchestrator.compat import settings
 from orchestrator.compat.tensors import without_interception
+from orchestrator.containers.base import Container
 from orchestrator.storage import memory as storage_memory
 from orchestrator.watch import trust, values
 from orchestrator.watch.guards import MISSING, TensorFacts, Watch
@@ -50,9 +52,20 @@ class Memory:
     """What a captured function carries from one recorded call to the next."""
 
     compiler: Compiler | None = None
+    batches: bool = True  # False if a replay must round as an eager call does
     faults: Faults = field(default_factory=Faults)
     bounds: dict[View, int] = field(default_factory=dict)
     may_stack: bool = True  # False if the latest search has found no loop to fuse
+    has_loops: bool = False  # has one line called many modules?
+    # Are the steps of optimisers that are not torch's recorded as plain Python, so that they can be batched? None
+    # until one is. False once that has failed, as it does if they count their steps: then a replay calls them.
+    inlines: bool | None = None
+
+    def inline(self, optimizer: Any) -> bool:
+        if self.has_loops and self.batches and self.inlines is not False and is_users_own(optimizer):
+            self.inlines = True
+            return True
+        return False
 
 
 class FailedGuard(NamedTuple):
@@ -107,6 +120,7 @@ class Recording:
     bounds: Mapping[int, int]  # by an argument's position: the most nonzeros in a row that it may have
     sites: tuple[Site, ...]
     loops: tuple[Loop, ...]
+    containers: tuple["weakref.ref[Container]", ...]  # for orc.explain
 
     @property
     def expired(self) -> bool:
@@ -188,11 +202,9 @@ def record(
     for position, tensor in enumerate(own):
         if tensor.numel():
             recorder.add_argument(tensor, position)
-    leaves, stock = (
-        LeafGradients(recorder),
-        StockCalls(recorder, loops is not None or not memory.may_stack, memory.compiler is not None),
-    )
-    with StepObserver(recorder, leaves.add, stock.stand_in) as observer:
+    leaves, may_adopt = LeafGradients(recorder), loops is not None or not memory.may_stack
+    stock = StockCalls(recorder, may_adopt, gains=memory.compiler is not None or memory.has_loops)
+    with StepObserver(recorder, leaves.add, stock.stand_in, memory.inline) as observer:
         search, fused = LoopSearch(recorder, observer.state), FusedLoops(recorder, observer.state, to_fuse)
         with observer.watching(roots):
             stock.install(observer.patches)
@@ -208,9 +220,8 @@ def record(
                 if isinstance(participant, HostStep) and any(map(observer.state.has, participant.scheduled_groups())):
                     recorder.refuse("reads an optimiser's options, which its scheduler changes; read them outside")
         stores, stored = _stores(observer.state)
-        if (
-            recorder.sites and recorder.edits_freely and not recorder.refusal
-        ):  # after a bad label they must not go on, so it waits for the device
+        # After a bad label such edits must not go on, so the replay waits for the device.
+        if recorder.sites and recorder.edits_freely and not recorder.refusal:
             recorder.add_call(partial(memory.faults.raise_deferred, keep_open=True), (), None, None)
             recorder.trace.nodes.insert(recorder.trace.checked_at, recorder.trace.nodes.pop())
         recorder.finish(result, stored)
@@ -218,12 +229,15 @@ def record(
         if any(_shares_memory(array, recorder.trace) for array in observer.state.arrays):
             recorder.refuse("uses both a NumPy array and a tensor on its memory; use the tensor alone")
         known = list(observer.state.tensors.values())
+        reached = [
+            weakref.ref(one.owner) for one in observer.state.objects.values() if isinstance(one.owner, Container)
+        ]
         if recorder.settled and not recorder.refusal and (change := python.change()) is not None:
             recorder.refusal = f"changes {change.what}, and a replay runs no Python; {change.remedy or _IN_A_TENSOR}"
         if loops is None:
             loops = search.finish()
-            memory.may_stack = not all(loop.reason for loop in loops)
-            if memory.may_stack:  # the next call will be another, so this one is not worth compiling either
+            memory.may_stack, memory.has_loops = not all(loop.reason for loop in loops), search.has_loops
+            if memory.may_stack or memory.has_loops:  # the next call will be another, so this is not worth compiling
                 recorder.settled, redo = False, None
     # The step could be recorded as it was written. What a call refuses while it sets things up may not come again.
     for loop in to_fuse if recorder.refusal and recorder.settled else ():
@@ -231,7 +245,7 @@ def record(
 
     if redo is not None and not recorder.refusal:
         with _outside_autocast(settings.modes().autocast), torch.no_grad():
-            redo(recorder.trace, recorder.memory())
+            redo(recorder.trace, recorder.memory(), memory.batches)
 
     trace, outside = recorder.trace, OutsideMemory.of(recorder.trace)
     arguments = {n: buffer.position for n, buffer in enumerate(trace.buffers) if buffer.origin is Origin.ARGUMENT}
@@ -254,6 +268,7 @@ def record(
         bounds=recorder.sparsity.argument_bounds,
         sites=tuple(recorder.sites),
         loops=tuple(loops),
+        containers=tuple(reached),
     )
 
 
@@ -318,24 +333,41 @@ class Replayer:
             one.before_replay for one in recording.participants if type(one).before_replay != Participant.before_replay
         ]
         self.follows_itself = False  # has a scan seen its guards hold right after a replay?
-        trace = merging.merged(recording.trace)
-        self.nodes = operators.live_nodes(
-            trace,
-            partial(memory.faults.raise_deferred, keep_open=True) if recording.sites else None,
-            len(recording.sites),
-        )
+        # Without its host calls, a trace that has results of such calls could not be checked.
+        batches = memory.batches and batch_check.can_repeat(recording.trace)
+        self.batched = Batched(recording.trace) if batches else None
+        self._prepare(recording.trace if self.batched is None else self.batched.trace)
+        self._unchecked = self.batched is not None and self.batched.trace is not recording.trace
+        self._batch_fallback: str | None = None
+
+    def _prepare(self, trace: Trace) -> None:
+        sites, self.trace = self.recording.sites, trace
+        for loop in self.recording.loops if self.batched else ():
+            loop.batches = self.batched.reasons  # type: ignore[union-attr]
+        raise_deferred = partial(self._faults.raise_deferred, keep_open=True) if sites else None
+        self.nodes = operators.live_nodes(trace, raise_deferred, len(sites))
         operators.reserve_memory(self.nodes)
-        if memory.compiler is not None:
-            trace, self.nodes = memory.compiler.applied(trace, self.nodes)
-            memory.compiler.say_if_idle(self.nodes)
-        self.trace = trace
+        if self._compiler is not None:
+            self.trace, self.nodes = self._compiler.applied(trace, self.nodes)
+            self._compiler.say_if_idle(self.nodes)
         with torch.inference_mode(False):
             device = parts.main_gpu(self.nodes)
             self._backend: operators.ReplayBackend = (
-                operators.OperatorReplay(trace, self.nodes)
+                operators.OperatorReplay(self.trace, self.nodes)
                 if device is None
-                else graphs.GraphReplay(trace, self.nodes, device)
+                else graphs.GraphReplay(self.trace, self.nodes, device)
             )
+
+    def _check_batches(self, given: Values) -> None:
+        assert self.batched is not None
+        recorded = self.recording.trace
+        with torch.no_grad():
+            agrees = batch_check.agrees(recorded, self.batched.trace, given)
+        self._unchecked = False
+        if not agrees:
+            self._batch_fallback = "its like operators are not batched, as the batches gave another result"
+            self.batched.give_up(recorded, "gave another result in batches")
+            self._prepare(recorded)
 
     @interrupts.deferred
     def __call__(self, inputs: Inputs, autocast: Sequence[tuple[str, torch.dtype]]) -> Any:
@@ -344,8 +376,10 @@ class Replayer:
             self._faults.replaying(recording.sites)
         for callback in self._before:
             callback()
-        if autocast:
+        if autocast or self._unchecked:
             with _outside_autocast(autocast):
+                if self._unchecked:
+                    self._check_batches(inputs.values)
                 leaves, computed = self._backend(inputs.values)
         else:
             leaves, computed = self._backend(inputs.values)
@@ -357,7 +391,11 @@ class Replayer:
         for callback in recording.repeated:
             callback()
         self.replays += 1
-        fallback = self._backend.fallback or (None if self._compiler is None else self._compiler.fallback)
+        fallback = (
+            self._batch_fallback
+            or self._backend.fallback
+            or (None if self._compiler is None else self._compiler.fallback)
+        )
         if fallback is not self.fallback:
             self.fallback = fallback
             fallbacks.report(f"A step under orc.capture is slower than it could be: {self.fallback}.")

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -74,13 +75,18 @@ class TraceNode:
     drew: bool = False  # did it take random numbers? Attention with no dropout may, and does not.
     waits: bool = False  # does it wait for the device?
     foreign: bool = False  # not torch's, so the shapes of its results are not known to be fixed
+    only_checks: bool = False  # is it a host call that does nothing but raise at bad values?
     operator: Any = None  # as `torch.ops` has it
 
     @property
+    def generators(self) -> list[torch.Generator]:
+        return [value for value in (*self.args, *self.kwargs.values()) if isinstance(value, torch.Generator)]
+
+    @cached_property
     def given(self) -> list[View]:
         return list(views_in((self.args, self.kwargs)))
 
-    @property
+    @cached_property
     def made(self) -> list[View]:
         return list(views_in(self.result))
 
@@ -94,15 +100,16 @@ def extent(view: View) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(view.size, view.stride))
 
 
-def node_like(
-    like: TraceNode, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: View | None
-) -> TraceNode:
+def describe(tensor: Tensor, buffer: int) -> View:
+    place = int(tensor.storage_offset()) if tensor.numel() else 0, tuple(tensor.shape), tensor.stride()
+    return View(buffer, *place, tensor.dtype, tensor.device, tensor.is_conj(), tensor.is_neg())
+
+
+def node_like(like: TraceNode, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> TraceNode:
     """One that was not recorded, for the place of `like`. Without a result it edits its first argument."""
-    reads, written = {view.buffer for view in views_in(args)}, result or args[0]
+    reads, writes = ({view.buffer for view in views_in(tree)} - {-1} for tree in ((args, kwargs), result or args[:1]))
     name = operator.overloadpacket.__name__
-    node = TraceNode(
-        NodeKind.OPERATOR, name, direct(operator), args, kwargs, result, reads, {written.buffer}, like.where
-    )
+    node = TraceNode(NodeKind.OPERATOR, name, direct(operator), args, kwargs, result, reads, writes, like.where)
     node.operator, node.pure = operator, result is not None
     return node
 

@@ -33,7 +33,7 @@ class HostedMembers(Ensemble):
     Whatever that container is, the `run_` methods give the outputs that it merges on the coordinator.
     """
 
-    transient = (*Ensemble.transient, "_engine", "_attributes")  # type: ignore[assignment]
+    transient = (*Ensemble.transient, "_engine", "_attributes")
 
     def __init__(self, members: dict[int, nn.Module], execution: str, shared: Sequence[Tensor] = ()) -> None:
         """`shared` are the frozen tensors that they share with any member, on this worker or on another."""

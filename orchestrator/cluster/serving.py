@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from orchestrator.capture.function import capture
+from orchestrator.capture.function import Captured
 from orchestrator.cluster import programs, protocol
 from orchestrator.cluster.protocol import Failure, WireCall
 from orchestrator.cluster.server import ProgramCall, WorkerServer
@@ -32,7 +32,7 @@ class ProgramRunner:
             for position, call in enumerate(calls)
             if call.answer is not None
         }
-        self._step = capture(self._run)
+        self._step = Captured(self._run, require=False, batches=False)
 
     def __call__(self, first: Mailbox) -> None:
         self._take(self.start, first)

@@ -18,10 +18,11 @@ from torch import Tensor
 from orchestrator.base import trees
 from orchestrator.base.devices import in_modes
 from orchestrator.batching import loop
+from orchestrator.batching.active import zeros_like
 from orchestrator.batching.arguments import Arguments, Part
 from orchestrator.batching.function import ForEach
 from orchestrator.batching.streams import States, Streams
-from orchestrator.capture.function import capture
+from orchestrator.capture.function import Captured
 from orchestrator.cluster.client import WorkerClient
 from orchestrator.cluster.hosted import HostedMembers
 from orchestrator.cluster.protocol import request, step_request
@@ -102,7 +103,7 @@ class _Function:
         if new[0]:
             function, in_dims = frames.decode(self.bodies[0], tensors[: changes.in_function])
             self.each = ForEach(function, in_dims, None)
-            self.captured = capture(self.each)
+            self.captured = Captured(self.each, require=False, batches=False)
         if new[1]:
             self.arguments = frames.decode(self.bodies[1], tensors[changes.in_function :])
         self.each.streams = self.streams
@@ -170,14 +171,14 @@ def run(server: WorkerServer, key: int, changes: Changes, modes: Modes) -> Outco
             result = (function.captured if modes.captured else function.each)(*args, **kwargs)
     finally:
         new_flags = {name: now for name, one in containers.items() if (now := one.flags()) != flags[name]}
-        for name in new_flags if function.each.fused else containers:
+        for name in containers if function.each.looped else new_flags:
             containers[name].look_again()
     server.replay_reason = function.captured.reason
     if any(isinstance(leaf, Optimizer) for leaf in flatten((args, kwargs))[0]):  # its step has ended the graph
         result = leaf_by_leaf([result], lambda leaves: trees.map_tensors(Tensor.detach, leaves[0]))
     return Outcome(
         _with_lists_marked(result),
-        function.each.reason,
+        function.each.looped,
         {n: tensor for (n, tensor), then in zip(function.tensors.items(), versions) if version(tensor) != then},
         new_flags,
     )
@@ -237,6 +238,8 @@ def message_of(each: ForEach, arguments: Arguments, share_of: Callable[[Any], Sh
         return share_of(part.value)
 
     given = arguments.replaced(sendable)
+    if arguments.active is not None:
+        given[1]["active"] = marked(arguments.active, Division(dim=0))
     try:
         function, rest = frames.encode((_by_value(each.function), each.in_dims)), frames.encode(given)
     except Exception as error:
@@ -370,6 +373,8 @@ def _part(tensor: Tensor, division: Division, held: tuple[int, ...]) -> Tensor:
 def joined(parts: Sequence[Any], hosts: Hosts) -> Any:
     """The workers' results, each stacked over its own members, as those of all the members."""
     listed = [i for held in hosts.values() for i in held]
+    if (known := next((part for part in parts if part is not None), None)) is not None:  # a loop with none active
+        parts = [_idle(known, len(held)) if part is None else part for part, held in zip(parts, hosts.values())]
     order = tuple(sorted(range(len(listed)), key=listed.__getitem__))
 
     def join(leaves: list[Any]) -> Any:
@@ -383,6 +388,15 @@ def joined(parts: Sequence[Any], hosts: Hosts) -> Any:
         if tensor.requires_grad:
             tensor.register_hook(_refuse_backward)
     return leaf_by_leaf(parts, join)
+
+
+def _idle(like: Any, count: int) -> Any:
+    def zeros(leaves: list[Any]) -> Any:
+        if isinstance(leaf := leaves[0], OwnValues):
+            return OwnValues([zeros_like(leaf.values[0])] * count)
+        return None if leaf is None else leaf.new_zeros(count, *leaf.shape[1:])
+
+    return leaf_by_leaf([like], zeros)
 
 
 def _refuse_backward(_: Tensor) -> None:

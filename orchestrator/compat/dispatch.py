@@ -83,3 +83,25 @@ def extra_kernels(kernels: Sequence[tuple[Any, str, Callable[..., Any]]]) -> Ite
         yield
     finally:
         library._destroy()
+
+
+# Operators on lists of tensors, as clipping and our own optimisers use, each with the one that it applies to an entry.
+FOREACH_COPY = torch.ops.aten._foreach_copy_.default
+ON_LISTS = {
+    FOREACH_COPY: torch.ops.aten.copy_.default,
+    torch.ops.aten._foreach_mul_.Tensor: torch.ops.aten.mul_.Tensor,
+    torch.ops.aten._foreach_norm.Scalar: torch.ops.aten.linalg_vector_norm.default,
+}
+# An operator written in simpler ones, or None.
+decomposition_of = private("torch._decomp:decomposition_table.get")
+_set_vmap_fallback = private("torch._C:_functorch._set_vmap_fallback_enabled")
+
+
+@contextmanager
+def without_vmap_fallback() -> Iterator[None]:
+    """Where vmap has no rule, it raises in the block. Otherwise it would loop, with a warning."""
+    _set_vmap_fallback(False)
+    try:
+        yield
+    finally:
+        _set_vmap_fallback(True)

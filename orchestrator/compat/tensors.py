@@ -23,7 +23,6 @@ version = attrgetter("_version")
 base_of = attrgetter("_base")
 _use_count = private("torch:Tensor._use_count")
 # These take lists of tensors in one call. Torch's own optimisers and clipping are built on them.
-foreach_add_ = private("torch:_foreach_add_")
 foreach_copy_ = private("torch:_foreach_copy_")
 foreach_lerp_ = private("torch:_foreach_lerp_")
 foreach_mul_ = private("torch:_foreach_mul_")

@@ -31,8 +31,7 @@ class Container(nn.Module, Holder):
 
     execution: str
     has_optimizer = False  # whether orc.optimizer was made for it
-    # Caches and connections: never copied or pickled.
-    transient = ("_local", "_slices", "_turn", "remote", "site", "stays", "has_optimizer")
+    transient: tuple[str, ...] = ("_local", "_slices", "_turn", "remote", "site", "stays", "has_optimizer", "slice_of")
     _local: tuple[str, LocalExecution] | None = None
     remote: Any = None
     site: Site | None = None
@@ -99,6 +98,7 @@ class MemberList(Container, nn.ModuleList):
 
     _options: tuple[str, ...]
     _named = False
+    slice_of: "tuple[MemberList, range] | None" = None
 
     def __init__(self, members: Members, execution: str) -> None:
         kind = type(self).__name__
@@ -150,6 +150,8 @@ class MemberList(Container, nn.ModuleList):
         if key not in known:
             known[key] = LocalExecution(self.execution, guest=True)
         part._local = self.execution, known[key]
+        whole, rows = self.slice_of or (self, range(len(self)))
+        part.slice_of = whole, rows[index]
         vars(part)["_turn"] = vars(self).setdefault("_turn", RLock())
         return part
 

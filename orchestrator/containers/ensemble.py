@@ -22,7 +22,7 @@ _NOTHING: Any = object()
 
 class Merging(MemberList):
     _options = ("merge", "merge_dim")
-    transient = (*MemberList.transient, "together")  # type: ignore[assignment]
+    transient = (*MemberList.transient, "together")
     together: nested.Together | None = None  # if the members are Routed containers that run as one
 
     def __init__(

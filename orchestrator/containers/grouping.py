@@ -32,6 +32,9 @@ _PINNED = (
     "shares the memory of `{}` with a tensor or array that could not follow it into a stack; "
     "to fuse, drop that, or give the weight its own memory with `p.data = p.data.clone()`"
 )
+_IN_USE = "cannot join its look-alikes, whose weights are in a stack that something else is using"
+_DIVIDED = "what orc.for_each was given for it: its rows, its optimiser's switches or another container's member"
+_NESTED = "is part of a larger member, which orc.for_each has stacked"
 
 
 @dataclass(frozen=True)
@@ -51,10 +54,11 @@ def _is_trained(tensor: Tensor) -> bool:
 class Survey:
     """The members' signatures, the stacks that they are in, and what keeps some from being moved."""
 
-    def __init__(self, members: Sequence[nn.Module], shared_elsewhere: frozenset[int] = frozenset()) -> None:
-        shared = partition.shared_constants(members) | shared_elsewhere
-        self.signatures = signatures = [ModuleSignature(member, _is_trained, shared) for member in members]
+    def __init__(self, members: Sequence[nn.Module], options: Options) -> None:
+        shared, nested = partition.shared_constants(members) | options.shared, options.labels is not None
+        self.signatures = signatures = [ModuleSignature(member, _is_trained, shared, nested) for member in members]
         self.reasons = {i: s.reason for i, s in enumerate(signatures) if s.reason} | partition.tied(signatures)
+        self.reasons |= dict.fromkeys(_inside_larger_members(signatures), _NESTED)
         usable = {i: s for i, s in enumerate(signatures) if i not in self.reasons}
         homes = {i: _home(s) for i, s in usable.items()}
         whole = {stack for stack in set(homes.values()) if stack is not None and not stack.detached()}
@@ -63,6 +67,13 @@ class Survey:
         self.pinned = {
             i: _PINNED.format(s.name(tensor)) for i, s in usable.items() for tensor in s.tensors if id(tensor) in pinned
         }
+
+
+def _inside_larger_members(signatures: Sequence[ModuleSignature]) -> list[int]:
+    """If their own container took their weights back at each of its calls, the outer one would have to regroup."""
+    homes = {i: stack_of(s.tensors[0]) for i, s in enumerate(signatures) if s.tensors and not s.has_containers}
+    outer = {stack for stack in set(homes.values()) if stack and stack.has_containers and not stack.detached()}
+    return [i for i, stack in homes.items() if stack in outer]
 
 
 def _home(signature: ModuleSignature) -> Stack | None:
@@ -81,7 +92,7 @@ class Grouping(recording.Participant):
 
     def __init__(self, members: Sequence[nn.Module], barred: dict[int, str], options: Options, owner: object) -> None:
         self.members, self._options = list(members), options
-        survey = Survey(members, options.shared)
+        survey = Survey(members, options)
         self.signatures, self.reasons = survey.signatures, survey.reasons
         self.reasons |= {i: barred[id(member)] for i, member in enumerate(members) if id(member) in barred}
         # A member that cannot fuse may change itself at every call; only what could let it fuse again is watched.
@@ -120,7 +131,7 @@ class Grouping(recording.Participant):
         for stack, own in by_stack.items():
             parts = [self.signatures[i] for i in own]
             if len(own) == 1 and not self._options.lone and stack not in self._divided:
-                self.reasons[own[0]] = self._why_alone(own[0], indices)
+                self.reasons[own[0]] = _IN_USE if len(indices) > 1 else self.why_alone(own[0])
                 continue
             home = survey.homes.get(own[0])
             if stack is None and home is not None and all(i in survey.homes for i in own) and _is_exactly(home, parts):
@@ -131,13 +142,11 @@ class Grouping(recording.Participant):
                 stack.claim(owner)
             self.groups.append(Group(own, parts, stack, partial(real_ids, self.signatures)))
 
-    def _why_alone(self, i: int, alike: list[int]) -> str:
-        if len(alike) > 1:
-            return "cannot join its look-alikes, whose weights are in a stack that something else is using"
+    def why_alone(self, i: int) -> str:
         other = next((j for j in range(len(self.members)) if j != i), None)
         if other is None:
             return "has no look-alike to fuse with"
-        what = difference(self.signatures[i], self.signatures[other])
+        what = difference(self.signatures[i], self.signatures[other]) or _DIVIDED
         return f"has no look-alike to fuse with: it differs from member {other} in {what}"
 
     def describes(self, members: Sequence[nn.Module]) -> bool:
@@ -264,7 +273,7 @@ class GroupingCache:
             losers = [s.member for group in outdated.groups if group.stack in moved for s in group.signatures]
             self.keep_in_loop(losers, "has weights that are replaced at every step", _FIRST_PAUSE)
         elif self._churn >= _MAX_CHURN and self._recent and list(members) == self._recent[0].members:
-            pairs = zip(self._recent[0].signatures, Survey(members).signatures)
+            pairs = zip(self._recent[0].signatures, Survey(members, self._options).signatures)
             edited = [
                 now.member for then, now in pairs if now.key != then.key or not all(map(is_, now.tensors, then.tensors))
             ]

@@ -93,14 +93,21 @@ class LocalExecution:
                 if way in self._earlier or len(self._earlier) < _MOST_WAYS:
                     self._earlier.setdefault(way, set()).update(indices)
 
-    def note_whole_step(self, count: int, fused: bool) -> None:
-        """For `units`: the `count` members have run under orc.for_each, which does not call the container."""
+    def note_whole_step(self, count: int, fused: bool) -> str | None:
+        """For `units`: the `count` members have run under orc.for_each, which does not call the container.
+
+        If each was a batch by itself, this returns the reason.
+        """
         self._remember_latest()
         grouping = self.groupings.recent if fused else None
+        groups = grouping.groups if grouping else []
         self._fused = [
-            (group.members, "a whole step under orc.for_each") for group in (grouping.groups if grouping else ())
+            (g.members, "a whole step under orc.for_each") for g in groups if len(g.members) > 1 or count == 1
         ]
         self._looped = {} if fused else dict.fromkeys(range(count), "ran under orc.for_each, whose `reason` says why")
+        if grouping is not None and count > 1:
+            self._looped = {i: grouping.why_alone(i) for g in groups if len(g.members) == 1 for i in g.members}
+        return f"each member runs alone: member 0 {self._looped[0]}" if groups and not self._fused else None
 
     def note_together(self, count: int, inner: "LocalExecution") -> None:
         """For `units`: the `count` members are Routed containers, whose own members `inner` has just run."""

@@ -65,6 +65,8 @@ class Aspect(Enum):
 class Holder:
     """Marks the containers, which this layer cannot import."""
 
+    transient: tuple[str, ...]  # the attributes that are caches and connections, which are never copied or pickled
+
 
 class ModuleSignature:
     """One member's modules and tensors, in an order that is the same for look-alikes."""
@@ -74,11 +76,16 @@ class ModuleSignature:
         member: nn.Module,
         is_trained: Callable[[Tensor], bool] = lambda tensor: tensor.requires_grad,
         shared: Collection[int] = (),
+        nested: bool = False,
     ) -> None:
-        """`shared` are the ids of frozen tensors that other members hold too, and which stay where they are."""
+        """`shared` are the ids of frozen tensors that other members hold too, and which stay where they are.
+
+        With `nested`, a container inside the member counts as a plain list of layers.
+        """
         self.member = member
         self.paths = dict(member.named_modules())
         self.modules = list(self.paths.values())
+        self.has_containers = any(isinstance(module, Holder) for module in self.modules)
         self.trainable: list[Tensor] = []
         self.constant: list[Tensor] = []  # frozen parameters and buffers
         self.shared: list[Tensor] = []
@@ -107,7 +114,7 @@ class ModuleSignature:
         self.position = {id(tensor): k for k, tensor in enumerate(self.tensors)}
         places = {id(tensor): k for k, tensor in enumerate((*self.tensors, *self.shared))}
         self.homes = [(table, name, places[id(tensor)]) for table, name, tensor, _ in homes]
-        self._describe_all()
+        self._describe_all(nested)
 
     def key_without(self, *aspects: Aspect) -> Hashable:
         return tuple(entry for entry in self.key.items() if entry[0][0] not in aspects)
@@ -133,10 +140,10 @@ class ModuleSignature:
     def _refuse(self, reason: str) -> None:
         self.reason = self.reason or reason
 
-    def _describe_all(self) -> None:
+    def _describe_all(self, nested: bool) -> None:
         for path, module in self.paths.items():
             where = f"layer {path!r}" if path else "itself"
-            if isinstance(module, Holder):
+            if isinstance(module, Holder) and not nested:
                 self._refuse(f"holds a container ({where}), which fuses its own members")
                 return
             if isinstance(module, torch.jit.ScriptModule) or compat.is_compiled(module):
@@ -149,8 +156,10 @@ class ModuleSignature:
             self.key[Aspect.LAYERS, where] = tuple(
                 (name, self._names.get(id(child))) for name, child in compat.children(module).items()
             )
+            caches: Collection[str] = RNN_CACHES if isinstance(module, nn.RNNBase) else ()
+            caches = module.transient if isinstance(module, Holder) else caches
             for name, value in vars(module).items():
-                if name not in _BOOKKEEPING and not (name in RNN_CACHES and isinstance(module, nn.RNNBase)):
+                if name not in _BOOKKEEPING and name not in caches:
                     self.key[_aspect_of(module, name), prefix + name] = self._describe(value, prefix + name, 0)
         self.key[Aspect.TIES, ""] = tuple((name, k) for _, name, k in self.homes)
         self.key[Aspect.SHARING, ""] = tuple((self.name(t), id(t)) for t in self.shared)
@@ -268,9 +277,9 @@ def _type_of(module: nn.Module) -> Any:
     return type(module)
 
 
-def difference(one: ModuleSignature, other: ModuleSignature) -> str:
+def difference(one: ModuleSignature, other: ModuleSignature) -> str | None:
     """The first thing in which two members differ."""
     for aspect, where in one.key | other.key:
         if one.key.get((aspect, where), MISSING) != other.key.get((aspect, where), MISSING):
             return aspect.value.format(where)
-    return "nothing"
+    return None

@@ -16,7 +16,7 @@ from orchestrator.compat.tensors import version
 from orchestrator.optim.formulas import FORMULAS
 from orchestrator.optim.groups import OptimizerSpec
 from orchestrator.optim.optimizer import Optimizer
-from orchestrator.optim.stepper import Stepper, replays_on_host
+from orchestrator.optim.stepper import Stepper
 from orchestrator.storage.fast_path import FastPath
 from orchestrator.storage.stack import Stack, stacks_of
 from orchestrator.watch import guards, recording
@@ -39,8 +39,8 @@ def _is_torchs(step: Callable[..., Any] | None) -> bool:
     return True
 
 
-def can_adopt(stock: Any, compiling: bool) -> bool:
-    """On a CPU there is little to gain without a stack or a compiler, and the optimiser's own `step` keeps its bits."""
+def can_adopt(stock: Any, gains: bool) -> bool:
+    """On a CPU there is little to gain without a stack, and the optimiser's own `step` keeps its bits."""
     if type(stock) not in FORMULAS or any(step_hooks(stock)) or any(GLOBAL_STEP_HOOKS):
         return False
     if not (_is_torchs(type(stock).step) and _is_torchs(vars(stock).get("step"))) or _FROM_GRAD_SCALER & {*vars(stock)}:
@@ -49,11 +49,7 @@ def can_adopt(stock: Any, compiling: bool) -> bool:
     placed = any(not isinstance(owner_of(parameter), FastPath | None) for parameter in parameters)
     if placed or any(group.get("differentiable") for group in stock.param_groups):
         return False
-    return (
-        compiling
-        or any(not replays_on_host(parameter.device) for parameter in parameters)
-        or bool(stacks_of(parameters))
-    )
+    return gains or not all(parameter.is_cpu for parameter in parameters) or bool(stacks_of(parameters))
 
 
 def adopted(stock: optim.Optimizer, create: bool) -> "Adopted | None":

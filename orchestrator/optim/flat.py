@@ -225,12 +225,11 @@ class FlatState:
         if not keep_entries:
             self._withdraw(rows, states)
 
-    def copy_rows(self, targets: Sequence[int], sources: Sequence[int], states: States, keep_entries: bool) -> None:
-        to, origin = (memory.index(tuple(rows), self.steps.device) for rows in (targets, sources))
+    def copy_rows(self, targets: Tensor, sources: Tensor, states: States, keep_entries: bool) -> None:
         for flat in (self._state | self._scalars | {"step": self.steps}).values():
-            flat.index_copy_(0, to, flat.index_select(0, origin))
+            flat.index_copy_(0, targets, flat.index_select(0, sources))
         if not keep_entries:  # a source may not have stepped yet
-            self._withdraw(targets, states)
+            self._withdraw(range(len(self.steps)), states)
 
     def _withdraw(self, rows: Sequence[int], states: States) -> None:
         """Remove these rows' entries. `publish` makes them again for those that have stepped."""
@@ -251,7 +250,8 @@ class FlatState:
     def has_even_history(self) -> bool:
         """False if the user has edited step counts so that those within a span differ."""
         with recording.paused():
-            return _changes(self.steps.numpy(force=True)) <= self._boundaries
+            steps = self.steps.numpy(force=True)
+        return steps.min() == steps.max() or _changes(steps) <= self._boundaries
 
     def _cut(self) -> None:
         offsets, weights, self.spans = self._buffer.offsets, self._buffer.weights, []
@@ -303,10 +303,3 @@ class FlatState:
 def _changes(values: np.ndarray) -> set[int]:
     """The columns that differ from the one before them."""
     return set((np.flatnonzero((values[:, 1:] != values[:, :-1]).any(0)) + 1).tolist())
-
-
-def of_one(parameter: Tensor) -> FlatWeights:
-    """A parameter by itself, as a buffer of one row. It must be contiguous."""
-    return FlatWeights(
-        parameter.data.view(1, -1), [0, parameter.numel()], [parameter], lambda flat: [flat.view(parameter.shape)]
-    )

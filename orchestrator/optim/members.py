@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn, optim
 
-from orchestrator.base import interrupts, trees
+from orchestrator.base import devices, interrupts, trees
 from orchestrator.compat.modules import children, has_plain_state, own_parameters
 from orchestrator.compat.tensors import foreach_lerp_
 from orchestrator.containers.base import MemberList
@@ -159,13 +159,15 @@ def average_(module: nn.Module, container: MemberList, weights: Sequence[float] 
     if site is None:
         sums = [_sums(container, shapes, dtypes, shares)]
     else:
-        sums = site.on_shares([container], _sums, lambda held: (shapes, dtypes, [shares[i] for i in held]))
+        sums = site.on_shares([container], _sums, lambda held: (shapes, dtypes, _taken(shares, held)))
+    healthy = recording.healthy()
     for name, tensor in state.items():
         total = reduce(torch.add, [own[name].to(tensor.device) for own in sums])
-        tensor.copy_(total if exact[name] else total.round())
+        total = total if exact[name] else total.round()
+        tensor.copy_(total if healthy is None else torch.where(healthy, total, tensor))
 
 
-def _sums(container: MemberList, shapes: Any, dtypes: Any, shares: list[float]) -> dict[str, Tensor]:
+def _sums(container: MemberList, shapes: Any, dtypes: Any, shares: Tensor) -> dict[str, Tensor]:
     """The weighted sum of the members that are in this process."""
     sums: dict[str, Tensor] = {}
     for rows in _rows_like(container, shapes, "average_"):
@@ -175,27 +177,39 @@ def _sums(container: MemberList, shapes: Any, dtypes: Any, shares: list[float]) 
     return sums
 
 
-def _shares(weights: Any, count: int) -> list[float]:
-    given = [1] * count if weights is None else weights.tolist() if hasattr(weights, "tolist") else weights
-    try:
-        values = list(map(float, given))
-    except (TypeError, ValueError):
-        values = []
-    if len(values) != count or not all(value >= 0 for value in values) or not 0 < sum(values) < float("inf"):
-        raise InputError(
-            f"weights must be {count} finite numbers, one for each member: none negative, and not all zero."
-        )
-    total = sum(values)
-    return [value / total for value in values]
+def _taken(values: Tensor, members: Sequence[int]) -> Tensor:
+    return values.index_select(0, memory.index(tuple(members), values.device))
 
 
-def _weighted_sum(rows: _Rows, name: str, shares: Sequence[float], dtype: torch.dtype) -> Tensor:
-    column, own = rows.tensors[name], [shares[i] for i in rows.members]
-    if not all(own):  # zero times NaN is NaN
-        column = column.index_select(0, memory.index(tuple(n for n, share in enumerate(own) if share), column.device))
-    factors = memory.constant(tuple(filter(None, own)), dtype, column.device)
-    with torch.autocast(column.device.type, enabled=False):
-        return (factors @ column.to(dtype).reshape(len(column), column.shape[1:].numel())).view(column.shape[1:])
+def _shares(weights: Any, count: int) -> Tensor:
+    message = f"weights must be {count} finite numbers, one for each member: none negative, and not all zero."
+
+    def is_bad(weights: Tensor) -> Tensor:
+        return ~((weights >= 0).all() & weights.isfinite().all() & weights.any())
+
+    def report(weights: Tensor) -> None:
+        if weights.shape != (count,) or is_bad(weights):
+            raise InputError(message)
+
+    if not isinstance(weights, Tensor):
+        try:
+            numbers = (1.0,) * count if weights is None else tuple(map(float, weights))
+        except (TypeError, ValueError):
+            raise InputError(message) from None
+        with recording.paused():
+            report(torch.tensor(numbers, dtype=torch.float64, device="cpu"))
+        return memory.constant(tuple(number / sum(numbers) for number in numbers), torch.float64, torch.device("cpu"))
+    recording.validate(weights, is_bad, report)
+    weights = weights.to(devices.widest_float(weights.device))
+    return weights / weights.sum()
+
+
+def _weighted_sum(rows: _Rows, name: str, shares: Tensor, dtype: torch.dtype) -> Tensor:
+    column = rows.tensors[name]
+    factors = _taken(shares, rows.members).to(column.device, dtype)
+    values = column.to(dtype).reshape(len(column), column.shape[1:].numel())
+    with torch.autocast(column.device.type, enabled=False):  # zero times NaN is NaN, so those rows become zeros
+        return (factors @ values.masked_fill((factors == 0).unsqueeze(1), 0)).view(column.shape[1:])
 
 
 @interrupts.deferred
@@ -223,12 +237,12 @@ def copy_members_(
         True
     """
     _require_container(container, "copy_members_")
-    targets, sources = indices_of(targets, len(container), "targets"), indices_of(sources, len(container), "sources")
-    if len(targets) != len(sources) or len(set(targets)) < len(targets):
-        raise InputError(f"targets={targets} and sources={sources} must be equally long, with no target twice.")
     optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [] if optimizer is None else [optimizer]
     if not all(isinstance(one, optim.Optimizer) for one in optimizers):
         raise InputError(f"optimizer must be an optimiser or a list of them, not a {type(optimizer).__name__}.")
+    if recording.capturing() and _copy_on_device(container, targets, sources, optimizers):
+        return
+    targets, sources = _pairs(targets, sources, len(container))
     if (site := _site_of(container, *optimizers)) is not None:
         _copy_placed(site, [container, *optimizers], list(zip(targets, sources)))
         return
@@ -250,10 +264,51 @@ def copy_members_(
     _edited(parts[to].group for to, _ in moves)
 
     groups = [parts[to].group if to == origin else None for to, origin in moves]
-    by_stack = {group.stack: pairs for group, pairs in zip(groups, moves.values()) if group is not None}
+    by_stack = {
+        group.stack: [memory.index(rows, group.stack.weights.flat.device) for rows in zip(*pairs)]
+        for group, pairs in zip(groups, moves.values())
+        if group is not None
+    }
     for one in optimizers:
         if not (isinstance(one, Optimizer) and None not in groups and one.copy_rows(by_stack)):
             _copy_state(one, container.member_list(), targets, sources)
+
+
+def _pairs(targets: Any, sources: Any, count: int) -> tuple[list[int], list[int]]:
+    targets, sources = indices_of(targets, count, "targets"), indices_of(sources, count, "sources")
+    if len(targets) != len(sources) or len(set(targets)) < len(targets):
+        raise InputError(f"targets={targets} and sources={sources} must be equally long, with no target twice.")
+    return targets, sources
+
+
+def _copy_on_device(container: MemberList, targets: Any, sources: Any, optimizers: list[Any]) -> bool:
+    """With indices in tensors, which are never read. False, with nothing done, unless the members are one stack."""
+    given, count = (targets, sources), len(container)
+    if not any(isinstance(one, Tensor) for one in given):
+        return False
+    parts = _rows_of(container, "copy_members_") if container.site is None else []
+    alike = all(isinstance(one, Tensor) and one.dtype == torch.int64 and one.dim() < 2 for one in given)
+    by_rows = all(isinstance(one, Optimizer) and one.copy_rows({}) for one in optimizers)
+    if len(parts) != 1 or parts[0].group is None or not (alike and by_rows) or targets.numel() != sources.numel():
+        recording.refuse("gives copy_members_ tensors for members that are not one stack; do that outside the step")
+        return False
+
+    def is_bad(pairs: Tensor) -> Tensor:
+        repeats = (pairs[0, :, None] % count == pairs[0] % count).sum() > pairs.shape[1]
+        return ((pairs < -count) | (pairs >= count)).any() | repeats
+
+    stack = parts[0].group.stack
+    pairs = torch.stack([one.view(-1).to(stack.weights.flat.device) for one in given])
+    recording.validate(pairs, is_bad, lambda pairs: _pairs(pairs[0], pairs[1], count) and None)
+    to, origin = pairs % count
+    if (healthy := recording.healthy()) is not None:
+        origin = torch.where(healthy, origin, to)
+    for column, values in [(column, column.index_select(0, origin)) for column in parts[0].tensors.values()]:
+        column.index_copy_(0, to, values)
+    _edited([parts[0].group])
+    for one in optimizers:
+        one.copy_rows({stack: [to, origin]})
+    return True
 
 
 def _copy_state(optimizer: optim.Optimizer, members: list[nn.Module], targets: list[int], sources: list[int]) -> None:

@@ -247,9 +247,8 @@ class Optimizer(optim.Optimizer):
         with recording.paused():
             self._drop_stepper()
             self._state_was_read, before = False, sys.getrefcount(vars(self)["state"])
-            members = {id(parameter) for holder in self._holders for parameter in parameters_in(holder)}
             self._stepper = Stepper(
-                self._recipe, self.param_groups, self._here, stacks, vars(self)["state"], members, given_gradients
+                self._recipe, self.param_groups, self._here, stacks, vars(self)["state"], given_gradients
             )
             self._state_users = _UNSHARED + sys.getrefcount(vars(self)["state"]) - before
         recording.setting_up()
@@ -310,13 +309,13 @@ class Optimizer(optim.Optimizer):
     def reset_rows(self, state: FlatState, rows: Sequence[int]) -> None:
         state.reset(rows, vars(self)["state"], self._starts_with_state)
 
-    def copy_rows(self, pairs: dict[Stack, list[tuple[int, int]]]) -> bool:
-        """Copy the state of rows of stacks, each pair a target and a source. False if it is not kept by rows."""
+    def copy_rows(self, pairs: dict[Stack, list[Tensor]]) -> bool:
+        """Copy the state of rows of stacks, each given its targets and sources. False if it is not kept by rows."""
         stepper = self._current_stepper()
         if stepper is None or not stepper.all_flat or any(state.columns is None for state in stepper.flat.values()):
             return False
         for stack in pairs.keys() & stepper.flat.keys():
-            targets, sources = zip(*pairs[stack])
+            targets, sources = pairs[stack]
             stepper.flat[stack].copy_rows(targets, sources, vars(self)["state"], self._starts_with_state)
         self.after_steps()
         return True

@@ -1,5 +1,7 @@
 """`orc.explain`: how a model's containers run, and why."""
 
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,20 +11,26 @@ from torch import nn
 
 from orchestrator import fallbacks
 from orchestrator.base import trees
-from orchestrator.capture.tracing.fused_loops import known_loops
+from orchestrator.batching.function import ForEach
+from orchestrator.capture.function import Captured
+from orchestrator.capture.tracing.fused_loops import Loop, known_loops
 from orchestrator.cluster.plan import Plan
 from orchestrator.cluster.shares import WorkerShare
+from orchestrator.compat.modules import parameters_in
+from orchestrator.compat.tensors import without_interception
 from orchestrator.containers.base import Container, containers
 from orchestrator.containers.ensemble import Merging
 from orchestrator.containers.execution import Unit
 from orchestrator.containers.local import LocalExecution
 from orchestrator.containers.rehearsal import rehearsal
 from orchestrator.containers.sharded import Sharded
-from orchestrator.errors import spans
+from orchestrator.errors import InputError, spans
 from orchestrator.kernels import native
 from orchestrator.kernels.bmm import BmmKernel
+from orchestrator.watch.ledger import address
 
 _ORDINARY_WALKS = 4  # over the members, to initialise them, build groups for an optimiser and the like
+_MANY_OPERATORS = 8
 _NO_CONTAINER = (
     "The model has no container, so nothing is fused or placed. "
     "A loop over a ModuleList or a ModuleDict fuses once its step has run under orc.capture."
@@ -68,11 +76,11 @@ class Report:
     __repr__ = __str__
 
 
-def explain(model: nn.Module, *example: Any, **kwargs: Any) -> Report:
+def explain(model: Any, *example: Any, **kwargs: Any) -> Report:
     """Which members fuse, which run in the loop and why, and where. Changes nothing.
 
     Args:
-        model: any module with containers in it.
+        model: any module with containers in it, a list of modules, or a step under `orc.capture` or `orc.for_each`.
         *example: arguments for one call, which is then undone. Without any, the report is of the calls so far.
         **kwargs: keyword arguments for that call.
 
@@ -81,6 +89,11 @@ def explain(model: nn.Module, *example: Any, **kwargs: Any) -> Report:
         >>> report.containers[0].groups[0].execution
         'fused'
     """
+    if isinstance(model, Captured | ForEach):
+        if example or kwargs:
+            raise InputError("A step is explained as it has run. Call it a few times, and then orc.explain(step).")
+        return _of_step(model)
+    model = nn.ModuleList(model) if isinstance(model, list | tuple) else model
     real = tried = containers(model)
     if example or kwargs:
         args, named = trees.map_tensors(torch.clone, (example, kwargs))
@@ -118,6 +131,64 @@ def explain(model: nn.Module, *example: Any, **kwargs: Any) -> Report:
     return Report((*entries, *plain), site.plan if site else None, tuple(advice))
 
 
+def _of_step(step: Captured | ForEach) -> Report:
+    each, entries, advice = getattr(step, "__wrapped__", None) if isinstance(step, Captured) else step, [], []
+    found = each.containers if isinstance(each, ForEach) else []
+    batches: dict[int, str | None] = {}
+    if isinstance(each, ForEach):
+        advice.append("The function is batched." if each.fused else f"The function is not batched: {each.reason}.")
+    if isinstance(step, Captured):
+        reason = f": {step.reason}." if step.reason else "."
+        advice.append(f"The step is {'replayed' if step.recorded else 'not replayed'}{reason}")
+        for replayer in step.replayers()[:1]:
+            found = found or list(replayer.recording.containers)
+            entries = [_of_loop(loop, f"the loop{loop.place}", "list") for loop in replayer.recording.loops]
+            if replayer.batched is not None and not isinstance(each, ForEach):
+                batches = replayer.batched.reasons
+                advice += _by_line(replayer.batched.counts)
+    for container in (one for reference in found if (one := reference()) is not None):
+        entry = _entry("a container", container, container, None)
+        entries.append(replace(entry, groups=_as_replayed(entry.groups, container.member_list(), batches)))
+    return Report(tuple(entries), None, tuple(advice))
+
+
+def _by_line(counts: Counter[tuple[str, str | None]]) -> list[str]:
+    """Of the lines that run many operators."""
+    many = [(where, reason, count) for (where, reason), count in counts.most_common() if count >= _MANY_OPERATORS]
+    return [f"  {n} operators{where} {f'run alone: they {why}' if why else 'are batched'}" for where, why, n in many]
+
+
+def _as_replayed(units: Sequence[Unit], members: list[nn.Module], batches: dict[int, str | None]) -> tuple[Unit, ...]:
+    """Members that ran in the loop when the step was recorded may be batched in its replay."""
+    found = []
+    for unit in units:
+        if unit.execution != "loop" or not batches:
+            found.append(unit)
+            continue
+        by_outcome = defaultdict(list)
+        for i in unit.members:
+            with without_interception():
+                addresses = [address(parameter) for parameter in parameters_in(members[i])]
+            reasons = [batches[own] for own in addresses if own in batches]
+            if None in reasons:
+                by_outcome["fused", f"their like operators are replayed as one, although {unit.reason}"].append(i)
+            else:
+                by_outcome["loop", unit.reason + "".join(f"; its operators {why}" for why in reasons[:1])].append(i)
+        found += [
+            replace(unit, members=tuple(own), execution=how, reason=why) for (how, why), own in by_outcome.items()
+        ]
+    return tuple(found)
+
+
+def _of_loop(loop: Loop, name: str, kind: str) -> ContainerReport:
+    latest, earlier = _by_time(loop.units())
+    return ContainerReport(name, kind, "auto", _as_replayed(latest, loop.members, loop.batches), earlier=earlier)
+
+
+def _by_time(units: Sequence[Unit]) -> tuple[tuple[Unit, ...], tuple[Unit, ...]]:
+    return tuple(unit for unit in units if unit.latest), tuple(unit for unit in units if not unit.latest)
+
+
 def _plain_loops(model: nn.Module) -> list[ContainerReport]:
     """Those that steps under orc.capture have run over the model's modules."""
     if not (loops := known_loops()):
@@ -130,9 +201,7 @@ def _plain_loops(model: nn.Module) -> list[ContainerReport]:
         if (called := set(map(id, loop.members))) <= inside:
             name = next((name for name, one in lists.items() if called <= set(map(id, one.children()))), None)
             kind = "list" if name is None else type(lists[name]).__name__
-            units = loop.units()
-            latest, earlier = (tuple(unit for unit in units if unit.latest is wanted) for wanted in (True, False))
-            found.append(ContainerReport("a loop" if name is None else name, kind, "auto", latest, earlier=earlier))
+            found.append(_of_loop(loop, "a loop" if name is None else name, kind))
     return list(dict.fromkeys(found))
 
 
@@ -167,5 +236,5 @@ def _entry(name: str, container: Container, tried: Container, units: list[Unit] 
             for u in units
             if (own := tuple(i for i in u.members if i in held))
         ]
-    latest, earlier = (tuple(unit for unit in units if unit.latest is wanted) for wanted in (True, False))
+    latest, earlier = _by_time(units)
     return ContainerReport(*head, latest, earlier=earlier)

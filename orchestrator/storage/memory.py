@@ -92,3 +92,10 @@ def index(numbers: tuple[int, ...], device: torch.device) -> Tensor:
 
 def on_device(values: object, like: Tensor) -> Tensor:
     return torch.as_tensor(values, device="cpu").to(like.device)
+
+
+def distinct(tensor: Tensor) -> Tensor:
+    """An expanded tensor without its repeats. Torch refuses to copy into one."""
+    if 0 not in tensor.stride():
+        return tensor
+    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]

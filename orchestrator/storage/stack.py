@@ -57,6 +57,7 @@ class Stack:
         self.weights = FlatParameters(signatures)
         self.grads = GradientBuffer(self.weights)
         self.fast_path = FastPath(self.weights, self.grads, _differentiate)
+        self.has_containers = signatures[0].has_containers
         self.owner: Callable[[], object] = lambda: None
         self.steps = 0  # edits of the whole buffer, which the Parameters' own versions do not show
         self.row_of = {id(row[0]): n for n, row in enumerate(self.weights.rows) if row}

@@ -29,6 +29,8 @@ def entries_of(node: Any) -> dict[Any, Any] | None:
         return dict(enumerate(node))
     if not dataclasses.is_dataclass(kind) or isinstance(node, nn.Module | dict):
         return None
+    if hasattr(kind, "kind_as_argument"):  # an orc.per_member
+        return {"values": node.values} if any(isinstance(value, Tensor) for value in node.values) else None
     fields = {field.name: getattr(node, field.name, None) for field in dataclasses.fields(node)}
     fields |= getattr(node, "__dict__", {})
     tensors = [value for value in fields.values() if isinstance(value, Tensor)]

@@ -37,6 +37,7 @@ class Refusal(BaseException):
     def __init__(self, reason: str, with_place: bool = True) -> None:
         """`reason` is worded to follow 'it'."""
         self.reason = trust.with_place(reason) if with_place else reason
+        self.callee = trust.callee() if with_place else None
         super().__init__(self.reason)
 
 

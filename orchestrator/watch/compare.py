@@ -18,6 +18,7 @@ _TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-4, torch.bfloat16: 0.25, t
 # Kernels that add with atomics round differently in each run. A result may differ from the operators' by this many
 # times their difference from themselves, or by this many units of rounding, whichever is more.
 _NOISE_MARGIN, _ROUNDING_MARGIN = 8, 8
+_NUDGE, _LARGEST_NUDGE = 128, 2**-6
 
 
 def difference(ours: Outcome, theirs: Outcome, scale: float | None = None) -> str | None:
@@ -46,8 +47,11 @@ def agree(ours: Tensor | None, theirs: Tensor | None, dtype: torch.dtype, scale:
     return torch.allclose(ours, theirs, rtol=0, atol=slack + 1e-12, equal_nan=True)
 
 
-def within_noise(found: Tensor, expected: Tensor, again: Tensor, eps: float = 0.0) -> bool:
-    """`expected` and `again` are from two runs of the same operators. `eps` is that of a coarser dtype on the way."""
+def within_noise(found: Tensor, expected: Tensor, again: Tensor, eps: float = 0.0, loose: bool = False) -> bool:
+    """`expected` and `again` are from two runs of the same operators. `eps` is that of a coarser dtype on the way.
+
+    `loose` is for a result of other operators than theirs, which must have half of its digits right.
+    """
     if not (expected.is_floating_point() or expected.is_complex()):
         return int((found != expected).sum()) <= _NOISE_MARGIN * int((again != expected).sum())
     finite = expected.isfinite()
@@ -57,9 +61,20 @@ def within_noise(found: Tensor, expected: Tensor, again: Tensor, eps: float = 0.
     def size(tensor: Tensor) -> float:
         return math.sqrt(tensor[finite].abs().double().square().sum())
 
-    rounding = max(eps, torch.finfo(expected.dtype).eps) * size(expected)
+    eps = max(eps, torch.finfo(expected.dtype).eps)
+    rounding = max(eps, loose * math.sqrt(eps) / _ROUNDING_MARGIN) * size(expected)
     noise = size((again - expected).nan_to_num(0, 0, 0))
     return size(found - expected) <= max(_NOISE_MARGIN * noise, _ROUNDING_MARGIN * rounding)
+
+
+def nudge_(tensor: Tensor, noise: torch.Generator, eps: float = 0.0) -> Tensor:
+    """Move it by some units of rounding, to see how far those move a result. Towards zero, so that bounds hold."""
+    if not tensor.is_floating_point():
+        return tensor
+    size = min(_NUDGE * max(eps, torch.finfo(tensor.dtype).eps), _LARGEST_NUDGE)
+    return tensor.mul_(
+        (1 - size * torch.rand(tensor.shape, generator=noise, dtype=torch.float64, device="cpu")).to(tensor)
+    )
 
 
 def same_bits(one: Tensor, other: Tensor) -> bool:

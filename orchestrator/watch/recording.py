@@ -87,6 +87,9 @@ class Listener:
 
     def follow_gradients(self, leaves: Sequence[Tensor]) -> None: ...
 
+    def rewinds(self) -> None:
+        """A host call has set generators back, as it will in a replay, so their states may recur."""
+
     def nonzeros_per_row(self, matrix: Tensor) -> int | None:
         """A bound that holds at every replay, if there is one."""
         return None

@@ -10,6 +10,7 @@ import sysconfig
 import traceback
 from enum import Enum, auto
 from functools import cache
+from itertools import pairwise
 from types import FrameType
 from typing import Any
 
@@ -134,6 +135,19 @@ def _place_among(frames: list[tuple[FrameType, int]]) -> str:
         return ""
     users = next((line for line in foreign if not line.startswith(_INSTALLED)), foreign[-1])
     return f" at {users}" + ("" if users == foreign[0] else f", in {foreign[0]}")
+
+
+def callee(error: BaseException | None = None) -> str | None:
+    """The function of torch's or of the standard library that the user's line has called, now or when it raised."""
+    frames = (
+        frames_of_step(caller(1)) if error is None else [f for f, _ in traceback.walk_tb(error.__traceback__)][::-1]
+    )
+    for inner, outer in pairwise(frames):
+        if _author(module_of(outer), outer.f_code.co_filename) is Author.FOREIGN:
+            known = _within(module_of(inner), "orchestrator torch._tensor torch.nn.modules")
+            name = inner.f_code.co_qualname.partition(".<locals>")[0]
+            return None if known else f"{module_of(inner).replace('_functorch.apis', 'func')}.{name}"
+    return None
 
 
 def is_engines_operator() -> bool:

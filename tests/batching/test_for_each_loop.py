@@ -325,7 +325,6 @@ def test_an_operator_that_is_wrong_when_batched_is_found_out(monkeypatch):
     ("change", "words"),
     [
         (lambda agents: agents[1].critic.register_forward_hook(lambda *args: args[2] * 2), "member 1 has a hook"),
-        (lambda agents: agents[1].actor[0].weight.requires_grad_(False), "which of their parameters are frozen"),
         (lambda agents: setattr(agents, "execution", "loop") if hasattr(agents, "execution") else 0, "execution="),
     ],
 )

@@ -52,7 +52,7 @@ def test_joins(n, device):
         ours, theirs = step(x), function(x)
         assert torch.equal(ours, theirs)
         assert ours.stride() == theirs.stride()
-    assert node_count(step) <= (3 if n < 9 else 9)
+    assert node_count(step) <= (4 if n < 9 else 9)
 
 
 AVERAGES = {

@@ -218,7 +218,7 @@ UNFUSED = {
     "early exit": (lambda s, x: [net(x[0]) for net in s.nets[:2]], "only 2 of 3"),
     "skip": (lambda s, x: [net(x[0]) for i, net in enumerate(s.nets) if i != 1], "only 2 of 3"),
     "chained": (chained, "an earlier member"),
-    "computed inside": (lambda s, x: [net(x[0] * i) for i, net in enumerate(s.nets)], "make a list"),
+    "computed inside": (lambda s, x: [net(x[0] * i) for i, net in enumerate(s.nets)], "made or edited inside the loop"),
     "unevenly spaced": (lambda s, x: [net(x[i]) for i, net in zip((0, 2, 1), s.nets, strict=True)], "no list"),
     "edited between": (edited_between, "edited inside the loop"),
     "noisy backward": (lambda s, x: [Noise.apply(net(x[0])) for net in s.nets], "backward draws"),

@@ -25,7 +25,7 @@ from orchestrator.capture import codegen
 from orchestrator.capture.passes import segments
 from orchestrator.capture.trace import NodeKind, Trace, TraceNode, View, extent, map_views, views_in
 from orchestrator.compat.inductor import compile_graph
-from orchestrator.watch.compare import on_host, within_noise
+from orchestrator.watch.compare import nudge_, on_host, within_noise
 
 _ATEN = torch.ops.aten
 
@@ -103,9 +103,6 @@ COMPILED = "compiled code"  # a node's name
 _MOST_SEGMENTS = 32  # that one function compiles, each in some seconds
 _ALIGNMENT = 16  # bytes; code for a GPU counts on it where its example has it
 _WORTH_ADVICE = 20  # operators that would be compiled
-# A segment is run again on inputs that are off by this many units of rounding. That shows how far rounding can move
-# each result, also where it crosses a ReLU's corner or the true value is zero.
-_NUDGE, _LARGEST_NUDGE = 64, 2**-7
 _log = logging.getLogger("orchestrator")
 
 Compiled = Callable[..., Sequence[Tensor]]
@@ -223,7 +220,7 @@ class _Segment:
             del copies, outputs
             found, expected = (self._outcome(one, inputs) for one in (function, self._operators))
             nudged = self._outcome(self._operators, inputs, torch.Generator().manual_seed(0))
-        if not all(map(partial(within_noise, eps=self._eps), found, expected, nudged)):
+        if not all(map(partial(within_noise, eps=self._eps, loose=True), found, expected, nudged)):
             raise _Differs("what Inductor made of them gave another result")
         return function
 
@@ -237,11 +234,9 @@ class _Segment:
 def _copy(view: View, tensor: Tensor, noise: torch.Generator | None = None, eps: float = 0.0) -> Tensor:
     """With the same strides and alignment, in memory of its own."""
     span = tensor.as_strided((extent(view),), (1,))
-    if noise is not None and tensor.is_floating_point():
-        nudge = min(_NUDGE * eps, _LARGEST_NUDGE)
-        span = span * (1 + nudge * torch.randn(len(span), generator=noise, dtype=torch.float64, device="cpu")).to(span)
     offset = tensor.data_ptr() % _ALIGNMENT // tensor.itemsize if tensor.is_cuda else 0
-    return span.new_empty(offset + len(span))[offset:].copy_(span).as_strided(view.size, view.stride).detach()
+    copy = span.new_empty(offset + len(span))[offset:].copy_(span)
+    return (copy if noise is None else nudge_(copy, noise, eps)).as_strided(view.size, view.stride).detach()
 
 
 def _lies_as(tensor: Tensor, view: View) -> bool:

@@ -56,8 +56,7 @@ def cut(trace: Trace, nodes: Sequence[TraceNode], constants: Values, device: tor
     seeds = {view.buffer for node in nodes if "attention" in node.name for view in node.made}
 
     def fits_a_graph(node: TraceNode) -> bool:
-        own_generator = any(isinstance(value, torch.Generator) for value in (*node.args, *node.kwargs.values()))
-        if node.kind is NodeKind.HOST or node.waits or own_generator:
+        if node.kind is NodeKind.HOST or node.waits or any(one.device.type != "cuda" for one in node.generators):
             return False
         views = node.given + node.made
         elsewhere = [view for view in views if view.device != device and (view.size or view.buffer not in seeds)]

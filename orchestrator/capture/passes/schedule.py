@@ -3,11 +3,11 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from orchestrator.capture.codegen import last_uses
-from orchestrator.capture.trace import Buffer, TraceNode, View, views_in
+from orchestrator.capture.trace import Buffer, TraceNode, View, extent, views_in
 
 STREAMS = 16
 # Forking costs memory and a wait at each join. It pays if the longest chain has at most this share of the work.
@@ -33,13 +33,23 @@ def regions(buffers: Sequence[Buffer]) -> list[int]:
     return region
 
 
-def dependencies(nodes: Sequence[TraceNode], region: Sequence[int]) -> list[set[int]]:
+class Access(NamedTuple):
+    """The pieces of memory that a node uses."""
+
+    reads: set[Hashable]
+    writes: set[Hashable]
+
+
+def by_region(nodes: Sequence[TraceNode], region: Sequence[int]) -> list[Access]:
+    return [Access({region[n] for n in node.reads}, {region[n] for n in node.writes}) for node in nodes]
+
+
+def dependencies(accesses: Sequence[Access]) -> list[set[int]]:
     """For each node, the earlier ones that must have finished: writers of what it touches, readers of what it edits."""
-    writer: dict[int, int] = {}
-    readers: dict[int, list[int]] = {}
+    writer: dict[Hashable, int] = {}
+    readers: dict[Hashable, list[int]] = {}
     found = []
-    for n, node in enumerate(nodes):
-        reads, writes = {region[b] for b in node.reads}, {region[b] for b in node.writes}
+    for n, (reads, writes) in enumerate(accesses):
         found.append({writer[r] for r in reads | writes if r in writer})
         for r in writes:
             found[-1].update(readers.pop(r, ()))
@@ -49,17 +59,30 @@ def dependencies(nodes: Sequence[TraceNode], region: Sequence[int]) -> list[set[
     return found
 
 
+def peak_bytes(nodes: Sequence[TraceNode], device: str) -> int:
+    """Of the results that are alive at one time on that kind of device."""
+    alive: dict[int, int] = {}
+    now = peak = 0
+    for node, finished in zip(nodes, last_uses(nodes)):
+        made = {view.buffer: extent(view) * view.dtype.itemsize for view in node.made if view.device.type == device}
+        alive |= made
+        now += sum(made.values())
+        peak = max(peak, now)
+        now -= sum(alive.pop(buffer, 0) for buffer in finished)
+    return peak
+
+
 def on_one_stream(nodes: Sequence[TraceNode]) -> list[Assignment]:
     return [Assignment(0, [])] * len(nodes)
 
 
-def _bytes(view: View) -> int:
+def bytes_in(view: View) -> int:
     return math.prod(view.size) * view.dtype.itemsize
 
 
 def _cost(node: TraceNode) -> float:
     """In launches. A kernel on large tensors takes longer, and fills the device by itself."""
-    size = sum(map(_bytes, views_in((node.args, node.result))))
+    size = sum(map(bytes_in, views_in((node.args, node.result))))
     return max(1.0, size / _BYTES_PER_LAUNCH)
 
 
@@ -88,7 +111,7 @@ def _streams(nodes: Sequence[TraceNode], needs: Sequence[set[int]], count: int) 
     """Memory that is used on two streams cannot be used again within the graph. So a chain goes to the stream that made
     most of what it is the last to use, as a member's backward goes to its forward. Failing that, streams take turns.
     """
-    made = {view.buffer: (n, _bytes(view)) for n, node in enumerate(nodes) for view in node.made}
+    made = {view.buffer: (n, bytes_in(view)) for n, node in enumerate(nodes) for view in node.made}
     finished, turns = last_uses(nodes), itertools.cycle(range(count))
     streams: list[int | None] = [None] * len(nodes)
     for chain in _chains(nodes, needs):
@@ -104,10 +127,10 @@ def _streams(nodes: Sequence[TraceNode], needs: Sequence[set[int]], count: int) 
 
 def schedule(nodes: Sequence[TraceNode], buffers: Sequence[Buffer], workspaces: int = STREAMS) -> list[Assignment]:
     """Matrix products keep to as many streams as there may be cuBLAS `workspaces`. If they are many, all nodes do."""
-    needs = dependencies(nodes, regions(buffers))
+    needs = dependencies(by_region(nodes, regions(buffers)))
     if not _worth_forking(nodes, needs):
         return on_one_stream(nodes)
-    made = [sum(map(_bytes, node.made)) for node in nodes]
+    made = [sum(map(bytes_in, node.made)) for node in nodes]
     all_limited = sum(size for size, node in zip(made, nodes) if node.name in _PRODUCTS) > _MANY_PRODUCTS * sum(made)
     streams = _streams(nodes, needs, min(workspaces, STREAMS) if all_limited else STREAMS)
     for n, node in enumerate(nodes):

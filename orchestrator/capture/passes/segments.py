@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from orchestrator.capture.passes.schedule import dependencies, regions
+from orchestrator.capture.passes.schedule import by_region, dependencies, regions
 from orchestrator.capture.trace import (
     Buffer,
     NodeKind,
@@ -46,7 +46,7 @@ class Run(NamedTuple):
 
 def runs(trace: Trace, nodes: Sequence[TraceNode]) -> list[Run]:
     """The nodes in an order that gives the same results. This may add buffers to `trace`."""
-    nodes = list(_without_shape_reads(trace.buffers, nodes))
+    nodes = list(without_shape_reads(trace.buffers, nodes))
     by_level = defaultdict[int, list[TraceNode]](list)
     for node, level in zip(nodes, _levels(trace.buffers, nodes)):
         by_level[level].append(node)
@@ -57,11 +57,19 @@ def runs(trace: Trace, nodes: Sequence[TraceNode]) -> list[Run]:
     return found
 
 
-def _without_shape_reads(buffers: list[Buffer], nodes: Sequence[TraceNode]) -> Iterator[TraceNode]:
+def without_shape_reads(buffers: list[Buffer], nodes: Sequence[TraceNode]) -> Iterator[TraceNode]:
     """Dropout's draw needs only the shape of an activation. Given a stand-in, it can come before the whole forward."""
     for node in nodes:
         result = node.result
-        if node.foreign or not isinstance(result, View):
+        if node.name == "native_dropout" and node.drew and node.args[1] < 1 and is_dense(node.args[0]):
+            output, mask = result
+            unused = _added(buffers, output)
+            yield from _on_a_stand_in(
+                buffers, replace(node, result=[unused, mask], writes={unused.buffer, mask.buffer})
+            )
+            scaled = node.args[0], mask, 1 / (1 - node.args[1])
+            yield node_like(node, _ATEN.native_dropout_backward.default, scaled, {}, output)
+        elif node.foreign or not isinstance(result, View):
             yield node
         elif node.name in _EMPTY:
             yield allocation(node, result)
@@ -69,12 +77,19 @@ def _without_shape_reads(buffers: list[Buffer], nodes: Sequence[TraceNode]) -> I
             options = {"dtype": result.dtype, "device": result.device}
             yield node_like(node, _ATEN.full.default, (list(result.size), _FILLED[node.name]), options, result)
         elif node.name in _DRAWS:
-            stand_in = node.args[0]._replace(buffer=len(buffers), offset=0)
-            buffers.append(Buffer(Origin.OPERATOR, stand_in))
-            yield allocation(node, stand_in)
-            yield replace(node, args=(stand_in, *node.args[1:]), reads={stand_in.buffer})
+            yield from _on_a_stand_in(buffers, node)
         else:
             yield node
+
+
+def _added(buffers: list[Buffer], like: View) -> View:
+    buffers.append(Buffer(Origin.OPERATOR, like._replace(buffer=len(buffers), offset=0)))
+    return buffers[-1].base
+
+
+def _on_a_stand_in(buffers: list[Buffer], node: TraceNode) -> list[TraceNode]:
+    stand_in = _added(buffers, node.args[0])
+    return [allocation(node, stand_in), replace(node, args=(stand_in, *node.args[1:]), reads={stand_in.buffer})]
 
 
 def _can_compile(node: TraceNode, buffers: Sequence[Buffer]) -> bool:
@@ -114,7 +129,7 @@ def is_dense(view: View) -> bool:
 def _levels(buffers: Sequence[Buffer], nodes: Sequence[TraceNode]) -> list[int]:
     """For each node the earliest run that it can be in. Those with odd numbers are for the compiler."""
     region = regions(buffers)
-    needs, levels = dependencies(nodes, region), [0] * len(nodes)
+    needs, levels = dependencies(by_region(nodes, region)), [0] * len(nodes)
     maker = {view.buffer: n for n, node in enumerate(nodes) for view in node.made}
     waiting: set[int] = set()  # zeros and the like, which go with their first user
     inputs = defaultdict[tuple[int, int], dict[View, bool]](dict)  # by level and region: whether each view is edited

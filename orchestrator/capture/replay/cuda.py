@@ -60,6 +60,8 @@ class GraphMaker:
     ) -> Callable[[], None]:
         """What launches the nodes. Nothing is computed until then, but `values` gets the buffers in `keep` now."""
         body, graph = self._write(nodes, placed, keep), torch.cuda.CUDAGraph()
+        for generator in {one for node in nodes for one in node.generators}:
+            graph.register_generator_state(generator)
         branches = sorted({assignment.stream for assignment in placed} - {0})
         try:
             self._capture(graph, self._pool, branches, lambda: body(values))

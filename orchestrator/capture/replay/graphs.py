@@ -24,8 +24,8 @@ from orchestrator.capture.codegen import Function, Values
 from orchestrator.capture.passes.parts import Part, cut, fold_constants
 from orchestrator.capture.passes.schedule import on_one_stream, schedule
 from orchestrator.capture.replay.cuda import GraphMaker
-from orchestrator.capture.replay.operators import OperatorReplay, fresh_literals, literals
-from orchestrator.capture.trace import Origin, Trace, TraceNode, View, extent
+from orchestrator.capture.replay.operators import OperatorReplay, edited_spans, fresh_literals, literals
+from orchestrator.capture.trace import Origin, Trace, TraceNode, View
 from orchestrator.compat.tensors import foreach_copy_
 from orchestrator.storage import memory
 from orchestrator.watch.compare import on_host, same_bits, within_noise
@@ -41,14 +41,17 @@ class GraphCheck:
 
     def __init__(self, trace: Trace, part: Part, values: Values, device: torch.device) -> None:
         self._values, self._given = values, dict(values)
-        self._generator = torch.cuda.default_generators[device.index]
+        own = list({generator for node in part.nodes for generator in node.generators})
+        self._generators = [torch.cuda.default_generators[device.index], *own]
         self._operators = codegen.in_order(trace, part.nodes, part.kept)
-        spans = _edited_spans(part)
+        spans = edited_spans(part.nodes)
         external = [span for span in spans if trace.buffers[span.buffer].origin is Origin.EXTERNAL]
         private = [span for span in spans if span not in external]
         self._observe = codegen.tensors_at(trace, [*external, *part.exposed])
         # The graph has its own copies of the private buffers, so only the operators ever edit these.
         self._external = Ledger(codegen.tensors_at(trace, external)(values), on_host=True)
+        for generator in own:
+            self._external.save_generator(generator)
         self._private = Ledger(codegen.tensors_at(trace, private)(values), on_host=True)
         self._operators(values)
         self._expected = self._outcome(values)
@@ -71,27 +74,13 @@ class GraphCheck:
         return launch
 
     def _outcome(self, values: Values) -> list[Tensor]:
-        return [*map(on_host, self._observe(values)), self._generator.get_state()]
+        return [*map(on_host, self._observe(values)), *(one.get_state() for one in self._generators)]
 
     def _run_operators_again(self) -> None:
         self._external.undo()
         self._private.undo()
         self._values.update(self._given)
         self._operators(self._values)
-
-
-def _edited_spans(part: Part) -> list[View]:
-    """For each buffer that was there before the part and that it edits, one flat view of all that it touches."""
-    made = {view.buffer for node in part.nodes for view in node.made}
-    spans: dict[tuple[int, torch.dtype], View] = {}
-    for node in part.nodes:
-        for view in node.given:
-            if view.buffer in node.writes and view.buffer not in made:
-                start, end = view.offset, view.offset + extent(view)
-                if known := spans.get((view.buffer, view.dtype)):
-                    start, end = min(start, known.offset), max(end, known.offset + known.size[0])
-                spans[view.buffer, view.dtype] = View(view.buffer, start, (end - start,), (1,), view.dtype, view.device)
-    return list(spans.values())
 
 
 _MOST_GRAPHS = 32
@@ -125,7 +114,7 @@ class GraphReplay:
         for launch in self._launches:
             launch()
         for n in self._edited.intersection(given):
-            _distinct(given[n]).copy_(_distinct(self._values[n]))
+            memory.distinct(given[n]).copy_(memory.distinct(self._values[n]))
         return self._outputs(self._values | given)
 
     def launch_many(self, given: Values, columns: Sequence[Any], steps: range) -> int:
@@ -155,7 +144,7 @@ class GraphReplay:
     def _copy_in(self, given: Values) -> None:
         if sources := given | self._fresh:
             pairs = [self._values[n] for n in sources], list(sources.values())
-            foreach_copy_(*([list(map(_distinct, side)) for side in pairs] if self._expanded else pairs))
+            foreach_copy_(*([list(map(memory.distinct, side)) for side in pairs] if self._expanded else pairs))
 
     def _first_replay(self, given: Values) -> tuple[list[Any], list[Tensor]]:
         """Runs the step as operators. Beside them it makes the graphs, on copies of the inputs, and checks them."""
@@ -210,7 +199,7 @@ class GraphReplay:
         with torch.inference_mode(False):
             self._values |= {n: _empty_like(values[n], self._trace.buffers[n].origin) for n in part.kept}
         for n in (*edited, *part.kept):
-            _distinct(self._values[n]).copy_(_distinct(values[n]))
+            memory.distinct(self._values[n]).copy_(memory.distinct(values[n]))
 
     def _fall_back(self, cause: str, forked: bool) -> None:
         self._values, self._may_fork = {}, False
@@ -226,7 +215,7 @@ def _run_between_graphs(operators: Function, kept: Sequence[int], values: Values
     fixed = {n: values[n] for n in kept}
     operators(values)
     for n, tensor in fixed.items():
-        _distinct(tensor).copy_(_distinct(values[n]))
+        memory.distinct(tensor).copy_(memory.distinct(values[n]))
     values |= fixed
 
 
@@ -234,10 +223,3 @@ def _empty_like(tensor: Tensor, origin: Origin = Origin.ARGUMENT) -> Tensor:
     """With the same strides. Views of an operator's result are known by their offsets, so it keeps its offset too."""
     offset = int(tensor.storage_offset()) if origin is Origin.OPERATOR else 0
     return tensor.new_empty(offset + memory.extent(tensor)).as_strided(tensor.shape, tensor.stride(), offset)
-
-
-def _distinct(tensor: Tensor) -> Tensor:
-    """An expanded tensor without its repeats. Torch refuses to copy into one."""
-    if 0 not in tensor.stride():
-        return tensor
-    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]

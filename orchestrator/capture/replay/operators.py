@@ -14,6 +14,7 @@ from torch import Tensor
 
 from orchestrator.capture import codegen
 from orchestrator.capture.codegen import Values
+from orchestrator.capture.passes.schedule import peak_bytes
 from orchestrator.capture.trace import NodeKind, Trace, TraceNode, View, extent
 from orchestrator.compat.allocator import keep_free_memory
 from orchestrator.compat.dispatch import DispatchMode, bindings_named
@@ -92,17 +93,22 @@ def live_nodes(trace: Trace, before_host: Callable[[], None] | None, checks: int
 
 
 def reserve_memory(nodes: Sequence[TraceNode]) -> None:
-    """For the results that are alive at one time on the CPU."""
-    alive: dict[int, int] = {}
-    now = peak = 0
-    for node, finished in zip(nodes, codegen.last_uses(nodes)):
-        made = {view.buffer: extent(view) * view.dtype.itemsize for view in node.made if view.device.type == "cpu"}
-        alive |= made
-        now += sum(made.values())
-        peak = max(peak, now)
-        now -= sum(alive.pop(buffer, 0) for buffer in finished)
-    if peak:
+    if peak := peak_bytes(nodes, "cpu"):
         keep_free_memory(_HEAP_OVER_PEAK * peak)
+
+
+def edited_spans(nodes: Sequence[TraceNode]) -> list[View]:
+    """For each buffer that was there before the nodes and that they edit, one flat view of all that they touch."""
+    made = {view.buffer for node in nodes for view in node.made}
+    spans: dict[tuple[int, torch.dtype], View] = {}
+    for node in nodes:
+        for view in node.given:
+            if view.buffer in node.writes and view.buffer not in made:
+                start, end = view.offset, view.offset + extent(view)
+                if known := spans.get((view.buffer, view.dtype)):
+                    start, end = min(start, known.offset), max(end, known.offset + known.size[0])
+                spans[view.buffer, view.dtype] = View(view.buffer, start, (end - start,), (1,), view.dtype, view.device)
+    return list(spans.values())
 
 
 class OperatorReplay:

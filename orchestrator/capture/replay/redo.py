@@ -12,11 +12,12 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from orchestrator.capture import codegen
-from orchestrator.capture.passes import merging
+from orchestrator.capture.passes.batch import Batched
 from orchestrator.capture.passes.compiler import COMPILED, Compiler
-from orchestrator.capture.replay import operators
+from orchestrator.capture.replay import batch_check, operators
 from orchestrator.capture.trace import NodeKind, Origin, Trace, TraceNode
 from orchestrator.compat.tensors import without_modes
+from orchestrator.storage.memory import distinct
 from orchestrator.watch.compare import on_host, same_bits
 from orchestrator.watch.ledger import Ledger
 
@@ -48,43 +49,55 @@ class Redo:
         reference = trace.buffers[n].storage
         return self._given.get(n) if reference is None else reference()
 
-    def __call__(self, trace: Trace, alive: Mapping[int, UntypedStorage]) -> None:
+    def __call__(self, trace: Trace, alive: Mapping[int, UntypedStorage], batches: bool) -> None:
         """`alive` has the memory of the buffers that the call has left. If it cannot be done again, it stands."""
-        if not _can_repeat(trace, alive):
+        if not (batch_check.can_repeat(trace) and _is_whole(trace, alive)):
             return
-        merged = merging.merged(trace)
-        nodes = [node for node in codegen.live_nodes(merged) if node.kind is not NodeKind.HOST]
-        compiled = self._compiler.applied(merged, nodes)
+        batched = Batched(trace).trace if batches else trace
+        compiled = self._compiler.applied(batched, _on_device(batched))
         if not any(node.name == COMPILED for node in compiled[1]):
             return
-        left = {v.buffer for v in trace.outputs if v.buffer >= 0} - self._edited.keys()
-        made = [n for n in left if trace.buffers[n].origin is Origin.OPERATOR]
-        if not alive.keys() >= {*made}:
+        outputs = trace.outputs
+        made = [
+            n
+            for n, view in enumerate(outputs)
+            if view.buffer >= 0 and trace.buffers[view.buffer].origin is Origin.OPERATOR
+        ]
+        if not alive.keys() >= {outputs[n].buffer for n in made}:
             return
         self.ledger.saved = {n: (_bytes(alive[n]), before) for n, before in self._edited.items()}
         real = self.ledger.as_it_is_now()
-        results = [codegen.tensor_at(alive[n], trace.buffers[n].base) for n in made]
+        results = [codegen.tensor_at(alive[outputs[n].buffer], outputs[n]) for n in made]
         again = partial(self._again, made)
         try:
-            same = all(same_bits(on_host(one), on_host(other)) for one, other in zip(again(merged, nodes), results))
-            if same and all(same_bits(on_host(tensor), after) for tensor, after in real.saved.values()):
+            same = all(
+                same_bits(on_host(one), on_host(other)) for one, other in zip(again(trace, _on_device(trace)), results)
+            )
+            same = same and all(same_bits(on_host(tensor), after) for tensor, after in real.saved.values())
+            self.ledger.undo()
+            if same and (batched is trace or batch_check.agrees(trace, batched, self._inputs(trace))):
                 for result, value in zip(results, again(*compiled)):
-                    result.copy_(value)
+                    distinct(result).copy_(distinct(value))
                 real.saved.clear()
         finally:
             real.undo()
 
+    def _inputs(self, trace: Trace) -> codegen.Values:
+        return {n: codegen.tensor_at(storage, trace.buffers[n].base) for n, storage in self._given.items()}
+
     def _again(self, made: Sequence[int], trace: Trace, nodes: Sequence[TraceNode]) -> list[Tensor]:
+        """The outputs at the positions `made`."""
         self.ledger.undo()
-        values = {n: literal.clone() for n, literal in operators.literals(trace).items()}
-        values |= {n: codegen.tensor_at(storage, trace.buffers[n].base) for n, storage in self._given.items()}
-        codegen.in_order(trace, nodes, made)(values)
-        return [values[n] for n in made]
+        values = {n: literal.clone() for n, literal in operators.literals(trace).items()} | self._inputs(trace)
+        codegen.in_order(trace, nodes, trace.kept())(values)
+        outputs = trace.outputs
+        return codegen.tensors_at(trace, [outputs[n] for n in made])(values)
 
 
-def _can_repeat(trace: Trace, alive: Mapping[int, UntypedStorage]) -> bool:
-    """Host calls are left out, so none may have a result. An operator that is not torch's may have any effect."""
-    if any(node.foreign or (node.kind is NodeKind.HOST and any(node.made)) for node in trace.nodes):
-        return False
+def _on_device(trace: Trace) -> list[TraceNode]:
+    return [node for node in codegen.live_nodes(trace) if node.kind is not NodeKind.HOST]
+
+
+def _is_whole(trace: Trace, alive: Mapping[int, UntypedStorage]) -> bool:
     outside = [(n, buffer) for n, buffer in enumerate(trace.buffers) if buffer.storage is not None]
     return all(n in alive and alive[n].data_ptr() == buffer.address for n, buffer in outside)

@@ -143,7 +143,7 @@ class Inputs:
         return True
 
 
-_NO_LIST = "is given an input of its own that is in no list of the inputs; to fuse, make one before the loop"
+_NO_LIST = "is given an input of its own that is in no list of the inputs"
 # By the ids of their members, which they keep alive. All loops over the same members share one stack.
 _EXECUTIONS = weakref.WeakValueDictionary[tuple[int, ...], LocalExecution]()
 _LATEST = weakref.WeakValueDictionary[Hashable, "Loop"]()
@@ -152,7 +152,7 @@ OnCall = Callable[[nn.Module, FrameType, Any, Any, Callable[[], Any]], Any]
 
 
 def site_of(frame: FrameType) -> Hashable:
-    return frame.f_code, frame.f_lasti
+    return frame.f_code, frame.f_lasti, frame.f_lineno
 
 
 class Starts:
@@ -173,8 +173,10 @@ class Loop:
         self, start: Any, members: list[nn.Module], names: list[Any], routes: list[Route], reason: str | None
     ) -> None:
         self.start, self.members, self.names, self.routes, self.reason = start, members, names, routes, reason
-        key = tuple(map(id, members))
+        (code, _, line), key = start[0], tuple(map(id, members))
+        self.place = f" at {code.co_filename}:{line}"
         self.execution = _EXECUTIONS.setdefault(key, LocalExecution("auto"))
+        self.batches: dict[int, str | None] = {}  # `Batched.reasons` of the step's replay
         _LATEST[start[0], key] = self
 
     def units(self) -> list[Unit]:

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator.base import trees
+from orchestrator.capture.passes import alike
 from orchestrator.capture.passes.schedule import regions
 from orchestrator.capture.trace import NodeKind, Origin, Trace, views_in
 from orchestrator.capture.tracing import fused_loops
@@ -34,7 +35,7 @@ from orchestrator.watch.recording import Phase
 from orchestrator.watch.state import PythonState
 
 _ON_GRADIENTS = ("register_hook", "register_prehook", "retain_grad")
-_SEPARATE_BACKWARDS = "is in a loop whose members are not all reached by the same backward; sum their losses first"
+_SEPARATE_BACKWARDS = "is in a loop whose members are not all reached by the same backward"
 _ROUTED = (
     "for a loop over labels, write `self.members = orc.Routed(self.members)` once, "
     "and `y = self.members(x, labels)` in place of the loop"
@@ -58,6 +59,7 @@ class _Seen:
     start: Hashable
     modes: Any
     first: Any  # the first call's arguments, until the loop is over
+    frame: FrameType | None = None  # likewise, as long as all the calls have come from it
     members: list[nn.Module] = field(default_factory=list)
     spans: list[range] = field(default_factory=list)  # of the trace's nodes
     # For each positional argument and each member: is it the first member's, and how far from that does it lie?
@@ -73,6 +75,15 @@ class _Seen:
     def refuse(self, reason: str) -> None:
         self.reason = self.reason or reason
 
+    def end(self) -> None:
+        self.first = self.frame = None
+
+    def goes_on(self, module: nn.Module, frame: FrameType) -> bool:
+        """A helper that loops over one list, and is then called for another, has run two loops."""
+        if self.frame is not frame and len(self.members) == 1:
+            self.frame = None
+        return self.frame in (None, frame) and id(module) not in map(id, self.members)
+
 
 class LoopSearch:
     def __init__(self, recorder: Recorder, state: PythonState) -> None:
@@ -84,7 +95,7 @@ class LoopSearch:
     def call(self, module: nn.Module, frame: FrameType, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
         nodes, read_back = self._recorder.trace.nodes, self._state.objects_read_back
         with self._recorder.during(Phase.UNSEEN), without_interception():
-            seen = self._before(module, site_of(frame), args, kwargs)
+            seen = self._before(module, frame, args, kwargs)
         start, buffers = len(nodes), len(self._recorder.trace.buffers)
         self._open.append({})
         self._callers.append(module)
@@ -96,7 +107,7 @@ class LoopSearch:
         finally:
             self._callers.pop()
             for inner in self._open.pop().values():
-                inner.first = None
+                inner.end()
             seen.spans.append(range(start, len(nodes)))
         with self._recorder.during(Phase.UNSEEN), without_interception():
             if read_back != self._state.objects_read_back:
@@ -105,16 +116,13 @@ class LoopSearch:
             self._after(seen, trees.tensors(output), buffers)
         return output
 
-    def _before(self, module: nn.Module, site: Hashable, args: Any, kwargs: Any) -> _Seen:
-        start, modes, seen = (
-            self._starts.next(site, module),
-            (settings.modes(), settings.mark()),
-            self._open[-1].get(site),
-        )
-        if seen is None or id(module) in map(id, seen.members):
+    def _before(self, module: nn.Module, frame: FrameType, args: Any, kwargs: Any) -> _Seen:
+        site, modes = site_of(frame), (settings.modes(), settings.mark())
+        start, seen = self._starts.next(site, module), self._open[-1].get(site)
+        if seen is None or not seen.goes_on(module, frame):
             if seen is not None:
-                seen.first = None
-            seen = self._open[-1][site] = _Seen(start, modes, fused_loops.frozen((args, kwargs)))
+                seen.end()
+            seen = self._open[-1][site] = _Seen(start, modes, fused_loops.frozen((args, kwargs)), frame)
             seen.places = [[] for _ in args]
             self._seen.append((seen, list(self._callers)))
         seen.members.append(module)
@@ -146,6 +154,10 @@ class LoopSearch:
             for leaf, node in enumerate(nodes):
                 node.register_prehook(lambda _, leaf=leaf: note(leaf))
 
+    @property
+    def has_loops(self) -> bool:
+        return any(len(seen.members) >= alike.FEWEST for seen, _ in self._seen)
+
     def finish(self) -> list[Loop]:
         """The loops of the call, which has ended."""
         several = [(seen, callers) for seen, callers in self._seen if len(seen.members) > 1]
@@ -162,7 +174,7 @@ class LoopSearch:
                 fused |= called
             loops.append(Loop(seen.start, seen.members, [names[id(one)] for one in seen.members], routes, reason))
         for seen, _ in self._seen:
-            seen.first = None
+            seen.end()
         return loops
 
     def _is_plain(self, seen: _Seen) -> bool:
@@ -242,7 +254,7 @@ def _against_reordering(seen: _Seen, trace: Trace) -> str | None:
         if own_reads & made:
             return "takes what an earlier member has returned"
         if any(nodes[n].drew for n in span):
-            return "draws random numbers, which fusing would change; to accept that, use orc.Ensemble or orc.Split"
+            return "draws random numbers, which fusing would change"
         made |= own
         reads |= own_reads
         edits |= {buffer for n in span for buffer in nodes[n].writes} - own
@@ -255,7 +267,7 @@ def _against_reordering(seen: _Seen, trace: Trace) -> str | None:
         return "is in a loop that also steps an optimiser, or otherwise needs the host"
     reads, edits = {region[n] for n in reads}, {region[n] for n in edits}
     if any(region[n] in reads for node in between for n in node.writes):
-        return "reads a tensor that is made or edited inside the loop; to fuse, make a list of the inputs before it"
+        return "reads a tensor that is made or edited inside the loop"
     if any(region[n] in edits for node in between for n in node.reads):
         return "updates a buffer that the loop reads"
     end = max((backward.node for backward in seen.backwards.values()), default=0)
@@ -272,5 +284,5 @@ def _against_one_backward(seen: _Seen) -> str | None:
         if len(backward.leaves) < seen.differentiable or len(set(map(frozenset, backward.leaves.values()))) > 1:
             return _SEPARATE_BACKWARDS
     if any(backward.frees_graph for backward in backwards[:-1]):
-        return "has outputs that get a backward each; sum their losses first"
+        return "has outputs that get a backward each"
     return None

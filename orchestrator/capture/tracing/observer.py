@@ -47,6 +47,12 @@ def is_stepped_on_host(owner: Any) -> bool:
     return issubclass(kind, optim.lr_scheduler.LRScheduler) or ("Scheduler" in kind.__name__ and bool(_wrapped(owner)))
 
 
+def is_users_own(owner: Any) -> bool:
+    """An optimiser that is not torch's, wraps none, and has no scheduler, which would have replaced its `step`."""
+    foreign = trust.author_of_module(type(owner).__module__) is Author.FOREIGN
+    return foreign and isinstance(owner, optim.Optimizer) and not _wrapped(owner) and "step" not in vars(owner)
+
+
 def _wrapped(owner: Any) -> list[optim.Optimizer]:
     attributes = attributes_of(owner) or {}
     held = [attributes.get("optimizer"), *trees.flatten(attributes.get("optimizers"))[0]]
@@ -164,10 +170,19 @@ _OUR_STEP = Optimizer.step.__code__
 
 
 class StepObserver(Observer):
-    def __init__(self, recorder: Recorder, add_leaf: Callable[[Tensor], None], adopt: Callable[[Any], Any]) -> None:
-        """`adopt` gives the optimiser of ours that steps in place of a stock one, if there is any."""
+    def __init__(
+        self,
+        recorder: Recorder,
+        add_leaf: Callable[[Tensor], None],
+        adopt: Callable[[Any], Any],
+        inline: Callable[[Any], bool],
+    ) -> None:
+        """`adopt` gives the optimiser of ours that steps in place of a stock one, if there is any.
+
+        `inline` says whether an optimiser's step is to be recorded like any other Python.
+        """
         super().__init__(recorder, add_leaf)
-        self._recorder, self._adopt = recorder, adopt
+        self._recorder, self._adopt, self._inline = recorder, adopt, inline
         self._host_code: set[CodeType] = set()
         self._host_writes: set[str] = set()  # the names of variables and collections that they may change
         self._host_stores: set[str] = set()  # the attributes that host calls so far may assign to
@@ -245,6 +260,8 @@ class StepObserver(Observer):
         def method(_: Any, /, *args: Any, **kwargs: Any) -> Any:
             if recorder.phase is not Phase.RECORDED or recording.active() is not recorder:
                 return step(*args, **kwargs)  # it was kept, and is called later
+            if recorder.unseen(self._inline, owner):
+                return step(*args, **kwargs)
             if not (args or kwargs) and (ours := self._adopt(owner)) is not None:
                 self._report(self._require_same_options, owner)
                 return ours.step()

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from orchestrator.base import trees
 from orchestrator.capture.replay.redo import Redo
-from orchestrator.capture.trace import Buffer, NodeKind, Origin, Trace, TraceNode, View, views_in
+from orchestrator.capture.trace import Buffer, NodeKind, Origin, Trace, TraceNode, View, describe, views_in
 from orchestrator.capture.tracing import collectives
 from orchestrator.capture.tracing.faults import Faults, Site
 from orchestrator.capture.tracing.sparsity import Sparsity, as_matrix
@@ -101,11 +101,11 @@ class Recorder(DispatchMode, recording.Listener):
         self._add(tensor, Origin.ARGUMENT).position = position
 
     def add_gradient(self, tensor: Tensor, position: int) -> None:
-        self._gradients[tensor.untyped_storage()] = position, _describe(tensor, -1)
+        self._gradients[tensor.untyped_storage()] = position, describe(tensor, -1)
 
     def _add(self, tensor: Tensor, origin: Origin) -> Buffer:
         number = self._known[tensor.untyped_storage()] = len(self.trace.buffers)
-        self.trace.buffers.append(Buffer(origin, _describe(tensor, number)))
+        self.trace.buffers.append(Buffer(origin, describe(tensor, number)))
         if self._redo is not None and origin in (Origin.ARGUMENT, Origin.GRADIENT):
             self._redo.given(number, tensor)
         return self.trace.buffers[-1]
@@ -119,7 +119,7 @@ class Recorder(DispatchMode, recording.Listener):
         if not (ordinary and dense and tensor.device.type in ("cpu", "cuda")) or is_symbolic_zero(tensor):
             raise _Unrecordable("uses a tensor that is not an ordinary dense one on a CPU or a CUDA device")
         if not tensor.numel():
-            return _describe(tensor, -1)
+            return describe(tensor, -1)
         storage = tensor.untyped_storage()
         if storage not in self._known and storage in self._gradients:
             buffer = self._add(tensor, Origin.GRADIENT)
@@ -128,7 +128,7 @@ class Recorder(DispatchMode, recording.Listener):
         elif storage not in self._known:
             buffer = self._add(tensor, Origin.EXTERNAL)
             buffer.storage, buffer.address, buffer.size = weakref.ref(storage), storage.data_ptr(), storage.nbytes()
-        return _describe(tensor, self._known[storage])
+        return describe(tensor, self._known[storage])
 
     def _views(self, tree: Any) -> Any:
         if isinstance(tree, Tensor):
@@ -275,6 +275,9 @@ class Recorder(DispatchMode, recording.Listener):
         self.sparsity.follow(node)
         self.trace.nodes.append(node)
 
+    def rewinds(self) -> None:
+        self.trace.draws.clear()
+
     def _note_draw(self, generator: torch.Generator) -> None:
         """Torch wraps a generator anew for each operator, so one that is set back is known by a state that recurs."""
         state = generator.get_state().numpy().tobytes()
@@ -372,6 +375,8 @@ class Recorder(DispatchMode, recording.Listener):
     def validate(self, values: Tensor, is_bad: Callable[[Tensor], Tensor], report: Callable[[Tensor], None]) -> None:
         if not self._faults.defers(values.device):
             self.add_call(report, [values], None, None)
+            if not self.refusal:
+                self.trace.nodes[-1].only_checks = True
             return
         with recording.paused():
             self.healthy, evidence = self._faults.place_for(len(self.sites), values)
@@ -407,11 +412,6 @@ def _require_rebuildable(outputs: list[Any]) -> None:
         return False
 
     pytree.tree_leaves(outputs, is_leaf=visit)
-
-
-def _describe(tensor: Tensor, buffer: int) -> View:
-    place = int(tensor.storage_offset()) if tensor.numel() else 0, tuple(tensor.shape), tensor.stride()
-    return View(buffer, *place, tensor.dtype, tensor.device, tensor.is_conj(), tensor.is_neg())
 
 
 def _random_state() -> list[Tensor]:

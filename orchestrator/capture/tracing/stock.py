@@ -20,9 +20,12 @@ from orchestrator.watch.recording import Phase
 
 
 class StockCalls:
-    def __init__(self, recorder: Recorder, may_adopt: bool, compiling: bool) -> None:
-        """An optimiser is not adopted before the step's loops are known: its Stepper would pin their weights."""
-        self._recorder, self._may_adopt, self._compiling = recorder, may_adopt, compiling
+    def __init__(self, recorder: Recorder, may_adopt: bool, gains: bool) -> None:
+        """An optimiser is not adopted before the step's loops are known: its Stepper would pin their weights.
+
+        `gains` says that the step is compiled or batched, so that adopting pays even with no stack on a CPU.
+        """
+        self._recorder, self._may_adopt, self._gains = recorder, may_adopt, gains
 
     def install(self, patches: Patches) -> None:
         for kind, method in ((optim.Optimizer, self._optimizer_zero_grad), (nn.Module, self._module_zero_grad)):
@@ -39,7 +42,7 @@ class StockCalls:
 
     def stand_in(self, optimizer: Any) -> Adopted | None:
         with self._recorder.during(Phase.UNSEEN):
-            if not can_adopt(optimizer, self._compiling):
+            if not can_adopt(optimizer, self._gains):
                 return None
             if (found := adopted(optimizer, self._may_adopt)) is None:
                 self._recorder.setting_up()

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn, optim
 
 from orchestrator.base import trees
-from orchestrator.capture.function import capture
+from orchestrator.capture.function import Captured
 from orchestrator.cluster.members import RemoteMembers
 from orchestrator.cluster.protocol import request
 from orchestrator.cluster.server import WorkerServer
@@ -106,7 +106,7 @@ class InProcess(Steps):
         self._batches = Batches(step.order, step.augment, device, loaders, options.epochs * step.order.per_epoch)
         self._objective = step.objective.to(device)
         self._draws = None if step.draws is None else step.draws.to(device)
-        self._captured = capture(self._train, require=options.capture == "true", compile=options.compile)
+        self._captured = Captured(self._train, options.capture == "true", options.compile, batches=False)
         self.may_record = True  # if not, it takes the replay's kernels one step at a time
 
     def scan(self, first: int, count: int, mark: Mark | None = None) -> Tensor:

@@ -1,0 +1,77 @@
+"""`active=`: a batched call for some of the members.
+
+Leaving the others out would change every shape, so that each new mask needed a new recording. So all members run, and
+the mask stays on the device. The optimiser skips the idle rows. All else that the call can change is saved before it,
+and is put back for those rows.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from orchestrator.base import trees
+from orchestrator.storage import memory
+from orchestrator.storage.gradients import Presence
+from orchestrator.storage.stack import Stack
+from orchestrator.watch import recording
+from orchestrator.watch.call import Refusal
+
+
+class ActiveRows:
+    """Those of one stack, with what the idle ones had when the call began."""
+
+    def __init__(self, active: Tensor, members: Sequence[int], stack: Stack) -> None:
+        weights, grads = stack.weights, stack.grads
+        self.mask = active.to(weights.flat.device).index_select(0, memory.index(tuple(members), weights.flat.device))
+        self._saved = [(tensor.data, tensor.data.clone()) for tensor in (weights.flat, *weights.constants)]
+        if (presence := grads.presence()) is None:
+            raise Refusal("is given `active`, and members with gradients from elsewhere; call zero_grad before")
+        self._kept: tuple[Tensor, Presence] | None = None
+        if grads.flat is not None and (presence.cells is None or presence.cells.any()):
+            presence = _by_rows(presence, self.mask)
+            idle = ~self.mask if presence.rows is None else presence.rows & ~self.mask
+            self._kept = grads.flat.clone(), Presence(presence.cells, idle)
+
+    def put_back(self) -> None:
+        for tensor, before in self._saved:
+            torch.where(trees.by_row(self.mask, tensor), tensor, before, out=tensor)
+
+    def gradients(self, flat: Tensor, new: Presence | None, shape: tuple[int, int]) -> Presence | None:
+        """Give the idle rows of `flat` their old gradients, and return which parameters have one then."""
+        new = None if new is None else Presence(new.cells, self.mask)
+        if self._kept is None:
+            flat.masked_fill_(~self.mask.unsqueeze(1), 0)
+            return new
+        before, old = self._kept
+        torch.where(self.mask.unsqueeze(1), flat, before, out=flat)
+        return old if new is None else new.union(old, shape)
+
+
+def _by_rows(presence: Presence, like: Tensor) -> Presence:
+    """Once gradients have been attached, the host knows which members have one. A recording needs that on the device."""
+    if (cells := presence.cells) is None or presence.rows is not None:
+        return presence
+    rows, columns = cells.any(1), cells.any(0)
+    if rows.all() or (cells != np.outer(rows, columns)).any():
+        return presence
+    recording.setting_up()
+    return Presence(None if columns.all() else np.tile(columns, (len(rows), 1)), memory.on_device(rows, like))
+
+
+def zeros_like(leaf: Any) -> Any:
+    """An idle member's result in the loop."""
+    return torch.zeros_like(leaf) if isinstance(leaf, Tensor) else type(leaf)()
+
+
+def masked(leaf: Any, active: Tensor, has_stepped: bool) -> Tensor | None:
+    """A leaf of the stacked result, with zeros for the idle members."""
+    if leaf is None:
+        return None
+    if not isinstance(leaf, Tensor):
+        raise Refusal("is given `active`, and returns values that cannot be stacked; return tensors and numbers")
+    if leaf.requires_grad and not has_stepped:  # a backward outside would give the idle members zeros, and not None
+        raise Refusal("is given `active`, and returns a tensor that needs a gradient; call backward inside, or detach")
+    return leaf.detach().masked_fill(~trees.by_row(active.to(leaf.device), leaf), 0)

@@ -1,0 +1,253 @@
+"""Any loop that was recorded is batched, and gives what its operators give one by one."""
+
+import copy
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import TIGHT, mlp, rand
+from torch import nn, optim
+from torch.testing import assert_close
+
+import orchestrator as orc
+from orchestrator.capture.function import Captured
+from orchestrator.capture.passes import batch
+from orchestrator.capture.replay import batch_check
+from orchestrator.fallbacks import FallbackWarning
+
+
+def saved_operators(step):
+    """The share of the recorded operators that a replay does not run."""
+    assert step.recorded and step.reason is None, step.reason
+    replayer = step.replayers()[0]
+    return 1 - len(replayer.nodes) / len(replayer.recording.trace.nodes)
+
+
+class Lion(optim.Optimizer):
+    def __init__(self, params, lr, counts=False):
+        super().__init__(params, {"lr": lr, "counts": counts})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for p in group["params"]:
+                state = self.state[p]
+                if not state:
+                    state["mean"], state["step"] = torch.zeros_like(p), 0
+                if group["counts"]:
+                    state["step"] += 1
+                p.add_(state["mean"].lerp(p.grad, 0.1).tanh(), alpha=-group["lr"] / (1 + state["step"]))
+                state["mean"].lerp_(p.grad, 0.01)
+
+
+def summed(loss_of):
+    def step(nets, optimizers, x):
+        for optimizer in optimizers:
+            optimizer.zero_grad()
+        loss = sum(loss_of(net, x) for net in nets)
+        loss.backward()
+        for optimizer in optimizers:
+            optimizer.step()
+        return loss.detach()
+
+    return step
+
+
+def one_each(nets, optimizers, x):
+    losses = []
+    for net, optimizer in zip(nets, optimizers):
+        optimizer.zero_grad()
+        loss = net(x).square().mean()
+        loss.backward()
+        nn.utils.clip_grad_norm_(net.parameters(), 0.1)
+        optimizer.step()
+        losses.append(loss.detach())
+    return torch.stack(losses)
+
+
+def residual(net, x):
+    x = x.clone().requires_grad_()
+    return torch.autograd.grad(net(x).sum(), x, create_graph=True)[0].square().mean() + net(x).mean()
+
+
+def together(nets):
+    return [optim.Adam(nets.parameters(), lr=0.01, eps=1e-3)]
+
+
+def apart(kind, **options):
+    return lambda nets: [kind(net.parameters(), lr=0.01 * (n + 1), **options) for n, net in enumerate(nets)]
+
+
+def smooth():
+    return mlp(4, 6, 6, 3, activation=nn.Tanh)
+
+
+LOOPS = {
+    "dropout": (summed(lambda net, x: F.dropout(net(x), 0.3).square().mean()), together),
+    "an input made in the loop": (summed(lambda net, x: net(torch.cat([x[:, :3], x[:, :1]], 1)).mean()), together),
+    "a derivative each": (summed(residual), together),
+    "Adam each": (one_each, apart(optim.Adam, eps=1e-3)),
+    "SGD each": (one_each, apart(optim.SGD, momentum=0.9)),
+    "an optimiser of one's own each": (one_each, apart(Lion)),
+}
+
+
+def against_the_loop(function, make_optimizers, device, make=smooth, size=12, between=lambda *_: None):
+    first, found = nn.ModuleList(make() for _ in range(size)).to(device), []
+    for step in (function, captured := orc.capture(function)):
+        nets = copy.deepcopy(first)
+        optimizers, losses = make_optimizers(nets), []
+        torch.manual_seed(1)
+        for n in range(14):
+            losses.append(step(nets, optimizers, rand(5, 4).to(device)))
+            between(n, optimizers)
+        found.append((losses, nets.state_dict(), [p.grad for p in nets.parameters()], torch.rand(3, device=device)))
+    assert_close(*found, **TIGHT)
+    return captured, nets
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_the_loops_that_people_write(name, device):
+    step, nets = against_the_loop(*LOOPS[name], device)
+    assert saved_operators(step) > 0.6
+    for report in map(orc.explain, (step, nets, list(nets))):
+        assert {unit.execution for entry in report.containers for unit in entry.groups} == {"fused"}, report
+    assert f"at {__file__}:" in str(orc.explain(step)) and "are batched" in str(orc.explain(step))
+
+
+def test_members_of_several_kinds_are_batched_kind_by_kind():
+    widths = iter([5, 7] * 8)
+    step, _ = against_the_loop(one_each, apart(optim.SGD), "cpu", lambda: mlp(4, next(widths), 3), size=16)
+    assert saved_operators(step) > 0.5
+
+
+def test_an_optimiser_that_counts_in_python_is_still_called_by_the_replay():
+    step, nets = against_the_loop(one_each, apart(Lion, counts=True), "cpu")
+    assert step.recorded and "no host call in between" in orc.explain(nets).containers[0].groups[0].reason
+
+
+@pytest.mark.parametrize("every", [1, 9])
+def test_an_optimiser_of_ones_own_follows_a_rate_that_is_set_by_hand(every):
+    def lower(n, optimizers):
+        optimizers[3].param_groups[0]["lr"] *= 0.5 if n % every == every - 1 else 1
+
+    against_the_loop(one_each, apart(Lion), "cpu", between=lower)
+
+
+def test_large_operators_are_left_alone():
+    nets, x = [nn.Linear(300, 300) for _ in range(5)], torch.randn(40, 300)
+    step = orc.capture(torch.no_grad(lambda x: torch.stack([net(x * 2) for net in nets])))
+    for _ in range(6):
+        step(x)
+    (unit,) = orc.explain(nets).containers[0].groups
+    assert unit.execution == "loop" and "are large" in unit.reason
+
+
+def test_a_batch_that_gives_another_result_is_not_used(monkeypatch):
+    right = batch.widened
+    monkeypatch.setattr(batch, "widened", lambda node, columns, *rest: right(node, _swapped(node, columns), *rest))
+    with pytest.warns(FallbackWarning, match="another result"):
+        step, _ = against_the_loop(summed(lambda net, x: (net(x + 1) - net(x * 2)).mean()), together, "cpu")
+    assert step.recorded
+
+
+def _swapped(node, columns):
+    return columns[::-1] if node.name == "sub" else columns
+
+
+def test_one_helper_fuses_each_list_that_it_is_given():
+    online, target = ([mlp() for _ in range(5)] for _ in range(2))
+
+    def values(nets, x):
+        return torch.stack([net(x) for net in nets])
+
+    step = orc.capture(torch.no_grad(lambda x: values(online, x) - values(target, x)))
+    for _ in range(6):
+        assert_close(step(x := rand(3, 4)), step.eager(x), **TIGHT)
+    units = [unit for entry in orc.explain(step).containers for unit in entry.groups]
+    assert [(unit.execution, "replayed as one" in unit.reason) for unit in units] == [("fused", False)] * 2
+
+
+def test_a_step_is_not_explained_with_arguments():
+    with pytest.raises(orc.OrchestratorError, match="Call it a few times"):
+        orc.explain(orc.capture(torch.neg), torch.ones(1))
+
+
+# Each takes and gives a 4 x 4 tensor. `own` is the member's state, `shared` everyone's, and `n` the member's number.
+LINES = [
+    lambda h, own, shared, n: h @ own.weight + own.bias,
+    lambda h, own, shared, n: F.linear(h, own.weight, own.bias).tanh(),
+    lambda h, own, shared, n: h.T * (0.5 + 0.1 * n),
+    lambda h, own, shared, n: h.flip(0).reshape(2, 8).softmax(1).view(4, 4),
+    lambda h, own, shared, n: torch.cat([h[:, 1:], h[:, :1]], 1),
+    lambda h, own, shared, n: h + shared.table[n],
+    lambda h, own, shared, n: h * shared.gain,
+    lambda h, own, shared, n: h + shared.table[0].sin(),
+    lambda h, own, shared, n: F.dropout(h, 0.3),
+    lambda h, own, shared, n: h + torch.randn_like(h),
+    lambda h, own, shared, n: h.clone().add_(own.bias, alpha=n),
+    lambda h, own, shared, n: (g := h * 1, g[1:3].mul_(0.5), g)[-1],
+    lambda h, own, shared, n: (g := h.detach() * 1, view := g[:, 2], g.add_(1), h + view)[-1],
+    lambda h, own, shared, n: (g := shared.table[1] * 2, g.add_(h.detach()), h + g)[-1],
+    lambda h, own, shared, n: h + own.seen.lerp_(h.detach(), 0.25).clone(),
+    lambda h, own, shared, n: h + shared.table[n].mul_(0.9).clone(),
+    lambda h, own, shared, n: h + shared.table[n - 1].add_(h.detach(), alpha=0.01).clone(),
+    lambda h, own, shared, n: h + shared.total.add_(h.detach().mean()).clone().tanh(),
+    lambda h, own, shared, n: F.layer_norm(h, (4,), own.bias),
+    lambda h, own, shared, n: F.batch_norm(h, own.mean, own.variance, training=True),
+    lambda h, own, shared, n: h - h.amax(0, keepdim=True) + h.sort(1).values,
+    lambda h, own, shared, n: h.index_select(0, shared.order) + h.diagonal(),
+    lambda h, own, shared, n: torch.where(h > 0, h, own.bias.expand(4, 4)),
+    lambda h, own, shared, n: h + 1 if n % 2 else h.cos(),
+]
+
+
+def holder(parameters, buffers):
+    module = nn.Module()
+    for name, shape in parameters.items():
+        module.register_parameter(name, nn.Parameter(rand(*shape)))
+    for name, shape in buffers.items():
+        module.register_buffer(name, rand(*shape).abs())
+    return module
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_programs(seed, device, monkeypatch):
+    monkeypatch.setattr(batch_check, "agrees", lambda *_: True)  # it would hide a fault of the pass
+    monkeypatch.setattr(batch, "_against", lambda *_: None)
+    choice = random.Random(seed)
+    size, lines, backward_each = choice.randint(4, 9), choice.choices(LINES, k=choice.randint(3, 8)), seed % 2
+    buffers = {"seen": (4, 4), "mean": (4,), "variance": (4,)}
+    members = nn.ModuleList(holder({"weight": (4, 4), "bias": (4,)}, buffers) for _ in range(size))
+    shared = holder({"gain": (4,)}, {"table": (size, 4, 4), "total": (1,)})
+    shared.register_buffer("order", torch.tensor([2, 0, 0, 3]))
+    first = nn.ModuleList([members, shared]).to(device)
+
+    def function(model, x):
+        model.zero_grad()
+        outputs = []
+        for n, own in enumerate(model[0]):
+            h = (x[n] if seed % 3 else x[0]) @ own.weight + own.bias
+            for line in lines:
+                h = line(h, own, model[1], n)
+            outputs.append(h)
+            if backward_each:
+                h.sin().sum().backward()
+        if not backward_each:
+            torch.stack(outputs).sin().sum().backward()
+        with torch.no_grad():
+            for n, own in enumerate(model[0]):
+                own.weight.sub_(own.weight.grad.tanh(), alpha=0.01 * (n + 1))
+        return [h.detach() for h in outputs]
+
+    found, counts = [], []
+    for batches in (True, False):
+        model, step = copy.deepcopy(first), Captured(function, require=True, batches=batches)
+        torch.manual_seed(seed)
+        outputs = [step(model, rand(size, 4, 4).to(device)) for _ in range(7)]
+        found.append((outputs, model.state_dict(), [p.grad for p in model.parameters()], torch.rand(2, device=device)))
+        assert step.recorded
+        counts.append(sum(node.name in ("mm", "addmm") for node in step.replayers()[0].nodes))
+    assert_close(*found, **TIGHT)
+    assert counts[0] < counts[1]
