@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from benchmarks import inference, jobs, memory, mixtures, peers, steps, training
-from benchmarks.workloads import WORKLOADS
+from benchmarks import inference, jobs, loops, memory, mixtures, peers, steps, training
+from benchmarks.workloads import GPU_ONLY, WORKLOADS
 from orchestrator.tracking import hardware
 
 _OURS = ("compiled", "scan", "recorded", "eager")
@@ -65,14 +65,18 @@ def chart(results: dict[str, Any], path: Path) -> None:
 
 
 def main() -> int:
+    on_a_cpu = [name for name in WORKLOADS if name not in GPU_ONLY]
     others = {
         "table": jobs.table,
         "memory": memory.run,
-        "auto": lambda: training.automatic(list(WORKLOADS)),
+        "auto": lambda: training.automatic(on_a_cpu),
         "routed-auto": training.routed_choice,
         "routed-scaling": training.routed_scaling,
         "steps": lambda: steps.run("cuda" if given.gpu else "cpu"),
         "mixtures": lambda: mixtures.run("cuda" if given.gpu else "cpu"),
+        "loops": lambda: loops.run("cuda" if given.gpu else "cpu"),
+        "moe": lambda: mixtures.moe("cuda") if given.gpu else {},
+        "sweeps": lambda: import_module("benchmarks.sweeps").run(),
         "placed-seeds": steps.placed_seeds,
         "traffic": lambda: import_module("benchmarks.traffic").run(),
         "recipes": lambda: import_module("benchmarks.recipes").run(),
@@ -97,9 +101,11 @@ def main() -> int:
         print("GPU benchmarks skipped: no GPU was found.")
         return 0
     names = given.names or (
-        [n for n, w in WORKLOADS.items() if not w.placed] + ["steps"] if given.gpu else [*WORKLOADS, *others]
+        [n for n, w in WORKLOADS.items() if not w.placed] + ["steps", "loops", "moe"]
+        if given.gpu
+        else [*on_a_cpu, *others]
     )
-    names = [own for name in names for own in (WORKLOADS if name == "training" else [name])]
+    names = [own for name in names for own in (on_a_cpu if name == "training" else [name])]
     for name in set(names) - {*WORKLOADS, *others}:
         parser.error(f"unknown benchmark {name!r}")
     torch.set_flush_denormal(True)
@@ -112,8 +118,10 @@ def main() -> int:
             results[name] = others[name]()
             for row, values in results[name].items():
                 show(f"{name}: {row}", values)
-                stepped = name in ("steps", "placed-seeds")
-                missed += [row] if stepped and values.get("recorded", 0) < steps.FLOORS.get(row, 0) else []
+                floor = {**steps.FLOORS, **loops.FLOORS, "moe": 1.0}.get(row, 0)
+                stepped = name in ("steps", "placed-seeds", "loops", "moe")
+                missed += [row] if stepped and values.get("recorded", values.get("eager", 0)) < floor else []
+                missed += [row] if name == "sweeps" and values["orc.map"] < values["floor"] else []
                 missed += [f"job ({row})"] if name == "job" and jobs.is_short(row, values) else []
                 missed += [row] if name == "mixtures" and values.get("eager", 0) < mixtures.FLOORS.get(row, 0) else []
             continue

@@ -15,7 +15,7 @@ import torch
 from benchmarks import peers
 from benchmarks.timing import ratios, seconds_per_call
 from benchmarks.training import ours
-from benchmarks.workloads import SCAN_STEPS, WORKLOADS, Step, Workload, scanned
+from benchmarks.workloads import GPU_ONLY, SCAN_STEPS, WORKLOADS, Step, Workload, scanned
 
 _WARM_UP, _COUNTED = 8, 32  # steps
 _TURN = 0.1  # seconds: long enough that refilling the caches after another contender does not count
@@ -89,4 +89,4 @@ def main(names: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:] or ["times", *WORKLOADS]))
+    sys.exit(main(sys.argv[1:] or ["times", *(name for name in WORKLOADS if name not in GPU_ONLY)]))

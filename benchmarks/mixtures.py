@@ -4,8 +4,8 @@ Each contender must give the plain code's losses.
 """
 
 import copy
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -20,9 +20,12 @@ _ADAPTERS = 8
 
 
 def _training(model: nn.Module, loss_of: Callable[[Any], Tensor], how: str) -> Step:
-    """`how` is "stock", for stock Adam, or "eager" or "recorded"."""
+    """`how` is "stock" or "fused", for stock Adam, or "eager" or "recorded"."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.Adam(trained) if how == "stock" else orc.optimizer(model, torch.optim.Adam)
+    if how in ("stock", "fused"):
+        optimizer = torch.optim.Adam(trained, fused=how == "fused" or None)
+    else:
+        optimizer = orc.optimizer(model, torch.optim.Adam)
 
     def step() -> Tensor:
         optimizer.zero_grad()
@@ -83,6 +86,59 @@ def experts(device: str, dtype: torch.dtype = torch.float32) -> dict[str, float]
     for name, implementation in (("loop", "eager"), ("grouped_mm", "grouped_mm"), ("batched_mm", "batched_mm")):
         contenders[name] = _training(olmoe_block(implementation).to(device, dtype), loss_of, "stock")
     return raced(contenders, "grouped_mm")
+
+
+class Sizes(NamedTuple):
+    experts: int
+    width: int
+    inner: int
+    top: int
+    tokens: int
+
+
+class GroupedExperts(nn.Module):
+    """What an expert would write around torch's grouped product."""
+
+    def __init__(self, first: Tensor, second: Tensor) -> None:
+        super().__init__()
+        self.first, self.second = nn.Parameter(first.clone()), nn.Parameter(second.clone())
+
+    def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        owners, order = chosen.flatten().sort(stable=True)
+        ends = torch.searchsorted(owners, torch.arange(len(self.first), device=x.device), right=True, out_int32=True)
+        tokens = order // chosen.shape[1]
+        gate, up = F.grouped_mm(x[tokens], self.first.mT, offs=ends).chunk(2, 1)
+        y = F.grouped_mm(F.silu(gate) * up, self.second.mT, offs=ends) * weights.flatten()[order].unsqueeze(1)
+        return torch.zeros_like(x).index_add_(0, tokens, y)
+
+
+def moe_contenders(device: str, sizes: Sizes, names: Sequence[str]) -> dict[str, Step]:
+    """A layer of gated experts in bfloat16, with its router."""
+    torch.manual_seed(0)
+    first = torch.randn(sizes.experts, 2 * sizes.inner, sizes.width) / sizes.width**0.5
+    second = torch.randn(sizes.experts, sizes.width, sizes.inner) / sizes.inner**0.5
+    router, x = nn.Linear(sizes.width, sizes.experts), torch.randn(sizes.tokens, sizes.width).to(device, torch.bfloat16)
+
+    def loss_of(model: nn.ModuleList) -> Tensor:
+        rows = x.detach().requires_grad_()
+        weights, chosen = model[0](rows).softmax(1).topk(sizes.top)
+        return F.mse_loss(model[1](rows, chosen, weights), x)
+
+    def contender(name: str) -> Step:
+        if name == "grouped_mm":
+            experts: nn.Module = GroupedExperts(first, second)
+        else:
+            experts = RoutedExperts(map(Expert, first, second), execution="loop" if name == "loop" else "auto")
+        model = nn.ModuleList([copy.deepcopy(router), experts]).to(device, torch.bfloat16)
+        return _training(model, loss_of, {"loop": "stock", "grouped_mm": "fused"}.get(name, name))
+
+    return {name: contender(name) for name in names}
+
+
+def moe(device: str) -> dict[str, dict[str, float]]:
+    names = "loop", "grouped_mm", "eager", "recorded"
+    sizes = {"moe": Sizes(64, 1024, 512, 8, 8192), "moe-small": Sizes(16, 256, 256, 2, 2048)}
+    return {row: raced(moe_contenders(device, own, names), "grouped_mm") for row, own in sizes.items()}
 
 
 def adapters(device: str) -> dict[str, float]:

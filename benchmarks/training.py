@@ -60,7 +60,9 @@ def _warm_up(step: Step) -> float:
 def _require_the_loops(losses: dict[str, float], workload: Workload) -> None:
     deep = workload.make is not None and len(workload.shape) > 1  # rounding grows, and a GPU uses TF32
     for name, loss in losses.items():
-        if not math.isclose(loss, losses["loop"], rel_tol=5e-2 if workload.random or deep else 2e-3):
+        if not math.isclose(
+            loss, losses["loop"], rel_tol=5e-2 if workload.random or workload.autocast or deep else 2e-3
+        ):
             raise AssertionError(f"{name} does not compute what the loop does: loss {loss}, not {losses['loop']}")
 
 

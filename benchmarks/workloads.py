@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -42,6 +43,7 @@ class Workload:
     clips: bool = False  # with torch's own clipping, and `model.zero_grad()`
     forces: bool = False  # is there a loss on the gradient in the input?
     scans: bool = False  # is it also timed in scans?
+    autocast: bool = False  # to bfloat16, on a GPU
     alike: bool = True
     random: bool = False  # with dropout, so that losses only roughly agree
     skew: float = 1.0  # label i has weight 1 / i ** skew
@@ -111,8 +113,9 @@ def step_function(workload: Workload, model: Any, optimizer: Any) -> Callable[..
     def step(x: Tensor, *rest: Tensor) -> Tensor:
         (model if workload.clips else optimizer).zero_grad()
         x = x.detach().requires_grad_() if workload.forces else x
-        output = model(x, *rest[:-1])
-        loss = nn.functional.mse_loss(output, rest[-1])
+        with torch.autocast("cuda", torch.bfloat16) if workload.autocast and x.is_cuda else nullcontext():
+            output = model(x, *rest[:-1])
+            loss = nn.functional.mse_loss(output, rest[-1])
         if workload.forces:
             loss = loss + torch.autograd.grad(output.sum(), x, create_graph=True)[0].square().mean()
         loss.backward()
@@ -165,6 +168,14 @@ def _with_dropout(i: int) -> nn.Module:
     return nets.mlp(16, 24 + 4 * i, 32, 10, between=lambda width: [nn.ReLU(), nn.Dropout(0.05 + 0.01 * i)])
 
 
+def _policy(_: int) -> nn.Module:
+    return nets.mlp(8, 64, 64, 2, between=lambda width: [nn.Tanh()])
+
+
+def _tabular(_: int) -> nn.Module:
+    return nets.mlp(128, 384, 384, 384, 1, between=lambda width: [nn.ReLU(), nn.Dropout(0.1)])
+
+
 def _critic(_: int) -> nn.Module:
     return nets.mlp(23, 256, 256, 10, between=lambda width: [nn.LayerNorm(width), nn.ReLU()])
 
@@ -189,6 +200,13 @@ _TINY, _ROUTED, _IMAGE = (16, 32, 32, 1), (32, 64, 64, 16), (1, 28, 28)
 WORKLOADS = {
     "tiny": Workload(32, 32, Floors(10, 45, 150), _TINY, scans=True),
     "many": Workload(320, 32, Floors(30, 85, 900), _TINY, scans=True),
+    "policies": Workload(128, 64, Floors(), make=_policy, shape=(8,), outputs=2, scans=True),
+    "thousands": Workload(2048, 128, Floors(), make=_policy, shape=(8,), outputs=2),
+    "tabular": _ensemble(64, 256, Floors(gpu=50), _tabular, 128, outputs=1, random=True, autocast=True),
+    "tabular-plain": _ensemble(
+        64, 256, Floors(0.9, gpu=50), _tabular, 128, outputs=1, random=True, autocast=True, plain=True, stock=True
+    ),
+    "medium-autocast": Workload(32, 128, Floors(gpu=75), (784, 128, 128, 10), autocast=True),
     "medium": Workload(32, 128, Floors(1.7, 1.7, 75), (784, 128, 128, 10)),
     "large": Workload(8, 256, Floors(gpu=17), (512, 512, 512, 10)),
     "conv": Workload(16, 32, Floors(1.4, 1.4, 30), make=lambda _: nets.convnet(), shape=_IMAGE),
@@ -215,3 +233,4 @@ WORKLOADS = {
     "placed-large": Workload(8, 256, Floors(0.85, 0.85), (512, 512, 512, 16), kind="headed", placed=True),
     "placed-routed": Workload(32, 256, Floors(0.95, 6), _ROUTED, kind="routed", placed=True),
 }
+GPU_ONLY = ("thousands", "tabular", "tabular-plain", "medium-autocast")  # unless they are asked for by name

@@ -51,14 +51,14 @@ class ActiveRows:
 
 
 def _by_rows(presence: Presence, like: Tensor) -> Presence:
-    """Once gradients have been attached, the host knows which members have one. A recording needs that on the device."""
+    """Once gradients have been attached, the host knows which members have one. A replay needs that on the device."""
     if (cells := presence.cells) is None or presence.rows is not None:
         return presence
     rows, columns = cells.any(1), cells.any(0)
     if rows.all() or (cells != np.outer(rows, columns)).any():
         return presence
     recording.setting_up()
-    return Presence(None if columns.all() else np.tile(columns, (len(rows), 1)), memory.on_device(rows, like))
+    return Presence(None if columns.all() else np.tile(columns, (len(cells), 1)), memory.on_device(rows, like))
 
 
 def zeros_like(leaf: Any) -> Any:

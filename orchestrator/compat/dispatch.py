@@ -45,6 +45,7 @@ def schema_of(operator: Any) -> Schema:
     namespace, _, name = schema.name.partition("::")
     written = frozenset(a.name for a in schema.arguments if a.alias_info is not None and a.alias_info.is_write)
     composite = namespace == "aten" and _has_kernel(operator.name(), "CompositeImplicitAutograd")
+    composite &= not (name.endswith("_backward") and _has_kernel(operator.name(), "CPU"))  # as SiLU's has
     return Schema(namespace, name, tuple(a.name for a in schema.arguments), written, composite)
 
 

@@ -19,6 +19,7 @@ from orchestrator.containers.labels import Routes
 from orchestrator.containers.local import LocalExecution
 from orchestrator.containers.ragged import RoutingPlan
 from orchestrator.errors import InputError
+from orchestrator.kernels.triton_kernel import sorted_labels
 from orchestrator.members.signature import Unfusable
 from orchestrator.watch import recording
 
@@ -132,30 +133,42 @@ def _run(plans: Sequence[RoutingPlan], inputs: Sequence[Tensor], labels: Tensor,
     for plan in plans:
         group, own = plan.group, labels
         members = group.stack.weights.size
-        partial = len(group.members) != size or group.stack_rows is not None
-        if partial:
+        some = len(group.members) != size or group.stack_rows is not None
+        if some:
             table = np.full(size + 1, members)
             table[group.members] = np.arange(members) if group.stack_rows is None else group.stack_rows
             own = group.on_device(table).index_select(0, labels)
-        ordered, order = own.sort(stable=True)
-        numbers = torch.arange(max(len(own), members + 1), device=own.device)
-        starts = torch.searchsorted(ordered, numbers[: members + 1])
-        back = torch.empty_like(order).scatter_(0, order, numbers[: len(own)])
-        output = plan.run([_rows_of_slots(x, order, shape) for x in inputs], starts, spare or partial)
-        output = trees.map_tensors(lambda leaf, back=back: leaf.index_select(0, back), output)  # type: ignore[misc]
-        outputs.append(_only(output, own < members) if spare or partial else output)
+        order, back, starts = sorted_labels(own, members)
+        output = plan.run([_rows_of_slots(x, order, back, shape) for x in inputs], starts, spare or some)
+        output = trees.map_tensors(partial(_rows_of_slots, slots=back, back=order, shape=labels.shape), output)
+        outputs.append(_only(output, own < members) if spare or some else output)
     return outputs[0] if len(outputs) == 1 else trees.combine(lambda leaves: sum(leaves[1:], leaves[0]), outputs)
 
 
-def _rows_of_slots(x: Tensor, slots: Tensor, shape: torch.Size) -> Tensor:
-    """`slots` index the flattened labels, whose shape is `shape`."""
+def _rows_of_slots(x: Tensor, slots: Tensor, back: Tensor, shape: torch.Size) -> Tensor:
+    """`slots` are an order of the flattened labels, whose shape is `shape`, and `back` is its reverse."""
     copies, each = shape[0] // len(x), shape[1:].numel()
-    if copies * each == 1:
-        return x.index_select(0, slots)
-    if x.is_cpu:
-        return x.index_select(0, slots // each if copies == 1 else slots // each % len(x))
-    # On a GPU the gradient of a row that is selected twice would be summed in another order from run to run.
-    return x[None, :, None].expand(copies, len(x), each, *x.shape[1:]).flatten(0, 2).index_select(0, slots)
+    rows = slots if each == 1 else slots // each
+    rows = rows if copies == 1 else rows % len(x)
+    return x.index_select(0, rows) if x.is_cpu else _Gather.apply(x, rows, back, (copies, len(x), each))
+
+
+class _Gather(torch.autograd.Function):
+    """Torch's derivative adds with atomics, which is slow on a GPU, and sums in another order from run to run."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, rows: Tensor, back: Tensor, shape: tuple[int, int, int]) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(back)
+        ctx.shape = shape
+        return x.index_select(0, rows)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Any:
+        if grad is not None:
+            grad = grad.index_select(0, *ctx.saved_tensors)
+            grad = grad if len(grad) == ctx.shape[1] else grad.unflatten(0, ctx.shape).sum((0, 2), dtype=grad.dtype)
+        return grad, None, None, None
 
 
 def _only(output: Any, kept: Tensor) -> Any:

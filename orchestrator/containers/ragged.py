@@ -75,13 +75,12 @@ class RoutingPlan:
                 y = self.run([x.flatten(0, -2)], starts * inner, spare, None if counts is None else counts * inner)
                 return y.view(*x.shape[:-1], y.shape[-1])
             rows = [x]
-        sizes = starts.diff()
-        mask = GradMask(self.group.stack, routed=sizes > 0)
+        mask = GradMask(self.group.stack, routed=starts[1:] > starts[:-1])
         if self.kernel is not None:
-            size, most = (len(sizes), 0) if self.layout is None else (self.layout.size, self.layout.most)
+            size, most = (len(starts) - 1, 0) if self.layout is None else (self.layout.size, self.layout.most)
             return compute(self.kernel, Call(tuple(rows), {}, True), Layout(size, None, starts, most, spare), mask)
         if self.fewest_rows > 1 and counts is None:
-            recording.validate(sizes, _has_lone_row, partial(_refuse_lone_row, self.group))
+            recording.validate(starts.diff(), _has_lone_row, partial(_refuse_lone_row, self.group))
         count = None if counts is None else int((-(-counts // self.block)).sum())
         cut = blocks.cut(starts, len(rows[0]), self.block, count)
         call, layout = Call(tuple(map(cut.gather, rows)), {}, True), Layout(len(cut.owner), cut.owner, blocks=cut)

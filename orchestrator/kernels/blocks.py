@@ -62,6 +62,13 @@ def sum_by_owner(values: Tensor, owner: Tensor, members: int) -> Tensor:
     return total.index_add_(0, owner, values) if values.is_cpu else total.index_put_((owner,), values, accumulate=True)
 
 
+def sum_of_runs(values: Tensor, owner: Tensor, members: int) -> Tensor:
+    """`sum_by_owner` for owners that are in order, which on a GPU saves sorting them. It has no second derivative."""
+    starts = torch.searchsorted(owner, torch.arange(members + 1, device=owner.device))
+    wide = values.to(torch.promote_types(values.dtype, torch.float32))
+    return torch.segment_reduce(wide, "sum", offsets=starts, unsafe=True).to(values.dtype)
+
+
 def pick(values: Tensor, owner: Tensor) -> Tensor:
     """M x ... as blocks x ..., with `sum_by_owner` as its derivative."""
     return values.index_select(0, owner) if values.is_cpu else values[owner]

@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from orchestrator.kernels.blocks import sum_by_owner
+from orchestrator.kernels.blocks import sum_by_owner, sum_of_runs
 from orchestrator.kernels.elementwise import elementwise, elementwise_derivative
 from orchestrator.kernels.function import ChainKernel
 from orchestrator.kernels.interface import KernelContext, Layout
@@ -53,7 +53,8 @@ class BmmKernel(ChainKernel):
         columns = [] if by_block is None else self.members.stack.grads.columns_of(by_block)
         x_grad = self.propagate(grad, saved, extra, columns, for_input)
         if into is not None and by_block is not None and index is not None:
-            into.copy_(sum_by_owner(by_block, index, weights.size))
+            summed = sum_of_runs if layout.blocks is not None and into.is_cuda else sum_by_owner
+            into.copy_(summed(by_block, index, weights.size))
         return x_grad
 
     def propagate(

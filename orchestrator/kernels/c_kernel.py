@@ -11,7 +11,7 @@ from orchestrator.compat.dispatch import active_modes, mode_count
 from orchestrator.compat.tensors import is_plain_memory
 from orchestrator.kernels import native
 from orchestrator.kernels.interface import KernelContext, Layout
-from orchestrator.kernels.segments import Layers, SegmentKernel, layers_fit, new_rows
+from orchestrator.kernels.segments import Layers, SegmentKernel, layers_fit, new_output, new_rows
 from orchestrator.members.call import Call
 from orchestrator.members.chain import Chain
 from orchestrator.members.stand_in import Rates
@@ -39,11 +39,11 @@ class CSegment:
 
         def described(member: int, shapes: Sequence[torch.Size]) -> list[native.Layer]:
             found = []
-            for step, relu, rate in layers:
+            for step, activation, rate in layers:
                 places = [field for pair in zip(place(step.weight), place(step.bias)) for field in pair]
                 (outputs, inputs), room = shapes[step.weight], widest[step.weight][0]
                 own_rate = rate.values[member] if isinstance(rate, Rates) else rate
-                found.append(native.Layer(*places, inputs, outputs, relu, room, own_rate))
+                found.append(native.Layer(*places, inputs, outputs, bool(activation), room, own_rate))
             return found
 
         widest = [column.shape[1:] for column in weights.columns]
@@ -67,12 +67,7 @@ class CSegment:
 
     def forward(self, x: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
         x = _with_dense_rows(x)
-        hidden, zeroed = new_rows(x, self._hidden_width, False), layout.spare or self._ragged
-        if len(strides := x.stride()) == 3 and 0 < strides[0] < strides[1] and not zeroed:
-            # Members that were cut from one row of features are usually joined into one again, now without a copy.
-            y = x.new_empty_strided((*x.shape[:2], self._outputs), (self._outputs, x.shape[0] * self._outputs, 1))
-        else:
-            y = new_rows(x, self._outputs, zeroed)
+        hidden, y = new_rows(x, self._hidden_width, False), new_output(x, self._outputs, layout.spare or self._ragged)
         seed = torch.empty(1, dtype=torch.int64, device="cpu").random_() if self._drops else None
         operands = layout.starts, x, hidden, y, seed, None, None, self._memory
         recording.device_call(self._call, 0, *operands, writes=(hidden, y))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from orchestrator.kernels.blocks import pick, sum_by_owner
+from orchestrator.kernels.blocks import pick, sum_by_owner, sum_of_runs
 from orchestrator.kernels.mask import GradMask, may_write_in_place
 from orchestrator.storage.parameters import FlatParameters
 from orchestrator.storage.stack import Stack
@@ -110,12 +110,14 @@ class _Columns(torch.autograd.Function):
         in_place = ctx.room is not None and may_write_in_place([grad for grad in grads if grad is not None])
         if in_place and (total := ctx.room.holding(grads)) is not None:
             return mask.restricted(total), None, None, None
-        parts = []
-        for grad, start, end in zip([*grads, None], weights.offsets, [*weights.offsets[1:], weights.width]):
-            if grad is None:
-                parts.append(weights.flat.new_zeros(weights.size, end - start))
-                continue
-            grad = grad.reshape(len(grad), end - start)
-            parts.append(grad if ctx.index is None else sum_by_owner(grad, ctx.index, weights.size))
-        total = torch.cat(parts, 1, out=mask.stack.grads.blank() if may_write_in_place(parts) else None)
-        return mask.restricted(total), None, None, None
+        present = [grad for grad in grads if grad is not None]
+        parts = [
+            present[0].new_zeros(len(present[0]), end - start) if grad is None else grad.reshape(len(grad), end - start)
+            for grad, start, end in zip([*grads, None], weights.offsets, [*weights.offsets[1:], weights.width])
+        ]
+        plain = may_write_in_place(parts)
+        if ctx.index is not None and plain and mask.routed is not None and parts[0].is_cuda:
+            return mask.restricted(sum_of_runs(torch.cat(parts, 1), ctx.index, weights.size)), None, None, None
+        if ctx.index is not None:
+            parts = [sum_by_owner(part, ctx.index, weights.size) for part in parts]
+        return mask.restricted(torch.cat(parts, 1, out=mask.stack.grads.blank() if plain else None)), None, None, None

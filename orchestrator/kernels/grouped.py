@@ -35,6 +35,7 @@ _ALIGNMENT = 16  # bytes, of what torch's grouped product takes
 _EMULATES_HALVES = torch.backends.cpu.get_cpu_capability() == "AVX2"
 # On any other, float32 wins up to these weights and multiply-adds of one member: each half product is slow to set up.
 _SMALL_LAYER, _SMALL_PRODUCT = 1 << 14, 1 << 20
+_MOST_GROUPS = 1023  # that torch's grouped product takes on a GPU
 _TORCHS = "torch's grouped product"
 
 
@@ -144,6 +145,7 @@ class GroupedProducts:
         dtype = _computed_in(column)
         if column.is_cuda:  # with any other type or card, torch reads the counts on the host
             usable = dtype == torch.bfloat16 and torch.cuda.get_device_capability(column.device)[0] in (9, 10)
+            usable &= len(column) <= _MOST_GROUPS
         else:
             usable = column.is_cpu and dtype in (torch.float32, torch.bfloat16, torch.float16)
         return usable and all(size * dtype.itemsize % _ALIGNMENT == 0 for size in column.shape[1:])
@@ -219,4 +221,9 @@ class _TorchsProduct(torch.autograd.Function):
         x_grad = _TorchsProduct.apply(grad, weight.mT, ends) if for_x and torch.is_grad_enabled() else None
         if for_x and x_grad is None:
             x_grad = F.grouped_mm(_aligned(grad), _aligned(weight), offs=ends)
-        return x_grad, F.grouped_mm(_aligned(grad).mT, _aligned(x), offs=ends) if for_weight else None, None
+        weight_grad = F.grouped_mm(_aligned(grad).mT, _aligned(x), offs=ends) if for_weight else None
+        # Some cards leave the gradient of a member with no row unwritten. An H100 is known to write zeros.
+        if weight_grad is not None and (x.is_cpu or torch.cuda.get_device_capability(x.device)[0] != 9):
+            idle = ends.diff(prepend=ends.new_zeros(1)) == 0
+            weight_grad = weight_grad.masked_fill(idle.view(-1, 1, 1), 0)
+        return x_grad, weight_grad, None

@@ -1,6 +1,6 @@
-"""What the C and Triton kernels share: each runs *segments* of Linear layers and ReLUs on exactly a member's rows.
+"""What the C and Triton kernels share: each runs *segments* of layers on exactly a member's rows.
 
-Nothing is padded or gathered. Other activations are torch's own, between the segments. So is dropout, unless it follows
+Nothing is gathered. Activations that it lacks are torch's own, between the segments. So is dropout, unless it follows
 a ReLU and the kernel can draw it.
 """
 
@@ -25,7 +25,7 @@ class Layer(NamedTuple):
     """A Linear and what follows it. Nothing follows a segment's last."""
 
     linear: Linear
-    relu: bool = False
+    activation: str = ""
     dropout: float | Rates = 0.0
 
 
@@ -51,10 +51,11 @@ def layers_fit(chain: Chain, weights: FlatParameters) -> bool:
 
 class SegmentKernel(ChainKernel):
     draws_dropout = False
+    activations: tuple[str, ...] = ("relu",)
 
     def __init__(self, members: KernelContext, chain: Chain) -> None:
         super().__init__(members, chain)
-        self._parts = _divided(chain, self.draws_dropout)
+        self._parts = _divided(chain, self.activations, self.draws_dropout)
         self.own_draws = any(_drops(layer) for part in self._parts if isinstance(part, list) for layer in part)
         self._stages = [self.segment(part) if isinstance(part, list) else part for part in self._parts]
         self._rates_differ = any(isinstance(step, Dropout) and isinstance(step.p, Rates) for step in chain.steps)
@@ -102,7 +103,8 @@ class SegmentKernel(ChainKernel):
             if isinstance(part, Dropout):
                 masks.append(tensor)
             elif isinstance(part, list):
-                values = zip(part, activations(next(remaining), part, self.weights))
+                hidden = next(remaining)
+                values = zip(part, activations(hidden, part, self.weights) if self.own_draws else ())
                 masks += [mask_from(value > 0, layer.dropout, value.dtype) for layer, value in values if _drops(layer)]
         return masks
 
@@ -111,7 +113,7 @@ def _drops(layer: Layer) -> bool:
     return layer.dropout != 0
 
 
-def _divided(chain: Chain, draws_dropout: bool) -> list[Layers | Activation | Dropout]:
+def _divided(chain: Chain, known: Sequence[str], draws_dropout: bool) -> list[Layers | Activation | Dropout]:
     """The chain as segments, and the steps between them."""
     parts: list[Any] = []
     waiting: list[Any] = []  # the steps since the last Linear
@@ -119,10 +121,10 @@ def _divided(chain: Chain, draws_dropout: bool) -> list[Layers | Activation | Dr
         if not isinstance(step, Linear):
             waiting.append(step)
             continue
-        relu = bool(waiting) and isinstance(waiting[0], Activation) and waiting[0].name == "relu"
-        drops = relu and draws_dropout and isinstance(waiting[-1], Dropout)
-        if parts and len(waiting) == relu + drops:
-            parts[-1][-1:] = Layer(parts[-1][-1].linear, relu, waiting[-1].p if drops else 0.0), Layer(step)
+        name = waiting[0].name if waiting and isinstance(waiting[0], Activation) else ""
+        drops = name == "relu" and draws_dropout and isinstance(waiting[-1], Dropout)
+        if parts and len(waiting) == (name in known) + drops:
+            parts[-1][-1:] = Layer(parts[-1][-1].linear, name, waiting[-1].p if drops else 0.0), Layer(step)
         else:
             parts += *waiting, [Layer(step)]
         waiting = []
@@ -134,6 +136,13 @@ def activations(hidden: Tensor, layers: Layers, weights: FlatParameters) -> list
     rows, widths = hidden.shape[:-1], [weights.columns[layer.linear.weight].shape[1] for layer in layers[:-1]]
     parts = hidden.reshape(-1).split([rows.numel() * width for width in widths]) if widths else []
     return [part.view(*rows, width) for part, width in zip(parts, widths)]
+
+
+def new_output(x: Tensor, width: int, zeroed: bool) -> Tensor:
+    """Members that were cut from one row of features are usually joined into one again, which then needs no copy."""
+    if x.dim() == 3 and 0 < x.stride(0) < x.stride(1) and not zeroed:
+        return x.new_empty_strided((*x.shape[:2], width), (width, len(x) * width, 1))
+    return new_rows(x, width, zeroed)
 
 
 def new_rows(like: Tensor, width: int, zeroed: bool) -> Tensor:

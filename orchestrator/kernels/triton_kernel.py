@@ -1,30 +1,46 @@
-"""The kernel for float32 chains on a GPU: one Triton launch for each product, on exactly each member's rows."""
+"""Our Triton kernels, each of which is compared with torch's operators before it is first used.
+
+A small float32 chain is one launch for its forward and one for its backward. A wider one goes to cuBLAS if its members
+have equal rows, and otherwise takes a launch for each product, on exactly each member's rows.
+"""
 
 import os
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from importlib import import_module
+from itertools import pairwise
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from orchestrator import fallbacks
-from orchestrator.base import devices
+from orchestrator.base import devices, trees
 from orchestrator.compat.settings import matmul_allows_tf32
 from orchestrator.compat.tensors import is_symbolic_zero
 from orchestrator.kernels import products
 from orchestrator.kernels.interface import KernelContext, Layout
-from orchestrator.kernels.segments import Layers, SegmentKernel, activations, layers_fit, new_rows
+from orchestrator.kernels.segments import Layers, Segment, SegmentKernel, activations, layers_fit, new_output, new_rows
 from orchestrator.members.call import Call
 from orchestrator.members.chain import Chain, Dropout
 from orchestrator.storage.parameters import FlatParameters
 from orchestrator.watch import recording
 
-# With equal rows, cuBLAS is at its best, and only saving launches on small members can beat it.
-_MOST_WEIGHTS, _MOST_ROWS = 1 << 15, 256
+# A program that holds a whole member runs out of registers past these, and has to go through all its rows by itself.
+_WIDEST, _MOST_LAYERS, _MOST_WEIGHTS = 64, 4, 1 << 13
+_MOST_ROWS, _MOST_UNEVEN_ROWS = 256, 1024
+# Rows in a tile and warps, for the forward and the backward: by whether a layer is over 32 wide, and the precision.
+# Each was the best that was measured on an H100, where a bad one has cost a hundred times as much.
+_SETTINGS = {
+    (False, "ieee"): ((32, 2), (32, 4)),
+    (False, "tf32"): ((32, 2), (32, 2)),
+    (True, "ieee"): ((64, 4), (32, 8)),
+    (True, "tf32"): ((64, 4), (32, 4)),
+}
+_MOST_SORTED = 1 << 23  # labels times members: each member's program reads all the labels
 # One program sums all of a member's rows for the weights' gradient, which is slow and rounds badly past this.
 _MOST_ROUTED_ROWS = 1 << 15
-_TILE_ROWS, _ADAM_TILE = 16, 1024
+_TILE_ROWS, _VECTOR_TILE = 16, 1024
 _SLACK = 0.05
 _PROGRAMS = 4096  # enough to fill any GPU
 
@@ -54,28 +70,109 @@ def adam(
     rows, width = weights.shape
     sizes = width, weights.stride(0), steps.stride(0)
     with devices.made_current(weights.device):
-        program = programs(weights.device).adam[-(-width // _ADAM_TILE), rows]
-        program(weights, grad, first, second, table, steps, active, *sizes, *flags, _ADAM_TILE)
+        program = programs(weights.device).adam[-(-width // _VECTOR_TILE), rows]
+        program(weights, grad, first, second, table, steps, active, *sizes, *flags, _VECTOR_TILE)
 
 
 @cache
 @recording.paused()
-def adam_works(device: torch.device) -> bool:
-    """Triton needs a C compiler and a driver that suits it. So a first step is tried, and compared with its formula."""
+def _works(what: str, agrees: Callable[[torch.device], bool], device: torch.device) -> bool:
+    """Triton needs a C compiler and a driver that suits it."""
     if programs(device) is None:
         return False
+    try:
+        if not agrees(device):
+            raise ArithmeticError("its result is not torch's")
+    except Exception as error:
+        _report(what, device, error)
+        return False
+    return True
+
+
+def _adam_agrees(device: torch.device) -> bool:
     rate, beta1, beta2, slope = 0.5, 0.9, 0.999, 2.0
     state = torch.zeros(3, 1, 16, dtype=torch.float32, device=device)  # the weights and the two moments
     table = torch.tensor([[rate, beta1, beta2, 1e-8, 0.0]], dtype=torch.float64, device=device)
     grad, expected = torch.full_like(state[0], slope), [-rate, (1 - beta1) * slope, (1 - beta2) * slope**2]
-    try:
-        adam(state[0], grad, state[1], state[2], table, torch.ones_like(grad[:, :1]), None, (False, False))
-        if not torch.allclose(state, state.new_tensor(expected).view(3, 1, 1), rtol=1e-4):
-            raise ArithmeticError("its result is not torch's")
-    except Exception as error:
-        _report("Adam", device, error)
-        return False
-    return True
+    adam(state[0], grad, state[1], state[2], table, torch.ones_like(grad[:, :1]), None, (False, False))
+    return torch.allclose(state, state.new_tensor(expected).view(3, 1, 1), rtol=1e-4)
+
+
+adam_works = partial(_works, "Adam", _adam_agrees)
+
+
+def sorted_labels(labels: Tensor, members: int) -> tuple[Tensor, Tensor, Tensor]:
+    """For labels up to `members`: the rows in a stable order, the place of each row, and where each label starts."""
+    if len(labels) * members <= _MOST_SORTED and _works("sort", _sort_agrees, labels.device):
+        return _counted(labels, members)
+    return _sorted(labels, members)
+
+
+def _sorted(labels: Tensor, members: int) -> tuple[Tensor, Tensor, Tensor]:
+    ordered, order = labels.sort(stable=True)
+    numbers = torch.arange(max(len(labels), members + 1), device=labels.device)
+    back = torch.empty_like(order).scatter_(0, order, numbers[: len(labels)])
+    return order, back, torch.searchsorted(ordered, numbers[: members + 1])
+
+
+def _counted(labels: Tensor, members: int) -> tuple[Tensor, Tensor, Tensor]:
+    found = labels.new_empty(len(labels)), labels.new_empty(len(labels)), labels.new_empty(members + 1)
+    given = labels.contiguous(), *found, len(labels), _VECTOR_TILE
+    recording.device_call(partial(_launch, "sort_labels", (members + 1,), 4), *given, writes=found)
+    return found
+
+
+def _sort_agrees(device: torch.device) -> bool:
+    labels = torch.arange(3 * _VECTOR_TILE // 2, device=device).square() % 7
+    return all(map(torch.equal, _counted(labels, 6), _sorted(labels, 6)))
+
+
+def _launch(name: str, grid: tuple[int, ...], warps: int, first: Tensor, *rest: Any) -> None:
+    with devices.made_current(first.device):
+        getattr(programs(first.device), name)[grid](first, *rest, num_warps=warps, num_stages=1)
+
+
+def _strides(rows: Tensor | None) -> tuple[int, ...]:
+    """Of members, rows and columns. Routed rows have no axis of members."""
+    return (0, 0, 0) if rows is None else (0, *rows.stride())[-3:]
+
+
+class ChainSegment:
+    def __init__(self, layers: Layers, weights: FlatParameters) -> None:
+        self._weights, self._linears = weights, [layer.linear for layer in layers]
+        self._layers = self._by_kind(weights.columns)
+        self._strides = tuple(0 if k is None else weights.columns[k].stride(0) for step in self._linears for k in step)
+        matrices = self._layers[0]
+        self.widths = matrices[0].shape[2], *(matrix.shape[1] for matrix in matrices)
+        self.rooms = tuple(max(16, 1 << (width - 1).bit_length()) for width in self.widths)
+        self._constants = self.widths, self.rooms, tuple(layer.activation for layer in layers)
+
+    def _by_kind(self, columns: Sequence[Tensor]) -> list[tuple[Any, ...]]:
+        """The layers' weights and their biases, with None for those that are not among the columns."""
+        return [
+            tuple(None if k is None or k >= len(columns) else columns[k] for k in own) for own in zip(*self._linears)
+        ]
+
+    def forward(self, x: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+        y = new_output(x, self.widths[-1], layout.spare)
+        tile, warps = _SETTINGS[max(self.widths) > 32, _precision()][0]
+        grid = self._weights.size, max(1, min(-(-x.shape[-2] // tile), _MOST_ROWS // tile))
+        given = x, _strides(x), y, _strides(y), *self._layers, self._strides, layout.starts, x.shape[-2]
+        launch = partial(_launch, "chain_forward", grid, warps)
+        recording.device_call(launch, *given, *self._constants, _precision(), tile, writes=[y])
+        return y, new_rows(x, 0, False)
+
+    def backward(
+        self, grad: Tensor, x: Tensor, hidden: Tensor, layout: Layout, into: Tensor | None, for_input: bool
+    ) -> Tensor | None:
+        x_grad = new_rows(x, self.widths[0], layout.spare) if for_input else None
+        grads = self._by_kind([] if into is None else self._weights.split(into))
+        tile, warps = _SETTINGS[max(self.widths) > 32, _precision()][1]
+        given = x, _strides(x), grad, _strides(grad), *self._layers, self._strides, layout.starts, x.shape[-2]
+        made = x_grad, _strides(x_grad), *grads, self._weights.width
+        launch = partial(_launch, "chain_backward", (self._weights.size,), warps)
+        recording.device_call(launch, *given, *made, *self._constants, _precision(), tile, writes=trees.tensors(made))
+        return x_grad
 
 
 def _tile(size: int) -> int:
@@ -98,7 +195,7 @@ def _product(
     row_programs = max(1, min(-(-rows // _TILE_ROWS), max(4, _PROGRAMS // (members * n_tiles))))
     with devices.made_current(x.device):
         programs(x.device).product[members, n_tiles, row_programs](
-            *(x, weight, bias, y, gate, starts, rows, weight.stride(0), 0 if bias is None else bias.stride(0)),
+            *(x, weight, bias, y, gate, starts, weight.stride(0), 0 if bias is None else bias.stride(0)),
             *(k, n, transposed, relu, precision, _TILE_ROWS, _tile(k), _tile(n)),
         )
 
@@ -108,7 +205,7 @@ def _weight_gradient(x: Tensor, grad: Tensor, weight_grad: Any, bias_grad: Any, 
     k, n = x.shape[-1], grad.shape[-1]
     with devices.made_current(x.device):
         programs(x.device).weight_gradient[len(into), -(-n // _tile(n)), -(-k // _tile(k))](
-            *(x, grad, weight_grad, bias_grad, starts, x.shape[-2], into.stride(0)),
+            *(x, grad, weight_grad, bias_grad, starts, into.stride(0)),
             *(k, n, precision, 2 * _TILE_ROWS, _tile(k), _tile(n)),
         )
 
@@ -124,9 +221,11 @@ class TritonSegment:
     def forward(self, x: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
         hidden, y = new_rows(x, sum(self._widths[:-1]), False), new_rows(x, self._widths[-1], layout.spare)
         values, columns = [*self._activations(x, hidden), y], self._weights.columns
-        for (step, relu, _), given, made in zip(self._layers, values, values[1:]):
+        for (step, activation, _), given, made in zip(self._layers, values, values[1:]):
             operands = given, columns[step.weight], None if step.bias is None else columns[step.bias], made
-            recording.device_call(_product, *operands, None, layout.starts, True, relu, _precision(), writes=[made])
+            recording.device_call(
+                _product, *operands, None, layout.starts, True, bool(activation), _precision(), writes=[made]
+            )
         return y, hidden
 
     def backward(
@@ -143,7 +242,7 @@ class TritonSegment:
                 recording.device_call(_weight_gradient, given, grad, *targets, starts, _precision(), writes=written)
             if not depth and not for_input:
                 return None
-            gate = given if depth and self._layers[depth - 1].relu else None
+            gate = given if depth and self._layers[depth - 1].activation else None
             earlier = new_rows(given, given.shape[-1], layout.spare and not depth)
             operands = grad, weights.columns[step.weight], None, earlier, gate
             recording.device_call(_product, *operands, starts, False, False, _precision(), writes=[earlier])
@@ -157,14 +256,14 @@ def _precision() -> str:
 
 
 class TritonKernel(SegmentKernel):
-    description = "a Triton kernel"
+    description = "a Triton kernel for each layer"
 
     @classmethod
     def build(cls, members: KernelContext, chain: Chain | None) -> Self | None:
         weights = members.stack.weights
         if chain is None or weights.ragged or weights.flat.dtype != torch.float32 or not layers_fit(chain, weights):
             return None
-        if programs(weights.flat.device) is None:
+        if programs(weights.flat.device) is None or not (kernel := cls(members, chain))._fits():
             return None
         try:
             without_dropout = chain._replace(steps=tuple(s for s in chain.steps if not isinstance(s, Dropout)))
@@ -174,7 +273,10 @@ class TritonKernel(SegmentKernel):
         except Exception as error:  # Triton needs a C compiler and a driver that suits it
             _report("kernel", weights.flat.device, error)
             return None
-        return cls(members, chain)
+        return kernel
+
+    def _fits(self) -> bool:
+        return True
 
     def _check(self) -> None:
         """The output and both gradients, against torch's. A ReLU may round to its other side, hence the slack."""
@@ -190,25 +292,45 @@ class TritonKernel(SegmentKernel):
             seed = torch.ones_like(y)
             expected = y, *torch.autograd.grad(y, (own_x, flat), seed, materialize_grads=True)
             with torch.no_grad():
-                own_y, saved, _ = self.forward(x, Layout(size), True)
-                flat_grad = torch.zeros_like(flat)
-                found: Any = own_y, self.backward(seed, saved, None, Layout(size), flat_grad, True), flat_grad
+                layout, flat_grad = (
+                    Layout(size, None, 3 * torch.arange(size + 1, device=device)),
+                    torch.zeros_like(flat),
+                )
+                own_y, saved, _ = self.forward(x.flatten(0, 1), layout, True)
+                found: Any = own_y, self.backward(seed.flatten(0, 1), saved, None, layout, flat_grad, True), flat_grad
         for ours, torchs in zip(found, expected):
             finite = torchs.isfinite()  # a member may have diverged
-            error, scale = (torch.where(finite, t.detach(), 0).double().norm() for t in (ours - torchs, torchs))
+            error, scale = (
+                torch.where(finite, t.detach(), 0).double().norm() for t in (ours.view_as(torchs) - torchs, torchs)
+            )
             if not error <= _SLACK * scale:
                 raise ArithmeticError("its result is not torch's")
 
-    def segment(self, layers: Layers) -> TritonSegment:
+    def segment(self, layers: Layers) -> Segment:
         return TritonSegment(layers, self.weights)
 
     def suits(self, call: Call, layout: Layout) -> bool:
-        x = call.args[0]
-        if layout.starts is None:
-            wins = self.weight_count <= _MOST_WEIGHTS and x.shape[1] <= _MOST_ROWS
-        else:
-            wins = layout.most <= _MOST_ROUTED_ROWS
-        return wins and self.can_read([x]) and super().suits(call, layout)
+        return self._wins(call.args[0], layout) and self.can_read(call.args[:1]) and super().suits(call, layout)
+
+    def _wins(self, x: Tensor, layout: Layout) -> bool:
+        return layout.starts is not None and layout.most <= _MOST_ROUTED_ROWS
 
     def can_read(self, tensors: Any) -> bool:
         return all(type(t) is Tensor and not t.is_neg() and not is_symbolic_zero(t) for t in tensors)
+
+
+class TritonChain(TritonKernel):
+    description = "a Triton kernel"
+    activations = ("relu", "tanh", "sigmoid", "silu")
+
+    def segment(self, layers: Layers) -> Segment:
+        return ChainSegment(layers, self.weights)
+
+    def _fits(self) -> bool:
+        rooms = [stage.rooms for stage in self._stages if isinstance(stage, ChainSegment)]
+        sizes = [[a * b for a, b in pairwise(own)] for own in rooms]
+        small = all(len(own) <= _MOST_LAYERS and sum(own) <= _MOST_WEIGHTS for own in sizes)
+        return small and max(map(max, rooms)) <= _WIDEST
+
+    def _wins(self, x: Tensor, layout: Layout) -> bool:
+        return x.shape[1] <= _MOST_ROWS if layout.starts is None else layout.most <= _MOST_UNEVEN_ROWS

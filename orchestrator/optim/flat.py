@@ -55,7 +55,7 @@ class Update:
         if formula is not formulas.ADAM or switches["amsgrad"]:
             return
         self._flags = switches["decoupled_weight_decay"], switches["maximize"]
-        on_triton = weights.dtype == torch.float32 and len(weights) <= _MOST_TRITON_ROWS
+        on_triton = weights.dtype in (torch.float32, torch.bfloat16) and len(weights) <= _MOST_TRITON_ROWS
         if on_triton and triton_kernel.adam_works(weights.device):
             self._kernel = self._triton
         elif is_plain_memory(weights) and (library := native.kernel(weights.dtype)) is not None:

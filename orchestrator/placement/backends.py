@@ -1,6 +1,7 @@
 """Ways to run a frozen model, and the choice among them by measurement."""
 
 import contextlib
+import copy
 import io
 import logging
 import os
@@ -27,7 +28,7 @@ from orchestrator.watch import compare
 
 BACKENDS = ("auto", "eager", "compile", "onnx")
 Runner = Callable[..., Any]
-_SETUP_SECONDS = {"onnx": 5.0, "compile": 60.0}  # typical
+_SETUP_SECONDS = {"folded": 0.5, "onnx": 5.0, "compile": 60.0}  # typical
 _HOPED_SAVING = 0.4  # of the time that is left; a backend is tried only if that would repay its set-up
 _MARGIN = 0.95
 _FEWEST_TO_RECORD, _RECORDING_CALLS = 10, 5  # batches
@@ -110,9 +111,33 @@ class _Flat(nn.Module):
         return trees.tensors(self.model(*args))
 
 
+def _folded(model: nn.Module, example: Sequence[Any]) -> Runner:
+    """A copy with channels last, in which a BatchNorm that is given a convolution's output is part of its weights."""
+    twin, outputs, pairs = copy.deepcopy(model), {}, {}
+    with contextlib.ExitStack() as hooks:
+        for layer in twin.modules():
+            if type(layer) is nn.Conv2d:
+                hooks.enter_context(layer.register_forward_hook(lambda conv, _, y: outputs.update({y: conv})))
+            elif type(layer) is nn.BatchNorm2d and layer.track_running_stats:
+                hooks.enter_context(
+                    layer.register_forward_pre_hook(lambda norm, x: pairs.update({norm: outputs.get(x[0])}))
+                )
+        twin(*example)
+    outputs.clear()
+    for norm, conv in pairs.items():
+        if conv is not None:
+            fused = nn.utils.fuse_conv_bn_eval(conv, norm)
+            conv.weight, conv.bias, norm.forward = fused.weight, fused.bias, lambda x: x
+    twin.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    runner = capture(lambda *args: trees.map_tensors(Tensor.contiguous, twin(*args)))
+    for _ in range(_RECORDING_CALLS - 2):  # the check makes one more
+        runner(*example)
+    return runner
+
+
 def _checked(name: str, model: nn.Module, example: Sequence[Any]) -> Runner:
     try:
-        runner = _onnx(model, example) if name == "onnx" else torch.compile(model)
+        runner = torch.compile(model) if name == "compile" else {"onnx": _onnx, "folded": _folded}[name](model, example)
         ours, eager = trees.tensors(runner(*example)), trees.tensors(model(*example))
     except OrchestratorError:
         raise
@@ -156,6 +181,8 @@ class Backend:
         routed = any(isinstance(module, Routed) for module in model.modules())  # exported, all run on every row
         if routed or (device_of(model).type != "cpu" and not any(metadata.distributions(name="onnxruntime-gpu"))):
             self._untried.pop("onnx", None)
+        if hooked or not any(type(module) is nn.Conv2d for module in model.modules()):
+            self._untried.pop("folded", None)
         self._done, self._fastest = 0, float("inf")
         self.notes: list[str] = []
 

@@ -131,7 +131,7 @@ def test_seeded_draws_are_made_inside_one_graph():
         assert_close(step(members, x), eager(members, x), **TIGHT)
     with nullcuda.counting() as counts:
         step(members, x)
-    assert step.reason is None and (counts["graphs"], counts["waits"]) == (1, 0)
+    assert step.reason is None and (counts["graph_launches"], counts["waits"]) == (1, 0)
 
 
 @pytest.mark.parametrize("active", [[True, False], torch.ones(3), torch.ones(3, 1, dtype=torch.bool)])

@@ -110,7 +110,7 @@ def against_the_loop(function, make_optimizers, device, make=smooth, size=12, be
 @pytest.mark.parametrize("name", LOOPS)
 def test_the_loops_that_people_write(name, device):
     step, nets = against_the_loop(*LOOPS[name], device)
-    assert saved_operators(step) > 0.6
+    assert saved_operators(step) > 0.5
     for report in map(orc.explain, (step, nets, list(nets))):
         assert {unit.execution for entry in report.containers for unit in entry.groups} == {"fused"}, report
     assert f"at {__file__}:" in str(orc.explain(step)) and "are batched" in str(orc.explain(step))

@@ -246,3 +246,20 @@ def test_a_step_whose_slots_would_be_mostly_unused_is_not_replayed_on_a_cpu(dens
         x = torch.randn(64, 3, 8, 8)
         assert_close(step(x, labels), looped(model)(x, labels))
     assert step.recorded == recorded, step.reason
+
+
+def test_a_member_with_no_row_gets_zeros_from_a_card_that_leaves_them_unwritten(monkeypatch):
+    def leaving_garbage(left, right, offs, real=F.grouped_mm):
+        y = real(left, right, offs=offs)
+        for member in (offs.diff(prepend=offs[:1] * 0) == 0).nonzero() if right.dim() == 2 else ():
+            y[member] = 100
+        return y
+
+    monkeypatch.setattr(F, "grouped_mm", leaving_garbage)
+    members = [Own(lambda s, x: s.a(x) * s.b(x), a=nn.Linear(8, 8), b=nn.Linear(8, 8)) for _ in range(3)]
+    model, x, found = orc.Routed(members, execution="fused").bfloat16(), torch.randn(4, 8).bfloat16(), []
+    for net in (model, looped(model)):
+        sum(net(x, torch.tensor(labels)).sum() for labels in ([0, 1, 0, 1], [0, 2, 2, 1])).backward()
+        found.append(grads(net))
+    assert "grouped product" in units(model)[0].reason
+    assert_close(*found, rtol=0.05, atol=0.05)

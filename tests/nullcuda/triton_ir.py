@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 C_TYPES = {"i1": "_Bool", "i8": "int8_t", "i32": "int32_t", "i64": "int64_t", "f32": "float", "f64": "double"}
+C_TYPES["bf16"] = "uint16_t"  # its bits: the programs only load, store and convert it
 SIZES = {"i1": "1", "i8": "1", "i32": "4", "i64": "8", "f32": "4", "f64": "8"}
 COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 CONSTANTS = {"true": "1", "false": "0", "0xFF800000": "-INFINITY", "0x7F800000": "INFINITY"}
@@ -33,12 +34,19 @@ ELEMENTWISE = {
     **{"tt.splat": "{}", "tt.expand_dims": "{}", "tt.bitcast": "(void*){}"},
 }
 VALUE = r"%[\w$.-]+(?:#\d+)?"
-TYPE = r"tensor<(?:\d+x)+(?:!tt\.ptr<\w+>|\w+)>|!tt\.ptr<\w+>|\b[if]\d+\b"
+TYPE = r"tensor<(?:\d+x)+(?:!tt\.ptr<\w+>|\w+)>|!tt\.ptr<\w+>|\b(?:i|f|bf)\d+\b"
 PROGRAM = """
 #include <math.h>
 #include <stdint.h>
 #include <string.h>
 #define rsqrtf(x) (1 / sqrtf(x))
+static float widened(uint16_t half) {{
+  return (union {{ uint32_t bits; float value; }}){{(uint32_t)half << 16}}.value;
+}}
+static uint16_t narrowed(float value) {{
+  uint32_t bits = (union {{ float value; uint32_t bits; }}){{value}}.bits;
+  return value != value ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}}
 #define EACH(count) for (int i = 0; i < count; i++)
 #define TOUCH(site, p) (low[site] = low[site] && low[site] < (char*)(p) ? low[site] : (char*)(p), \\
                         high[site] = high[site] > (char*)((p) + 1) ? high[site] : (char*)((p) + 1), p)
@@ -85,7 +93,7 @@ class Translator:
 
     def _declare(self, name, kind):
         shape = tuple(map(int, re.findall(r"(\d+)x", kind)))
-        element = C_TYPES[re.findall(r"[if]\d+", kind)[-1]] + "*" * ("ptr" in kind)
+        element = C_TYPES[re.findall(r"(?:bf|i|f)\d+", kind)[-1]] + "*" * ("ptr" in kind)
         return self._like(name, Value("", shape, element))
 
     def _like(self, name, other):
@@ -115,12 +123,14 @@ class Translator:
                 self._loop(result, operation, rest)
                 continue
             operands = [self._values[name] for name in re.findall(VALUE, rest)]
-            if operation in ("scf.yield", "scf.condition", "tt.reduce.return", "tt.return"):
+            if operation in ("scf.yield", "scf.condition", "tt.reduce.return", "tt.scan.return", "tt.return"):
                 yielded = operands
             elif operation == "tt.store":
                 pointers, value, *mask = operands
                 condition = f"if ({mask[0]}) " if mask else ""
                 self._code.append(f"EACH({pointers.size}) {condition}{self._site(pointers, True)} = {value};")
+            elif operation == "tt.scan":
+                self._scan(result, *operands)
             elif operation == "tt.reduce":
                 self._reduce(result, operands, int(re.search(r"axis = (\d)", rest)[1]))
             else:
@@ -145,6 +155,11 @@ class Translator:
                 self._add_product(value, *operands[:2])
 
     def _expression(self, operation, rest, operands, value):
+        if operation in ("arith.extf", "arith.truncf") and "bf16" in rest:
+            return f"{'widened' if operation == 'arith.extf' else 'narrowed'}({operands[0]})"
+        if operation == "tt.trans":
+            rows, columns = value.shape
+            return f"{operands[0].name}[i % {columns} * {rows} + i / {columns}]"
         if operation in ELEMENTWISE:
             return ELEMENTWISE[operation].format(*operands)
         if operation == "arith.constant":
@@ -188,6 +203,16 @@ class Translator:
         self._assign(so_far, self._block())
         self._code += ["}", *(f"{total.name}[r] = {first};" for total, first in zip(totals, so_far)), "}"]
         self._values.update({f"{result}#{n}": total for n, total in enumerate(totals)} | {result: totals[0]})
+
+    def _scan(self, result, source):
+        """Of one vector."""
+        totals = self._like(result, source)
+        names = re.findall(rf"({VALUE}):", next(self._lines))
+        so_far, following = (self._like(name, source._replace(shape=())) for name in names)
+        self._code.append(f"{totals.name}[0] = {source.name}[0]; for (int k = 1; k < {source.size}; k++) {{")
+        self._code.append(f"{so_far} = {totals.name}[k - 1]; {following} = {source.name}[k];")
+        (total,) = self._block()
+        self._code.append(f"{totals.name}[k] = {total}; }}")
 
     def _loop(self, result, operation, rest):
         assignments = [(name, self._values[start]) for name, start in re.findall(rf"({VALUE}) = ({VALUE})", rest)]

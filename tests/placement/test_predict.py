@@ -71,3 +71,26 @@ def test_a_hook_sees_every_batch(capsys):
     model = mlp()
     model[0].register_forward_hook(lambda *_: print("seen"))
     assert len(list(orc.predict(model, rand(20, 5, 4).unbind()))) == capsys.readouterr().out.count("seen") == 20
+
+
+class Shortcut(nn.Module):
+    def __init__(self, around_the_norm):
+        super().__init__()
+        self.conv, self.norm, self.around_the_norm = nn.Conv2d(3, 3, 3, padding=1), nn.BatchNorm2d(3), around_the_norm
+        self.norm.running_mean.uniform_()
+
+    def forward(self, x):
+        y = self.conv(x)
+        return self.norm(y).relu() + (y if self.around_the_norm else x)
+
+
+@pytest.mark.parametrize("around_the_norm", [False, True])
+def test_a_folded_copy_is_used_only_if_it_agrees(around_the_norm, monkeypatch):
+    times = iter([2.0, 1.0])
+    monkeypatch.setattr(backends, "_SETUP_SECONDS", {"folded": 0.0})
+    monkeypatch.setattr(backends, "batch_seconds", lambda *_: next(times))
+    model, batches = Shortcut(around_the_norm).eval(), torch.randn(12, 2, 3, 6, 6).unbind()
+    predictions = orc.predict(model, batches, placement="local")
+    assert_close(list(predictions), [model(x) for x in batches], check_stride=True)
+    assert predictions.notes["backend"] == ("eager" if around_the_norm else "folded")
+    assert model.conv.weight.is_contiguous() and "forward" not in vars(model.norm)

@@ -28,6 +28,7 @@ from orchestrator.capture.trace import (
 
 _ATEN = torch.ops.aten
 _FEWEST = 6  # operators that can fuse; with fewer, calling the compiled code costs what it saves
+_FEWEST_ON_A_GPU = 2  # where a graph calls it for nothing, and each operator is a launch
 _CHECK_VALUES = ("binary_cross_entropy", "linalg_", "_linalg_", "cholesky", "histc", "histogram")
 # Compiled, 1 // 0.1 is 10, and the shrinks lose a NaN. The C++ wrapper can reach the last only through Python.
 _LEFT_OUT = ("floor_divide", "softshrink", "hardshrink", "foreach_norm")
@@ -53,7 +54,8 @@ def runs(trace: Trace, nodes: Sequence[TraceNode]) -> list[Run]:
     found = []
     for level, run in sorted(by_level.items()):
         fusing = sum(node.name not in _NEVER_FUSE for node in run)
-        found.append(Run(run, level % 2 == 1 and fusing >= _FEWEST))
+        on_gpu = any(view.device.type == "cuda" for node in run for view in node.made)
+        found.append(Run(run, level % 2 == 1 and fusing >= (_FEWEST_ON_A_GPU if on_gpu else _FEWEST)))
     return found
 
 

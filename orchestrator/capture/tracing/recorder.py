@@ -381,7 +381,7 @@ class Recorder(DispatchMode, recording.Listener):
         with recording.paused():
             self.healthy, evidence = self._faults.place_for(len(self.sites), values)
         torch.where(self.healthy, values, evidence, out=evidence)
-        self.healthy.logical_and_(~is_bad(values))
+        self.healthy.masked_fill_(is_bad(values), False)
         self.sites.append((report, evidence))
         self.trace.checked_at = len(self.trace.nodes)
 
