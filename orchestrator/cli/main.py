@@ -20,6 +20,7 @@ from orchestrator.cli import compose, grammar, ranges, sweeps
 from orchestrator.errors import InputError, OrchestratorError
 from orchestrator.jobs.config import Config
 from orchestrator.jobs.runs.signals import Signals
+from orchestrator.jobs.search.space import text
 from orchestrator.placement.options import ON_WORKERS, parse
 
 _PREDICTING = ("run", "output", "predict")
@@ -191,9 +192,9 @@ def _options_help(command: str) -> str:
     for key, value in Config().flat().items():
         if key.partition(".")[0] not in hidden and not key.endswith(".name"):
             others = [
-                f"{_text(own)} for {choice}" for choice, own in by_choice.get(key, []) if value not in (own, [own])
+                f"{text(own)} for {choice}" for choice, own in by_choice.get(key, []) if value not in (own, [own])
             ]
-            lines.append(f"  {key}={_text(value)}" + (f"  (but {', '.join(others)})" if others else ""))
+            lines.append(f"  {key}={text(value)}" + (f"  (but {', '.join(others)})" if others else ""))
     return "\n".join(lines)
 
 
@@ -218,9 +219,3 @@ def _defaults_by_choice() -> dict[str, list[tuple[str, Any]]]:
             for key, value in compose.read(compose.CONF / group / f"{name}.yaml").items():
                 found.setdefault(f"{group}.{key}", []).append((f"{group}={name}", value))
     return found
-
-
-def _text(value: Any) -> str:
-    if isinstance(value, list):
-        return f"[{','.join(map(_text, value))}]"
-    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

@@ -15,10 +15,12 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 
 from orchestrator.cluster import runtime
 from orchestrator.cluster.actors import (
+    Actor,
     ActorInfo,
     Coordinator,
     DriverContext,
     Fallback,
+    Runner,
     Worker,
     Workers,
     answer,
@@ -128,19 +130,17 @@ class ActorGroup:
         self.handles: dict[str, Any] = {}
         self.found: dict[str, ActorInfo] = {}  # by role
         self._coordinator_lost, self._driver = False, DriverContext(own_node())
-        self._kind: Any = Worker
 
     @property
     def workers(self) -> Workers:
         return Workers([self.handles[role] for role in self._worker_roles], self._note_fallback)
 
-    def _note_fallback(self, plan: Plan, message: str) -> None:
-        self.plan = plan
-        self._say(message)
+    def _note_fallback(self, fallback: Fallback) -> None:
+        self.plan = fallback.plan
+        self._say(fallback.message)
 
-    def start(self, kind: type | None = None) -> None:
-        """Start the actors that are missing, and wait until they are ready. `kind` is for the workers."""
-        self._kind = kind or self._kind
+    def start(self) -> None:
+        """Start the actors that are missing, and wait until they are ready."""
         self._start([role for role in self._slots if role not in self.handles])
 
     def replace(self, role: str) -> None:
@@ -152,10 +152,13 @@ class ActorGroup:
         suffix = secrets.token_hex(2)
         for role in roles:
             slot = self._slots[role]
+            kind: type[Actor]
             if role == COORDINATOR:
                 kind, hosted = Coordinator, "shared layers and loss"
+            elif self.plan.members:
+                kind, hosted = Worker, self.plan.hosted(self._worker_roles.index(role))
             else:
-                kind, hosted = self._kind, self.plan.hosted(self._worker_roles.index(role)) or "whole tasks"
+                kind, hosted = Runner, "whole tasks"
             options = self.reservation.actor_options(role) | {"max_concurrency": kind.threads}
             configured = ray.remote(kind).options(name=f"{role}-{suffix}", **options)
             label = f"{role} on {slot}: {hosted}"
@@ -226,7 +229,7 @@ class ActorGroup:
                 percent = 10 * event.step // event.steps * 10 if isinstance(event, Progress) else percent
                 heard, patience = time.monotonic(), max(2 * timeout, SETUP_SECONDS)
                 if isinstance(event, Fallback):
-                    self._note_fallback(*event)
+                    self._note_fallback(event)
                 emit(event)
             if done:
                 return

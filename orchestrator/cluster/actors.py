@@ -7,8 +7,9 @@ import signal
 import sys
 import tempfile
 import threading
+import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,20 +17,18 @@ from typing import Any, NamedTuple
 
 import ray
 from ray.util.metrics import Gauge
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from orchestrator.base import collector
 
 with collector.paused():  # in an actor, this is where torch loads
     import torch
 
-import time
-from collections.abc import Mapping
-
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
 from orchestrator.base import devices
 from orchestrator.cluster import runtime
+from orchestrator.cluster.inventory import own_node
 from orchestrator.cluster.plan import CUDA_CONTEXT, Gpu, Slot
+from orchestrator.cluster.protocol import Failure
 from orchestrator.cluster.server import WorkerServer
 from orchestrator.cluster.serving import ServingLoop
 from orchestrator.compat import settings as torch_settings
@@ -38,8 +37,9 @@ from orchestrator.tracking import events, hardware
 from orchestrator.transport import control, negotiation
 from orchestrator.transport.base import End
 from orchestrator.transport.link import Link
-from orchestrator.transport.packing import unpack
+from orchestrator.transport.packing import pack, unpack
 
+_CPU = torch.device("cpu")
 _POLL_SECONDS = 0.5
 _NODE_SECONDS = 10.0
 
@@ -100,7 +100,6 @@ _INHERITED = ("CUBLAS_WORKSPACE_CONFIG",)  # deterministic algorithms need it
 class ActorInfo(NamedTuple):
     """What an actor says of itself."""
 
-    pid: int
     node: str
     gpu_ids: list[Any]  # as Ray has assigned them
     gpu: Gpu | None  # the one that torch really has
@@ -108,23 +107,20 @@ class ActorInfo(NamedTuple):
     memory: int  # of its node
 
 
+class Fallback(NamedTuple):
+    """Some links have got another transport than was planned."""
+
+    plan: Any  # as it now is
+    message: str
+
+
 @dataclass
 class Workers:
-    """The workers of a plan, as a job gets them. `on_fallback` is told of a link that got another transport."""
+    """The workers of a plan, as a job gets them."""
 
     handles: list[Any]
-    on_fallback: Callable[[Any, str], None]  # of the plan as it now is, and a message
+    on_fallback: Callable[[Fallback], None]
     transport: str | None = None  # to use wherever it suits, in place of the fastest
-
-    def __len__(self) -> int:
-        return len(self.handles)
-
-
-class Fallback(NamedTuple):
-    """An event for `Workers.on_fallback` in the driver."""
-
-    plan: Any
-    message: str
 
 
 @dataclass(frozen=True)
@@ -147,17 +143,23 @@ def _operator_libraries() -> dict[str, bytes]:
     return {path: Path(path).read_bytes() for path in paths}
 
 
-class ActorProcess:
-    """An actor's process, set up for its slot."""
+def memory_fraction(slot: Slot, gpu: Gpu) -> float:
+    """The part of the GPU that torch may allocate. A CUDA context is in the slot's share too, and torch omits it."""
+    return max(0.0, min(slot.memory, gpu.memory * slot.fraction - CUDA_CONTEXT) / gpu.memory)
 
-    def __init__(self, slot: Slot, driver: DriverContext, borrowed_gpu: str | None) -> None:
+
+class Actor:
+    """A process that is set up for its slot."""
+
+    threads = 2  # the second answers `describe`, which shows that it is not frozen
+
+    def __init__(self, label: str, slot: Slot, driver: DriverContext, borrowed_gpu: str | None) -> None:
         """`borrowed_gpu` is the id of a GPU that the caller holds, which Ray therefore cannot assign."""
         if slot.gpu is None or borrowed_gpu is not None:
             os.environ["CUDA_VISIBLE_DEVICES"] = borrowed_gpu or ""  # Ray shows every GPU to an actor that has none
         os.environ.update(driver.variables)
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=lambda: signal.pthread_sigmask(signal.SIG_SETMASK, ()))
-        self.node = ray.get_runtime_context().get_node_id()
+        os.register_at_fork(after_in_child=lambda: signal.pthread_sigmask(signal.SIG_SETMASK, ()))
+        self.node, self._ip = own_node(), ray.util.get_node_ip_address()
         if self.node == driver.node:
             sys.path[:0] = [entry for entry in driver.path if entry not in sys.path]
             os.chdir(driver.folder)
@@ -166,7 +168,7 @@ class ActorProcess:
             with tempfile.NamedTemporaryFile(suffix=Path(path).suffix) as copy:
                 Path(copy.name).write_bytes(content)
                 torch.ops.load_library(path if os.path.exists(path) else copy.name)
-        self._slot, self._surroundings = slot, driver
+        self._label, self._slot, self._driver, self._idle = label, slot, driver, threading.Lock()
         self.device, self._gpu = torch.device("cpu"), None
         if slot.gpu is not None and hardware.usable_device().type == "cuda":
             self.device = devices.gpu(0)
@@ -174,53 +176,23 @@ class ActorProcess:
         torch_settings.apply(driver.settings)
         gc.freeze()
 
-    def enter_thread(self) -> None:
+    def _enter_thread(self) -> None:
         torch.set_num_threads(self._slot.threads)
-        torch.set_flush_denormal(self._surroundings.flush_denormal)
+        torch.set_flush_denormal(self._driver.flush_denormal)
         if self._gpu is not None:
             torch.cuda.set_per_process_memory_fraction(memory_fraction(self._slot, self._gpu))
 
-    def keep_to_core(self) -> bool:
-        """Returns whether it has one of its own.
-
-        Left alone, the scheduler wakes workers on the coordinator's core, where they take turns and interrupt it.
-        """
-        with suppress(AttributeError, OSError):
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-            cores = sorted(os.sched_getaffinity(0))
-            core = self._slot.core if self.node == self._slot.node else None
-            if core is not None and len(cores) == hardware.granted_cpus() > core:
-                os.sched_setaffinity(0, {cores[core]})
-                return True
-        return False
-
     def describe(self) -> ActorInfo:
         location = negotiation.Location(self.node, hardware.gpu_uuid(self.device))
-        return ActorInfo(os.getpid(), self.node, ray.get_gpu_ids(), self._gpu, location, hardware.granted_memory())
-
-
-def memory_fraction(slot: Slot, gpu: Gpu) -> float:
-    """The part of the GPU that torch may allocate. A CUDA context is in the slot's share too, and torch omits it."""
-    return max(0.0, min(slot.memory, gpu.memory * slot.fraction - CUDA_CONTEXT) / gpu.memory)
-
-
-class Actor:
-    threads = 2  # the second answers `describe`, which shows that it is not frozen
-
-    def __init__(self, label: str, slot: Slot, driver: DriverContext, borrowed_gpu: str | None) -> None:
-        self._label, self._process = label, ActorProcess(slot, driver, borrowed_gpu)
-        self._idle = threading.Lock()
+        return ActorInfo(self.node, ray.get_gpu_ids(), self._gpu, location, hardware.granted_memory())
 
     def __repr__(self) -> str:
         return self._label
 
-    def describe(self) -> ActorInfo:
-        return self._process.describe()
-
     def listen(self, coordinator_node: str) -> tuple[control.Address, negotiation.Location]:
         with self._idle:  # the last coordinator's members are gone
-            same_node = coordinator_node == self._process.node  # by id: the nodes of a test cluster share an address
-            self._listener = control.UnixListener() if same_node else control.TcpListener(_own_ip())
+            same_node = coordinator_node == self.node  # by id: the nodes of a test cluster share an address
+            self._listener = control.UnixListener() if same_node else control.TcpListener(self._ip)
         return self._listener.address, self.describe().location
 
 
@@ -237,15 +209,55 @@ class Worker(Actor):
         with self._idle, ExitStack() as stack:
             stack.callback(gc.collect)
             channel = stack.enter_context(closing(self._listener.accept(setup_seconds)))
-            device = self._process.device
-            self._process.enter_thread()
-            channel.stay_awake = self._process.keep_to_core()
-            transport, _ = negotiation.negotiate(channel, transports, End(False, device, _own_ip(), timeout))
+            device = self.device
+            self._enter_thread()
+            channel.stay_awake = self._keep_to_core()
+            transport, _ = negotiation.negotiate(channel, transports, End(False, device, self._ip, timeout))
             ServingLoop(WorkerServer(device), stack.enter_context(closing(Link(channel, transport, device)))).run()
 
+    def _keep_to_core(self) -> bool:
+        """Returns whether it has one of its own.
 
-def _own_ip() -> str:
-    return ray.util.get_node_ip_address()
+        Left alone, the scheduler wakes workers on the coordinator's core, where they take turns and interrupt it.
+        """
+        with suppress(AttributeError, OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            cores = sorted(os.sched_getaffinity(0))
+            core = self._slot.core if self.node == self._slot.node else None
+            if core is not None and len(cores) == hardware.granted_cpus() > core:
+                os.sched_setaffinity(0, {cores[core]})
+                return True
+        return False
+
+
+class Done(NamedTuple):
+    """A task's last message."""
+
+    result: Any
+
+
+class Runner(Actor):
+    """Takes whole tasks, for a Pool."""
+
+    threads = 1
+
+    def attend(self, packed_task: bytes, timeout: float) -> None:
+        self._channel, self._sending = self._listener.accept(timeout), threading.Lock()
+        self._enter_thread()
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())  # or a task could not end the processes that it starts
+        self._packed_task = packed_task
+        self._task: Any = None
+
+    def run(self, packed_arguments: bytes) -> None:
+        try:
+            self._task = self._task or unpack(self._packed_task, _CPU)
+            self._send(Done(self._task(self.device, self._send, *unpack(packed_arguments, _CPU))))
+        except Exception as error:
+            self._send(Failure.of(error, "its task"))
+
+    def _send(self, message: Any) -> None:
+        with self._sending:
+            self._channel.send(pack(message))
 
 
 class Coordinator(Actor):
@@ -258,12 +270,12 @@ class Coordinator(Actor):
         self._gauges: dict[str, Gauge] = {}
 
     def train(self, packed: bytes, run: str, handles: list[Any]) -> tuple[Any, Exception | None]:
-        self._process.enter_thread()
+        self._enter_thread()
         self._run = run
         try:
-            job: Callable[..., Any] = unpack(packed, torch.device("cpu"))
-            workers = Workers(handles, lambda plan, message: self._events.put(Fallback(plan, message)))
-            return job(self._process.device, self._events.put, self._should_stop, workers), None
+            job: Callable[..., Any] = unpack(packed, _CPU)
+            workers = Workers(handles, self._events.put)
+            return job(self.device, self._events.put, self._should_stop, workers), None
         except OrchestratorError as error:
             return None, error
         except Exception:

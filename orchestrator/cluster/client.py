@@ -10,8 +10,9 @@ from torch import Tensor
 from orchestrator.base import interrupts
 from orchestrator.cluster.plan import Plan
 from orchestrator.cluster.protocol import Reply, WireCall, WorkerRequest, request
-from orchestrator.cluster.server import TraceSpan, WorkerServer
+from orchestrator.cluster.server import WorkerServer
 from orchestrator.errors import ActorLost, OrchestratorError
+from orchestrator.fallbacks import taken
 from orchestrator.transport.control import Closed
 from orchestrator.transport.link import Link, Mailbox, Posted
 
@@ -41,7 +42,7 @@ class WorkerClient:
         self.state_of_model = ""  # what to tell the user if a worker is lost now
         self.busy = [0.0] * len(links)  # seconds that each worker has worked
         self.spent = [0.0] * len(links)  # seconds on its latest request
-        self.round_trip = [0.0] * len(links)
+        self.timings: dict[int, tuple[float, float]] = {}  # of the latest `ask`: a worker's seconds, and the wait
 
     def __len__(self) -> int:
         return len(self.links)
@@ -60,31 +61,19 @@ class WorkerClient:
 
     def fallbacks(self) -> list[str]:
         """Those that the workers have taken."""
-        return [f"Worker {n}: {text}" for n, own in enumerate(self.run(WorkerServer.fallbacks)) for text in own]
-
-    def random_states(self) -> list[dict[str, Any]]:
-        return self.run(WorkerServer.random_state)
-
-    def set_random_states(self, states: Sequence[dict[str, Any]]) -> None:
-        self.ask({worker: request(WorkerServer.set_random_state, state) for worker, state in enumerate(states)})
-
-    def start_trace(self) -> None:
-        self.run(WorkerServer.trace, True)
-
-    def end_trace(self) -> list[list[TraceSpan]]:
-        """What each worker did since `start_trace`."""
-        return [[span for span in spans if span[0] != "trace"] for spans in self.run(WorkerServer.trace, False)]
+        return [f"Worker {n}: {text}" for n, own in enumerate(self.run(lambda _: taken())) for text in own]
 
     def replay_reasons(self) -> list[str | None]:
         """For each worker, why it ran its part of the latest replayed step eagerly, or None if it replayed it."""
-        return self.run(WorkerServer.why_not_replaying)
+        return self.run(lambda server: server.replay_reason)
 
     @interrupts.deferred
-    def queue(self, worker: int, asked: WorkerRequest[Any]) -> None:
+    def queue(self, requests: Mapping[int, WorkerRequest[Any]]) -> None:
         """Send with the next message, to save a wake-up."""
-        self._queued[worker].append(asked.call)
-        if len(self._queued[worker]) > _MOST_QUEUED:
-            self._send(worker, None, None)
+        for worker, asked in requests.items():
+            self._queued[worker].append(asked.call)
+            if len(self._queued[worker]) > _MOST_QUEUED:
+                self._send(worker, None, None)
 
     @interrupts.deferred
     def tell(self, requests: Mapping[int, WorkerRequest[Any]]) -> None:
@@ -96,7 +85,7 @@ class WorkerClient:
         """Like `tell`, but a worker whose work is too short to be worth a wake-up hears it with its next message."""
         for worker, asked in requests.items():
             if self.spent[worker] < _SHORT_SECONDS:
-                self.queue(worker, asked)
+                self.queue({worker: asked})
             else:
                 self._send(worker, None, asked)
 
@@ -105,7 +94,7 @@ class WorkerClient:
         """Send to all, then wait for all. `setup` allows the time that loading takes."""
         began = time.perf_counter()
         tickets = [self.begin(worker, asked) for worker, asked in requests.items()]
-        results, failures = {}, []
+        results, failures, self.timings = {}, [], {}
         for ticket in tickets:
             try:
                 results[ticket.worker] = self.finish(ticket, setup)
@@ -113,13 +102,16 @@ class WorkerClient:
                 raise
             except OrchestratorError as error:
                 failures.append(error)
-            self.round_trip[ticket.worker] = time.perf_counter() - began
+            self.timings[ticket.worker] = self.spent[ticket.worker], time.perf_counter() - began
         if failures:
             raise failures[0]
         return results
 
     def ask_all(self, asked: WorkerRequest[R], setup: bool = False) -> list[R]:
-        return list(self.ask(dict.fromkeys(range(len(self)), asked), setup).values())
+        return list(self.ask(self.to_all(asked), setup).values())
+
+    def to_all(self, asked: WorkerRequest[R]) -> dict[int, WorkerRequest[R]]:
+        return dict.fromkeys(range(len(self)), asked)
 
     @interrupts.deferred
     def begin(self, worker: int, asked: WorkerRequest[R]) -> Ticket[R]:
@@ -144,9 +136,8 @@ class WorkerClient:
         if self._queued[worker] or self.lost is not None:
             self._send(worker, None, None)
         number = next(self._tickets)
-        link = self.links[worker]
         try:
-            (link.post_varying if varying else link.post)(mailbox, tensors, (number if answered else None, *place))
+            self.links[worker].post(mailbox, tensors, (number if answered else None, *place), varying)
         except (Closed, TimeoutError) as error:
             raise self._lose(worker, error) from None
         if answered:

@@ -33,13 +33,14 @@ class HostedMembers(Ensemble):
     Whatever that container is, the `run_` methods give the outputs that it merges on the coordinator.
     """
 
-    transient = (*Ensemble.transient, "_engine", "_attributes")
+    transient = (*Ensemble.transient, "_engine", "_attributes", "_trained")
 
     def __init__(self, members: dict[int, nn.Module], execution: str, shared: Sequence[Tensor] = ()) -> None:
         """`shared` are the frozen tensors that they share with any member, on this worker or on another."""
         super().__init__(members.values(), execution=execution)
         self.numbers = list(members)
         self._attributes = {i: [vars(module) for module in member.modules()] for i, member in members.items()}
+        self._trained = [list(member.parameters()) for member in members.values()]  # a later walk ends the fast path
         self._engine = LocalExecution(execution, numbers=self.numbers, shared=frozenset(map(id, shared)))
         self.shared = set(map(id, shared))
 
@@ -53,9 +54,6 @@ class HostedMembers(Ensemble):
 
     def stacks(self) -> list[Any]:
         return self._engine.groupings.stacks
-
-    def numbered(self) -> list[tuple[int, nn.Module]]:
-        return list(zip(self.numbers, self.member_list()))
 
     def set_training(self, flags: dict[int, list[bool]]) -> None:
         """By member, the flag of each of its modules."""
@@ -72,14 +70,11 @@ class HostedMembers(Ensemble):
         """A worker's engine does not watch for changes to the members, since only requests make them."""
         self._engine.groupings.suspect = True
 
-    def gradients(self, parameters: dict[tuple[int, str], Tensor]) -> Gradients:
-        """Member by member. `parameters` are by member and name, since walking the modules would end the fast path."""
-        lists: dict[int, list[Tensor]] = {i: [] for i in self.numbers}
-        for (i, _), parameter in parameters.items():
-            lists[i].append(parameter)
+    def gradients(self) -> Gradients:
+        """Member by member."""
         # A replay is always on the fast path, where a norm is summed in another order. An eager step must round alike.
         self._enter_fast_paths()
-        return Gradients(list(lists.values()), self.stacks())
+        return Gradients(self._trained, self.stacks())
 
     def _enter_fast_paths(self) -> None:
         for stack in self.stacks() if recording.capturing() else ():

@@ -64,8 +64,7 @@ class Mirror(Owner):
         shared = [tensor for placed in self._placed.values() for tensor in placed.shared_by(range(len(placed.members)))]
         self._shared = {tensor: _digest(tensor) for tensor in shared}
         self.version += 1
-        self.grads_here, self.grads_there = True, False
-        self.grads_here = self.has_grads()
+        self.grads_here, self.grads_there = self._any_grad(), False
         for tensor, key in self.keys.items():
             is_replicas = self._placed[key[0]].replica and type(tensor) is nn.Parameter
             tensor.__class__ = self._replica_type if is_replicas else self._types[type(tensor)]
@@ -109,8 +108,11 @@ class Mirror(Owner):
 
     def has_grads(self) -> bool:
         """Does any of the coordinator's copies have one? A replica's belongs here, and does not count."""
+        return self.grads_here and self._any_grad()
+
+    def _any_grad(self) -> bool:
         with without_interception():
-            return self.grads_here and any(grad is not None for grad in map(_GRAD, self._of_members))
+            return any(grad is not None for grad in map(_GRAD, self._of_members))
 
     @interrupts.deferred
     def before_use(self, use: Use) -> None:

@@ -7,7 +7,6 @@ which also shows at once that a worker has died. In the driver each worker has a
 
 import pickle
 import queue
-import signal
 import threading
 import time
 from collections.abc import Callable, Hashable
@@ -15,47 +14,18 @@ from contextlib import closing
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
-
 from orchestrator.cluster.actor_group import ActorGroup
-from orchestrator.cluster.actors import Actor, answer, require_own_node, silent_nodes
+from orchestrator.cluster.actors import Done, answer, require_own_node, silent_nodes
 from orchestrator.cluster.client import SETUP_SECONDS
 from orchestrator.cluster.inventory import own_node
 from orchestrator.cluster.protocol import Failure
 from orchestrator.errors import ActorLost
 from orchestrator.fallbacks import first_line
 from orchestrator.transport import control
-from orchestrator.transport.packing import pack, unpack
+from orchestrator.transport.packing import pack
 
-_CPU = torch.device("cpu")
 _POLL_SECONDS = 0.2
 _END_SECONDS = 2.0
-
-
-class Done(NamedTuple):
-    result: Any
-
-
-class Runner(Actor):
-    threads = 1
-
-    def attend(self, packed_task: bytes, timeout: float) -> None:
-        self._channel, self._sending = self._listener.accept(timeout), threading.Lock()
-        self._process.enter_thread()
-        signal.pthread_sigmask(signal.SIG_SETMASK, ())  # or a task could not end the processes that it starts
-        self._packed_task = packed_task
-        self._task: Any = None
-
-    def run(self, packed_arguments: bytes) -> None:
-        try:
-            self._task = self._task or unpack(self._packed_task, _CPU)
-            self._send(Done(self._task(self._process.device, self._send, *unpack(packed_arguments, _CPU))))
-        except Exception as error:
-            self._send(Failure.of(error, "its task"))
-
-    def _send(self, message: Any) -> None:
-        with self._sending:
-            self._channel.send(pack(message))
 
 
 class _Job(NamedTuple):
@@ -74,7 +44,7 @@ class Pool:
         self, actors: ActorGroup, task: Callable[..., Any], timeout: float, say: Callable[[str], None]
     ) -> None:
         self.plan, self._actors, self._task, self._timeout, self._say = actors.plan, actors, pack(task), timeout, say
-        self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._messages: queue.SimpleQueue[tuple[Hashable, Any]] = queue.SimpleQueue()
         self._closed, self._cause = threading.Event(), ""
         self._threads = [threading.Thread(target=self._tend, args=(role,), daemon=True) for role in actors.found]
@@ -103,6 +73,8 @@ class Pool:
     def close(self) -> None:
         self._closed.set()
         self._actors.close()
+        for _ in self._threads:
+            self._jobs.put(None)
         deadline = time.monotonic() + _END_SECONDS
         for thread in self._threads:  # a call to Ray after its end would start another
             thread.join(max(0.0, deadline - time.monotonic()))
@@ -129,7 +101,7 @@ class Pool:
         address, _ = answer(actor.listen.remote(own_node()), SETUP_SECONDS, role)
         actor.attend.remote(self._task, SETUP_SECONDS)
         with closing(control.connect(address, self._timeout)) as channel:
-            for job in iter(self._next_job, None):
+            for job in iter(self._jobs.get, None):
                 require_own_node()
                 actor.run.options(name=job.label).remote(job.arguments)
                 try:
@@ -141,12 +113,4 @@ class Pool:
                     return job, f"did not answer within placement.timeout ({self._timeout:g} s)"
                 except control.Closed:
                     return None if self._closed.is_set() else (job, "died")
-        return None
-
-    def _next_job(self) -> _Job | None:
-        while not self._closed.is_set():
-            try:
-                return self._jobs.get(timeout=_POLL_SECONDS)
-            except queue.Empty:
-                continue
         return None

@@ -62,16 +62,16 @@ def carry_out(server: WorkerServer, body: bytes, tensors: list[Tensor], total: i
 
 R = TypeVar("R")
 Requests = Mapping[int, WorkerRequest[Any]]
-Labels = Mapping[
-    int, Tensor
-]  # by worker. Of its request and its answer, only the rows with a label other than 0 travel.
+# By worker. Of its request and its answer, only the rows with a label other than 0 travel.
+Labels = Mapping[int, Tensor]
+_Ended = list[tuple[int, dict[int, dict[int, Mailbox]]]]  # programs' numbers, with their mailboxes
 _numbers = itertools.count()
 
 
 class Program(recording.Participant):
     """What each worker does in one recording. It lives as long as that recording."""
 
-    def __init__(self, client: WorkerClient, ended: list[tuple[int, dict[int, dict[int, Mailbox]]]]) -> None:
+    def __init__(self, client: WorkerClient, ended: _Ended) -> None:
         self.client, self.number = client, next(_numbers)
         self.calls: dict[int, list[ProgramCall]] = defaultdict(list)  # by worker
         self.sizes: dict[int, dict[int, int]] = defaultdict(dict)  # by worker and position: the bytes that are sent
@@ -97,7 +97,7 @@ class Program(recording.Participant):
             link = self.client.links[worker]
             sizes = self.sizes[worker] or {-1: 0}  # one that is sent no tensors still has to be started
             self.mailboxes[worker] = {position: link.reserve(size) for position, size in sizes.items()}
-            self.client.queue(worker, request(WorkerServer.add_program, self.number, calls))
+            self.client.queue({worker: request(WorkerServer.add_program, self.number, calls)})
 
     def _start_the_rest(self) -> None:
         for worker, own in self.mailboxes.items():
@@ -141,7 +141,7 @@ class StepClient:
 
     def __init__(self, client: WorkerClient) -> None:
         self._client = client
-        self._ended: list[tuple[int, dict[int, dict[int, Mailbox]]]] = []
+        self._ended: _Ended = []
         self._capturing = False
 
     def program(self) -> Program | None:
@@ -173,21 +173,16 @@ class StepClient:
 
     def _ask_now(self, requests: Requests, labels: Labels | None) -> dict[int, Any]:
         answers = self._client.ask(_cut(requests, labels))
-        for worker, (body, tensors) in answers.items() if labels else ():
-            assert labels is not None
-            rows = rows_with(labels[worker])
-            answers[worker] = frames.decode(body, spread(tensors, rows, len(labels[worker])))
+        if labels:
+            for worker, (body, tensors) in answers.items():
+                answers[worker] = frames.decode(body, spread(tensors, rows_with(labels[worker]), len(labels[worker])))
         return answers
 
     def tell_soon(self, requests: Requests, labels: Labels | None = None) -> None:
         self._without_answer(requests, labels, self._client.tell_soon)
 
     def queue(self, requests: Requests) -> None:
-        self._without_answer(requests, None, self._queue)
-
-    def _queue(self, requests: Requests) -> None:
-        for worker, asked in requests.items():
-            self._client.queue(worker, asked)
+        self._without_answer(requests, None, self._client.queue)
 
     def _without_answer(self, requests: Requests, labels: Labels | None, send: Callable[[Requests], None]) -> None:
         self._prepare()
@@ -210,21 +205,19 @@ class StepClient:
         if not posted:
             with recording.paused():
                 return first()
-        exchange, selecting = (
-            _Exchange(program, positions, first, answered),
-            [labels[w] for w in requests] if labels else [],
-        )
+        exchange = _Exchange(program, positions, first, answered)
+        selecting = [labels[w] for w in requests] if labels else []
         return recording.host_call(exchange, [own.tensors for own in encoded.values()], selecting)
 
     def _prepare(self) -> None:
         client = self._client
         if recording.capturing() != self._capturing:
             self._capturing = not self._capturing
-            self._queue(dict.fromkeys(range(len(client)), request(WorkerServer.set_capturing, self._capturing)))
+            client.queue(client.to_all(request(WorkerServer.set_capturing, self._capturing)))
         while self._ended:
             number, mailboxes = self._ended.pop()
             for worker, own in mailboxes.items():
-                client.queue(worker, request(WorkerServer.drop_program, number))
+                client.queue({worker: request(WorkerServer.drop_program, number)})
                 for mailbox in own.values():
                     client.links[worker].discard(mailbox)
 

@@ -40,7 +40,7 @@ class Owner(Protocol):
 
     def holds(self, parameter: Tensor) -> bool: ...
 
-    def before_computing(self, name: str) -> None: ...
+    def before_computing(self, placed: PlacedContainer) -> None: ...
 
     def screen(self, placed: PlacedContainer, call: Call, sample: Callable[[Any], Any] | None) -> None: ...
 
@@ -130,7 +130,7 @@ class RemoteExecution:
         for tensor in trees.tensors((call.args, call.kwargs)):
             if self.owner.holds(tensor):
                 tensor.detach()  # a member's own weight, passed as an input, must be current
-        self.owner.before_computing(self._placed.name)
+        self.owner.before_computing(self._placed)
         self.owner.screen(self._placed, call, sample)
 
     def _exchange(self, kind: CallKind, payloads: dict[int, Any], labels: Labels | None = None) -> dict[int, Any]:
@@ -138,7 +138,7 @@ class RemoteExecution:
         inputs = {worker: trees.tensors(payload) for worker, payload in payloads.items()}
         while self.dropped:
             worker, dropped = self.dropped.pop()
-            self.client.queue(worker, request(WorkerServer.drop, dropped))
+            self.client.queue({worker: request(WorkerServer.drop, dropped)})
         device = next((own[0].device for own in inputs.values() if own), torch.device("cpu"))
         autocast = autocast_on(device)
         pending = _Pending(self, list(payloads), labels, self._placed.verdict) if torch.is_grad_enabled() else None
@@ -155,7 +155,7 @@ class RemoteExecution:
         }
         with without_interception():
             outputs = self._ask_forward(kind, requests, call, labels)
-            self.measure(list(outputs))
+            self.measure()
             self.owner.after_computing()
             if pending is None:
                 return trees.map_tensors(lambda tensor: tensor.detach().to(device), outputs)
@@ -181,11 +181,9 @@ class RemoteExecution:
             recording.refuse(f"has a placed member that {place}")
         return self.owner.steps.ask(requests, labels)
 
-    def measure(self, workers: Sequence[int]) -> None:
+    def measure(self) -> None:
         if self.shares is not None:
-            self.shares.measured(
-                {worker: (self.client.spent[worker], self.client.round_trip[worker]) for worker in workers}
-            )
+            self.shares.measured(self.client.timings)
 
 
 class _Pending:
@@ -228,7 +226,7 @@ class _Pending:
             execution.owner.steps.tell_soon(requests, self._labels)
             return []
         answers = execution.owner.steps.ask(requests, self._labels)
-        execution.measure(list(answers))
+        execution.measure()
         return [
             None if grad is None else grad.to(device)
             for worker, devices in zip(self.workers, self.devices)

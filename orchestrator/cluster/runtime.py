@@ -30,7 +30,7 @@ PRIVATE = "local"  # as an address, in Ray's own convention
 
 @dataclass(frozen=True)
 class Session:
-    dashboard: str | None = None
+    dashboard: str | None = None  # HOST:PORT
     token_hint: str | None = "ray get-auth-token"  # the command that prints the dashboard's token, if it wants one
     raylet: psutil.Process | None = None  # this node's, where it is known
     gcs: psutil.Process | None = None  # of a private Ray
@@ -38,7 +38,7 @@ class Session:
     @property
     def link(self) -> str:
         token = f"  (it asks for the token that this prints: {self.token_hint})" if self.token_hint else ""
-        return f"Ray dashboard: {self.dashboard}/#/actors{token}"
+        return f"Ray dashboard: http://{self.dashboard}/#/actors{token}"
 
 
 _current: Session | None = None
@@ -51,10 +51,14 @@ def is_running() -> bool:
     return "ray" in sys.modules and sys.modules["ray"].is_initialized()
 
 
+def current() -> Session:
+    """A Ray that the user has started has no details."""
+    return _current or Session()
+
+
 def dead_process() -> str | None:
     """One of Ray's own without which this process's calls to Ray neither work nor fail."""
-    session = _current or Session()
-    vital = {"node process (the raylet)": session.raylet, "control store (the GCS)": session.gcs}
+    vital = {"node process (the raylet)": current().raylet, "control store (the GCS)": current().gcs}
     return next((name for name, process in vital.items() if process is not None and not _alive(process)), None)
 
 
@@ -157,10 +161,9 @@ def _private(cpus: int, gpus: int | None, dashboard: bool) -> Iterator[Session]:
             )
         token = os.environ.get("RAY_AUTH_TOKEN_PATH") if os.environ.get("RAY_AUTH_MODE") == "token" else None
         _list_metrics_ports(Path(token).parent if token else Path.home() / ".ray", stack)
-        url = context.dashboard_url
         named = {process.name(): process for process in _family if _alive(process)}
         hint = token and f"cat {token}"
-        yield Session(f"http://{url}" if url else None, hint, named.get("raylet"), named.get("gcs_server"))
+        yield Session(context.dashboard_url, hint, named.get("raylet"), named.get("gcs_server"))
 
 
 def _list_metrics_ports(folder: Path, stack: ExitStack) -> None:
@@ -248,9 +251,8 @@ def _joined(address: str) -> Iterator[Session]:
             f"For a private Ray, set placement.address={PRIVATE}."
         ) from error
     try:
-        url = context.dashboard_url
         hint = "ray get-auth-token" if os.environ.get("RAY_AUTH_MODE") != "disabled" else None
-        yield Session(f"http://{url}" if url else None, hint, _own_raylet())
+        yield Session(context.dashboard_url, hint, _own_raylet())
     finally:
         _leave()
 
@@ -267,13 +269,13 @@ def session(address: str | None, *, cpus: int, gpus: int | None = None, dashboar
     if _idle != asked or not is_running() or dead_process():
         release()
         if is_running():
-            yield _current or Session()
+            yield current()
             return
         _current = _started.enter_context(_joined(asked[0]) if asked[0] else _private(cpus, gpus, dashboard))
         before_exit(release)
     _idle, stays = None, False
     try:
-        yield _current or Session()
+        yield current()
         stays = asked[0] is None
     finally:
         _idle = asked

@@ -7,7 +7,6 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, optim
 
-from orchestrator import fallbacks
 from orchestrator.base import trees
 from orchestrator.base.devices import in_modes
 from orchestrator.base.randomness import RandomState
@@ -21,7 +20,6 @@ from orchestrator.containers.execution import Unit
 from orchestrator.errors import PlacementError
 from orchestrator.kernels import native
 from orchestrator.members.trial import Trial
-from orchestrator.optim.clip import Gradients
 from orchestrator.optim.optimizer import Optimizer
 from orchestrator.tracking import hardware
 from orchestrator.transport.frames import TensorLayout
@@ -54,7 +52,7 @@ class WorkerServer:
         self.capturing = False  # is the coordinator in a captured function?
         self.replay_reason: str | None = "The coordinator has not replayed a step."
         self._parameters: dict[Key, Tensor] = {}
-        self._replicas: list[Tensor] = []
+        self._replicas: dict[str, list[Tensor]] = {}  # the parameters of each Sharded container
 
     def load(self, name: str, packed: bytes, execution: str, replica: bool) -> None:
         members, shared = unpack(packed, self.device)
@@ -64,25 +62,21 @@ class WorkerServer:
         self.unload(name)
         self.hosted[name] = HostedMembers(members, execution, shared)
         self._parameters |= {(name, i, n): p for i, member in members.items() for n, p in member.named_parameters()}
-        self._replicas += list(members[0].parameters()) if replica else []
-        if self.device.type == "cpu" and not replica:
+        if replica:
+            self._replicas[name] = list(members[0].parameters())
+        elif self.device.type == "cpu":
             for dtype in {parameter.dtype for parameter in self._parameters.values()}:
                 native.kernel(dtype)  # compiling must not count against a step's deadline
 
     def unload(self, name: str) -> None:
         self.hosted.pop(name, None)
+        self._replicas.pop(name, None)
         self.calls = {call: kept for call, kept in self.calls.items() if kept[0] != name}
         self._parameters = {key: p for key, p in self._parameters.items() if key[0] != name}
 
     def seed(self, value: int) -> None:
         torch.manual_seed(value)
         RandomState.seed(value)
-
-    def random_state(self) -> dict[str, Any]:
-        return RandomState().dump()
-
-    def set_random_state(self, saved: dict[str, Any]) -> None:
-        RandomState.load(saved)
 
     def set_torch_settings(self, settings: torch_settings.Values) -> None:
         torch_settings.apply(settings)
@@ -92,6 +86,9 @@ class WorkerServer:
 
     def set_variables(self, packed: variables.Packed) -> None:
         variables.assign(packed, self.device)
+        self._look_again()
+
+    def _look_again(self) -> None:
         for hosted in self.hosted.values():
             hosted.look_again()
 
@@ -191,19 +188,17 @@ class WorkerServer:
 
     def step(self, key: int) -> None:
         self.optimizers[key].step()
-        set_grads(self._replicas)  # their gradients are kept by the coordinator
+        for parameters in self._replicas.values():
+            set_grads(parameters)  # their gradients are kept by the coordinator
 
     def zero_grad(self, key: int, set_to_none: bool) -> None:
         self.optimizers[key].zero_grad(set_to_none)
 
     def squared_norms(self, name: str) -> Tensor:
-        return self._gradients(name).squared_norms(self.device)
+        return self.hosted[name].gradients().squared_norms(self.device)
 
     def scale_grads(self, name: str, factors: Tensor) -> None:
-        self._gradients(name).scale(factors)
-
-    def _gradients(self, name: str) -> Gradients:
-        return self.hosted[name].gradients({key[1:]: p for key, p in self._parameters.items() if key[0] == name})
+        self.hosted[name].gradients().scale(factors)
 
     def take_grads(self) -> dict[Key, Tensor]:
         grads = {key: parameter.grad for key, parameter in self._parameters.items() if parameter.grad is not None}
@@ -215,38 +210,33 @@ class WorkerServer:
             parameter = self._parameters[key]
             parameter.grad = grad if parameter.grad is None else parameter.grad.add_(grad)
 
+    def _tensors(self) -> Iterator[tuple[Key, Tensor]]:
+        for name, hosted in self.hosted.items():
+            for i, member in zip(hosted.numbers, hosted.member_list()):
+                for own, tensor in named_tensors(member).items():
+                    yield (name, i, own), tensor
+
     def values(self) -> dict[Key, Tensor]:
-        return {
-            (name, i, own): tensor.detach()
-            for name, hosted in self.hosted.items()
-            for i, member in hosted.numbered()
-            for own, tensor in named_tensors(member).items()
-            if id(tensor) not in hosted.shared
-        }
+        return {key: tensor.detach() for key, tensor in self._tensors() if id(tensor) not in self.hosted[key[0]].shared}
 
     @torch.no_grad()
     def set_values(self, values: dict[Key, Tensor]) -> None:
-        for name, hosted in self.hosted.items():
-            hosted.look_again()
-            for i, member in hosted.numbered():
-                for n, tensor in named_tensors(member).items():
-                    if (name, i, n) not in values:  # a shared tensor comes once, and only if it has changed
-                        continue
-                    new = values[name, i, n].to(self.device)
-                    if (new.shape, new.dtype) != (tensor.shape, tensor.dtype):
-                        tensor.data = new.detach()
-                    elif not torch.equal(tensor, new):
-                        tensor.copy_(new)
-                    tensor.requires_grad_(values[name, i, n].requires_grad)
+        self._look_again()
+        for key, tensor in self._tensors():
+            if key not in values:  # a shared tensor comes once, and only if it has changed
+                continue
+            new = values[key].to(self.device)
+            if (new.shape, new.dtype) != (tensor.shape, tensor.dtype):
+                tensor.data = new.detach()
+            elif not torch.equal(tensor, new):
+                tensor.copy_(new)
+            tensor.requires_grad_(values[key].requires_grad)
 
     def units(self, name: str) -> list[Unit]:
         return self.hosted[name].engine().units(self.hosted[name].member_list())
 
     def usage(self) -> dict[str, Any]:
         return hardware.usage(self.device)
-
-    def fallbacks(self) -> list[str]:
-        return fallbacks.taken()
 
     def trace(self, on: bool) -> list[TraceSpan]:
         """Start or stop noting what is done, and return the notes so far."""
@@ -261,6 +251,3 @@ class WorkerServer:
 
     def drop_program(self, number: int) -> None:
         del self.programs[number]
-
-    def why_not_replaying(self) -> str | None:
-        return self.replay_reason

@@ -186,4 +186,4 @@ class ServingLoop:
     def answer(self, mailbox: Mailbox, tensors: Sequence[Tensor], varying: bool) -> None:
         self._count(_REPLAY)
         ticket, self._ticket = self._ticket, None
-        (self._link.post_varying if varying else self._link.post)(mailbox, tensors, (ticket, self._spent, self._busy))
+        self._link.post(mailbox, tensors, (ticket, self._spent, self._busy), varying)

@@ -152,4 +152,4 @@ def _report(config: Config, path: Path, group: str, results: list[dict[str, Any]
     try:
         console.say(f"Comparison: {mlflow_store.show_comparison(uri, tracked, group, charts, path / 'comparison.png')}")
     except Exception as error:  # the comparison itself is whole
-        console.say(f"Warning: MLflow did not take the comparison ({mlflow_store.without_password(str(error))[:160]}).")
+        console.say(f"Warning: MLflow did not take the comparison ({mlflow_store.cause(error)}).")

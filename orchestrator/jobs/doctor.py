@@ -1,6 +1,5 @@
 """`orchestrator doctor`: what works on this machine. Each check trains a small model and compares it with the loop."""
 
-import copy
 import time
 import warnings
 from collections.abc import Callable
@@ -109,9 +108,9 @@ def _train(model: Any, own_optimizer: torch.optim.Optimizer, x: Tensor, *labels:
     return loss.detach()
 
 
-def _compare(model: Any, device: torch.device, recorded: bool, reference: Any = None) -> str:
-    """Train `model` on `device`, and a copy of it, or else `reference`, in the plain loop on the CPU."""
-    loop = copy.deepcopy(model).cpu() if reference is None else reference
+def _compare(model: Any, device: torch.device, recorded: bool) -> str:
+    """Train `model` on `device`, and one like it in the plain loop on the CPU."""
+    loop = _model(type(model), _CPU)
     loop.execution = "loop"
     ours: Any = partial(_train, model, optimizer(model, torch.optim.Adam, lr=_RATE, eps=_EPS))
     ours = capture(ours) if recorded else ours
@@ -151,7 +150,6 @@ def _check_workers(checks: _Checklist, gpus: list[torch.device]) -> None:
         started = []
 
         def start() -> str:
-            stack.enter_context(launch.ray_session(options))
             started.append(stack.enter_context(launch.launch(options, survey.workload(_model(Ensemble, _CPU)))))
             return f"started {count} worker{'s' * (count > 1)} on {started[0].plan.device}"
 
@@ -166,7 +164,7 @@ def _on_workers(actors: Any, device: torch.device, transport: str) -> str:
     with on_workers(model, workers, actors.plan, _TIMEOUT) as site:
         if transport not in site.plan.transports:
             raise _Unavailable("this system does not have it")
-        seen = _compare(model, device, recorded=True, reference=_model(Ensemble, _CPU))
+        seen = _compare(model, device, recorded=True)
         if reasons := [reason for reason in site.client.replay_reasons() if reason] + site.client.fallbacks():
             raise _Unavailable(f"{seen}, but on a worker {reasons[0]}")
     return seen

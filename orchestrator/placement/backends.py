@@ -217,11 +217,8 @@ class Backend:
         except OrchestratorError as error:
             self.notes.append(str(error))
             return
-        setup, current, theirs = (
-            time.perf_counter() - began,
-            batch_seconds(self._runner, example),
-            batch_seconds(runner, example),
-        )
+        setup = time.perf_counter() - began
+        current, theirs = batch_seconds(self._runner, example), batch_seconds(runner, example)
         self.notes.append(
             f"{name}: {theirs * 1000:.1f} ms a batch after {setup:.0f} s; {self.name}: {current * 1000:.1f} ms."
         )

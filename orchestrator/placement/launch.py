@@ -8,7 +8,7 @@ import time
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +22,17 @@ from orchestrator.placement.planner import Workload
 from orchestrator.tracking import hardware
 from orchestrator.transport.negotiation import candidates
 
+if TYPE_CHECKING:  # these import Ray, which one process never needs
+    from orchestrator.cluster.actor_group import ActorGroup
+    from orchestrator.cluster.actors import ActorInfo
+    from orchestrator.cluster.pool import Pool
+
+Say = Callable[[str], None]
+BUSY_SECONDS = 120.0  # for others to leave a cluster, or for someone to add a node
+AUTOSCALER_SECONDS = 600.0
+_AT_ONCE_SECONDS = 5.0
+_POLL_SECONDS = 0.5
+_CPU_SPEED = 0.02  # of a worker that was promised a GPU, beside those that have one
 _UNSEEN_MEMORY = 1024 * GB
 
 
@@ -62,19 +73,6 @@ def needed(nodes: Sequence[Node], work: Workload, options: Placement, gpus: bool
     if gpus:
         return [{"GPU": 1.0} for _ in {(slot.node, slot.gpu) for slot in plan.workers}]
     return [{"CPU": 1.0} for _ in range(sum(node.cpus for node in nodes) + count)]
-
-
-if TYPE_CHECKING:  # these import Ray, which one process never needs
-    from orchestrator.cluster.actor_group import ActorGroup
-    from orchestrator.cluster.actors import ActorInfo
-    from orchestrator.cluster.pool import Pool
-
-Say = Callable[[str], None]
-BUSY_SECONDS = 120.0  # for others to leave a cluster, or for someone to add a node
-AUTOSCALER_SECONDS = 600.0
-_AT_ONCE_SECONDS = 5.0
-_POLL_SECONDS = 0.5
-_CPU_SPEED = 0.02  # of a worker that was promised a GPU, beside those that have one
 
 
 def ray_session(options: Placement, dashboard: bool = True) -> AbstractContextManager[runtime.Session]:
@@ -118,9 +116,7 @@ def preview(options: Placement, work: Workload | None = None) -> Plan:
         return planner.plan([survey.this_node()], Workload({}), options)
     assert work is not None
     runtime.require_support()
-    with ExitStack() as stack:
-        if has_cluster(options):
-            stack.enter_context(ray_session(options))
+    with ray_session(options) if has_cluster(options) else nullcontext():
         return planner.plan(nodes(), work, options)
 
 
@@ -132,12 +128,10 @@ def launch(
     coordinator: bool = False,
     say: Say | None = None,
     without: Sequence[str] = (),
-    kind: type | None = None,
 ) -> Iterator["ActorGroup"]:
     """Start or join Ray, make the plan, and run its actors for the length of the block.
 
     With `coordinator`, the rest of the model gets an actor too. `without` are the ids of nodes to leave out.
-    `kind` is the workers' class, if they host no members.
     The group's `plan` has the nodes and devices that the actors really got.
     """
     say = say or (lambda text: print(text, file=sys.stderr))
@@ -145,7 +139,7 @@ def launch(
     with ray_session(options), ExitStack() as stack:
         plan = _plan_on_cluster(options, work, say, without)
         actors = _reserved(plan, options, work, coordinator, say, without, stack)
-        actors.start(kind)
+        actors.start()
         actors.plan = _as_started(actors, options, work)
         yield actors
 
@@ -153,14 +147,10 @@ def launch(
 @contextmanager
 def pool(options: Placement, task: Callable[..., Any], runs: int, say: Say) -> Iterator["Pool"]:
     """Workers for that many `runs` of `task`, for the length of the block. Leaving it ends their tasks."""
-    check(options, work := Workload({}, runs=runs))
-    with ray_session(options):
-        from orchestrator.cluster.pool import Pool, Runner
+    with launch(options, Workload({}, runs=runs), say=say) as actors:
+        from orchestrator.cluster.pool import Pool
 
-        with (
-            launch(options, work, say=say, kind=Runner) as actors,
-            closing(Pool(actors, task, options.timeout, say)) as made,
-        ):
+        with closing(Pool(actors, task, options.timeout, say)) as made:
             yield made
 
 

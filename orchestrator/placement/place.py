@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from orchestrator.cluster import runtime
 from orchestrator.cluster.plan import Plan
 from orchestrator.containers.base import containers
 from orchestrator.errors import PlacementError
@@ -53,10 +54,9 @@ def place(
         if chosen.name in IN_PROCESS:
             yield choice.noted_in(launch.preview(chosen))
             return
-        launch.check(chosen, work := survey.workload(model, example))
-        if (session := stack.enter_context(launch.ray_session(chosen))).dashboard:
-            print(session.link, file=sys.stderr)
-        actors = stack.enter_context(launch.launch(chosen, work))
+        actors = stack.enter_context(launch.launch(chosen, survey.workload(model, example)))
+        if runtime.current().dashboard:
+            print(runtime.current().link, file=sys.stderr)
         if actors.plan.device == "cpu" and chosen.name != "cpu_workers":
             print(f"orchestrator: no GPU was found, so the workers of {chosen.name} run on the CPU.", file=sys.stderr)
         remote = stack.enter_context(on_workers(model, actors.workers, actors.plan, chosen.timeout))

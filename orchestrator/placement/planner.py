@@ -153,8 +153,7 @@ def _cpu_slots(nodes: Sequence[Node], each: int, asked: int | None, most: float)
         if (count + 1) * PROCESS > node.memory:
             raise PlacementError(
                 f"{count} workers need about {(count + 1) * PROCESS / GB:.1f} GB before they hold any member, and "
-                "their "
-                f"node has {node.memory / GB:.1f} GB. Lower placement.workers."
+                f"their node has {node.memory / GB:.1f} GB. Lower placement.workers."
             )
     return [
         Slot(node.id, speed=node.cpus / count, memory=(node.memory - PROCESS) // count - PROCESS)

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Sized
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -31,42 +31,30 @@ Arguments = tuple[Any, ...]
 Answer = tuple[Any, str]  # an output, and the backend that made it
 
 
-class Replicas:
-    def __init__(self, client: WorkerClient) -> None:
-        self._client = client
+def _whole(client: WorkerClient, stream: Iterator[Arguments]) -> Iterator[Answer]:
+    """Whole batches, one at a time on each replica."""
+    waiting: deque[Ticket[Answer]] = deque()
+    for worker, args in zip(itertools.cycle(range(len(client))), stream):
+        ready = [client.finish(waiting.popleft())] if len(waiting) == len(client) else []
+        waiting.append(client.begin(worker, step_request(_infer, args, False)))
+        yield from ready
+    yield from map(client.finish, waiting)
 
-    def __len__(self) -> int:
-        return len(self._client)
 
-    def load(self, packed_model: bytes, backend: str, batches: int | None) -> None:
-        """`batches` is how many each replica will get, if that is known."""
-        self._client.ask_all(request(_load, packed_model, backend, batches), setup=True)
-
-    def whole(self, stream: Iterator[Arguments]) -> Iterator[Answer]:
-        """Whole batches, one at a time on each replica."""
-        client = self._client
-        waiting: deque[Ticket[Answer]] = deque()
-        for worker, args in zip(itertools.cycle(range(len(client))), stream):
-            ready = [client.finish(waiting.popleft())] if len(waiting) == len(client) else []
-            waiting.append(client.begin(worker, step_request(_infer, args, False)))
-            yield from ready
-        while waiting:
-            yield client.finish(waiting.popleft())
-
-    def cut(self, stream: Iterator[Arguments]) -> Iterator[Answer]:
-        """Each batch over all replicas, for when there are too few batches to keep them all busy."""
-        client = self._client
-        shares = Shares({worker: slot.speed for worker, slot in enumerate(client.plan.workers)})
-        for args in stream:
-            sizes = shares.divide(len(args[0]))
-            pieces = zip(*(x.split(list(sizes.values())) for x in args))
-            answers = client.ask({worker: step_request(_infer, piece, True) for worker, piece in zip(sizes, pieces)})
-            shares.measured({worker: (client.spent[worker], client.round_trip[worker]) for worker in sizes})
-            outputs, names = zip(*answers.values())
-            yield trees.combine(torch.cat, outputs), names[0]
+def _cut(client: WorkerClient, stream: Iterator[Arguments]) -> Iterator[Answer]:
+    """Each batch over all replicas, for when there are too few batches to keep them all busy."""
+    shares = Shares({worker: slot.speed for worker, slot in enumerate(client.plan.workers)})
+    for args in stream:
+        sizes = shares.divide(len(args[0]))
+        pieces = zip(*(x.split(list(sizes.values())) for x in args))
+        answers = client.ask({worker: step_request(_infer, piece, True) for worker, piece in zip(sizes, pieces)})
+        shares.measured(client.timings)
+        outputs, names = zip(*answers.values())
+        yield trees.combine(torch.cat, outputs), names[0]
 
 
 def _load(server: WorkerServer, packed: bytes, backend: str, batches: int | None) -> None:
+    """`batches` is how many this replica will get, if that is known."""
     model = unpack(packed, server.device).to(server.device).eval()
     server.scratch["backend"] = Backend(model, backend, batches)
 
@@ -79,14 +67,14 @@ def _infer(server: WorkerServer, args: Arguments, timed: bool) -> Answer:
     return output, backend.name
 
 
-@contextmanager
-def replicas(options: Placement, size: int, device: torch.device) -> Iterator[Replicas]:
-    """Workers with room for a model of `size` bytes, whose outputs arrive on `device`."""
-    with launch.launch(options, Workload({"": Load((MemberCost(1.0, size),), replicated=True)})) as actors:
-        from orchestrator.cluster.connect import connected
+def _replicas(model: nn.Module, options: Placement, device: torch.device, stack: ExitStack) -> WorkerClient:
+    """Workers with room for the model, whose outputs arrive on `device`. They stay until `stack` closes."""
+    size = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+    replica = Load((MemberCost(1.0, size),), replicated=True)
+    actors = stack.enter_context(launch.launch(options, Workload({"": replica})))
+    from orchestrator.cluster.connect import connected
 
-        with connected(actors.workers, actors.plan, options.timeout, device) as client:
-            yield Replicas(client)
+    return stack.enter_context(connected(actors.workers, actors.plan, options.timeout, device))
 
 
 def predict(
@@ -113,15 +101,12 @@ def predict(
     return Predictions(model, batches, parse(placement, options), backend)
 
 
-class Predictions:
+class Predictions(Iterator[Any]):
     """An iterator of outputs. `notes` says what was chosen, and why."""
 
     def __init__(self, model: nn.Module, batches: Iterable[Any], options: Placement, backend: str) -> None:
         self.notes: dict[str, Any] = {}
         self._outputs = _run(model, batches, options, backend, self.notes)
-
-    def __iter__(self) -> "Predictions":
-        return self
 
     def __next__(self) -> Any:
         return next(self._outputs)
@@ -130,24 +115,21 @@ class Predictions:
         self._outputs.close()
 
 
-@contextmanager
-def _in_eval_mode(model: nn.Module) -> Iterator[None]:
-    """The modes are restored through `train()`, since a module may override it, say to merge an adapter's weights."""
+def _evaluated(model: nn.Module, runner: Any, args: Arguments) -> Any:
+    """Eval mode for this call only: between batches the model is the caller's.
+
+    The modes are restored through `train()`, since a module may override it, say to merge an adapter's weights.
+    """
     modes = [(module, module.training) for module in model.modules()]
     try:
         if any(training for _, training in modes):
             model.eval()
-        yield
+        with torch.no_grad():
+            return runner(*args)
     finally:
         for module, training in modes:  # parents first, so that a child in another mode gets the last word
             if module.training != training:
                 module.train(training)
-
-
-def _evaluated(model: nn.Module, runner: Any, args: Arguments) -> Any:
-    """Eval mode for this call only: between batches the model is the caller's."""
-    with _in_eval_mode(model), torch.no_grad():
-        return runner(*args)
 
 
 def _run(model: nn.Module, batches: Iterable[Any], options: Placement, backend: str, notes: dict[str, Any]) -> Any:
@@ -171,12 +153,12 @@ def _run(model: nn.Module, batches: Iterable[Any], options: Placement, backend: 
         if options.name not in IN_PROCESS:
             with applied(model, options):
                 packed = pack(model)
-            size = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
-            workers = stack.enter_context(replicas(options, size, device))
-            cut = count is not None and count < 2 * len(workers) and _row_wise(model, here(first))
-            notes |= {"workers": len(workers), "division": "each batch is cut" if cut else "whole batches"}
-            workers.load(packed, backend, count if cut or count is None else -(-count // len(workers)))
-            for output, notes["backend"] in workers.cut(stream) if cut else workers.whole(stream):
+            client = _replicas(model, options, device, stack)
+            cut = count is not None and count < 2 * len(client) and _row_wise(model, here(first))
+            notes |= {"workers": len(client), "division": "each batch is cut" if cut else "whole batches"}
+            each = count if cut or count is None else math.ceil(count / len(client))
+            client.ask_all(request(_load, packed, backend, each), setup=True)
+            for output, notes["backend"] in (_cut if cut else _whole)(client, stream):
                 yield output
             return
     launch.check(options, None)

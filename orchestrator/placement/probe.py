@@ -110,6 +110,7 @@ def choose(
         reason = "auto had no example to measure with, so it stays in this process."
         return Choice(replace(options, name="local"), (reason,))
     probe = _Probe(model, options, example, device, say, capture)
+    had_ray = runtime.is_running()
     with ExitStack() as ray:
         if launch.is_on_cluster(options) and obstacle(model) is None:
             ray.enter_context(launch.ray_session(options))
@@ -119,10 +120,11 @@ def choose(
             probe.time_workers()
         if not probe.timed:
             raise PlacementError(f"auto found no placement that works. {' '.join(probe.reasons)}")
-        best = Timing(*fastest(probe.timed, steps))
+        best = fastest(probe.timed, steps)
         if best.options.name != "local":
             keep.enter_context(ray.pop_all())
-    runtime.release()  # if workers have lost
+    if not had_ray:
+        runtime.release()  # one that was started for workers which have lost
     if best.options.execution != options.execution:
         probe.reasons.insert(0, 'The loop was faster than fusing, so auto asks for execution="loop".')
     listing = ", ".join(map(str, probe.timed))
@@ -230,13 +232,14 @@ class _Probe:
             return step_seconds(spare, inputs, budget, self.capture)
 
 
-def fastest(timed: Sequence[tuple[Placement, float, float]], steps: int | None) -> tuple[Placement, float, float]:
-    """Of (candidate, step seconds, start-up seconds), simplest first."""
+def fastest(timed: Sequence[Timing], steps: int | None) -> Timing:
+    """`timed` has the simplest first."""
 
-    def total(entry: tuple[Placement, float, float]) -> float:
-        return entry[1] if steps is None else entry[1] * steps + entry[2]
+    def total(timing: Timing) -> float:
+        return timing.step_seconds if steps is None else timing.step_seconds * steps + timing.start_seconds
 
     best = timed[0]
-    for entry in timed[1:]:
-        best = entry if total(entry) < _MARGIN * total(best) else best
+    for timing in timed[1:]:
+        if total(timing) < _MARGIN * total(best):
+            best = timing
     return best

@@ -1,19 +1,22 @@
 """Putting a placement's settings on a model, and taking them off again."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
+from orchestrator.base import interrupts
 from orchestrator.base.devices import device_of
-from orchestrator.cluster.members import RemoteMembers
 from orchestrator.cluster.plan import Plan
 from orchestrator.compat.modules import convert_tensors
 from orchestrator.containers.base import Container
 from orchestrator.containers.rehearsal import with_execution
 from orchestrator.placement.options import Placement
+
+if TYPE_CHECKING:
+    from orchestrator.cluster.members import RemoteMembers
 
 
 def applied(model: nn.Module, options: Placement) -> AbstractContextManager[None]:
@@ -24,9 +27,10 @@ def applied(model: nn.Module, options: Placement) -> AbstractContextManager[None
 @contextmanager
 def on_workers(
     model: nn.Module, workers: Any, plan: Plan, timeout: float, device: torch.device | None = None
-) -> Iterator[RemoteMembers]:
+) -> Iterator["RemoteMembers"]:
     """The members on running workers, and the rest of the model on `device` if one is given."""
-    from orchestrator.cluster.connect import attached
+    from orchestrator.cluster.connect import connected
+    from orchestrator.cluster.members import RemoteMembers
 
     if device is not None:
         _move_shared(model, device)
@@ -34,8 +38,16 @@ def on_workers(
     assert plan.coordinator is not None
     torch.set_num_threads(min(threads, plan.coordinator.threads))  # idle threads spin on the workers' cores
     try:
-        with attached(model, workers, plan, timeout, device or device_of(model)) as remote:
-            yield remote
+        with interrupts.deferrable(), connected(workers, plan, timeout, device or device_of(model)) as client:
+            remote = RemoteMembers(model, client)
+            try:
+                remote.open()
+                yield remote
+            except BaseException:
+                with suppress(Exception):  # the first error is the one to see
+                    remote.close()
+                raise
+            remote.close()
     finally:
         torch.set_num_threads(threads)
 

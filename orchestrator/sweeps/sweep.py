@@ -234,7 +234,7 @@ class Sweep:
         """Returns the runs that are to be tried again, with a larger share of a GPU."""
         if self._pool is None:
             self._start_pool(len(missing))
-        from orchestrator.cluster.pool import Done
+        from orchestrator.cluster.actors import Done
 
         pool, record, again = self._pool, self._record, deque[Run]()
         share = min(slot.fraction for slot in pool.plan.workers)

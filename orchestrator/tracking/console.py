@@ -66,11 +66,15 @@ def say(text: str) -> None:
     _write(sys.stdout, f"{text}\n")
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+def as_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
     made = Table(*header, box=None)
     for row in rows:
         made.add_row(*map(Text, row))
-    _console(200).print(made)
+    return made
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    _console(200).print(as_table(header, rows))
 
 
 def counted(items: Iterable[Any], total: int, what: str = "predict") -> Iterator[Any]:

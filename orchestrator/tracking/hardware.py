@@ -163,8 +163,7 @@ def usage(device: torch.device) -> dict[str, Any]:
     return sample
 
 
-# For each placement of this process, what gives its workers' `usage`.
-WORKERS = weakref.WeakKeyDictionary[Any, Callable[[Any], list[dict[str, Any]]]]()
+WORKERS = weakref.WeakSet[Any]()  # the placements of this process, whose `usage()` has a sample for each worker
 
 
 class Gauge:

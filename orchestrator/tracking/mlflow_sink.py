@@ -18,7 +18,7 @@ from typing import Any
 from orchestrator.compat import mlflow_internals
 from orchestrator.tracking import mlflow_store
 from orchestrator.tracking.events import OF_HARDWARE, Metrics
-from orchestrator.tracking.mlflow_store import link, resolve, safe_key, without_password
+from orchestrator.tracking.mlflow_store import cause, link, resolve, safe_key, without_password
 
 _IDLE_SECONDS, _RETRY_SECONDS, _URGENT_SECONDS = 5.0, 1.0, 5.0
 
@@ -137,10 +137,6 @@ def _milliseconds() -> int:
     return int(1000 * time.time())
 
 
-def _first_line(error: Exception) -> str:
-    return without_password(str(error)).partition("\n")[0][:160]
-
-
 def _is_refusal(error: Exception) -> bool:
     """Would the same request always get this error?"""
     if isinstance(error, ImportError):
@@ -253,14 +249,14 @@ class MlflowSink:
         if not self._warned:
             self._warned = True
             self._say(
-                f"Warning: MLflow at {without_password(self.uri)} cannot be used ({_first_line(error)}). The metrics "
+                f"Warning: MLflow at {without_password(self.uri)} cannot be used ({cause(error)}). The metrics "
                 f"are kept in {self._folder}, and are sent if it comes back."
             )
 
     def say_lost(self, what: str, error: Exception) -> None:
         if what not in self.lost:
             self.lost.add(what)
-            self._say(f"Warning: MLflow did not take {what} ({_first_line(error)}). See {self._folder}.")
+            self._say(f"Warning: MLflow did not take {what} ({cause(error)}). See {self._folder}.")
 
     # The outbox calls the rest on its own thread.
 

@@ -88,6 +88,11 @@ def without_password(uri: str) -> str:
     return re.sub(r"//[^/@]*@", "//", uri)
 
 
+def cause(error: Exception) -> str:
+    """For a warning."""
+    return without_password(str(error)).partition("\n")[0][:160]
+
+
 def link(uri: str, experiment: str, run: str | None = None, view: str | None = None) -> str:
     """To a run, or to a view that `show_comparison` stored."""
     served = urlsplit(uri).scheme in ("http", "https")

@@ -17,7 +17,7 @@ _MOST_COUNTED = 15  # classes, for which the cells have room for numbers
 
 
 @contextmanager
-def _figure(path: Path, width: float = 6.4, height: float = 4.2) -> Iterator[Any]:
+def drawn_to(path: Path, width: float = 6.4, height: float = 4.2) -> Iterator[Any]:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
@@ -49,7 +49,7 @@ def learning_curves(
             notes = [f"{key} {value:g}" for key, value in options.items()]
             notes += [member["status"]] if member["status"] != "trained" else []
             parts[", ".join([name, *notes])] = parts.pop(name)
-    with _figure(path, 12 if parts else 6.4) as figure:
+    with drawn_to(path, 12 if parts else 6.4) as figure:
         title = "Mean loss of the members that have not diverged" if members else "Learning curves"
         _draw_curves(figure.add_subplot(1, 1 + bool(parts), 1, title=title), whole)
         if parts:
@@ -81,7 +81,7 @@ def _draw_curves(axes: Any, curves: Mapping[str, Sequence[float]], legend_beside
 
 def calibration(path: Path, claimed: Sequence[float], observed: Sequence[float], classes: bool) -> None:
     x, y = ("confidence", "accuracy") if classes else ("probability of the interval", "share of targets inside it")
-    with _figure(path) as figure:
+    with drawn_to(path) as figure:
         axes = figure.add_subplot(title="Calibration on the test rows", xlabel=x, ylabel=y)
         axes.plot([0, 1], [0, 1], "--", color="grey")
         axes.plot(claimed, observed, marker="o")
@@ -90,7 +90,7 @@ def calibration(path: Path, claimed: Sequence[float], observed: Sequence[float],
 def predicted_against_true(
     path: Path, true: Sequence[float], predicted: Sequence[float], classes: Sequence[str] | None
 ) -> None:
-    with _figure(path) as figure:
+    with drawn_to(path) as figure:
         axes = figure.add_subplot(title="Predicted against true, on the test rows", xlabel="true", ylabel="predicted")
         if classes is None:
             axes.axline((true[0], true[0]), slope=1, linestyle="--", color="grey")
@@ -120,7 +120,7 @@ def comparison(path: Path, runs: Sequence[Mapping[str, Any]], failed: Mapping[st
     """Each run's throughput, best first, and why: the parts of its step, its memory and its use of the hardware."""
     figures = compared_figures(runs)
     names = [f"{run['name']}\n({'recorded' if run['recorded'] else 'not recorded'})" for run in runs]
-    with _figure(path, 11, 1.3 + 0.5 * (len(runs) + len(failed))) as figure:
+    with drawn_to(path, 11, 1.3 + 0.5 * (len(runs) + len(failed))) as figure:
         widths = [1.1, 3, *[1] * (len(figures) - 1)]
         speed, steps, *others = figure.subplots(1, len(widths), sharey=True, width_ratios=widths)
         for axes, (key, title) in zip([speed, *others], figures.items()):

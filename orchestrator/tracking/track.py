@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -108,7 +108,7 @@ class Run:
     def _sample_hardware(self) -> dict[str, float]:
         if not isinstance(self._sink, MlflowSink):
             return {}
-        workers = [sample for site, usage in list(hardware.WORKERS.items()) for sample in usage(site)]
+        workers = [sample for site in list(hardware.WORKERS) for sample in site.usage()]
         samples = {f"worker_{n}": sample for n, sample in enumerate(workers)}
         return self._gauge.metrics({"coordinator": hardware.usage(hardware.device_in_use())} | samples)
 
@@ -166,28 +166,21 @@ def track(name: str, members: Any = None, **tracking: Any) -> Iterator[Run]:
     """
     params = _plain(tracking.pop("params", None) or {})
     children = None if members is None else _members(members)
-    if not is_enabled(name, tracking) or enclosing:
-        relay = enclosing[-1] if enclosing and tracking.get("enabled", True) else None
-        if relay is not None:
-            relay.describe(params)
-        with _reporting(Run(relay, children)) as run:
-            yield run
-        return
-    cache_folder().mkdir(parents=True, exist_ok=True)
-    folder = Path(tempfile.mkdtemp(prefix="track-", dir=cache_folder()))
-    with tracked(name, tracking, folder, delivered=lambda: shutil.rmtree(folder)) as sink:
-        sink.describe(params, {})
-        sink.wait_until_open()
-        with _reporting(Run(sink, children, folder / "metrics.jsonl")) as run:
-            yield run
-
-
-@contextmanager
-def _reporting(run: Run) -> Iterator[Run]:
-    try:
+    with ExitStack() as stack:
+        if not is_enabled(name, tracking):
+            run = Run(None, children)
+        elif enclosing:
+            enclosing[-1].describe(params)
+            run = Run(enclosing[-1], children)
+        else:
+            cache_folder().mkdir(parents=True, exist_ok=True)
+            folder = Path(tempfile.mkdtemp(prefix="track-", dir=cache_folder()))
+            sink = stack.enter_context(tracked(name, tracking, folder, delivered=lambda: shutil.rmtree(folder)))
+            sink.describe(params, {})
+            sink.wait_until_open()
+            run = Run(sink, children, folder / "metrics.jsonl")
+        stack.callback(run.report)
         yield run
-    finally:
-        run.report()
 
 
 def is_enabled(name: str, tracking: Tracking) -> bool:

@@ -1,6 +1,7 @@
 """The interface of a tensor transport: buffers that are set up once, and that one end fills for the other."""
 
-from typing import Any, NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,20 +42,26 @@ class LinkBuffer:
         """The bytes have been read."""
 
 
-class Transport(Protocol):
+class Transport(ABC):
     """Making one must not wait for the other end. Then both ends call `connect` at the same time."""
 
     name: str
-    half_duplex: bool  # must both ends go through their sends and receives in the same order?
-    address: Any
+    half_duplex = False  # must both ends go through their sends and receives in the same order?
+    address: Any = None
 
-    def connect(self, address: Any) -> None:
+    def __init__(self, end: End) -> None:
+        self._end = end
+
+    def connect(self, address: Any) -> None:  # noqa: B027
         """`address` is the other end's."""
 
+    @abstractmethod
     def create(self, size: int) -> tuple[LinkBuffer, Any]:
         """A buffer to send from, and a picklable handle to it."""
 
+    @abstractmethod
     def open(self, handle: Any) -> LinkBuffer:
         """The receiving side of a buffer that the other end has created."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:  # noqa: B027
+        """Free what `connect` has set up."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from orchestrator.compat import torch_transport
-from orchestrator.transport.base import End, LinkBuffer
+from orchestrator.transport.base import LinkBuffer, Transport
 
 
 class _DeviceBuffer(LinkBuffer):
@@ -29,27 +29,20 @@ class _DeviceBuffer(LinkBuffer):
         self._read.record(torch.cuda.current_stream(self._device))
 
 
-class CudaIpc:
-    name, half_duplex, address = "cuda_ipc", False, None
-
-    def __init__(self, end: End) -> None:
-        self._device = end.device
-
-    def connect(self, address: Any) -> None:
-        pass
+class CudaIpc(Transport):
+    name = "cuda_ipc"
 
     def create(self, size: int) -> tuple[LinkBuffer, Any]:
-        data = torch.empty(size, dtype=torch.uint8, device=self._device)
+        device = self._end.device
+        data = torch.empty(size, dtype=torch.uint8, device=device)
         events = [torch.cuda.Event(interprocess=True) for _ in range(2)]
         for event in events:
-            event.record(torch.cuda.current_stream(self._device))  # an event gets its device at its first use
+            event.record(torch.cuda.current_stream(device))  # an event gets its device at its first use
         handle = torch_transport.export_cuda_tensor(data), [event.ipc_handle() for event in events]
-        return _DeviceBuffer(data, self._device, *events), handle
+        return _DeviceBuffer(data, device, *events), handle
 
     def open(self, handle: Any) -> LinkBuffer:
         exported, event_handles = handle
-        events = [torch.cuda.Event.from_ipc_handle(self._device, own) for own in event_handles]
-        return _DeviceBuffer(torch_transport.import_cuda_tensor(exported, self._device), self._device, *events)
-
-    def close(self) -> None:
-        pass
+        device = self._end.device
+        events = [torch.cuda.Event.from_ipc_handle(device, own) for own in event_handles]
+        return _DeviceBuffer(torch_transport.import_cuda_tensor(exported, device), device, *events)

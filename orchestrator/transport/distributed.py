@@ -1,9 +1,8 @@
 """Tensors through a private `torch.distributed` group of two: NCCL between GPUs, and gloo between any two hosts."""
 
-import os
 import socket
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -13,20 +12,20 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from orchestrator.base.process import environment
 from orchestrator.compat import torch_transport
-from orchestrator.transport.base import End, LinkBuffer
+from orchestrator.transport.base import End, LinkBuffer, Transport
 from orchestrator.transport.control import Closed
 
 
-class _Pair(ABC):
+class _Pair(Transport):
     """What the two back ends share. Each end has its own memory for a buffer, and the group copies between them."""
 
-    def __init__(self, end: End, device: torch.device) -> None:
-        self._end, self._device = end, device
+    def __init__(self, end: End) -> None:
+        super().__init__(end)
         self._rank = 0 if end.leads else 1
         self._group: Any = None
         self._store: Any = None
-        self.address: Any = None
         if end.leads:  # given no socket, the store would listen on every interface
             server = socket.create_server((end.ip, 0), family=socket.AF_INET6 if ":" in end.ip else socket.AF_INET)
             self.address = end.ip, server.getsockname()[1]
@@ -46,7 +45,7 @@ class _Pair(ABC):
             self._store = dist.TCPStore(ip, port, is_master=False, timeout=timedelta(seconds=self._end.timeout))
         self._group = self._join(self._store)
         # NCCL's first transfer in each direction blocks until the other end takes part. Later ones do not.
-        greeting = torch.zeros(1, dtype=torch.uint8, device=self._device)
+        greeting = torch.zeros(1, dtype=torch.uint8, device=self._end.device)
         for sender in (0, 1):
             if sender == self._rank:
                 self.wait(self.send(greeting))
@@ -78,7 +77,7 @@ class _Pair(ABC):
         return self.open(size), size
 
     def open(self, handle: Any) -> LinkBuffer:
-        return _CopiedBuffer(torch.empty(handle, dtype=torch.uint8, device=self._device), self)
+        return _CopiedBuffer(torch.empty(handle, dtype=torch.uint8, device=self._end.device), self)
 
 
 class _CopiedBuffer(LinkBuffer):
@@ -101,10 +100,10 @@ class _CopiedBuffer(LinkBuffer):
 
 
 class Gloo(_Pair):
-    name, half_duplex = "gloo", False
+    name = "gloo"
 
     def __init__(self, end: End) -> None:
-        super().__init__(end, torch.device("cpu"))
+        super().__init__(end._replace(device=torch.device("cpu")))
 
     def connect(self, address: Any) -> None:
         super().connect(address)
@@ -123,19 +122,10 @@ class Gloo(_Pair):
 class Nccl(_Pair):
     name, half_duplex = "nccl", True
 
-    def __init__(self, end: End) -> None:
-        super().__init__(end, end.device)
-
     def _join(self, store: Any) -> Any:
         # By default torch ends the process when a peer is lost. This setting ends only the group.
-        setting = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
-        before, os.environ[setting] = os.environ.get(setting), "2"
-        try:
+        with environment({"TORCH_NCCL_ASYNC_ERROR_HANDLING": "2"}):
             return torch_transport.nccl_pair(store, self._rank, self._end.timeout)
-        finally:
-            os.environ.pop(setting, None)
-            if before is not None:
-                os.environ[setting] = before
 
     def _finish(self, work: Any) -> None:
         work.wait()  # the current stream waits, and the host does not

@@ -19,7 +19,7 @@ from torch import Tensor
 from orchestrator.transport import frames
 from orchestrator.transport.base import LinkBuffer, Transport
 from orchestrator.transport.control import ControlChannel
-from orchestrator.transport.frames import EncodedMessage, TensorLayout
+from orchestrator.transport.frames import TensorLayout
 
 _SMALLEST = 1 << 18
 _MOST_LAYOUTS = 64  # whose views a buffer remembers
@@ -69,35 +69,31 @@ class Link:
 
     def send(self, message: Any, bulk: bool = False) -> None:
         """Does not wait for the other end, unless the control channel is full. Raises Closed or TimeoutError."""
-        self.send_encoded(frames.encode(message), bulk)
-
-    def send_encoded(self, message: EncodedMessage, bulk: bool = False) -> None:
-        layout = frames.layout_of(message.tensors)
+        body, tensors = frames.encode(message)
+        layout = frames.layout_of(tensors)
         if not layout:
-            self._announce(None, None, layout, message.body)
+            self._announce(None, None, layout, body)
         elif bulk:
             data = torch.empty(frames.size_of(layout), dtype=torch.uint8, device="cpu")
-            _copy(frames.views(data, layout), message.tensors)
-            self._announce(_BULK, None, layout, message.body, data.numpy().data)
+            _copy(frames.views(data, layout), tensors)
+            self._announce(_BULK, None, layout, body, data.numpy().data)
         else:
-            self._fill(self._free_mailbox(layout), layout, message.tensors, message.body)
+            self._fill(self._free_mailbox(layout), layout, tensors, body)
 
     def reserve(self, size: int) -> Mailbox:
         """A buffer of `size` bytes for `post`."""
         with torch.inference_mode(False):
             return Mailbox(next(self._numbers), *self.transport.create(max(size, 1)))
 
-    def post(self, mailbox: Mailbox, tensors: Sequence[Tensor], note: tuple[Any, ...]) -> None:
-        """Send tensors of the same layout as ever, with a note of built-in values. The last must have been read."""
-        layout = None
-        if mailbox.fixed is None:
-            layout = frames.layout_of(tensors)
+    def post(self, mailbox: Mailbox, tensors: Sequence[Tensor], note: tuple[Any, ...], varying: bool = False) -> None:
+        """Send tensors of the same layout as ever, with a note of built-in values. The last must have been read.
+
+        If `varying`, they may be any tensors that fit, and have no fixed addresses at the other end.
+        """
+        layout = frames.layout_of(tensors) if varying or mailbox.fixed is None else None
+        if mailbox.fixed is None and not varying:
             mailbox.fixed = mailbox.views(layout)
         self._fill(mailbox, layout, tensors, note)
-
-    def post_varying(self, mailbox: Mailbox, tensors: Sequence[Tensor], note: tuple[Any, ...]) -> None:
-        """Like `post`, for any tensors that fit. At the other end they have no fixed addresses."""
-        self._fill(mailbox, frames.layout_of(tensors), tensors, note)
 
     def discard(self, mailbox: Mailbox) -> None:
         self._discarded.append(mailbox.number)
@@ -134,10 +130,6 @@ class Link:
 
     def receive(self, timeout: float | None) -> Any:
         """The next message, or a `Posted`. Raises Closed or TimeoutError."""
-        found = self.receive_encoded(timeout)
-        return frames.decode(*found) if isinstance(found, EncodedMessage) else found
-
-    def receive_encoded(self, timeout: float | None) -> EncodedMessage | Posted:
         raw = self.control.receive(timeout)
         end = _HEAD_SIZE.size + _HEAD_SIZE.unpack_from(raw)[0]
         head = pickle.loads(memoryview(raw)[_HEAD_SIZE.size : end])
@@ -147,12 +139,12 @@ class Link:
         if self._retired:
             self._drop_retired()
         if number is None:
-            return EncodedMessage(content, [])
+            return frames.decode(content, [])
         if number == _BULK:
             data = torch.empty(len(raw) - end, dtype=torch.uint8, device="cpu")
             data.numpy().data[:] = memoryview(raw)[end:]
             del raw
-            return EncodedMessage(content, [view.clone() for view in frames.views(data, layout)])
+            return frames.decode(content, [view.clone() for view in frames.views(data, layout)])
         if handle is not None:
             with torch.inference_mode(False):
                 self._incoming[number] = Mailbox(number, self.transport.open(handle))
@@ -163,7 +155,7 @@ class Link:
             # Copies, because a later message may overwrite the buffer before these tensors' backward.
             tensors = [view.to(self.device, copy=True) for view in views]
             mailbox.buffer.release()
-            return EncodedMessage(content, tensors)
+            return frames.decode(content, tensors)
         if layout is not None:
             mailbox.fixed, mailbox.tensors = (views, size), [view.to(self.device) for view in views]
         elif views and mailbox.tensors[0] is not views[0]:  # the buffer is on another device

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from orchestrator.transport.base import End, LinkBuffer
+from orchestrator.transport.base import LinkBuffer, Transport
 
 AVAILABLE = hasattr(os, "memfd_create")
 
@@ -19,14 +19,8 @@ def _mapped(descriptor: int) -> LinkBuffer:
     return LinkBuffer(torch.frombuffer(mmap.mmap(descriptor, 0), dtype=torch.uint8))
 
 
-class SharedMemory:
-    name, half_duplex, address = "shared_memory", False, None
-
-    def __init__(self, end: End) -> None:
-        pass
-
-    def connect(self, address: Any) -> None:
-        pass
+class SharedMemory(Transport):
+    name = "shared_memory"
 
     def create(self, size: int) -> tuple[LinkBuffer, Any]:
         descriptor = os.memfd_create("orchestrator")
@@ -41,6 +35,3 @@ class SharedMemory:
             raise OSError(f"{handle} is not the other process's memory")
         with open(handle, "r+b") as file:
             return _mapped(file.fileno())
-
-    def close(self) -> None:
-        pass

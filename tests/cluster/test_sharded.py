@@ -1,9 +1,11 @@
 """Sharded and predict, against the unsplit module."""
 
 import copy
+import gc
 import importlib.util
 import itertools
 import os
+import weakref
 
 import psutil
 import pytest
@@ -14,8 +16,10 @@ from torch import nn
 from torch.testing import assert_close
 
 import orchestrator as orc
+from orchestrator.cluster.server import WorkerServer
 from orchestrator.cluster.shares import Shares
 from orchestrator.placement import backends
+from orchestrator.transport.packing import pack
 
 
 class Power(torch.autograd.Function):
@@ -155,3 +159,12 @@ def test_auto_rejects_a_backend_with_other_outputs_and_takes_a_faster_one(monkey
     assert_close(list(predictions), [model(x) for x in batches])
     assert predictions.notes["backend"] == "compile"
     assert "other outputs" in predictions.notes["backends"][0]
+
+
+def test_a_worker_frees_a_replica_that_is_sent_again():
+    server, packed = WorkerServer(torch.device("cpu")), pack(({0: torch.nn.Linear(2, 2)}, []))
+    server.load("", packed, "auto", replica=True)
+    first = weakref.ref(server.hosted[""][0].weight)
+    server.load("", packed, "auto", replica=True)
+    gc.collect()
+    assert first() is None

@@ -177,6 +177,18 @@ def test_auto_survives_running_out_of_gpu_memory_and_frees_it(monkeypatch, no_la
     assert choice.options.name != "local" and "ran out of GPU memory" in choice.reasons[1] and len(freed) == 2
 
 
+@pytest.mark.parametrize("kept", [False, True])
+def test_auto_ends_only_a_ray_that_it_has_started(monkeypatch, no_launch, kept):
+    released = []
+    with monkeypatch.context() as patch:
+        patch.setattr(runtime, "is_running", lambda: kept)
+        patch.setattr(runtime, "release", lambda: released.append(True))
+        patch.setattr(launch, "nodes", machine)
+        patch.setattr(probe._Probe, "_measure", lambda *_: 0.1)
+        choice = probe.choose(orc.Ensemble([mlp(), mlp()]), Placement(), (rand(5, 4),), 10**6, ExitStack())
+    assert choice.options.name == "local" and bool(released) != kept
+
+
 class OneWorker:
     """A client whose worker has one weight."""
 

@@ -81,7 +81,7 @@ def test_granted_cpus(tmp_path, monkeypatch):
 
 
 def test_auto_counts_start_up():
-    timed = [(Placement("local"), 0.010, 0.0), (Placement("cpu_workers"), 0.005, 10.0)]
+    timed = [probe.Timing(Placement("local"), 0.010, 0.0), probe.Timing(Placement("cpu_workers"), 0.005, 10.0)]
     assert [probe.fastest(timed, steps)[0].name for steps in (1000, 10_000)] == ["local", "cpu_workers"]
 
 

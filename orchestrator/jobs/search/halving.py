@@ -102,9 +102,7 @@ class Halving:
         config, folds, state = self.request.config, self.folds, self.state
         sharing: dict[Hashable, list[Place]] = defaultdict(list)
         kinds: dict[int, list[Hashable]] = {}
-        for trial in sorted(
-            state.running(), key=_looks
-        ):  # so that a pack has few groups of look-alikes, and large ones
+        for trial in sorted(state.running(), key=_looks):  # so that a pack has few, large groups of look-alikes
             bins = trial.options.get("model.bins", config.model.bins) if config.built_in else 0
             if bins not in kinds:
                 kinds[bins] = _kinds_of_folds(folds, bins)

@@ -10,14 +10,13 @@ from typing import Any
 
 from rich.console import Console, Group
 from rich.live import Live
-from rich.table import Table
 from rich.text import Text
 
 from orchestrator.base.files import whole_file
 from orchestrator.jobs.search.halving import Halving
 from orchestrator.jobs.search.space import Categorical, Interval, Space, brief, text
 from orchestrator.jobs.search.state import Status, Trial, ranked
-from orchestrator.tracking import console
+from orchestrator.tracking import console, plots
 
 _SHOWN = 10
 _REDRAW_SECONDS = 0.25
@@ -72,11 +71,8 @@ class Leaderboard:
         self._shown = time.monotonic()
         header, cells = self._top((), _SHOWN if terminal else 3)
         if terminal:
-            table = Table(*header, box=None)
-            for row in cells:
-                table.add_row(*map(Text, row))
             self._live.start()
-            self._live.update(Group(Text(self._status()), table), refresh=True)
+            self._live.update(Group(Text(self._status()), console.as_table(header, cells)), refresh=True)
         else:
             console.say(self._status())
             if cells:
@@ -109,13 +105,9 @@ def _cell(value: Any) -> str:
 
 def _draw(path: Path, space: Space, rows: list[Row], score: str) -> None:
     """`rows` are best first, and `score` names their score."""
-    from matplotlib import rc_context
-    from matplotlib.figure import Figure
-
     lines = math.ceil(len(space) / 4)
     columns = math.ceil(len(space) / lines)
-    with rc_context({"text.parse_math": False}):  # names and values come from the user
-        figure = Figure(figsize=(max(6.4, 1.6 + 3.2 * columns), 0.7 + 3 * lines), layout="constrained")
+    with plots.drawn_to(path, max(6.4, 1.6 + 3.2 * columns), 0.7 + 3 * lines) as figure:
         panels = figure.subplots(lines, columns, sharey=True, squeeze=False)
         for axes in panels.flat[len(space) :]:
             axes.set_visible(False)
@@ -123,8 +115,6 @@ def _draw(path: Path, space: Space, rows: list[Row], score: str) -> None:
             _scatter(axes, _x_axis(axes, key, values, rows), rows, score)
         figure.supylabel(score.replace("_", " "))
         figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
-        with whole_file(path) as temporary:
-            figure.savefig(temporary, format="png", dpi=100)
 
 
 def _scatter(axes: Any, places: list[float], rows: list[Row], score: str) -> None:

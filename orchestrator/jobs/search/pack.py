@@ -176,14 +176,13 @@ class _Training:
             targets.append({fold: batch[-1] for fold, batch in by_fold.items()})
         outputs = torch.cat(parts, 1)
         outputs = outputs.float() if outputs.dtype == torch.bfloat16 else outputs
-        plain: dict[int, float] = {}
-        ranked: dict[int, float] = {}
+        plain, ranked = np.empty((2, len(outputs)))
         for fold, objective in self.objectives.items():
             own = [n for n, entry in enumerate(self.pack.entries) if entry.fold == fold]
             judged = Evaluation(objective, outputs[own], torch.cat([part[fold] for part in targets]))
-            plain.update(zip(own, losses := judged.losses()))
-            ranked.update(zip(own, losses if objective.metric is None else judged.scores()))
-        return outputs, [plain[n] for n in range(len(outputs))], [ranked[n] for n in range(len(outputs))]
+            plain[own] = judged.losses()
+            ranked[own] = plain[own] if objective.metric is None else judged.scores()
+        return outputs, plain.tolist(), ranked.tolist()
 
     def _judge(self, epoch: int) -> None:
         options = self.config.train

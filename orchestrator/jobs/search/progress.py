@@ -15,8 +15,7 @@ from typing import Any
 
 import torch
 
-from orchestrator.cluster.plan import Plan
-from orchestrator.errors import ActorLost, PlacementError
+from orchestrator.errors import ActorLost
 from orchestrator.jobs.objective import Evaluation
 from orchestrator.jobs.runs import tensor_files
 from orchestrator.jobs.runs.checkpoints import Checkpoints
@@ -46,9 +45,8 @@ _MLFLOW_STATUS: dict[str, str] = {Status.FINISHED: "FINISHED", Status.STOPPED: "
 class InProcess:
     """`pack_bytes` is the most that one pack should take."""
 
-    def __init__(self, trainer: Trainer, device: torch.device) -> None:
-        self._trainer, self._device = trainer, device
-        self.plan = Plan("baseline" if trainer.config.placement.name == "baseline" else "local", device.type)
+    def __init__(self, trainer: Trainer, options: Placement, device: torch.device) -> None:
+        self._trainer, self._device, self.plan = trainer, device, launch.preview(options)
         self.pack_bytes = hardware.gpus()[0][0] // _GPU_SHARE if device.type == "cuda" else _CPU_PACK_BYTES
 
     def run(self, packs: Sequence[Remainder], stop: Callable[[], bool]) -> Iterator[tuple[Pack, Outcome]]:
@@ -99,14 +97,10 @@ def start_runner(trainer: Trainer, device: torch.device, stack: ExitStack) -> Ru
     """The runner of the job's placement. Any workers stay up until `stack` closes."""
     options = trainer.config.placement
     if options.name == "auto":
-        several = len(hardware.gpus()) > 1
-        if options.address is not None or several:
-            options = replace(options, name="per_gpu" if device.type == "cuda" else "cpu_workers")
-    if options.name not in (*IN_PROCESS, "auto"):
-        return OnWorkers(trainer, options, stack)
-    if options.require_gpu and device.type != "cuda":
-        raise PlacementError("placement.require_gpu is set, but no GPU can be used here. Leave it out to use the CPU.")
-    return InProcess(trainer, device)
+        on_workers = "per_gpu" if device.type == "cuda" else "cpu_workers"
+        has_more_devices = options.address is not None or len(hardware.gpus()) > 1
+        options = replace(options, name=on_workers if has_more_devices else "local")
+    return InProcess(trainer, options, device) if options.name in IN_PROCESS else OnWorkers(trainer, options, stack)
 
 
 class SearchProgress:

@@ -1,7 +1,7 @@
 """A training run: what happens between its steps. It is the same in the command's process and in the coordinator."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -13,6 +13,7 @@ from torch import optim
 from orchestrator import fallbacks
 from orchestrator.base.files import write_json
 from orchestrator.base.randomness import RandomState
+from orchestrator.cluster.protocol import request
 from orchestrator.containers.base import containers
 from orchestrator.containers.routed import Routed, count_rows
 from orchestrator.errors import RecordingFailed
@@ -31,9 +32,9 @@ _WARM_UP_STEPS, _WARM_UP_ON_WORKERS = 5, 9  # workers record during the coordina
 
 
 def run_job(
-    setup: Setup, device: torch.device, emit: Callable[[Event], None], stop: Callable[[], bool], workers: Sequence[Any]
+    setup: Setup, device: torch.device, emit: Callable[[Event], None], stop: Callable[[], bool], workers: Any
 ) -> dict[str, Any]:
-    """Train from the folder's last checkpoint, or from the start."""
+    """Train from the folder's last checkpoint, or from the start. `workers` hold the members, if there are any."""
     config, model = setup.config, setup.model
 
     def attempt(capture: str) -> dict[str, Any]:
@@ -118,7 +119,7 @@ class Loop:
         saved["optimizer"] = {names[n]: own for n, own in sorted(numbered["state"].items())}
         saved["groups"] = _relabelled(numbered["param_groups"], names)
         saved["model"], saved["scheduler"] = setup.model.state_dict(), self._scheduler.state_dict()
-        saved["random"] = [RandomState().dump(), *(site.client.random_states() if site else ())]
+        saved["random"] = [RandomState().dump(), *(site.client.run(lambda _: RandomState().dump()) if site else ())]
         self._checkpoints.save(self.state.step, saved)
 
     def restore(self, saved: dict[str, Any]) -> None:
@@ -138,7 +139,8 @@ class Loop:
             group["lr"] = base * self._options.rate_factor(scheduler.last_epoch)
         RandomState.load(saved["random"][0])
         if site is not None and len(saved["random"]) == len(site.client) + 1:
-            site.client.set_random_states(saved["random"][1:])
+            for worker, own in enumerate(saved["random"][1:]):
+                site.client.ask({worker: request(lambda _, state: RandomState.load(state), own)})
 
     def run(self, stop: Callable[[], bool]) -> dict[str, Any]:
         """The results, or `interrupted` and the step of the checkpoint if `stop()` became true."""

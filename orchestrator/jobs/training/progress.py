@@ -18,10 +18,12 @@ from torch import Tensor, nn
 from orchestrator.base import trees
 from orchestrator.capture.function import WARMING_UP
 from orchestrator.cluster.client import WorkerClient
+from orchestrator.cluster.server import WorkerServer
 from orchestrator.containers.base import containers
 from orchestrator.jobs.training.state import TrainingState
 from orchestrator.tracking import hardware
 from orchestrator.tracking.events import Event, Message, Metrics, Progress
+from orchestrator.tracking.plots import STEP_PARTS
 
 PHASES = ("data", "forward", "backward", "optimiser")
 _PROGRESS_SECONDS, _REPORT_SECONDS = 0.25, 2.0
@@ -118,7 +120,7 @@ class Meter:
         values |= {"throughput/samples_per_second": rows / elapsed, "step_ms/total": 1000 * seconds / steps}
         # The sampled steps give the proportions; hooks and waits make them slower than the others.
         sampled = self._phases.total()
-        parts = dict.fromkeys(("data", "members", "transfer", "head", "optimiser"), 0.0)
+        parts = dict.fromkeys(STEP_PARTS, 0.0)
         rest = seconds - loading
         parts |= {name: spent / sampled * rest for name, spent in self._phases.items()} or {"members": rest}
         parts["data"] += loading
@@ -170,13 +172,13 @@ class Meter:
     def start_timeline(self) -> None:
         self.spans = []
         if self._client is not None:
-            self._client.start_trace()
+            self._client.run(WorkerServer.trace, True)
 
     def end_timeline(self) -> dict[str, Any]:
         """In the Chrome trace format, which Perfetto opens."""
         tracks = {"coordinator": self.spans or []}
         if self._client is not None:
-            tracks |= {f"worker {n}": spans for n, spans in enumerate(self._client.end_trace())}
+            tracks |= {f"worker {n}": spans for n, spans in enumerate(self._client.run(WorkerServer.trace, False))}
         self.spans = None
         found: list[dict[str, Any]] = []
         for n, (who, spans) in enumerate(tracks.items()):

@@ -8,18 +8,20 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor, nn, optim
 
-from orchestrator.cluster.members import RemoteMembers
 from orchestrator.cluster.plan import Plan
 from orchestrator.containers.ensemble import Ensemble
 from orchestrator.containers.routed import Routed
 from orchestrator.data.rows import Data
 from orchestrator.jobs.config import Config
 from orchestrator.jobs.objective import Evaluation, Objective
+
+if TYPE_CHECKING:  # one process never needs it
+    from orchestrator.cluster.members import RemoteMembers
 
 _DIVERGED = 1000  # times the loss before training (or 1, if that is more)
 
@@ -39,7 +41,7 @@ class Setup:
     plan: Plan
     folder: Path
     seed: int
-    site: RemoteMembers | None = None  # the workers that hold the members, once they are placed
+    site: "RemoteMembers | None" = None  # the workers that hold the members, once they are placed
 
 
 @dataclass

@@ -9,14 +9,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn, optim
 
 from orchestrator.base import trees
 from orchestrator.capture.function import Captured
-from orchestrator.cluster.members import RemoteMembers
 from orchestrator.cluster.protocol import request
 from orchestrator.cluster.server import WorkerServer
 from orchestrator.compat.modules import note_stepped
@@ -27,6 +26,9 @@ from orchestrator.jobs.objective import Objective
 from orchestrator.jobs.training.batches import Batches, Order
 from orchestrator.optim.clip import clip_grad_norm_
 from orchestrator.transport.packing import pack, unpack
+
+if TYPE_CHECKING:  # one process never needs it
+    from orchestrator.cluster.members import RemoteMembers
 
 _AHEAD_SECONDS = 0.25  # of steps that are under way at one time, so that a stop is not kept waiting
 
@@ -167,7 +169,7 @@ class InProcess(Steps):
 class Independent(Steps):
     """An Ensemble's workers, each with the data and its own members' losses: one exchange for many steps."""
 
-    def __init__(self, step: Step, remote: RemoteMembers, optimizer: Any, device: torch.device) -> None:
+    def __init__(self, step: Step, remote: "RemoteMembers", optimizer: Any, device: torch.device) -> None:
         super().__init__(step.order, device)
         self._remote, self._placed, self._optimizer = remote, remote.placed[""], optimizer
         requests = {}
@@ -178,7 +180,7 @@ class Independent(Steps):
 
     def scan(self, first: int, count: int, mark: Mark | None = None) -> Tensor:
         remote, optimizer = self._remote, self._optimizer
-        remote.before_computing("")
+        remote.before_computing(self._placed)
         optimizer.zero_grad()  # puts its state on the workers
         remote.send_options(optimizer.key)
         answers = remote.client.ask(dict.fromkeys(self._placed.hosts, request(_steps, optimizer.key, first, count)))
