@@ -71,7 +71,7 @@ def test_routed_for_fifty_steps(placed, member, kind, overlap):
 
 
 def held_and_seen(host):
-    return {i: member.seen for hosted in host.hosted.values() for i, member in hosted.numbered()}
+    return {i: member.seen for hosted in host.hosted.values() for i, member in zip(hosted.numbers, hosted)}
 
 
 def count_rows(self, x):
