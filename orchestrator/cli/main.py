@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from orchestrator import __version__
 from orchestrator.base import collector
 from orchestrator.base.files import new_run_folder
-from orchestrator.cli import compose, grammar, ranges, sweeps
+from orchestrator.cli import compose, grammar, ranges, ranking, sweeps
 from orchestrator.errors import InputError, OrchestratorError
 from orchestrator.jobs.config import Config
 from orchestrator.jobs.runs.signals import Signals
@@ -120,7 +120,6 @@ def _sweep(command: str, runs: list[sweeps.Run], pairs: dict[str, str], own: Pat
     takes_turns = command != "train" or any(run.config.placement.name in ON_WORKERS for run in runs)
     placement = parse(options.pop("placement", "local" if takes_turns else "auto"), options)
     _job(command)
-    from orchestrator.cli import ranking
     from orchestrator.sweeps.record import Record
     from orchestrator.sweeps.sweep import Sweep, results_of
 

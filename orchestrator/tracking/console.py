@@ -1,4 +1,4 @@
-"""The terminal: messages, and a progress bar."""
+"""The terminal: messages, and a progress bar. rich is imported only when it has something to draw."""
 
 import atexit
 import io
@@ -8,11 +8,6 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, TextIO, cast
-
-from rich import progress
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from orchestrator.tracking.events import Event, Message, Progress
 
@@ -57,7 +52,9 @@ class _Output(io.TextIOBase):
         return len(text)
 
 
-def _console(width: int | None = None) -> Console:
+def _console(width: int | None = None) -> Any:
+    from rich.console import Console
+
     return Console(file=cast(TextIO, _Output()), width=width)
 
 
@@ -66,7 +63,10 @@ def say(text: str) -> None:
     _write(sys.stdout, f"{text}\n")
 
 
-def as_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
+def as_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Any:
+    from rich.table import Table
+    from rich.text import Text
+
     made = Table(*header, box=None)
     for row in rows:
         made.add_row(*map(Text, row))
@@ -78,11 +78,15 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 def counted(items: Iterable[Any], total: int, what: str = "predict") -> Iterator[Any]:
+    from rich import progress
+
     yield from progress.track(items, what, total, console=_console())
 
 
 class Bar:
     def __init__(self, unit: str = "step") -> None:
+        from rich import progress
+
         self._bar = progress.Progress(
             progress.BarColumn(),
             progress.MofNCompleteColumn(),

@@ -16,7 +16,7 @@ import torch
 from orchestrator.base import trees
 from orchestrator.base.files import cache_folder
 from orchestrator.errors import InputError, one_of
-from orchestrator.tracking import hardware
+from orchestrator.tracking import console, hardware
 from orchestrator.tracking.events import Metrics, note_in
 from orchestrator.tracking.mlflow_sink import MlflowSink
 
@@ -197,8 +197,6 @@ def tracked(
     name: str, tracking: Tracking, folder: Path, run_id: str | None = None, delivered: Callable[[], None] = lambda: None
 ) -> Iterator[MlflowSink]:
     """An MLflow run whose status says how the block has ended. `delivered` is called if MLflow has got everything."""
-    from orchestrator.tracking import console  # rich is imported only by a program that tracks
-
     uri, status = tracking.get("uri"), "FAILED"
     sink = MlflowSink(uri and os.fspath(uri), tracking.get("experiment"), name, run_id, console.say, folder)
     try:
