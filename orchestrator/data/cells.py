@@ -4,6 +4,7 @@ import datetime
 import numbers
 import re
 import unicodedata
+from collections.abc import Iterable
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cached_property
@@ -80,7 +81,8 @@ def _storage(kind: type) -> str:
 class Categories:
     codes: np.ndarray  # each row's place in `keys`, or -1 if it is missing
     keys: pd.Index  # the distinct values without case, padding or a trailing ".0"
-    spellings: pd.Index  # each as it was first written
+    spellings: pd.Index  # each as it was first written, without padding
+    written: pd.Series  # every distinct cell as it stands, indexed by its code
 
 
 class Column:
@@ -153,4 +155,9 @@ class Column:
         code_of[text.index] = merged
         codes = np.full(len(self), -1)
         codes[self.cells.index.drop(errors)] = code_of[raw]
-        return Categories(codes, keys, pd.Index(text.iloc[np.unique(merged, return_index=True)[1]]))
+        first = np.unique(merged, return_index=True)[1]
+        return Categories(codes, keys, pd.Index(text.iloc[first]), pd.Series(distinct, code_of[:-1]))
+
+
+def column_of(texts: Iterable[str]) -> Column:
+    return Column(pd.Series(list(texts), dtype=TEXT), Path())

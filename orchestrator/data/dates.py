@@ -1,6 +1,5 @@
 """Dates as days since 1970, and their features; times of day (22:20) and durations (2h 50m) as seconds."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,21 +33,8 @@ _UNITS = r"(?:\d+(?:\.\d+)? ?(?:d|days?|h|hrs?|hours?|m|mins?|minutes?|s|secs?|s
 _DURATION = f"(?:{_CLOCK}|{_UNITS})"
 
 
-def _wave(function: np.ufunc, period: float) -> Callable[[np.ndarray], np.ndarray]:
-    return lambda days: function(2 * np.pi * days / period)
-
-
-# Stored runs name these, so their meanings are fixed.
-PARTS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "time": lambda days: days,
-    "weekend": lambda days: np.where(np.isnan(days), np.nan, (days + 3) % 7 >= 5),
-}
-for cycle, period in PERIODS.items():
-    PARTS[f"{cycle}_sin"], PARTS[f"{cycle}_cos"] = _wave(np.sin, period), _wave(np.cos, period)
-
-
 def parts_of(days: np.ndarray) -> list[str]:
-    """The trend, and each cycle that these dates cover at least once and are dense enough to show."""
+    """The trend, and each cycle that these dates cover once and are dense enough to show. Stored runs name these."""
     distinct = np.unique(days)
     parts = ["time"]
     if len(distinct) > 2:

@@ -4,21 +4,23 @@
 {"name", "categories", "embedded"}         one input: the category's place, from 1, for the model to embed
 {"name", "center", "scale"}                one input: (value - center) / scale; with "duration", of seconds
 {"name", "center", "scale", "squash"}      the same, with its tails drawn in
-{"name", "date", "center", "scale"}        one of `dates.PARTS`; "order" is there for dates such as 01/02/2024
+{"name", "date", "center", "scale"}        one of `dates.parts_of`; "order" is there for dates such as 01/02/2024
 
-"spellings" has, by category, those that an export could not work out from it.
+"written" lists those spellings of the categories that an exported file could not work out from them. Some stored runs
+have "spellings" in its place, with one for each such category.
 """
 
-from pathlib import Path
+import math
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from orchestrator.data import dates, limits
-from orchestrator.data.cells import TEXT, Categories, Column
+from orchestrator.data.cells import TEXT, Categories, column_of
 from orchestrator.data.dates import Dates
 from orchestrator.data.rows import width
 from orchestrator.errors import InputError
@@ -26,7 +28,7 @@ from orchestrator.errors import InputError
 MAX_CATEGORIES, MAX_EMBEDDED = 100, 100_000  # the commonest of a text column; the others count as missing
 MISSING, UNKNOWN = -2, -1
 _SQUASH = 3.0  # in interquartile ranges
-_BLOCK = 1 << 16  # rows that are encoded at a time
+_BLOCK = 1 << 14  # rows that are encoded at a time
 
 Feature = dict[str, Any]
 Values = np.ndarray | Dates | Categories
@@ -42,43 +44,45 @@ def learn(name: str, values: Values, rows: np.ndarray, robust: bool, embeds: boo
         if not common.sum() > 0.1 * counts.sum():
             return []
         feature: Feature = {"name": name, "categories": sorted(common.index)}
-        written = pd.Series(values.spellings, index=values.keys)[common.index]
-        usual = written.str.fullmatch(r"[!-~]+(?: [!-~]+)*")
-        if unusual := {key: own for key, own in written[~usual].items() if own not in usual_spellings(key)}:
-            feature["spellings"] = unusual
+        if written := unusual_spellings(values, feature["categories"]):
+            feature["written"] = written
         if len(common) > MAX_CATEGORIES:
             feature["embedded"] = True
         return [feature]
-    known = (values.days if isinstance(values, Dates) else values)[rows]
+    known = as_array(values)[rows]
     known = known[~np.isnan(known)]
     if not len(known):
         return []
     if not isinstance(values, Dates):
-        return [_scaled({"name": name} | ({"squash": _SQUASH} if robust else {}), values, rows)]
+        return [{"name": name} | _scaling(known, robust)]
     order = {"order": values.order} if values.order else {}
-    return [_scaled({"name": name, "date": part} | order, values, rows) for part in dates.parts_of(known)]
-
-
-def usual_spellings(key: str) -> set[str]:
-    return {key, key.upper(), key.title(), key.capitalize()}
-
-
-def _scaled(feature: Feature, values: Values, rows: np.ndarray) -> Feature:
-    """The feature with the centre and scale of `rows`."""
-    known = _raw(feature, values, rows)
-    known = known[~np.isnan(known)]
     # A cycle is on a known scale, however little of it the rows show.
-    if not len(known) or feature.get("date", "time") != "time":
-        return feature | {"center": 0.0, "scale": 1.0}
-    center, scale = float(known.mean()), float(known.std()) if np.ptp(known) else 1.0
-    if "squash" in feature:
-        low, center, high = np.quantile(known, [0.25, 0.5, 0.75]).tolist()
-        scale = (high - low) or scale
-    return feature | {"center": center, "scale": scale}
+    trend, cycle = _scaling(known, robust=False), {"center": 0.0, "scale": 1.0}
+    parts = dates.parts_of(known)
+    return [{"name": name, "date": part} | order | (trend if part == "time" else cycle) for part in parts]
 
 
-def _raw(feature: Feature, values: Any, rows: np.ndarray) -> np.ndarray:
-    return dates.PARTS[feature["date"]](values.days[rows]) if "date" in feature else values[rows]
+def _scaling(known: np.ndarray, robust: bool) -> Feature:
+    deviation = float(known.std()) if np.ptp(known) else 1.0
+    if not robust:
+        return {"center": float(known.mean()), "scale": deviation}
+    low, median, high = np.quantile(known, [0.25, 0.5, 0.75]).tolist()
+    return {"squash": _SQUASH, "center": median, "scale": (high - low) or deviation}
+
+
+def folded(text: str) -> str:
+    """Without outer spaces, and with ASCII letters in lower case: all that ONNX can do without the system's locales."""
+    return text.strip(" ").encode().lower().decode()
+
+
+def usual_spellings(keys: Iterable[str]) -> set[str]:
+    return {folded(form) for key in keys for form in (key, key.upper(), key.title(), key.capitalize())}
+
+
+def unusual_spellings(found: Categories, keys: list[str]) -> list[str]:
+    """The other ways in which the column spells these categories."""
+    cells = found.written[places(found, keys)[found.written.index] >= 0]
+    return sorted(set(map(folded, cells)) - usual_spellings(keys))
 
 
 def places(found: Categories, keys: list[str]) -> np.ndarray:
@@ -95,37 +99,81 @@ def places(found: Categories, keys: list[str]) -> np.ndarray:
 
 
 def _as_days(keys: Any) -> np.ndarray | None:
-    column = Column(pd.Series(keys, dtype=TEXT), Path())
+    column = column_of(keys)
     try:
         return dates.read(column, "auto").days if dates.looks_like(column) else None
     except InputError:  # days and months cannot be told apart, so only equal spellings match
         return None
 
 
-def encode(features: list[Feature], values: dict[str, Any], rows: np.ndarray) -> Tensor:
-    """B x inputs, from the `values` of each feature's column.
+def _in_float64(function: str, x: Tensor) -> Tensor:
+    """NumPy's sin, cos or arcsinh. A resumed run compares digests of its rows, so their rounding must not change."""
+    if not torch.compiler.is_exporting():
+        return torch.from_numpy(getattr(np, function)(x.numpy()))
+    # Of the three, ONNX Runtime has only the sine in float64.
+    if function == "arcsinh":
+        return x.sign() * (x.abs() + (x * x + 1).sqrt()).log()
+    return (x if function == "sin" else x + x.new_tensor([math.pi / 2])).sin()
 
+
+def _number(feature: Feature, x: Tensor) -> Tensor:
+    # Constants are tensors, since the exporter would round a Python number to float32.
+    center, scale, turn = (x.new_tensor([value]) for value in (feature["center"], feature["scale"], 2 * math.pi))
+    is_missing = x.isnan()
+    cycle, _, wave = feature.get("date", "").partition("_")
+    if cycle == "weekend":
+        x = ((x.floor() + 3) % 7 >= 5).double()
+    elif wave:
+        x = _in_float64(wave, turn * x / x.new_tensor([dates.PERIODS[cycle]]))
+    x = ((x - center) / scale).masked_fill(is_missing, 0)
+    if squash := feature.get("squash"):
+        x = squash * _in_float64("arcsinh", x / squash)
+    return x
+
+
+class Encoder(nn.Module):
+    """From columns to B x inputs. Training, `predict` and an exported file all run this.
+
+    A column of numbers or dates comes as B values in float64, and one of text as B codes of its entry in `values`.
     A missing number becomes the centre, and a missing or unknown category all zeros.
     """
+
+    def __init__(self, features: list[Feature], values: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.features = features
+        for n, feature in enumerate(features):
+            if "categories" in feature:
+                lookup = places(values[feature["name"]], feature["categories"])
+                self.register_buffer(f"places_{n}", torch.from_numpy(lookup))
+
+    def forward(self, columns: Mapping[str, Tensor]) -> Tensor:
+        parts = []  # each is inputs x B
+        for n, feature in enumerate(self.features):
+            column = columns[feature["name"]].unsqueeze(0)
+            if "categories" not in feature:
+                part = _number(feature, column)
+            elif "embedded" in feature:
+                part = (self.get_buffer(f"places_{n}")[column] + 1).clamp(min=0)
+            else:
+                part = self.get_buffer(f"places_{n}")[column] == torch.arange(width(feature)).unsqueeze(1)
+            parts.append(part.float())
+        return torch.cat(parts).t()
+
+
+def as_array(values: Values) -> np.ndarray:
+    """A parsed column as `Encoder` takes it."""
+    if isinstance(values, Categories):
+        return values.codes
+    return values.days if isinstance(values, Dates) else values
+
+
+def encode(features: list[Feature], values: dict[str, Any], rows: np.ndarray) -> Tensor:
+    """B x inputs, from the `values` of each feature's column."""
     x = torch.empty(len(rows), input_count(features, len(rows)), dtype=torch.float32)
-    lookups = {n: places(values[f["name"]], f["categories"]) for n, f in enumerate(features) if "categories" in f}
+    encoder, names = Encoder(features, values), {feature["name"] for feature in features}
     for start in range(0, len(rows), _BLOCK):
         part = rows[start : start + _BLOCK]
-        block, at = np.zeros((x.shape[1], len(part)), np.float32), 0
-        for n, feature in enumerate(features):
-            column = values[feature["name"]]
-            if n in lookups:
-                codes = lookups[n][column.codes[part]]
-                if "embedded" in feature:
-                    block[at] = (codes + 1).clip(min=0)
-                else:
-                    block[at + codes[codes >= 0], np.flatnonzero(codes >= 0)] = 1
-            else:
-                scaled = np.nan_to_num((_raw(feature, column, part) - feature["center"]) / feature["scale"])
-                squash = feature.get("squash")
-                block[at] = squash * np.arcsinh(scaled / squash) if squash else scaled
-            at += width(feature)
-        x[start : start + _BLOCK] = torch.from_numpy(block).t()
+        x[start : start + _BLOCK] = encoder({name: torch.from_numpy(as_array(values[name])[part]) for name in names})
     return x
 
 

@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 from orchestrator.data import dates, features
-from orchestrator.data.cells import NO_VALUE, TEXT, Categories, Column, all_match, as_text, plain
+from orchestrator.data.cells import NO_VALUE, TEXT, Categories, Column, all_match, as_text, column_of, plain
 from orchestrator.data.config import DataConfig
 from orchestrator.data.sheets import IN_MEMORY, Sheet
 from orchestrator.errors import InputError
@@ -338,8 +338,7 @@ def drop_rows_without(sheet: Sheet, target: str) -> bool:
 
 def places(found: Categories, names: list[str]) -> np.ndarray:
     """Each row's place in `names`, which are classes or labels. It is negative for a row that has none of them."""
-    keys = Column(pd.Series(names, dtype=TEXT), IN_MEMORY).categories.keys
-    return features.places(found, list(keys))[found.codes]
+    return features.places(found, list(column_of(names).categories.keys))[found.codes]
 
 
 def require_all(sheet: Sheet, name: str, found: Categories) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 
 from orchestrator.data import parsing
 from orchestrator.data.config import DataConfig
-from orchestrator.data.dates import Dates
+from orchestrator.data.features import as_array
 from orchestrator.data.parsing import Kind
 from orchestrator.data.rows import split
 from orchestrator.data.sheets import Sheet
@@ -21,8 +21,7 @@ def keys(sheet: Sheet, name: str, config: DataConfig) -> np.ndarray:
         return column.categories.codes
     if (kind := parsing.kind_of(column)) not in (Kind.DATES, Kind.NUMBERS, Kind.DURATIONS):
         raise InputError(f"data.split_by_time names {column}, which holds text. It needs dates, times or numbers.")
-    found = parsing.parse(replace(sheet, notes=[]), {name: kind}, config).get(name, np.zeros(0))
-    times = found.days if isinstance(found, Dates) else found
+    times = as_array(parsing.parse(replace(sheet, notes=[]), {name: kind}, config).get(name, np.zeros(0)))
     if (missing := np.isnan(times)).any():
         raise InputError(
             f"{column.at(int(missing.argmax()))}, and data.split_by_time needs each row's time. Fill it in."

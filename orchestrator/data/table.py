@@ -4,6 +4,7 @@
 the run as `facts.table`, by which a test file, a file to predict for or a DataFrame is then parsed and encoded.
 """
 
+import json
 import re
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -66,7 +67,7 @@ class Parsed:
 
     def numbers(self, table: dict[str, Any]) -> np.ndarray:
         """The targets of a regression: one for each row, or rows x targets."""
-        if "targets" in table:
+        if table.get("targets"):
             return np.column_stack([self.values[name] for name in table["targets"]])
         return self.values[table["target"]]
 
@@ -135,10 +136,14 @@ class Table(Parsed):
                 "empty, or text that hardly ever repeats."
             )
         width = features.input_count(learnt, len(self))
-        labels = _names(self.sheet.column(self.route), self.values[self.route], train) if self.route else None
+        record, labels = self.record(learnt), None
+        if self.route:
+            found = self.values[self.route]
+            labels = _names(self.sheet.column(self.route), found, train)
+            record["written_labels"] = features.unusual_spellings(found, list(found.keys))
         task = "classification" if self.classes else "regression"
         outputs = len(self.classes or self.several) or 1
-        return DatasetInfo(task, outputs, [width], labels, self.classes, table=self.record(learnt))
+        return DatasetInfo(task, outputs, [width], labels, self.classes, table=record)
 
     def record(self, learnt: list[Feature]) -> dict[str, Any]:
         """`facts.table`. How the file was written settles what a short file to predict for leaves in doubt."""
@@ -152,7 +157,9 @@ class Table(Parsed):
             "encoding": sheet.encoding,
             "delimiter": sheet.delimiter,
             "decimal": sheet.decimal,
-        } | ({"targets": self.several} if self.several else {})
+            "targets": self.several,
+            "class_values": self.classes and _class_values(sheet, self.target, self.classes),
+        }
 
     def data(
         self, train: np.ndarray, validation: np.ndarray, test: np.ndarray, facts: DatasetInfo | None = None
@@ -171,7 +178,7 @@ class Table(Parsed):
         learnt, config = facts.table["features"], self.config
         task = f"classification into {facts.outputs} classes" if facts.classes else "regression"
         summary = f"Target {self.several or self.target!r}: {task} (data.task changes that). The other columns became:"
-        target = self.values[self.target] if self.classes is None else self.values[self.target].codes
+        target = features.as_array(self.values[self.target])
         notes = [str(self.sheet), summary, *report.columns(learnt), *self.sheet.notes]
         notes += report.remarks(self.kinds, self.values, learnt, target, train)
         dated = [feature["name"] for feature in learnt if "date" in feature]
@@ -346,6 +353,18 @@ def _classes(column: Column, asked: bool) -> list[str]:
     if len(found) < 2:
         raise InputError(f"The target, {column}, has fewer than two values, so there is nothing to learn.")
     return found
+
+
+def _class_values(sheet: Sheet, target: str, classes: list[str]) -> list[Any] | None:
+    """The classes as numbers or booleans, if that is how they are stored, or how a text file spells them all."""
+    if sheet.encoding is None and len(sheet.column(target).text):
+        return None
+    try:
+        values = [json.loads(name.lower().removeprefix("+")) for name in classes]
+    except ValueError:  # a word, or a code such as 007
+        return None
+    is_plain = all(isinstance(value, int | float) and abs(value) < 2**63 for value in values)
+    return values if is_plain and len(set(values)) == len(values) else None
 
 
 @dataclass(frozen=True)

@@ -38,8 +38,20 @@ def values(prediction: Prediction) -> Tensor:
 
 def columns(predictions: Sequence[Prediction], facts: DatasetInfo) -> dict[str, np.ndarray]:
     """What the command adds to a table, from the predictions of its batches."""
-    parts = [_columns(prediction, facts) for prediction in predictions]
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    parts = [tensors(prediction, facts) for prediction in predictions]
+    found = {name: torch.cat([part[name] for part in parts]).numpy() for name in parts[0]}
+    if "probabilities" not in found:
+        return found
+    named = {f"probability_{name}": own for name, own in zip(class_names(facts), found["probabilities"].T)}
+    return {"prediction": class_values(facts)[found["probabilities"].argmax(1)]} | named
+
+
+def class_values(facts: DatasetInfo) -> np.ndarray:
+    """The classes in the target's own type, so that a prediction can be compared with it."""
+    if facts.classes is None:
+        return np.arange(facts.outputs)
+    typed = (facts.table or {}).get("class_values")
+    return np.array(typed) if typed else np.array(facts.classes, object)
 
 
 def class_names(facts: DatasetInfo) -> list[str]:
@@ -56,12 +68,3 @@ def tensors(prediction: Prediction, facts: DatasetInfo) -> dict[str, Tensor]:
         found |= {name: own.sqrt() for name, own in zip(("std", "std_noise", "std_disagreement"), spreads)}
     suffixes = [""] if facts.outputs == 1 else [f"_{name}" for name in facts.target_names or range(facts.outputs)]
     return {name + suffix: own[:, n] for name, own in found.items() for n, suffix in enumerate(suffixes)}
-
-
-def _columns(prediction: Prediction, facts: DatasetInfo) -> dict[str, np.ndarray]:
-    found = {name: own.numpy() for name, own in tensors(prediction, facts).items()}
-    if prediction.mean is not None:
-        return found
-    classes, probabilities = class_names(facts), found["probabilities"]
-    named = {f"probability_{name}": probabilities[:, n] for n, name in enumerate(classes)}
-    return {"prediction": np.array(classes, dtype=object)[probabilities.argmax(1)]} | named

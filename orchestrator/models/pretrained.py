@@ -146,4 +146,7 @@ class OnBackbone(nn.Module):
         self.register_buffer("center", torch.tensor(center, dtype=torch.float32))
 
     def forward(self, pixels: Tensor, *labels: Tensor) -> Tensor:
-        return self.heads((self.backbone(pixels) - self.center) / self.scale, *labels)
+        return self.on_features(self.backbone(pixels), *labels)
+
+    def on_features(self, features: Tensor, *labels: Tensor) -> Tensor:
+        return self.heads((features - self.center) / self.scale, *labels)

@@ -14,8 +14,9 @@ from pyarrow import parquet
 from torch.testing import assert_close
 
 from orchestrator import OrchestratorError
-from orchestrator.data import export, limits, table
+from orchestrator.data import export, features, limits, table
 from orchestrator.data.config import DataConfig
+from orchestrator.data.dates import Dates
 
 pytestmark = pytest.mark.usefixtures("work")
 
@@ -354,3 +355,19 @@ def test_input_past_a_limit_is_refused_before_its_cells_are_read(monkeypatch):
     monkeypatch.setattr(limits, "MAX_WORKBOOK_BYTES", 99)
     with refused("Unpacked, t.xlsx is larger than the limit"):
         read(None, "t.xlsx")
+
+
+def test_encoded_rows_keep_their_bits():
+    """A resumed run compares digests of them, so this is NumPy's arithmetic, in float64 and in this order."""
+    random = np.random.default_rng(0)
+    moments, x = random.integers(-9000 * 24, 20_000 * 24, 20_000) / 24, random.standard_cauchy(20_000)
+    moments[0] = x[1] = np.nan
+    learnt = [{"name": "x", "squash": 3.0, "center": 0.1, "scale": 1.7}]
+    expected = [3.0 * np.arcsinh((x - 0.1) / 1.7 / 3.0)]
+    parts = {"weekend": (moments + 3) % 7 >= 5, "time": moments}
+    for cycle, period in (("year", 365.2425), ("week", 7), ("day", 1)):
+        parts |= {f"{cycle}_{wave}": getattr(np, wave)(2 * np.pi * moments / period) for wave in ("sin", "cos")}
+    learnt += [{"name": "at", "date": part, "center": 0.0, "scale": 1.0} for part in parts]
+    found = features.encode(learnt, {"x": x, "at": Dates(moments, np.arange(0), None)}, np.arange(20_000))
+    expected = np.nan_to_num(np.column_stack([*expected, *parts.values()])).astype(np.float32)
+    assert found.numpy().tobytes() == expected.tobytes()

@@ -255,3 +255,15 @@ def test_rows_with_an_unseen_label_can_be_left_without_a_prediction(work, capsys
     assert main([*job, "predict.unseen_labels=missing"]) == 0 and "2 of 400 rows" in capsys.readouterr().out
     expected = orc.load("run").predict(frame)["prediction"].mask(frame.index < 2)
     np.testing.assert_allclose(pd.read_csv("out.csv")["prediction"], expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "classes"),
+    [("t.csv", [-1, 10]), ("t.csv", [False, True]), ("t.parquet", [0.5, 2.0]), ("t.parquet", ["0", "1"])],
+)
+def test_a_predicted_class_has_the_targets_type(work, name, classes):
+    frame = saved(y=lambda _, frame: np.where(frame["x"] > 0, *classes))
+    frame.to_parquet("t.parquet")
+    train("run", *JOB, f"data.path={name}", "data.task=classification", "train.epochs=3")
+    found = orc.load("run").predict(frame)["prediction"]
+    assert found.dtype == frame["y"].dtype and (found == frame["y"]).mean() > 0.9

@@ -117,3 +117,10 @@ def test_a_real_backbone_gives_transformers_own_features(work):
     with torch.no_grad():
         theirs = AutoModel.from_pretrained(name)(**AutoImageProcessor.from_pretrained(name)(photo, return_tensors="pt"))
     assert_close(np.load("out.npy"), theirs.pooler_output.numpy(), rtol=1e-4, atol=1e-4)
+
+
+def test_folds_share_one_backbone_in_the_exported_file(photos):
+    onnx = pytest.importorskip("onnx")
+    train("run", *HEADS, "train.epochs=1", "data.folds=3", "model.members=2")
+    assert main(["export", "run=run", "output=model.onnx"]) == 0
+    assert [node.op_type for node in onnx.load("model.onnx").graph.node].count("Conv") == 1

@@ -1,5 +1,6 @@
 """`export`: the file, under ONNX Runtime in a process that cannot import this package, against `predict`."""
 
+import errno
 import pickle
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from commands import OWN, ROOT, refusal, train
 from PIL import Image
 
@@ -31,6 +33,10 @@ TOWNS = ["Zürich", "Ростов-на-Дону", "McAllen", "São  Paulo", "7"]
 def exported(run, feed):
     assert main(["export", f"run={run}", "output=model.onnx"]) == 0
     assert str(ROOT).encode() not in Path("model.onnx").read_bytes()
+    return run_file(feed)
+
+
+def run_file(feed):
     done = subprocess.run([sys.executable, "-c", ELSEWHERE], input=pickle.dumps(feed), capture_output=True, timeout=120)
     assert not done.returncode, done.stderr
     return pickle.loads(done.stdout)
@@ -93,6 +99,7 @@ def test_a_table(work, capsys, job):
     found = exported("run", raw(new))
     require_same(found, orc.load("run").predict(new, unseen_labels="missing"))
     assert list(found["unknown_categories"][:4]) == [1, 0, 0, 0]
+    assert not any(map(len, run_file(raw(new[:0])).values()))
     assert "Not in the file: reading dates. Give ['day'] as days" in capsys.readouterr().out
 
 
@@ -133,7 +140,30 @@ def test_a_model_of_ones_own(work):
 
 
 def test_a_file_that_would_differ_is_not_written(work, capsys, monkeypatch):
-    monkeypatch.setattr("orchestrator.jobs.serving.export._number", lambda feature, raw: raw.float())
+    monkeypatch.setattr("orchestrator.data.features._number", lambda feature, x: x * torch.compiler.is_exporting())
     assert "differs" in refusal(capsys, "export", f"run={ROOT / 'tests/fixtures/run-format-1'}", "output=model.onnx")
     assert "must end in .onnx" in refusal(capsys, "export", "run=run", "output=model.csv")
     assert not list(work.iterdir())
+
+
+def test_every_spelling_in_the_training_file_matches_with_any_spaces_around_it(work):
+    units = ["Press    ", "   Press", "Paint\tshop", "Paint  shop\xa0", "B\xdcRO", "\uff22\xfcro", "7.00", "NA   "]
+    sides = ["Left\t", "left", "  RIGHT  ", "Right\xa0", "left"]
+    frame = pd.DataFrame({"unit": units * 10, "side": sides * 16, "y": [3, 3, 5, 5, 8, 8, 3, 5] * 10})
+    frame.to_csv("t.csv", index=False)
+    train("run", "data.path=t.csv", "data.target=y", "model=routed", "data.route_by=side", "train.epochs=2")
+    frame.loc[0, "unit"], frame.loc[1, "side"] = "  press          ", "middle"
+    found = exported("run", {name: frame[name].to_numpy(object) for name in ("unit", "side")})
+    expected = orc.load("run").predict(frame, unseen_labels="missing")
+    np.testing.assert_allclose(found["probabilities"], expected.filter(like="probability_"), atol=1e-6)
+    assert found["unknown_categories"].nonzero()[0].tolist() == [1]
+    assert found["prediction"].tolist() == expected["prediction"].fillna(2).tolist()
+
+
+def test_a_full_temporary_folder_is_named(work, capsys, monkeypatch):
+    def write(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("orchestrator.placement.backends.write_onnx", write)
+    said = refusal(capsys, "export", f"run={ROOT / 'tests/fixtures/run-format-1'}", "output=model.onnx")
+    assert "No space left" in said and "TMPDIR" in said

@@ -97,7 +97,7 @@ def _output_columns(config: Config, facts: DatasetInfo, stored: dict[str, Any]) 
         example = Prediction(None, blank, blank, blank)
     else:
         example = Prediction(mean=blank)
-    kinds = {"object": "string", "float32": "float", "float64": "double"}
+    kinds = {"object": "string", "float32": "float", "float64": "double", "int64": "long", "bool": "boolean"}
     return {name: kinds[column.dtype.name] for name, column in answers.columns([example], facts).items()}
 
 

@@ -4,8 +4,8 @@ What is exported is `Portable`, one module of plain tensor operations: the prepr
 """
 
 import itertools
-import math
 import tempfile
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,12 +17,10 @@ from torch import Tensor, nn
 
 from orchestrator.base import trees
 from orchestrator.base.files import whole_file
-from orchestrator.data import dates, parsing
-from orchestrator.data.cells import TEXT, Column
-from orchestrator.data.features import Feature
-from orchestrator.data.rows import DatasetInfo, width
-from orchestrator.data.sheets import IN_MEMORY
-from orchestrator.errors import InputError, OrchestratorError
+from orchestrator.data import features, parsing
+from orchestrator.data.cells import MISSING, Categories, column_of
+from orchestrator.data.rows import DatasetInfo
+from orchestrator.errors import InputError, OrchestratorError, StorageError
 from orchestrator.fallbacks import first_line
 from orchestrator.jobs import answers
 from orchestrator.jobs.config import Config
@@ -34,13 +32,13 @@ from orchestrator.tracking.console import say
 
 _TABLE_ROWS, _OTHER_ROWS, _TRACED_ROWS = 64, 5, 3
 _TOLERANCE = 1e-4
-Vocabulary = dict[str, str]  # a text column's categories, each with a spelling
+_UNKNOWN = "\x01"  # stands first in every vocabulary, with the code 0, for all the cells that are not in it
 
 
 class Interface(NamedTuple):
     """What the file takes, with made-up rows and the run's own predictions for them."""
 
-    inputs: dict[str, Vocabulary | None]
+    inputs: dict[str, Categories | None]  # text has a vocabulary
     preprocessing: list[nn.Module]
     example: list[Tensor]  # as `Portable` takes it
     feed: dict[str, np.ndarray]  # the same rows, as the file takes them
@@ -60,8 +58,8 @@ def export(config: Config) -> None:
     splits = load.read(Path(config.run).expanduser())
     facts = splits[0].facts
     interface = _table(splits) if facts.table is not None else _arrays(splits)
-    whole, example = Portable(splits, interface.preprocessing), [x[:_TRACED_ROWS].clone() for x in interface.example]
-    classes = answers.class_names(facts) if facts.task == "classification" else None
+    whole, example = Portable(splits, interface), [x[:_TRACED_ROWS].clone() for x in interface.example]
+    classes = answers.class_values(facts).tolist() if facts.task == "classification" else []
     try:
         with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
             outputs = list(whole(*example))
@@ -72,12 +70,17 @@ def export(config: Config) -> None:
         found = dict(zip((own.name for own in session.get_outputs()), session.run(None, interface.feed)))
     except OrchestratorError:
         raise
+    except OSError as error:
+        raise StorageError(
+            f"Could not write the model to the temporary folder {tempfile.gettempdir()}: {error}. Free some space "
+            "there, or set TMPDIR to another folder."
+        ) from error
     except Exception as error:
         raise InputError(
             f"This model cannot be written as ONNX: {first_line(error)}. It must not branch on its input's values, and "
             "must be under 2 GB. orc.load and the run's MLflow model serve any model."
         ) from error
-    _require_same(found, interface.expected, classes, facts)
+    _require_same(found, interface.expected, facts)
     with whole_file(output) as temporary:
         temporary.write_bytes(content)
     for verb, entries in (("takes", session.get_inputs()), ("gives", session.get_outputs())):
@@ -92,11 +95,9 @@ def _described(entry: Any) -> str:
     return f"{entry.name!r} ({' x '.join(map(str, entry.shape))}, {kind})"
 
 
-def _require_same(
-    found: dict[str, np.ndarray], expected: dict[str, np.ndarray], classes: list[str] | None, facts: DatasetInfo
-) -> None:
-    if classes:
-        expected = {"probabilities": np.column_stack([expected[f"probability_{name}"] for name in classes])}
+def _require_same(found: dict[str, np.ndarray], expected: dict[str, np.ndarray], facts: DatasetInfo) -> None:
+    if facts.task == "classification":
+        expected = {"probabilities": np.column_stack([own for name, own in expected.items() if name != "prediction"])}
     # The columns come target after target, and each is judged by its own target's standard deviation.
     for (name, own), size in zip(expected.items(), itertools.cycle(np.ravel(facts.scale))):
         if not np.allclose(found[name], own, rtol=0, atol=_TOLERANCE * size, equal_nan=True):
@@ -109,25 +110,23 @@ def _require_same(
 def _table(splits: list[Fitted]) -> Interface:
     columns, table = _needed_columns(splits), splits[0].facts.table or {}
     learnt = {feature["name"]: feature for own in splits for feature in reversed((own.facts.table or {})["features"])}
-    diverged = {(own.facts.labels or [])[n] for own in splits if own.facts.labels for n in own.set_aside}
+    diverged = [own.facts.labels[n] for own in splits if own.facts.labels for n in own.set_aside]
     random, example, feed = np.random.default_rng(0), [], {}
     for name, vocabulary in columns.items():
-        is_gap = random.random(_TABLE_ROWS) < 0.1
         if vocabulary is None:
-            values = learnt[name]["center"] + learnt[name]["scale"] * random.standard_normal(_TABLE_ROWS)
-            feed[name] = values = np.where(
-                is_gap, np.nan, (values * 24).round() / 24 if "date" in learnt[name] else values
-            )
+            values = random.normal(learnt[name]["center"], learnt[name]["scale"], _TABLE_ROWS)
+            if "date" in learnt[name]:
+                values = (values * 24).round() / 24
+            values[::10] = np.nan
+            feed[name] = values = random.permutation(values)
         else:
-            spellings, values = (
-                np.array([*vocabulary.values(), ""], object),
-                random.integers(len(vocabulary), size=_TABLE_ROWS),
-            )
-            values[is_gap | (np.isin(spellings[values], list(diverged)) & (name == table["route_by"]))] = len(
-                vocabulary
-            )
-            feed[name] = spellings[values]
-        example.append(torch.from_numpy(values))
+            cells = vocabulary.written
+            if name == table["route_by"]:  # `predict` refuses a label whose member has diverged
+                cells = cells[parsing.places(column_of(cells).categories, diverged) < 0]
+            # Most of the vocabulary is words for missing, which would crowd the categories out.
+            cells = cells.sample(_TABLE_ROWS, replace=True, weights=0.01 + (cells.index > 0), random_state=random)
+            feed[name], values = cells.to_numpy(object), cells.index.to_numpy()
+        example.append(torch.tensor(values))
     dated = [name for name, feature in learnt.items() if "date" in feature]
     frame = pd.DataFrame(feed).assign(**{name: pd.to_datetime(feed[name] * 86400, unit="s") for name in dated})
     _, expected = load.table_columns(splits, frame, None, _TABLE_ROWS, load.eagerly, lambda _: None, "missing")
@@ -184,72 +183,44 @@ def _made_up(entry: dict[str, Any], generator: torch.Generator) -> Tensor:
     return zeros.normal_(entry.get("mean", 0.5), entry.get("std", 0.25), generator=generator)
 
 
-def _needed_columns(splits: Sequence[Fitted]) -> dict[str, Vocabulary | None]:
+def _needed_columns(splits: Sequence[Fitted]) -> dict[str, Categories | None]:
     """The columns that the models need. Those of numbers have no vocabulary."""
-    found: dict[str, Any] = {}
+    spellings: dict[str, list[str]] = {}
     for facts in (own.facts for own in splits):
         assert facts.table is not None
         for feature in facts.table["features"]:
-            known = found.setdefault(feature["name"], {} if "categories" in feature else None)
-            if known is not None:
-                known.update({key: feature.get("spellings", {}).get(key, key) for key in feature["categories"]})
+            known = spellings.setdefault(feature["name"], [])
+            known += *feature.get("categories", ()), *feature.get("written", ()), *feature.get("spellings", {}).values()
         if facts.labels is not None:
-            labels = Column(pd.Series(facts.labels, dtype=TEXT), IN_MEMORY).categories
-            found.setdefault(facts.table["route_by"], {}).update(zip(labels.keys, labels.spellings))
-    return found
+            known = spellings.setdefault(facts.table["route_by"], [])
+            known += *column_of(facts.labels).categories.keys, *facts.labels, *facts.table.get("written_labels", ())
+    return {name: _vocabulary(known) if known else None for name, known in spellings.items()}
 
 
-def _places(vocabulary: Vocabulary, names: list[str]) -> Tensor:
-    """For each category its place in `names`, or a negative number. Two more of those are for missing and unknown."""
-    found = Column(pd.Series([*vocabulary, None, None], dtype=TEXT), IN_MEMORY).categories
-    return torch.from_numpy(parsing.places(found, names))
-
-
-def _number(feature: Feature, raw: Tensor) -> Tensor:
-    """As `features.Encoder` has it. ONNX Runtime has most functions only in float32, so differences are taken first."""
-    part = feature.get("date", "time")
-    if part == "weekend":
-        raw = torch.where(raw.isnan(), raw, (_within(raw + 3, 7) >= 5).double())
-    elif part != "time":
-        cycle, _, wave = part.partition("_")
-        angle = _within(raw, dates.PERIODS[cycle]) * raw.new_tensor(2 * math.pi / dates.PERIODS[cycle])
-        raw = getattr(angle.float(), wave)().double()
-    # As tensors, since the exporter would round a Python number to float32.
-    scaled = ((raw - raw.new_tensor([feature["center"]])) / raw.new_tensor([feature["scale"]])).float()
-    scaled = torch.where(scaled.isnan(), 0, scaled)
-    return squash * (scaled / squash).asinh() if (squash := feature.get("squash")) else scaled
-
-
-def _within(days: Tensor, period: float) -> Tensor:
-    length = days.new_tensor([period])
-    return days - length * (days / length).floor()
+def _vocabulary(spellings: list[str]) -> Categories:
+    """All the cells that the file can match, read as `predict` reads a column."""
+    forms = features.usual_spellings(spellings)
+    forms |= {f"{text}.0" for text in spellings if text.lstrip("+-").isdecimal()}
+    forms |= {unicodedata.normalize("NFD", form) for form in forms}
+    return column_of([_UNKNOWN, *sorted(set(map(features.folded, forms)) | MISSING)]).categories
 
 
 class TableInputs(nn.Module):
-    """From columns to one model's inputs. A column of text comes as places in its vocabulary."""
+    """From columns to one model's inputs. A column of text comes as codes of its vocabulary."""
 
-    def __init__(self, facts: DatasetInfo, columns: dict[str, Vocabulary | None]) -> None:
+    def __init__(self, facts: DatasetInfo, columns: dict[str, Any]) -> None:
         super().__init__()
         assert facts.table is not None
-        self._features, self._names, self._route = facts.table["features"], list(columns), facts.table["route_by"]
-        for n, feature in enumerate(self._features):
-            if (vocabulary := columns[feature["name"]]) is not None:
-                self.register_buffer(f"places_{n}", _places(vocabulary, feature["categories"]))
+        self._names, self._route = list(columns), facts.table["route_by"]
+        self.encoder = features.Encoder(facts.table["features"], columns)
         if facts.labels is not None:
-            self.labels = nn.Buffer(_places(columns[self._route] or {}, facts.labels))
+            keys = list(column_of(facts.labels).categories.keys)
+            self.labels = nn.Buffer(torch.from_numpy(features.places(columns[self._route], keys)))
 
     def forward(self, *given: Tensor) -> list[Tensor]:
-        columns, parts = dict(zip(self._names, given)), []
-        for n, feature in enumerate(self._features):
-            column = columns[feature["name"]]
-            if "categories" not in feature:
-                parts.append(_number(feature, column).unsqueeze(1))
-                continue
-            places = self.get_buffer(f"places_{n}").index_select(0, column).unsqueeze(1)
-            own = (places + 1).clamp(min=0) if "embedded" in feature else places == torch.arange(width(feature))
-            parts.append(own.float())
-        labels = [self.labels.index_select(0, columns[self._route])] if hasattr(self, "labels") else []
-        return [torch.cat(parts, 1), *labels]
+        columns = dict(zip(self._names, given))
+        labels = [self.labels[columns[self._route]]] if self._route else []
+        return [self.encoder(columns), *labels]
 
 
 class Pixels(nn.Module):
@@ -265,24 +236,38 @@ class Unchanged(nn.Module):
 
 
 class Portable(nn.Module):
-    """Gives the tensors of `answers.tensors`. A row whose label has no member, or a diverged one, gets NaN."""
+    """Gives the tensors of `answers.tensors`, the place of the likeliest class, and the count of unknown categories.
 
-    def __init__(self, splits: Sequence[Fitted], preprocessing: Sequence[nn.Module]) -> None:
+    A row whose label has no member, or a diverged one, gets NaN, and -1 for its class.
+    """
+
+    def __init__(self, splits: Sequence[Fitted], interface: Interface) -> None:
         super().__init__()
-        self._splits = splits
-        self.models, self.preprocessing = nn.ModuleList(own.model for own in splits), nn.ModuleList(preprocessing)
+        self._splits, self._vocabularies = splits, list(interface.inputs.values())
+        self.models = nn.ModuleList(own.model for own in splits)
+        self.preprocessing = nn.ModuleList(interface.preprocessing)
         self.eval()
 
     def forward(self, *given: Tensor) -> dict[str, Tensor]:
-        parts, unanswered = [], []
+        parts, unanswered, computed = [], [], {}
         for own, model, preprocess in zip(self._splits, self.models, self.preprocessing):
             x, *others = preprocess(*given)
             if own.facts.labels is not None and others[0].dim() == 1:
                 last = len(own.facts.labels) - 1
                 unanswered += [others[0] < 0, others[0] > last, *(others[0] == n for n in own.set_aside)]
                 others[0] = others[0].clamp(0, last)
-            parts.append(own.prediction(model(x, *others), torch.float32))
+            if isinstance(model, OnBackbone):  # folds share it
+                if model.backbone not in computed:
+                    computed[model.backbone] = model.backbone(x)
+                output = model.on_features(computed[model.backbone], *others)
+            else:
+                output = model(x, *others)
+            parts.append(own.prediction(output, torch.float32))
         found = answers.tensors(answers.mixed(parts), self._splits[0].facts)
         for rows in unanswered:
             found = {name: own.masked_fill(trees.by_row(rows, own), np.nan) for name, own in found.items()}
+        if (probabilities := found.get("probabilities")) is not None:
+            found = {"prediction": probabilities.argmax(1).masked_fill(probabilities[:, 0].isnan(), -1)} | found
+        if unknown := [codes == 0 for codes, is_text in zip(given, self._vocabularies) if is_text]:
+            found["unknown_categories"] = torch.stack(unknown).sum(0)
         return found

@@ -64,12 +64,13 @@ class Fitted:
         return made if self.objective.gives_intervals(output) else Prediction(mean=made.mean)
 
 
-def read(path: Path) -> list[Fitted]:
-    """The run's model, or that of each of its folds or repeats."""
+def read(path: Path, backbones: dict[bytes, Backbone] | None = None) -> list[Fitted]:
+    """The run's model, or that of each of its folds or repeats, which share equal `backbones`."""
     record = folder.read_record(path)
     config = from_stored(record["config"])
     if "facts" not in record:
-        return [fitted for own in folder.of_splits(config, path) for fitted in read(own)]
+        backbones = {}
+        return [fitted for own in folder.of_splits(config, path) for fitted in read(own, backbones)]
     try:
         result = json.loads((path / "result.json").read_text(encoding="utf-8"))
         weights = tensor_files.load(path / "model.safetensors")
@@ -91,9 +92,10 @@ def read(path: Path) -> list[Fitted]:
     except RuntimeError as error:
         raise InputError(f"The model's code has changed since {path} was trained: {error}") from error
     if facts.backbone is not None:
-        model = OnBackbone(
-            Backbone(str(path.resolve() / features.FOLDER), config.data.image_size), model, **facts.backbone
-        )
+        backbone = Backbone(str(path.resolve() / features.FOLDER), config.data.image_size)
+        if backbones is not None:
+            backbone = backbones.setdefault(backbone.digest(), backbone)
+        model = OnBackbone(backbone, model, **facts.backbone)
         generators.restore()
     objective = Objective(build.loss_name(config, facts), facts)
     noise = result["noise_variance"]
@@ -326,6 +328,8 @@ def table_columns(
     unseen_labels: str,
 ) -> tuple[Any, dict[str, np.ndarray]]:
     """The table as it was read, and the columns to add to it. `options` say how to read a file."""
+    import pandas as pd
+
     from orchestrator.data import table
 
     encoded = [table.encode(source, own.facts, options, unseen_labels == "missing") for own in splits]
@@ -341,7 +345,9 @@ def table_columns(
     batches = [list(zip(*(x.split(size) for x in rows.inputs))) for rows in encoded]
     added = answers.columns(list(predictions(splits, batches, execute)), splits[0].facts)
     if unseen.any():
-        for column in added.values():
+        for name, column in added.items():
+            if column.dtype.kind in "ib":  # NumPy has no missing value for whole numbers and booleans
+                column = added[name] = pd.array(column)
             column[unseen] = None
         say(
             f"{unseen.sum()} of {len(unseen)} rows have no label that was trained on, and get no prediction. The first "

@@ -1,27 +1,17 @@
 """The parts of an exported graph that torch cannot write: text in, text out, and the user's own names."""
 
 import json
-import unicodedata
 from typing import Any
 
+import numpy as np
 import onnx
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 
-from orchestrator.data.cells import MISSING
-from orchestrator.data.features import usual_spellings
+from orchestrator.data.cells import Categories
 from orchestrator.errors import InputError
 
-UNKNOWN = "unknown_categories"
 _INNER = "model/"
 _ML = "ai.onnx.ml"
-
-
-def _spellings(key: str, written: str) -> set[str]:
-    """With ASCII letters in lower case. That is all that a runtime can do without the system's locales."""
-    forms = {written, *usual_spellings(key)}
-    forms |= {f"{key}.0"} if key.lstrip("+-").isdecimal() else set()
-    forms |= {unicodedata.normalize("NFD", form) for form in forms}
-    return {padded.encode().lower().decode() for form in forms for padded in (form, f" {form}", f"{form} ")}
 
 
 class _Graph:
@@ -30,27 +20,23 @@ class _Graph:
 
     def add(self, operator: str, *inputs: str, output: str | None = None, **attributes: Any) -> str:
         output = output or f"{_INNER}text/{len(self.nodes)}"
-        domain = _ML if operator == "LabelEncoder" else None
-        self.nodes.append(helper.make_node(operator, inputs, [output], domain=domain, **attributes))
+        self.nodes.append(helper.make_node(operator, inputs, [output], **attributes))
         return output
 
-    def places(self, column: str, vocabulary: dict[str, str], output: str) -> str:
-        """As `TableInputs` takes them. Returns the name of a tensor with 1 for each unknown category."""
-        missing, unknown = len(vocabulary), len(vocabulary) + 1
-        place_of = {form: missing for word in sorted(MISSING) for form in sorted(_spellings(word, word))}
-        place_of |= {form: n for n, pair in enumerate(vocabulary.items()) for form in sorted(_spellings(*pair))}
-        place_of |= {written.encode().lower().decode(): n for n, written in enumerate(vocabulary.values())}
-        lower = self.add("StringNormalizer", column, case_change_action="LOWER", is_case_sensitive=1, locale="C")
-        table = {"keys_strings": list(place_of), "values_int64s": list(place_of.values()), "default_int64": unknown}
-        self.add("LabelEncoder", lower, output=output, **table)
-        return self.add("LabelEncoder", output, keys_int64s=[unknown], values_int64s=[1], default_int64=0)
+    def constant(self, *values: Any) -> str:
+        return self.add("Constant", value=numpy_helper.from_array(np.array(values)))
 
-    def best_class(self, probabilities: str, classes: list[str]) -> None:
-        best = self.add("ArgMax", probabilities, axis=1, keepdims=0)
-        has_none = self.add("IsNaN", self.add("Gather", probabilities, self.add("Constant", value_int=0), axis=1))
-        best = self.add("Where", has_none, self.add("Constant", value_int=-1), best)
-        table = {"keys_int64s": list(range(len(classes))), "values_strings": classes, "default_string": ""}
-        self.add("LabelEncoder", best, output="prediction", **table)
+    def codes(self, column: str, vocabulary: Categories, output: str) -> None:
+        """Each cell's code in `vocabulary`, once it is folded as by `features.folded`. Any other is its first."""
+        # The operators for text fail on zero rows, or on only empty cells, so they get one more row.
+        longer = self.add("Concat", column, self.constant("x"), axis=0)
+        words = self.add("StringSplit", longer, maxsplit=0)  # which only strips the spaces
+        self.nodes[-1].output.append(f"{words}/counts")
+        stripped = self.add("Squeeze", words, self.constant(1))
+        lower = self.add("StringNormalizer", stripped, case_change_action="LOWER", is_case_sensitive=1, locale="C")
+        table = {"keys_strings": list(vocabulary.written), "values_int64s": vocabulary.written.index.tolist()}
+        codes = self.add("LabelEncoder", lower, domain=_ML, default_int64=0, **table)
+        self.add("Slice", codes, self.constant(0), self.constant(-1), output=output)
 
 
 def _declared(name: str, like: Any, kind: int | None = None) -> Any:
@@ -60,36 +46,29 @@ def _declared(name: str, like: Any, kind: int | None = None) -> Any:
 
 
 def finished(
-    model: Any,
-    inputs: dict[str, dict[str, str] | None],
-    outputs: list[str],
-    classes: list[str] | None,
-    notes: list[str],
+    model: Any, inputs: dict[str, Categories | None], outputs: list[str], classes: list[Any], notes: list[str]
 ) -> Any:
     """`model` is torch's export of a `Portable`, whose arguments are `inputs`."""
-    if taken := [name for name in inputs if name in (*outputs, "prediction", UNKNOWN) or name.startswith(_INNER)]:
+    if taken := [name for name in inputs if name in outputs or name.startswith(_INNER)]:
         raise InputError(f"The file needs the names of the columns {taken} for itself. Rename them, and train again.")
     model = onnx.compose.add_prefix(model, _INNER, rename_functions=False)
-    graph, inner, takes, gives, unknown = _Graph(), model.graph, [], [], []
+    graph, inner, takes, gives = _Graph(), model.graph, [], []
     for (name, vocabulary), argument in zip(inputs.items(), inner.input, strict=True):
-        takes.append(_declared(name, argument, None if vocabulary is None else TensorProto.STRING))
         if vocabulary is None:
             graph.add("Identity", name, output=argument.name)
+            takes.append(_declared(name, argument))
         else:
-            unknown.append(graph.places(name, vocabulary, argument.name))
+            graph.codes(name, vocabulary, argument.name)
+            takes.append(_declared(name, argument, TensorProto.STRING))
     graph.nodes += inner.node
     for name, result in zip(outputs, inner.output, strict=True):
-        gives.append(_declared(graph.add("Identity", result.name, output=name), result))
-    if classes:
-        graph.best_class("probabilities", classes)
-        gives.insert(0, helper.make_tensor_value_info("prediction", TensorProto.STRING, ["rows"]))
-    if unknown:
-        total = unknown[0]
-        for more in unknown[1:]:
-            total = graph.add("Add", total, more)
-        gives.append(
-            helper.make_tensor_value_info(graph.add("Identity", total, output=UNKNOWN), TensorProto.INT64, ["rows"])
-        )
+        if classes and name == "prediction":
+            # A row with no member has the place -1, and gets a value that is no class.
+            values = np.array([*classes, "" if isinstance(classes[0], str) else min(classes) - 1])
+            graph.add("Gather", graph.constant(*values), result.name, output=name)
+            gives.append(_declared(name, result, helper.np_dtype_to_tensor_dtype(values.dtype)))
+        else:
+            gives.append(_declared(graph.add("Identity", result.name, output=name), result))
     for node in graph.nodes:  # torch notes each one's source, with the paths of this machine
         node.ClearField("metadata_props")
         node.ClearField("doc_string")
