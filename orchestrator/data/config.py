@@ -39,6 +39,7 @@ class DataConfig:
     crop: int = 0  # pixels
     split_by_time: str | None = None
     split_by_group: str | None = None
+    max_categories: int | None = None  # of a text column; rarer values count as missing
 
     def __post_init__(self) -> None:
         one_of("data set", self.name, DATA)
@@ -63,6 +64,8 @@ class DataConfig:
             raise InputError(f"data.image_size must be [height,width], each from 4 to 1024, but is {self.image_size}.")
         if not 0 <= self.crop <= 256:
             raise InputError(f"data.crop must be from 0 to 256 pixels, but is {self.crop}.")
+        if self.max_categories is not None and self.max_categories < 1:
+            raise InputError(f"data.max_categories must be 1 or more, but is {self.max_categories}.")
         if self.split_by_time and self.split_by_group:
             raise InputError("Rows are split by time or by group. Leave out data.split_by_time or data.split_by_group.")
         if self.split_by_time and self.repeats > 1:

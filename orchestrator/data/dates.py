@@ -50,6 +50,7 @@ class Dates:
     days: np.ndarray  # NaN where the cell is missing or is no date
     unread: np.ndarray  # the positions of the cells that are no date
     order: str | None  # of day and month in 01/02/2024, if the column has such dates
+    short_year: int | None = None  # the position of a cell whose year has two digits
 
 
 def looks_like(column: Column) -> bool:
@@ -88,7 +89,8 @@ def read(column: Column, order: str, usual: str | None = None) -> Dates:
     days[text.index] = found[day_codes] + _times_of_day(pd.Series(times, dtype=TEXT))[time_codes]
     days[np.abs(days) > 1000 * _YEAR] = np.nan  # 0001-01-01 and 9999-12-31 stand for "never"
     present = np.concatenate([column.text.index, typed.index, column.stored_as("number").index]).astype(int)
-    return Dates(days, np.sort(present[np.isnan(days[present])]), taken)
+    short = text.index[~written.str.contains(r"\d{4}").to_numpy(bool)[day_codes]]
+    return Dates(days, np.sort(present[np.isnan(days[present])]), taken, min(short, default=None))
 
 
 def _days(moments: pd.Series) -> np.ndarray:

@@ -21,11 +21,13 @@ from torch import Tensor, nn
 
 from orchestrator.data import dates, limits
 from orchestrator.data.cells import TEXT, Categories, column_of
+from orchestrator.data.config import DataConfig
 from orchestrator.data.dates import Dates
 from orchestrator.data.rows import width
 from orchestrator.errors import InputError
 
-MAX_CATEGORIES, MAX_EMBEDDED = 100, 100_000  # the commonest of a text column; the others count as missing
+_MOST_ONE_HOT = 100  # categories, for a model that can embed them
+_MOST_KEPT = {True: 100_000, False: 1000}  # the commonest values of a text column, by whether the model can
 MISSING, UNKNOWN = -2, -1
 _SQUASH = 3.0  # in interquartile ranges
 _BLOCK = 1 << 14  # rows that are encoded at a time
@@ -34,19 +36,19 @@ Feature = dict[str, Any]
 Values = np.ndarray | Dates | Categories
 
 
-def learn(name: str, values: Values, rows: np.ndarray, robust: bool, embeds: bool = False) -> list[Feature]:
+def learn(name: str, values: Values, rows: np.ndarray, config: DataConfig, embeds: bool) -> list[Feature]:
     """The column's features, from `rows` alone. There are none if those teach nothing. `embeds` is if the model can."""
     if isinstance(values, Categories):
         codes = values.codes[rows]
         counts = pd.Series(np.bincount(codes[codes >= 0], minlength=len(values.keys)), index=values.keys)
         common = counts[counts > 1].sort_index().sort_values(ascending=False, kind="stable")
-        common = common.head(MAX_EMBEDDED if embeds else MAX_CATEGORIES)
+        common = common.head(config.max_categories or _MOST_KEPT[embeds])
         if not common.sum() > 0.1 * counts.sum():
             return []
         feature: Feature = {"name": name, "categories": sorted(common.index)}
         if written := unusual_spellings(values, feature["categories"]):
             feature["written"] = written
-        if len(common) > MAX_CATEGORIES:
+        if embeds and len(common) > _MOST_ONE_HOT:
             feature["embedded"] = True
         return [feature]
     known = as_array(values)[rows]
@@ -54,7 +56,7 @@ def learn(name: str, values: Values, rows: np.ndarray, robust: bool, embeds: boo
     if not len(known):
         return []
     if not isinstance(values, Dates):
-        return [{"name": name} | _scaling(known, robust)]
+        return [{"name": name} | _scaling(known, config.scaling == "robust")]
     order = {"order": values.order} if values.order else {}
     # A cycle is on a known scale, however little of it the rows show.
     trend, cycle = _scaling(known, robust=False), {"center": 0.0, "scale": 1.0}

@@ -129,7 +129,7 @@ class Batches:
         values = np.asarray(row)
         if values.dtype == np.uint8 or self._reading.resizes_arrays or values.ndim != 3 or len(values) not in (1, 3):
             return processor(pixels.from_array(values))
-        return processor.of_pixels(values.repeat(3 // len(values), 0))
+        return processor.at_its_size(255 * values.repeat(3 // len(values), 0).astype(np.float32))
 
     def _image(self, source: pixels.Source) -> Any:
         reading = self._reading

@@ -56,7 +56,7 @@ class Kind(Enum):
     FEW = "a few values, not all of them plain numbers"
 
 
-def kind_of(column: Column, with_durations: bool = True) -> Kind:
+def kind_of(column: Column) -> Kind:
     """NUMBERS also for numbers with stray words or with units, so that they are refused and not encoded."""
     if column.bare_numbers is not None:
         return Kind.NUMBERS
@@ -67,7 +67,7 @@ def kind_of(column: Column, with_durations: bool = True) -> Kind:
         return Kind.NUMBERS
     if dates.looks_like(column):
         return Kind.DATES
-    if with_durations and dates.has_durations(column):
+    if dates.has_durations(column):
         return Kind.DURATIONS
     if not _looks_numeric(column):
         return Kind.TEXT
@@ -305,6 +305,11 @@ def _dates(sheet: Sheet, column: Column, order: str, usual: str | None) -> dates
                 f"{fault} Write dates as 2024-01-31, or train with the column in data.categorical or data.ignore."
             )
         sheet.notes.append(f"{fault} Such cells count as missing ({len(found.unread)} in this column).")
+    if found.short_year is not None:
+        sheet.notes.append(
+            f"{column.at(found.short_year)}. Such two-digit years are read as 1969 to 2068. If that is the wrong "
+            "century, as it may be for births, write the years with four digits."
+        )
     return found
 
 

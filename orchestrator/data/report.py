@@ -64,11 +64,10 @@ def _left_out(name: str, found: Any, kept: list[str], train: np.ndarray) -> list
     if not len(codes):
         return []
     count = len(np.unique(codes))
-    why = "occur only once" if count == len(codes) else f"are not among the {len(kept):,} commonest"
-    remedy = " model=ensemble and model=routed embed them all." * (
-        len(kept) == features.MAX_CATEGORIES and count < len(codes)
-    )
-    return [f"Column {name!r}: {count:,} values, in {len(codes):,} training rows, {why}, and count as missing.{remedy}"]
+    why = "occur only once"
+    if count < len(codes):
+        why = f"are not among the {len(kept):,} commonest (data.max_categories changes that)"
+    return [f"Column {name!r}: {count:,} values, in {len(codes):,} training rows, {why}, and count as missing."]
 
 
 def _no_quantity(name: str, values: np.ndarray, target: np.ndarray) -> str | None:

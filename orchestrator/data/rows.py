@@ -8,7 +8,7 @@ import itertools
 import multiprocessing
 import signal
 import warnings
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -35,9 +35,9 @@ parsed_tables: dict[Any, Any] = {}  # table.py's latest, until training begins
 
 
 class Rows:
-    def __init__(self, source: Any, digest: str | None = None) -> None:
+    def __init__(self, source: Any, digest: str | None = None, collate: Callable[..., Any] = default_collate) -> None:
         """`digest` identifies rows that were computed, and might be rounded otherwise the next time."""
-        self._digest = digest
+        self._digest, self._collate = digest, collate
         if type(source) is Subset and type(source.dataset) is TensorDataset:
             source = TensorDataset(*(tensor[list(source.indices)] for tensor in source.dataset.tensors))
         if not hasattr(source, "__len__") or not hasattr(source, "__getitem__"):
@@ -60,7 +60,7 @@ class Rows:
             state.restore()
         if not isinstance(items[0], tuple | list) or len(items[0]) < 2:
             raise InputError(f"A data set's item must be a tuple (*inputs, target), not a {type(items[0]).__name__}.")
-        return list(default_collate(items))
+        return list(self._collate(items))
 
     def batches(self, size: int, workers: int = 0) -> Iterator[list[Any]]:
         """All rows in order, read by `workers` loader processes unless they are tensors already."""
@@ -78,17 +78,36 @@ class Rows:
         return torch.cat([batch[-1].clone() for batch in self.batches(_SCAN_ROWS, workers)])
 
     def subset(self, indices: np.ndarray) -> "Rows | None":
-        return Rows(Subset(self.source, indices.tolist())) if len(indices) else None
+        return Rows(Subset(self.source, indices.tolist()), collate=self._collate) if len(indices) else None
 
     def digest(self) -> str:
         """Of all rows if they are tensors, else of the first few."""
-        if self._digest is not None:
-            return f"{len(self)} rows, sha256 {self._digest[:16]}"
-        digest = hashlib.sha256()
-        for tensor in self.tensors or trees.tensors(self.run_of(16)):
-            for part in tensor.detach().split(_CHUNK):
-                digest.update(part.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-        return f"{len(self)} rows, sha256 {digest.hexdigest()[:16]}"
+        return f"{len(self)} rows, sha256 {(self._digest or _hashed([self.tensors or self.run_of(16)]))[:16]}"
+
+    def whole_digest(self, workers: int) -> str:
+        """Reads every row. Text counts too."""
+        return _hashed(self.batches(_SCAN_ROWS, workers), with_text=True)[:16]
+
+    def in_float32(self) -> "Rows":
+        if self.tensors:
+            return Rows(TensorDataset(*map(_single, self.tensors)))
+        return Rows(self.source, collate=lambda items: trees.map_tensors(_single, default_collate(items)))
+
+
+def _single(x: Tensor) -> Tensor:
+    return x.float() if x.dtype == torch.float64 else x
+
+
+def _hashed(batches: Iterable[Any], with_text: bool = False) -> str:
+    digest = hashlib.sha256()
+    for batch in batches:
+        for leaf in trees.flatten(batch)[0]:
+            if isinstance(leaf, Tensor):
+                for part in leaf.detach().split(_CHUNK):
+                    digest.update(part.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+            elif with_text and isinstance(leaf, str):
+                digest.update(ascii(leaf).encode())
+    return digest.hexdigest()
 
 
 @dataclass(frozen=True)
@@ -139,6 +158,11 @@ class Data:
     facts: DatasetInfo
     notes: list[str] = field(default_factory=list)
     augment: Augment | None = None  # for the training rows
+
+    @property
+    def splits(self) -> dict[str, Rows]:
+        """Those that it has."""
+        return {name: rows for name, rows in vars(self).items() if isinstance(rows, Rows)}
 
 
 def input_summary(rows: Rows) -> list[dict[str, Any]] | None:

@@ -314,7 +314,7 @@ def _name_columns(sheet: Sheet, header: bool | int | None, expected: Sequence[st
         at = grid.index.get_loc(header)
     else:
         at = _header_row(grid, filled, expected, header is True, path)
-    sheet.frame = _below(grid, filled, at, path, sheet.problems)
+    sheet.frame = _below(sheet, grid, filled, at)
     sheet.form += f", header in row {grid.index[at]}"
 
 
@@ -424,17 +424,20 @@ def _counts_up(names: list[str]) -> bool:
 
 
 def _is_above_row_names(grid: pd.DataFrame, filled: np.ndarray, at: int) -> bool:
-    """R numbers its rows from 1 and writes no name for that column, so its header is one cell short."""
-    numbers = grid.iloc[at + 1 :, 0]
-    if numbers.empty or numbers.dtype == object or not (filled[at, :-1].all() and filled[at + 1 :, -1].all()):
-        return False
-    return numbers.tolist() == [str(n + 1) for n in range(len(numbers))]
+    """R gives each row a name of its own, and none to that column, so its header is one cell short of every row."""
+    names = grid.iloc[at + 1 :, 0]
+    is_short = filled[at, :-1].all() and not filled[at, -1] and filled[at + 1 :, -1].all()
+    return bool(is_short and grid.shape[1] > 2 and names.dtype != object and names.is_unique)
 
 
-def _below(grid: pd.DataFrame, filled: np.ndarray, at: int, path: Path, problems: Problems) -> pd.DataFrame:
-    names = _names(grid, at)
-    if len(names) > 2 and not names[-1] and _is_above_row_names(grid, filled, at):
+def _below(sheet: Sheet, grid: pd.DataFrame, filled: np.ndarray, at: int) -> pd.DataFrame:
+    names, path, problems = _names(grid, at), sheet.path, sheet.problems
+    if _is_above_row_names(grid, filled, at):
         names = ["", *names[:-1]]
+        sheet.notes.append(
+            f"The header of {path} is one cell short, so the first column is skipped as R's row names. If it holds "
+            "data, give every column a name."
+        )
     body, filled = grid.iloc[at + 1 :], filled[at + 1 :]
     named = pd.Series({n: plain(name) for n, name in enumerate(names) if name}, dtype=object)
     first_named = min(named.index, default=len(names))

@@ -125,7 +125,7 @@ class Table(Parsed):
             feature | ({"duration": True} if kind is Kind.DURATIONS else {})
             for name, kind in self.kinds.items()
             if name in self.values
-            for feature in features.learn(name, self.values[name], rows, self.config.scaling == "robust", self.embeds)
+            for feature in features.learn(name, self.values[name], rows, self.config, self.embeds)
         ]
 
     def _layout(self, train: np.ndarray) -> DatasetInfo:
@@ -197,10 +197,11 @@ def load(
     labelled: bool | None,
     loss: str = "auto",
     facts: DatasetInfo | None = None,
-    embeds: bool = False,
+    frame: pd.DataFrame | None = None,
 ) -> Data:
     """One split of the table. With `facts`, a stored run's preprocessing is used and nothing is learnt."""
-    table = replace(_read_once(config, labelled, loss, facts), config=config, embeds=embeds)
+    table = _read_once(config, labelled, loss, facts) if frame is None else read(config, labelled, loss, facts, frame)
+    table = replace(table, config=config)
     train, validation, test = table.split(repeat)
     return table.data(train, validation, test, facts)
 
@@ -217,21 +218,31 @@ def _read_once(config: DataConfig, labelled: bool | None, loss: str, facts: Data
     return parsed_tables[key, loss]
 
 
-def read(config: DataConfig, labelled: bool | None, loss: str = "auto", facts: DatasetInfo | None = None) -> Table:
+def read(
+    config: DataConfig,
+    labelled: bool | None,
+    loss: str = "auto",
+    facts: DatasetInfo | None = None,
+    frame: pd.DataFrame | None = None,
+) -> Table:
     """Raises one InputError with every problem.
 
-    `labelled` is whether the model takes a label, or None if that is not known. With `facts`, the columns are parsed
-    as that run parsed them.
+    `labelled` is whether the model takes a label, or None for a model of the user's own. With `facts`, the columns are
+    parsed as that run parsed them. `frame` stands in for the file at data.path.
     """
-    if not config.path or not config.target:
+    if not config.target or (frame is None and not config.path):
         raise InputError("data=table needs data.path=FILE and data.target=COLUMN.")
     if labelled and not config.route_by:
         raise InputError("model=routed needs data.route_by=COLUMN: the column whose value chooses each row's member.")
     problems = Problems()
     with problems.gathered():
-        sheet = sheets.read(config.path, config, problems, names := _listed(config.target))
+        names = _listed(config.target)
+        if frame is None:
+            sheet = sheets.read(str(config.path), config, problems, names)
+        else:
+            sheet = replace(sheets.from_frame(frame), problems=problems)
         names = [config.target] if config.target in sheet.frame.columns else names
-        table = Table(sheet, {}, config, names[0], several=names if len(names) > 1 else [])
+        table = Table(sheet, {}, config, names[0], several=names if len(names) > 1 else [], embeds=labelled is not None)
         if facts and (record := facts.table):
             table.target, table.route, table.classes = record["target"], record["route_by"], facts.classes
             table.several = facts.target_names
@@ -297,8 +308,7 @@ def _parse(table: Table, labelled: bool | None, task: str) -> None:
 
     for name in sheet.frame.columns:
         if name.strip() and name not in (*wanted, table.route) and name not in ignored:
-            # A model of the user's own has a fixed number of inputs, which counts times of day as categories.
-            table.kinds[name] = Kind.TEXT if name in categorical else kind_of(sheet.column(name), labelled is not None)
+            table.kinds[name] = Kind.TEXT if name in categorical else kind_of(sheet.column(name))
     advice = dict.fromkeys(table.kinds, parsing.NOT_NUMERIC)
     advice[table.target] = "" if table.several else "If they are classes, set data.task=classification, with loss=auto."
     table.values = parsing.parse(sheet, table.kinds | special, config, advice)

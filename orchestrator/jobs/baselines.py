@@ -103,6 +103,11 @@ def verdict(result: dict[str, Any], objective: Objective) -> list[str]:
             lines.append(f"  This model loses to them on {', '.join(lost)}.")
     if ours.get("accuracy", 0) - ours.get("balanced_accuracy", 1) > _WIDE_GAP and not objective.facts.class_weights:
         lines.append("Warning: the accuracy hides that rare classes are missed. Try train.class_weights=balanced.")
+    if objective.name == "mse" and "coverage_95" in ours and not result.get("validation"):
+        lines.append(
+            "Warning: with no validation rows, the intervals rest on the training error and are too narrow. Set "
+            "data.validation_fraction=0.1."
+        )
     if ours.get("coverage_95", 1) < _LOW_COVERAGE:
         lines.append(f"Warning: the 95% intervals hold only {ours['coverage_95']:.0%} of the test targets.")
     return lines

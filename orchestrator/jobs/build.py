@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn, optim
 
+from orchestrator.base import trees
 from orchestrator.base.randomness import RandomState
 from orchestrator.base.targets import factory
 from orchestrator.data import images
@@ -18,7 +20,7 @@ from orchestrator.data.rows import Data, DatasetInfo, from_datasets
 from orchestrator.errors import InputError
 from orchestrator.jobs import features
 from orchestrator.jobs.config import Config, OptimizerConfig
-from orchestrator.jobs.objective import Metric, Objective, direction
+from orchestrator.jobs.objective import Metric, Objective, direction, in_our_order
 from orchestrator.models import builtin, convolutional
 from orchestrator.models.embedding import learn_knots
 from orchestrator.optim.groups import expand, per_member
@@ -60,11 +62,14 @@ def own_data(config: Config) -> Any:
     return factory(_data_target(config))()
 
 
-def data(config: Config, repeat: int = 0, facts: DatasetInfo | None = None) -> Data:
-    """The splits of one repeat or, with data.folds, of one fold. A resumed run gives its stored `facts`."""
+def data(config: Config, repeat: int = 0, facts: DatasetInfo | None = None, frame: Any = None) -> Data:
+    """The splits of one repeat or, with data.folds, of one fold. A resumed run gives its stored `facts`.
+
+    With data=table, the DataFrame `frame` stands in for the file at data.path.
+    """
     seed(config.data.split_seed)
     if not config.model.backbone:
-        return _completed(config, _splits(config, repeat, facts))
+        return _completed(config, _splits(config, repeat, facts, frame))
     if config.data.name == "table" or "data" in config.targets:
         raise InputError("model.backbone needs a folder of images. Use data=images data.path=DIR.")
     if config.data.flip or config.data.crop:
@@ -79,7 +84,7 @@ def folds(config: Config, stored: Sequence[DatasetInfo] = ()) -> list[Data]:
     else:
         seed(config.data.split_seed)
         own = own_data(config)
-        made = [_completed(config, from_datasets(own, config.data, fold)) for fold in range(config.data.folds)]
+        made = [_completed(config, _from_own(config, own, fold)) for fold in range(config.data.folds)]
     # Members of several folds take one step together, so they have one loss.
     return [replace(fold, facts=replace(fold.facts, class_weights=made[-1].facts.class_weights)) for fold in made]
 
@@ -116,15 +121,14 @@ def _completed(config: Config, made: Data) -> Data:
     return made
 
 
-def _splits(config: Config, repeat: int, facts: DatasetInfo | None) -> Data:
+def _splits(config: Config, repeat: int, facts: DatasetInfo | None, frame: Any = None) -> Data:
     if "data" in config.targets:
-        return from_datasets(own_data(config), config.data, repeat)
+        return _from_own(config, own_data(config), repeat)
     labelled = None if "model" in config.targets else config.model.name == "routed"
     if config.data.name == "table":
         from orchestrator.data import table
 
-        embeds = config.built_in not in (None, "branches")
-        return table.load(config.data, repeat, labelled, config.loss.name, facts, embeds)
+        return table.load(config.data, repeat, labelled, config.loss.name, facts, frame)
     if config.data.split_by_time or config.data.split_by_group:
         raise InputError("data.split_by_time and data.split_by_group name a table's column. Use them with data=table.")
     if config.data.name != "images":
@@ -134,10 +138,28 @@ def _splits(config: Config, repeat: int, facts: DatasetInfo | None) -> Data:
     return class_folders.load(config.data, repeat, bool(labelled), bool(config.model.backbone), facts)
 
 
-def digests(made: Data) -> dict[str, Any]:
+def _from_own(config: Config, own: Any, repeat: int) -> Data:
+    """NumPy makes float64 and torch's layers take float32, so such rows are converted unless the model takes them."""
+    made = from_datasets(own, config.data, repeat)
+    inputs = made.train.run_of(2)[:-1]
+    if all(x.dtype != torch.float64 for x in trees.tensors(inputs)):
+        return made
+    if "model" in config.targets:
+        with suppress(RuntimeError, ValueError), torch.no_grad():
+            model(config, made.facts).eval()(*inputs)
+            return made
+    converted: dict[str, Any] = {name: rows.in_float32() for name, rows in made.splits.items()}
+    return replace(made, **converted)
+
+
+def digests(made: Data, workers: int) -> dict[str, Any]:
     """By which a resumed run knows that it has the same rows."""
-    splits = {"train": made.train, "validation": made.validation, "test": made.test}
-    return {f"{name} data": None if rows is None else rows.digest() for name, rows in splits.items()}
+    found: dict[str, Any] = {}
+    for name, rows in made.splits.items():
+        found[f"{name} data"] = rows.digest()
+        if rows.tensors is None:
+            found[f"{name} data, every row"] = rows.whole_digest(workers)
+    return found
 
 
 def loss_name(config: Config, facts: DatasetInfo) -> str:
@@ -186,7 +208,7 @@ def _metric(config: Config, facts: DatasetInfo) -> Metric | None:
     target = config.targets["metric"]
     name = str(target["_target_"]).replace(":", ".").rpartition(".")[2]
     name = f"own_{name}" if name in ("loss", "accuracy", "nll", "calibration_error", "rmse") else name
-    metric = Metric(name, function(target), config.metric.mode)
+    metric = Metric(name, in_our_order(function(target), name), config.metric.mode)
     return replace(metric, mode=direction(metric, facts)) if metric.mode == "auto" else metric
 
 

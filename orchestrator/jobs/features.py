@@ -58,8 +58,7 @@ def keep_backbone(config: Config, run: Path) -> None:
 
 def as_features(config: Config, data: Data, stored: DatasetInfo | None) -> Data:
     """`data` has image files, or tensors in [0, 1]. A resumed run gives its `stored` facts."""
-    backbone, notes = backbone_of(config), list(data.notes)
-    splits = {name: rows for name in ("train", "validation", "test") if (rows := getattr(data, name)) is not None}
+    backbone, notes, splits = backbone_of(config), list(data.notes), data.splits
     images = {name: rows.source.files if rows.tensors is None else rows.tensors[0] for name, rows in splits.items()}
     levels = data.facts.levels
     scale = str(levels or "").encode()
@@ -67,8 +66,7 @@ def as_features(config: Config, data: Data, stored: DatasetInfo | None) -> Data:
     by_key = {key: image for name in splits for key, image in zip(keys[name], images[name])}
     with _store(backbone, notes) as store:
         known = _features(backbone, by_key, store, config.data.workers, levels, notes)
-    # Every fold has the same rows outside the test, so one standardisation serves them all.
-    seen = np.stack([known[key] for key in sorted(key for name in splits if name != "test" for key in keys[name])])
+    seen = np.stack([known[key] for key in sorted(keys["train"])])
     center = seen.mean(0, np.float64).astype(np.float32)
     scaling: dict[str, Any] = {"center": center.tolist(), "scale": float((seen - center).std()) or 1.0}
     scaling = scaling if stored is None or stored.backbone is None else stored.backbone
@@ -79,6 +77,14 @@ def as_features(config: Config, data: Data, stored: DatasetInfo | None) -> Data:
         digest = hashlib.sha256(b"".join([*keys[name], *(column.numpy().tobytes() for column in columns)]))
         made[name] = Rows(TensorDataset(x / scaling["scale"], *columns), digest.hexdigest())
     return replace(data, **made, facts=replace(data.facts, shape=[len(center)], backbone=scaling), notes=notes)
+
+
+def rescaled_features(x: Tensor, source: DatasetInfo, to: DatasetInfo) -> Tensor:
+    """Features that were standardised as in `source`, as if they had been standardised as in `to`."""
+    if source.backbone is None or to.backbone is None or source.backbone == to.backbone:
+        return x
+    shift = x.new_tensor(source.backbone["center"]) - x.new_tensor(to.backbone["center"])
+    return (x * source.backbone["scale"] + shift) / to.backbone["scale"]
 
 
 def _content(image: Path | Tensor) -> bytes:

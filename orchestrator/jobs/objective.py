@@ -3,9 +3,12 @@
 An output is B x width, or M x B x width for an ensemble. Each member of an ensemble has a loss of its own.
 """
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +19,7 @@ from orchestrator.data.rows import DatasetInfo
 from orchestrator.errors import InputError
 
 _LEAST_VARIANCE = 1e-6
+_TRUTH, _LABELS = ("y_true", "labels_true", "y1"), ("y_pred", "labels_pred", "y2")
 _BINS = 10
 _PROBE_ROWS = 64
 _Z_95 = 1.959964  # standard deviations, on either side of the mean
@@ -42,6 +46,25 @@ class Metric:
         except (TypeError, ValueError, RuntimeError) as error:
             given = f"shape {tuple(value.shape)}" if hasattr(value, "shape") else f"a {type(value).__name__}"
             raise InputError(f"The metric {self.name} must return one number, but returned {given}.") from error
+
+
+def in_our_order(function: Callable[..., Any], name: str) -> Callable[[Tensor, Tensor], Any]:
+    """A metric that takes the truth first, as those of scikit-learn do, is known by the names of its arguments."""
+    with suppress(ValueError):  # it has no signature
+        first, second, *_ = inspect.signature(function).parameters
+        if first in _TRUTH:
+            # In some releases log_loss calls its probabilities y_pred.
+            return partial(_truth_first, function, second in _LABELS and name != "log_loss")
+    return function
+
+
+def _truth_first(function: Callable[..., Any], takes_classes: bool, output: Tensor, target: Tensor) -> Any:
+    if target.is_floating_point():
+        return function(target.squeeze(1).numpy(), output.squeeze(1).numpy())
+    if takes_classes:
+        return function(target.numpy(), output.argmax(1).numpy())
+    chances = output.double().softmax(1).numpy()
+    return function(target.numpy(), chances[:, 1] if chances.shape[1] == 2 else chances)
 
 
 def direction(metric: Metric, facts: DatasetInfo) -> str:

@@ -6,6 +6,7 @@ network's widths, an optimiser's option or the epochs has a recipe in mind, and 
 
 from collections.abc import Collection
 from dataclasses import replace
+from typing import Any
 
 from orchestrator.data.rows import Data
 from orchestrator.errors import InputError
@@ -19,18 +20,24 @@ from orchestrator.tracking.console import say
 _FEWEST_ROWS, _PATIENCE = 100, 30
 
 
-def completed(config: Config, given: Collection[str]) -> Config:
-    """`given` has the keys and groups that the user set. Only the built-in MLPs get such defaults."""
+def completed(config: Config, given: Collection[str], frame: Any = None) -> Config:
+    """`given` has the keys and groups that the user set. Only the built-in MLPs get such defaults.
+
+    `frame` is as for `build.data`.
+    """
     if config.resume or config.data.name != "table" or {"model", "data"} & set(config.targets):
         return config
     groups = {key.partition(".")[0] for key in given}
-    settings: Options = {} if "model" in groups else {"model.name": "ensemble"}
+    settings: Options = {} if {"model", "model.name"} & set(given) else {"model.name": "ensemble"}
     chosen = configured(config, settings)
     if chosen.model.name == "branches":
         return config
     network, length = is_open("model.hidden", given), is_open("train.epochs", given)
-    if network or length:  # only these depend on the data
-        data = build.data(replace(chosen, data=replace(chosen.data, folds=1), model=replace(chosen.model, bins=0)))
+    needs_error = config.loss.name == "mse"  # on held-out rows, for the width of its intervals
+    if network or length or needs_error:  # only these depend on the data
+        data = build.data(
+            replace(chosen, data=replace(chosen.data, folds=1), model=replace(chosen.model, bins=0)), frame=frame
+        )
         sizes = for_mlp(data)
     if network:
         settings |= {key: sizes[key] for key in ("model.hidden", "data.scaling")}
@@ -40,26 +47,28 @@ def completed(config: Config, given: Collection[str]) -> Config:
         settings |= {"optimizer.name": "adamw", "optimizer.lr": 3e-3, "optimizer.weight_decay": 0.1}
     if length:
         settings |= {key: sizes[key] for key in ("train.epochs", "train.batch_size")} | {"train.schedule": "cosine"}
-        settings |= _with_held_out_rows(chosen, data, given)
+    if (length or needs_error) and (held_out := _held_out_rows(chosen, data, given, frame)) is not None:
+        settings |= held_out
+        if length:
+            settings["train.patience"] = _PATIENCE
+            if data.facts.task == "regression" and "loss" not in groups:
+                settings["loss.name"] = "mse"
     settings = {key: value for key, value in settings.items() if is_open(key, given)}
     if settings:
         say(f"Chosen for this data: {describe(settings)}")
     return configured(config, settings)
 
 
-def _with_held_out_rows(config: Config, data: Data, given: Collection[str]) -> Options:
-    """They stop the members in time, and give a squared error's intervals their width. A rare label can spare none."""
-    settings: Options = {}
-    if data.validation is None and config.data.folds == 1:
-        may_hold_out = is_open("data.validation_fraction", given)
-        if not may_hold_out or config.model.name != "ensemble" or len(data.train) < _FEWEST_ROWS:
-            return {}
-        if config.data.split_by_group or config.data.split_by_time:
-            try:
-                build.data(configured(config, {"data.validation_fraction": 0.1}))
-            except InputError:  # too few groups or times
-                return {}
-        settings["data.validation_fraction"] = 0.1
-    if data.facts.task == "regression" and not any(key.partition(".")[0] == "loss" for key in given):
-        settings["loss.name"] = "mse"
-    return settings | {"train.patience": _PATIENCE}
+def _held_out_rows(config: Config, data: Data, given: Collection[str], frame: Any) -> Options | None:
+    """The settings that give the run validation rows, or None if it cannot have any. A rare label can spare none."""
+    if data.validation is not None or config.data.folds > 1:
+        return {}
+    if not is_open("data.validation_fraction", given) or config.model.name != "ensemble":
+        return None
+    settings = {"data.validation_fraction": 0.1}
+    if config.data.split_by_group or config.data.split_by_time:
+        try:
+            build.data(configured(config, settings), frame=frame)
+        except InputError:  # too few groups or times
+            return None
+    return settings if len(data.train) >= _FEWEST_ROWS else None

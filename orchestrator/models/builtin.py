@@ -37,16 +37,22 @@ class Branches(nn.Module):
 
     features: Tensor
 
-    def __init__(self, options: ModelConfig, shape: Sequence[int], outputs: int, members: int) -> None:
+    def __init__(
+        self, options: ModelConfig, shape: Sequence[int], outputs: int, members: int, embedded: Mapping[int, int] | None
+    ) -> None:
         super().__init__()
-        width = min(_BRANCH_INPUTS, math.prod(shape))
-        chosen = [torch.randperm(math.prod(shape), device="cpu")[:width] for _ in range(members)]
+        self.categories = CategoryEmbedding(shape[0], embedded) if embedded else None
+        inputs = self.categories.width if self.categories else math.prod(shape)
+        width = min(_BRANCH_INPUTS, inputs)
+        chosen = [torch.randperm(inputs, device="cpu")[:width] for _ in range(members)]
         self.register_buffer("features", torch.stack(chosen))
         branches = [nn.Sequential(*mlp(options, width, _BRANCH_OUTPUTS)) for _ in range(members)]
         self.members = Split(branches, merge="cat", merge_dim=1)
         self.head = nn.Linear(members * _BRANCH_OUTPUTS, outputs)
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.categories:
+            x = self.categories(x)
         # Each member's features stay next to each other in memory, so the kernels read them without a copy.
         chosen = x.flatten(1).index_select(1, self.features.flatten())
         return self.head(self.members(chosen.unflatten(1, self.features.shape).transpose(0, 1)))
@@ -90,7 +96,7 @@ def make(
             "model.bins embeds a table's numeric columns. It needs data=table, and model=ensemble or routed."
         )
     if options.name == "branches":
-        return Branches(options, shape, outputs, members)
+        return Branches(options, shape, outputs, members, embedded)
     if options.name == "routed" and len(shape) == 3:
         return RoutedImages(options, shape, outputs, members)
 

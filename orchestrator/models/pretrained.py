@@ -1,7 +1,6 @@
 """A frozen image model from Hugging Face, with its own preprocessing."""
 
 import hashlib
-import inspect
 import json
 import math
 from collections.abc import Sequence
@@ -40,15 +39,16 @@ class Processor:
     def __call__(self, image: Image.Image) -> Tensor:
         if self._size is None:
             return self._processed(image)
-        return self._at_its_size(image.resize(self._size[::-1], Image.Resampling.BILINEAR))
+        resized = image.resize(self._size[::-1], Image.Resampling.BILINEAR)
+        return self.at_its_size(np.array(resized).transpose(2, 0, 1))
 
-    def of_pixels(self, pixels: Any) -> Tensor:
-        """For channels x height x width in [0, 1], which are not resized."""
-        return self._at_its_size(np.asarray(pixels, np.float32) * 255, input_data_format="channels_first")
-
-    def _at_its_size(self, image: Any, **options: Any) -> Tensor:
+    def at_its_size(self, pixels: np.ndarray) -> Tensor:
+        """For 3 x height x width, from 0 to 255, which are not resized."""
+        if timm := getattr(self.hub_processor, "data_config", None):  # whose processor takes no options
+            mean, std = (torch.tensor(timm[name]).view(-1, 1, 1) for name in ("mean", "std"))
+            return (torch.from_numpy(pixels) / 255 - mean) / std
         steps = [name for name in ("do_resize", "do_center_crop") if getattr(self.hub_processor, name, False)]
-        return self._processed(image, **dict.fromkeys(steps, False), **options)
+        return self._processed(pixels, **dict.fromkeys(steps, False), input_data_format="channels_first")
 
     def _processed(self, image: Any, **options: Any) -> Tensor:
         return self.hub_processor(image, return_tensors="pt", **options)["pixel_values"][0].float()
@@ -75,9 +75,9 @@ class Backbone(nn.Module):
         except (OSError, ValueError, RuntimeError, ImportError) as error:
             raise InputError(f"Could not load the image model {name!r}: {error}") from error
         self.model = model.float().eval().requires_grad_(False)
-        self._shuffles = "noise" in inspect.signature(model.forward).parameters and hasattr(model.config, "mask_ratio")
-        if self._shuffles:  # a masked autoencoder, which would drop most patches at random
+        if hasattr(model.config, "mask_ratio"):  # a masked autoencoder would drop most patches at random
             model.config.mask_ratio = 0.0
+        self._shuffled_patches = 0
         self._has_class_token = any(word in key for key in model.state_dict() for word in _CLASS_TOKENS)
         self._pooled = self._choose_output(name, sorted(loading["missing_keys"]), size_option)
         self.description = "the pooled output" if self._pooled else "the last hidden state, as it has no trained pooler"
@@ -94,6 +94,8 @@ class Backbone(nn.Module):
             raise InputError(
                 f"{name!r} cannot take images of shape {shape}: {error} Set {size_option} to its size."
             ) from error
+        if (order := getattr(output, "ids_restore", None)) is not None:
+            self._shuffled_patches = order.shape[1]
         if (pooled := getattr(output, "pooler_output", None)) is not None and pooled.isfinite().all():
             return True
         if not output.last_hidden_state.isfinite().all():
@@ -106,9 +108,8 @@ class Backbone(nn.Module):
     def _run(self, pixels: Tensor) -> Any:
         if hasattr(self.model, "get_image_features"):  # a model of images and text, such as CLIP
             return self.model.get_image_features(pixel_values=pixels, return_dict=True)
-        if self._shuffles:
-            patches = math.prod(side // self.model.config.patch_size for side in pixels.shape[2:])
-            in_order = torch.arange(patches, dtype=torch.float32, device=pixels.device)
+        if self._shuffled_patches:
+            in_order = torch.arange(self._shuffled_patches, dtype=torch.float32, device=pixels.device)
             return self.model(pixels, noise=in_order.expand(pixels.shape[0], -1))
         return self.model(pixels)
 

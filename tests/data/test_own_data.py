@@ -210,3 +210,31 @@ def test_load_opens_a_released_run_and_leaves_the_caller_alone():
     expected = pd.read_csv(fixtures / "predictions-format-1.csv").iloc[::-1]
     pd.testing.assert_frame_equal(run.predict(frame), expected, rtol=1e-4, check_dtype=False)
     pd.testing.assert_frame_equal(frame, pd.read_csv(TABLE).iloc[::-1])
+
+
+@pytest.mark.parametrize(
+    ("model", "dtype"),
+    [
+        (["model=ensemble"], "float32"),
+        (["model._target_=users_own.linear"], "float32"),
+        (["model._target_=users_own.linear", "model.double=true"], "float64"),
+    ],
+)
+def test_rows_in_float64_reach_the_model_in_its_own_type(work, model, dtype):
+    np.save("rows.npy", x := np.random.default_rng(0).normal(size=(200, 3)))
+    train("run", *model, "data._target_=users_own.FromNumpy", "optimizer.lr=0.05")
+    assert json.loads(Path("run/run.json").read_text())["inputs"][0]["dtype"] == dtype
+    assert np.abs(load("run").predict(users_own.FromNumpy())[:, 0] - x.sum(1)).mean() < 0.3
+
+
+@pytest.mark.parametrize("part", [0, 2])
+def test_resuming_compares_every_row_of_a_dataset(work, capsys, part):
+    np.save("rows.npy", x := np.random.default_rng(0).normal(size=(200, 3)).astype(np.float32))
+    train("run", "model=ensemble", "data._target_=users_own.FromNumpy", "train.epochs=1")
+    x[rows.split(200, DataConfig(), 0, True)[part][-1]] += 1
+    np.save("rows.npy", x)
+    assert "every row: was" in refusal(capsys, "train", "resume=run", "train.epochs=2")
+    record = json.loads(Path("run/run.json").read_text())
+    record["identity"] = {key: value for key, value in record["identity"].items() if "every row" not in key}
+    Path("run/run.json").write_text(json.dumps(record))
+    assert main(["train", "resume=run", "train.epochs=2"]) == 0, "a stored run without that digest still resumes"

@@ -371,3 +371,22 @@ def test_encoded_rows_keep_their_bits():
     found = features.encode(learnt, {"x": x, "at": Dates(moments, np.arange(0), None)}, np.arange(20_000))
     expected = np.nan_to_num(np.column_stack([*expected, *parts.values()])).astype(np.float32)
     assert found.numpy().tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize("cell", ["03/15/55", "15.03.55", "15-Mar-55 10:30"])
+def test_the_century_of_a_two_digit_year_is_said(cell):
+    found = column(["1990-01-01", cell])
+    assert f"Row 3, column 'x' of t.csv, is {cell!r}. Such two-digit years are read as 1969 to 2068" in notes(found)
+    assert int(found.values["x"].days[1]) == days("2055-03-15")[0]
+    assert "two-digit" in "".join(table.encode("t.csv", learnt(found).facts).notes)
+    assert "two-digit" not in notes(column(["1990-01-01", "03/15/1955"]))
+
+
+@pytest.mark.parametrize("names", [[140, 141, 143], [7, 2, 2.1], ["Mazda RX4", "Valiant", "Fiat 128"]])
+@pytest.mark.parametrize("more", [0, 3])
+def test_any_row_names_of_r(names, more):
+    header = "".join(f'"c{n}",' for n in range(more)) + '"x","y"\n'
+    found = read(header + "".join(f'"{name}",{"0," * more}{n + 5},{n}.5\n' for n, name in enumerate(names)))
+    assert list(found.values["x"]) == [5, 6, 7] and "R's row names" in notes(found)
+    with refused("no name in the header"):
+        read('"a","b","x","y"\n' + "1,2,3,4,5\n" * 3)

@@ -1,6 +1,7 @@
 """What a table's run chooses, how it splits its rows, and what it says of its model."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,11 +15,13 @@ from sklearn.utils.class_weight import compute_sample_weight
 from torch.testing import assert_close
 
 import orchestrator as orc
+from orchestrator.cli import compose
 from orchestrator.cli.main import main
 from orchestrator.data import splits, table
 from orchestrator.data.config import DataConfig
 from orchestrator.data.rows import DatasetInfo
 from orchestrator.errors import InputError
+from orchestrator.jobs import build, table_defaults
 from orchestrator.jobs.objective import Objective
 
 JOB = ["data.path=t.csv", "data.target=y"]
@@ -44,7 +47,7 @@ def stored(run):
 
 
 def loaded(**options):
-    return table.load(DataConfig("table", "t.csv", target="y", **options), 0, False, embeds=True)
+    return table.load(DataConfig("table", "t.csv", target="y", **options), 0, False)
 
 
 def test_the_defaults_come_near_the_trees_and_the_intervals_hold(work, capsys):
@@ -197,8 +200,20 @@ def test_many_categories_are_used_whole(work, capsys, model):
     short = [*job, "train.epochs=1", "optimizer=sgd", "optimizer.lr=0.1"]
     train("fused", *short), train("loop", *short, "placement=baseline")
     assert_close(weights("fused"), weights("loop"), rtol=1e-3, atol=1e-5)
-    train("branches", *JOB, "model=branches", "train.epochs=1")
-    assert "Column 'shop': 50 values" in capsys.readouterr().out
+
+
+def test_branches_and_a_model_of_ones_own_see_every_category(work, capsys):
+    frame = saved(3000, shop=lambda *_: [f"s{n % 150}" for n in range(3000)], y=steps)
+    shops = frame[:150].assign(x=0)
+    own = ["model._target_=torch.nn.Linear", "model.out_features=1"]
+    for name, options, distinct in (
+        ("branches", ["model=branches"], 150),
+        ("own", [*own, "model.in_features=151"], 150),
+        ("fewer", [*own, "model.in_features=101", "data.max_categories=100"], 101),
+    ):
+        train(name, *JOB, *options, "train.epochs=1")
+        assert orc.load(name).predict(shops)["prediction"].nunique() == distinct
+        assert ("Column 'shop': 50 values" in capsys.readouterr().out) == (distinct < 150)
 
 
 def test_whole_numbers_that_are_no_quantities_get_a_note(work):
@@ -267,3 +282,45 @@ def test_a_predicted_class_has_the_targets_type(work, name, classes):
     train("run", *JOB, f"data.path={name}", "data.task=classification", "train.epochs=3")
     found = orc.load("run").predict(frame)["prediction"]
     assert found.dtype == frame["y"].dtype and (found == frame["y"]).mean() > 0.9
+
+
+@pytest.mark.parametrize("option", ["model.members=3", "model.hidden=8", "model.dropout=0.1"])
+def test_an_option_of_the_model_leaves_it_an_ensemble(work, option):
+    frame = saved(50, y=steps)
+    train("run", *JOB, option, "train.epochs=1")
+    assert "std" in orc.load("run").predict(frame)
+
+
+def test_the_intervals_of_a_squared_error_rest_on_held_out_rows_or_a_warning_says_so(work, capsys):
+    frame = saved(150, **{name: lambda random, _: random.normal(size=150) for name in "abcdy"})
+    job = [*JOB, "loss=mse", "train.epochs=60"]
+    train("held", *job)
+    assert orc.load("held").predict(frame)["std"].min() > 0.7 and "too narrow" not in capsys.readouterr().out
+    train("none", *job, "data.validation_fraction=0")
+    assert "too narrow" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("name", "answers"),
+    [
+        ("r2_score", "prediction"),
+        ("mean_absolute_percentage_error", "prediction"),
+        ("recall_score", "prediction"),
+        ("log_loss", "probability_1"),
+        ("average_precision_score", "probability_1"),
+    ],
+)
+def test_a_metric_of_scikit_learn_gets_the_truth_first(work, name, answers):
+    frame = saved(y=lambda random, frame: frame["x"] + random.normal(size=400))
+    if not name.startswith(("r2", "mean")):
+        frame = saved(y=lambda *_: (frame["y"] > 0.5).astype(int))
+    result = train("run", *JOB, "data.test_path=t.csv", "train.epochs=2", f"metric._target_=sklearn.metrics.{name}")
+    expected = getattr(metrics, name)(frame["y"], orc.load("run").predict(frame)[answers])
+    assert result["test"][name] == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_dataframe_stands_in_for_the_file(work):
+    frame = saved(y=steps, town=lambda random, _: random.choice(["a", "b"], 400))
+    config = table_defaults.completed(compose.load(["data.target=y"]), {"data.target"}, frame)
+    from_file = replace(config, data=replace(config.data, path="t.csv"))
+    assert build.digests(build.data(config, frame=frame), 0) == build.digests(build.data(from_file), 0)

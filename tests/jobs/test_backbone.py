@@ -14,7 +14,10 @@ from PIL import Image
 from torch.testing import assert_close
 
 import orchestrator as orc
+from orchestrator.cli import compose
 from orchestrator.cli.main import main
+from orchestrator.jobs import build
+from orchestrator.jobs.search.members import Winner
 
 pytestmark = pytest.mark.slow
 HEADS = ["model.backbone=vit", "data.path=photos", "train.epochs=30", "optimizer.lr=0.01"]
@@ -124,3 +127,13 @@ def test_folds_share_one_backbone_in_the_exported_file(photos):
     train("run", *HEADS, "train.epochs=1", "data.folds=3", "model.members=2")
     assert main(["export", "run=run", "output=model.onnx"]) == 0
     assert [node.op_type for node in onnx.load("model.onnx").graph.node].count("Conv") == 1
+
+
+def test_each_fold_scales_the_features_by_its_own_training_rows(photos):
+    config = compose.load([*HEADS, "data.folds=3"])
+    folds = build.folds(config)
+    winner = Winner(config, [fold.facts for fold in folds], [{"options": {}, "picks": 1}])
+    together = winner(folds[0].test.tensors[0])
+    for fold, members, output in zip(folds, winner.folds, together):
+        assert fold.train.tensors[0].mean(0).abs().max() < 1e-4
+        assert_close(output, members(fold.test.tensors[0])[0])

@@ -13,7 +13,8 @@ from torch.testing import assert_close
 
 from orchestrator.cli.main import main
 from orchestrator.data import pixels
-from orchestrator.models.pretrained import Backbone
+from orchestrator.data.folders import Batches, Reading
+from orchestrator.models.pretrained import Backbone, Processor
 
 pytestmark = pytest.mark.slow
 JOB = ["predict", "predict.pretrained=vit", "predict.image_size=8", "data.path=photos", "output=out.npy"]
@@ -70,3 +71,34 @@ def test_a_saved_copy_of_a_classifier_finds_the_same_kept_features(work):
 def test_a_key_that_the_command_does_not_use_is_named(work, capsys):
     refused = refusal(capsys, "train", "predict.pretrained=vit", "predict.preprocess=none", "train.epochs=0")
     assert "train does not use predict.pretrained. For heads" in refused
+
+
+def test_a_model_that_can_mask_but_does_not_gives_its_pooled_output(work):
+    transformers = pytest.importorskip("transformers")
+    model = transformers.HieraModel(transformers.HieraConfig(embed_dim=8, depths=[1, 1, 1, 1])).eval()
+    model.save_pretrained("hiera")
+    transformers.BitImageProcessor().save_pretrained("hiera")
+    x = torch.randn(1, 3, 224, 224)
+    assert_close(Backbone("hiera")(x), model(x).pooler_output)
+
+
+class LikeTimm:
+    """As the processor of a timm checkpoint, which needs torchvision: it always resizes, and takes no options."""
+
+    def __init__(self):
+        self.data_config = {"mean": (0.5, 0.25, 0.0), "std": (0.5, 0.5, 0.25)}
+
+    def __call__(self, image, return_tensors):
+        mean, std = self.data_config.values()
+        return {
+            "pixel_values": torch.tensor((np.array(image.resize((8, 8))) / 255 - mean) / std).permute(2, 0, 1)[None]
+        }
+
+
+def test_timms_processor_leaves_the_size_that_was_asked_for():
+    image = Image.new("RGB", (20, 30), (200, 100, 50))
+    colour = Processor(LikeTimm(), [])(image)[:, :1, :1]
+    processor = Processor(LikeTimm(), [12, 6])
+    assert_close(processor(image), colour.expand(3, 12, 6))
+    floats = np.array(image).transpose(2, 0, 1)[None] / 255
+    assert_close(Batches(floats, 1, Reading([], processor=processor)).first(1)[0][0], colour.expand(3, 30, 20))

@@ -111,3 +111,39 @@ assert "orchestrator-code-" in sys.modules["orchestrator"].__file__ and {folder!
     assert_close(np.load("out.npy"), expected)
     names = {line.partition("==")[0] for line in Path(folder, "requirements.txt").read_text().split()}
     assert {"torch", "hydra-core", "mlflow"} <= names and "orchestrator" not in names
+
+
+PROJECT = {
+    "shop/__init__.py": "",
+    "shop/sizes.py": "WIDTH = 6",
+    "shop/layers.py": "from torch.nn import Linear",
+    "shop/keys.py": "TOKEN = 'secret'",
+    "shop_password.py": "PASSWORD = 'secret'",
+    "shop/data.py": "import users_own\nfrom . import keys",
+    "shop/net.py": """
+from .sizes import WIDTH
+
+def layer():
+    from shop import layers
+    return layers.Linear(WIDTH, 3)
+
+def make():
+    return layer()
+
+def rows():
+    import shop_password, shop.data
+    return shop.data.users_own.Points()
+""",
+}
+
+
+def test_only_the_files_that_the_model_imports_travel(work, monkeypatch):
+    monkeypatch.syspath_prepend(work)
+    Path("shop").mkdir()
+    for name, text in PROJECT.items():
+        Path(name).write_text(text)
+    job = ["model._target_=shop.net.make", "data._target_=shop.net.rows", "train.epochs=1", "tracking.enabled=true"]
+    run_id = train("run", *job)["mlflow_run_id"]
+    code = Path(mlflow_store.connect(mlflow_store.resolve(None)).download_artifacts(run_id, "model"), "code")
+    found = {file.stem for file in code.rglob("*.py")}
+    assert found == {"__init__", "net", "sizes", "layers", "orchestrator_model_loader"}

@@ -193,3 +193,20 @@ class Unusual(nn.Module):
 
     def set_extra_state(self, state):
         self.calls = state["calls"]
+
+
+class FromNumpy(torch.utils.data.Dataset):
+    """The rows of rows.npy, in float64, with their sums as the targets."""
+
+    def __init__(self):
+        self.x = np.load("rows.npy")
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, i):
+        return self.x[i], self.x[i].sum()
+
+
+def linear(double=False):
+    return nn.Linear(3, 1, dtype=torch.float64 if double else torch.float32)

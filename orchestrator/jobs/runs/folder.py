@@ -49,7 +49,9 @@ def record_for(
     if not config.resume:
         return {"identity": identity, "facts": facts, "repeat": repeat}
     record = read_record(folder)
-    require_same(folder, record["identity"], identity)
+    # Some stored runs have no digest of every row.
+    comparable = {key: value for key, value in identity.items() if key in record["identity"] or "every row" not in key}
+    require_same(folder, record["identity"], comparable)
     return record
 
 

@@ -1,14 +1,14 @@
 """A finished run as an MLflow model, which works without the run folder and without this package installed."""
 
-import inspect
+import ast
 import shutil
 import sys
 import zipfile
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib import metadata
+from importlib.util import resolve_name
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -55,13 +55,14 @@ def export(run: Path, config: Config, facts: DatasetInfo, stored: dict[str, Any]
         for file in PACKAGE.rglob("*"):
             if "__pycache__" not in file.parts:
                 archive.write(file, file.relative_to(PACKAGE.parent))
-    own = _users_modules(config)
-    for module, root in own:
-        source = Path(str(module.__file__))
+    own = {module.__name__: (Path(str(module.__file__)), root) for module, root in users_modules().items()}
+    imported = _imported(list(_named(config)), {name: source for name, (source, _) in own.items()})
+    for name in imported & own.keys():
+        source, root = own[name]
         (code / source.relative_to(root)).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source, code / source.relative_to(root))
     takes, gives = _interfaces(config, facts, stored)
-    requirements = _requirements(config, [module for module, _ in own])
+    requirements = _requirements(config, (imported & sys.modules.keys()) - own.keys())
     mlflow_model.save(scratch / "model", _LOADER, data, sorted(code.iterdir()), takes, gives, requirements)
     return scratch / "model"
 
@@ -101,33 +102,55 @@ def _output_columns(config: Config, facts: DatasetInfo, stored: dict[str, Any]) 
     return {name: kinds[column.dtype.name] for name, column in answers.columns([example], facts).items()}
 
 
-def _named_modules(config: Config) -> Iterator[str]:
-    """The top-level modules of the `_target_`s that predicting builds."""
+def _named(config: Config) -> Iterator[str]:
+    """The `_target_`s that predicting builds."""
     waiting: list[Any] = [config.targets.get("model")]
     if config.predict.preprocess not in (None, "none"):
         waiting.append({"_target_": config.predict.preprocess})
     while waiting:
         entry = waiting.pop()
         if isinstance(entry, dict) and "_target_" in entry:
-            yield str(entry["_target_"]).replace(":", ".").partition(".")[0]
+            yield str(entry["_target_"]).replace(":", ".")
         waiting += entry.values() if isinstance(entry, dict) else entry if isinstance(entry, list) else ()
 
 
-def _users_modules(config: Config) -> list[tuple[ModuleType, Path]]:
-    """The user's modules that predicting names, and all that were imported from the same folders."""
-    named, loaded = set(_named_modules(config)), users_modules().items()
-    roots = {root for module, root in loaded if module.__name__.partition(".")[0] in named}
-    return [(module, root) for module, root in loaded if root in roots]
+def _imported(targets: list[str], sources: dict[str, Path]) -> set[str]:
+    """The dotted names that the targets import, at any remove through the user's own `sources`.
+
+    A file beside them may hold secrets, so it travels only if it is imported. An import does not count if it is inside
+    a function or a class that nothing mentions, such as the one that loads the training data.
+    """
+    paths, mentioned, size = set(targets), set[str](), 0
+    while size < len(paths) + len(mentioned):
+        size = len(paths) + len(mentioned)
+        paths |= {path.rpartition(".")[0] for path in paths}
+        mentioned |= {path.rpartition(".")[2] for path in paths}
+        for module in paths & sources.keys():
+            package = sys.modules[module].__package__
+            for node in _reached(sources[module], mentioned):
+                if isinstance(node, ast.Import):
+                    paths |= {alias.name for alias in node.names}
+                elif isinstance(node, ast.ImportFrom):
+                    with suppress(ImportError):  # a relative one, tried outside a package
+                        parent = resolve_name("." * node.level + (node.module or ""), package)
+                        paths |= {f"{parent}.{alias.name}" for alias in node.names}
+                elif isinstance(node, ast.Name | ast.Attribute):
+                    mentioned.add(node.id if isinstance(node, ast.Name) else node.attr)
+    return paths
 
 
-def _requirements(config: Config, own: list[ModuleType]) -> list[str]:
-    imported = {*_named_modules(config), *(["transformers"] if config.model.backbone else [])}
-    for module in own:
-        for value in vars(module).values():
-            if inspect.ismodule(value) or inspect.isclass(value) or inspect.isfunction(value):
-                imported.add(str(getattr(inspect.getmodule(value), "__name__", "")).partition(".")[0])
-    imported -= {PACKAGE.name, *sys.stdlib_module_names, *(module.__name__ for module in own)}
-    providers = metadata.packages_distributions() if imported - {"torch", "numpy", ""} else {}
+def _reached(source: Path, mentioned: set[str]) -> Iterator[ast.AST]:
+    for statement in ast.parse(source.read_bytes()).body:
+        if isinstance(statement, ast.FunctionDef | ast.ClassDef) and not statement.decorator_list:
+            yield from ast.walk(statement) if statement.name in mentioned else ()
+        else:
+            yield from ast.walk(statement)
+
+
+def _requirements(config: Config, modules: set[str]) -> list[str]:
+    imported = {name.partition(".")[0] for name in modules} - {PACKAGE.name, *sys.stdlib_module_names}
+    imported |= {"transformers"} if config.model.backbone else set()
+    providers = metadata.packages_distributions() if imported - {"torch", "numpy"} else {}
     names = {*_REQUIREMENTS, *(name.lower() for module in imported for name in providers.get(module, ()))}
     pinned = []
     for name in sorted(names):

@@ -42,7 +42,7 @@ def _search(request: Request, path: Path, signals: Signals) -> tuple[dict[str, A
     began = time.monotonic()
     request, folds = preparation.prepared(request)
     config, facts = request.config, joined_facts([fold.facts for fold in folds])
-    stored = folder.record_for(path, config, build.digests(folds[0]), asdict(facts))
+    stored = folder.record_for(path, config, build.digests(folds[0], config.data.workers), asdict(facts))
     if facts.table is None:
         stored["inputs"] = input_summary(folds[0].train)
     stored["search"] = preparation.description(request, folds)

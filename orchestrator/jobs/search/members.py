@@ -19,6 +19,7 @@ from orchestrator.data.rows import Data, DatasetInfo, Rows
 from orchestrator.errors import InputError
 from orchestrator.jobs import build
 from orchestrator.jobs.config import Config
+from orchestrator.jobs.features import rescaled_features
 from orchestrator.jobs.search.scoring import rescaled_output
 from orchestrator.jobs.search.space import Options, configured
 from orchestrator.jobs.search.state import Trial
@@ -167,7 +168,7 @@ class Winner(nn.Module):
         inputs = x.split([facts.shape[0] for facts in self.facts], 1) if self.side_by_side else [x] * len(self.facts)
         outputs = []
         for ensemble, own, facts in zip(self.folds, inputs, self.facts):
-            output = ensemble(own, *others)
+            output = ensemble(rescaled_features(own, self.facts[0], facts), *others)
             output = output.unsqueeze(-1) if output.dim() == 2 else output
             outputs.append(rescaled_output(output, self.loss, facts, self.facts[0]).index_select(0, self.picks))
         return torch.cat(outputs)

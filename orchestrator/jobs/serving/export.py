@@ -256,10 +256,10 @@ class Portable(nn.Module):
                 last = len(own.facts.labels) - 1
                 unanswered += [others[0] < 0, others[0] > last, *(others[0] == n for n in own.set_aside)]
                 others[0] = others[0].clamp(0, last)
-            if isinstance(model, OnBackbone):  # folds share it
-                if model.backbone not in computed:
-                    computed[model.backbone] = model.backbone(x)
-                output = model.on_features(computed[model.backbone], *others)
+            if isinstance(own.model, OnBackbone):
+                if (shared := id(own.model.backbone)) not in computed:  # folds have the same one
+                    computed[shared] = model.backbone(x)
+                output = model.on_features(computed[shared], *others)
             else:
                 output = model(x, *others)
             parts.append(own.prediction(output, torch.float32))

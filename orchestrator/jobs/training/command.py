@@ -137,7 +137,7 @@ def plan(config: Config) -> Plan:
 
 def _stored(config: Config, path: Path, repeat: int, data: Data, model: nn.Module) -> dict[str, Any]:
     """The content of run.json. A run that is resumed must be the same job, and not yet past its last epoch."""
-    identity = build.digests(data)
+    identity = build.digests(data, config.data.workers)
     for name, value in model.state_dict().items():
         if isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
             identity[f"weight {name}"] = f"{list(value.shape)} {value.dtype}"
