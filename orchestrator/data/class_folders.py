@@ -1,5 +1,6 @@
 """`data=images`: a folder of images for each class."""
 
+import itertools
 import math
 import statistics
 import unicodedata
@@ -58,9 +59,14 @@ def load(
         raise InputError("data=images classifies by folder. Leave out data.target, data.route_by and data.task.")
     notes: list[str] = []
     found = {name: _labelled(folder, notes) for name, folder in _split_folders(config).items()}
-    classes = _classes(found)
     everything = found["train"]
     training_files, folders = zip(*everything)
+    classes = _distinct(folders)
+    if not 2 <= len(classes) <= MAX_CLASSES:
+        raise InputError(
+            f"There must be from 2 to {MAX_CLASSES} class folders, but there are {len(classes)}, such as that of "
+            f"{training_files[0]}. Set data.path to the folder that holds the classes' folders."
+        )
     shape = [] if for_backbone else _shape(training_files, config.image_size)
     levels = stored.levels if stored else _levels(training_files)
     labels = _labels(found) if labelled else None
@@ -73,7 +79,7 @@ def load(
     rows = {}
     for name, own in found.items():
         paths, folders = zip(*own)
-        columns = [label_numbers(folders, classes)]
+        columns = [label_numbers(folders, classes, "class")]
         if labels is not None:
             columns.insert(0, label_numbers([file.parent.name for file in paths], labels))
         files = Rows(ImageFiles(paths, columns, shape, levels))
@@ -125,10 +131,10 @@ def _labelled(folder: Path, notes: list[str]) -> Labelled:
     left_out = [path for path in folder.glob("*") if path.is_file() and not pixels.hidden(path.name)]
     for own in _subfolders(folder):
         files = pixels.visible_files(own)
-        images = [(file, unicodedata.normalize("NFC", own.name)) for file in files if pixels.is_image(file)]
-        found += images
-        left_out += [file for file in files if not pixels.is_image(file)]
-        notes += [] if images else [f"{own} has no images, so it is no class."]
+        found += [(file, own.name) for file in files if pixels.is_image(file)]
+        left_out += itertools.filterfalse(pixels.is_image, files)
+        if not any(map(pixels.is_image, files)):
+            notes.append(f"{own} has no images, so it is no class.")
     if not found:
         raise InputError(
             f"{folder} has no folder with images ({', '.join(pixels.SUFFIXES)}). Put each class's images in a folder "
@@ -139,21 +145,10 @@ def _labelled(folder: Path, notes: list[str]) -> Labelled:
     return found
 
 
-def _classes(found: dict[str, Labelled]) -> list[str]:
-    names = {_key(name): name for _, name in reversed(found["train"])}
-    if not 2 <= len(names) <= MAX_CLASSES:
-        raise InputError(
-            f"There must be from 2 to {MAX_CLASSES} class folders, but there are {len(names)}, such as that of "
-            f"{found['train'][0][0]}. Set data.path to the folder that holds the classes' folders."
-        )
-    for own in found.values():
-        for file, name in own:
-            if _key(name) not in names:
-                raise InputError(
-                    f"{file} is in the class {name!r}, which has no training images. Rename or remove its folder. "
-                    f"{choices(name, sorted(names.values()))}"
-                )
-    return [names[key] for key in sorted(names)]
+def _distinct(names: Sequence[str]) -> list[str]:
+    """In order, each as it is first written."""
+    by_key = {_key(name): unicodedata.normalize("NFC", name) for name in reversed(names)}
+    return [by_key[key] for key in sorted(by_key)]
 
 
 def _labels(found: dict[str, Labelled]) -> list[str]:
@@ -163,17 +158,16 @@ def _labels(found: dict[str, Labelled]) -> list[str]:
                 f"model=routed needs a label for each image, which is the name of a folder inside its class's, such as "
                 f"{file.parent / 'indoor' / file.name}. {file} has none. Use model=ensemble, or add such folders."
             )
-    names = {_key(file.parent.name): unicodedata.normalize("NFC", file.parent.name) for file, _ in found["train"][::-1]}
-    return [names[key] for key in sorted(names)]
+    return _distinct([file.parent.name for file, _ in found["train"]])
 
 
-def label_numbers(names: Sequence[str], labels: Sequence[str]) -> Tensor:
-    numbers = {_key(label): n for n, label in enumerate(labels)}
+def label_numbers(names: Sequence[str], known: Sequence[str], what: str = "label") -> Tensor:
+    numbers = {_key(name): n for n, name in enumerate(known)}
     for name in dict.fromkeys(names):
         if _key(name) not in numbers:
             raise InputError(
-                f"An image has the label {name!r}, which no training image had. Put each image in a folder that is "
-                f"named after its label. {choices(name, labels)}"
+                f"An image has the {what} {name!r}, which no training image has. Put each image in a folder that is "
+                f"named after its {what}. {choices(name, known)}"
             )
     return torch.tensor([numbers[_key(name)] for name in names])
 

@@ -10,7 +10,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import pandas as pd
-import pyarrow as pa
 from charset_normalizer import from_bytes
 
 from orchestrator.base import collector
@@ -139,21 +138,10 @@ def _rows(file: Iterable[str], delimiter: str | None, path: Path, notes: list[st
 
 
 def _grid(rows: Iterator[list[str]], path: Path) -> pd.DataFrame:
-    columns: list[list[pa.Array]] = []
-    count = 0
-    while batch := list(itertools.islice(rows, max(200, _BATCH // max(len(columns), 50)))):
-        width = max(len(columns), *map(len, batch))
-        limits.require_shape(count + len(batch) - 1, width, path)
-        columns += [[_blank(count)] for _ in range(width - len(columns))]
-        for column, cells in itertools.zip_longest(columns, itertools.zip_longest(*batch, fillvalue="")):
-            column.append(pa.array(cells, pa.large_string()) if cells else _blank(len(batch)))
-        count += len(batch)
-    arrays = {}
-    for number, chunks in enumerate(columns, 1):
-        arrays[number] = pd.array(pa.concat_arrays(chunks), dtype=TEXT)
-        chunks.clear()
-    return pd.DataFrame(arrays, index=pd.RangeIndex(1, count + 1))
-
-
-def _blank(rows: int) -> pa.Array:
-    return pa.repeat(pa.scalar("", pa.large_string()), rows)
+    parts, count, width = [pd.DataFrame()], 0, 0
+    while batch := list(itertools.islice(rows, max(200, _BATCH // max(width, 50)))):
+        count, width = count + len(batch), max(width, *map(len, batch))
+        limits.require_shape(count - 1, width, path)
+        parts.append(pd.DataFrame([row + [""] * (width - len(row)) for row in batch], dtype=TEXT))
+    grid = pd.concat(parts).fillna("")
+    return grid.set_axis(range(1, count + 1)).set_axis(range(1, width + 1), axis=1)

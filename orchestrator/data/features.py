@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from orchestrator.data import dates, limits
 from orchestrator.data.cells import TEXT, Categories, column_of
@@ -133,7 +133,7 @@ def _number(feature: Feature, x: Tensor) -> Tensor:
     return x
 
 
-class Encoder(nn.Module):
+class Encoder:
     """From columns to B x inputs. Training, `predict` and an exported file all run this.
 
     A column of numbers or dates comes as B values in float64, and one of text as B codes of its entry in `values`.
@@ -141,23 +141,23 @@ class Encoder(nn.Module):
     """
 
     def __init__(self, features: list[Feature], values: Mapping[str, Any]) -> None:
-        super().__init__()
-        self.features = features
-        for n, feature in enumerate(features):
-            if "categories" in feature:
-                lookup = places(values[feature["name"]], feature["categories"])
-                self.register_buffer(f"places_{n}", torch.from_numpy(lookup))
+        self._features = features
+        self._places = {
+            n: torch.from_numpy(places(values[feature["name"]], feature["categories"]))
+            for n, feature in enumerate(features)
+            if "categories" in feature
+        }
 
-    def forward(self, columns: Mapping[str, Tensor]) -> Tensor:
+    def __call__(self, columns: Mapping[str, Tensor]) -> Tensor:
         parts = []  # each is inputs x B
-        for n, feature in enumerate(self.features):
+        for n, feature in enumerate(self._features):
             column = columns[feature["name"]].unsqueeze(0)
             if "categories" not in feature:
                 part = _number(feature, column)
             elif "embedded" in feature:
-                part = (self.get_buffer(f"places_{n}")[column] + 1).clamp(min=0)
+                part = (self._places[n][column] + 1).clamp(min=0)
             else:
-                part = self.get_buffer(f"places_{n}")[column] == torch.arange(width(feature)).unsqueeze(1)
+                part = self._places[n][column] == torch.arange(width(feature)).unsqueeze(1)
             parts.append(part.float())
         return torch.cat(parts).t()
 

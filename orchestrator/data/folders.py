@@ -45,6 +45,7 @@ class Batches:
         self.labels: Tensor | None = None  # of the images, for a routed model
         self.arrays: list[np.ndarray] = []
         self.dataset: Any = None
+        self.dtypes: list[torch.dtype] = []  # that the model takes, where they are known
         if isinstance(source, str | PathLike):
             self._open(Path(source).expanduser())
         else:
@@ -98,7 +99,11 @@ class Batches:
         return -(-self.rows // self.size)
 
     def __iter__(self) -> Iterator[tuple[Any, ...]]:
-        return map(tuple, read_ahead(partial(self.first, self.size), range(0, self.rows, self.size), self._workers))
+        for batch in read_ahead(partial(self.first, self.size), range(0, self.rows, self.size), self._workers):
+            if self.dtypes:
+                yield tuple(map(_converted, batch, self.dtypes))
+            else:
+                yield tuple(x.float() if self.arrays and x.is_floating_point() else x for x in batch)
 
     def first(self, count: int, start: int = 0) -> tuple[Any, ...]:
         """Up to `count` rows, from `start` on."""
@@ -142,6 +147,11 @@ class Batches:
                 f"This model takes rows of shape {tuple(reading.shape)}, not images. Give it an .npy file."
             )
         return pixels.read(source, reading.shape, reading.on_white, reading.levels)
+
+
+def _converted(x: Any, dtype: torch.dtype) -> Any:
+    """Fractions are never cut to integers."""
+    return x.to(dtype) if isinstance(x, Tensor) and (dtype.is_floating_point or not x.is_floating_point()) else x
 
 
 def _numbers(array: Any, problem: str) -> np.ndarray:

@@ -341,9 +341,9 @@ def drop_rows_without(sheet: Sheet, target: str) -> bool:
     return has_numbers
 
 
-def places(found: Categories, names: list[str]) -> np.ndarray:
-    """Each row's place in `names`, which are classes or labels. It is negative for a row that has none of them."""
-    return features.places(found, list(column_of(names).categories.keys))[found.codes]
+def lookup(found: Categories, names: list[str]) -> np.ndarray:
+    """For each code its place in `names`, which are classes or labels. It is negative if it is none of them."""
+    return features.places(found, list(column_of(names).categories.keys))
 
 
 def require_all(sheet: Sheet, name: str, found: Categories) -> None:

@@ -41,7 +41,7 @@ def remarks(
     kinds: dict[str, Kind], values: dict[str, Any], learnt: list[Feature], target: np.ndarray, train: np.ndarray
 ) -> list[str]:
     """`target` has a number for each row. Only the rows `train` are looked at."""
-    used, notes = {feature["name"]: feature for feature in learnt}, []
+    used, notes = {feature["name"] for feature in learnt}, []
     for name, kind in kinds.items():
         if name not in used:
             why = "it holds codes that" if kind is Kind.CODES else "it is empty, or its values"
@@ -53,21 +53,7 @@ def remarks(
             notes.append(f"Column {name!r} is read as dates with the {order.replace('_', ' ')}.")
         elif kind is Kind.NUMBERS and (doubt := _no_quantity(name, values[name][train], target[train])):
             notes.append(f"Column {name!r} is read as numbers, but {doubt}.")
-        if "categories" in used[name]:
-            notes += _left_out(name, values[name], used[name]["categories"], train)
     return notes
-
-
-def _left_out(name: str, found: Any, kept: list[str], train: np.ndarray) -> list[str]:
-    codes = found.codes[train]
-    codes = codes[features.places(found, kept)[codes] == features.UNKNOWN]
-    if not len(codes):
-        return []
-    count = len(np.unique(codes))
-    why = "occur only once"
-    if count < len(codes):
-        why = f"are not among the {len(kept):,} commonest (data.max_categories changes that)"
-    return [f"Column {name!r}: {count:,} values, in {len(codes):,} training rows, {why}, and count as missing."]
 
 
 def _no_quantity(name: str, values: np.ndarray, target: np.ndarray) -> str | None:
@@ -94,20 +80,20 @@ def _has_no_order(codes: np.ndarray, counts: np.ndarray, target: np.ndarray) -> 
     return bool(means.var() > 5 * by_chance and np.square(np.diff(means)).mean() > 1.2 * means.var())
 
 
-def unlearnt(sheet: Sheet, values: dict[str, Any], learnt: list[Feature]) -> list[str]:
-    """A note for each text column with values that have no code."""
+def unlearnt(sheet: Sheet, values: dict[str, Any], learnt: list[Feature], rows: np.ndarray) -> list[str]:
+    """A note for each text column in which some of these rows have a value that the model does not know."""
     categories: dict[str, set[str]] = defaultdict(set)
     for feature in learnt:
         if "categories" in feature:
             categories[feature["name"]].update(feature["categories"])
     notes = []
     for name, keys in categories.items():
-        is_new = features.places(values[name], sorted(keys))[values[name].codes] == features.UNKNOWN
-        if is_new.any():
-            column = sheet.frame[sheet.find(name, "which the model was trained on")]
+        new = rows[features.places(values[name], sorted(keys))[values[name].codes[rows]] == features.UNKNOWN]
+        if len(new):
+            column = sheet.column(sheet.find(name, "which the model was trained on"))
             notes.append(
-                f"Column {column.name!r}: {is_new.sum()} of {len(column)} rows have a value that was rare or absent in "
-                f"training, such as {str(column.iloc[is_new.argmax()])!r} in row {column.index[is_new.argmax()]}. They "
-                "are treated as missing."
+                f"Column {column.name!r}: {len(new):,} of {len(rows):,} rows have a value that was rare or absent in "
+                f"training, such as {str(column.cells[new[0]])!r} in row {column.rows[new[0]]}. They count as missing: "
+                f"the model knows the {len(keys):,} commonest values that repeat, up to data.max_categories."
             )
     return notes

@@ -17,7 +17,7 @@ import cloudpickle
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
+from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 from orchestrator.base import trees
 from orchestrator.base.randomness import RandomState
@@ -237,27 +237,22 @@ def from_datasets(made: Any, config: DataConfig, repeat: int, labels: list[str] 
     return Data(train, given.get("validation") or validation, given.get("test") or test, facts)
 
 
-class _Calls(Dataset):
+class _Calls:
     def __init__(self, read: Callable[[Any], Any]) -> None:
         self._read = read
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> bytes:
         """Where processes are not forked, as on macOS and from Python 3.14, pickle alone could not send a closure."""
-        return _from_cloudpickle, (cloudpickle.dumps(self._read),)
+        return cloudpickle.dumps(self._read)
 
-    def __getitem__(self, key: Any) -> Any:
+    def __setstate__(self, state: bytes) -> None:
+        self._read = cloudpickle.loads(state)
+
+    def __call__(self, key: Any) -> Any:
         try:
             return self._read(key)
         except InputError as error:  # DataLoader would put a traceback into its message
             return error
-
-
-def _from_cloudpickle(read: bytes) -> _Calls:
-    return _Calls(cloudpickle.loads(read))
-
-
-def _unchanged(batch: Any) -> Any:
-    return batch
 
 
 def _ignore_signals(_: int) -> None:
@@ -267,9 +262,7 @@ def _ignore_signals(_: int) -> None:
             signal.signal(getattr(signal, name), signal.SIG_IGN)
 
 
-def read_ahead(
-    read: Callable[[Any], Any], keys: Sequence[Any], workers: int, pin: bool = False
-) -> Generator[Any, None, None]:
+def read_ahead(read: Callable[[Any], Any], keys: Any, workers: int, pin: bool = False) -> Generator[Any, None, None]:
     """`read(key)` for each key, in order, from `workers` processes, or from this one if that is 0."""
     if not workers or len(keys) < 2:
         yield from map(read, keys)
@@ -278,12 +271,11 @@ def read_ahead(
     with warnings.catch_warnings():
         # More loaders than cores is right for a data set that waits on a disk or a network.
         warnings.filterwarnings("ignore", "This DataLoader will create")
-        loader = DataLoader(
-            _Calls(read),
+        loader: DataLoader = DataLoader(
+            keys,
             batch_size=None,
-            sampler=keys,
             num_workers=min(workers, len(keys)),
-            collate_fn=_unchanged,
+            collate_fn=_Calls(read),
             pin_memory=pin,
             timeout=_BATCH_SECONDS,
             worker_init_fn=_ignore_signals,

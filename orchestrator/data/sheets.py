@@ -10,7 +10,7 @@ import warnings
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -64,13 +64,13 @@ class Sheet:
     path: Path
     frame: pd.DataFrame  # indexed by the row's number in the file
     form: str  # what the file was taken to be
+    problems: Problems  # shared by the sheets that are read together
     encoding: str | None = None
     delimiter: str | None = None
     has_header: bool = True
     decimal: str | None = None  # the mark of its numbers, where that is known
     skipped: int = 0  # rows with no target, which are no longer in `frame`
     notes: list[str] = field(default_factory=list)
-    problems: Problems = field(default_factory=Problems)  # shared by the sheets that are read together
 
     def find(self, name: str, why: str) -> str:
         """The column that `name` means."""
@@ -144,18 +144,18 @@ def _read(
     with path.open("rb") as file:
         start = file.read(4)
     if start == b"PAR1":
-        return replace(from_frame(_parquet(path), path, "Parquet"), problems=problems)
+        return from_frame(_parquet(path), problems, path, "Parquet")
     if start.startswith((b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise InputError(f"{path} is an old Excel file or is compressed. Save it as xlsx or CSV, or unpack it.")
     if start == b"PK\x03\x04":
         # data.sheet is meant for the training file, so a test file's only sheet may have another name.
         grid, title = _workbook(path, config.sheet, expected, or_only=is_test)
-        sheet = Sheet(path, grid, f"xlsx, sheet {title!r}", problems=problems)
+        sheet = Sheet(path, grid, f"xlsx, sheet {title!r}", problems)
     else:
         grid, encoding, delimiter, notes = delimited.read(path, config, code_page)
         words = {mark: f"{word}s" for word, mark in reversed(DELIMITERS.items())}
         division = f"divided by {words.get(delimiter, repr(delimiter))}" if delimiter else "undivided"
-        sheet = Sheet(path, grid, f"{encoding} text, {division}", encoding, delimiter, notes=notes, problems=problems)
+        sheet = Sheet(path, grid, f"{encoding} text, {division}", problems, encoding, delimiter, notes=notes)
     _name_columns(sheet, config.header, expected)
     return sheet
 
@@ -181,7 +181,7 @@ def _text_length(path: Path, schema: pa.Schema) -> int:
         return sum(pc.sum(pc.binary_length(one.dictionary).take(one.indices)).as_py() or 0 for one in texts)
 
 
-def from_frame(frame: pd.DataFrame, path: Path = IN_MEMORY, form: str = "a DataFrame") -> Sheet:
+def from_frame(frame: pd.DataFrame, problems: Problems, path: Path = IN_MEMORY, form: str = "a DataFrame") -> Sheet:
     """The frame is not changed. A named index becomes a column."""
     limits.require_shape(len(frame), len(frame.columns), path)
     if any(frame.index.names) and not set(frame.index.names) & set(frame.columns):
@@ -190,7 +190,7 @@ def from_frame(frame: pd.DataFrame, path: Path = IN_MEMORY, form: str = "a DataF
     if frame.columns.has_duplicates:
         name = frame.columns[frame.columns.duplicated()][0]
         raise InputError(f"{path} has several columns named {name!r}. Rename all but one.")
-    return Sheet(path, frame, form)
+    return Sheet(path, frame, form, problems)
 
 
 def _workbook(path: Path, wanted: str | None, expected: Sequence[str], or_only: bool) -> tuple[pd.DataFrame, str]:
@@ -212,12 +212,9 @@ def _workbook(path: Path, wanted: str | None, expected: Sequence[str], or_only: 
             for cell in _book_cells(book[name], path):
                 if cell.data_type == "f" and (cell.row, cell.column) in valueless:
                     columns.setdefault(cell.column, {})[cell.row] = CellError(NO_VALUE, cell.coordinate)
-    rows = pd.Index(sorted(set().union(*columns.values())))
+    rows = sorted(set().union(*columns.values()))
     limits.require_shape(len(rows), len(columns), path)
-    grid = np.full((len(rows), len(columns)), "", dtype=object)
-    for at, number in enumerate(sorted(columns)):
-        grid[rows.get_indexer(list(columns[number])), at] = np.array(list(columns[number].values()), dtype=object)
-    return pd.DataFrame(grid, index=rows, columns=sorted(columns), dtype=object), name
+    return pd.DataFrame(columns, rows, sorted(columns), dtype=object).fillna(""), name
 
 
 @contextmanager

@@ -49,7 +49,7 @@ class Parsed:
             return [x]
         route = facts.table["route_by"]
         if any_label:
-            labels = parsing.places(self.values[route], facts.labels)
+            labels = parsing.lookup(self.values[route], facts.labels)[self.values[route].codes]
         else:
             labels = self.places(route, facts.labels, "label", remedy)
         return [x, torch.from_numpy(labels[rows])]
@@ -74,7 +74,7 @@ class Parsed:
     def places(self, name: str, known: list[str], what: str, remedy: str = "") -> np.ndarray:
         """Each row's place among the `known` classes or labels. A row that has none of them is refused."""
         sheet, found = self.sheet, self.values[name]
-        name, codes = sheet.find(name, f"the {what}"), parsing.places(found, known)
+        name, codes = sheet.find(name, f"the {what}"), parsing.lookup(found, known)[found.codes]
         parsing.require_all(sheet, name, found)
         if (codes < 0).any():
             row = sheet.frame.index[codes.argmin()]
@@ -112,14 +112,6 @@ class Table(Parsed):
         classes = self.places(self.target, self.classes, "class") if self.classes and self.config.folds > 1 else None
         return split(len(self), self.config, repeat, self.test is None, classes)
 
-    def learn(self, train: np.ndarray) -> DatasetInfo:
-        facts = self._layout(train)
-        if self.classes is not None:
-            return facts
-        known = self.numbers(facts.table or {})[train]
-        spread = known.std(axis=0)
-        return replace(facts, center=known.mean(axis=0).tolist(), scale=np.where(spread, spread, 1.0).tolist())
-
     def usable(self, rows: np.ndarray) -> list[Feature]:
         return [
             feature | ({"duration": True} if kind is Kind.DURATIONS else {})
@@ -128,7 +120,7 @@ class Table(Parsed):
             for feature in features.learn(name, self.values[name], rows, self.config, self.embeds)
         ]
 
-    def _layout(self, train: np.ndarray) -> DatasetInfo:
+    def learn(self, train: np.ndarray) -> DatasetInfo:
         learnt = self.usable(train)
         if not learnt:
             raise InputError(
@@ -141,9 +133,12 @@ class Table(Parsed):
             found = self.values[self.route]
             labels = _names(self.sheet.column(self.route), found, train)
             record["written_labels"] = features.unusual_spellings(found, list(found.keys))
-        task = "classification" if self.classes else "regression"
-        outputs = len(self.classes or self.several) or 1
-        return DatasetInfo(task, outputs, [width], labels, self.classes, table=record)
+        if self.classes:
+            return DatasetInfo("classification", len(self.classes), [width], labels, self.classes, table=record)
+        known = self.numbers(record)[train]
+        spread = known.std(axis=0)
+        center, scale = known.mean(axis=0).tolist(), np.where(spread, spread, 1.0).tolist()
+        return DatasetInfo("regression", len(self.several) or 1, [width], labels, None, center, scale, record)
 
     def record(self, learnt: list[Feature]) -> dict[str, Any]:
         """`facts.table`. How the file was written settles what a short file to predict for leaves in doubt."""
@@ -181,6 +176,7 @@ class Table(Parsed):
         target = features.as_array(self.values[self.target])
         notes = [str(self.sheet), summary, *report.columns(learnt), *self.sheet.notes]
         notes += report.remarks(self.kinds, self.values, learnt, target, train)
+        notes += report.unlearnt(self.sheet, self.values, learnt, train)
         dated = [feature["name"] for feature in learnt if "date" in feature]
         if config.split_by_group:
             notes.append(f"Whole groups of {config.split_by_group!r} are held out, so that column is no input.")
@@ -240,7 +236,7 @@ def read(
         if frame is None:
             sheet = sheets.read(str(config.path), config, problems, names)
         else:
-            sheet = replace(sheets.from_frame(frame), problems=problems)
+            sheet = sheets.from_frame(frame, problems)
         names = [config.target] if config.target in sheet.frame.columns else names
         table = Table(sheet, {}, config, names[0], several=names if len(names) > 1 else [], embeds=labelled is not None)
         if facts and (record := facts.table):
@@ -397,9 +393,10 @@ def encode(
         sheet = _opened_as(source, facts.table, config, problems)
         parsed = _parsed_as(sheet, facts.table, config)
     problems.check()
-    made = parsed.inputs(facts, np.arange(len(parsed)), any_label, _UNSEEN)
+    rows = np.arange(len(parsed))
     told = [] if isinstance(source, pd.DataFrame) else [str(sheet)]
-    return Encoded(sheet, made, told + sheet.notes + report.unlearnt(sheet, parsed.values, facts.table["features"]))
+    told += sheet.notes + report.unlearnt(sheet, parsed.values, facts.table["features"], rows)
+    return Encoded(sheet, parsed.inputs(facts, rows, any_label, _UNSEEN), told)
 
 
 def _opened_as(
@@ -407,7 +404,7 @@ def _opened_as(
 ) -> Sheet:
     names = list(dict.fromkeys(feature["name"] for feature in table["features"]))
     if isinstance(source, pd.DataFrame):
-        sheet = replace(sheets.from_frame(source), problems=problems)
+        sheet = sheets.from_frame(source, problems)
         sheet.has_header = set(names) <= set(sheet.frame.columns) or not isinstance(source.columns, pd.RangeIndex)
     else:
         encoding = table.get("encoding") or "utf-8"
@@ -426,10 +423,10 @@ def _opened_as(
 
 def _name_by_position(sheet: Sheet, table: dict[str, Any]) -> None:
     names, count = table["columns"], sheet.frame.shape[1]
-    if count == len(names) - len(wanted := _target_columns(table)):
+    wanted = _target_columns(table)
+    if count == len(names) - len(wanted):
         names = [name for name in names if name not in wanted]
-        fewer = "one column" if len(wanted) == 1 else f"{len(wanted)} columns"
-        sheet.notes.append(f"{sheet.path} has {fewer} fewer than the training file, so it is taken to lack the target.")
+        sheet.notes.append(f"{sheet.path} has fewer columns than the training file, so it is taken to lack the target.")
     if count != len(names):
         raise InputError(
             f"{sheet.path} has no header and {count} columns, but the training file had {len(names)}. Give the same "
@@ -454,16 +451,15 @@ def _parsed_as(sheet: Sheet, table: dict[str, Any], config: DataConfig, target: 
     wanted = {one["name"]: (_kind_in_run(one), "which the model was trained on") for one in table["features"]}
     if table["route_by"]:
         wanted[table["route_by"]] = Kind.TEXT, "which chooses the member"
-    targets = _target_columns(table) if target else []
-    wanted |= {name: (target, "the target") for name in targets if target}
-    found = {}
-    for name, (_, why) in wanted.items():
+    if target:
+        wanted |= dict.fromkeys(_target_columns(table), (target, "the target"))
+    found, kinds = {}, {}
+    for name, (kind, why) in wanted.items():
         with sheet.problems.gathered():
-            found[name] = sheet.find(name, why)
-    for name in targets:
-        if name in found:
-            parsing.drop_rows_without(sheet, found[name])
+            own = found[name] = sheet.find(name, why)
+            kinds[own] = kind
+            if name in _target_columns(table):
+                parsing.drop_rows_without(sheet, own)
     renamed = [feature | {"name": found.get(feature["name"])} for feature in table["features"]]
-    own_kinds = {own: wanted[name][0] for name, own in found.items()}
-    values = parsing.parse(sheet, own_kinds, config, stored=table | {"features": renamed})
+    values = parsing.parse(sheet, kinds, config, stored=table | {"features": renamed})
     return Parsed(sheet, {name: values[own] for name, own in found.items() if own in values})

@@ -75,14 +75,12 @@ def _trees(data: Data, x: Tensor, y: Tensor) -> Tensor:
             HistGradientBoostingRegressor(**options).fit(x.numpy(), one) for one in y.view(len(y), -1).t().numpy()
         )
         return torch.from_numpy(np.column_stack([model.predict(tested) for model in fitted])).float()
-    counts = y.bincount()
     # Its early stopping holds out a share of each class, which a class of one row does not have.
-    options |= {"early_stopping": False} if (counts == 1).any() else {}
+    options |= {"early_stopping": False} if (y.bincount() == 1).any() else {}
     model = HistGradientBoostingClassifier(**options, class_weight="balanced" if facts.class_weights else None)
     probabilities = np.zeros((len(tested), facts.outputs))
-    probabilities[:, np.flatnonzero(counts)] = model.fit(x.numpy(), y.numpy()).predict_proba(tested)[
-        :, : int(counts.count_nonzero())
-    ]
+    model.fit(x.numpy(), y.numpy())
+    probabilities[:, model.classes_] = model.predict_proba(tested)[:, : len(model.classes_)]
     return torch.from_numpy(probabilities).clamp(min=_LEAST_PROBABILITY).log().float()
 
 

@@ -13,6 +13,7 @@ from torch import nn, optim
 from orchestrator.base import trees
 from orchestrator.base.randomness import RandomState
 from orchestrator.base.targets import factory
+from orchestrator.containers.ensemble import Ensemble
 from orchestrator.data import images
 from orchestrator.data.augment import Augment
 from orchestrator.data.config import DataConfig
@@ -21,7 +22,7 @@ from orchestrator.errors import InputError
 from orchestrator.jobs import features
 from orchestrator.jobs.config import Config, OptimizerConfig
 from orchestrator.jobs.objective import Metric, Objective, direction, in_our_order
-from orchestrator.models import builtin, convolutional
+from orchestrator.models import builtin
 from orchestrator.models.embedding import learn_knots
 from orchestrator.optim.groups import expand, per_member
 from orchestrator.optim.optimizer import optimizer as fused_optimizer
@@ -62,14 +63,14 @@ def own_data(config: Config) -> Any:
     return factory(_data_target(config))()
 
 
-def data(config: Config, repeat: int = 0, facts: DatasetInfo | None = None, frame: Any = None) -> Data:
+def data(config: Config, repeat: int = 0, facts: DatasetInfo | None = None, source: Any = None) -> Data:
     """The splits of one repeat or, with data.folds, of one fold. A resumed run gives its stored `facts`.
 
-    With data=table, the DataFrame `frame` stands in for the file at data.path.
+    `source` is the data, if it is in memory: a DataFrame in place of a table's file, or what a `_target_` gave.
     """
     seed(config.data.split_seed)
     if not config.model.backbone:
-        return _completed(config, _splits(config, repeat, facts, frame))
+        return _completed(config, _splits(config, repeat, facts, source))
     if config.data.name == "table" or "data" in config.targets:
         raise InputError("model.backbone needs a folder of images. Use data=images data.path=DIR.")
     if config.data.flip or config.data.crop:
@@ -79,12 +80,9 @@ def data(config: Config, repeat: int = 0, facts: DatasetInfo | None = None, fram
 
 def folds(config: Config, stored: Sequence[DatasetInfo] = ()) -> list[Data]:
     """A `_target_` is called once. If it shuffles by itself, each call would put other rows among the test rows."""
-    if "data" not in config.targets or config.model.backbone:
-        made = [data(config, fold, stored[fold] if stored else None) for fold in range(config.data.folds)]
-    else:
-        seed(config.data.split_seed)
-        own = own_data(config)
-        made = [_completed(config, _from_own(config, own, fold)) for fold in range(config.data.folds)]
+    seed(config.data.split_seed)
+    source = own_data(config) if "data" in config.targets else None
+    made = [data(config, fold, stored[fold] if stored else None, source) for fold in range(config.data.folds)]
     # Members of several folds take one step together, so they have one loss.
     return [replace(fold, facts=replace(fold.facts, class_weights=made[-1].facts.class_weights)) for fold in made]
 
@@ -121,14 +119,14 @@ def _completed(config: Config, made: Data) -> Data:
     return made
 
 
-def _splits(config: Config, repeat: int, facts: DatasetInfo | None, frame: Any = None) -> Data:
+def _splits(config: Config, repeat: int, facts: DatasetInfo | None, source: Any = None) -> Data:
     if "data" in config.targets:
-        return _from_own(config, own_data(config), repeat)
+        return _from_own(config, own_data(config) if source is None else source, repeat)
     labelled = None if "model" in config.targets else config.model.name == "routed"
     if config.data.name == "table":
         from orchestrator.data import table
 
-        return table.load(config.data, repeat, labelled, config.loss.name, facts, frame)
+        return table.load(config.data, repeat, labelled, config.loss.name, facts, source)
     if config.data.split_by_time or config.data.split_by_group:
         raise InputError("data.split_by_time and data.split_by_group name a table's column. Use them with data=table.")
     if config.data.name != "images":
@@ -235,7 +233,7 @@ def model(config: Config, facts: DatasetInfo, repeat: int = 0, training: bool = 
 def _built_in(config: Config, facts: DatasetInfo, members: int) -> nn.Module:
     width = Objective(loss_name(config, facts), facts).width
     if (config.data.name, config.model.name) == ("images", "ensemble") and not (config.model.bins or facts.backbone):
-        return convolutional.ensemble(config.model, facts.shape, width, members)
+        return Ensemble([builtin.convolutional(config.model, facts.shape, width) for _ in range(members)])
     return builtin.make(config.model, facts.shape, width, members, (facts.table or {}).get("knots"), facts.embedded)
 
 

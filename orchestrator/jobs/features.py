@@ -3,10 +3,10 @@
 import hashlib
 import shutil
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +17,11 @@ from torch.utils.data import TensorDataset
 
 from orchestrator.base.files import cache_folder
 from orchestrator.data import pixels
-from orchestrator.data.rows import Data, DatasetInfo, Rows, read_ahead
+from orchestrator.data.folders import Batches, Reading
+from orchestrator.data.rows import Data, DatasetInfo, Rows
 from orchestrator.errors import InputError, StorageError
 from orchestrator.jobs.config import Config
-from orchestrator.models.pretrained import Backbone, Processor
+from orchestrator.models.pretrained import Backbone
 from orchestrator.tracking import hardware
 
 FOLDER = "backbone"  # in a run's, with a copy of the model, so that the run needs no hub
@@ -59,7 +60,9 @@ def keep_backbone(config: Config, run: Path) -> None:
 def as_features(config: Config, data: Data, stored: DatasetInfo | None) -> Data:
     """`data` has image files, or tensors in [0, 1]. A resumed run gives its `stored` facts."""
     backbone, notes, splits = backbone_of(config), list(data.notes), data.splits
-    images = {name: rows.source.files if rows.tensors is None else rows.tensors[0] for name, rows in splits.items()}
+    images = {
+        name: rows.source.files if rows.tensors is None else rows.tensors[0].numpy() for name, rows in splits.items()
+    }
     levels = data.facts.levels
     scale = str(levels or "").encode()
     keys = {name: [hashlib.sha256(_content(image) + scale).digest() for image in own] for name, own in images.items()}
@@ -87,9 +90,11 @@ def rescaled_features(x: Tensor, source: DatasetInfo, to: DatasetInfo) -> Tensor
     return (x * source.backbone["scale"] + shift) / to.backbone["scale"]
 
 
-def _content(image: Path | Tensor) -> bytes:
+def _content(image: Path | np.ndarray) -> bytes:
+    if not isinstance(image, Path):
+        return f"{torch.Size(image.shape)}".encode() + image.tobytes()
     try:
-        return image.read_bytes() if isinstance(image, Path) else f"{image.shape}".encode() + image.numpy().tobytes()
+        return image.read_bytes()
     except OSError as error:
         raise InputError(f"Could not read the image {image}: {error.strerror}. Move it out of the folder.") from error
 
@@ -132,14 +137,13 @@ def _features(
         return known
     from orchestrator.tracking import console  # which `orc.load` does not need
 
-    batches = [new[start : start + _BATCH] for start in range(0, len(new), _BATCH)]
-    processed = read_ahead(
-        partial(_processed, backbone.processor, levels), [[images[k] for k in own] for own in batches], workers
-    )
+    reading = Reading([], on_white=True, processor=backbone.processor, resizes_arrays=True, levels=levels)
+    batches = Batches([images[key] for key in new], _BATCH, reading, workers)
     device = hardware.usable_device(console.say)
     backbone.to(device)
     try:
-        for keys, (batch,) in zip(batches, console.counted(processed, len(batches), "features"), strict=True):
+        for n, (batch,) in enumerate(console.counted(batches, len(batches), "features")):
+            keys = new[n * _BATCH : (n + 1) * _BATCH]
             with torch.no_grad():
                 known.update(zip(keys, backbone(batch.to(device)).cpu().numpy()))
             with store:  # so that an interrupted command keeps what it has done
@@ -147,11 +151,3 @@ def _features(
     finally:
         backbone.cpu()
     return known
-
-
-def _processed(processor: Processor, levels: pixels.Levels, images: Sequence[Path | Tensor]) -> list[Tensor]:
-    opened = (
-        pixels.viewable(one, on_white=True, levels=levels) if isinstance(one, Path) else pixels.from_array(one)
-        for one in images
-    )
-    return [torch.stack(list(map(processor, opened)))]

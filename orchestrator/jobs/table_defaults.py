@@ -20,10 +20,10 @@ from orchestrator.tracking.console import say
 _FEWEST_ROWS, _PATIENCE = 100, 30
 
 
-def completed(config: Config, given: Collection[str], frame: Any = None) -> Config:
+def completed(config: Config, given: Collection[str], source: Any = None) -> Config:
     """`given` has the keys and groups that the user set. Only the built-in MLPs get such defaults.
 
-    `frame` is as for `build.data`.
+    `source` is as for `build.data`.
     """
     if config.resume or config.data.name != "table" or {"model", "data"} & set(config.targets):
         return config
@@ -36,7 +36,7 @@ def completed(config: Config, given: Collection[str], frame: Any = None) -> Conf
     needs_error = config.loss.name == "mse"  # on held-out rows, for the width of its intervals
     if network or length or needs_error:  # only these depend on the data
         data = build.data(
-            replace(chosen, data=replace(chosen.data, folds=1), model=replace(chosen.model, bins=0)), frame=frame
+            replace(chosen, data=replace(chosen.data, folds=1), model=replace(chosen.model, bins=0)), source=source
         )
         sizes = for_mlp(data)
     if network:
@@ -47,7 +47,7 @@ def completed(config: Config, given: Collection[str], frame: Any = None) -> Conf
         settings |= {"optimizer.name": "adamw", "optimizer.lr": 3e-3, "optimizer.weight_decay": 0.1}
     if length:
         settings |= {key: sizes[key] for key in ("train.epochs", "train.batch_size")} | {"train.schedule": "cosine"}
-    if (length or needs_error) and (held_out := _held_out_rows(chosen, data, given, frame)) is not None:
+    if (length or needs_error) and (held_out := _held_out_rows(chosen, data, given, source)) is not None:
         settings |= held_out
         if length:
             settings["train.patience"] = _PATIENCE
@@ -59,7 +59,7 @@ def completed(config: Config, given: Collection[str], frame: Any = None) -> Conf
     return configured(config, settings)
 
 
-def _held_out_rows(config: Config, data: Data, given: Collection[str], frame: Any) -> Options | None:
+def _held_out_rows(config: Config, data: Data, given: Collection[str], source: Any) -> Options | None:
     """The settings that give the run validation rows, or None if it cannot have any. A rare label can spare none."""
     if data.validation is not None or config.data.folds > 1:
         return {}
@@ -68,7 +68,7 @@ def _held_out_rows(config: Config, data: Data, given: Collection[str], frame: An
     settings = {"data.validation_fraction": 0.1}
     if config.data.split_by_group or config.data.split_by_time:
         try:
-            build.data(configured(config, settings), frame=frame)
+            build.data(configured(config, settings), source=source)
         except InputError:  # too few groups or times
             return None
     return settings if len(data.train) >= _FEWEST_ROWS else None

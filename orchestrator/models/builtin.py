@@ -14,6 +14,8 @@ from orchestrator.models.config import ACTIVATIONS, ModelConfig
 from orchestrator.models.embedding import CategoryEmbedding, Knots, PiecewiseLinear
 
 _BRANCH_INPUTS, _BRANCH_OUTPUTS = 16, 8
+_FIRST_CHANNELS, _MOST_CHANNELS = 16, 128
+_SMALL_ENOUGH = 7  # pixels on the longer side, at which the dense layers take over
 
 
 def mlp(options: ModelConfig, inputs: int, *outputs: int) -> list[nn.Module]:
@@ -35,8 +37,6 @@ def _between(options: ModelConfig) -> list[nn.Module]:
 class Branches(nn.Module):
     """Each member reads its own fixed few features; a shared head reads all the members."""
 
-    features: Tensor
-
     def __init__(
         self, options: ModelConfig, shape: Sequence[int], outputs: int, members: int, embedded: Mapping[int, int] | None
     ) -> None:
@@ -45,7 +45,7 @@ class Branches(nn.Module):
         inputs = self.categories.width if self.categories else math.prod(shape)
         width = min(_BRANCH_INPUTS, inputs)
         chosen = [torch.randperm(inputs, device="cpu")[:width] for _ in range(members)]
-        self.register_buffer("features", torch.stack(chosen))
+        self.features = nn.Buffer(torch.stack(chosen))
         branches = [nn.Sequential(*mlp(options, width, _BRANCH_OUTPUTS)) for _ in range(members)]
         self.members = Split(branches, merge="cat", merge_dim=1)
         self.head = nn.Linear(members * _BRANCH_OUTPUTS, outputs)
@@ -76,6 +76,19 @@ class RoutedImages(nn.Module):
 
     def forward(self, x: Tensor, labels: Tensor) -> Tensor:
         return self.head(self.members(x, labels))
+
+
+def convolutional(options: ModelConfig, shape: Sequence[int], outputs: int) -> nn.Module:
+    """From B x C x H x W to B x outputs. Each block halves the sides and doubles the channels."""
+    channels, height, width = shape
+    layers: list[nn.Module] = []
+    while not layers or max(height, width) > _SMALL_ENOUGH:
+        wider = min(2 * channels, _MOST_CHANNELS) if layers else _FIRST_CHANNELS
+        convolution = nn.Conv2d(channels, wider, 3, padding=1, bias=False)
+        # Pooling before the ReLU gives the same values with a quarter of its work.
+        layers += [convolution, nn.BatchNorm2d(wider), nn.MaxPool2d(2, ceil_mode=True), nn.ReLU()]
+        channels, height, width = wider, -(-height // 2), -(-width // 2)
+    return nn.Sequential(*layers, nn.Flatten(), *mlp(options, channels * height * width, outputs))
 
 
 def make(

@@ -43,11 +43,6 @@ def embedded_width(knots: Knots, bins: int) -> int:
 class PiecewiseLinear(nn.Module):
     """From B x features to B x `width`: the features themselves, then up to `bins` ramps for each that has knots."""
 
-    columns: Tensor
-    starts: Tensor
-    lengths: Tensor
-    heights: Tensor
-
     def __init__(self, knots: Knots, bins: int) -> None:
         super().__init__()
         columns: list[int] = []
@@ -65,10 +60,10 @@ class PiecewiseLinear(nn.Module):
                 heights += [4 / count**0.5] * count
         self.width = embedded_width(knots, bins)
         low, high = torch.tensor(starts), torch.tensor(ends)
-        self.register_buffer("columns", torch.tensor(columns, dtype=torch.long))
-        self.register_buffer("starts", low)
-        self.register_buffer("lengths", high - low)
-        self.register_buffer("heights", torch.tensor(heights))
+        self.columns = nn.Buffer(torch.tensor(columns, dtype=torch.long))
+        self.starts = nn.Buffer(low)
+        self.lengths = nn.Buffer(high - low)
+        self.heights = nn.Buffer(torch.tensor(heights))
 
     def forward(self, x: Tensor) -> Tensor:
         ramps = ((x.index_select(-1, self.columns) - self.starts) / self.lengths).clamp(0, 1)
@@ -84,18 +79,14 @@ class CategoryEmbedding(nn.Module):
     The number 0 stands for a missing or unknown category, and gives zeros.
     """
 
-    columns: Tensor
-    others: Tensor
-    offsets: Tensor
-
     def __init__(self, inputs: int, counts: Mapping[int, int]) -> None:
         super().__init__()
         *offsets, total = itertools.accumulate((count + 1 for count in counts.values()), initial=0)
         self.width, self.vectors = inputs + (_CATEGORY_WIDTH - 1) * len(counts), nn.Embedding(total, _CATEGORY_WIDTH)
         nn.init.normal_(self.vectors.weight, std=1 / _CATEGORY_WIDTH**0.5)  # as long as a one-hot vector
-        self.register_buffer("columns", torch.tensor(list(counts)))
-        self.register_buffer("others", torch.tensor([n for n in range(inputs) if n not in counts], dtype=torch.long))
-        self.register_buffer("offsets", torch.tensor(offsets))
+        self.columns = nn.Buffer(torch.tensor(list(counts)))
+        self.others = nn.Buffer(torch.tensor([n for n in range(inputs) if n not in counts], dtype=torch.long))
+        self.offsets = nn.Buffer(torch.tensor(offsets))
 
     def forward(self, x: Tensor) -> Tensor:
         numbers = x.index_select(1, self.columns).long()

@@ -139,12 +139,10 @@ class Backbone(nn.Module):
 class OnBackbone(nn.Module):
     """Heads, which were trained on the backbone's features less `center`, over `scale`."""
 
-    center: Tensor
-
     def __init__(self, backbone: Backbone, heads: nn.Module, center: Sequence[float], scale: float) -> None:
         super().__init__()
         self.backbone, self.heads, self.scale = backbone, heads, scale
-        self.register_buffer("center", torch.tensor(center, dtype=torch.float32))
+        self.center = nn.Buffer(torch.tensor(center, dtype=torch.float32))
 
     def forward(self, pixels: Tensor, *labels: Tensor) -> Tensor:
         return self.on_features(self.backbone(pixels), *labels)

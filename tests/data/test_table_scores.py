@@ -213,7 +213,7 @@ def test_branches_and_a_model_of_ones_own_see_every_category(work, capsys):
     ):
         train(name, *JOB, *options, "train.epochs=1")
         assert orc.load(name).predict(shops)["prediction"].nunique() == distinct
-        assert ("Column 'shop': 50 values" in capsys.readouterr().out) == (distinct < 150)
+        assert ("the 100 commonest values" in capsys.readouterr().out) == (distinct < 150)
 
 
 def test_whole_numbers_that_are_no_quantities_get_a_note(work):
@@ -323,4 +323,4 @@ def test_a_dataframe_stands_in_for_the_file(work):
     frame = saved(y=steps, town=lambda random, _: random.choice(["a", "b"], 400))
     config = table_defaults.completed(compose.load(["data.target=y"]), {"data.target"}, frame)
     from_file = replace(config, data=replace(config.data, path="t.csv"))
-    assert build.digests(build.data(config, frame=frame), 0) == build.digests(build.data(from_file), 0)
+    assert build.digests(build.data(config, source=frame), 0) == build.digests(build.data(from_file), 0)

@@ -11,6 +11,8 @@ from importlib.util import resolve_name
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pandas as pd
 import torch
 
 from orchestrator.base.process import PACKAGE, users_modules
@@ -19,7 +21,6 @@ from orchestrator.jobs import answers, build, features
 from orchestrator.jobs.config import Config
 from orchestrator.jobs.objective import Prediction
 from orchestrator.tracking import mlflow_model
-from orchestrator.tracking.mlflow_model import Interface
 
 _LOADER = "orchestrator_model_loader"
 _RUN_FILES = ("run.json", "result.json", "model.safetensors")
@@ -61,35 +62,36 @@ def export(run: Path, config: Config, facts: DatasetInfo, stored: dict[str, Any]
         source, root = own[name]
         (code / source.relative_to(root)).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source, code / source.relative_to(root))
-    takes, gives = _interfaces(config, facts, stored)
+    takes, gives = _examples(config, facts, stored)
     requirements = _requirements(config, (imported & sys.modules.keys()) - own.keys())
     mlflow_model.save(scratch / "model", _LOADER, data, sorted(code.iterdir()), takes, gives, requirements)
     return scratch / "model"
 
 
-def _interfaces(config: Config, facts: DatasetInfo, stored: dict[str, Any]) -> tuple[Interface, Interface]:
-    columns = Interface(_output_columns(config, facts, stored))
+def _examples(config: Config, facts: DatasetInfo, stored: dict[str, Any]) -> tuple[Any, Any]:
+    """A made-up row of what the model takes, and of what it gives."""
     if facts.table is not None:
         # With types, MLflow would refuse whole numbers in a column of doubles, and a gap in one of integers. With
         # names and no types it refuses CSV. The run checks the columns itself.
-        return Interface(), columns
+        return None, _columns(config, facts, stored)
     preprocess = config.predict.preprocess
     from_files = config.data.name == "images" and "data" not in config.targets
     if from_files or (preprocess and len(facts.shape) == 3):
-        return Interface({"image": "binary"} | ({"label": "string"} if from_files and facts.labels else {})), columns
-    values = Interface(arrays=[("float32", [facts.outputs])])
-    if preprocess not in (None, "none") or facts.backbone is not None:  # either may take rows of any shape
-        return Interface(), values
-    usual: list[dict[str, Any]] = [{"dtype": "float32", "shape": facts.shape}]
-    usual += [{"dtype": "int64", "shape": []}] if facts.labels else []
-    arrays = [
-        (entry["dtype"].replace("bfloat16", "float32"), entry["shape"]) for entry in stored.get("inputs") or usual
-    ]
-    return Interface(arrays=arrays), values
+        label = {"label": [""]} if from_files and facts.labels else {}
+        return pd.DataFrame({"image": [b""]} | label), _columns(config, facts, stored)
+    values = np.zeros((1, facts.outputs), np.float32)
+    # A preprocessing or a backbone may take rows of any shape.
+    if preprocess not in (None, "none") or facts.backbone is not None or not stored["inputs"]:
+        return None, values
+    arrays = {
+        f"input_{n}": np.zeros((1, *entry["shape"]), entry["dtype"].replace("bfloat16", "float32"))
+        for n, entry in enumerate(stored["inputs"])
+    }
+    return arrays if len(arrays) > 1 else arrays["input_0"], values
 
 
-def _output_columns(config: Config, facts: DatasetInfo, stored: dict[str, Any]) -> dict[str, str]:
-    """The names that `answers.columns` gives. An ensemble of the user's own may add spreads to them."""
+def _columns(config: Config, facts: DatasetInfo, stored: dict[str, Any]) -> pd.DataFrame:
+    """An ensemble of the user's own may add spreads to these."""
     blank = torch.zeros(1, facts.outputs, dtype=torch.float64)
     built_in_ensemble = "search" in stored or config.built_in == "ensemble"
     if facts.task == "classification":
@@ -98,8 +100,7 @@ def _output_columns(config: Config, facts: DatasetInfo, stored: dict[str, Any]) 
         example = Prediction(None, blank, blank, blank)
     else:
         example = Prediction(mean=blank)
-    kinds = {"object": "string", "float32": "float", "float64": "double", "int64": "long", "bool": "boolean"}
-    return {name: kinds[column.dtype.name] for name, column in answers.columns([example], facts).items()}
+    return pd.DataFrame(answers.columns([example], facts))
 
 
 def _named(config: Config) -> Iterator[str]:

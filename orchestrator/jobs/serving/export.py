@@ -6,7 +6,7 @@ What is exported is `Portable`, one module of plain tensor operations: the prepr
 import itertools
 import tempfile
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,13 +33,14 @@ from orchestrator.tracking.console import say
 _TABLE_ROWS, _OTHER_ROWS, _TRACED_ROWS = 64, 5, 3
 _TOLERANCE = 1e-4
 _UNKNOWN = "\x01"  # stands first in every vocabulary, with the code 0, for all the cells that are not in it
+Preprocessing = Callable[..., list[Tensor]]  # from the file's inputs to one model's
 
 
 class Interface(NamedTuple):
     """What the file takes, with made-up rows and the run's own predictions for them."""
 
     inputs: dict[str, Categories | None]  # text has a vocabulary
-    preprocessing: list[nn.Module]
+    preprocessing: list[Preprocessing]
     example: list[Tensor]  # as `Portable` takes it
     feed: dict[str, np.ndarray]  # the same rows, as the file takes them
     expected: dict[str, np.ndarray]
@@ -108,9 +109,8 @@ def _require_same(found: dict[str, np.ndarray], expected: dict[str, np.ndarray],
 
 
 def _table(splits: list[Fitted]) -> Interface:
-    columns, table = _needed_columns(splits), splits[0].facts.table or {}
+    columns = _needed_columns(splits)
     learnt = {feature["name"]: feature for own in splits for feature in reversed((own.facts.table or {})["features"])}
-    diverged = [own.facts.labels[n] for own in splits if own.facts.labels for n in own.set_aside]
     random, example, feed = np.random.default_rng(0), [], {}
     for name, vocabulary in columns.items():
         if vocabulary is None:
@@ -121,8 +121,6 @@ def _table(splits: list[Fitted]) -> Interface:
             feed[name] = values = random.permutation(values)
         else:
             cells = vocabulary.written
-            if name == table["route_by"]:  # `predict` refuses a label whose member has diverged
-                cells = cells[parsing.places(column_of(cells).categories, diverged) < 0]
             # Most of the vocabulary is words for missing, which would crowd the categories out.
             cells = cells.sample(_TABLE_ROWS, replace=True, weights=0.01 + (cells.index > 0), random_state=random)
             feed[name], values = cells.to_numpy(object), cells.index.to_numpy()
@@ -140,7 +138,7 @@ def _table(splits: list[Fitted]) -> Interface:
             "matching every spelling of a category. One that is not matched counts as missing, and unknown_categories "
             "counts those in each row."
         )
-    preprocessing: list[nn.Module] = [TableInputs(own.facts, columns) for own in splits]
+    preprocessing = [_table_inputs(own.facts, columns) for own in splits]
     return Interface(columns, preprocessing, example, feed, expected, left_out)
 
 
@@ -151,7 +149,7 @@ def _arrays(splits: list[Fitted]) -> Interface:
     entries: Sequence[dict[str, Any]] = first.inputs or usual
     example = [_made_up(entry, generator) for entry in entries]
     names, left_out = [f"input_{n}" for n in range(len(example))], []
-    preprocess: nn.Module = Unchanged()
+    preprocess: Preprocessing = _unchanged
     if isinstance(first.model, OnBackbone):
         shape = first.model.backbone.processor.shape
         names[0], example[0] = "pixel_values", torch.randn(_OTHER_ROWS, *shape, generator=generator)
@@ -162,7 +160,7 @@ def _arrays(splits: list[Fitted]) -> Interface:
         left_out.append(f"reading and resizing images. Scale them so that {facts.levels} becomes [0, 1].")
     elif config.data.name == "images":
         channels, height, width = facts.shape
-        names[0], preprocess = "pixels", Pixels()
+        names[0], preprocess = "pixels", _from_pixels
         example[0] = torch.randint(256, (_OTHER_ROWS, height, width, channels), generator=generator, dtype=torch.uint8)
         left_out.append(
             f"reading images. Resize them to {height} x {width} with Pillow's BILINEAR, on white if transparent."
@@ -205,34 +203,26 @@ def _vocabulary(spellings: list[str]) -> Categories:
     return column_of([_UNKNOWN, *sorted(set(map(features.folded, forms)) | MISSING)]).categories
 
 
-class TableInputs(nn.Module):
-    """From columns to one model's inputs. A column of text comes as codes of its vocabulary."""
+def _table_inputs(facts: DatasetInfo, columns: dict[str, Any]) -> Preprocessing:
+    """A column of text comes as codes of its vocabulary."""
+    assert facts.table is not None
+    encoder, route = features.Encoder(facts.table["features"], columns), facts.table["route_by"]
+    labels = torch.from_numpy(parsing.lookup(columns[route], facts.labels)) if facts.labels else None
 
-    def __init__(self, facts: DatasetInfo, columns: dict[str, Any]) -> None:
-        super().__init__()
-        assert facts.table is not None
-        self._names, self._route = list(columns), facts.table["route_by"]
-        self.encoder = features.Encoder(facts.table["features"], columns)
-        if facts.labels is not None:
-            keys = list(column_of(facts.labels).categories.keys)
-            self.labels = nn.Buffer(torch.from_numpy(features.places(columns[self._route], keys)))
+    def inputs(*given: Tensor) -> list[Tensor]:
+        named = dict(zip(columns, given))
+        return [encoder(named)] if labels is None else [encoder(named), labels[named[route]]]
 
-    def forward(self, *given: Tensor) -> list[Tensor]:
-        columns = dict(zip(self._names, given))
-        labels = [self.labels[columns[self._route]]] if self._route else []
-        return [self.encoder(columns), *labels]
+    return inputs
 
 
-class Pixels(nn.Module):
+def _from_pixels(pixels: Tensor, *labels: Tensor) -> list[Tensor]:
     """From B x height x width x channels in uint8, as image libraries give them."""
-
-    def forward(self, pixels: Tensor, *labels: Tensor) -> list[Tensor]:
-        return [pixels.permute(0, 3, 1, 2).float() / 255, *labels]
+    return [pixels.permute(0, 3, 1, 2).float() / 255, *labels]
 
 
-class Unchanged(nn.Module):
-    def forward(self, *inputs: Tensor) -> list[Tensor]:
-        return list(inputs)
+def _unchanged(*inputs: Tensor) -> list[Tensor]:
+    return list(inputs)
 
 
 class Portable(nn.Module):
@@ -243,14 +233,13 @@ class Portable(nn.Module):
 
     def __init__(self, splits: Sequence[Fitted], interface: Interface) -> None:
         super().__init__()
-        self._splits, self._vocabularies = splits, list(interface.inputs.values())
+        self._splits, self._interface = splits, interface
         self.models = nn.ModuleList(own.model for own in splits)
-        self.preprocessing = nn.ModuleList(interface.preprocessing)
         self.eval()
 
     def forward(self, *given: Tensor) -> dict[str, Tensor]:
         parts, unanswered, computed = [], [], {}
-        for own, model, preprocess in zip(self._splits, self.models, self.preprocessing):
+        for own, preprocess in zip(self._splits, self._interface.preprocessing):
             x, *others = preprocess(*given)
             if own.facts.labels is not None and others[0].dim() == 1:
                 last = len(own.facts.labels) - 1
@@ -258,16 +247,16 @@ class Portable(nn.Module):
                 others[0] = others[0].clamp(0, last)
             if isinstance(own.model, OnBackbone):
                 if (shared := id(own.model.backbone)) not in computed:  # folds have the same one
-                    computed[shared] = model.backbone(x)
-                output = model.on_features(computed[shared], *others)
+                    computed[shared] = own.model.backbone(x)
+                output = own.model.on_features(computed[shared], *others)
             else:
-                output = model(x, *others)
+                output = own.model(x, *others)
             parts.append(own.prediction(output, torch.float32))
         found = answers.tensors(answers.mixed(parts), self._splits[0].facts)
         for rows in unanswered:
             found = {name: own.masked_fill(trees.by_row(rows, own), np.nan) for name, own in found.items()}
         if (probabilities := found.get("probabilities")) is not None:
             found = {"prediction": probabilities.argmax(1).masked_fill(probabilities[:, 0].isnan(), -1)} | found
-        if unknown := [codes == 0 for codes, is_text in zip(given, self._vocabularies) if is_text]:
+        if unknown := [codes == 0 for codes, is_text in zip(given, self._interface.inputs.values()) if is_text]:
             found["unknown_categories"] = torch.stack(unknown).sum(0)
         return found

@@ -17,7 +17,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from orchestrator.base import trees
 from orchestrator.base.randomness import RandomState
 from orchestrator.data import pixels
 from orchestrator.data.class_folders import label_numbers
@@ -30,6 +29,8 @@ from orchestrator.jobs.objective import Objective, Prediction
 from orchestrator.jobs.runs import folder, tensor_files
 from orchestrator.jobs.search.members import Winner
 from orchestrator.models.pretrained import Backbone, OnBackbone
+from orchestrator.placement.options import Placement
+from orchestrator.placement.predict import Predictions
 
 Preprocess = str | Callable[[Any], Any] | None  # a function, its import path, or "none"
 
@@ -102,30 +103,6 @@ def read(path: Path, backbones: dict[bytes, Backbone] | None = None) -> list[Fit
     return [Fitted(config, model.eval(), objective, result["set_aside"], noise, record.get("inputs"))]
 
 
-class Inputs:
-    """Batches with their floats in the type that the model takes."""
-
-    def __init__(self, batches: Batches, dtypes: list[torch.dtype] | None = None) -> None:
-        self.batches, self._dtypes = batches, dtypes
-
-    def __len__(self) -> int:
-        return len(self.batches)
-
-    def __iter__(self) -> Iterator[tuple[Any, ...]]:
-        for batch in self.batches:
-            if self._dtypes is not None:
-                yield tuple(map(_converted, batch, self._dtypes))
-            elif self.batches.arrays:
-                yield tuple(x.float() if x.is_floating_point() else x for x in batch)
-            else:
-                yield batch
-
-
-def _converted(x: Any, dtype: torch.dtype) -> Any:
-    """Fractions are never cut to integers."""
-    return x.to(dtype) if isinstance(x, Tensor) and (dtype.is_floating_point or not x.is_floating_point()) else x
-
-
 def function_of(preprocess: Preprocess) -> Callable[[Any], Any] | None:
     if isinstance(preprocess, str):
         return None if preprocess == "none" else build.function({"_target_": preprocess})
@@ -134,7 +111,7 @@ def function_of(preprocess: Preprocess) -> Callable[[Any], Any] | None:
 
 def inputs_for(
     fitted: Fitted, source: Any, size: int, preprocess: Preprocess, say: Callable[[str], None], workers: int = 0
-) -> Inputs:
+) -> Batches:
     """`source` is anything that `Batches` takes. It is refused if the model would not get what it trained on."""
     config, facts = fitted.config, fitted.facts
     own_data = config.targets.get("data", {}).get("_target_", "")
@@ -171,8 +148,9 @@ def inputs_for(
     if unconfirmed:
         _require_similar(first[0], fitted, own_data)
         say(f"The rows are taken as they are, so they must be prepared as {own_data} prepares its own.")
-    dtypes = None if fitted.inputs is None else [getattr(torch, entry["dtype"]) for entry in fitted.inputs]
-    return Inputs(batches, dtypes)
+    if fitted.inputs is not None:
+        batches.dtypes = [getattr(torch, entry["dtype"]) for entry in fitted.inputs]
+    return batches
 
 
 def _say_if_deep(batches: Batches, say: Callable[[str], None]) -> None:
@@ -290,26 +268,16 @@ class TrainedRun:
             return pd.concat([frame, pd.DataFrame(added, index=frame.index)], axis=1)
         inputs = inputs_for(splits[0], data, batch_size or OTHER_BATCH, preprocess, _log.warning)
         made = list(predictions(splits, [inputs] * len(splits), eagerly))
-        if inputs.batches.images:
-            return pd.DataFrame({"file": inputs.batches.names} | answers.columns(made, facts))
+        if inputs.images:
+            return pd.DataFrame({"file": inputs.names} | answers.columns(made, facts))
         return torch.cat([answers.values(prediction) for prediction in made]).numpy()
 
 
-def eagerly(model: nn.Module, batches: Any) -> Iterator[Tensor]:
-    device = next(model.parameters(), torch.empty(0)).device
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        for batch in batches:
-            with torch.no_grad():
-                output = model(*trees.map_tensors(lambda tensor: tensor.to(device), batch))
-            yield output
-    finally:
-        for module, training in modes:
-            module.training = training
+def eagerly(model: nn.Module, batches: Any) -> Predictions:
+    return Predictions(model, batches, Placement("local"), "eager")
 
 
-def predictions(splits: list[Fitted], inputs: list[Inputs] | list[list[Any]], execute: Execute) -> Iterator[Prediction]:
+def predictions(splits: list[Fitted], inputs: list[Any], execute: Execute) -> Iterator[Prediction]:
     """For each batch, the mixture of the splits' models, each on its own `inputs`."""
     streams: list[Iterable[Prediction]] = []
     for own, batches in zip(splits, inputs):
@@ -336,12 +304,18 @@ def table_columns(
     sheet = encoded[0].sheet
     for note in encoded[0].notes:
         say(note)
-    for own, rows in zip(splits, encoded):
-        _refuse_diverged_labels(own, rows.inputs, sheet)
     unseen = np.zeros(len(sheet.frame), bool)
-    for labels in (labels for rows in encoded for labels in rows.inputs[1:]):
-        unseen |= (labels < 0).numpy()
-        labels.clamp_(min=0)
+    for own, rows in zip(splits, encoded):
+        for labels in rows.inputs[1:]:
+            diverged = np.isin(labels, own.set_aside)
+            if diverged.any() and unseen_labels == "refuse":
+                at, names = int(diverged.argmax()), own.facts.labels or []
+                raise InputError(
+                    f"Row {sheet.frame.index[at]} has the label {names[labels[at]]!r}, whose member diverged. Train "
+                    "again with a lower optimizer.lr."
+                )
+            unseen |= diverged | (labels < 0).numpy()
+            labels.clamp_(min=0)
     batches = [list(zip(*(x.split(size) for x in rows.inputs))) for rows in encoded]
     added = answers.columns(list(predictions(splits, batches, execute)), splits[0].facts)
     if unseen.any():
@@ -356,16 +330,6 @@ def table_columns(
     if taken := [name for name in added if name in sheet.frame.columns]:
         raise InputError(f"{sheet.path} already has the columns {taken}, which the output would replace. Rename them.")
     return sheet, added
-
-
-def _refuse_diverged_labels(own: Fitted, inputs: list[Tensor], sheet: Any) -> None:
-    labels = own.facts.labels or []
-    for n in own.set_aside if labels else ():
-        if (rows := (inputs[1] == n).nonzero()).numel():
-            raise InputError(
-                f"Row {sheet.frame.index[int(rows[0])]} has the label {labels[n]!r}, whose member diverged. "
-                "Train again with a lower optimizer.lr."
-            )
 
 
 class Served:

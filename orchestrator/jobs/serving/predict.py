@@ -20,7 +20,7 @@ from orchestrator.jobs.config import Config
 from orchestrator.jobs.runs import folder
 from orchestrator.jobs.runs.signals import Signals
 from orchestrator.jobs.serving import load
-from orchestrator.jobs.serving.load import Fitted, Inputs, function_of, inputs_for
+from orchestrator.jobs.serving.load import Fitted, function_of, inputs_for
 from orchestrator.models.pretrained import Backbone
 from orchestrator.placement.backends import synchronise
 from orchestrator.placement.predict import Predictions
@@ -70,7 +70,7 @@ def _outputs(config: Config, report: dict[str, Any], model: nn.Module, batches: 
             return itertools.chain(batches, itertools.repeat(next(iter(batches)), extra) if extra else ())
 
     times = []
-    size = batches.batches.size if isinstance(batches, Inputs) else len(batches[0][0])
+    size = batches.size if isinstance(batches, Batches) else len(batches[0][0])
     model = model.to(hardware.usable_device(console.say))
     with closing(Predictions(model, Work(), config.placement, config.predict.backend)) as predictions:
         for n in console.counted(range(len(Work())), len(Work())):
@@ -130,14 +130,14 @@ def _rows(config: Config, splits: list[Fitted], output: Path, report: dict[str, 
         inputs = inputs_for(splits[0], source, size, options.preprocess, console.say, workers)
         predictions = load.predictions(splits, [inputs] * len(splits), execute)
         if as_table:
-            _write_table(output, inputs.batches, answers.columns(list(predictions), splits[0].facts))
+            _write_table(output, inputs, answers.columns(list(predictions), splits[0].facts))
             return
-        _write_array(output, inputs.batches, map(answers.values, predictions))
+        _write_array(output, inputs, map(answers.values, predictions))
     else:
         model, reading = _untrained(config)
-        inputs = Inputs(Batches(source, size, reading, workers))
-        _write_array(output, inputs.batches, execute(model, inputs))
-    write_json(output.with_suffix(".report.json"), {"format": folder.FORMAT} | report | {"files": inputs.batches.names})
+        inputs = Batches(source, size, reading, workers)
+        _write_array(output, inputs, execute(model, inputs))
+    write_json(output.with_suffix(".report.json"), {"format": folder.FORMAT} | report | {"files": inputs.names})
 
 
 def _untrained(config: Config) -> tuple[nn.Module, Reading]:
@@ -157,7 +157,7 @@ def _write_table(output: Path, batches: Batches, added: dict[str, np.ndarray]) -
     from orchestrator.data import export, sheets
 
     keys = pd.DataFrame({"file": batches.names} if batches.images else {"row": range(batches.rows)})
-    export.write(sheets.from_frame(keys), added, output)
+    export.write(sheets.from_frame(keys, sheets.Problems()), added, output)
 
 
 def _write_array(output: Path, batches: Batches, outputs: Iterable[Tensor]) -> None:
