@@ -196,22 +196,18 @@ def load(
     frame: pd.DataFrame | None = None,
 ) -> Data:
     """One split of the table. With `facts`, a stored run's preprocessing is used and nothing is learnt."""
-    table = _read_once(config, labelled, loss, facts) if frame is None else read(config, labelled, loss, facts, frame)
-    table = replace(table, config=config)
-    train, validation, test = table.split(repeat)
-    return table.data(train, validation, test, facts)
-
-
-def _read_once(config: DataConfig, labelled: bool | None, loss: str, facts: DatasetInfo | None) -> Table:
-    """A command chooses its defaults from the table, and a search divides it again for each fold."""
+    # A file is read once: a command chooses its defaults from it, and a search divides it again for each fold.
     files = [Path(name).expanduser() for name in (config.path, config.test_path) if name]
     stamps = [(file.resolve(), file.stat().st_mtime_ns, file.stat().st_size) for file in files if file.is_file()]
     key = repr((replace(config, folds=1, validation_fraction=0.0, scaling="robust"), labelled, facts, stamps))
-    if (key, loss) not in parsed_tables:
-        table = read(config, labelled, loss, facts)
+    table = parsed_tables.get((key, loss)) if frame is None else read(config, labelled, loss, facts, frame)
+    if table is None:
         parsed_tables.clear()
+        table = read(config, labelled, loss, facts)
         parsed_tables[key, loss] = parsed_tables[key, "cross_entropy" if table.classes else "mse"] = table
-    return parsed_tables[key, loss]
+    table = replace(table, config=config)
+    train, validation, test = table.split(repeat)
+    return table.data(train, validation, test, facts)
 
 
 def read(

@@ -69,13 +69,25 @@ def data(config: Config, repeat: int = 0, facts: DatasetInfo | None = None, sour
     `source` is the data, if it is in memory: a DataFrame in place of a table's file, or what a `_target_` gave.
     """
     seed(config.data.split_seed)
-    if not config.model.backbone:
-        return _completed(config, _splits(config, repeat, facts, source))
-    if config.data.name == "table" or "data" in config.targets:
+    if config.model.backbone and (config.data.name == "table" or "data" in config.targets):
         raise InputError("model.backbone needs a folder of images. Use data=images data.path=DIR.")
-    if config.data.flip or config.data.crop:
+    if config.model.backbone and (config.data.flip or config.data.crop):
         raise InputError("A backbone's features are computed once for each image. Leave out data.flip and data.crop.")
-    return _completed(config, features.as_features(config, _splits(config, repeat, facts), facts))
+    made = _splits(config, repeat, facts, source)
+    if config.model.backbone:
+        made = features.as_features(config, made, facts)
+    if config.model.bins and made.facts.table is not None:
+        made = with_knots(made)
+    if config.train.class_weights:
+        made = _balanced(config, made)
+    if config.data.flip or config.data.crop:
+        if len(made.facts.shape) != 3 or config.data.crop >= min(made.facts.shape[1:]):
+            raise InputError(
+                "data.flip and data.crop need images, as channels x height x width, with sides longer than data.crop, "
+                f"but the rows have shape {made.facts.shape}. Leave them out, or lower data.crop."
+            )
+        made = replace(made, augment=Augment(config.data.flip, config.data.crop))
+    return made
 
 
 def folds(config: Config, stored: Sequence[DatasetInfo] = ()) -> list[Data]:
@@ -104,22 +116,7 @@ def _balanced(config: Config, made: Data) -> Data:
     return replace(made, facts=replace(made.facts, class_weights=weights.tolist()))
 
 
-def _completed(config: Config, made: Data) -> Data:
-    if config.model.bins and made.facts.table is not None:
-        made = with_knots(made)
-    if config.train.class_weights:
-        made = _balanced(config, made)
-    if config.data.flip or config.data.crop:
-        if len(made.facts.shape) != 3 or config.data.crop >= min(made.facts.shape[1:]):
-            raise InputError(
-                "data.flip and data.crop need images, as channels x height x width, with sides longer than data.crop, "
-                f"but the rows have shape {made.facts.shape}. Leave them out, or lower data.crop."
-            )
-        made = replace(made, augment=Augment(config.data.flip, config.data.crop))
-    return made
-
-
-def _splits(config: Config, repeat: int, facts: DatasetInfo | None, source: Any = None) -> Data:
+def _splits(config: Config, repeat: int, facts: DatasetInfo | None, source: Any) -> Data:
     if "data" in config.targets:
         return _from_own(config, own_data(config) if source is None else source, repeat)
     labelled = None if "model" in config.targets else config.model.name == "routed"

@@ -27,6 +27,7 @@ from orchestrator.tracking import hardware
 FOLDER = "backbone"  # in a run's, with a copy of the model, so that the run needs no hub
 _BATCH = 16
 _LOCK_SECONDS = 60
+_SCHEMA = "CREATE TABLE IF NOT EXISTS features (image BLOB PRIMARY KEY, vector BLOB)"
 
 
 def backbone_of(config: Config) -> Backbone:
@@ -102,18 +103,17 @@ def _content(image: Path | np.ndarray) -> bytes:
 @contextmanager
 def _store(backbone: Backbone, notes: list[str]) -> Iterator[sqlite3.Connection]:
     """The features that this backbone has given so far, by the digest of each image's content."""
-    schema, store = "CREATE TABLE IF NOT EXISTS features (image BLOB PRIMARY KEY, vector BLOB)", None
     try:
         path = cache_folder() / "features" / f"{backbone.digest().hex()[:32]}.sqlite"
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         store = sqlite3.connect(path, timeout=_LOCK_SECONDS)
-        store.execute(schema)
+        store.execute(_SCHEMA)
     except (OSError, RuntimeError, sqlite3.Error) as error:
         notes.append(
             f"The features are not kept, as the cache cannot be used ({error}). Set XDG_CACHE_HOME to a folder."
         )
         store = sqlite3.connect(":memory:")
-        store.execute(schema)
+        store.execute(_SCHEMA)
     try:
         with closing(store):
             yield store

@@ -1,6 +1,7 @@
 """`export`: the file, under ONNX Runtime in a process that cannot import this package, against `predict`."""
 
 import errno
+import json
 import pickle
 import subprocess
 import sys
@@ -167,3 +168,15 @@ def test_a_full_temporary_folder_is_named(work, capsys, monkeypatch):
     monkeypatch.setattr("orchestrator.placement.backends.write_onnx", write)
     said = refusal(capsys, "export", f"run={ROOT / 'tests/fixtures/run-format-1'}", "output=model.onnx")
     assert "No space left" in said and "TMPDIR" in said
+
+
+def test_a_label_whose_member_diverged_is_refused_or_left_without_a_prediction(work):
+    frame = pd.DataFrame({"x": np.arange(40.0), "side": ["a", "b"] * 20, "y": np.arange(40) / 3})
+    frame.to_csv("t.csv", index=False)
+    result = train("run", "data.path=t.csv", "data.target=y", "model=routed", "data.route_by=side", "train.epochs=1")
+    Path("run/result.json").write_text(json.dumps(result | {"set_aside": [1]}))
+    with pytest.raises(orc.OrchestratorError, match="Row 2 has the label 'b', whose member diverged"):
+        orc.load("run").predict(frame)
+    expected = orc.load("run").predict(frame, unseen_labels="missing")
+    assert expected["prediction"].isna().tolist() == [False, True] * 20
+    require_same(exported("run", {"x": frame["x"].to_numpy(), "side": frame["side"].to_numpy(object)}), expected)

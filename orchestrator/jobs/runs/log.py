@@ -212,6 +212,8 @@ def logged(path: Path, config: Config, stored: dict[str, Any], signals: Signals)
     """Claim the folder, and log to it and to MLflow. `stored` is the content of run.json."""
     with folder.claimed(path, bool(config.resume)):
         say(f"Run folder: {path}")
+        if "runtime_resources" in path.parts:
+            say("Warning: Ray deletes a job's working directory, and this run folder with it. Set output_dir.")
         keep_backbone(config, path)
         parsed_tables.clear()
         log, status = RunLog(path, config, stored), "FAILED"
