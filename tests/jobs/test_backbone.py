@@ -122,11 +122,16 @@ def test_a_real_backbone_gives_transformers_own_features(work):
     assert_close(np.load("out.npy"), theirs.pooler_output.numpy(), rtol=1e-4, atol=1e-4)
 
 
-def test_folds_share_one_backbone_in_the_exported_file(photos):
+@pytest.mark.parametrize("job", ["train model.members=2", "search search.trials=2"])
+def test_folds_share_one_backbone_in_the_exported_file(photos, job):
     onnx = pytest.importorskip("onnx")
-    train("run", *HEADS, "train.epochs=1", "data.folds=3", "model.members=2")
+    model, _ = pictures.tiny_backbone("vit", "vit")
+    model.config.intermediate_size = 999  # the exporter merges equal weights by itself only if they are small
+    type(model)(model.config).save_pretrained("vit")
+    options = ["train.epochs=1", "data.folds=3", "placement=local", "tracking.enabled=false", "output_dir=run"]
+    assert main([*job.split(), *HEADS, *options]) == 0
     assert main(["export", "run=run", "output=model.onnx"]) == 0
-    assert [node.op_type for node in onnx.load("model.onnx").graph.node].count("Conv") == 1
+    assert sum(sorted(weight.dims) == [16, 999] for weight in onnx.load("model.onnx").graph.initializer) == 2
 
 
 def test_each_fold_scales_the_features_by_its_own_training_rows(photos):
