@@ -3,7 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from orchestrator.errors import OrchestratorError
+from orchestrator.errors import OrchestratorError, SweepError
+from orchestrator.fallbacks import FallbackWarning
 
 if TYPE_CHECKING:
     from orchestrator.batching.function import for_each
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from orchestrator.containers.replicate import replicate
     from orchestrator.containers.routed import Routed
     from orchestrator.containers.sharded import Sharded
+    from orchestrator.jobs.estimators import EnsembleClassifier, EnsembleRegressor
     from orchestrator.jobs.serving.load import load
     from orchestrator.optim.clip import clip_grad_norm_
     from orchestrator.optim.groups import per_member
@@ -27,10 +29,14 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Ensemble",
+    "EnsembleClassifier",
+    "EnsembleRegressor",
+    "FallbackWarning",
     "OrchestratorError",
     "Routed",
     "Sharded",
     "Split",
+    "SweepError",
     "average_",
     "broadcast_",
     "capture",
@@ -66,6 +72,8 @@ _HOMES = {
     "copy_members_": "optim.members",
     "map": "sweeps.sweep",
     "track": "tracking.track",
+    "EnsembleClassifier": "jobs.estimators",
+    "EnsembleRegressor": "jobs.estimators",
     "load": "jobs.serving.load",
     "per_member": "optim.groups",
     "optimizer": "optim.optimizer",

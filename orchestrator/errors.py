@@ -58,7 +58,15 @@ class StorageError(OrchestratorError):
 
 
 class SweepError(OrchestratorError):
-    """Runs of `orc.map` have failed. `results` has None for those, and `failures` their tracebacks, by position."""
+    """Runs of `orc.map` have failed. `results` has None for those, and `failures` their tracebacks, by position.
+
+    Examples:
+        >>> try:
+        ...     orc.map(lambda x: 6 // x, [3, 0], tracking=False)
+        ... except orc.SweepError as error:
+        ...     print(error.results, list(error.failures))
+        [2, None] [1]
+    """
 
     def __init__(self, message: str, results: list[Any] | None = None, failures: dict[int, str] | None = None) -> None:
         super().__init__(message)

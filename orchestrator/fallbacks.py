@@ -10,7 +10,13 @@ _taken: deque[str] = deque(maxlen=32)
 
 
 class FallbackWarning(UserWarning):
-    """The tests turn this into an error, so that one which expects the fast way fails without it."""
+    """A fast way could not be taken, and a slower one gives the same results.
+
+    Examples:
+        >>> import warnings
+        >>> with warnings.catch_warnings():
+        ...     warnings.simplefilter("error", orc.FallbackWarning)  # to insist on the fast ways
+    """
 
 
 def report(message: str) -> None:

@@ -4,7 +4,7 @@ The options were settled together, in three sets: the network, the optimiser and
 network's widths, an optimiser's option or the epochs has a recipe in mind, and gets the plain defaults for that set.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
 
@@ -15,12 +15,14 @@ from orchestrator.jobs.config import Config
 from orchestrator.jobs.search.preparation import for_mlp, is_open, most_bins
 from orchestrator.jobs.search.space import Options, configured, describe
 from orchestrator.models.config import MAX_BINS
-from orchestrator.tracking.console import say
+from orchestrator.tracking import console
 
 _FEWEST_ROWS, _PATIENCE = 100, 30
 
 
-def completed(config: Config, given: Collection[str], source: Any = None) -> Config:
+def completed(
+    config: Config, given: Collection[str], source: Any = None, say: Callable[[str], None] = console.say
+) -> Config:
     """`given` has the keys and groups that the user set. Only the built-in MLPs get such defaults.
 
     `source` is as for `build.data`.

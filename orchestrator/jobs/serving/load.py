@@ -9,7 +9,7 @@ import json
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -79,7 +79,22 @@ def read(path: Path, backbones: dict[bytes, Backbone] | None = None) -> list[Fit
         raise StorageError(
             f"The run in {path} has not finished, or its model is damaged ({error}). Finish it with resume={path}"
         ) from error
-    facts, generators = DatasetInfo(**record["facts"]), RandomState()
+    try:
+        fitted = rebuilt(record, result, weights)
+    except RuntimeError as error:
+        raise InputError(f"The model's code has changed since {path} was trained: {error}") from error
+    if fitted.facts.backbone is None:
+        return [fitted]
+    with torch.random.fork_rng([]):
+        backbone = Backbone(str(path.resolve() / features.FOLDER), config.data.image_size)
+    if backbones is not None:
+        backbone = backbones.setdefault(backbone.digest(), backbone)
+    return [replace(fitted, model=OnBackbone(backbone, fitted.model, **fitted.facts.backbone).eval())]
+
+
+def rebuilt(record: dict[str, Any], result: dict[str, Any], weights: dict[str, Any]) -> Fitted:
+    """From the contents of run.json, result.json and model.safetensors."""
+    config, facts, generators = from_stored(record["config"]), DatasetInfo(**record["facts"]), RandomState()
     try:
         if "search" in record:
             folds = [DatasetInfo(**own) for own in record["search"]["folds"]]
@@ -88,19 +103,9 @@ def read(path: Path, backbones: dict[bytes, Backbone] | None = None) -> list[Fit
             model = build.model(config, facts, record["repeat"], training=False)
     finally:
         generators.restore()  # building seeds them, and they are the caller's
-    try:
-        model.load_state_dict(weights)
-    except RuntimeError as error:
-        raise InputError(f"The model's code has changed since {path} was trained: {error}") from error
-    if facts.backbone is not None:
-        backbone = Backbone(str(path.resolve() / features.FOLDER), config.data.image_size)
-        if backbones is not None:
-            backbone = backbones.setdefault(backbone.digest(), backbone)
-        model = OnBackbone(backbone, model, **facts.backbone)
-        generators.restore()
+    model.load_state_dict(weights)
     objective = Objective(build.loss_name(config, facts), facts)
-    noise = result["noise_variance"]
-    return [Fitted(config, model.eval(), objective, result["set_aside"], noise, record.get("inputs"))]
+    return Fitted(config, model.eval(), objective, result["set_aside"], result["noise_variance"], record.get("inputs"))
 
 
 def function_of(preprocess: Preprocess) -> Callable[[Any], Any] | None:

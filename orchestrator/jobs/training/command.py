@@ -201,6 +201,7 @@ def _supervise(
     Returns its result, and the time at which the actors were first ready. `begin` gets each new plan before the job
     does. Ray and the actors stay up until `stack` closes. A signal that the job cannot answer raises KeyboardInterrupt.
     """
+    assert setup.folder is not None
     config, remedy = setup.config, f"Continue with:\n  {resume_command(setup.folder)}"
     options, restarts = config.placement, Restarts(config)
     try:

@@ -38,8 +38,8 @@ def run_job(
     config, model = setup.config, setup.model
 
     def attempt(capture: str) -> dict[str, Any]:
-        checkpoints = Checkpoints(setup.folder, config.train.keep_checkpoints)
-        saved = checkpoints.latest(lambda text: emit(Message(text)))
+        checkpoints = None if setup.folder is None else Checkpoints(setup.folder, config.train.keep_checkpoints)
+        saved = None if checkpoints is None else checkpoints.latest(lambda text: emit(Message(text)))
         if saved is not None:
             model.load_state_dict(saved["model"])
             emit(Message(f"Continuing from the checkpoint of step {saved['step']}."))
@@ -77,7 +77,12 @@ class Loop:
     """Takes the steps, and decides when to measure, evaluate, save and stop."""
 
     def __init__(
-        self, setup: Setup, device: torch.device, capture: str, checkpoints: Checkpoints, emit: Callable[[Event], None]
+        self,
+        setup: Setup,
+        device: torch.device,
+        capture: str,
+        checkpoints: Checkpoints | None,
+        emit: Callable[[Event], None],
     ) -> None:
         self.setup, self._device, self._checkpoints, self._emit = setup, device, checkpoints, emit
         model, data, options, site = setup.model, setup.data, setup.config.train, setup.site
@@ -114,6 +119,8 @@ class Loop:
         setup, site = self.setup, self.setup.site
         self._settle()
         self.state.samples_per_second = self._meter.samples_per_second or self.state.samples_per_second
+        if self._checkpoints is None:
+            return
         saved = self.state.dump(setup.plan.placement)
         numbered, names = self._optimizer.state_dict(), self._parameter_names()
         saved["optimizer"] = {names[n]: own for n, own in sorted(numbered["state"].items())}
@@ -184,7 +191,11 @@ class Loop:
             if pauses or runner.caught_up:
                 reporter.show()
             sample = (pauses or runner.caught_up) and reporter.report_if_due()
-            if meter.spans is not None and state.step >= min(measured_from + timeline, self._steps):
+            if (
+                self.setup.folder
+                and meter.spans is not None
+                and state.step >= min(measured_from + timeline, self._steps)
+            ):
                 write_json(self.setup.folder / "timeline.json", meter.end_timeline())
             if state.step % per_epoch == 0:
                 self._end_epoch()
@@ -240,7 +251,8 @@ class Loop:
             self._replays.say_why_not()
         self._parts.restore_best()
         result = self._evaluator.results()
-        tensor_files.save(self.setup.folder / "model.safetensors", self.setup.model.state_dict())
+        if self.setup.folder is not None:
+            tensor_files.save(self.setup.folder / "model.safetensors", self.setup.model.state_dict())
         result["fallbacks"] = fallbacks.taken() + (self.setup.site.client.fallbacks() if self.setup.site else [])
         speed = {"samples_per_second": self.state.samples_per_second, "recorded": self._replays.most}
         return result | self._meter.summary() | speed

@@ -39,7 +39,7 @@ class Setup:
     objective: Objective
     make_optimizer: Callable[[nn.Module, bool], optim.Optimizer]
     plan: Plan
-    folder: Path
+    folder: Path | None  # None to write nothing
     seed: int
     site: "RemoteMembers | None" = None  # the workers that hold the members, once they are placed
 
