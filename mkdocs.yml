@@ -22,7 +22,7 @@ plugins:
 nav:
   - index.md
   - tutorial.md
-  - The library: [library.md, capture.md, for-each.md, fusion.md, pretrained.md, placement.md, recipes.md, api.md]
+  - The library: [library.md, capture.md, for-each.md, sweeps.md, fusion.md, pretrained.md, placement.md, recipes.md, api.md]
   - The commands: [commands.md, tables.md, own-data.md, search.md, runs.md, tracking.md, serving.md]
   - benchmarks.md
   - glossary.md

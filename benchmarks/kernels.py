@@ -18,6 +18,10 @@ from benchmarks import mixtures
 from benchmarks.training import ours
 from benchmarks.workloads import WORKLOADS, Ours, Step, Workload, fed
 from orchestrator.capture.replay.cuda import GraphMaker
+from orchestrator.jobs import build
+from orchestrator.jobs.config import Config, TrainConfig
+from orchestrator.jobs.training import step as training
+from orchestrator.jobs.training.batches import Order
 
 _WARM_UP = 8  # steps
 
@@ -54,10 +58,24 @@ def _optimizer_alone(workload: Workload) -> Step:
     return fed(orc.capture(orc.optimizer(model, torch.optim.Adam).step), [()])
 
 
+def _default_job(compile: bool) -> Step:
+    """The command's own step, which picks its rows on the device."""
+    config = Config(train=TrainConfig(compile=compile))
+    data = build.data(config)
+    model = build.model(config, data.facts).cuda()
+    order = Order({0: data.train}, [(0, 0)], config.train.batch_size)
+    step = training.Step(order, None, build.objective(config, data.facts), config.train, False, None)
+    optimizer = build.optimizer_factory(config)(model, False)
+    runner = training.InProcess(step, model, [optimizer], torch.device("cuda", 0), 0)
+    return lambda: runner.take(0, 1)
+
+
 # How to make each step, and the most kernels that we accept.
 STEPS: dict[str, tuple[Callable[[], Step], int]] = {
     "tiny": (partial(_step, WORKLOADS["tiny"]), 12),
     "tiny-compiled": (partial(_step, WORKLOADS["tiny"], compile=True), 8),
+    "job": (partial(_default_job, compile=False), 30),
+    "job-compiled": (partial(_default_job, compile=True), 18),
     "routed": (partial(_step, WORKLOADS["routed"]), 30),
     "routed-normed": (partial(_step, WORKLOADS["routed-normed"]), 150),
     "points-optimizer": (partial(_optimizer_alone, WORKLOADS["points"]), 12),

@@ -6,6 +6,8 @@ that could change. A formula edits `weights` and `state` (each N x P) in place. 
 `decays`: has any group a weight decay?
 
 A formula sees flat rows, not shapes, so only an optimiser that treats each element by itself can be written here.
+
+Muon is not here: it multiplies in bfloat16, where a batched product rounds differently, and would drift from the loop.
 """
 
 from collections.abc import Callable, Mapping

@@ -21,9 +21,15 @@ def blocks(page, language):
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", "docs/library.md", "docs/capture.md", "docs/for-each.md", "docs/tutorial.md", "docs/pretrained.md"],
+    [
+        "README.md",
+        *(
+            f"docs/{name}.md"
+            for name in ["library", "capture", "for-each", "sweeps", "tables", "tutorial", "pretrained"]
+        ),
+    ],
 )
-def test_the_python_in_the_docs_runs(page, ray_session):
+def test_the_python_in_the_docs_runs(page, ray_session, work):
     assert blocks(page, "python")
     exec("\n".join(blocks(page, "python")), {"__name__": "docs"})
 
