@@ -27,13 +27,13 @@ class ActiveRows:
         weights, grads = stack.weights, stack.grads
         self.mask = active.to(weights.flat.device).index_select(0, memory.index(tuple(members), weights.flat.device))
         self._saved = [(tensor.data, tensor.data.clone()) for tensor in (weights.flat, *weights.constants)]
-        if (presence := grads.presence()) is None:
-            raise Refusal("is given `active`, and members with gradients from elsewhere; call zero_grad before")
+        presence = grads.presence()
+        before, presence = _collected(stack) if presence is None else (grads.flat, presence)
         self._kept: tuple[Tensor, Presence] | None = None
-        if grads.flat is not None and (presence.cells is None or presence.cells.any()):
+        if before is not None and (presence.cells is None or presence.cells.any()):
             presence = _by_rows(presence, self.mask)
             idle = ~self.mask if presence.rows is None else presence.rows & ~self.mask
-            self._kept = grads.flat.clone(), Presence(presence.cells, idle)
+            self._kept = before.clone(), Presence(presence.cells, idle)
 
     def put_back(self) -> None:
         for tensor, before in self._saved:
@@ -50,6 +50,19 @@ class ActiveRows:
         return old if new is None else new.union(old, shape)
 
 
+def _collected(stack: Stack) -> tuple[Tensor, Presence]:
+    """Gradients that are not in the stack's buffer, as a call in the loop leaves them."""
+    grads = [parameter.grad for parameter in stack.weights.parameters]
+    if any(grad is not None and (grad.is_sparse or grad.requires_grad) for grad in grads):
+        raise Refusal("is given `active`, and members whose gradients are sparse or have a graph")
+    recording.setting_up()
+    flat = torch.zeros_like(stack.weights.flat)
+    for cell, grad in zip(stack.weights.cells(flat), grads):
+        if grad is not None:
+            cell.copy_(grad)
+    return flat, Presence(np.array([grad is not None for grad in grads]).reshape(stack.grads.shape))
+
+
 def _by_rows(presence: Presence, like: Tensor) -> Presence:
     """Once gradients have been attached, the host knows which members have one. A replay needs that on the device."""
     if (cells := presence.cells) is None or presence.rows is not None:
@@ -59,6 +72,12 @@ def _by_rows(presence: Presence, like: Tensor) -> Presence:
         return presence
     recording.setting_up()
     return Presence(None if columns.all() else np.tile(columns, (len(cells), 1)), memory.on_device(rows, like))
+
+
+def with_active_rows(tensor: Tensor, members: Sequence[int], active: Tensor) -> Tensor:
+    """These members' entries. An idle member gets an active one's, as its own may be padding that raises."""
+    active, own = active.to(tensor.device), memory.index(tuple(members), tensor.device)
+    return tensor.index_select(0, torch.where(active.index_select(0, own), own, active.int().argmax()))
 
 
 def zeros_like(leaf: Any) -> Any:

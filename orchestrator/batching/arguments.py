@@ -47,7 +47,8 @@ class Parameters:
             parameters = []
         self._names = [one.name for one in parameters if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
         self._in_dims, self._is_method = in_dims, self._names[:1] == ["self"]
-        self.has_own_active = any(one.name == "active" or one.kind is one.VAR_KEYWORD for one in parameters)
+        self.has_own_active = "active" in self._names
+        self.takes_any_keyword = any(one.kind is one.VAR_KEYWORD for one in parameters)
 
     def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Argument]:
         names, in_dims = self._names, self._in_dims

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from orchestrator.base import trees
 from orchestrator.batching import numbers
-from orchestrator.batching.active import masked
+from orchestrator.batching.active import masked, with_active_rows
 from orchestrator.batching.arguments import Arguments, Part
 from orchestrator.batching.member import BatchedMember, found_in
 from orchestrator.batching.rules import StepRules
@@ -236,8 +236,12 @@ class BatchedCall:
             rules.draws = None if self._streams is None else Draws(rules.member_by_member, self._streams, indices)
 
             def batched(part: Part) -> Any:
+                if isinstance(part.value, Tensor) and self._active is not None:
+                    with outside_vmap():
+                        gathered.append(with_active_rows(part.value.movedim(part.dim, 0), indices, self._active))
+                    return rules.close(gathered[-1])
                 if isinstance(part.value, Tensor):
-                    return rules.close(_rows(part.value.movedim(part.dim, 0), indices, gathered, self._active is None))
+                    return rules.close(_rows(part.value.movedim(part.dim, 0), indices, gathered))
                 if isinstance(part.value, PerMember):
                     values = [part.value.values[i] for i in indices]
                     if all(isinstance(value, Tensor) for value in values):
@@ -263,10 +267,10 @@ class BatchedCall:
             leave_vmap()
 
 
-def _rows(tensor: Tensor, indices: Sequence[int], gathered: list[Tensor], may_edit: bool) -> Tensor:
+def _rows(tensor: Tensor, indices: Sequence[int], gathered: list[Tensor]) -> Tensor:
     """A view if there is one, so that an edit reaches the caller. A copy is noted in `gathered`."""
     span = range(indices[0], indices[-1] + 1, indices[1] - indices[0] if len(indices) > 1 else 1)
-    if may_edit and (len(indices) == len(tensor) or list(span) == indices):
+    if len(indices) == len(tensor) or list(span) == indices:
         return tensor[span.start : span.stop : span.step]
     gathered.append(tensor.index_select(0, memory.index(tuple(indices), tensor.device)))
     return gathered[-1]

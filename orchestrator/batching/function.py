@@ -98,6 +98,11 @@ class ForEach:
     def bind(self, args: Any, kwargs: dict[str, Any]) -> Arguments:
         kwargs = dict(kwargs)
         active = None if self._parameters.has_own_active else kwargs.pop("active", None)
+        if active is not None and self._parameters.takes_any_keyword:
+            raise InputError(
+                "The function takes **kwargs, so `active` could be for it or for orc.for_each. To choose members with "
+                "it, name the function's other keywords. To pass it on, give the function a parameter of that name."
+            )
         return Arguments(self._parameters.bind(args, kwargs), active)
 
     def _needs_whole(self, arguments: Arguments) -> bool:

@@ -77,8 +77,14 @@ class SweepLauncher(Launcher, Callback):
         stack.callback(record.conclude)
         job = _Job(replace(self._context, callbacks=copy.copy(self._context.callbacks)), self._task_function)
         self._context.callbacks.callbacks = [*self._context.callbacks.callbacks, self]  # the jobs' own lack this one
-        before_exit(stack.close)  # if the sweeper raises, Hydra calls no callback
-        return Sweep(job, self._options, record, stack, lambda returned: returned and returned.return_value)
+        before_exit(self._after_an_error)  # if the sweeper raises, Hydra calls no callback
+        return Sweep(job, self._options, record, stack, lambda own: own and own.return_value, self._task_function)
+
+    def _after_an_error(self) -> None:
+        from orchestrator.cluster import runtime
+
+        self._stack.__exit__(RemoteError, RemoteError(), None)
+        runtime.release()
 
     def on_multirun_end(self, config: Any, **kwargs: Any) -> None:
         self._stack.close()
@@ -105,13 +111,15 @@ class SweepLauncher(Launcher, Callback):
         except BaseException as error:
             self._stack.__exit__(type(error), error, error.__traceback__)
             raise
-        return list(map(_returned, runs, job_overrides))
+        failed = [run.name for run in runs if run.outcome.error is not None]
+        return [_returned(run, overrides, failed) for run, overrides in zip(runs, job_overrides)]
 
 
-def _returned(run: Any, overrides: Sequence[str]) -> JobReturn:
+def _returned(run: Any, overrides: Sequence[str], all_failed: list[str]) -> JobReturn:
     if run.outcome.error is None and run.outcome.result is not None:
         return run.outcome.result
     failed = run.outcome.error is not None  # or else it has ended with sys.exit(0)
     returned = JobReturn(overrides, status=JobStatus.FAILED if failed else JobStatus.COMPLETED)
-    returned.return_value = RemoteError(f"{run.name} failed:\n{run.outcome.error}") if failed else None
+    listing = f"All that failed: {', '.join(all_failed)}." * (len(all_failed) > 1)  # Hydra raises only the first
+    returned.return_value = RemoteError(f"{run.name} failed:\n{run.outcome.error}{listing}") if failed else None
     return returned

@@ -91,6 +91,10 @@ FOREACH_COPY = torch.ops.aten._foreach_copy_.default
 ON_LISTS = {
     FOREACH_COPY: torch.ops.aten.copy_.default,
     torch.ops.aten._foreach_mul_.Tensor: torch.ops.aten.mul_.Tensor,
+    torch.ops.aten._foreach_mul_.Scalar: torch.ops.aten.mul_.Scalar,
+    torch.ops.aten._foreach_lerp_.Scalar: torch.ops.aten.lerp_.Scalar,
+    torch.ops.aten._foreach_clamp_min_.Scalar: torch.ops.aten.clamp_min_.default,
+    torch.ops.aten._foreach_clamp_max_.Scalar: torch.ops.aten.clamp_max_.default,
     torch.ops.aten._foreach_norm.Scalar: torch.ops.aten.linalg_vector_norm.default,
 }
 # An operator written in simpler ones, or None.

@@ -92,6 +92,7 @@ class Grouping(recording.Participant):
 
     def __init__(self, members: Sequence[nn.Module], barred: dict[int, str], options: Options, owner: object) -> None:
         self.members, self._options = list(members), options
+        self.is_divided = options.labels is not None  # as orc.for_each needs, with lone members as groups of one
         survey = Survey(members, options)
         self.signatures, self.reasons = survey.signatures, survey.reasons
         self.reasons |= {i: barred[id(member)] for i, member in enumerate(members) if id(member) in barred}

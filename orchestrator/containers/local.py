@@ -70,6 +70,9 @@ class LocalExecution:
             grouping = self._begin(members, strict=False)
             fused = [(group.members, "not called yet") for group in (grouping.groups if grouping else ())]
             looped, self._looped = self._looped, {}
+        if (grouping := self.groupings.recent) and grouping.is_divided and self._numbers is None and len(members) > 1:
+            looped = looped | {i: grouping.why_alone(i) for indices, _ in fused if len(indices) == 1 for i in indices}
+            fused = [(indices, how) for indices, how in fused if len(indices) > 1]
         found = [Unit(tuple(map(self._number, indices)), "fused", how) for indices, how in fused]
         by_reason = defaultdict(list)
         for i, reason in looped.items():
@@ -101,13 +104,11 @@ class LocalExecution:
         self._remember_latest()
         grouping = self.groupings.recent if fused else None
         groups = grouping.groups if grouping else []
-        self._fused = [
-            (g.members, "a whole step under orc.for_each") for g in groups if len(g.members) > 1 or count == 1
-        ]
+        self._fused = [(group.members, "a whole step under orc.for_each") for group in groups]
         self._looped = {} if fused else dict.fromkeys(range(count), "ran under orc.for_each, whose `reason` says why")
-        if grouping is not None and count > 1:
-            self._looped = {i: grouping.why_alone(i) for g in groups if len(g.members) == 1 for i in g.members}
-        return f"each member runs alone: member 0 {self._looped[0]}" if groups and not self._fused else None
+        if grouping is not None and len(groups) == count > 1:
+            return f"each member runs alone: member 0 {grouping.why_alone(0)}"
+        return None
 
     def note_together(self, count: int, inner: "LocalExecution") -> None:
         """For `units`: the `count` members are Routed containers, whose own members `inner` has just run."""

@@ -347,6 +347,22 @@ def _by_copy(batch: OperatorRules, func: Any, input: Tensor, *args: Any, **kwarg
     return input.copy_(getattr(Tensor, func.__name__[:-1])(old, *args, **kwargs))
 
 
+def _index_fill(batch: OperatorRules, func: Any, input: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    """vmap lays the members end to end, so that an index of -1, or one out of range, would reach another's."""
+    size = input.shape[dim]
+    chosen = torch.zeros(size, dtype=torch.bool, device=input.device)
+    chosen = chosen.scatter(0, torch.where(index < 0, index + size, index).view(-1), True)
+    chosen = chosen.view(size, *[1] * (input.dim() - 1 - dim % input.dim()))
+    return input.masked_fill_(chosen, value) if func is Tensor.index_fill_ else input.masked_fill(chosen, value)
+
+
+def _one_hot(batch: OperatorRules, func: Any, tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """vmap would give zeros for a class out of range."""
+    if _shared(tensor) or num_classes < 0:
+        return func(tensor, num_classes)
+    return batch.close(func(batch.open(tensor), num_classes))
+
+
 def _set_items(batch: OperatorRules, func: Any, input: Tensor, index: Any, value: Any) -> None:
     """`x[mask] = 0` needs no shape that depends on values, though vmap takes it to."""
     masks = isinstance(index, Tensor) and index.dtype == torch.bool and index.shape == input.shape[: index.dim()]
@@ -391,6 +407,8 @@ _RULES = _LAYERS | {
     **dict.fromkeys((torch.empty, torch.empty_like, Tensor.new_empty), _empty),
     F.gumbel_softmax: _gumbel_softmax,
     **dict.fromkeys((Tensor.addcdiv_, Tensor.addcmul_, Tensor.clamp_, Tensor.lerp_, Tensor.scatter_), _by_copy),
+    **dict.fromkeys((torch.index_fill, Tensor.index_fill, Tensor.index_fill_), _index_fill),
+    F.one_hot: _one_hot,
     Tensor.view: _view,
     Tensor.__setitem__: _set_items,
     weight_norm: _plain(_weight_norm),

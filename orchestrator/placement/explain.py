@@ -14,6 +14,7 @@ from orchestrator.base import trees
 from orchestrator.batching.function import ForEach
 from orchestrator.capture.function import Captured
 from orchestrator.capture.tracing.fused_loops import Loop, known_loops
+from orchestrator.capture.tracing.loop_search import IN_SEQUENCE
 from orchestrator.cluster.plan import Plan
 from orchestrator.cluster.shares import WorkerShare
 from orchestrator.compat.modules import parameters_in
@@ -142,7 +143,8 @@ def _of_step(step: Captured | ForEach) -> Report:
         advice.append(f"The step is {'replayed' if step.recorded else 'not replayed'}{reason}")
         for replayer in step.replayers()[:1]:
             found = found or list(replayer.recording.containers)
-            entries = [_of_loop(loop, f"the loop{loop.place}", "list") for loop in replayer.recording.loops]
+            loops = [loop for loop in replayer.recording.loops if loop.reason != IN_SEQUENCE]  # a network's own layers
+            entries = [_of_loop(loop, f"the loop{loop.place}", "list") for loop in loops]
             if replayer.batched is not None and not isinstance(each, ForEach):
                 batches = replayer.batched.reasons
                 advice += _by_line(replayer.batched.counts)

@@ -25,8 +25,8 @@ _DATA_PTR = Tensor.data_ptr
 _NESTED_BACKWARDS = 256
 _BUFFERS = weakref.WeakSet[torch.UntypedStorage]()
 _LABELS_ON_THE_HOST = (
-    "needs the gradients of a Routed container's members one by one, and which of them exist depends on the labels; "
-    "step all their parameters with one optimiser of an elementwise kind, such as Adam, and clip them all together"
+    "needs members' gradients one by one, and which exist depends on a Routed container's labels or on `active`; "
+    "give all their parameters gradients, step them with one elementwise optimiser, and clip them together"
 )
 
 

@@ -7,8 +7,9 @@ addresses of tensors and the order of sets, which change when nothing else has.
 import dis
 import hashlib
 import importlib.util
+import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
@@ -40,6 +41,12 @@ def fingerprint(value: Any) -> str:
             parts = _parts(value)
             waiting += [*parts, len(parts), type(value).__qualname__]
     return digest.hexdigest()[:32]
+
+
+def of_files(files: Iterable[str]) -> dict[str, str]:
+    """Of those that are the user's, and exist."""
+    paths = [Path(file).absolute() for file in files if _is_users(os.path.abspath(file)) and os.path.isfile(file)]
+    return {str(path): fingerprint(path.read_bytes()) for path in paths}
 
 
 def _parts(value: Any) -> list[Any]:

@@ -3,7 +3,7 @@
 sweep.json       the format, and the MLflow run of the latest list of configs
 logs/N-NAME.log  what each run has printed
 metrics.jsonl    all that MLflow is sent
-results/KEY.pkl  each result, by the fingerprint of its function and its config
+results/KEY.pkl  each result, by the fingerprint of its function and its config, with the files that it loaded
 """
 
 import json
@@ -20,6 +20,7 @@ from orchestrator.base.files import locked, whole_file, write_json
 from orchestrator.cluster.plan import Plan
 from orchestrator.errors import StorageError
 from orchestrator.sweeps import summary
+from orchestrator.sweeps.fingerprint import of_files
 from orchestrator.sweeps.run import Outcome
 from orchestrator.tracking import console, track
 from orchestrator.tracking.events import OF_HARDWARE, Message, Metrics, note_in
@@ -84,11 +85,13 @@ class Record:
         """Give it its stored outcome, if it has one."""
         if run.key is not None and (path := self._folder / "results" / f"{run.key}.pkl").exists():
             try:
-                result, run.finals = unpack(path.read_bytes(), device)
+                result, finals, *more = unpack(path.read_bytes(), device)
             except Exception as error:
                 console.say(f"{path} cannot be read ({error!r}), so {run.name} runs again.")
             else:
-                run.outcome = Outcome(result)
+                if any(of_files(sources).items() - sources.items() for sources in more):
+                    return
+                run.outcome, run.finals = Outcome(result), finals
                 self._child(run, run.params, [Metrics(0, run.finals)], "FINISHED")
 
     def take(self, run: Run, event: Metrics | Message | dict[str, Any]) -> None:
@@ -120,7 +123,7 @@ class Record:
 
     def _store(self, run: Run, outcome: Outcome) -> None:
         try:
-            packed = pack_result((outcome.result, run.finals))
+            packed = pack_result((outcome.result, run.finals, outcome.sources))
         except Exception as error:
             outcome.error = f"Its result cannot be stored: {error}. Return numbers, tensors or a model."
             return
@@ -139,8 +142,8 @@ class Record:
     def conclude(self) -> None:
         """Put the results side by side, with their mean and spread over seeds."""
         self._bar.close()
-        done = [run for run in self.runs if run.outcome is not None and run.outcome.error is None]
-        groups = summary.groups([run.params for run in done], [run.finals for run in done])
+        finals = [run.finals if run.outcome is not None and run.outcome.error is None else None for run in self.runs]
+        groups = summary.groups([run.params for run in self.runs], finals)
         keys = list(dict.fromkeys(key for group in groups for key in group.mean))
         table = summary.table(groups, keys[:_MOST_SHOWN])
         if keys:

@@ -1,6 +1,7 @@
 """One run of a sweep, in this process or on a worker: its surroundings, its log, and what it has used."""
 
 import logging
+import multiprocessing
 import os
 import random
 import socket
@@ -11,8 +12,9 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, chdir, contextmanager, redirect_stderr, redirect_stdout
-from dataclasses import dataclass
+from contextlib import ExitStack, chdir, contextmanager, redirect_stderr, redirect_stdout, suppress
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -20,10 +22,13 @@ import numpy as np
 import psutil
 import torch
 
+from orchestrator.base.process import users_modules
 from orchestrator.base.randomness import RandomState
 from orchestrator.cluster import variables
 from orchestrator.compat import settings
+from orchestrator.compat.scripts import files_run
 from orchestrator.errors import Interrupted
+from orchestrator.sweeps.fingerprint import of_files
 from orchestrator.tracking import hardware, track
 from orchestrator.tracking.events import Message, Metrics
 from orchestrator.transport.packing import pack_result, unpack
@@ -43,6 +48,36 @@ class Outcome:
     cores: float = 0.0  # that it kept busy
     memory: int = 0  # bytes
     gpu_memory: int = 0
+    sources: dict[str, str] = field(default_factory=dict)  # the digests of the user's files that it has loaded
+
+
+class Imports:
+    """The user's modules that a run imports by itself. The next imports them afresh, as one may seed or set a dtype."""
+
+    def __init__(self) -> None:
+        self._names: list[str] = []
+
+    def forget(self) -> None:
+        while self._names:
+            sys.modules.pop(self._names.pop(), None)
+
+    def call(self, function: Callable[[Any], Any], config: Any, outcome: Outcome) -> Any:
+        self.forget()
+        before = set(sys.modules)
+        with files_run() as files:
+            try:
+                return function(config)
+            finally:
+                modules = (
+                    [one for one in users_modules() if one.__name__ not in before]
+                    if sys.modules.keys() - before
+                    else []
+                )
+                self._names = [module.__name__ for module in modules]
+                outcome.sources = of_files([*files, *(str(module.__file__) for module in modules)])
+
+
+_ON_THIS_WORKER = Imports()
 
 
 @contextmanager
@@ -65,9 +100,29 @@ def _as_if_alone(seeds: Seeds, threads: int) -> Iterator[None]:
             undo.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, list(getattr(owner, name)))
         undo.callback(_end_mlflow_runs, _mlflow_run())
+        undo.callback(_close_log_files, _log_files())
+        undo.callback(multiprocessing.set_start_method, multiprocessing.get_start_method(allow_none=True), force=True)
+        undo.callback(setattr, torch, "set_num_interop_threads", original := torch.set_num_interop_threads)
+        torch.set_num_interop_threads = partial(_once, original)
         torch.set_num_threads(threads)
         _seed(seeds)
         yield
+
+
+def _once(set_threads: Callable[[int], None], count: int) -> None:
+    with suppress(RuntimeError):  # torch takes it only once in a process
+        set_threads(count)
+
+
+def _log_files() -> set[tuple[logging.Logger, logging.Handler]]:
+    loggers = [one for one in list(logging.root.manager.loggerDict.values()) if isinstance(one, logging.Logger)]
+    return {(one, handler) for one in loggers for handler in one.handlers if isinstance(handler, logging.FileHandler)}
+
+
+def _close_log_files(kept: set[tuple[logging.Logger, logging.Handler]]) -> None:
+    for logger, handler in _log_files() - kept:
+        logger.removeHandler(handler)
+        handler.close()
 
 
 def _seed(seeds: Seeds) -> None:
@@ -125,11 +180,11 @@ def _reporting(emit: Emit, outcome: Outcome) -> Iterator[None]:
         outcome.gpu_memory = torch.cuda.max_memory_reserved() if torch.cuda.is_initialized() else 0
 
 
-def run(call: Callable[[], Any], seeds: Seeds, threads: int, emit: Emit) -> Outcome:
+def run(call: Callable[[Outcome], Any], seeds: Seeds, threads: int, emit: Emit) -> Outcome:
     outcome = Outcome()
     try:
         with _as_if_alone(seeds, threads), _reporting(emit, outcome):
-            outcome.result = call()
+            outcome.result = call(outcome)
     except (Exception, SystemExit) as error:
         if isinstance(error.__context__, KeyboardInterrupt):  # Lightning answers Ctrl-C with an exit
             raise KeyboardInterrupt from None
@@ -203,11 +258,11 @@ def on_worker(
 ) -> Outcome:
     """The function is unpickled for each run, so that the script's variables are as the driver has them."""
 
-    def call() -> bytes:
+    def call(outcome: Outcome) -> bytes:
         driver.enter(device)
         own_function, own_config = unpack(function, device), unpack(config, device)
         _seed(seeds)  # again, as those may have imported a module that draws
-        return pack_result(own_function(own_config))
+        return pack_result(_ON_THIS_WORKER.call(own_function, own_config, outcome))
 
     def emit_with_output(event: Any) -> None:
         emit(event)

@@ -84,24 +84,30 @@ class Group(NamedTuple):
 
     label: str
     runs: int
+    failed: int
     mean: dict[str, float]
     std: dict[str, float]
 
 
-def groups(params: Sequence[Params], finals: Sequence[Mapping[str, float]]) -> list[Group]:
-    """In the order of their first figure's mean, lowest first. `finals` has each run's last values."""
-    keys = [key for key in _differing(params) if not _SEED.search(key)]
+def groups(params: Sequence[Params], finals: Sequence[Mapping[str, float] | None]) -> list[Group]:
+    """By their first figure's mean, lowest first, but with failures last. `finals` has each run's last values."""
+    counts = {key: len({own.get(key) for own in params}) for key in _differing(params)}
+    keys = [key for key in counts if not _SEED.search(key)]
+    if any(_SEED.search(key) and count < len(params) for key, count in counts.items()):
+        keys = [key for key in keys if counts[key] < len(params)] or keys  # not a folder that each run has its own of
     alike = defaultdict(list)
     for own, final in zip(params, finals):
         alike[_label(own, keys)].append(final)
     found = []
-    for label, runs in alike.items():
+    for label, all_runs in alike.items():
+        runs = [run for run in all_runs if run is not None]
         columns = {key: [run[key] for run in runs if key in run] for key in {key: 0 for run in runs for key in run}}
         with np.errstate(all="ignore"):
             mean = {key: float(np.mean(values)) for key, values in columns.items()}
             std = {key: float(np.std(values, ddof=1)) for key, values in columns.items() if len(values) > 1}
-        found.append(Group(label, len(runs), mean, std))
-    return sorted(found, key=lambda group: np.nan_to_num(next(iter(group.mean.values()), np.inf), nan=np.inf))
+        found.append(Group(label, len(runs), len(all_runs) - len(runs), mean, std))
+    found.sort(key=lambda group: np.nan_to_num(next(iter(group.mean.values()), np.inf), nan=np.inf))
+    return sorted(found, key=lambda group: group.failed > 0)
 
 
 def table(found: Sequence[Group], keys: Sequence[str]) -> list[list[str]]:
@@ -111,12 +117,16 @@ def table(found: Sequence[Group], keys: Sequence[str]) -> list[list[str]]:
         spread = f" ± {group.std[key]:.2g}" if key in group.std else ""
         return f"{group.mean[key]:.5g}{spread}" if key in group.mean else "-"
 
-    rows = [[group.label or "all", str(group.runs), *(cell(group, key) for key in keys)] for group in found]
+    counts = [f"{group.runs}, {group.failed} failed" if group.failed else str(group.runs) for group in found]
+    rows = [[group.label or "all", count, *(cell(group, key) for key in keys)] for group, count in zip(found, counts)]
     if len(rows) > 21:
         rows[10:-10] = [[f"... {len(rows) - 20} more", *[""] * (1 + len(keys))]]
     return [["config", "runs", *keys], *rows]
 
 
 def markdown(rows: Sequence[Sequence[str]]) -> str:
-    escaped = [[re.sub(r"([^\w\s.=±-]|_)", r"\\\1", cell) for cell in row] for row in rows]
-    return "\n".join(f"| {' | '.join(row)} |" for row in [escaped[0], ["---"] * len(rows[0]), *escaped[1:]])
+    """As a block of code, in which nothing is markup. MLflow would run a table's cells together."""
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return "\n".join(
+        "".join(f"    {' '.join(cell.split()):{n}}" for cell, n in zip(row, widths)).rstrip() for row in rows
+    )

@@ -119,11 +119,15 @@ class Sweep:
         record: Record,
         stack: ExitStack,
         score_of: Callable[[Any], Any] = lambda result: result,
+        users_function: Any = None,
     ) -> None:
+        """`users_function` is the one that `function` calls, if that has state of its own which its runs change."""
+        self._users_function = users_function or function
         self._function, self._options, self._record, self._score_of = function, options, record, score_of
         self._ray = stack.enter_context(ExitStack())
         self._workers = stack.enter_context(ExitStack())  # they end first
         self._pool: Any = None
+        self._imports, self._batch = one_run.Imports(), 0
         self._threads, self._reasons = torch.get_num_threads(), list[str]()
         # A run that seeds nothing draws by its number and by these states, which are left as they are.
         states = repr(random.getstate()), repr(np.random.get_state()), torch.get_rng_state().numpy().tobytes()
@@ -137,6 +141,9 @@ class Sweep:
         described = zip(configs, summary.names(params, len(record.runs)), params, keys or itertools.repeat(None))
         runs = [Run(n, *fields) for n, fields in enumerate(described, len(record.runs))]
         record.runs += runs
+        self._batch = len(
+            runs
+        )  # with those that are stored, so that a resumed run gets the threads that it would have had
         for run in runs if keys else ():
             record.recall(run, hardware.usable_device())
         missing = deque(run for run in runs if run.outcome is None)
@@ -167,7 +174,7 @@ class Sweep:
         self._record.show(len(missing))
         run, record = missing.popleft(), self._record
         with one_run.logging_here(record.log_of(run)):
-            call = partial(self._function, run.config)
+            call = partial(self._imports.call, self._function, run.config)
             outcome = one_run.run(call, self._seeds(run), self._threads, partial(record.take, run))
         self._end(run, outcome, len(missing))
         return outcome
@@ -187,9 +194,9 @@ class Sweep:
             self._reasons, self._pool = [why], None
             return
         # The threads that a worker would have, so that a run's rounding does not depend on what is decided.
-        self._threads = min(self._threads, max(1, machine[0].cpus // len(missing)))
+        self._threads = min(self._threads, max(1, machine[0].cpus // self._batch))
         self._begin_here("auto starts here, and moves to workers once the runs that are left would repay them.")
-        before, imports = fingerprint(self._function), _IMPORT_SECONDS
+        before, imports = fingerprint(self._users_function), _IMPORT_SECONDS
         while missing:
             outcome = self._run_here(missing)
             options, why = shared_out(self._options, outcome, machine, len(missing))
@@ -205,7 +212,7 @@ class Sweep:
                 return
 
     def _against_workers(self, options: Placement, before: str, missing: deque[Run]) -> str | None:
-        if fingerprint(self._function) != before:
+        if fingerprint(self._users_function) != before:
             return (
                 "a run has changed a variable that the function uses, and on workers each would change its own copy. "
                 "If that is as good, as for a cache, name a placement"
@@ -220,6 +227,7 @@ class Sweep:
 
     def _start_pool(self, runs: int) -> None:
         self._workers.close()
+        self._imports.forget()
         if torch.cuda.is_initialized():  # what a run in this process has left
             gc.collect()
             torch.cuda.empty_cache()
@@ -233,7 +241,7 @@ class Sweep:
     def _run_on_workers(self, missing: deque[Run]) -> deque[Run]:
         """Returns the runs that are to be tried again, with a larger share of a GPU."""
         if self._pool is None:
-            self._start_pool(len(missing))
+            self._start_pool(self._batch)
         from orchestrator.cluster.actors import Done
 
         pool, record, again = self._pool, self._record, deque[Run]()

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from importlib import import_module
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -24,7 +24,13 @@ class CodePickler(cloudpickle.Pickler):
         # torch.ops and torch.backends.cudnn are modules of their own types, which cloudpickle would try to copy.
         if isinstance(value, ModuleType) and type(value) is not ModuleType and sys.modules.get(value.__name__) is value:
             return import_module, (value.__name__,)
+        if type(value) is CodeType:  # cloudpickle drops the file's name, without which a traceback shows no line
+            return _in_file, (value.co_filename, *self.dispatch_table[CodeType](value))
         return super().reducer_override(value)
+
+
+def _in_file(name: str, make: Callable[..., CodeType], fields: tuple[Any, ...]) -> CodeType:
+    return make(*fields).replace(co_filename=name)
 
 
 class _ModelPickler(CodePickler):

@@ -101,6 +101,26 @@ def test_what_a_mask_cannot_hold_back_is_still_the_loops(function):
         population.check()
 
 
+def test_padding_of_idle_members_is_not_computed_on():
+    members, labels = orc.Split([mlp() for _ in range(3)]), torch.zeros(3, 2, dtype=torch.long)
+    loss = orc.for_each(torch.no_grad(lambda net, x, y: nn.functional.cross_entropy(net(x), y)))
+    x, mask = rand(3, 2, 4), torch.tensor([False, True, True])
+    expected = loss(members, x, labels, active=mask)
+    labels[0] = -1
+    assert_close(loss(members, x, labels, active=mask), expected)
+
+
+def test_a_call_in_the_loop_does_not_unbatch_later_ones():
+    population, steps = Population(), {function: orc.for_each(function) for function in (update, reading)}
+    members = population.members(size=SIZE)
+    optimizer = population.optimizer(members)
+    for function, mask in zip([update, reading, update, update], masks(4)):
+        mask[0], given = True, (members, optimizer, *batch(SIZE))
+        assert_close(steps[function](*given, active=mask), loop_over(population, function, mask, *given), **TIGHT)
+        assert steps[update].fused, steps[update].reason
+    population.check()
+
+
 def test_a_backward_outside_leaves_the_idle_members_without_gradients():
     members = orc.Split([mlp() for _ in range(3)])
     orc.for_each(lambda net, x: net(x).sum())(members, rand(3, 2, 4), active=[True, False, True]).sum().backward()
@@ -143,6 +163,8 @@ def test_a_bad_mask_is_refused(active):
 def test_a_function_keeps_its_own_argument_of_that_name():
     members = orc.Split([mlp() for _ in range(3)])
     assert orc.for_each(lambda net, active: active + 1)(members, active=torch.arange(3)).tolist() == [1, 2, 3]
+    with pytest.raises(InputError, match="could be for it or for"):
+        orc.for_each(lambda net, **more: 0)(members, active=[True] * 3)
 
 
 @pytest.mark.parametrize("function", [update, editing])

@@ -124,7 +124,7 @@ def test_members_of_several_kinds_are_batched_kind_by_kind():
 
 def test_an_optimiser_that_counts_in_python_is_still_called_by_the_replay():
     step, nets = against_the_loop(one_each, apart(Lion, counts=True), "cpu")
-    assert step.recorded and "no host call in between" in orc.explain(nets).containers[0].groups[0].reason
+    assert step.recorded and "such as an optimiser's" in orc.explain(nets).containers[0].groups[0].reason
 
 
 @pytest.mark.parametrize("every", [1, 9])
@@ -133,6 +133,64 @@ def test_an_optimiser_of_ones_own_follows_a_rate_that_is_set_by_hand(every):
         optimizers[3].param_groups[0]["lr"] *= 0.5 if n % every == every - 1 else 1
 
     against_the_loop(one_each, apart(Lion), "cpu", between=lower)
+
+
+INDEXED = {
+    "embedding": lambda x, j: F.embedding(j, x),
+    "index_fill": lambda x, j: x.index_fill(1, j, 9.0),
+    "index_fill_": lambda x, j: x.clone().index_fill_(0, j, x[0, 0]),
+    "one_hot": lambda x, j: F.one_hot(j, 4) * x[0],
+    "index": lambda x, j: x[j],
+    "index_put": lambda x, j: x.index_put((j[:1],), x[0]),
+    "index_select": lambda x, j: x.index_select(1, j),
+    "index_add": lambda x, j: x.index_add(0, j, x[:2]),
+    "index_copy": lambda x, j: x.index_copy(0, j[:1], x[:1]),
+    "take": lambda x, j: x.take(j * 4),
+    "gather": lambda x, j: x.gather(0, j[None]),
+    "scatter": lambda x, j: x.scatter(0, j[None], 1.0),
+    "nll_loss": lambda x, j: F.nll_loss(x[:2], j),
+}
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("way", ["capture", "for_each"])
+@pytest.mark.parametrize("index", [-1, 4])
+@pytest.mark.parametrize("name", INDEXED)
+def test_an_index_that_comes_later_never_reaches_another_member(name, index, way):
+    def one(x, j):
+        return INDEXED[name](x.tanh().exp().sin().neg(), j)
+
+    def loop(x, j):
+        return torch.stack(list(map(one, x, j)))
+
+    members, each = orc.Split([mlp() for _ in range(6)]), orc.for_each(lambda _, x, j: one(x, j))
+    step = orc.capture(loop) if way == "capture" else lambda x, j: each(members, x, j)
+    x, j = rand(6, 4, 4), torch.tensor([[0, 2]] * 6)
+    for _ in range(6):
+        step(x, j)
+    j[1, 0] = index
+    try:
+        expected = loop(x, j)
+    except (IndexError, RuntimeError):
+        with pytest.raises((IndexError, RuntimeError)):
+            step(x, j)
+    else:
+        assert_close(step(x, j), expected, **TIGHT)
+
+
+def test_operators_on_lists(device):
+    def function(nets, optimizers, x):
+        for net, optimizer in zip(nets, optimizers):
+            optimizer.zero_grad()
+            F.dropout(net(x), 0.1).square().mean().backward()
+            nn.utils.clip_grad_value_(net.parameters(), 0.01)
+            optimizer.step()
+            with torch.no_grad():
+                torch._foreach_lerp_(own := list(net.parameters()), [p.grad for p in own], 0.1)
+                torch._foreach_mul_(own, 0.9)
+                torch._foreach_sin_(own)
+
+    assert saved_operators(against_the_loop(function, apart(optim.SGD), device)[0]) > 0.3
 
 
 def test_large_operators_are_left_alone():

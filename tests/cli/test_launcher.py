@@ -73,10 +73,20 @@ def test_batches_share_their_workers_and_hydras_own_features_work(app, child_env
     assert found["app"].data.metrics["result_mean"] == 2.5 and found["app"].info.status == "FINISHED"
 
 
-def test_a_job_that_fails_lets_the_others_finish(app, child_env):
-    with started([*app, "net=no,small", "seed=3"], child_env) as command:
-        assert "ZeroDivisionError" in command.wait(1)
+@pytest.mark.parametrize("placement", ["auto", "cpu_workers"])
+def test_a_job_that_fails_lets_the_others_finish(app, child_env, placement):
+    with started([*app, "net=no,small", "seed=3", f"hydra.launcher.placement={placement}"], child_env) as command:
+        assert "ZeroDivisionError" in (output := command.wait(1)) and "ImportError" not in output
     assert [Path(f"out/{n}/ended").read_text() for n in (0, 1)] == ["FAILED", "COMPLETED"]
     found = runs()
     assert found["net=no"].info.status == "FAILED" and found["net=small"].data.metrics["result"] == 3
-    assert found["app"].info.status != "RUNNING"
+    assert found["app"].info.status == "FAILED"
+
+
+def test_auto_moves_the_jobs_to_workers(app, child_env):
+    patience = "import orchestrator.sweeps.sweep as sweep; sweep._START_SECONDS = sweep._IMPORT_SECONDS = 0"
+    Path("app.py").write_text(APP.replace("    main()", f"    {patience}; main()"))
+    with started([*app, "seed=range(5)", "hydra.launcher.workers=2"], child_env) as command:
+        command.wait()
+    pids = [json.loads(Path(f"out/{n}/ran.json").read_text())[0] for n in range(5)]
+    assert pids[0] == command.process.pid not in pids[1:]

@@ -108,3 +108,7 @@ def allocate(megabytes):
     except RuntimeError as error:  # torch words its refusal with NVML, which the null device lacks
         raise torch.OutOfMemoryError("CUDA out of memory") if "nvml" in str(error) else error from None
     return os.environ.get("CUDA_VISIBLE_DEVICES"), held[:2].fill_(7).clone()
+
+
+def threads(_):
+    return torch.get_num_threads()

@@ -1,8 +1,12 @@
 """`orc.map` against the plain loop, in this process and on real workers."""
 
+import importlib
 import json
+import logging
+import multiprocessing
 import os
 import random
+import runpy
 import shutil
 import signal
 import subprocess
@@ -239,12 +243,71 @@ def test_mlflow_has_a_child_for_each_config_and_the_spread_over_seeds(placed_by,
     assert {"throughput/samples_per_second", "run/seconds", "memory_mb/run"} <= child.data.metrics.keys()
     assert parent.data.metrics["error_mean/lr 0.5"] == 2.5
     assert parent.data.metrics["error_std/lr 0.25"] == pytest.approx(2**0.5)
-    assert parent.data.tags["mlflow.note.content"].splitlines()[2].startswith("| lr=0.25 | 2 | 2.25 ± 1.4 |")
+    assert parent.data.tags["mlflow.note.content"].splitlines()[1].split()[:5] == ["lr=0.25", "2", "2.25", "±", "1.4"]
     assert "4 of 4 results are stored already" in capsys.readouterr().out
 
 
 def test_a_config_stays_text_in_the_table():
-    assert summary.markdown([["config"], ["[a](b)|<i>_"]]).endswith(r"| \[a\]\(b\)\|\<i\>\_ |")
+    assert summary.markdown([["config"], ["[a](b)\n<i>_"]]) == "    config\n    [a](b) <i>_"
+
+
+def test_a_config_with_failed_seeds_comes_last_and_says_so():
+    params = [{"lr": lr, "seed": seed, "folder": lr + seed} for lr in "ab" for seed in "12"]
+    groups = summary.groups(params, [{"loss": 0.0}, None, {"loss": 1.0}, {"loss": 1.0}])
+    assert summary.table(groups, ["loss"])[1:] == [["lr=b", "2", "1 ± 0"], ["lr=a", "1, 1 failed", "0"]]
+
+
+LOADERS = {
+    "run_path": lambda _: runpy.run_path("loaded.py")["score"],
+    "run_module": lambda _: runpy.run_module("loaded")["score"],
+    "import_module": lambda _: importlib.import_module("loaded").score,
+}
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_an_edited_script_runs_again_however_it_is_loaded(name, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(Path.cwd())
+    for score in (1, 1, 22):
+        Path("loaded.py").write_text(f"score = {score}")
+        assert orc.map(LOADERS[name], [0], output_dir="out", tracking=False) == [score]
+        sys.modules.pop("loaded", None)
+    assert capsys.readouterr().out.count("stored already") == 1
+
+
+def test_what_a_script_does_once_in_a_process_works_in_each_run(placed_by):
+    def script(n):
+        sys.path.insert(0, folder)
+        multiprocessing.set_start_method("spawn")
+        torch.set_num_interop_threads(1)
+        (log := logging.getLogger("own")).addHandler(logging.FileHandler(f"{folder}/own{n}.log"))
+        log.warning("run %s", n)
+        import seeds_itself  # noqa: F401
+
+        return torch.rand(1)
+
+    folder = str(Path.cwd())
+    Path("seeds_itself.py").write_text("import torch; torch.manual_seed(3); torch.set_default_dtype(torch.float64)")
+    multiprocessing.set_start_method(None, force=True)
+    expected = torch.rand(1, dtype=torch.float64, generator=torch.Generator().manual_seed(3))
+    assert_close(orc.map(script, range(3), **placed_by), [expected] * 3)
+    sys.modules.pop("seeds_itself", None)
+    assert Path("own0.log").read_text() == "run 0\n"
+
+
+def test_a_resumed_run_has_the_threads_of_the_whole_sweep(monkeypatch):
+    monkeypatch.setattr("orchestrator.tracking.hardware.granted_cpus", lambda: 2)
+    torch.set_num_threads(2)
+    try:
+        for count in (3, 4):
+            threads = orc.map(sweep_cases.threads, range(count), output_dir="out", tracking=False)
+    finally:
+        torch.set_num_threads(1)
+    assert threads == [1] * 4
+
+
+def test_a_traceback_from_a_worker_has_the_users_line(ray_session):
+    with pytest.raises(SweepError, match="lambda zero: 7 / zero"):
+        orc.map(lambda zero: 7 / zero, [0], "cpu_workers", workers=1, tracking=False)
 
 
 @pytest.mark.parametrize(

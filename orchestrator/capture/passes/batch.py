@@ -20,7 +20,7 @@ from orchestrator.base import trees
 from orchestrator.capture.passes import alike
 from orchestrator.capture.passes.schedule import bytes_in, peak_bytes, regions
 from orchestrator.capture.passes.segments import is_dense, without_shape_reads
-from orchestrator.capture.passes.widening import TAKE_NUMBERS, widened
+from orchestrator.capture.passes.widening import TAKE_NUMBERS, holds_for_all_values, widened
 from orchestrator.capture.trace import (
     Buffer,
     NodeKind,
@@ -42,7 +42,8 @@ _LARGEST = {"cpu": 256 << 10, "cuda": 16 << 20}
 _BYTES_PER_CALL = {"cpu": 200 << 10, "cuda": 50 << 20}  # a step must save a call for so many that it reads and writes
 _SPARE_BYTES = {"cpu": 512 << 20, "cuda": 2 << 30}  # that a step may take beyond twice its own peak
 _MOST_INTERLEAVED = 64  # like parameters in one member
-_FEW_NEIGHBOURS = "have fewer than 4 like ones that do not depend on them, with no host call in between"
+_FEW_NEIGHBOURS = "have fewer than 4 like ones that do not depend on them"
+_DIVIDED = "are parted from their like ones by calls of Python, such as an optimiser's or a scheduler's step"
 
 
 class Batched:
@@ -56,6 +57,8 @@ class Batched:
         self.counts = Counter[tuple[str, str | None]]()
         self.reasons: dict[int, str | None] = {}  # likewise, by a weight's address, for the first to read it
         nodes = list(without_shape_reads(self._buffers, recorded.nodes))
+        host_calls = [node for node in nodes if node.kind is NodeKind.HOST]
+        self._why_few = _DIVIDED + host_calls[0].where if len(host_calls) >= alike.FEWEST else _FEW_NEIGHBOURS
         self._region = regions(self._buffers)
         self._lasting = recorded.kept() | {n for node in nodes for n in node.reads & node.writes}
         views = [view for node in nodes for view in node.given] + recorded.outputs
@@ -99,6 +102,8 @@ class Batched:
             return "are not plain operators of torch's"
         if torch.Tag.nondeterministic_seeded in node.operator.tags:
             return "draw random numbers, which stay the loop's own"
+        if not holds_for_all_values(node):
+            return f"include {node.name}, which cannot be batched safely"
         views, made = node.given + node.made, node.made
         odd = any(view.buffer in self._reinterpreted for view in views) or "out" in node.kwargs or not node.writes
         if odd or len({view.device for view in views}) != 1 or any(view.offset or not is_dense(view) for view in made):
@@ -152,7 +157,7 @@ class Batched:
             yield from (part[k::period] for k in range(period))
 
     def _take(self, batch: list[TraceNode]) -> None:
-        reason: str | None = self._obstacle(batch[0]) or _FEW_NEIGHBOURS
+        reason: str | None = self._obstacle(batch[0]) or self._why_few
         if len(batch) >= alike.FEWEST:
             reason = None if self._add_batch(batch) else f"include {batch[0].name}, which vmap cannot batch"
         for node in batch:

@@ -15,6 +15,18 @@ from orchestrator.watch.ledger import edited_arguments
 _ATEN = torch.ops.aten
 # These take a tensor in place of a number, so members may differ in it. `alpha` and `value` scale the second argument.
 TAKE_NUMBERS = ("add", "sub", "mul", "div", "lerp", "addcmul", "addcdiv")
+# Of the operators that take integers, vmap keeps the members apart in these, whatever the values. For others, such as
+# index_fill, it lays the members end to end, so that an index of -1 or one out of range would reach a neighbour.
+_SAFE_ON_INTEGERS = "to_copy add sub mul div neg abs clamp clone copy cat stack sum eq ne ge gt le lt where masked_fill"
+_SAFE_ON_INTEGERS += " gather scatter scatter_add index index_put index_put_impl index_select index_add embedding"
+_SAFE_ON_INTEGERS += " embedding_dense_backward nll_loss_forward nll_loss_backward max_pool2d_with_indices_backward"
+
+
+def holds_for_all_values(node: TraceNode) -> bool:
+    """One call's values cannot show that. With `beta=0`, torch ignores a NaN in the term, and vmap does not."""
+    integers = any(not view.dtype.is_floating_point and view.dtype != torch.bool for view in node.given)
+    known = node.name.strip("_") in _SAFE_ON_INTEGERS.split()
+    return (known or not integers) and node.kwargs.get("beta") != 0 and not node.name.startswith("_foreach")
 
 
 class _Notes(DispatchMode):
@@ -65,6 +77,8 @@ def _with_numbers(name: str, first: Tensor, second: Any, *rest: Any, **options: 
 def _ways(node: TraceNode, numbers_differ: bool) -> list[Callable[..., Any]]:
     """vmap has no rule for many operators in place, or for the backwards of rarer activations."""
     name = node.name.removesuffix("_")
+    if name == "embedding":  # vmap's own rule does not check the range
+        return [lambda weight, ids, *_: weight.index_select(0, ids.flatten().long()).view(*ids.shape, -1)]
     own: Any = getattr(_ATEN, name, None)
     if numbers_differ:
         own = lambda *args, **kwargs: _with_numbers(name, *args, **kwargs)  # noqa: E731

@@ -36,6 +36,7 @@ from orchestrator.watch.state import PythonState
 
 _ON_GRADIENTS = ("register_hook", "register_prehook", "retain_grad")
 _SEPARATE_BACKWARDS = "is in a loop whose members are not all reached by the same backward"
+IN_SEQUENCE = "takes what an earlier member has returned"
 _ROUTED = (
     "for a loop over labels, write `self.members = orc.Routed(self.members)` once, "
     "and `y = self.members(x, labels)` in place of the loop"
@@ -252,7 +253,7 @@ def _against_reordering(seen: _Seen, trace: Trace) -> str | None:
         own = {view.buffer for n in span for view in views_in(nodes[n].result)}
         own_reads = {buffer for n in span for buffer in nodes[n].reads} - own
         if own_reads & made:
-            return "takes what an earlier member has returned"
+            return IN_SEQUENCE
         if any(nodes[n].drew for n in span):
             return "draws random numbers, which fusing would change"
         made |= own
