@@ -61,10 +61,11 @@ class SweepError(OrchestratorError):
     """Runs of `orc.map` have failed. `results` has None for those, and `failures` their tracebacks, by position.
 
     Examples:
-        >>> try:
+        >>> try:  # doctest: +ELLIPSIS
         ...     orc.map(lambda x: 6 // x, [3, 0], tracking=False)
         ... except orc.SweepError as error:
         ...     print(error.results, list(error.failures))
+        Logs: ...
         [2, None] [1]
     """
 

@@ -64,7 +64,8 @@ def map(
         **options: `workers`, `fraction`, `address`, `require_gpu`, `timeout` and `wait`, as for `orc.place`.
 
     Examples:
-        >>> orc.map(lambda config: config["lr"] * 2, [{"lr": 1}, {"lr": 2}], tracking=False)
+        >>> orc.map(lambda config: config["lr"] * 2, [{"lr": 1}, {"lr": 2}], tracking=False)  # doctest: +ELLIPSIS
+        Logs: ...
         [2, 4]
     """
     if not callable(function):

@@ -280,15 +280,11 @@ def test_track_reports_the_workers(placed, work):
     assert {"loss_mean", "memory_mb/worker_1", "cpu/worker_0"} <= metrics.keys()
 
 
-@pytest.mark.parametrize("in_the_loop", [False, True])
-def test_only_the_active_members_take_a_step(placed, in_the_loop):
-    def function(model, optimizer, x):
-        loss = update(model, optimizer, x, 1.0)["loss"]
-        return {"loss": loss.item() if in_the_loop else loss}
-
+@pytest.mark.parametrize("execution", ["auto", "loop"])
+def test_only_the_active_members_take_a_step(placed, execution):
     def scenario(models):
-        step, optimizer = orc.for_each(function, seeds=range(SIZE)), orc.optimizer(models, optim.Adam)
+        step, optimizer = orc.for_each(update, seeds=range(SIZE)), orc.optimizer(models, optim.Adam)
         masks = [[True, False, False, False, False], [False, True, False, True, True], [True] * SIZE]
-        return [step(models, optimizer, rand(SIZE, 6, 4), active=torch.tensor(mask)) for mask in masks]
+        return [step(models, optimizer, rand(SIZE, 6, 4), 1.0, active=torch.tensor(mask)) for mask in masks]
 
-    as_local(placed, scenario)
+    as_local(placed, scenario, orc.Split([mlp() for _ in range(SIZE)], execution=execution))

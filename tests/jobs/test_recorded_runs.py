@@ -100,13 +100,13 @@ def test_the_baseline_and_a_step_that_reads_a_value_run_eagerly(work, capsys):
 def test_a_failure_inside_capture_costs_only_the_recording(work, capsys, monkeypatch, failing_call):
     job = [*JOBS["own"], "train.checkpoint_every=20"]
     train("eager", *job, "train.capture=false")
-    real, calls = step.capture, []
+    real, calls = step.Captured, []
 
     class Failing:
         """Fails halfway through a step, with the weights changed."""
 
-        def __init__(self, function, **options):
-            self.inner, self.model = real(function, **options), function.__self__._model
+        def __init__(self, function, *args, **options):
+            self.inner, self.model = real(function, *args, **options), function.__self__._model
 
         def __getattr__(self, name):
             return getattr(self.inner, name)
@@ -118,6 +118,6 @@ def test_a_failure_inside_capture_costs_only_the_recording(work, capsys, monkeyp
                 raise RuntimeError("the graph broke")
             return self.inner(*args)
 
-    monkeypatch.setattr(step, "capture", Failing)
+    monkeypatch.setattr(step, "Captured", Failing)
     assert not train("out", *job)["recorded"] and "the graph broke" in capsys.readouterr().out
     require_identical("out", "eager")
