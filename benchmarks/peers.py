@@ -126,6 +126,7 @@ def jax_vmap(workload: Workload, device: str, stack: ExitStack, scan: bool = Fal
         nn.Linear: lambda h, weight, bias: h @ weight + bias,
         nn.LayerNorm: lambda h, weight, bias: jax.nn.standardize(h) * weight + bias,
         nn.ReLU: jax.nn.relu,
+        nn.Tanh: jax.numpy.tanh,
         nn.Mish: jax.nn.mish,
         nets.Sine: lambda h: jax.numpy.sin(3 * h),
         nets.Swish: jax.nn.silu,

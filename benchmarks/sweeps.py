@@ -4,6 +4,7 @@ import os
 import sys
 import tempfile
 import time
+from functools import partial
 
 import torch
 from torch import nn
@@ -44,7 +45,12 @@ def _on_tune(configs: list[dict[str, float]]) -> list[float]:
         return [result.metrics["loss"] for result in results]
 
 
-_WAYS = {"loop": _in_a_loop, "Ray Tune": _on_tune, "orc.map": lambda configs: orc.map(train, configs)}
+_WAYS = {
+    "loop": _in_a_loop,
+    "Ray Tune": _on_tune,
+    "orc.map": partial(orc.map, train),
+    "cpu_workers": partial(orc.map, train, placement="cpu_workers"),
+}
 
 
 def _timed(way: str, runs: int, seconds: float) -> tuple[float, float]:
@@ -56,9 +62,10 @@ def run() -> dict[str, dict[str, float]]:
     found = {}
     for peer, runs, each, floor in (("loop", 16, 10.0, 1.7), ("Ray Tune", 200, 0.1, 2.0)):
         (theirs, _), (ours, memory) = _timed(peer, runs, each), _timed("orc.map", runs, each)
-        found[f"{runs} runs of {each:g} s"] = {f"{peer} s": theirs, "orc.map": theirs / ours, "floor": floor}
+        row = found[f"{runs} runs of {each:g} s"] = {f"{peer} s": theirs, "orc.map": theirs / ours, "floor": floor}
+        row["with cpu_workers"] = theirs / _timed("cpu_workers", runs, each)[0]
     longer, more = _timed("orc.map", 10 * runs, each)
-    found[f"{runs} runs of {each:g} s"] |= {"ten times as many: time": longer / ours, "memory": more / memory}
+    row |= {"ten times as many: time": longer / ours, "memory": more / memory}
     return found
 
 

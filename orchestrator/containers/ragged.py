@@ -37,6 +37,7 @@ _LOOP_OPERATOR, _VMAP_OPERATOR = 250_000, 700_000  # of calling one operator
 _ROUTING_COST = 3_000_000  # of cutting the blocks
 _BATCHED, _BATCHED_CONVOLUTION = 1.3, 1.4  # how much slower the arithmetic is than in the loop
 _PADDED, _REPLAY_SAVES = 1.3, 0.5  # blocks over their own rows; the share of the calls' cost that a replay saves
+_FEWEST_EVEN, _MOST_EVEN = 8, 1.15  # members, and padded rows over real ones, for one block each to beat the loop
 _CONVOLUTION_CALLS = 3  # how much more the operators of a convolutional member cost to call
 
 
@@ -84,6 +85,8 @@ class RoutingPlan:
         count = None if counts is None else int((-(-counts // self.block)).sum())
         cut = blocks.cut(starts, len(rows[0]), self.block, count)
         call, layout = Call(tuple(map(cut.gather, rows)), {}, True), Layout(len(cut.owner), cut.owner, blocks=cut)
+        if self.chain is not None and counts is not None and counts.min() > 0 and count == len(counts):
+            layout = Layout(count)  # a block for each member, so that no weights are gathered
         kernel = self.group.kernels.choose(self.chain, call, layout)
         assert kernel is not None
         return trees.map_tensors(cut.scatter, compute(kernel, call, layout, mask))
@@ -148,9 +151,18 @@ def _plan_chain(group: Group, chain: Chain, x: Tensor, load: RowLoad, forced: bo
     kernel = group.kernels.choose(chain, Call((sample[None],), {}, True), Layout(1, sample))
     assert kernel is not None
     facts = RowFacts(weights.width, len(chain.steps), False, 1)
-    if block := _block_size(facts, weights.width, len(group.members), load, must_pay=x.is_cpu and not forced):
+    block = _block_size(facts, weights.width, len(group.members), load, must_pay=x.is_cpu and not forced)
+    if block := _even_block(group, load) or block:
         return RoutingPlan(group, chain, f"{kernel.description} on blocks of rows", weights.width, block=block)
     return Slower(_TOO_WIDE)
+
+
+def _even_block(group: Group, load: RowLoad) -> int | None:
+    """The rows of the busiest member, if all the others have nearly as many."""
+    counts = load.counts
+    if counts is None or group.stack_rows is not None or len(counts) < _FEWEST_EVEN or counts.min() == 0:
+        return None
+    return int(counts.max()) if counts.max() * len(counts) <= _MOST_EVEN * counts.sum() else None
 
 
 def _block_size(facts: RowFacts, width: int, members: int, load: RowLoad, must_pay: bool) -> int | None:

@@ -14,12 +14,12 @@ from torch import Tensor, nn
 
 from orchestrator import fallbacks
 from orchestrator.base import devices
-from orchestrator.capture.function import capture
+from orchestrator.capture.function import Captured
 from orchestrator.containers.ensemble import Ensemble
 from orchestrator.containers.routed import Routed
 from orchestrator.errors import OrchestratorError
 from orchestrator.kernels.c_kernel import CKernel
-from orchestrator.kernels.triton_kernel import TritonKernel
+from orchestrator.kernels.triton_kernel import TritonChain
 from orchestrator.optim.optimizer import optimizer
 from orchestrator.placement import launch, survey
 from orchestrator.placement.explain import explain
@@ -73,7 +73,7 @@ def doctor() -> None:
     checks.run("cpu: C kernel", _own_kernel, _CPU, CKernel.description)
     checks.run("cpu: recorded step", _recorded, _CPU, Ensemble)
     for gpu in gpus:
-        checks.run(f"{gpu}: Triton kernels", _own_kernel, gpu, TritonKernel.description)
+        checks.run(f"{gpu}: Triton kernels", _own_kernel, gpu, TritonChain.description)
         checks.run(f"{gpu}: graph", _recorded, gpu, Ensemble)
         checks.run(f"{gpu}: graph on streams", _recorded, gpu, partial(Ensemble, execution="loop"))
         checks.run(f"{gpu}: routed graph", _recorded, gpu, Routed)
@@ -113,7 +113,7 @@ def _compare(model: Any, device: torch.device, recorded: bool) -> str:
     loop = _model(type(model), _CPU)
     loop.execution = "loop"
     ours: Any = partial(_train, model, optimizer(model, torch.optim.Adam, lr=_RATE, eps=_EPS))
-    ours = capture(ours) if recorded else ours
+    ours = Captured(ours, require=False, batches=False) if recorded else ours  # a batched loop would need no streams
     theirs = partial(_train, loop, torch.optim.Adam(loop.parameters(), lr=_RATE, eps=_EPS))
     for step in range(_STEPS):
         batch = [

@@ -87,3 +87,11 @@ def test_an_error_names_the_label():
     with pytest.raises(RuntimeError) as caught:
         orc.Ensemble([orc.Routed(members()) for _ in range(3)])(rand(4, 4), torch.tensor([0, 1, 1, 0]))
     assert "label 1," in caught.value.__notes__[0]
+
+
+@pytest.mark.parametrize("rows", [[40] * 8, [40] * 7 + [36], [40] * 7 + [0]])
+def test_wide_members_with_even_rows_take_one_block_each(rows):
+    model = orc.Routed([mlp(200, 300, 2, activation=nn.CELU) for _ in rows])
+    labels = torch.arange(8).repeat_interleave(torch.tensor(rows))
+    train_both(model, looped(model), lambda: (rand(len(labels), 200, grad=True), labels[torch.randperm(len(labels))]))
+    assert ("on blocks of rows" in str(orc.explain(model))) == all(rows)

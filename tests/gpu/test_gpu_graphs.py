@@ -3,6 +3,7 @@
 import gc
 import warnings
 from dataclasses import replace
+from functools import partial
 
 import nullcuda
 import pytest
@@ -17,6 +18,7 @@ import orchestrator as orc
 from benchmarks import host
 from benchmarks.workloads import WORKLOADS
 from orchestrator import fallbacks
+from orchestrator.capture.function import Captured
 from orchestrator.capture.passes import parts
 from orchestrator.capture.replay import cuda
 from orchestrator.fallbacks import FallbackWarning
@@ -27,7 +29,7 @@ from orchestrator.watch import compare, recording
 def trained(execution="auto", stock=False, member=mlp):
     model = Headed(orc.Ensemble([member() for _ in range(6)], merge="mean", execution=execution))
     twin, ours, theirs = pair(model, "cuda", stock=stock)
-    step = orc.capture(training_step(model, ours))
+    step = Captured(training_step(model, ours), require=False, batches=execution != "loop")
     race(step, training_step(twin, theirs), lambda: (rand(5, 4),), "cuda", 10)
     same_state(model, twin)
     assert step.recorded, step.reason
@@ -171,7 +173,7 @@ def test_a_graph_on_streams_needs_its_waits_and_record_stream(left_out, monkeypa
 
     if left_out:
         monkeypatch.setattr(cuda.Streams, left_out, only_at_the_ends if left_out == "wait" else lambda *_: None)
-    step = orc.capture(branching)
+    step = Captured(branching, require=False, batches=False)
     with nullcuda.counting() as counts, warnings.catch_warnings(action="ignore"):
         race(step, branching, lambda: (rand(64),), "cuda", 4)
         torch.cuda.synchronize()
@@ -231,7 +233,8 @@ def test_recurrent_members_keep_their_flat_weights_and_are_replayed(layer):
 def test_a_triton_program_that_computes_nothing_is_reported_and_replaced(broken, monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setattr(triton_kernel, broken, lambda *_: None)
-    monkeypatch.setattr(triton_kernel, "adam_works", triton_kernel.adam_works.__wrapped__)
+    uncached = partial(triton_kernel.adam_works.func.__wrapped__, *triton_kernel.adam_works.args)
+    monkeypatch.setattr(triton_kernel, "adam_works", uncached)
     model = orc.Routed([mlp(16, 16, 16) for _ in range(4)]).float()
     twin, ours, theirs = pair(model, "cuda")
     batch = torch.randn(16, 16).cuda(), ids(16, high=4).cuda()

@@ -13,6 +13,7 @@ STREAMS = 16
 # Forking costs memory and a wait at each join. It pays if the longest chain has at most this share of the work.
 _LONGEST_SHARE = 1 / 3
 _BYTES_PER_LAUNCH = 4 << 20  # what a large GPU reads in the time of its shortest kernel
+_RECURRENT_LAUNCHES = 16.0  # cuDNN launches kernels for each time step
 _MANY_PRODUCTS = 0.15  # their results' share of all the bytes that the nodes make
 _PRODUCTS = frozenset(("mm", "addmm", "_addmm_activation", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot"))
 
@@ -83,7 +84,7 @@ def bytes_in(view: View) -> int:
 def _cost(node: TraceNode) -> float:
     """In launches. A kernel on large tensors takes longer, and fills the device by itself."""
     size = sum(map(bytes_in, views_in((node.args, node.result))))
-    return max(1.0, size / _BYTES_PER_LAUNCH)
+    return max(_RECURRENT_LAUNCHES if "cudnn_rnn" in node.name else 1.0, size / _BYTES_PER_LAUNCH)
 
 
 def _worth_forking(nodes: Sequence[TraceNode], needs: Sequence[set[int]]) -> bool:
