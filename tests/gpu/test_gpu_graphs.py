@@ -229,13 +229,15 @@ def test_recurrent_members_keep_their_flat_weights_and_are_replayed(layer):
     assert step.recorded, step.reason
 
 
-@pytest.mark.parametrize("broken", ["adam", "_product", "_weight_gradient"])
-def test_a_triton_program_that_computes_nothing_is_reported_and_replaced(broken, monkeypatch):
+@pytest.mark.parametrize(
+    ("broken", "width"), [("adam", 16), ("_launch", 16), ("_product", 272), ("_weight_gradient", 272)]
+)
+def test_a_triton_program_that_computes_nothing_is_reported_and_replaced(broken, width, monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setattr(triton_kernel, broken, lambda *_: None)
-    uncached = partial(triton_kernel.adam_works.func.__wrapped__, *triton_kernel.adam_works.args)
-    monkeypatch.setattr(triton_kernel, "adam_works", uncached)
-    model = orc.Routed([mlp(16, 16, 16) for _ in range(4)]).float()
+    monkeypatch.setattr(triton_kernel, "_works", triton_kernel._works.__wrapped__)
+    monkeypatch.setattr(triton_kernel, "adam_works", partial(triton_kernel._works, *triton_kernel.adam_works.args))
+    model = orc.Routed([mlp(16, width, 16) for _ in range(4)]).float()
     twin, ours, theirs = pair(model, "cuda")
     batch = torch.randn(16, 16).cuda(), ids(16, high=4).cuda()
     with pytest.warns(FallbackWarning, match="in place of the Triton"):
