@@ -25,7 +25,7 @@ class ActiveRows:
 
     def __init__(self, active: Tensor, members: Sequence[int], stack: Stack) -> None:
         weights, grads = stack.weights, stack.grads
-        self.mask = active.to(weights.flat.device).index_select(0, memory.index(tuple(members), weights.flat.device))
+        self.mask = memory.taken(active.to(weights.flat.device), members)
         self._saved = [(tensor.data, tensor.data.clone()) for tensor in (weights.flat, *weights.constants)]
         presence = grads.presence()
         before, presence = _collected(stack) if presence is None else (grads.flat, presence)

@@ -272,7 +272,7 @@ def _rows(tensor: Tensor, indices: Sequence[int], gathered: list[Tensor]) -> Ten
     span = range(indices[0], indices[-1] + 1, indices[1] - indices[0] if len(indices) > 1 else 1)
     if len(indices) == len(tensor) or list(span) == indices:
         return tensor[span.start : span.stop : span.step]
-    gathered.append(tensor.index_select(0, memory.index(tuple(indices), tensor.device)))
+    gathered.append(memory.taken(tensor, indices))
     return gathered[-1]
 
 
@@ -295,6 +295,6 @@ def _in_order(parts: list[Any], positions: tuple[int, ...] | None) -> Any:
     """The leaves of all batches as one. It is a copy, as `torch.stack` makes."""
     if all(isinstance(part, Tensor) and part.shape[1:] == parts[0].shape[1:] for part in parts):
         whole = torch.cat(parts).contiguous()
-        return whole if positions is None else whole.index_select(0, memory.index(positions, whole.device))
+        return whole if positions is None else memory.taken(whole, positions)
     values = [value for part in parts for value in part]
     return trees.stacked(values if positions is None else [values[n] for n in positions])

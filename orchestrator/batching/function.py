@@ -119,7 +119,7 @@ class ForEach:
 
         def for_all(part: Part) -> Any:
             if isinstance(part.value, Tensor):
-                copies.append((part, part.value.index_select(part.dim, memory.index(sources, part.value.device))))
+                copies.append((part, memory.taken(part.value, sources, part.dim)))
                 return copies[-1][1]
             if isinstance(part.value, PerMember):
                 return per_member(part.value.values[n] for n in sources)
@@ -132,8 +132,8 @@ class ForEach:
         result = self(*args, **kwargs, active=active)
         for part, whole in copies:
             if version(whole):
-                part.value.copy_(whole.index_select(part.dim, memory.index(tuple(rows), whole.device)))
-        return trees.map_tensors(lambda leaf: leaf.index_select(0, memory.index(tuple(rows), leaf.device)), result)
+                part.value.copy_(memory.taken(whole, rows, part.dim))
+        return trees.map_tensors(lambda leaf: memory.taken(leaf, rows), result)
 
     def _anywhere(self, arguments: Arguments) -> tuple[Any, str | None]:
         """The result, and why workers have run it as the loop if they have."""

@@ -91,6 +91,10 @@ class TraceNode:
         return list(views_in(self.result))
 
 
+def generators_of(nodes: Sequence[TraceNode]) -> set[torch.Generator]:
+    return {generator for node in nodes for generator in node.generators}
+
+
 def dense_strides(size: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(size[axis + 1 :]) for axis in range(len(size)))
 

@@ -105,7 +105,7 @@ class Merging(MemberList):
 
 def _in_order(outputs: Tensor, order: list[int]) -> Tensor:
     positions = sorted(range(len(order)), key=order.__getitem__)
-    return outputs.index_select(0, memory.index(tuple(positions), outputs.device))
+    return memory.taken(outputs, positions)
 
 
 def _one_shape(pieces: list[Piece]) -> bool:

@@ -151,8 +151,8 @@ def _plan_chain(group: Group, chain: Chain, x: Tensor, load: RowLoad, forced: bo
     kernel = group.kernels.choose(chain, Call((sample[None],), {}, True), Layout(1, sample))
     assert kernel is not None
     facts = RowFacts(weights.width, len(chain.steps), False, 1)
-    block = _block_size(facts, weights.width, len(group.members), load, must_pay=x.is_cpu and not forced)
-    if block := _even_block(group, load) or block:
+    must_pay = x.is_cpu and not forced
+    if block := _even_block(group, load) or _block_size(facts, weights.width, len(group.members), load, must_pay):
         return RoutingPlan(group, chain, f"{kernel.description} on blocks of rows", weights.width, block=block)
     return Slower(_TOO_WIDE)
 

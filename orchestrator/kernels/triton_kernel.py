@@ -144,7 +144,7 @@ class ChainSegment:
         self._strides = tuple(0 if k is None else weights.columns[k].stride(0) for step in self._linears for k in step)
         matrices = self._layers[0]
         self.widths = matrices[0].shape[2], *(matrix.shape[1] for matrix in matrices)
-        self.rooms = tuple(max(16, 1 << (width - 1).bit_length()) for width in self.widths)
+        self.rooms = tuple(map(_room, self.widths))
         self._constants = self.widths, self.rooms, tuple(layer.activation for layer in layers)
 
     def _by_kind(self, columns: Sequence[Tensor]) -> list[tuple[Any, ...]]:
@@ -175,8 +175,13 @@ class ChainSegment:
         return x_grad
 
 
+def _room(size: int) -> int:
+    """Padded as `tl.dot` needs."""
+    return max(16, 1 << (size - 1).bit_length())
+
+
 def _tile(size: int) -> int:
-    return min(64, max(16, 1 << (size - 1).bit_length()))
+    return min(64, _room(size))
 
 
 def _product(

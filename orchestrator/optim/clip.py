@@ -79,7 +79,7 @@ class Gradients:
 
     def scale(self, factors: Tensor) -> None:
         for grad, rows, live, present in self._stacked:
-            own = factors.index_select(0, memory.index(rows, factors.device)).to(grad)
+            own = memory.taken(factors, rows).to(grad)
             own = (own if live is None else own.masked_fill(~live, 1)).unsqueeze(1)
             grad.mul_(own if present is None else torch.where(present, own, 1))
         for n, grads in self._single.items():

@@ -159,7 +159,7 @@ def average_(module: nn.Module, container: MemberList, weights: Sequence[float] 
     if site is None:
         sums = [_sums(container, shapes, dtypes, shares)]
     else:
-        sums = site.on_shares([container], _sums, lambda held: (shapes, dtypes, _taken(shares, held)))
+        sums = site.on_shares([container], _sums, lambda held: (shapes, dtypes, memory.taken(shares, held)))
     healthy = recording.healthy()
     for name, tensor in state.items():
         total = reduce(torch.add, [own[name].to(tensor.device) for own in sums])
@@ -175,10 +175,6 @@ def _sums(container: MemberList, shapes: Any, dtypes: Any, shares: Tensor) -> di
             own = _weighted_sum(rows, name, shares, dtype)
             sums[name] = sums[name] + own.to(sums[name].device) if name in sums else own
     return sums
-
-
-def _taken(values: Tensor, members: Sequence[int]) -> Tensor:
-    return values.index_select(0, memory.index(tuple(members), values.device))
 
 
 def _shares(weights: Any, count: int) -> Tensor:
@@ -206,7 +202,7 @@ def _shares(weights: Any, count: int) -> Tensor:
 
 def _weighted_sum(rows: _Rows, name: str, shares: Tensor, dtype: torch.dtype) -> Tensor:
     column = rows.tensors[name]
-    factors = _taken(shares, rows.members).to(column.device, dtype)
+    factors = memory.taken(shares, rows.members).to(column.device, dtype)
     values = column.to(dtype).reshape(len(column), column.shape[1:].numel())
     with torch.autocast(column.device.type, enabled=False):  # zero times NaN is NaN, so those rows become zeros
         return (factors @ values.masked_fill((factors == 0).unsqueeze(1), 0)).view(column.shape[1:])
@@ -257,7 +253,7 @@ def copy_members_(
         names = f"member {parts[to].members[target_rows[0]]}", f"member {parts[origin].members[source_rows[0]]}"
         _require_alike(_shapes(parts[to]), _shapes(parts[origin]), names)
         for name, column in parts[origin].tensors.items():
-            values = column.index_select(0, memory.index(source_rows, column.device))
+            values = memory.taken(column, source_rows)
             writes.append((parts[to].tensors[name], target_rows, values))
     for column, rows, values in writes:
         column.index_copy_(0, memory.index(rows, column.device), values.to(column))

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 import torch
@@ -88,6 +88,11 @@ def constant(numbers: tuple[float, ...], dtype: torch.dtype, device: torch.devic
 
 def index(numbers: tuple[int, ...], device: torch.device) -> Tensor:
     return constant(numbers, torch.int64, device)
+
+
+def taken(tensor: Tensor, entries: Iterable[int], dim: int = 0) -> Tensor:
+    """A copy of these entries."""
+    return tensor.index_select(dim, index(tuple(entries), tensor.device))
 
 
 def on_device(values: object, like: Tensor) -> Tensor:

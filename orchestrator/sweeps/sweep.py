@@ -142,9 +142,7 @@ class Sweep:
         described = zip(configs, summary.names(params, len(record.runs)), params, keys or itertools.repeat(None))
         runs = [Run(n, *fields) for n, fields in enumerate(described, len(record.runs))]
         record.runs += runs
-        self._batch = len(
-            runs
-        )  # with those that are stored, so that a resumed run gets the threads that it would have had
+        self._batch = len(runs)  # stored ones too, so that a resumed run gets the threads that it would have had
         for run in runs if keys else ():
             record.recall(run, hardware.usable_device())
         missing = deque(run for run in runs if run.outcome is None)
@@ -226,7 +224,7 @@ class Sweep:
             return f"they cannot go to workers ({fallbacks.first_line(error)})"
         return None
 
-    def _start_pool(self, runs: int) -> None:
+    def _start_pool(self) -> None:
         self._workers.close()
         self._imports.forget()
         if torch.cuda.is_initialized():  # what a run in this process has left
@@ -236,13 +234,13 @@ class Sweep:
         task = partial(one_run.on_worker, self._packed(self._function, "The function"), Surroundings.now(packed))
         if (session := self._ray.enter_context(launch.ray_session(self._options))).dashboard:
             say(session.link)
-        self._pool = self._workers.enter_context(launch.pool(self._options, task, runs, say))
+        self._pool = self._workers.enter_context(launch.pool(self._options, task, self._batch, say))
         self._record.begin(replace(self._pool.plan, reasons=(*self._reasons, *self._pool.plan.reasons)))
 
     def _run_on_workers(self, missing: deque[Run]) -> deque[Run]:
         """Returns the runs that are to be tried again, with a larger share of a GPU."""
         if self._pool is None:
-            self._start_pool(self._batch)
+            self._start_pool()
         from orchestrator.cluster.actors import Done
 
         pool, record, again = self._pool, self._record, deque[Run]()

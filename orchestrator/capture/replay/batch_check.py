@@ -14,7 +14,7 @@ from torch import Tensor
 from orchestrator.capture import codegen
 from orchestrator.capture.codegen import Values
 from orchestrator.capture.replay.operators import edited_spans, literals
-from orchestrator.capture.trace import NodeKind, Trace, TraceNode
+from orchestrator.capture.trace import NodeKind, Trace, TraceNode, generators_of
 from orchestrator.watch.compare import nudge_, on_host, same_bits, within_noise
 from orchestrator.watch.ledger import Ledger
 
@@ -34,7 +34,7 @@ def agrees(recorded: Trace, batched: Trace, given: Values) -> bool:
     """It raises what the recorded operators raise."""
     state = codegen.tensors_at(recorded, edited_spans(_repeatable(recorded)))(literals(recorded) | given)
     ledger = Ledger(state, on_host=True)
-    for generator in {one for node in recorded.nodes for one in node.generators}:
+    for generator in generators_of(recorded.nodes):
         ledger.save_generator(generator)
     functions = {
         id(one): (codegen.in_order(one, _repeatable(one), one.kept()), codegen.tensors_at(one, one.outputs))

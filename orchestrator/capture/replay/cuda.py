@@ -17,7 +17,7 @@ from orchestrator.base import collector
 from orchestrator.capture import codegen
 from orchestrator.capture.codegen import Values, Writer
 from orchestrator.capture.passes.schedule import STREAMS, Assignment
-from orchestrator.capture.trace import Trace, TraceNode
+from orchestrator.capture.trace import Trace, TraceNode, generators_of
 from orchestrator.compat.cuda import abandon_pool, clear_cublas_workspaces
 
 
@@ -60,7 +60,7 @@ class GraphMaker:
     ) -> Callable[[], None]:
         """What launches the nodes. Nothing is computed until then, but `values` gets the buffers in `keep` now."""
         body, graph = self._write(nodes, placed, keep), torch.cuda.CUDAGraph()
-        for generator in {one for node in nodes for one in node.generators}:
+        for generator in generators_of(nodes):
             graph.register_generator_state(generator)
         branches = sorted({assignment.stream for assignment in placed} - {0})
         try:

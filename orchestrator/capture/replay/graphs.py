@@ -25,7 +25,7 @@ from orchestrator.capture.passes.parts import Part, cut, fold_constants
 from orchestrator.capture.passes.schedule import on_one_stream, schedule
 from orchestrator.capture.replay.cuda import GraphMaker
 from orchestrator.capture.replay.operators import OperatorReplay, edited_spans, fresh_literals, literals
-from orchestrator.capture.trace import Origin, Trace, TraceNode, View
+from orchestrator.capture.trace import Origin, Trace, TraceNode, View, generators_of
 from orchestrator.compat.tensors import foreach_copy_
 from orchestrator.storage import memory
 from orchestrator.watch.compare import on_host, same_bits, within_noise
@@ -41,7 +41,7 @@ class GraphCheck:
 
     def __init__(self, trace: Trace, part: Part, values: Values, device: torch.device) -> None:
         self._values, self._given = values, dict(values)
-        own = list({generator for node in part.nodes for generator in node.generators})
+        own = generators_of(part.nodes)
         self._generators = [torch.cuda.default_generators[device.index], *own]
         self._operators = codegen.in_order(trace, part.nodes, part.kept)
         spans = edited_spans(part.nodes)
