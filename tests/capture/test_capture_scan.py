@@ -17,6 +17,7 @@ from torch import nn, optim
 from torch.testing import assert_close
 
 import orchestrator as orc
+from orchestrator.base import collector
 from orchestrator.capture.recorded_call import Recording
 from orchestrator.capture.replay import graphs
 from orchestrator.capture.scan import Scan
@@ -201,8 +202,10 @@ def test_memory_does_not_grow_with_the_length():
         tracemalloc.stop()
         return found
 
-    step.scan(rand(10, 2))
-    assert peak(rand(6000, 2)) < 2 * peak(rand(600, 2))
+    # A full collection empties Python's free lists of dicts and tuples, whose filling would look like growth.
+    with collector.paused():
+        step.scan(rand(25_000, 2))
+        assert peak(rand(6000, 2)) < 2 * peak(rand(600, 2))
 
 
 @pytest.mark.parametrize(
