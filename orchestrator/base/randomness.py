@@ -8,15 +8,19 @@ import torch
 from torch import Tensor
 
 
+def default_generators() -> list[torch.Generator]:
+    return [torch.default_generator, *(torch.cuda.default_generators if torch.cuda.is_initialized() else ())]
+
+
 class RandomState:
     """Every global generator, as it is now."""
 
     def __init__(self) -> None:
-        self._python, self._numpy, self._torch = random.getstate(), np.random.get_state(), self._torch_states()
+        self._python, self._numpy, self._torch = random.getstate(), np.random.get_state(), self.torch_states()
 
     @staticmethod
-    def _torch_states() -> list[Tensor]:
-        return [torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else ())]
+    def torch_states() -> list[Tensor]:
+        return [generator.get_state() for generator in default_generators()]
 
     @staticmethod
     def seed(value: int) -> None:
@@ -44,11 +48,10 @@ class RandomState:
         state.restore()
 
     def torch_moved(self) -> bool:
-        return not all(map(torch.equal, self._torch_states(), self._torch))
+        return not all(map(torch.equal, self.torch_states(), self._torch))
 
     def restore(self) -> None:
         random.setstate(self._python)
         np.random.set_state(self._numpy)
-        torch.set_rng_state(self._torch[0])
-        for device, state in enumerate(self._torch[1:]):
-            torch.cuda.set_rng_state(state, device)
+        for generator, state in zip(default_generators(), self._torch):
+            generator.set_state(state)

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from orchestrator.base import devices, trees
+from orchestrator.base.randomness import default_generators
 from orchestrator.compat.autograd import is_batched
 from orchestrator.compat.tensors import standard_gamma
 from orchestrator.errors import InputError
@@ -80,8 +81,7 @@ class Streams:
 
     def _in_use(self) -> list[tuple[torch.Generator, list[torch.Generator]]]:
         """Each device's default generator, and the members' there."""
-        gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
-        return [(torch.default_generator, self.on(_CPU)), *((one, self.on(one.device)) for one in gpus)]
+        return [(default, self.on(default.device)) for default in default_generators()]
 
     def generators(self) -> list[torch.Generator]:
         return [generator for _, own in self._in_use() for generator in own]

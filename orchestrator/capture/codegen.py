@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from orchestrator.capture.trace import Buffer, NodeKind, Origin, Trace, TraceNode, View, views_in
+from orchestrator.capture.trace import Buffer, NodeKind, Origin, Trace, TraceNode, View, map_views, views_in
 from orchestrator.compat.dispatch import negated_view
 from orchestrator.compat.tensors import borrowed_storage
 from orchestrator.errors import CaptureError
@@ -79,17 +79,12 @@ class Writer:
         if isinstance(value, list | tuple) and not all(map(self._is_fixed, views_in(value))):
             items = "".join(f"{self.spell(item)}, " for item in value)
             return f"[{items}]" if isinstance(value, list) else f"({items})"
-        return self.constant(self._evaluated(value))
+        return self.constant(map_views(lambda view: self._scope[self.spell(view)], value))
 
     def _is_fixed(self, view: View) -> bool:
         return view.buffer < 0 or (
             self._buffers[view.buffer].origin is Origin.EXTERNAL and view.buffer not in self._locals
         )
-
-    def _evaluated(self, value: Any) -> Any:
-        if isinstance(value, View):
-            return self._scope[self.spell(value)]
-        return type(value)(map(self._evaluated, value)) if type(value) in (list, tuple) else value
 
     def _view(self, view: View) -> str:
         if view.buffer < 0:

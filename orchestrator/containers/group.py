@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from orchestrator.base import trees
-from orchestrator.base.cache import BoundedCache
 from orchestrator.base.randomness import RandomState
 from orchestrator.compat import settings
 from orchestrator.compat.autograd import StopRecomputation
@@ -67,7 +66,6 @@ class Group:
         # A trace computes nothing, so it cannot stand for a forward that may also update a buffer or what is shared.
         self._never_a_chain = bool(template.shared) or not all(isinstance(t, Parameter) for t in template.constant)
         self._refusals: dict[Hashable, Unfusable] = {}  # by kind of call
-        self._indices = BoundedCache[bytes, Tensor]()
 
     @cached_property
     def owns_all_parameters(self) -> bool:
@@ -189,13 +187,8 @@ class Group:
             self._context.own_memory = False
             raise
 
-    def on_device(self, values: np.ndarray) -> Tensor:
-        """Kept, so that a step copies nothing from the host."""
-        key = values.tobytes()
-        if key not in self._indices:
-            with recording.paused(), torch.inference_mode(False):
-                self._indices[key] = memory.on_device(values.copy(), self.stack.weights.flat)
-        return self._indices[key]
+    def on_device(self, numbers: np.ndarray) -> Tensor:
+        return memory.index(tuple(numbers.tolist()), self.stack.weights.flat.device)
 
     def run(
         self, call: Call, rows: np.ndarray | None, chain: Chain | None, separately: bool = False

@@ -20,6 +20,7 @@ from orchestrator.containers.host_routing import in_sorted_order, rows_of
 from orchestrator.errors import FusionError, spans
 from orchestrator.members.call import Call
 from orchestrator.members.signature import KeepsState, LoopRaised, Slower, Unfusable
+from orchestrator.storage import memory
 from orchestrator.watch import recording
 from orchestrator.watch.guards import Watch, renewed
 
@@ -271,10 +272,10 @@ class LocalExecution:
                 self._refuse([i], "is given a list entry that is not a tensor")
         jobs = []
         for rows in by_shape.values():
-            chosen = np.array([group.members[row] for row in rows])
+            chosen = [group.members[row] for row in rows]
             # Lists that give these members the same tensors become one tensor.
             keys = [n if isinstance(a, Tensor) else (id(a[chosen[0]]),) for n, a in enumerate(call.args)]
-            stacked = {key: _entries(argument, chosen, group) for key, argument in zip(keys, call.args)}
+            stacked = {key: _entries(argument, chosen) for key, argument in zip(keys, call.args)}
             args = tuple(stacked[key] for key in keys)
             whole = len(rows) == len(group.members)
             jobs.append(FusedCall(group, None if whole else np.array(rows), call._replace(args=args), self.mode))
@@ -384,8 +385,8 @@ class LocalExecution:
         return trees.map_tensors(lambda leaf: leaf.flatten(0, 1), output)
 
 
-def _entries(argument: Any, chosen: np.ndarray, group: Group) -> Tensor:
+def _entries(argument: Any, chosen: list[int]) -> Tensor:
     """Some members' entries of an argument of Split."""
-    if not isinstance(argument, Tensor):
-        return torch.stack([argument[i] for i in chosen])
-    return argument.index_select(0, group.on_device(chosen).to(argument.device))
+    return (
+        memory.taken(argument, chosen) if isinstance(argument, Tensor) else torch.stack([argument[i] for i in chosen])
+    )

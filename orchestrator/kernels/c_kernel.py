@@ -10,8 +10,9 @@ from torch import Tensor
 from orchestrator.compat.dispatch import active_modes, mode_count
 from orchestrator.compat.tensors import is_plain_memory
 from orchestrator.kernels import native
+from orchestrator.kernels.function import ChainKernel
 from orchestrator.kernels.interface import KernelContext, Layout
-from orchestrator.kernels.segments import Layers, SegmentKernel, layers_fit, new_output, new_rows
+from orchestrator.kernels.segments import Layers, layers_fit, new_output, new_rows
 from orchestrator.members.call import Call
 from orchestrator.members.chain import Chain
 from orchestrator.members.stand_in import Rates
@@ -79,7 +80,7 @@ class CSegment:
         x, grad = _with_dense_rows(x), _with_dense_rows(grad)
         x_grad = new_rows(x, self._inputs, layout.spare or self._ragged) if for_input else None
         written = [tensor for tensor in (into, x_grad) if tensor is not None]
-        operands = layout.starts, x, hidden, grad, None, into, x_grad, self._memory
+        operands = layout.starts, x, hidden.contiguous(), grad, None, into, x_grad, self._memory
         recording.device_call(self._call, 1, *operands, writes=written)
         return x_grad
 
@@ -118,8 +119,10 @@ class CSegment:
             raise MemoryError("No memory is left for the compiled kernel. Lower the batch size.")
 
 
-class CKernel(SegmentKernel):
+class CKernel(ChainKernel):
     description = "a compiled kernel"
+    segment = CSegment
+    activations = ("relu",)
     draws_dropout = True
 
     @classmethod
@@ -130,9 +133,6 @@ class CKernel(SegmentKernel):
         size = sum(weights.columns[k][0].numel() for k in chain.positions if weights.columns[k].dim() == 3)
         small = size <= (_MOST_RAGGED_WEIGHTS if weights.ragged else _MOST_WEIGHTS)
         return cls(members, chain) if small and native.kernel(weights.flat.dtype) is not None else None
-
-    def segment(self, layers: Layers) -> CSegment:
-        return CSegment(layers, self.weights)
 
     def suits(self, call: Call, layout: Layout) -> bool:
         x = call.args[0]

@@ -46,10 +46,10 @@ FORMULAS = {
 }
 
 
-def elementwise(step: Dropout | Activation, x: Tensor, saved: list[Tensor], index: Tensor | None) -> Tensor:
+def elementwise(step: Dropout | Activation, x: Tensor, saved: list[Tensor]) -> Tensor:
     """Apply `step`, in place if it can, and append to `saved` the one tensor that its derivative needs."""
     if isinstance(step, Dropout):
-        saved.append(mask_for(x, step.p, index))
+        saved.append(mask_for(x, step.p, None))
         return x * saved[-1]
     formula = FORMULAS[step.name]
     if formula.apply_ is None:

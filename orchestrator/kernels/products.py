@@ -1,4 +1,4 @@
-"""A chain as batched matrix products in ordinary operators: for autocast, second derivatives and padded widths."""
+"""A chain as batched matrix products in ordinary operators: for autocast, second derivatives and any padding."""
 
 from collections.abc import Sequence
 from typing import Any, Self
@@ -18,24 +18,11 @@ from orchestrator.storage.parameters import FlatParameters
 SECOND_ORDER_CALLS = 8  # after a backward that built a graph, so many forwards are expected to get one too
 
 
-class Operands:
-    """Views of a chain's weights in the shapes that the products take."""
-
-    def __init__(self, chain: Chain, weights: Sequence[Tensor]) -> None:
-        linears = [step for step in chain.steps if isinstance(step, Linear)]
-        self.columns = weights
-        self.transposed = {step.weight: _transposed(weights[step.weight]) for step in linears}
-        self.biases = {step.bias: weights[step.bias].unsqueeze(1) for step in linears if step.bias is not None}
-
-    def product(self, x: Tensor, step: Linear) -> Tensor:
-        if step.bias is None:
-            return torch.bmm(x, self.transposed[step.weight])
-        return torch.baddbmm(self.biases[step.bias], x, self.transposed[step.weight])
-
-
-def _transposed(weight: Tensor) -> Tensor:
+def affine(x: Tensor, layer: Linear, weights: Sequence[Tensor]) -> Tensor:
+    weight = weights[layer.weight]
     # With one output, the transpose is also a plain matrix, for which BLAS is several times faster.
-    return weight.squeeze(1).unsqueeze(2) if weight.shape[1] == 1 else weight.mT
+    matrix = weight.squeeze(1).unsqueeze(2) if weight.shape[1] == 1 else weight.mT
+    return torch.bmm(x, matrix) if layer.bias is None else torch.baddbmm(weights[layer.bias].unsqueeze(1), x, matrix)
 
 
 def evaluate(
@@ -47,11 +34,11 @@ def evaluate(
     stored: FlatParameters | None = None,
 ) -> Tensor:
     """`masks` are those of an earlier run's dropout, to use again. `stored` says which units are only padding."""
-    operands, earlier = Operands(chain, weights), iter(masks)
+    earlier = iter(masks)
     real = stored.split(stored.padding[1]) if stored is not None and stored.ragged else None
     for step in chain.steps:
         if isinstance(step, Linear):
-            x = operands.product(x, step)
+            x = affine(x, step, weights)
             if real is not None:  # a padded unit is zero times the input, which is NaN for an infinite one
                 units = real[step.weight][:, None, :, 0]
                 x = torch.where(units if index is None else units[index], x, 0)

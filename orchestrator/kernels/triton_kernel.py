@@ -19,8 +19,9 @@ from orchestrator.base import devices, trees
 from orchestrator.compat.settings import matmul_allows_tf32
 from orchestrator.compat.tensors import is_symbolic_zero
 from orchestrator.kernels import products
+from orchestrator.kernels.function import ChainKernel
 from orchestrator.kernels.interface import KernelContext, Layout
-from orchestrator.kernels.segments import Layers, Segment, SegmentKernel, activations, layers_fit, new_output, new_rows
+from orchestrator.kernels.segments import Layers, Segment, activations, layers_fit, new_output, new_rows
 from orchestrator.members.call import Call
 from orchestrator.members.chain import Chain, Dropout
 from orchestrator.storage.parameters import FlatParameters
@@ -160,7 +161,7 @@ class ChainSegment:
         given = x, _strides(x), y, _strides(y), *self._layers, self._strides, layout.starts, x.shape[-2]
         launch = partial(_launch, "chain_forward", grid, warps)
         recording.device_call(launch, *given, *self._constants, _precision(), tile, writes=[y])
-        return y, new_rows(x, 0, False)
+        return y, x.new_empty(0)
 
     def backward(
         self, grad: Tensor, x: Tensor, hidden: Tensor, layout: Layout, into: Tensor | None, for_input: bool
@@ -260,8 +261,10 @@ def _precision() -> str:
     return "tf32" if matmul_allows_tf32() else "ieee"
 
 
-class TritonKernel(SegmentKernel):
+class TritonKernel(ChainKernel):
     description = "a Triton kernel for each layer"
+    segment: Callable[[Layers, FlatParameters], Segment] = TritonSegment
+    activations: tuple[str, ...] = ("relu",)
 
     @classmethod
     def build(cls, members: KernelContext, chain: Chain | None) -> Self | None:
@@ -301,8 +304,8 @@ class TritonKernel(SegmentKernel):
                     Layout(size, None, 3 * torch.arange(size + 1, device=device)),
                     torch.zeros_like(flat),
                 )
-                own_y, saved, _ = self.forward(x.flatten(0, 1), layout, True)
-                found: Any = own_y, self.backward(seed.flatten(0, 1), saved, None, layout, flat_grad, True), flat_grad
+                own_y, saved = self.forward(x.flatten(0, 1), layout)
+                found: Any = own_y, self.backward(seed.flatten(0, 1), saved, layout, flat_grad, True), flat_grad
         for ours, torchs in zip(found, expected):
             finite = torchs.isfinite()  # a member may have diverged
             error, scale = (
@@ -310,9 +313,6 @@ class TritonKernel(SegmentKernel):
             )
             if not error <= _SLACK * scale:
                 raise ArithmeticError("its result is not torch's")
-
-    def segment(self, layers: Layers) -> Segment:
-        return TritonSegment(layers, self.weights)
 
     def suits(self, call: Call, layout: Layout) -> bool:
         return self._wins(call.args[0], layout) and self.can_read(call.args[:1]) and super().suits(call, layout)
@@ -326,10 +326,8 @@ class TritonKernel(SegmentKernel):
 
 class TritonChain(TritonKernel):
     description = "a Triton kernel"
+    segment = ChainSegment
     activations = ("relu", "tanh", "sigmoid", "silu")
-
-    def segment(self, layers: Layers) -> Segment:
-        return ChainSegment(layers, self.weights)
 
     def _fits(self) -> bool:
         rooms = [stage.rooms for stage in self._stages if isinstance(stage, ChainSegment)]

@@ -21,7 +21,6 @@ import torch
 from torch import Tensor
 
 from orchestrator.base import devices
-from orchestrator.base.cache import BoundedCache
 from orchestrator.compat.tensors import fused_adam_, fused_adamw_, is_plain_memory
 from orchestrator.kernels import native, triton_kernel
 from orchestrator.optim import formulas
@@ -160,7 +159,6 @@ class FlatState:
         self._scalars |= {name: torch.ones(groups.shape, dtype=dtype, device=like.device) for name in formula.products}
         self._published = np.zeros(groups.shape, dtype=bool)
         self._entries: list[tuple[Tensor, dict[str, Any], dict[str, Tensor]]] = []
-        self._masks = BoundedCache[bytes, Tensor]()
         self._numbers: np.ndarray | None = None
         self.spans: list[Span] = []
         history = self._take_over(states)
@@ -289,15 +287,9 @@ class FlatState:
             if cells is not None and not (own := cells[:, span.first]).all():
                 if not own.any():
                     continue
-                active = self._on_device(own) if rows is None else self._on_device(own) & rows
+                active = memory.constant(tuple(own.tolist()), torch.bool, grad.device)
+                active = active if rows is None else active & rows
             span.update(grad if len(self.spans) == 1 else grad[:, span.start : span.end], active)
-
-    def _on_device(self, mask: np.ndarray) -> Tensor:
-        key = mask.tobytes()
-        if key not in self._masks:
-            with recording.paused():
-                self._masks[key] = memory.on_device(mask.copy(), self.steps)
-        return self._masks[key]
 
 
 def _changes(values: np.ndarray) -> set[int]:

@@ -6,8 +6,8 @@ them. A Stepper is built for one arrangement of parameters, stacks and switches,
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Sequence
+from functools import partial
 from operator import attrgetter, itemgetter
 from typing import Any
 
@@ -188,11 +188,7 @@ class Stepper:
         for row in self._rows:
             row.step()
         if self._singles.parameters:
-            grads = list(map(GRAD, self._singles.parameters))
-            if recording.active() is None:
-                self._singles.step(groups, grads, attached=True)
-            else:
-                recording.host_call(_RecordedSingles(self._singles, groups), grads)
+            recording.host_call(partial(self._singles.step, groups), list(map(GRAD, self._singles.parameters)))
 
     def clear_grads(self) -> None:
         for stack, state in self.flat.items():
@@ -227,17 +223,6 @@ def _equal(options: list[Any], known: list[Any]) -> bool:
         return False
 
 
-@contextmanager
-def lent_gradients(parameters: Sequence[Tensor], grads: Sequence[Tensor | None]) -> Iterator[None]:
-    """In a replay no autograd has set `.grad`, and a stock optimiser looks nowhere else."""
-    before = [parameter.grad for parameter in parameters]
-    set_grads(parameters, grads)
-    try:
-        yield
-    finally:
-        set_grads(parameters, before)
-
-
 class Singles:
     def __init__(self, spec: OptimizerSpec, groups: dict[int, list[Tensor]], states: Any) -> None:
         """`groups` has the parameters by the number of their group. Their state stays in `states`."""
@@ -246,20 +231,12 @@ class Singles:
         self._stock = spec.stock([{"params": self.parameters[:1]}])
         self._stock.state = states
 
-    def step(self, groups: Sequence[dict], grads: Sequence[Tensor | None], attached: bool) -> None:
-        """Step with the options now in `groups`. If not `attached`, `grads` are not yet the parameters' own."""
+    def step(self, groups: Sequence[dict], grads: Sequence[Tensor | None]) -> None:
+        """With the options now in `groups`. In a replay no autograd has set `.grad`, so it is lent the `grads`."""
         self._stock.param_groups = [options_of(groups[n]) | {"params": own} for n, own in self._groups.items()]
-        with nullcontext() if attached else lent_gradients(self.parameters, grads):
+        before = list(map(GRAD, self.parameters))
+        set_grads(self.parameters, grads)
+        try:
             self._stock.step()
-
-
-class _RecordedSingles:
-    """The first call is the recorded step's own, whose gradients are the parameters'. A replay's are not."""
-
-    def __init__(self, singles: Singles, groups: Sequence[dict]) -> None:
-        self._singles, self._groups, self._attached = singles, groups, True
-
-    def __call__(self, grads: Sequence[Tensor | None]) -> None:
-        with torch.no_grad():
-            self._singles.step(self._groups, grads, self._attached)
-        self._attached = False
+        finally:
+            set_grads(self.parameters, before)

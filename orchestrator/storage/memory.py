@@ -79,7 +79,7 @@ def move(tensor: Tensor, place: Tensor) -> None:
         _IN_A_BUFFER.add(tensor.untyped_storage())
 
 
-@lru_cache(256)
+@lru_cache(1024)
 def constant(numbers: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Kept, so that a step copies nothing from the host."""
     with recording.paused(), torch.inference_mode(False):

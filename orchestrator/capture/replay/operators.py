@@ -15,7 +15,7 @@ from torch import Tensor
 from orchestrator.capture import codegen
 from orchestrator.capture.codegen import Values
 from orchestrator.capture.passes.schedule import peak_bytes
-from orchestrator.capture.trace import NodeKind, Trace, TraceNode, View, extent
+from orchestrator.capture.trace import NodeKind, Trace, TraceNode, View, extent, map_views
 from orchestrator.compat.allocator import keep_free_memory
 from orchestrator.compat.dispatch import DispatchMode, bindings_named
 
@@ -33,7 +33,7 @@ def quickest(node: TraceNode) -> Callable[..., Any]:
     """The function to replay the node with."""
     if node.operator is None or node.foreign:
         return node.function
-    args, kwargs = _stand_ins(node.args), {name: _stand_ins(value) for name, value in node.kwargs.items()}
+    args, kwargs = map_views(_stand_in, (node.args, node.kwargs))
     for binding in bindings_named(node.name):
         try:
             with _Trial():
@@ -47,11 +47,9 @@ def quickest(node: TraceNode) -> Callable[..., Any]:
     return node.function
 
 
-def _stand_ins(value: Any) -> Any:
-    """Each with one element, as nothing is computed."""
-    if isinstance(value, View):
-        return torch.empty_strided(value.size, [0] * len(value.size), dtype=value.dtype, device=value.device)
-    return list(map(_stand_ins, value)) if isinstance(value, list | tuple) else value
+def _stand_in(view: View) -> Tensor:
+    """With one element, as nothing is computed."""
+    return torch.empty_strided(view.size, [0] * len(view.size), dtype=view.dtype, device=view.device)
 
 
 def _same(one: Any, other: Any) -> bool:

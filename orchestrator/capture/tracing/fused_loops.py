@@ -28,6 +28,7 @@ from orchestrator.containers.base import Container
 from orchestrator.containers.execution import Unit
 from orchestrator.containers.local import LocalExecution
 from orchestrator.members.call import Call
+from orchestrator.storage import memory
 from orchestrator.watch import recording, trust, values
 from orchestrator.watch.guards import Watch, first_change, same_value, subject, tensor_facts
 from orchestrator.watch.ledger import Ledger
@@ -76,10 +77,8 @@ def distance(first: Any, other: Any) -> int | None:
 def _spaced(first: Tensor, spacing: int, count: int) -> Tensor | None:
     """All the views as one, with the members on axis 0."""
     source = base_of(first) if needs_gradient(first) else first.detach()
-    last = (
-        first.storage_offset() + (count - 1) * spacing + sum((n - 1) * s for n, s in zip(first.shape, first.stride()))
-    )
-    if last * first.element_size() >= first.untyped_storage().nbytes():
+    end = first.storage_offset() + (count - 1) * spacing + memory.extent(first)
+    if end * first.element_size() > first.untyped_storage().nbytes():
         return None
     return source.as_strided((count, *first.shape), (spacing, *first.stride()), first.storage_offset())
 

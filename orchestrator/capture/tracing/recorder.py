@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from orchestrator.base import trees
+from orchestrator.base.randomness import RandomState
 from orchestrator.capture.replay.redo import Redo
 from orchestrator.capture.trace import Buffer, NodeKind, Origin, Trace, TraceNode, View, describe, views_in
 from orchestrator.capture.tracing import collectives
@@ -57,7 +58,7 @@ class Recorder(DispatchMode, recording.Listener):
         # By storage: the buffer's number, or for a gradient that no operator has used yet, its position.
         self._known: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
         self._gradients: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[int, View]] = weakref.WeakKeyDictionary()
-        self._random, self._settings = _random_state(), settings.mark()
+        self._random, self._settings = RandomState.torch_states(), settings.mark()
         self._against_more: str | None = None  # why no further operator could be replayed
 
     def refuse(self, reason: str) -> None:
@@ -245,7 +246,7 @@ class Recorder(DispatchMode, recording.Listener):
         if not (schema.name.endswith(("_like", "bernoulli")) or schema.name.startswith("new_")):  # only shapes matter
             self.require_written(node.reads - node.writes)
         if torch.Tag.nondeterministic_seeded in func.tags:
-            before, self._random = self._random, _random_state()
+            before, self._random = self._random, RandomState.torch_states()
             own_generator = any(isinstance(value, torch.Generator) for value in (*node.args, *node.kwargs.values()))
             node.drew = own_generator or not all(map(torch.equal, before, self._random))
             self.drew_in_backward |= node.drew and backward_id() != -1
@@ -297,7 +298,7 @@ class Recorder(DispatchMode, recording.Listener):
 
     def check_random_state(self) -> None:
         """Setting a generator's state is no operator, so it shows only as a jump between two draws."""
-        if not all(map(torch.equal, _random_state(), self._random)):
+        if not all(map(torch.equal, RandomState.torch_states(), self._random)):
             self.refuse(
                 "sets the state of a random generator, as manual_seed and activation checkpointing do; seed outside"
             )
@@ -326,7 +327,7 @@ class Recorder(DispatchMode, recording.Listener):
                 reads = {view.buffer for view in views_in(own_args)} - {-1}
                 written = set(reads) if writes is None else {self.view(tensor).buffer for tensor in writes} - {-1}
                 outputs = self._new_buffers(result, Origin.CALL)
-                self._random = _random_state() if on_host else self._random
+                self._random = RandomState.torch_states() if on_host else self._random
         except _Unrecordable as error:
             self.refuse(str(error))
             return
@@ -412,11 +413,6 @@ def _require_rebuildable(outputs: list[Any]) -> None:
         return False
 
     pytree.tree_leaves(outputs, is_leaf=visit)
-
-
-def _random_state() -> list[Tensor]:
-    cuda = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
-    return [generator.get_state() for generator in (torch.default_generator, *cuda)]
 
 
 def _watching_for_waits(node: TraceNode, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
