@@ -5,6 +5,7 @@ mix, so the gradient of the sum of their losses is each member's own.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -16,7 +17,7 @@ from orchestrator.batching.member import Leaf
 from orchestrator.batching.streams import SEEDED, Draws
 from orchestrator.compat.autograd import batch_axis, is_batched, outside_vmap, unwrapped
 from orchestrator.compat.dispatch import caller
-from orchestrator.compat.tensors import can_assign_data, is_all_true
+from orchestrator.compat.tensors import can_assign_data, is_all_true, version
 from orchestrator.errors import InputError, spans
 from orchestrator.kernels.interface import Layout
 from orchestrator.kernels.rules import OperatorRules
@@ -104,6 +105,13 @@ class StepRules(OperatorRules):
     def operate(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """An ordinary operator, for all members."""
         return super().__torch_function__(func, (), args, kwargs)
+
+    def joined(self, tensor: Tensor | None) -> Any:
+        """A copy would hide an edit of the weight before the backward, which the loop's backward sees."""
+        whole = super().joined(tensor)
+        if whole is not None and whole.grad_fn is not None:
+            whole.grad_fn.register_prehook(partial(_require_version, unwrapped(tensor), version(unwrapped(tensor))))
+        return whole
 
     def received(self, tensor: Tensor) -> Tensor:
         """What an operator gets for this argument."""
@@ -234,6 +242,11 @@ def _in_optimizer() -> bool:
     while trust.module_of(frame).startswith("orchestrator."):
         frame = frame.f_back
     return trust.module_of(frame).startswith("torch.optim.") and frame.f_code.co_name == "_init_group"
+
+
+def _require_version(weight: Tensor, then: int, _: Any) -> None:
+    if version(weight) != then:
+        raise RuntimeError("a weight was edited in place between a forward and its backward")
 
 
 def _gumbel_softmax(rules: StepRules, *args: Any, **kwargs: Any) -> Tensor:

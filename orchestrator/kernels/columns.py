@@ -44,6 +44,8 @@ class Room:
 def columns(mask: GradMask, index: Tensor | None, room: Room | None = None, flat: Tensor | None = None) -> list[Tensor]:
     """The rows `index` of every column. Their backward reports to `mask`. `flat` is a view of its handle."""
     weights, flat = mask.stack.weights, mask.handle if flat is None else flat
+    if weights.ragged or index is not None:
+        mask.note_copies()
     if not weights.ragged:
         return [*(_Columns.apply(flat, mask, index, room) if weights.shapes else ()), *_constants(weights, index)]
     grads: list[Tensor | None] = [None] * len(weights.shapes)

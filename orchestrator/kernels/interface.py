@@ -42,6 +42,7 @@ class Layout:
     most: int = 0  # with `starts`: a bound on one member's rows
     spare: bool = False  # with `starts`: may there be rows after the last member's?
     blocks: Blocks | None = None  # if the blocks have padding
+    joined: bool = False  # has an operator been given the members' weights side by side, as a copy?
 
 
 Compute = Callable[[Call, Layout, GradMask], Any]

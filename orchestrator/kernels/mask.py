@@ -4,7 +4,7 @@ Autograd would give a Function zeros for a gradient that is None, and Adam would
 every Function of ours turns that off, and passes None on.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,10 @@ from torch import Tensor
 
 from orchestrator.base import trees
 from orchestrator.compat.autograd import any_transformed, backward_id
+from orchestrator.errors import FusionError
 from orchestrator.storage.gradients import ALL, Presence
 from orchestrator.storage.stack import Stack
+from orchestrator.watch import recording
 
 
 class GradMask:
@@ -28,6 +30,8 @@ class GradMask:
         self.differentiated = False  # an earlier backward built a graph, through which its members are still reached
         self.trainable: np.ndarray | None = None
         self.handle = stack.weights.flat
+        self._copied = False
+        self._sums: Tensor | None = None  # of the bits of each member's weights
         if torch.is_grad_enabled():
             stack.enter_recording()
             self.version, self.trainable = stack.version(), stack.fast_path.trainable()
@@ -37,7 +41,7 @@ class GradMask:
 
     def renew(self) -> None:
         """The weights have been stepped within the call, whose own tensors know which of its graphs that has ended."""
-        self.version = self.stack.version()
+        self.version, self._sums = self.stack.version(), None
         if self.stack.fast_path.active:
             self.stack.fast_path.open_forwards.add(self)
 
@@ -46,8 +50,30 @@ class GradMask:
             return self.rows
         return np.flatnonzero(self.used.any(1)) if self.rows is None else self.rows[self.used.any(1)]
 
+    def note_copies(self) -> None:
+        """The backward will not use the weights as the loop's does: it has copies, or computes the forward again.
+
+        That shows if they are edited through `.data` before it, which raises no version. So their sums are compared.
+        """
+        self._copied = torch.is_grad_enabled()
+        if not self.stack.fast_path.sees_all_uses:
+            self.before_use()
+
+    def before_use(self) -> None:
+        if self._copied and self._sums is None:
+            self._sums = self.stack.weights.sums()
+
     def require_unchanged(self) -> None:
-        self.stack.require_version(self.version, self._used_rows())
+        rows = self._used_rows()
+        self.stack.require_version(self.version, rows)
+        if self._sums is not None:
+            with recording.paused():  # a replay does what this call does
+                edited = (self._sums != self.stack.weights.sums()).cpu().numpy()
+            if edited[... if rows is None else rows].any():
+                raise FusionError(
+                    "A member's weights were edited through `.data` between this forward and its backward, which a "
+                    'fused backward cannot follow. Edit them after the backward, or use execution="loop".'
+                )
 
     def record(self, columns: Sequence[Tensor | None] | None = None) -> None:
         """Tell the stack, from a kernel's backward. `columns` are the K gradients, if some may be missing."""
@@ -85,11 +111,16 @@ class GradMask:
             return total
         return torch.where(self.stack.grads.element_mask(cells), total, 0)
 
-    def guarded(self, output: Any) -> Any:
+    def guarded(self, output: Any, before_backward: Callable[[], None] = lambda: None) -> Any:
         """For a kernel of ordinary operators, whose backward may read the weights and never come to `record`."""
+
+        def hook(_: Any) -> None:
+            self.require_unchanged()
+            before_backward()
+
         for leaf in trees.tensors(output):
             if leaf.grad_fn is not None:
-                leaf.grad_fn.register_prehook(lambda _: self.require_unchanged())
+                leaf.grad_fn.register_prehook(hook)
         return output
 
     def gate(self, per_member: Tensor) -> Tensor:

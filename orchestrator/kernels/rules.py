@@ -64,6 +64,7 @@ class OperatorRules(TorchFunctionMode):
 
     def joined(self, tensor: Tensor | None) -> Any:
         """Each member's C x ... as (M C) x ..."""
+        self.layout.joined = True
         return None if tensor is None else self.open(tensor).flatten(0, 1)
 
     def into_channels(self, x: Tensor) -> Tensor:

@@ -21,6 +21,7 @@ from orchestrator.compat.tensors import is_symbolic_zero
 from orchestrator.kernels import products
 from orchestrator.kernels.function import ChainKernel
 from orchestrator.kernels.interface import KernelContext, Layout
+from orchestrator.kernels.mask import GradMask
 from orchestrator.kernels.segments import Layers, Segment, activations, layers_fit, new_output, new_rows
 from orchestrator.members.call import Call
 from orchestrator.members.chain import Chain, Dropout
@@ -334,6 +335,10 @@ class TritonChain(TritonKernel):
         sizes = [[a * b for a, b in pairwise(own)] for own in rooms]
         small = all(len(own) <= _MOST_LAYERS and sum(own) <= _MOST_WEIGHTS for own in sizes)
         return small and max(map(max, rooms)) <= _WIDEST
+
+    def __call__(self, call: Call, layout: Layout, mask: GradMask) -> Tensor:
+        mask.note_copies()
+        return super().__call__(call, layout, mask)
 
     def _wins(self, x: Tensor, layout: Layout) -> bool:
         return x.shape[1] <= _MOST_ROWS if layout.starts is None else layout.most <= _MOST_UNEVEN_ROWS

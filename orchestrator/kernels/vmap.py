@@ -24,6 +24,7 @@ from orchestrator.members.chain import Chain
 from orchestrator.members.signature import Unfusable
 from orchestrator.members.stand_in import StandIn
 from orchestrator.watch import recording
+from orchestrator.watch.ledger import Ledger
 
 
 class VmapKernel(Kernel):
@@ -43,30 +44,42 @@ class VmapKernel(Kernel):
 
     def __call__(self, call: Call, layout: Layout, mask: GradMask) -> Any:
         members, tensors = self._members, columns(mask, layout.index)
-        for k in self._buffers:  # they move on copies, which count only once the whole call has worked
-            tensors[k] = tensors[k].clone()
+        buffers = {members.stack.weights.columns[k]: tensors[k] for k in self._buffers}
+        gathered = {} if layout.index is None else buffers
+        before = Ledger(() if gathered else buffers, random=False)
         try:
             output = run(members.stand_in, tensors, call, layout, members.own_memory, mask.gate if mask.gated else None)
         except StopRecomputation:  # a checkpoint has all that it needs, and in the loop the buffers have moved again
-            self._keep_buffers(tensors, layout)
+            _write_back(gathered, layout)
             raise
-        self._keep_buffers(tensors, layout)
-        return mask.guarded(output)
+        except BaseException:  # the loop will start afresh
+            before.undo()
+            raise
+        _write_back(gathered, layout)
+        if layout.joined:
+            mask.note_copies()
+        return mask.guarded(
+            output, partial(_gather_again, {} if members.template.member.training else gathered, layout)
+        )
 
-    @torch.no_grad()
-    def _keep_buffers(self, tensors: Sequence[Tensor], layout: Layout) -> None:
-        for k in self._buffers:
-            _write_back(self._members.stack.weights.columns[k], tensors[k], layout)
+
+def _write_back(gathered: dict[Tensor, Tensor], layout: Layout) -> None:
+    """`gathered` has, by their columns, the copies of buffers that the members have been given."""
+    for column, moved in gathered.items():
+        if layout.blocks is None:
+            column.data[layout.index] = moved.detach()
+            continue
+        called = layout.blocks.counts > 0  # all of a member's blocks have computed the same
+        if (healthy := recording.healthy()) is not None:
+            called &= healthy
+        own = moved.detach().index_select(0, layout.blocks.first)
+        torch.where(trees.by_row(called, column), own, column, out=column.data)
 
 
-def _write_back(column: Tensor, moved: Tensor, layout: Layout) -> None:
-    if layout.blocks is None:
-        column[... if layout.index is None else layout.index] = moved
-        return
-    called = layout.blocks.counts > 0  # all of a member's blocks have computed the same
-    if (healthy := recording.healthy()) is not None:
-        called &= healthy
-    torch.where(trees.by_row(called, column), moved.index_select(0, layout.blocks.first), column, out=column)
+def _gather_again(gathered: dict[Tensor, Tensor], layout: Any) -> None:
+    """In eval mode, a BatchNorm's backward reads its statistics as they are then."""
+    for column, copy in gathered.items():
+        copy.data.copy_(column.index_select(0, layout.index))
 
 
 @dataclass

@@ -71,6 +71,10 @@ class FastPath(Owner):
         """Can all the parameters be frozen or unfrozen without leaving? One that came frozen has no alarm."""
         return self.active and len(self._alarms) == len(self._weights.parameters)
 
+    @property
+    def sees_all_uses(self) -> bool:
+        return self._versions is not None
+
     def switch(self, trainable: bool) -> None:
         with without_interception():
             set_requires_grad(self._weights.parameters, trainable)
@@ -153,6 +157,8 @@ class FastPath(Owner):
     def _on_leaving(self) -> None:
         for _, hook in self._alarms:
             hook.remove()
+        for forward in self.open_forwards:
+            forward.before_use()
         if self._plain_steps >= self._patience.length:
             self._patience.reset()
         self._patience.fail()

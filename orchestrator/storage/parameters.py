@@ -107,3 +107,8 @@ class FlatParameters:
 
     def constants_moved(self) -> bool:
         return bool(self._constant_cells) and _places(self._constant_cells) != self._constant_places
+
+    def sums(self) -> Tensor:
+        """For each member, a number that changes with the bits of its trained weights."""
+        with recording.paused():
+            return self.flat.view(torch.int32).sum(1, dtype=torch.int32)
