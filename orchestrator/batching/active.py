@@ -24,19 +24,24 @@ class ActiveRows:
     """Those of one stack, with what the idle ones had when the call began."""
 
     def __init__(self, active: Tensor, members: Sequence[int], stack: Stack) -> None:
-        weights, grads = stack.weights, stack.grads
+        weights = stack.weights
         self.mask = memory.taken(active.to(weights.flat.device), members)
-        self._saved = [(tensor.data, tensor.data.clone()) for tensor in (weights.flat, *weights.constants)]
-        presence = grads.presence()
-        before, presence = _collected(stack) if presence is None else (grads.flat, presence)
+        self._weights, self._old_weights = weights.flat.data, weights.flat.clone()
+        self._constants = [(tensor.data, tensor.clone()) for tensor in weights.constants]
+        if (found := stack.grads.collected()) is None:
+            raise Refusal("is given `active`, and members whose gradients are sparse or have a graph")
+        if stack.grads.presence() is None:
+            recording.setting_up()
         self._kept: tuple[Tensor, Presence] | None = None
-        if before is not None and (presence.cells is None or presence.cells.any()):
+        flat, presence = found
+        if flat is not None:
             presence = _by_rows(presence, self.mask)
-            idle = ~self.mask if presence.rows is None else presence.rows & ~self.mask
-            self._kept = before.clone(), Presence(presence.cells, idle)
+            idle = ~self.mask if presence.rows is None else presence.rows > self.mask
+            self._kept = flat.clone(), Presence(presence.cells, idle)
 
     def put_back(self) -> None:
-        for tensor, before in self._saved:
+        self._restore(self._weights, self._old_weights)
+        for tensor, before in self._constants:
             torch.where(trees.by_row(self.mask, tensor), tensor, before, out=tensor)
 
     def gradients(self, flat: Tensor, new: Presence | None, shape: tuple[int, int]) -> Presence | None:
@@ -46,21 +51,13 @@ class ActiveRows:
             flat.masked_fill_(~self.mask.unsqueeze(1), 0)
             return new
         before, old = self._kept
-        torch.where(self.mask.unsqueeze(1), flat, before, out=flat)
+        self._restore(flat, before)
         return old if new is None else new.union(old, shape)
 
-
-def _collected(stack: Stack) -> tuple[Tensor, Presence]:
-    """Gradients that are not in the stack's buffer, as a call in the loop leaves them."""
-    grads = [parameter.grad for parameter in stack.weights.parameters]
-    if any(grad is not None and (grad.is_sparse or grad.requires_grad) for grad in grads):
-        raise Refusal("is given `active`, and members whose gradients are sparse or have a graph")
-    recording.setting_up()
-    flat = torch.zeros_like(stack.weights.flat)
-    for cell, grad in zip(stack.weights.cells(flat), grads):
-        if grad is not None:
-            cell.copy_(grad)
-    return flat, Presence(np.array([grad is not None for grad in grads]).reshape(stack.grads.shape))
+    def _restore(self, flat: Tensor, before: Tensor) -> None:
+        if flat.is_cpu and flat.numel():  # there `where` takes its time for each element, however large that is
+            flat, before = flat.view(torch.complex128), before.view(torch.complex128)
+        torch.where(self.mask.unsqueeze(1), flat, before, out=flat)
 
 
 def _by_rows(presence: Presence, like: Tensor) -> Presence:

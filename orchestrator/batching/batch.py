@@ -232,7 +232,8 @@ class BatchedCall:
         level = enter_vmap(len(indices), "different")
         try:
             rules = make_rules(level, indices, list(members.values()))
-            rules.active = None if self._active is None else self.members[groups[0]].active.mask  # type: ignore[union-attr]
+            if (rows := self.members[groups[0]].active) is not None:
+                rules.layout.active = rows.mask
             rules.draws = None if self._streams is None else Draws(rules.member_by_member, self._streams, indices)
 
             def batched(part: Part) -> Any:

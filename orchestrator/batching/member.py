@@ -83,17 +83,12 @@ class Leaf:
 
 def found_in(stack: Stack) -> tuple[Found, ...]:
     """For each of the stack's K parameters."""
-    presence, count = stack.grads.presence(), stack.grads.shape[1]
-    if presence is ALL:
+    collected, count = stack.grads.collected(), stack.grads.shape[1]
+    if collected is None or collected[1].rows is not None:
+        return (Found.SOME,) * count
+    if (cells := collected[1].cells) is None:
         return (Found.ALL,) * count
-    if presence is None:
-        grads = [parameter.grad for parameter in stack.weights.parameters]
-        if any(grad is not None and (grad.is_sparse or grad.requires_grad) for grad in grads):
-            return (Found.SOME,) * count
-        presence = Presence(np.array([grad is not None for grad in grads]).reshape(stack.grads.shape))
-    if presence.rows is not None or presence.cells is None:
-        return (Found.ALL if presence.rows is None else Found.SOME,) * count
-    return tuple(Found.ALL if own.all() else Found.SOME if own.any() else Found.NONE for own in presence.cells.T)
+    return tuple(Found.ALL if own.all() else Found.SOME if own.any() else Found.NONE for own in cells.T)
 
 
 class StackGradients:
@@ -102,13 +97,9 @@ class StackGradients:
         self._stack, self._tentative = stack, tentative
         self.leaves = [Leaf(column, uneven=own is Found.SOME) for column, own in zip(columns, found)]
         if Found.ALL in found:
-            grads, parameters = stack.grads, stack.weights.parameters
-            in_buffer = grads.flat is not None and grads.presence() is not None
-            for k, leaf in enumerate(self.leaves):
-                if found[k] is Found.ALL and in_buffer:
-                    leaf.grad = grads.columns_of(grads.flat)[k]  # type: ignore[arg-type]
-                elif found[k] is Found.ALL:
-                    leaf.grad = torch.stack([parameter.grad for parameter in parameters[k :: len(found)]])  # type: ignore[misc]
+            flat, _ = stack.grads.collected()  # type: ignore[misc]
+            for leaf, own, column in zip(self.leaves, found, stack.grads.columns_of(flat)):  # type: ignore[arg-type]
+                leaf.grad = column if own is Found.ALL else None
         self._at_first = [(leaf.grad, leaf.uneven) for leaf in self.leaves]
         self._flat: Tensor | None = None
         self._copied: dict[int, tuple[Tensor, int]] = {}  # by column: a gradient that was handed out, and its version

@@ -42,7 +42,6 @@ class StepRules(OperatorRules):
         super().__init__(level, Layout(len(members)), own_memory)
         self.members = members
         self.draws: Draws | None = None
-        self.active: Tensor | None = None
         self.tracing = False
         self.has_numbers = False
         self.floats: dict[int, Any] = {}  # see Numbers.__float__
@@ -230,8 +229,8 @@ class StepRules(OperatorRules):
 
         with outside_vmap():
             valid = self.open(valid)
-            if self.active is not None:
-                valid = valid | ~trees.by_row(self.active.to(valid.device), valid)
+            if (active := self.layout.active) is not None:
+                valid = valid | ~trees.by_row(active.to(valid.device), valid)
             recording.validate(valid, lambda valid: ~valid.all(), report)
         return True
 

@@ -70,7 +70,7 @@ class CSegment:
         x = _with_dense_rows(x)
         hidden, y = new_rows(x, self._hidden_width, False), new_output(x, self._outputs, layout.spare or self._ragged)
         seed = torch.empty(1, dtype=torch.int64, device="cpu").random_() if self._drops else None
-        operands = layout.starts, x, hidden, y, seed, None, None, self._memory
+        operands = layout.starts, x, y, [hidden, seed, None, None, None], self._memory
         recording.device_call(self._call, 0, *operands, writes=(hidden, y))
         return y, hidden
 
@@ -78,24 +78,15 @@ class CSegment:
         self, grad: Tensor, x: Tensor, hidden: Tensor, layout: Layout, into: Tensor | None, for_input: bool
     ) -> Tensor | None:
         x, grad = _with_dense_rows(x), _with_dense_rows(grad)
-        x_grad = new_rows(x, self._inputs, layout.spare or self._ragged) if for_input else None
+        zeroed = layout.spare or self._ragged or layout.active is not None
+        x_grad = new_rows(x, self._inputs, zeroed) if for_input else None
         written = [tensor for tensor in (into, x_grad) if tensor is not None]
-        operands = layout.starts, x, hidden.contiguous(), grad, None, into, x_grad, self._memory
+        operands = layout.starts, x, grad, [hidden.contiguous(), None, into, x_grad, layout.active], self._memory
         recording.device_call(self._call, 1, *operands, writes=written)
         return x_grad
 
-    def _call(
-        self,
-        backward: int,
-        starts: Any,
-        x: Tensor,
-        hidden: Tensor,
-        y: Tensor,
-        seed: Any,
-        into: Any,
-        x_grad: Any,
-        _: Any,
-    ) -> None:
+    def _call(self, backward: int, starts: Any, x: Tensor, y: Tensor, others: list[Tensor | None], _: Any) -> None:
+        """`others` are the last arguments of `run` in layers.c."""
         x_strides, y_strides, work = x.stride(), y.stride(), x.numel() // self._inputs * self._weight_count
         # The pool always runs whole, as in torch: OpenMP ends and restarts threads when the count changes.
         failed = self._run(
@@ -110,10 +101,7 @@ class CSegment:
             y.data_ptr(),
             y_strides[0],
             y_strides[-2],
-            hidden.data_ptr(),
-            None if seed is None else seed.data_ptr(),
-            None if into is None else into.data_ptr(),
-            None if x_grad is None else x_grad.data_ptr(),
+            *[None if tensor is None else tensor.data_ptr() for tensor in others],
         )
         if failed:
             raise MemoryError("No memory is left for the compiled kernel. Lower the batch size.")

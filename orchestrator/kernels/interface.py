@@ -42,6 +42,7 @@ class Layout:
     most: int = 0  # with `starts`: a bound on one member's rows
     spare: bool = False  # with `starts`: may there be rows after the last member's?
     blocks: Blocks | None = None  # if the blocks have padding
+    active: Tensor | None = None  # a bool for each member. A backward may give the others zeros.
     joined: bool = False  # has an operator been given the members' weights side by side, as a copy?
 
 

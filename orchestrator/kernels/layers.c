@@ -45,6 +45,7 @@ typedef struct {
 typedef struct {
     const Net *net;
     const size *starts;   /* each member's first row, and the end; NULL if every member has `rows` */
+    const char *active;   /* a backward gives zeros to the members without this flag; NULL for all */
     size rows, all_rows;
     Rows x, y;                        /* in the backward, y is the output's gradient */
     real *hidden;                     /* all_rows x room for each layer but the last, one after another */
@@ -320,7 +321,8 @@ static void work(Call *call, size thread, size threads) {
         const size middle = (2 * first + rows + (2 * member + 1) * MEMBER_COST) * threads;
         if (middle < thread * total || middle >= (thread + 1) * total) continue;
         real *x = rows_of(call, call->x, member), *y = rows_of(call, call->y, member);
-        if (call->backward) backward_member(call, (Share){member, first, rows, x, y}, scratch);
+        const int idle = call->active && !call->active[member];
+        if (call->backward) backward_member(call, (Share){member, first, idle ? 0 : rows, x, y}, scratch);
         for (size done = 0; !call->backward && done < rows; done += RUN) {
             forward_member(call, (Share){member, first + done, MIN(rows - done, RUN), x, y}, scratch);
             x += RUN * call->x.row_stride, y += RUN * call->y.row_stride;
@@ -336,10 +338,12 @@ static void work_in_pool(void *data) {
 
 /* Returns 1 if memory ran out. */
 int run(const Net *net, int backward, int threads, const size *starts, size rows, real *x, size x_member, size x_row,
-        real *y, size y_member, size y_row, real *hidden, const uint64_t *seed, real *grad, real *x_grad) {
+        real *y, size y_member, size y_row, real *hidden, const uint64_t *seed, real *grad, real *x_grad,
+        const char *active) {
     const size all_rows = starts ? rows : rows * net->members;
     Call call = {
-        net, starts, rows, all_rows, {x, x_member, x_row}, {y, y_member, y_row}, hidden, seed, grad, x_grad, backward, 0,
+        net, starts, active, rows, all_rows, {x, x_member, x_row}, {y, y_member, y_row}, hidden, seed, grad, x_grad,
+        backward, 0,
     };
     if (threads > 1 && net->pool.parallel) {
         net->pool.parallel(work_in_pool, &call, threads, 0);

@@ -99,7 +99,7 @@ def kernel(dtype: torch.dtype) -> Any:
         return None
     library.adam.argtypes, library.adam.restype = (c_void_p, c_int, c_void_p, c_void_p), None
     rows = c_void_p, c_int64, c_int64
-    library.run.argtypes = c_void_p, c_int, c_int, c_void_p, c_int64, *rows, *rows, *[c_void_p] * 4
+    library.run.argtypes = c_void_p, c_int, c_int, c_void_p, c_int64, *rows, *rows, *[c_void_p] * 5
     return library
 
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from orchestrator.base.cache import BoundedCache
-from orchestrator.compat.tensors import set_grads, storage_users, tensor_users
+from orchestrator.compat.tensors import foreach_copy_, set_grads, storage_users, tensor_users
 from orchestrator.storage import memory
 from orchestrator.storage.parameters import FlatParameters
 from orchestrator.watch import recording
@@ -185,6 +185,18 @@ class GradientBuffer:
             if self.flat is None or addresses != list(compress(self._addresses, present)):
                 return None
         return ALL if all(present) else Presence(np.frombuffer(bytes(present), dtype=bool).reshape(self.shape))
+
+    def collected(self) -> tuple[Tensor | None, Presence] | None:
+        """The gradients as M x P, or None for that if there are none. None if one is sparse or has a graph."""
+        flat, presence = self.flat, self.presence()
+        if presence is None:  # a call in the loop has left them
+            grads = list(map(GRAD, self._weights.parameters))
+            if any(grad is not None and (grad.is_sparse or grad.requires_grad) for grad in grads):
+                return None
+            present = [grad is not None for grad in grads]
+            flat, presence = torch.zeros_like(self._weights.flat), Presence(np.reshape(present, self.shape))
+            foreach_copy_(list(compress(self._weights.cells(flat), present)), list(compress(grads, present)))
+        return flat if presence.cells is None or presence.cells.any() else None, presence
 
     def clear(self) -> None:
         self.held = None
