@@ -196,7 +196,7 @@ def record(
     for loop in to_fuse:  # moving the weights into stacks is no part of the step
         loop.execution.grouping(loop.members)
     redo = None if memory.compiler is None else Redo(memory.compiler)
-    recorder = Recorder(memory.faults, memory.bounds, redo)
+    recorder = Recorder(memory.faults, memory.bounds, redo, memory.has_loops and memory.batches)
     # Each argument gets a storage of its own, so that it cannot be taken for the tensor that it is a slice of.
     own = trees.map_once(lambda tensor: storage_memory.alias(tensor.detach()), tensors)
     for position, tensor in enumerate(own):
@@ -437,6 +437,8 @@ class Replayer:
             self.surprise = change.what
         elif self.recording.depends_on_host and left:
             self.surprise = "a parameter's `.grad`"
+        elif any(step.tensor_use.seen for step in self._host_steps):
+            self.surprise = "its use of tensors"
         else:
             for leaf, grad in left:
                 leaf.grad = grad

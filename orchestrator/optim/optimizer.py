@@ -217,8 +217,9 @@ class Optimizer(optim.Optimizer):
         self.after_steps()
 
     def _enter_recording(self, stepper: Stepper) -> None:
-        recorded = recording.join(self, lambda: _InRecording(self)) is not None
-        if recorded and stepper.tables and (recording.scheduler_has_stepped() or stepper.has_tensor_options):
+        if recording.join(self, lambda: _InRecording(self)) is None or not stepper.tables:
+            return
+        if recording.scheduler_has_stepped(self.param_groups) or stepper.has_tensor_options:
             recording.host_call(partial(_refresh, stepper, self.param_groups), stepper.tables)
 
     def flat_stepper(self) -> Stepper:

@@ -51,7 +51,7 @@ class Listener:
 
     phase = Phase.UNSEEN
     healthy: Tensor | None = None
-    scheduler_has_stepped = False
+    scheduled: frozenset[int | None] = frozenset()  # the ids of the groups that schedulers have stepped; None for any
 
     @contextmanager
     def during(self, phase: Phase) -> Iterator[None]:
@@ -175,10 +175,10 @@ def follow_gradients(leaves: Sequence[Tensor]) -> None:
         listener.follow_gradients(leaves)
 
 
-def scheduler_has_stepped() -> bool:
-    """Earlier in this call? Then a replay cannot know an optimiser's options before it begins."""
-    listener = active()
-    return listener is not None and listener.scheduler_has_stepped
+def scheduler_has_stepped(groups: Sequence[dict[str, Any]] = ()) -> bool:
+    """Earlier in this call, for these groups or else for any? Then a replay cannot know their options beforehand."""
+    scheduled = (active() or Listener).scheduled
+    return not scheduled.isdisjoint([None, *map(id, groups)]) if groups else bool(scheduled)
 
 
 def validate(values: Tensor, is_bad: Callable[[Tensor], Tensor], report: Callable[[Tensor], None]) -> None:

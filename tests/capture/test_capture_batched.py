@@ -8,12 +8,14 @@ import torch
 import torch.nn.functional as F
 from helpers import TIGHT, mlp, rand
 from torch import nn, optim
+from torch.optim import lr_scheduler
 from torch.testing import assert_close
 
 import orchestrator as orc
 from orchestrator.capture.function import Captured
 from orchestrator.capture.passes import batch
 from orchestrator.capture.replay import batch_check
+from orchestrator.errors import CaptureError
 from orchestrator.fallbacks import FallbackWarning
 
 
@@ -114,6 +116,44 @@ def test_the_loops_that_people_write(name, device):
     for report in map(orc.explain, (step, nets, list(nets))):
         assert {unit.execution for entry in report.containers for unit in entry.groups} == {"fused"}, report
     assert f"at {__file__}:" in str(orc.explain(step)) and "are batched" in str(orc.explain(step))
+
+
+def scheduled(make_scheduler, times=1):
+    def make(nets):
+        return [(one, make_scheduler(one)) for one in apart(optim.Adam, eps=1e-3)(nets)]
+
+    def step(nets, pairs, x):
+        for net, (optimizer, scheduler) in zip(nets, pairs):
+            for _ in range(times):
+                loss = one_each([net], [optimizer], x)
+                scheduler.step()
+        return loss
+
+    return step, make
+
+
+@pytest.mark.parametrize("times", [1, 2])
+@pytest.mark.parametrize(
+    "make_scheduler",
+    [lambda one: lr_scheduler.StepLR(one, 2, 0.5), lambda one: lr_scheduler.LambdaLR(one, lambda n: 1 / (1 + n))],
+)
+def test_members_with_a_scheduler_each(make_scheduler, times, device):
+    step, _ = against_the_loop(*scheduled(make_scheduler, times), device, size=8)
+    assert step.recorded and (times > 1 or saved_operators(step) > 0.4)
+
+
+def by_gradient(first):
+    def make(optimizer):
+        weight = optimizer.param_groups[0]["params"][0]
+        return lr_scheduler.LambdaLR(optimizer, lambda n: 1 if n < first else 1 / (1 + float(weight.grad.norm())))
+
+    return make
+
+
+def test_a_scheduler_that_reads_a_gradient_is_shown_it_or_raises():
+    against_the_loop(*scheduled(by_gradient(1)), "cpu", size=4)
+    with pytest.raises(CaptureError, match="its use of tensors"):
+        against_the_loop(*scheduled(by_gradient(12)), "cpu", size=4)
 
 
 def test_members_of_several_kinds_are_batched_kind_by_kind():

@@ -43,7 +43,7 @@ _BYTES_PER_CALL = {"cpu": 200 << 10, "cuda": 50 << 20}  # a step must save a cal
 _SPARE_BYTES = {"cpu": 512 << 20, "cuda": 2 << 30}  # that a step may take beyond twice its own peak
 _MOST_INTERLEAVED = 64  # like parameters in one member
 _FEW_NEIGHBOURS = "have fewer than 4 like ones that do not depend on them"
-_DIVIDED = "are parted from their like ones by calls of Python, such as an optimiser's or a scheduler's step"
+_DIVIDED = "are parted from their like ones by calls of Python, such as an optimiser's step"
 
 
 class Batched:
@@ -56,8 +56,8 @@ class Batched:
         # By the user's line and the reason, which is None for those that are batched: how many operators.
         self.counts = Counter[tuple[str, str | None]]()
         self.reasons: dict[int, str | None] = {}  # likewise, by a weight's address, for the first to read it
-        nodes = list(without_shape_reads(self._buffers, recorded.nodes))
-        host_calls = [node for node in nodes if node.kind is NodeKind.HOST]
+        nodes = _with_schedulers_last(list(without_shape_reads(self._buffers, recorded.nodes)))
+        host_calls = [node for node in nodes if node.kind is NodeKind.HOST and node.reads]
         self._why_few = _DIVIDED + host_calls[0].where if len(host_calls) >= alike.FEWEST else _FEW_NEIGHBOURS
         self._region = regions(self._buffers)
         self._lasting = recorded.kept() | {n for node in nodes for n in node.reads & node.writes}
@@ -306,6 +306,17 @@ class Batched:
             wide = copy
         for n, view in enumerate(own):
             self._homes[view.buffer] = wide.buffer, wide.offset + n * wide.stride[0]
+
+
+def _with_schedulers_last(nodes: list[TraceNode]) -> list[TraceNode]:
+    """Those host calls that can wait, and that no other comes after."""
+    waiting: list[TraceNode] = []
+    for n in reversed(range(len(nodes))):
+        if getattr(nodes[n].function, "can_wait", False):
+            waiting.insert(0, nodes.pop(n))
+        elif nodes[n].kind is NodeKind.HOST:
+            break
+    return nodes + waiting
 
 
 def _spacing(places: Sequence[int]) -> int | None:

@@ -6,13 +6,16 @@ That goes for wrappers too, such as Lightning's and Accelerate's, which count st
 only their parameters. Any other may look at anything, so it must find all as the eager step would have left it by then:
 every gradient, and every attribute that the step has assigned. It may also change anything, on any call. If the rest of
 the step could depend on that, the Replayer looks afterwards.
+
+A scheduler of torch's that uses no tensor only computes numbers. Its call can wait until the end of the replay, so that
+it does not part one member's operators from the next one's.
 """
 
 import inspect
 import types
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import lru_cache, wraps
 from operator import attrgetter, is_
 from types import CodeType, FrameType
@@ -20,6 +23,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, optim
+from torch.overrides import TorchFunctionMode
 
 from orchestrator.base import trees
 from orchestrator.capture.tracing.recorder import Recorder
@@ -71,6 +75,14 @@ def _is_plain(leaf: Any) -> bool:
     return leaf is None or isinstance(leaf, Tensor | int | float | str)
 
 
+class _TensorUse(TorchFunctionMode):
+    seen = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.seen = True
+        return func(*args, **kwargs or {})
+
+
 class HostStep(recording.Participant):
     """A replay's call of `owner.step`."""
 
@@ -81,12 +93,16 @@ class HostStep(recording.Participant):
         grads = enumerate(map(_GRAD, leaves))
         self.stacked = {n: weakref.ref(grad) for n, grad in grads if grad is not None and in_stack(grad)}
         self.spec: Any = None
+        self.can_wait, self.tensor_use = False, _TensorUse()
         self.left: list[tuple[Tensor, Tensor | None]] = []  # the gradients that it set itself, in the latest replay
 
     def scheduled_groups(self) -> list[dict[str, Any]]:
         """Those whose options it may change."""
         optimizers = [] if isinstance(self._owner, optim.Optimizer) else _wrapped(self._owner)
         return [group for optimizer in optimizers for group in optimizer.param_groups]
+
+    def noting_tensors(self) -> Any:
+        return self.tensor_use if self.can_wait else nullcontext()
 
     def check(self) -> str | None:
         now = _parameters(self._owner)
@@ -107,7 +123,8 @@ class HostStep(recording.Participant):
                 stack.enter_context(recording.as_captured())  # a wrapper may hold an orc.optimizer
                 for device, dtype in self._autocast:
                     stack.enter_context(torch.autocast(device, dtype))
-                self._owner.step(*args, **keywords)
+                with self.noting_tensors():
+                    self._owner.step(*args, **keywords)
             now = list(map(_GRAD, self._leaves))
             self.left = [(leaf, new) for leaf, lent, new in zip(self._leaves, grads, now) if new is not lent]
         finally:
@@ -137,9 +154,12 @@ def record_step(
         places = [(watched.attributes, name) for watched in state.objects.values() for name in watched.unshown()]
         grads, assigned = list(map(_GRAD, leaves)), [attributes[name] for attributes, name in places]
         everything, narrow = HostStep(owner, leaves, places), HostStep(owner, own, [])
-        recorder.scheduler_has_stepped |= not isinstance(owner, optim.Optimizer)
+        if not isinstance(owner, optim.Optimizer):
+            is_torchs = trust.author_of_module(type(owner).__module__) is Author.TRUSTED
+            narrow.can_wait = recorder.will_batch and is_torchs and not (args or keywords or places)
+            recorder.scheduled |= set(map(id, narrow.scheduled_groups())) if is_torchs else {None}
         foreign_calls = recorder.foreign_host_calls
-    with recorder.during(Phase.HOST), recording.paused(python=False):
+    with recorder.during(Phase.HOST), recording.paused(python=False), narrow.noting_tensors():
         result = step(*args, **keywords)
 
     with recorder.during(Phase.UNSEEN):
@@ -148,8 +168,8 @@ def record_step(
         if not all(map(is_, map(_GRAD, leaves), grads)):
             recorder.refuse(f"calls {whose}, which sets or clears `.grad`; let it edit gradients in place")
         replayed = everything
-        # A scheduler of torch's may come to call foreign code later, as SequentialLR does.
-        if recorder.foreign_host_calls == foreign_calls and isinstance(owner, optim.Optimizer):
+        torchs_optimizer = recorder.foreign_host_calls == foreign_calls and isinstance(owner, optim.Optimizer)
+        if torchs_optimizer or (narrow.can_wait and not narrow.tensor_use.seen):
             grads, assigned, replayed = list(map(_GRAD, own)), [], narrow
         elif not all(map(_is_plain, trees.flatten(assigned)[0])):
             recorder.refuse(f"keeps an object in an attribute before {whose}; use tensors, or tuples and dicts of them")

@@ -39,8 +39,9 @@ class _Unrecordable(Exception):
 
 
 class Recorder(DispatchMode, recording.Listener):
-    def __init__(self, faults: Faults, bounds: dict[View, int], redo: Redo | None = None) -> None:
+    def __init__(self, faults: Faults, bounds: dict[View, int], redo: Redo | None, will_batch: bool) -> None:
         super().__init__()
+        self.will_batch = will_batch  # is the step known to have a loop, whose like operators a replay may run as one?
         self.trace, self.sparsity = Trace(), Sparsity(bounds)
         self.settled = True
         self.refusal: str | None = None
