@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar
 
 from torch import Tensor
@@ -14,7 +14,7 @@ from orchestrator.cluster.server import WorkerServer
 from orchestrator.errors import ActorLost, OrchestratorError
 from orchestrator.fallbacks import taken
 from orchestrator.transport.control import Closed
-from orchestrator.transport.link import Link, Mailbox, Posted
+from orchestrator.transport.link import Link, Posted
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -36,6 +36,7 @@ class WorkerClient:
     def __init__(self, links: Sequence[Link], plan: Plan, timeout: float) -> None:
         self.links, self.plan, self.timeout = list(links), plan, timeout
         self._queued: list[list[WireCall]] = [[] for _ in links]
+        self._forgotten: list[list[int]] = [[] for _ in links]  # keys that each worker has yet to drop
         self._tickets = itertools.count()
         self._owed: dict[int, int] = {}  # by worker: the ticket that it has yet to answer
         self.lost: tuple[str, str] | None = None
@@ -81,6 +82,11 @@ class WorkerClient:
         for worker, asked in requests.items():
             self._send(worker, None, asked)
 
+    def forget(self, workers: Iterable[int], key: int) -> None:
+        """Have them drop what they keep under `key`, with their next request. A finalizer may call this at any time."""
+        for worker in workers:
+            self._forgotten[worker].append(key)
+
     def tell_soon(self, requests: Mapping[int, WorkerRequest[Any]]) -> None:
         """Like `tell`, but a worker whose work is too short to be worth a wake-up hears it with its next message."""
         for worker, asked in requests.items():
@@ -121,23 +127,15 @@ class WorkerClient:
         self._owed[worker] = number
         return Ticket(worker, number)
 
-    def post(
-        self,
-        worker: int,
-        mailbox: Mailbox,
-        tensors: Sequence[Tensor],
-        place: tuple[int, int],
-        answered: bool,
-        varying: bool = False,
-    ) -> Ticket[list[Tensor]]:
+    def post(self, worker: int, tensors: Sequence[Tensor], place: tuple[int, int], answered: bool) -> Ticket[Any]:
         """Give a worker's program the tensors for its call at `place`, which is the program and the position."""
-        if worker in self._owed:  # an interrupted replay's tensors may still be unread in this mailbox
+        if worker in self._owed:  # the answer to an interrupted replay comes first
             self._reply(worker, self._owed[worker], self.timeout)
         if self._queued[worker] or self.lost is not None:
             self._send(worker, None, None)
         number = next(self._tickets)
         try:
-            self.links[worker].post(mailbox, tensors, (number if answered else None, *place), varying)
+            self.links[worker].post((number if answered else None, *place), tensors)
         except (Closed, TimeoutError) as error:
             raise self._lose(worker, error) from None
         if answered:
@@ -152,12 +150,16 @@ class WorkerClient:
         return reply.result
 
     def _reply(self, worker: int, number: int, timeout: float) -> Reply:
+        link = self.links[worker]
         while True:  # an earlier wait may have been interrupted, and its answer comes first
             try:
-                message = self.links[worker].receive(timeout)
+                message = link.receive(timeout)
             except (Closed, TimeoutError) as error:
                 raise self._lose(worker, error) from None
-            reply = _posted_reply(message) if isinstance(message, Posted) else Reply(*message)
+            if isinstance(message, Posted):
+                ticket, spent, busy = message.note
+                message = ticket, None, link.copies(message), spent, busy
+            reply = Reply(*message)
             if reply.ticket == number:
                 self._owed.pop(worker, None)
                 self.spent[worker], self.busy[worker] = reply.spent, reply.busy
@@ -169,6 +171,8 @@ class WorkerClient:
         link, calls = self.links[worker], self._queued[worker]
         if worker in self._owed and link.transport.half_duplex:
             self._reply(worker, self._owed[worker], self.timeout)
+        while self._forgotten[worker]:
+            calls.append(request(WorkerServer.drop, self._forgotten[worker].pop()).call)
         bulk = asked is not None and asked.bulk
         try:
             if bulk and calls:  # what is queued belongs to a step, and its tensors to the device
@@ -188,10 +192,3 @@ class WorkerClient:
         for link in self.links:
             link.close()
         self.lost = self.lost or ("The workers are gone: the orc.place block has ended.", "")
-
-
-def _posted_reply(posted: Posted) -> Reply:
-    ticket, spent, busy = posted.note
-    tensors = [tensor.clone() for tensor in posted.mailbox.tensors]
-    posted.mailbox.buffer.release()
-    return Reply(ticket, None, tensors, spent, busy)

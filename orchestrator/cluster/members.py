@@ -76,7 +76,6 @@ class RemoteMembers:
         self._mirror = Mirror(self.placed, client)
         self._optimizers: dict[int, _RemoteOptimizer] = {}
         self._functions = weakref.WeakKeyDictionary[ForEach, WholeSteps]()
-        self._ended: list[int] = []  # the keys of the functions that are gone
         self._model, self._containers = model, list(found.values())
         self._sent_again = 0
         self._variables: set[variables.Variable] = set()  # that any trial has read
@@ -462,7 +461,7 @@ class RemoteMembers:
             )
         message = self._message(function, arguments)
         if function not in self._functions:
-            self._functions[function] = WholeSteps(self.client, self._ended)
+            self._functions[function] = WholeSteps(self.client)
         steps, streams = self._functions[function], function.streams
         modes = Modes(torch.is_grad_enabled(), autocast_on(self.client.links[0].device), recording.capturing())
         self._before_whole_step(arguments)
@@ -512,8 +511,6 @@ class RemoteMembers:
             return whole_steps.message_of(function, arguments, self._share_of)
 
     def _before_whole_step(self, arguments: Arguments) -> None:
-        while self._ended:
-            self.client.queue(self.client.to_all(request(whole_steps.forget, self._ended.pop())))
         for optimizer in arguments.optimizers:
             if optimizer.has_unplaced_parameters:
                 arguments.check_optimizers()

@@ -4,6 +4,7 @@ A message is `(ticket, bulk, calls)`, and a worker answers those that have a tic
 tuples on the wire, which pickle several times faster than classes do.
 """
 
+import itertools
 import traceback
 from collections.abc import Callable
 from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar
@@ -18,8 +19,9 @@ P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
 WireCall = tuple[str | Callable[..., Any], tuple[Any, ...]]  # a method goes by its name
 # After a failure a worker skips its requests until it has reported it, except these: the coordinator sends each once.
-ALWAYS = {"set_training", "set_torch_settings", "set_options", "set_capturing", "add_program", "drop_program", "drop"}
-ALWAYS |= {"set_variables", "unload"}
+ALWAYS = {"set_training", "set_torch_settings", "set_options", "set_capturing", "set_variables", "add_program"}
+ALWAYS |= {"drop", "unload"}
+KEYS = itertools.count()  # for what a worker keeps until it is told to drop it: a graph, a program or a function
 
 
 class WorkerRequest(NamedTuple, Generic[R]):

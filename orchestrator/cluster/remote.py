@@ -15,7 +15,7 @@ from orchestrator.base.devices import autocast_on
 from orchestrator.cluster.client import WorkerClient
 from orchestrator.cluster.placed import PlacedContainer
 from orchestrator.cluster.programs import Labels, StepClient
-from orchestrator.cluster.protocol import WorkerRequest, request, step_request
+from orchestrator.cluster.protocol import KEYS, WorkerRequest, request, step_request
 from orchestrator.cluster.server import CallKind, WorkerServer
 from orchestrator.cluster.shares import Shares
 from orchestrator.compat.autograd import accumulating, backward_id, keeps_graph
@@ -27,7 +27,6 @@ from orchestrator.members.call import Call
 from orchestrator.members.trial import Verdict
 from orchestrator.watch import recording
 
-_calls = itertools.count()
 _SAMPLE_ROWS = 8
 
 
@@ -55,7 +54,6 @@ class RemoteExecution:
         speeds = {worker: self.client.plan.workers[worker].speed for worker in self.hosts}
         self.shares = Shares(speeds) if placed.replica else None
         self._tables: dict[torch.device, Tensor] = {}
-        self.dropped: list[tuple[int, int]] = []
         # Without an input that needs a gradient, autograd would never call the backward.
         self._anchor = torch.zeros((), requires_grad=True)
 
@@ -136,9 +134,6 @@ class RemoteExecution:
     def _exchange(self, kind: CallKind, payloads: dict[int, Any], labels: Labels | None = None) -> dict[int, Any]:
         """Where there are `labels`, only the rows with one that is not zero travel, both ways."""
         inputs = {worker: trees.tensors(payload) for worker, payload in payloads.items()}
-        while self.dropped:
-            worker, dropped = self.dropped.pop()
-            self.client.queue({worker: request(WorkerServer.drop, dropped)})
         device = next((own[0].device for own in inputs.values() if own), torch.device("cpu"))
         autocast = autocast_on(device)
         pending = _Pending(self, list(payloads), labels, self._placed.verdict) if torch.is_grad_enabled() else None
@@ -191,13 +186,13 @@ class _Pending:
 
     def __init__(self, execution: RemoteExecution, workers: list[int], labels: Labels | None, verdict: Verdict) -> None:
         self._verdict = verdict
-        self.execution, self.workers, self.id, self._labels = execution, workers, next(_calls), labels
+        self.execution, self.workers, self.id, self._labels = execution, workers, next(KEYS), labels
         self.kept = set(workers)
         self.devices: list[list[torch.device]] = []  # by worker, of the inputs that need a gradient
         self.sizes: list[int] = []  # by worker, the number of outputs
 
     def __del__(self) -> None:
-        self.execution.dropped += [(worker, self.id) for worker in self.kept]
+        self.execution.client.forget(self.kept, self.id)
 
     @interrupts.deferred
     def backward(self, grads: Sequence[Tensor | None]) -> list[Tensor | None]:

@@ -1,8 +1,8 @@
 """What a worker can be asked: it holds some members and their optimiser state, and each method is one request."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, optim
@@ -22,20 +22,10 @@ from orchestrator.kernels import native
 from orchestrator.members.trial import Trial
 from orchestrator.optim.optimizer import Optimizer
 from orchestrator.tracking import hardware
-from orchestrator.transport.frames import TensorLayout
 from orchestrator.transport.packing import unpack
 
 CallKind = Literal["each", "routed", "slots", "sharded"]
 TraceSpan = tuple[str, float, float]  # what was done, when it began, and for how many seconds
-
-
-class ProgramCall(NamedTuple):
-    """One request of a recorded step."""
-
-    body: bytes  # the request without its tensors
-    posted: bool  # does it wait for the coordinator to post them?
-    answer: TensorLayout | None = None  # of the tensors that it sends back, if it answers
-    rows: int = 0  # if only some rows of its tensors travel: how many there are in all. See programs.py.
 
 
 class WorkerServer:
@@ -45,10 +35,10 @@ class WorkerServer:
         self.device = device
         self.hosted: dict[str, HostedMembers] = {}  # by the container's name
         self.optimizers: dict[int, Optimizer] = {}
-        self.scratch: dict[str, Any] = {}  # for requests that are defined elsewhere
+        self.scratch: dict[str | int, Any] = {}  # for requests that are defined elsewhere
         self.spans: list[TraceSpan] | None = None
         self.calls: dict[int, tuple[str, list[Tensor], list[Tensor]]] = {}  # a container's inputs and outputs
-        self.programs: dict[int, list[ProgramCall]] = {}
+        self.programs: dict[int, Callable[..., None]] = {}  # see programs.py
         self.capturing = False  # is the coordinator in a captured function?
         self.replay_reason: str | None = "The coordinator has not replayed a step."
         self._parameters: dict[Key, Tensor] = {}
@@ -155,8 +145,9 @@ class WorkerServer:
         if self._replicas and not self.capturing and self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
 
-    def drop(self, call: int) -> None:
-        self.calls.pop(call, None)
+    def drop(self, key: int) -> None:
+        for kept in (self.calls, self.programs, self.scratch):
+            kept.pop(key, None)
 
     def start_optimizer(
         self, key: int, spec: Any, groups: list[list[Key]], options: list[dict], states: dict[Key, dict]
@@ -245,9 +236,3 @@ class WorkerServer:
 
     def set_capturing(self, capturing: bool) -> None:
         self.capturing = capturing
-
-    def add_program(self, number: int, calls: list[ProgramCall]) -> None:
-        self.programs[number] = calls
-
-    def drop_program(self, number: int) -> None:
-        del self.programs[number]

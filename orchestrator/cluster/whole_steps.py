@@ -6,7 +6,6 @@ differs from the previous call, and keeps the rest as the same objects, so that 
 The worker's side comes first, and also serves the operations across members.
 """
 
-import itertools
 import types
 import weakref
 from collections.abc import Callable, Sequence
@@ -25,7 +24,7 @@ from orchestrator.batching.streams import States, Streams
 from orchestrator.capture.function import Captured
 from orchestrator.cluster.client import WorkerClient
 from orchestrator.cluster.hosted import HostedMembers
-from orchestrator.cluster.protocol import request, step_request
+from orchestrator.cluster.protocol import KEYS, request, step_request
 from orchestrator.cluster.screening import Answer, TrialSetting
 from orchestrator.cluster.server import WorkerServer
 from orchestrator.compat.tensors import version
@@ -126,11 +125,7 @@ class _Function:
 
 
 def _function(server: WorkerServer, key: int) -> _Function:
-    return server.scratch.setdefault("for_each", {}).setdefault(key, _Function())
-
-
-def forget(server: WorkerServer, key: int) -> None:
-    server.scratch.get("for_each", {}).pop(key, None)
+    return server.scratch.setdefault(key, _Function())
 
 
 def set_streams(server: WorkerServer, key: int, seeds: list[int], states: States) -> None:
@@ -202,7 +197,6 @@ def on_shares(
 
 
 Hosts = dict[int, tuple[int, ...]]  # by worker, its members
-_keys = itertools.count()
 
 
 class Division(NamedTuple):
@@ -272,11 +266,11 @@ def _index(held: tuple[int, ...], like: Tensor) -> Tensor:
 class WholeSteps:
     """What the workers of one placement have of one function."""
 
-    def __init__(self, client: WorkerClient, ended: list[int]) -> None:
-        self._client, self.key = client, next(_keys)
+    def __init__(self, client: WorkerClient) -> None:
+        self._client, self.key = client, next(KEYS)
         self._lent: tuple[Streams, Hosts] | None = None
         self._forget()
-        weakref.finalize(self, ended.append, self.key)
+        weakref.finalize(self, client.forget, range(len(client)), self.key)
 
     def _forget(self) -> None:
         self._sent: tuple[Any, ...] | None = None  # the hosts, the pickles and the divisions of the latest call

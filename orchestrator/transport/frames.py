@@ -5,6 +5,7 @@ import math
 import pickle
 import threading
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -95,6 +96,7 @@ def _aligned(size: int) -> int:
     return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
+@lru_cache
 def size_of(layout: TensorLayout) -> int:
     """In bytes."""
     return sum(_aligned(math.prod(shape) * _DTYPES[name].itemsize) for name, shape in layout)

@@ -12,7 +12,7 @@ from orchestrator.cluster.server import WorkerServer
 from orchestrator.cluster.serving import ServingLoop
 from orchestrator.transport import control, negotiation
 from orchestrator.transport.base import End
-from orchestrator.transport.link import Link
+from orchestrator.transport.link import Link, Posted
 
 CPU = torch.device("cpu")
 
@@ -59,13 +59,11 @@ def interrupted_request(name, devices=(CPU, CPU)):
 
 def echo(link):
     """The far end of `contract`."""
-    mailbox = None
     while (message := link.receive(60)) is not None:
-        if hasattr(message, "mailbox"):
-            mailbox = mailbox or link.reserve(1024)
-            doubled = [2 * tensor for tensor in message.mailbox.tensors]
-            message.mailbox.buffer.release()
-            link.post(mailbox, doubled, message.note)
+        if isinstance(message, Posted):
+            doubled = [2 * tensor for tensor in message.tensors]
+            message.buffer.release()
+            link.post(message.note, doubled)
         elif message[0] == "keep":
             echo.kept.append(message[1])
         elif message[0] == "ping":
@@ -119,14 +117,11 @@ def contract(link, device=CPU):
     assert not created, "buffers are set up once"
     same(first["a"], kinds)
 
-    mailbox, addresses = link.reserve(1024), set()
     for step in range(5):
-        x = torch.randn(4, 3).to(device)
-        link.post(mailbox, [x, x[0].long()], (step,))
-        note, arrived = link.receive(60)
-        assert note == (step,)
-        same(arrived.tensors, [2 * x, 2 * x[0].long()])
-        addresses.add(tuple(tensor.data_ptr() for tensor in arrived.tensors))
-        arrived.buffer.release()
-    assert len(addresses) == 1
+        x = torch.randn(4 + step, 3).to(device)
+        link.post((step,), [x, x[0].long()])
+        arrived = link.receive(60)
+        assert arrived.note == (step,)
+        same(link.copies(arrived), [2 * x, 2 * x[0].long()])
+    assert not created, "a post needs no buffer of its own"
     link.send(None)
