@@ -23,3 +23,9 @@ run: null
 output: null
 predict: {}
 compare: {}
+
+# Hydra's default folders, under outputs/ and multirun/, give way to ours.
+hydra:
+  job: {name: orchestrator}
+  run: {dir: ""}
+  sweep: {dir: "", subdir: ""}

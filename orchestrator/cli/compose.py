@@ -1,14 +1,13 @@
 """From command-line overrides to a typed Config.
 
-Hydra composes the config files and the overrides into a tree of plain values. That becomes the Config's dataclasses,
-with unknown keys and wrong types refused.
+Hydra composes the chosen config files, the typed values go on top, and the tree is interpolated. That becomes the
+Config's dataclasses, with unknown keys and wrong types refused.
 """
 
 import os
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, fields
 from datetime import datetime
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +16,8 @@ from hydra import compose, initialize_config_dir
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
-from yaml import YAMLError
 
 from orchestrator.cli import grammar
-from orchestrator.cli.grammar import LITERAL, LITERAL_FOR_TABLES, NAME_LISTS
 from orchestrator.errors import InputError, choices, one_of
 from orchestrator.fallbacks import first_line
 from orchestrator.jobs.config import SECTIONS, Config
@@ -50,8 +47,22 @@ def options_in(group: str, *folders: Path | None) -> list[str]:
     return sorted(file.stem for place in filter(None, folders) for file in (place / group).glob("*.yaml"))
 
 
-def read(file: Path) -> Any:
-    return OmegaConf.to_container(OmegaConf.load(file))
+def read(file: Path) -> tuple[list[tuple[str, Any]], dict[str, Any]]:
+    """A config file's defaults list as (group, name), with no group for a file beside it, and its values by key."""
+    values: Any = OmegaConf.to_container(OmegaConf.load(file))
+    chosen = []
+    for entry in values.pop("defaults", []):
+        for group, name in entry.items() if isinstance(entry, dict) else [("", entry)]:
+            if name not in (None, "_self_"):
+                chosen.append((group.removeprefix("override ").strip("/"), name))
+    return chosen, _dotted(values)
+
+
+def _dotted(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in tree.items():
+        found |= _dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return found
 
 
 def own_groups(own: Path | None) -> list[str]:
@@ -66,61 +77,44 @@ def own_defaults(own: Path | None, arguments: Sequence[str], multirun: bool) -> 
     if own is None or not (own / "config.yaml").is_file() or "resume" in typed:
         return []
     try:
-        values = read(own / "config.yaml")
-        chosen = [entry for entry in values.pop("defaults", []) if entry != "_self_"]
-        pairs = {key.removeprefix("override ").strip("/"): name for entry in chosen for key, name in entry.items()}
-    except (OmegaConfBaseException, YAMLError, AttributeError, TypeError) as error:
+        chosen, values = read(own / "config.yaml")
+        pairs = dict(chosen)
+        if "" in pairs:
+            raise TypeError(f"{pairs['']} has no group")
+    except (OmegaConfBaseException, yaml.YAMLError, AttributeError, TypeError) as error:
         raise InputError(
             f"Could not understand {own}/config.yaml: {first_line(error)}. It takes options, and a `defaults` list "
             "whose entries are GROUP: NAME."
         ) from None
-    pairs = {group: str(name) for group, name in pairs.items() if name is not None}
-    for key, value in grammar.dotted(values).items():
+    for key, value in values.items():
         if key.startswith(_SWEPT):
-            pairs |= {key.removeprefix(_SWEPT).lstrip("+"): str(value)} if multirun else {}
+            pairs |= {key.removeprefix(_SWEPT).lstrip("+"): value} if multirun else {}
         elif key.partition(".")[0] not in typed or key in typed:  # a group that is chosen anew has its own keys
             pairs[key] = grammar.as_typed(key, value)
     unused = ("hydra.run.", "hydra.sweep.") if "output_dir" in typed else "hydra.run." if multirun else "hydra.sweep."
     return [f"{key}={value}" for key, value in pairs.items() if key not in typed and not key.startswith(unused)]
 
 
-def launcher(pairs: dict[str, str]) -> dict[str, Any]:
-    """The options that are given for it."""
-    own = {key: value for key, value in pairs.items() if key.startswith(grammar.LAUNCHER)}
-    options = {key.removeprefix(grammar.LAUNCHER): grammar.parsed(key, value).value() for key, value in own.items()}
-    return {"placement": "local"} | options if pairs.get("hydra/launcher") == "basic" else options
-
-
-def as_yaml(config: Config) -> str:
-    return yaml.safe_dump(config.tree(), sort_keys=False, allow_unicode=True)
-
-
 def given(arguments: Sequence[str], own: Path | None) -> frozenset[str]:
     """The keys and groups that the user set, which no default replaces. GROUP.* stands for a file of their own."""
-    pairs = _set_by_own_groups(arguments, own) | grammar.pairs_of(arguments)
-    files = [group for group in GROUPS if pairs.get(group) in options_in(group, own)]
-    return frozenset({*pairs, *(f"{group}.*" for group in files)})
+    pairs = _with_own_groups(grammar.pairs_of(arguments), own)
+    files = [f"{group}.*" for group in GROUPS if pairs.get(group) in options_in(group, own)]
+    return frozenset({*pairs, *files})
 
 
-def _set_by_own_groups(arguments: Sequence[str], own: Path | None) -> dict[str, Any]:
-    """What the chosen files of the user's own groups set, and the files that those include."""
-    chosen = grammar.pairs_of(arguments)
-    waiting = [own / group / f"{chosen[group]}.yaml" for group in own_groups(own) if own and group in chosen]
+def _with_own_groups(pairs: dict[str, str], own: Path | None) -> dict[str, Any]:
+    """The pairs, over what is set by the chosen files of the user's own groups and by the files that those include."""
+    groups = own_groups(own)
+    waiting = [own / group / f"{pairs[group]}.yaml" for group in groups if own and group in pairs]
     found: dict[str, Any] = {}
     for file in waiting:
         if not file.is_file() or waiting.count(file) > 2:  # Hydra reports a missing file, or a cycle
             continue
-        values = read(file)
-        for entry in values.pop("defaults", []):
-            for group, name in (entry if isinstance(entry, dict) else {"": entry}).items():
-                group = group.removeprefix("override ").strip("/")
-                if group in GROUPS:
-                    found[group] = name
-                is_own = group in own_groups(own)
-                waiting += [Path(own or "", group, f"{name}.yaml") if is_own else file.parent / f"{name}.yaml"]
-        for key, value in values.items():
-            found |= {f"{key}.{name}": one for name, one in value.items()} if isinstance(value, dict) else {key: value}
-    return found
+        chosen, values = read(file)
+        found |= {group: name for group, name in chosen if group in GROUPS} | values
+        for group, name in chosen:
+            waiting.append((own / group if own and group in groups else file.parent) / f"{name}.yaml")
+    return found | pairs
 
 
 def load(
@@ -133,27 +127,17 @@ def load(
     pairs = _with_implied_groups(grammar.pairs_of(arguments))
     _check_groups(pairs, own)
     try:
-        tree = _composed(pairs, own)
-        for key, value in pairs.items():
-            if key in LITERAL and (key not in LITERAL_FOR_TABLES or "_target_" not in tree["data"]):
-                _set(tree, key, _literal(key, value))
-        tree = _resolved(tree, number, started or datetime.now())
-    except (HydraException, OmegaConfBaseException, YAMLError) as error:
-        cause = str(error).partition("\n")[0]
-        raise InputError(f"Could not understand the options: {cause}. See --help.") from None
-    groups = set(own_groups(own))
-    for group in groups & set(tree):
+        tree = _resolved(_composed(pairs, own, number), number, started or datetime.now())
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        raise InputError(f"Could not understand the options: {first_line(error, 1000)}. See --help.") from None
+    for group in set(own_groups(own)) & set(tree):
         raise InputError(f'The chosen file in {own}/{group} must begin with the line "# @package _global_".')
-    if isinstance(tree["data"], dict) and "_target_" not in tree["data"]:
-        for key in pairs.keys() & NAME_LISTS:
-            _set(tree, key, grammar.names(pairs[key], tree["data"][key.removeprefix("data.")]))
-        if "data" not in pairs and tree["data"].get("target") and not tree["resume"]:
-            tree["data"]["name"] = "table"
-    pairs = {key: value for key, value in pairs.items() if not grammar.is_hydras(key) and key not in groups}
-    pairs = dict.fromkeys(_set_by_own_groups(arguments, own), "") | pairs
+    typed = [key for key in _with_own_groups(pairs, own) if key.partition(".")[0] in tree]
     if tree["resume"]:
-        tree, pairs = _resumed(tree, pairs)
-    return _typed_config(tree, pairs)
+        return _resumed(tree, typed)
+    if "data" not in pairs and "_target_" not in tree["data"] and tree["data"].get("target"):
+        tree["data"]["name"] = "table"
+    return _typed_config(tree, typed)
 
 
 def _with_implied_groups(pairs: dict[str, str]) -> dict[str, str]:
@@ -170,116 +154,94 @@ def _check_groups(pairs: dict[str, str], own: Path | None) -> None:
     for group in (*GROUPS, *own_groups(own)):
         for name in set(options_in(group, CONF)) & set(options_in(group, own)):
             raise InputError(f"{own}/{group}/{name}.yaml has the name of a built-in file, which would win. Rename it.")
-        if group in pairs and grammar.parsed(group, pairs[group]).is_sweep_override():
-            raise InputError(f"{group}={pairs[group]} lists several values. Add -m to run each of them.")
         if group in pairs:
+            if grammar.parsed(group, pairs[group]).is_sweep_override():
+                raise InputError(f"{group}={pairs[group]} lists several values. Add -m to run each of them.")
             one_of(group, pairs[group], options_in(group, CONF, own))
 
 
-def _composed(pairs: dict[str, str], own: Path | None) -> dict[str, Any]:
-    """The config files under the overrides, not yet interpolated. Literal values are left for the caller."""
-    overrides = [f"hydra.searchpath=[{grammar.quoted(f'file://{own.resolve()}')}]"] if own else []
-    groups = own_groups(own)
-    for key, value in pairs.items():
-        if key in GROUPS:
-            overrides.append(f"{key}={value}")
-        elif key in groups:
-            overrides.append(f"+{key}={value}")
-        elif key in LITERAL_FOR_TABLES:
-            overrides.append(f"++{key}={value if value.isalnum() and value.isascii() else grammar.quoted(value)}")
-        elif key not in LITERAL and not grammar.is_hydras(key):
-            if grammar.parsed(key, value).is_sweep_override():
-                raise InputError(
-                    f"{key}={value} is several values. Write a list as 'key=[a,b]', or add -m to run each value."
-                )
-            overrides.append(f"++{key}={grammar.for_hydra(key, value)}")
+def _composed(pairs: dict[str, str], own: Path | None, number: int | None) -> Any:
+    """The config files under the typed values, not yet interpolated. Of Hydra's own keys it has those that work."""
+    groups = [*GROUPS, *own_groups(own)]
+    overrides = [f"{key}={name}" if key in GROUPS else f"+{key}={name}" for key, name in pairs.items() if key in groups]
+    if own:
+        overrides.append(f"hydra.searchpath=[{grammar.quoted(f'file://{own.resolve()}')}]")
     with initialize_config_dir(str(CONF), version_base="1.3"):
         tree: Any = OmegaConf.to_container(compose("config", overrides, return_hydra_config=True))
     hydra = tree["hydra"]
-    described = [f"{key}={value}" for key, value in sorted(pairs.items()) if not grammar.is_hydras(key)]
-    job = {"name": pairs.get("hydra.job.name", "orchestrator"), "override_dirname": _escaped(",".join(described))}
-    # Hydra's default folders, under outputs/ and multirun/, give way to ours. One that a config file names holds.
-    run, sweep = ({"dir": None if "/${now:%Y-%m-%d}/" in (d := hydra[k]["dir"]) else d} for k in ("run", "sweep"))
-    runtime = {"cwd": _escaped(os.getcwd()), "choices": hydra["runtime"]["choices"]}
-    tree["hydra"] = {"run": run, "sweep": sweep | {"subdir": None}, "job": job, "runtime": runtime}
-    return tree
-
-
-def _escaped(text: str) -> str:
-    return text.replace("${", "\\${")
-
-
-def _literal(key: str, value: str) -> str | None:
-    text = grammar.unquoted(value)
-    if text and "${" in text and (key not in grammar.INTERPOLATED or os.path.exists(text)):
-        return _escaped(text)
-    return text
-
-
-def _hydras(context: Any, key: str) -> Any:
-    if (value := OmegaConf.select(context.hydra, key)) is not None:
-        return value
-    if key in ("runtime.output_dir", "run.dir"):
-        raise InputError(f"${{hydra:{key}}} needs a single run whose folder is named. Set output_dir, and leave out -m")
-    raise InputError(f"${{hydra:{key}}} has no value here. Those that have are in docs/commands.md")
+    described = ",".join(f"{key}={value}" for key, value in sorted(pairs.items()) if not grammar.is_hydras(key))
+    job = {"name": hydra["job"]["name"], "num": number or 0, "id": number or 0}
+    tree["hydra"] = {
+        "run": hydra["run"],
+        "sweep": hydra["sweep"],
+        "job": job | {"override_dirname": grammar.escaped(described)},
+        "runtime": {"cwd": grammar.escaped(os.getcwd()), "choices": hydra["runtime"]["choices"]},
+    }
+    config = OmegaConf.create(tree)
+    own_data = "data._target_" in pairs or "data._target_" in _dotted(tree)
+    for key, typed in pairs.items():
+        if key in grammar.COMPOSED or not (key in groups or grammar.is_hydras(key)):
+            value = grammar.value_of(key, typed, own_data)
+            try:
+                OmegaConf.update(config, key, value)
+            except (OmegaConfBaseException, TypeError, ValueError) as error:
+                raise InputError(f"Could not set {key}={typed}: {first_line(error)}. See --help.") from None
+    return OmegaConf.to_container(config)
 
 
 def _resolved(tree: dict[str, Any], number: int | None, started: datetime) -> dict[str, Any]:
     """Interpolated, with the run's folder in output_dir. A key that was left at its default can be named too."""
-    tree["hydra"]["job"] |= {"num": number or 0, "id": number or 0}
     if number is None and (named := tree["output_dir"] or tree["resume"] or tree["hydra"]["run"]["dir"]):
-        tree["hydra"]["runtime"]["output_dir"] = (
-            os.path.abspath(os.path.expanduser(named)) if "${" not in named else named
-        )
-    defaults = asdict(Config())
-    sections = {name: defaults[name] | tree.get(name, {}) for name in SECTIONS if isinstance(tree.get(name, {}), dict)}
+        tree["hydra"]["runtime"]["output_dir"] = named if "${" in named else os.path.abspath(os.path.expanduser(named))
+    sections = {}
+    for name, kind in SECTIONS.items():
+        if not isinstance(tree.setdefault(name, {}), dict):
+            raise InputError(f"{name} is a group of options, such as {name}.{fields(kind)[0].name}. See --help.")
+        sections[name] = asdict(kind()) | tree[name]
     context = OmegaConf.create(tree | sections)
+
+    def hydras(key: str) -> Any:
+        if (value := OmegaConf.select(context.hydra, key)) not in (None, ""):
+            return value
+        if key in ("runtime.output_dir", "run.dir"):
+            raise InputError(
+                f"${{hydra:{key}}} needs a single run whose folder is named. Set output_dir, and leave out -m"
+            )
+        raise InputError(f"${{hydra:{key}}} has no value here. Those that have are in docs/commands.md")
+
     OmegaConf.register_new_resolver("now", started.strftime, replace=True)
-    OmegaConf.register_new_resolver("hydra", partial(_hydras, context), replace=True)
+    OmegaConf.register_new_resolver("hydra", hydras, replace=True)
     values: Any = OmegaConf.to_container(context, resolve=True)
-    hydra = values["hydra"]
-    resolved = {
-        name: {key: values[name][key] for key in tree[name]} if name in sections else values[name]
-        for name in tree
-        if name != "hydra"
-    }
+    for name in SECTIONS:  # without the defaults again
+        values[name] = {key: values[name][key] for key in tree[name]}
+    hydra = values.pop("hydra")
+    named, sweep = values["output_dir"], hydra["sweep"]
     if number is None:
-        resolved["output_dir"] = resolved["output_dir"] or hydra["run"]["dir"]
-    elif hydra["sweep"]["subdir"] or (hydra["sweep"]["dir"] and not resolved["output_dir"]):
-        parent = resolved["output_dir"] or hydra["sweep"]["dir"] or f"runs/{started:%Y%m%d-%H%M%S}"
-        resolved["output_dir"] = f"{parent}/{hydra['sweep']['subdir'] or number}"
-    return resolved
+        values["output_dir"] = named or hydra["run"]["dir"] or None
+    elif sweep["subdir"] or (sweep["dir"] and not named):
+        parent = named or sweep["dir"] or f"runs/{started:%Y%m%d-%H%M%S}"
+        values["output_dir"] = f"{parent}/{sweep['subdir'] or number}"
+    return values
 
 
-def _set(tree: dict[str, Any], key: str, value: Any) -> None:
-    *sections, name = key.split(".")
-    for section in sections:
-        tree = tree.setdefault(section, {})
-        _require_section(section, tree)
-    tree[name] = value
-
-
-def _resumed(tree: dict[str, Any], pairs: dict[str, str]) -> tuple[dict[str, Any], dict[str, str]]:
-    """The stored options under those that were typed, and every key that was ever typed for a `_target_`."""
+def _resumed(tree: dict[str, Any], typed: list[str]) -> Config:
+    """The stored options, under those of `tree` that were `typed`."""
     stored = folder.read_record(Path(tree["resume"]).expanduser())["config"]
     if tree["output_dir"] and Path(tree["output_dir"]).resolve() != Path(tree["resume"]).resolve():
         raise InputError("A resumed run goes on in its own folder. Leave out output_dir, or copy the folder first.")
-    earlier: dict[str, str] = {}
+    typed_earlier = []
     for section, target in stored.pop("targets").items():
         stored[section] = stored.get(section, {}) | target
-        earlier |= {f"{section}.{key}": "" for key in target}
-    for key in sorted(pairs, key=len):
-        section, *rest = key.split(".")
-        if section == "placement" or rest or section not in GROUPS:
-            _set(stored, ".".join([section, *rest[:1]]), tree[section][rest[0]] if rest else tree[section])
-        else:
-            stored[section] |= tree[section] if stored[section]["name"] != tree[section].get("name") else {}
-    return stored, earlier | pairs
-
-
-def _require_section(name: str, values: Any) -> None:
-    if not isinstance(values, dict):
-        raise InputError(f"{name} is a group of options, such as {name}.{fields(SECTIONS[name])[0].name}. See --help.")
+        typed_earlier += [f"{section}.{key}" for key in target]
+    for key in sorted(typed, key=len):
+        section, *path = key.split(".")
+        if path and section in SECTIONS:
+            stored.setdefault(section, {})[path[0]] = tree[section][path[0]]
+        elif section == "placement" or section not in GROUPS:
+            stored[section] = tree[section]
+        elif stored[section]["name"] != tree[section].get("name"):
+            stored[section] |= tree[section]
+    return _typed_config(stored, typed + typed_earlier)
 
 
 def _typed_config(tree: dict[str, Any], typed: Collection[str]) -> Config:
@@ -292,7 +254,6 @@ def _typed_config(tree: dict[str, Any], typed: Collection[str]) -> Config:
     sections, targets = {}, {}
     for section, kind in SECTIONS.items():
         values = tree.get(section, {})
-        _require_section(section, values)
         if "_target_" in values and section in _KEPT:
             targets[section], values = _divided(section, values, typed)
         sections[section] = kind(**_converted(kind, values, f"{section}."))
@@ -320,7 +281,7 @@ def _divided(section: str, values: dict[str, Any], typed: Collection[str]) -> tu
 def _converted(kind: type, values: dict[str, Any], prefix: str) -> dict[str, Any]:
     """The values in the types of the dataclass's fields."""
     types = {field.name: str(field.type) for field in fields(kind)}
-    converted, as_typed = {}, {}
+    schema, converted = OmegaConf.structured(kind), {}
     for key, value in values.items():
         name = f"{prefix}{key}"
         if key not in types:
@@ -330,20 +291,16 @@ def _converted(kind: type, values: dict[str, Any], prefix: str) -> dict[str, Any
         if types[key].startswith("list") and not isinstance(value, list):
             value = [value]
         _require_plain(name, value)
-        is_names = name in NAME_LISTS and all(isinstance(part, str) for part in value)
-        if is_names or (name in LITERAL and isinstance(value, str)):
-            as_typed[key] = value  # OmegaConf would interpolate it again
-        else:
-            converted[key] = value
-    if not converted:
-        return as_typed
-    try:
-        merged: Any = OmegaConf.to_container(OmegaConf.merge(OmegaConf.structured(kind), converted))
-    except OmegaConfBaseException as error:
-        raise InputError(f"{prefix}{error.full_key} has the wrong type: {str(error).partition(chr(10))[0]}.") from None
-    for key in converted:
-        _require_plain(prefix + key, merged[key])
-    return {key: merged[key] for key in converted} | as_typed
+        if "str" in types[key] and "${" in str(value):
+            converted[key] = value  # OmegaConf would interpolate it again
+            continue
+        try:
+            schema[key] = value
+            converted[key] = list(schema[key]) if isinstance(value, list) else schema[key]
+        except OmegaConfBaseException as error:
+            raise InputError(f"{name} has the wrong type: {first_line(error)}.") from None
+        _require_plain(name, converted[key])
+    return converted
 
 
 def _require_plain(key: str, value: Any) -> None:

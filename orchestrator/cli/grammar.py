@@ -4,6 +4,7 @@ The commands run their jobs themselves, so each of Hydra's own `hydra.*` keys is
 """
 
 import json
+import os
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -15,9 +16,9 @@ from hydra.errors import HydraException
 from orchestrator.errors import InputError
 
 # These name files and columns. Their values are taken as typed, whatever they mean to Hydra's grammar.
-PATHS = ("output_dir", "resume", "run", "output", "tracking.uri", "tracking.experiment", "predict.pretrained")
 FOLDERS = ("hydra.run.dir", "hydra.sweep.dir", "hydra.sweep.subdir")
-INTERPOLATED = (*PATHS, "data.path", "data.test_path", *FOLDERS)
+OUTPUTS = ("output_dir", "output", "tracking.uri", "tracking.experiment", *FOLDERS)
+INTERPOLATED = (*OUTPUTS, "resume", "run", "predict.pretrained", "data.path", "data.test_path")
 # As arguments of a data `_target_`, these have Hydra's types.
 LITERAL_FOR_TABLES = ("data.delimiter", "data.encoding", "data.split_by_time", "data.split_by_group")
 LITERAL = (*INTERPOLATED, "data.target", "data.route_by", "data.sheet", *LITERAL_FOR_TABLES)
@@ -68,11 +69,9 @@ def quoted(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
 
 
-def dotted(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for key, value in tree.items():
-        found |= dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
-    return found
+def escaped(text: str) -> str:
+    """So that OmegaConf does not interpolate it."""
+    return text.replace("${", "\\${")
 
 
 def as_typed(key: str, value: Any) -> str:
@@ -106,39 +105,42 @@ def try_parse(key: str, value: str) -> Override | str:
         return str(error).partition("\nSee https")[0].strip().splitlines()[-1]
 
 
-def _with_quotes(value: str, in_list: bool = False) -> str:
+def with_quotes(value: str, in_list: bool = False) -> str:
     """Quotes around each part that the grammar rejects."""
     if not isinstance(try_parse("key", f"[{value}]" if in_list else value), str):
         return value
     parts, text = items(value), value.strip()
     if len(parts) > 1:
-        return ",".join(_with_quotes(part, in_list) for part in parts)
+        return ",".join(with_quotes(part, in_list) for part in parts)
     if text.startswith("[") and text.endswith("]") and text.count("[") < 50:
-        return f"[{_with_quotes(text[1:-1], in_list=True)}]"
+        return f"[{with_quotes(text[1:-1], in_list=True)}]"
     is_malformed = text.startswith(("[", "{", "'", '"')) or (not in_list and re.fullmatch(_CALL, text))
     return value if is_malformed else quoted(text)
 
 
-def for_hydra(key: str, value: str) -> str:
-    """The value in a form that Hydra parses, if there is one."""
-    return value if key in LITERAL else _with_quotes(value)
-
-
 def parsed(key: str, value: str) -> Override:
-    found = try_parse(key, _with_quotes(value))
+    found = try_parse(key, with_quotes(value))
     if isinstance(found, str):
         example = f"{key}={quoted(value)}".replace('"', '\\"').replace("$", "\\$")
         raise InputError(f'Could not understand {key}={value}: {found}. If the value is text, write "{example}".')
     return found
 
 
-def names(value: str, as_hydra_read_it: Any) -> Any:
-    """A list of columns as it was typed: to Hydra, 007, 1.50 and null are not names."""
-    if "${" in value or "\\" in value or value.strip() in ("", "null", "[]"):
-        return as_hydra_read_it
-    text = value.strip()
-    listed = items(text[1:-1]) if text.startswith("[") and text.endswith("]") else [text]
-    return [unquoted(item.strip()) or item.strip() for item in listed if item.strip()]
+def value_of(key: str, typed: str, own_data: bool) -> Any:
+    """One value, still to be interpolated. With `own_data`, a table's keys are arguments of a data `_target_`."""
+    is_argument = own_data and key in LITERAL_FOR_TABLES and (typed.isalnum() or "${" in typed)
+    if key in LITERAL and not is_argument:
+        text = unquoted(typed)
+        return escaped(text) if text and (key not in INTERPOLATED or os.path.exists(text)) else text
+    found = parsed(key, typed)
+    if found.is_sweep_override():
+        raise InputError(f"{key}={typed} is several values. Write a list as 'key=[a,b]', or add -m to run each value.")
+    text = typed.strip()
+    if key not in NAME_LISTS or own_data or "${" in text or "\\" in text or text in ("", "null"):
+        return found.value()
+    # To Hydra, 007, 1.50 and null are not names.
+    names = items(text[1:-1]) if text.startswith("[") and text.endswith("]") else [text]
+    return [unquoted(name) or name for name in map(str.strip, names) if name]
 
 
 def is_hydras(key: str) -> bool:

@@ -13,10 +13,12 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import yaml
+
 from orchestrator import __version__
 from orchestrator.base import collector
 from orchestrator.base.files import new_run_folder
-from orchestrator.cli import compose, grammar, ranges, ranking, sweeps
+from orchestrator.cli import compose, grammar, ranges, sweeps
 from orchestrator.errors import InputError, OrchestratorError
 from orchestrator.jobs.config import Config
 from orchestrator.jobs.runs.signals import Signals
@@ -95,29 +97,34 @@ def _run(command: str, given: argparse.Namespace) -> None:
     if multirun and command == "search":
         raise InputError("search takes its ranges without -m. Leave that out.")
     if given.cfg:
-        print(compose.as_yaml(compose.load(arguments, own)), end="")
+        print(yaml.safe_dump(compose.load(arguments, own).tree(), sort_keys=False, allow_unicode=True), end="")
     elif multirun:
         _sweep(command, sweeps.runs(arguments, own), pairs, own)
     elif command == "search" or (command == "train" and ranges.resumes_search(arguments)):
-        request = ranges.load([f"{key}={grammar.for_hydra(key, value)}" for key, value in pairs.items()], own)
+        request = ranges.load(arguments, own)
         _job("search")(request)
     else:
-        config = compose.load(arguments, own)
-        _job(command)(_completed(command, config, arguments, own))
+        _start(command, compose.load(arguments, own), arguments, own)
 
 
-def _completed(command: str, config: Config, arguments: Sequence[str], own: Path | None) -> Config:
-    if command not in ("train", "plan", "compare"):
-        return config
-    from orchestrator.jobs import table_defaults
+def _start(command: str, config: Config, arguments: Sequence[str], own: Path | None) -> Any:
+    job = _job(command)
+    if command in ("train", "plan", "compare"):
+        from orchestrator.jobs import table_defaults
 
-    return table_defaults.completed(config, compose.given(arguments, own))
+        config = table_defaults.completed(config, compose.given(arguments, own))
+    return job(config)
 
 
 def _sweep(command: str, runs: list[sweeps.Run], pairs: dict[str, str], own: Path | None) -> None:
     """Through the launcher's own `Sweep`. By default, runs that have workers of their own take turns."""
-    options = compose.launcher(pairs)
-    takes_turns = command != "train" or any(run.config.placement.name in ON_WORKERS for run in runs)
+    options = {
+        key.removeprefix(grammar.LAUNCHER): grammar.parsed(key, value).value()
+        for key, value in pairs.items()
+        if key.startswith(grammar.LAUNCHER)
+    }
+    has_workers = any(run.config.placement.name in ON_WORKERS for run in runs)
+    takes_turns = command != "train" or has_workers or pairs.get("hydra/launcher") == "basic"
     placement = parse(options.pop("placement", "local" if takes_turns else "auto"), options)
     _job(command)
     from orchestrator.sweeps.record import Record
@@ -136,13 +143,13 @@ def _sweep(command: str, runs: list[sweeps.Run], pairs: dict[str, str], own: Pat
             results_of(sweep.run(runs, [run.swept for run in runs]))
         finally:  # the runs before an interruption still count
             ended = [(run.config, run.outcome.result) for run in record.runs if run.outcome and not run.outcome.error]
-            ranking.show(ended if command == "train" else [])
+            sweeps.rank(ended if command == "train" else [])
 
 
 def _one_of_many(command: str, own: Path | None, run: sweeps.Run) -> Any:
     print(f"== {' '.join(run.arguments)}", flush=True)
     try:
-        return _job(command)(_completed(command, run.config, run.arguments, own))
+        return _start(command, run.config, run.arguments, own)
     except InputError as error:
         sys.exit(f"Error: {error}")  # with no traceback
 
@@ -186,14 +193,19 @@ def _options_help(command: str) -> str:
     lines = [] if command == "export" else [*lines, ""]
     chosen = " (for a table, some are chosen from the data; see docs/tables.md)" * (command == "train")
     lines.append(f"keys, with defaults{chosen}:")
-    hidden = _hidden(command)
-    by_choice = _defaults_by_choice()
+    files = {}  # what each choice of a group sets
+    for file in sorted(compose.CONF.glob("*/*.yaml")):
+        files[file.parent.name, file.stem] = compose.read(file)[1]
     for key, value in Config().flat().items():
-        if key.partition(".")[0] not in hidden and not key.endswith(".name"):
-            others = [
-                f"{text(own)} for {choice}" for choice, own in by_choice.get(key, []) if value not in (own, [own])
-            ]
-            lines.append(f"  {key}={text(value)}" + (f"  (but {', '.join(others)})" if others else ""))
+        section, _, name = key.partition(".")
+        if section in _hidden(command) or name == "name":
+            continue
+        others = [
+            f"{text(values[name])} for {group}={choice}"
+            for (group, choice), values in files.items()
+            if group == section and name in values and value not in (values[name], [values[name]])
+        ]
+        lines.append(f"  {key}={text(value)}" + (f"  (but {', '.join(others)})" if others else ""))
     return "\n".join(lines)
 
 
@@ -208,13 +220,3 @@ def _unused(command: str, typed: Collection[str]) -> list[str]:
     # A run keeps predict.preprocess for its later use, and `predict` can build a model of the user's own.
     used = ["predict.preprocess", *(key for key in typed if key.startswith("model.") and "model._target_" in typed)]
     return [key for key in typed if key.partition(".")[0] in _hidden(command) and key not in used]
-
-
-def _defaults_by_choice() -> dict[str, list[tuple[str, Any]]]:
-    """What each group's config files set, by key."""
-    found: dict[str, list[tuple[str, Any]]] = {}
-    for group in compose.GROUPS:
-        for name in compose.options_in(group, compose.CONF):
-            for key, value in compose.read(compose.CONF / group / f"{name}.yaml").items():
-                found.setdefault(f"{group}.{key}", []).append((f"{group}={name}", value))
-    return found

@@ -8,7 +8,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from hydra.core.override_parser.types import ChoiceSweep, Override, QuotedString, RangeSweep
+from hydra.core.override_parser.types import ChoiceSweep, RangeSweep
 
 from orchestrator.cli import compose, grammar
 from orchestrator.errors import InputError, choices
@@ -45,8 +45,8 @@ HELP = "\n".join(
 
 def resumes_search(arguments: Sequence[str]) -> bool:
     """Do the arguments name a search's folder to resume?"""
-    path = grammar.pairs_of(arguments).get("resume", "").strip("'\"")
-    return path not in ("", "null") and "search" in folder.read_record(Path(path).expanduser())
+    path = grammar.unquoted(grammar.pairs_of(arguments).get("resume", ""))
+    return path is not None and "search" in folder.read_record(Path(path).expanduser())
 
 
 def load(arguments: Sequence[str], own: Path | None = None) -> Request:
@@ -108,7 +108,7 @@ def _stored(config: Config) -> dict[str, Any]:
 def _setting(name: str, value: str) -> Any:
     if name not in _DEFAULTS:
         raise InputError(f"Unknown option 'search.{name}'. {choices(name, _DEFAULTS)}")
-    parsed = _parsed(f"search.{name}", value)
+    parsed = grammar.parsed(f"search.{name}", value)
     if parsed.is_sweep_override():
         raise _cannot_vary(f"search.{name}")
     return parsed.value()
@@ -130,18 +130,13 @@ def _cannot_vary(key: str) -> InputError:
     )
 
 
-def _parsed(key: str, value: str) -> Override:
-    found = grammar.try_parse(key, value)
-    if not isinstance(found, str):
-        return found
-    if key in _VARIABLE or key.startswith(("model.", "optimizer.")):
-        raise _refusal(key, f"is malformed: {value} ({found})")
-    raise InputError(f"Could not understand {key}={value}: {found}. See --help.")
-
-
 def _range(key: str, value: str, maybe_own: set[str]) -> Categorical | Interval | None:
     """None if the value is an ordinary one."""
-    parsed = _parsed(key, value)
+    parsed = grammar.try_parse(key, grammar.with_quotes(value))
+    if isinstance(parsed, str):
+        if key in _VARIABLE or key.startswith(("model.", "optimizer.")):
+            raise _refusal(key, f"is malformed: {value} ({parsed})")
+        return None  # `compose.load` refuses it
     section, _, name = key.partition(".")
     is_argument = section in maybe_own and name not in ("", "name", "_target_")
     if not parsed.is_sweep_override():
@@ -159,7 +154,7 @@ def _range(key: str, value: str, maybe_own: set[str]) -> Categorical | Interval 
         return _stepped(key, sweep)
     if not isinstance(sweep, ChoiceSweep):
         raise _refusal(key, f"is {value}, which lists no values")
-    return _choice(key, [_plain(one) for one in sweep.list])
+    return _choice(key, [grammar.parsed(key, one).value() for one in parsed.sweep_string_iterator()])
 
 
 def _require_one_value(key: str, typed: str, value: Any) -> None:
@@ -199,14 +194,6 @@ def _choice(key: str, values: list[Any]) -> Categorical:
     if any(isinstance(value, float) and not math.isfinite(value) for value in values):
         raise _refusal(key, "has a value that is not a finite number")
     return Categorical(list({repr(value): value for value in values}.values()))
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_plain(item) for item in value]
-    if isinstance(value, dict):
-        return {_plain(name): _plain(item) for name, item in value.items()}
-    return value.text if isinstance(value, QuotedString) else value
 
 
 def _checked(config: Config, key: str, values: Categorical | Interval) -> Categorical | Interval:

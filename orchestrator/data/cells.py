@@ -79,6 +79,7 @@ def _storage(kind: type) -> str:
 
 @dataclass(frozen=True)
 class Categories:
+    column: "Column"
     codes: np.ndarray  # each row's place in `keys`, or -1 if it is missing
     keys: pd.Index  # the distinct values without case, padding or a trailing ".0"
     spellings: pd.Index  # each as it was first written, without padding
@@ -144,7 +145,7 @@ class Column:
         except pa.ArrowInvalid:
             return None
 
-    @cached_property
+    @property
     def categories(self) -> Categories:
         errors = self.stored_as("error").index
         raw, distinct = pd.factorize(as_text(self.cells.drop(errors) if len(errors) else self.cells))
@@ -156,7 +157,7 @@ class Column:
         codes = np.full(len(self), -1)
         codes[self.cells.index.drop(errors)] = code_of[raw]
         first = np.unique(merged, return_index=True)[1]
-        return Categories(codes, keys, pd.Index(text.iloc[first]), pd.Series(distinct, code_of[:-1]))
+        return Categories(self, codes, keys, pd.Index(text.iloc[first]), pd.Series(distinct, code_of[:-1]))
 
 
 def column_of(texts: Iterable[str]) -> Column:

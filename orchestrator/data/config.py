@@ -5,9 +5,7 @@ from dataclasses import dataclass, field
 from orchestrator.errors import InputError, one_of
 
 DATA = ("digits", "rotated_digits", "fashion_mnist", "table", "images")
-MAX_REPEATS = 1000
-MAX_FOLDS = 100
-MAX_WORKERS = 256
+_RANGES = {"crop": (0, 256), "repeats": (1, 1000), "split_seed": (0, 2**32 - 1), "folds": (1, 100), "workers": (0, 256)}
 DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "pipe": "|", "space": " "}
 
 
@@ -62,8 +60,9 @@ class DataConfig:
             raise InputError(f"data.header must be true, false or a row's number from 1, but is {self.header}.")
         if len(self.image_size) > 2 or not all(4 <= side <= 1024 for side in self.image_size):
             raise InputError(f"data.image_size must be [height,width], each from 4 to 1024, but is {self.image_size}.")
-        if not 0 <= self.crop <= 256:
-            raise InputError(f"data.crop must be from 0 to 256 pixels, but is {self.crop}.")
+        for name, (low, high) in _RANGES.items():
+            if not low <= getattr(self, name) <= high:
+                raise InputError(f"data.{name} must be from {low} to {high}, but is {getattr(self, name)}.")
         if self.max_categories is not None and self.max_categories < 1:
             raise InputError(f"data.max_categories must be 1 or more, but is {self.max_categories}.")
         if self.split_by_time and self.split_by_group:
@@ -73,14 +72,8 @@ class DataConfig:
         for name in ("test_fraction", "validation_fraction"):
             if not 0 <= getattr(self, name) < 1:
                 raise InputError(f"data.{name} must be in [0, 1), but is {getattr(self, name)}.")
-        if not 1 <= self.repeats <= MAX_REPEATS or not 0 <= self.split_seed < 2**32:
-            raise InputError(f"data.repeats must be from 1 to {MAX_REPEATS}, and data.split_seed from 0 to 2**32 - 1.")
-        if not 1 <= self.folds <= MAX_FOLDS:
-            raise InputError(f"data.folds must be from 1 (no cross-validation) to {MAX_FOLDS}, but is {self.folds}.")
         if self.folds > 1 and (self.repeats > 1 or self.validation_fraction):
             raise InputError(
                 "data.folds makes its own splits and validation rows. Leave out data.repeats and "
                 "data.validation_fraction."
             )
-        if not 0 <= self.workers <= MAX_WORKERS:
-            raise InputError(f"data.workers must be from 0 to {MAX_WORKERS}, but is {self.workers}.")

@@ -21,10 +21,10 @@ _FORMS = {
     rf"{_DAY}[- /]?{_MONTH}[- /,]*(?:\d{{4}}|\d\d)": ("%d %b %Y", "%d %b %y"),
     rf"{_MONTH}[- ]{_DAY}[-, ]+\d{{4}}": ("%b %d %Y",),
     rf"{_MONTH}[- ]\d{{4}}": ("%b %Y",),
+    r"(?:19|20)\d\d-(?:0[1-9]|1[0-2])": ("%Y %m",),
 }
-_YEAR_AND_MONTH = r"(?:19|20)\d\d-(?:0[1-9]|1[0-2])"
 _TIME = r"(?:t|,? +)(\d\d?):(\d\d)(?::(\d\d(?:[.,]\d+)?))? ?([ap]m)? ?(?:z|utc|gmt|([-+])(\d\d):?(\d\d)?)?"
-_DATE = rf"(?:{_WEEKDAY})?(?:{'|'.join([*_FORMS, _EITHER_ORDER, _YEAR_AND_MONTH])})(?:{_TIME})?"
+_DATE = rf"(?:{_WEEKDAY})?(?:{'|'.join([*_FORMS, _EITHER_ORDER])})(?:{_TIME})?"
 _YEAR = 365.2425
 PERIODS = {"year": _YEAR, "week": 7, "day": 1}  # in days
 
@@ -48,9 +48,7 @@ def parts_of(days: np.ndarray) -> list[str]:
 @dataclass(frozen=True)
 class Dates:
     days: np.ndarray  # NaN where the cell is missing or is no date
-    unread: np.ndarray  # the positions of the cells that are no date
     order: str | None  # of day and month in 01/02/2024, if the column has such dates
-    short_year: int | None = None  # the position of a cell whose year has two digits
 
 
 def looks_like(column: Column) -> bool:
@@ -65,8 +63,11 @@ def looks_like(column: Column) -> bool:
     return bool(2 * count > len(column.text) + typed + len(column.stored_as("number")))
 
 
-def read(column: Column, order: str, usual: str | None = None) -> Dates:
-    """`order` is data.date_order. `usual` is the order to take where the cells allow both."""
+def read(column: Column, order: str, usual: str | None, notes: list[str]) -> Dates:
+    """`order` is data.date_order. `usual` is the order to take where the cells allow both.
+
+    Cells that are no date, and years of two digits, are told of in `notes`.
+    """
     days = np.full(len(column), np.nan)
     if len(typed := column.stored_as("date")):
         days[typed.index] = _days(pd.to_datetime(typed, utc=True, errors="coerce"))
@@ -77,7 +78,7 @@ def read(column: Column, order: str, usual: str | None = None) -> Dates:
     time_codes, times = pd.factorize(text.str.replace(r"^.*?((?:t|,? +)\d\d?:.*)?$", r"\1", regex=True))
     written = pd.Series(written, dtype=TEXT)
     found = np.full(len(written), np.nan)
-    for form, formats in (_FORMS | {_YEAR_AND_MONTH: ("%Y %m",)}).items():
+    for form, formats in _FORMS.items():
         if (chosen := written.str.fullmatch(f"(?:{form})").to_numpy(bool)).any():
             found[chosen] = _parsed(written[chosen], formats)
     taken = None
@@ -89,8 +90,19 @@ def read(column: Column, order: str, usual: str | None = None) -> Dates:
     days[text.index] = found[day_codes] + _times_of_day(pd.Series(times, dtype=TEXT))[time_codes]
     days[np.abs(days) > 1000 * _YEAR] = np.nan  # 0001-01-01 and 9999-12-31 stand for "never"
     present = np.concatenate([column.text.index, typed.index, column.stored_as("number").index]).astype(int)
-    short = text.index[~written.str.contains(r"\d{4}").to_numpy(bool)[day_codes]]
-    return Dates(days, np.sort(present[np.isnan(days[present])]), taken, min(short, default=None))
+    if len(unread := present[np.isnan(days[present])]):
+        fault = f"{column.at(unread.min())}, which is not a date."
+        if np.isnan(days).all():
+            raise InputError(
+                f"{fault} Write dates as 2024-01-31, or train with the column in data.categorical or data.ignore."
+            )
+        notes.append(f"{fault} Such cells count as missing ({len(unread)} in this column).")
+    if len(short := text.index[~written.str.contains(r"\d{4}").to_numpy(bool)[day_codes]]):
+        notes.append(
+            f"{column.at(short[0])}. Such two-digit years are read as 1969 to 2068. If that is the wrong century, as "
+            "it may be for births, write the years with four digits."
+        )
+    return Dates(days, taken)
 
 
 def _days(moments: pd.Series) -> np.ndarray:

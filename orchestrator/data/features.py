@@ -103,7 +103,7 @@ def places(found: Categories, keys: list[str]) -> np.ndarray:
 def _as_days(keys: Any) -> np.ndarray | None:
     column = column_of(keys)
     try:
-        return dates.read(column, "auto").days if dates.looks_like(column) else None
+        return dates.read(column, "auto", None, []).days if dates.looks_like(column) else None
     except InputError:  # days and months cannot be told apart, so only equal spellings match
         return None
 

@@ -18,7 +18,7 @@ from orchestrator.data import dates, features
 from orchestrator.data.cells import NO_VALUE, TEXT, Categories, Column, all_match, as_text, column_of, plain
 from orchestrator.data.config import DataConfig
 from orchestrator.data.sheets import IN_MEMORY, Sheet
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, choices
 
 _FEW_VALUES = 20
 _WITH_UNIT = r"""[('="]*[-+]?(?:[$€£¥]|[A-Z]{3} )?\s*[-+<>~]?\s*\d[\d.,]*\s*(?:[%$€£¥)"-]|[ \xa0][a-zA-Zµ°/]{1,5})?"""
@@ -171,24 +171,21 @@ class _NumberReader:
         return shown
 
     def mark(self) -> str | None:
-        """The sheet's decimal mark, for numbers that are written beside its own."""
-        if self.given or self._is_mixed:
-            return self.given
-        return self.witness[0] if self.witness else self.trained
-
-    @cached_property
-    def _is_mixed(self) -> bool:
-        """Was 1.234 read as a little over one, although another column seems to have decimal commas? It is noted."""
-        if not self.witness or self.witness[0] == "." or not self._points_are_decimal():
-            return False
-        pointed = [name for name in self.used if self.sheet.column(name).text.str.contains(".", regex=False).any()]
-        doubtful = [name for name in pointed if len(_fitting(self.sheet.column(name).text)) == 2]
-        if doubtful:
-            self.sheet.notes.append(
-                f"The points in {doubtful} are read as decimal marks, although column {self.witness[1]!r} seems to "
-                "have decimal commas. If they separate thousands, add data.decimal=comma."
-            )
-        return bool(doubtful)
+        """The sheet's decimal mark, for numbers that are written beside its own. None if it was read with both."""
+        if self.given or not self.witness:
+            return self.given or self.trained
+        mark, shown_by = self.witness
+        if mark == "." or not self._points_are_decimal():
+            return mark
+        texts = {name: self.sheet.column(name).text for name in self.used}
+        doubtful = [name for name, text in texts.items() if text.str.contains("[.]").any() and len(_fitting(text)) == 2]
+        if not doubtful:
+            return mark
+        self.sheet.notes.append(
+            f"The points in {doubtful} are read as decimal marks, although column {shown_by!r} seems to have decimal "
+            "commas. If they separate thousands, add data.decimal=comma."
+        )
+        return None
 
     def numbers(self, column: Column, otherwise: str = "") -> np.ndarray:
         """Float64, with NaN for missing. `otherwise` is advice for a column that is not meant to be numbers."""
@@ -271,7 +268,7 @@ def parse(
             if kind is Kind.NUMBERS:
                 values[name] = reader.numbers(column, advice.get(name, ""))
             elif kind is Kind.DATES:
-                values[name] = _dates(sheet, column, config.date_order, orders.get(name))
+                values[name] = dates.read(column, config.date_order, orders.get(name), sheet.notes)
             elif kind is Kind.DURATIONS:
                 values[name] = dates.read_durations(column)
             else:
@@ -294,23 +291,6 @@ def _note_errors(sheet: Sheet, column: Column, outcome: str) -> None:
     if len(errors) == len(column):
         raise InputError(f"{found}, and no cell of that column has a value. {remedy}.")
     sheet.notes.append(f"{found}. Such cells {outcome} ({len(errors)} in this column). {remedy}.")
-
-
-def _dates(sheet: Sheet, column: Column, order: str, usual: str | None) -> dates.Dates:
-    found = dates.read(column, order, usual)
-    if len(found.unread):
-        fault = f"{column.at(found.unread[0])}, which is not a date."
-        if np.isnan(found.days).all():
-            raise InputError(
-                f"{fault} Write dates as 2024-01-31, or train with the column in data.categorical or data.ignore."
-            )
-        sheet.notes.append(f"{fault} Such cells count as missing ({len(found.unread)} in this column).")
-    if found.short_year is not None:
-        sheet.notes.append(
-            f"{column.at(found.short_year)}. Such two-digit years are read as 1969 to 2068. If that is the wrong "
-            "century, as it may be for births, write the years with four digits."
-        )
-    return found
 
 
 def drop_rows_without(sheet: Sheet, target: str) -> bool:
@@ -346,14 +326,28 @@ def lookup(found: Categories, names: list[str]) -> np.ndarray:
     return features.places(found, list(column_of(names).categories.keys))
 
 
-def require_all(sheet: Sheet, name: str, found: Categories) -> None:
-    if (missing := found.codes < 0).any():
-        row = sheet.frame.index[missing.argmax()]
-        cell = sheet.frame[name][row]
-        word = cell.strip() if isinstance(cell, str) else ""
+def places(found: Categories, names: list[str], what: str, remedy: str = "") -> np.ndarray:
+    """Each row's place among the `names` of classes or labels. A row that has none of them is refused."""
+    require_all(found)
+    column, codes = found.column, lookup(found, names)[found.codes]
+    if (codes < 0).any():
+        at = codes.argmin()
         raise InputError(
-            f"Column {name!r} of {sheet.path} is missing in row {row} ({missing.sum()} in all). Fill in those rows, or "
-            "remove them." + (f" {word!r} counts as missing: if it is a value, give it another name." if word else "")
+            f"Row {column.rows[at]}, {column}, has the {what} {str(column.cells[at])!r}, which no training row has. "
+            f"Remove the row, or train on more rows like it.{remedy} {choices(column.cells[at], names)}"
+        )
+    return codes
+
+
+def require_all(found: Categories) -> None:
+    column, missing = found.column, np.flatnonzero(found.codes < 0)
+    if len(missing):
+        cell = column.cells[missing[0]]
+        word = cell.strip() if isinstance(cell, str) else ""
+        advice = f" {word!r} counts as missing: if it is a value, give it another name." if word else ""
+        raise InputError(
+            f"Column {column.name!r} of {column.path} is missing in row {column.rows[missing[0]]} ({len(missing)} in "
+            f"all). Fill in those rows, or remove them.{advice}"
         )
 
 

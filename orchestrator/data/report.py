@@ -9,7 +9,6 @@ import numpy as np
 from orchestrator.data import features
 from orchestrator.data.features import Feature
 from orchestrator.data.parsing import Kind
-from orchestrator.data.sheets import Sheet
 
 _MOST_NAMED = 40  # columns of one kind
 _CODE_NAME = re.compile(r"(?i:(?:^|[ _.-])(?:id|code|zip|zipcode|postcode|key))$|[a-z](?:Id|ID|Code)$")
@@ -80,7 +79,7 @@ def _has_no_order(codes: np.ndarray, counts: np.ndarray, target: np.ndarray) -> 
     return bool(means.var() > 5 * by_chance and np.square(np.diff(means)).mean() > 1.2 * means.var())
 
 
-def unlearnt(sheet: Sheet, values: dict[str, Any], learnt: list[Feature], rows: np.ndarray) -> list[str]:
+def unlearnt(values: dict[str, Any], learnt: list[Feature], rows: np.ndarray) -> list[str]:
     """A note for each text column in which some of these rows have a value that the model does not know."""
     categories: dict[str, set[str]] = defaultdict(set)
     for feature in learnt:
@@ -88,9 +87,9 @@ def unlearnt(sheet: Sheet, values: dict[str, Any], learnt: list[Feature], rows: 
             categories[feature["name"]].update(feature["categories"])
     notes = []
     for name, keys in categories.items():
-        new = rows[features.places(values[name], sorted(keys))[values[name].codes[rows]] == features.UNKNOWN]
+        found, column = values[name], values[name].column
+        new = rows[features.places(found, sorted(keys))[found.codes[rows]] == features.UNKNOWN]
         if len(new):
-            column = sheet.column(sheet.find(name, "which the model was trained on"))
             notes.append(
                 f"Column {column.name!r}: {len(new):,} of {len(rows):,} rows have a value that was rare or absent in "
                 f"training, such as {str(column.cells[new[0]])!r} in row {column.rows[new[0]]}. They count as missing: "

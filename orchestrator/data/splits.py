@@ -17,8 +17,9 @@ def keys(sheet: Sheet, name: str, config: DataConfig) -> np.ndarray:
     """Each row's time, or the number of its group."""
     column = sheet.column(name)
     if config.split_by_group:
-        parsing.require_all(sheet, name, column.categories)
-        return column.categories.codes
+        groups = column.categories
+        parsing.require_all(groups)
+        return groups.codes
     if (kind := parsing.kind_of(column)) not in (Kind.DATES, Kind.NUMBERS, Kind.DURATIONS):
         raise InputError(f"data.split_by_time names {column}, which holds text. It needs dates, times or numbers.")
     times = as_array(parsing.parse(replace(sheet, notes=[]), {name: kind}, config).get(name, np.zeros(0)))

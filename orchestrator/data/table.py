@@ -18,13 +18,13 @@ from torch import Tensor
 from torch.utils.data import TensorDataset
 
 from orchestrator.data import cells, features, limits, parsing, report, sheets, splits
-from orchestrator.data.cells import Categories, Column
+from orchestrator.data.cells import Categories
 from orchestrator.data.config import DataConfig
 from orchestrator.data.features import Feature
 from orchestrator.data.parsing import Kind, kind_of
 from orchestrator.data.rows import Data, DatasetInfo, Rows, parsed_tables, split
 from orchestrator.data.sheets import Problems, Sheet
-from orchestrator.errors import InputError, choices
+from orchestrator.errors import InputError
 
 _FEW_WHOLE_NUMBERS = 10  # a numeric target with no more values than this holds classes
 _TASK_OF_LOSS = {"mse": "regression", "gaussian_nll": "regression", "cross_entropy": "classification"}
@@ -33,83 +33,60 @@ _UNSEEN = " predict.unseen_labels=missing leaves such rows without a prediction.
 
 
 @dataclass
-class Parsed:
-    """A sheet, with the values of its columns. Rows are given as arrays of positions, from 0 to its length."""
+class Table:
+    """A sheet with the values of its columns, parsed once, to learn a preprocessing from any of its rows.
+
+    Columns go by the training file's names for them. Rows are given as arrays of positions, from 0 to its length.
+    """
 
     sheet: Sheet
-    values: dict[str, Any]  # by a run's names for the columns
+    config: DataConfig
+    values: dict[str, Any]
+    targets: list[str]
+    route: str | None
+    kinds: dict[str, Kind] = field(default_factory=dict)  # of the columns that may become features
+    embeds: bool = False  # can the model embed a column with many categories?
+    classes: list[str] | None = None
+    test: "Table | None" = None  # data.test_path's
+    split_keys: np.ndarray | None = None  # each row's time or group
 
     def __len__(self) -> int:
         return len(self.sheet.frame)
 
+    @property
+    def truth(self) -> Any:
+        """The target's values. Several targets give rows x targets."""
+        columns = [self.values[name] for name in self.targets]
+        return np.column_stack(columns) if len(columns) > 1 else columns[0]
+
     def inputs(self, facts: DatasetInfo, rows: np.ndarray, any_label: bool = False, remedy: str = "") -> list[Tensor]:
         assert facts.table is not None
         x = features.encode(facts.table["features"], self.values, rows)
-        if facts.labels is None:
+        if self.route is None or facts.labels is None:
             return [x]
-        route = facts.table["route_by"]
+        found = self.values[self.route]
         if any_label:
-            labels = parsing.lookup(self.values[route], facts.labels)[self.values[route].codes]
+            labels = parsing.lookup(found, facts.labels)[found.codes]
         else:
-            labels = self.places(route, facts.labels, "label", remedy)
+            labels = parsing.places(found, facts.labels, "label", remedy)
         return [x, torch.from_numpy(labels[rows])]
 
     def rows(self, facts: DatasetInfo, rows: np.ndarray) -> Rows | None:
         if not len(rows):
             return None
-        assert facts.table is not None
         inputs = self.inputs(facts, rows)
         if facts.classes is None:
-            targets = torch.from_numpy((self.numbers(facts.table)[rows] - facts.center) / facts.scale).float()
+            targets = torch.from_numpy((self.truth[rows] - facts.center) / facts.scale).float()
         else:
-            targets = torch.from_numpy(self.places(facts.table["target"], facts.classes, "class")[rows])
+            targets = torch.from_numpy(parsing.places(self.truth, facts.classes, "class")[rows])
         return Rows(TensorDataset(*inputs, targets))
-
-    def numbers(self, table: dict[str, Any]) -> np.ndarray:
-        """The targets of a regression: one for each row, or rows x targets."""
-        if table.get("targets"):
-            return np.column_stack([self.values[name] for name in table["targets"]])
-        return self.values[table["target"]]
-
-    def places(self, name: str, known: list[str], what: str, remedy: str = "") -> np.ndarray:
-        """Each row's place among the `known` classes or labels. A row that has none of them is refused."""
-        sheet, found = self.sheet, self.values[name]
-        name, codes = sheet.find(name, f"the {what}"), parsing.lookup(found, known)[found.codes]
-        parsing.require_all(sheet, name, found)
-        if (codes < 0).any():
-            row = sheet.frame.index[codes.argmin()]
-            cell = sheet.frame[name][row]
-            raise InputError(
-                f"Row {row}, column {name!r} of {sheet.path}, has the {what} {str(cell)!r}, which no training row has. "
-                f"Remove the row, or train on more rows like it.{remedy} {choices(cell, known)}"
-            )
-        return codes
-
-
-@dataclass
-class Table(Parsed):
-    """A table that is read and parsed once, to learn a preprocessing from any of its rows that have a target."""
-
-    config: DataConfig
-    target: str
-    route: str | None = None
-    classes: list[str] | None = None
-    kinds: dict[str, Kind] = field(default_factory=dict)  # of the columns that may become features
-    test: Parsed | None = None  # data.test_path's
-    several: list[str] = field(default_factory=list)  # the targets, if there is more than one
-    split_keys: np.ndarray | None = None  # each row's time or group
-    embeds: bool = False  # can the model embed a column with many categories?
-
-    @property
-    def target_kind(self) -> Kind:
-        return Kind.TEXT if self.classes else Kind.NUMBERS
 
     def split(self, repeat: int) -> list[np.ndarray]:
         """The training, validation and test rows."""
         if self.split_keys is not None:
             divide = splits.by_time if self.config.split_by_time else splits.by_group
             return divide(self.split_keys, self.config, repeat, self.test is None)
-        classes = self.places(self.target, self.classes, "class") if self.classes and self.config.folds > 1 else None
+        classes = parsing.places(self.truth, self.classes, "class") if self.classes and self.config.folds > 1 else None
         return split(len(self), self.config, repeat, self.test is None, classes)
 
     def usable(self, rows: np.ndarray) -> list[Feature]:
@@ -124,36 +101,36 @@ class Table(Parsed):
         learnt = self.usable(train)
         if not learnt:
             raise InputError(
-                f"{self.sheet.path} has no usable column beside the target {self.target!r}: the others are ignored, "
-                "empty, or text that hardly ever repeats."
+                f"{self.sheet.path} has no usable column beside the target {self.targets[0]!r}: the others are "
+                "ignored, empty, or text that hardly ever repeats."
             )
         width = features.input_count(learnt, len(self))
         record, labels = self.record(learnt), None
         if self.route:
             found = self.values[self.route]
-            labels = _names(self.sheet.column(self.route), found, train)
+            labels = _names(found, train)
             record["written_labels"] = features.unusual_spellings(found, list(found.keys))
         if self.classes:
             return DatasetInfo("classification", len(self.classes), [width], labels, self.classes, table=record)
-        known = self.numbers(record)[train]
+        known = self.truth[train]
         spread = known.std(axis=0)
         center, scale = known.mean(axis=0).tolist(), np.where(spread, spread, 1.0).tolist()
-        return DatasetInfo("regression", len(self.several) or 1, [width], labels, None, center, scale, record)
+        return DatasetInfo("regression", len(self.targets), [width], labels, None, center, scale, record)
 
     def record(self, learnt: list[Feature]) -> dict[str, Any]:
         """`facts.table`. How the file was written settles what a short file to predict for leaves in doubt."""
         sheet = self.sheet
         return {
             "features": learnt,
-            "target": self.target,
+            "target": self.targets[0],
             "route_by": self.route,
             "columns": list(sheet.frame.columns),
             "header": sheet.has_header,
             "encoding": sheet.encoding,
             "delimiter": sheet.delimiter,
             "decimal": sheet.decimal,
-            "targets": self.several,
-            "class_values": self.classes and _class_values(sheet, self.target, self.classes),
+            "targets": self.targets if len(self.targets) > 1 else [],
+            "class_values": self.classes and _class_values(sheet, self.targets[0], self.classes),
         }
 
     def data(
@@ -172,11 +149,12 @@ class Table(Parsed):
         assert facts.table is not None
         learnt, config = facts.table["features"], self.config
         task = f"classification into {facts.outputs} classes" if facts.classes else "regression"
-        summary = f"Target {self.several or self.target!r}: {task} (data.task changes that). The other columns became:"
-        target = features.as_array(self.values[self.target])
+        named = facts.target_names or self.targets[0]
+        summary = f"Target {named!r}: {task} (data.task changes that). The other columns became:"
+        target = features.as_array(self.values[self.targets[0]])
         notes = [str(self.sheet), summary, *report.columns(learnt), *self.sheet.notes]
         notes += report.remarks(self.kinds, self.values, learnt, target, train)
-        notes += report.unlearnt(self.sheet, self.values, learnt, train)
+        notes += report.unlearnt(self.values, learnt, train)
         dated = [feature["name"] for feature in learnt if "date" in feature]
         if config.split_by_group:
             notes.append(f"Whole groups of {config.split_by_group!r} are held out, so that column is no input.")
@@ -233,19 +211,18 @@ def read(
             sheet = sheets.read(str(config.path), config, problems, names)
         else:
             sheet = sheets.from_frame(frame, problems)
-        names = [config.target] if config.target in sheet.frame.columns else names
-        table = Table(sheet, {}, config, names[0], several=names if len(names) > 1 else [], embeds=labelled is not None)
-        if facts and (record := facts.table):
-            table.target, table.route, table.classes = record["target"], record["route_by"], facts.classes
-            table.several = facts.target_names
-            table.values = _parsed_as(sheet, record, config, table.target_kind).values
+        if facts and facts.table:
+            table = _parsed_as(sheet, facts.table, config, Kind.TEXT if facts.classes else Kind.NUMBERS)
+            table.classes = facts.classes
         else:
-            _parse(table, labelled, _TASK_OF_LOSS.get(loss, "auto") if config.task == "auto" else config.task)
+            task = _TASK_OF_LOSS.get(loss, "auto") if config.task == "auto" else config.task
+            table = _parsed(sheet, [config.target] if config.target in sheet.frame else names, config, labelled, task)
         if config.test_path:
             # It needs the columns that can become features; an id that is left out may be absent.
             record = (facts and facts.table) or table.record(table.usable(np.arange(len(table))))
             tested = _opened_as(config.test_path, record, config, problems)
-            table.test = _parsed_as(tested, record, config, table.target_kind if table.target in table.values else None)
+            target = Kind.TEXT if table.classes else Kind.NUMBERS
+            table.test = _parsed_as(tested, record, config, target if table.targets[0] in table.values else None)
         if by := config.split_by_time or config.split_by_group:
             _split_by(table, sheet.find(by, "by which the rows are split"))
     problems.check()
@@ -257,7 +234,7 @@ def _split_by(table: Table, name: str) -> None:
     table.split_keys = splits.keys(table.sheet, name, config)
     if table.test is not None:
         splits.require_apart(table.sheet, table.test.sheet, name, config)
-    if config.split_by_group and name == table.target and table.classes:
+    if config.split_by_group and name in table.targets and table.classes:
         raise InputError(f"data.split_by_group names the target {name!r}, so no test class would be trained on.")
     if config.split_by_group and name == table.route:
         raise InputError(
@@ -265,55 +242,57 @@ def _split_by(table: Table, name: str) -> None:
         )
 
 
-def _parse(table: Table, labelled: bool | None, task: str) -> None:
-    config, sheet, problems = table.config, table.sheet, table.sheet.problems
+def _parsed(sheet: Sheet, names: list[str], config: DataConfig, labelled: bool | None, task: str) -> Table:
+    """A training file, whose targets are `names`. It may lack columns if the sheet has problems."""
     categorical = set(sheet.find_all(config.categorical, "named by data.categorical"))
     ignored = set(sheet.find_all(config.ignore, "named by data.ignore"))
-    table.route = next(iter(sheet.find_all([config.route_by], "named by data.route_by")), None)
+    route = next(iter(sheet.find_all([config.route_by], "named by data.route_by")), None)
     if config.split_by_group:
         with suppress(InputError):  # `read` reports it
             ignored.add(sheet.find(config.split_by_group, ""))
-    wanted = sheet.find_all(table.several or [table.target], "the target")
-    target = next(iter(wanted), None)
-    if table.several:
-        if task == "classification" or categorical & set(wanted) or len(set(wanted)) < len(wanted):
+    targets = sheet.find_all(names, "the target")
+    if categorical & set(targets):
+        task = "classification"
+    if len(names) > 1:
+        if task == "classification" or len(set(targets)) < len(targets):
             raise InputError(
                 "A list of targets must be different columns of numbers. For classes, train a run for each."
             )
-        task, table.several = "regression", wanted
-    if table.route in wanted:
-        problems.add(
-            f"data.route_by and data.target are both column {table.route!r}: the label would give the answer away."
+        task = "regression"
+    if route in targets:
+        sheet.problems.add(
+            f"data.route_by and data.target are both column {route!r}: the label would give the answer away."
         )
-        table.route = None
-    if table.route and labelled is False:
+        route = None
+    if route and labelled is False:
         sheet.notes.append(
-            f"This model takes no label, so {table.route!r} is an ordinary text column. model=routed routes by it."
+            f"This model takes no label, so {route!r} is an ordinary text column. model=routed routes by it."
         )
-        categorical, table.route = categorical | {table.route}, None
-    task = "classification" if target in categorical else task
-    special = {table.route: Kind.TEXT} if table.route else {}
-    for name in wanted:
+        categorical, route = categorical | {route}, None
+    special = {route: Kind.TEXT} if route else {}
+    for name in targets:
         has_numbers = parsing.drop_rows_without(sheet, name)
         special[name] = Kind.NUMBERS if task == "regression" or (task == "auto" and has_numbers) else Kind.TEXT
-    table.target = target or table.target
 
-    for name in sheet.frame.columns:
-        if name.strip() and name not in (*wanted, table.route) and name not in ignored:
-            table.kinds[name] = Kind.TEXT if name in categorical else kind_of(sheet.column(name))
-    advice = dict.fromkeys(table.kinds, parsing.NOT_NUMERIC)
-    advice[table.target] = "" if table.several else "If they are classes, set data.task=classification, with loss=auto."
-    table.values = parsing.parse(sheet, table.kinds | special, config, advice)
+    kinds = {
+        name: Kind.TEXT if name in categorical else kind_of(sheet.column(name))
+        for name in sheet.frame
+        if name.strip() and name not in special and name not in ignored
+    }
+    advice = dict.fromkeys(kinds, parsing.NOT_NUMERIC)
+    if len(names) == 1:
+        advice |= dict.fromkeys(targets, "If they are classes, set data.task=classification, with loss=auto.")
+    values = parsing.parse(sheet, kinds | special, config, advice)
+    if route in values:
+        with sheet.problems.gathered():
+            parsing.require_all(values[route])
 
-    if table.route in table.values:
-        with problems.gathered():
-            parsing.require_all(sheet, table.route, table.values[table.route])
-    if target is None or target not in table.values:
-        return
-    if special[target] is Kind.TEXT or (task == "auto" and _are_classes(table.values[target])):
-        column = sheet.column(target)
-        table.values[target] = column.categories
-        table.classes = _classes(column, asked=config.task != "auto" or target in categorical)
+    table = Table(sheet, config, values, targets or names[:1], route, kinds, embeds=labelled is not None)
+    target = table.targets[0]
+    if target in values and (special[target] is Kind.TEXT or (task == "auto" and _are_classes(values[target]))):
+        values[target] = sheet.column(target).categories
+        table.classes = _classes(values[target], asked=config.task != "auto" or target in categorical)
+    return table
 
 
 def _listed(target: str) -> list[str]:
@@ -329,13 +308,13 @@ def _are_classes(values: np.ndarray) -> bool:
     return len(distinct) <= min(_FEW_WHOLE_NUMBERS, len(values) / 2) and not (distinct % 1).any()
 
 
-def _names(column: Column, found: Categories, rows: np.ndarray | slice = slice(None)) -> list[str]:
+def _names(found: Categories, rows: np.ndarray | slice = slice(None)) -> list[str]:
     """The distinct values of these rows, in order, each as it was first written."""
     codes = np.unique(found.codes[rows])
     codes = codes[codes >= 0]
     if len(codes) > limits.MAX_NAMES:
         raise InputError(
-            f"Column {column.name!r} of {column.path} has {len(codes)} different values; the limit is "
+            f"Column {found.column.name!r} of {found.column.path} has {len(codes)} different values; the limit is "
             f"{limits.MAX_NAMES}. Is it an id?"
         )
     written = list(found.spellings[codes])
@@ -344,9 +323,9 @@ def _names(column: Column, found: Categories, rows: np.ndarray | slice = slice(N
     return sorted(written, key=cells.plain)
 
 
-def _classes(column: Column, asked: bool) -> list[str]:
+def _classes(categories: Categories, asked: bool) -> list[str]:
     """`asked` is whether the user said that these are classes."""
-    found = _names(column, column.categories)
+    column, found = categories.column, _names(categories)
     if not asked and len(found) > max(_FEW_WHOLE_NUMBERS, len(column) / 2):
         raise InputError(
             f"The target, {column}, is text such as {found[0]!r} that hardly repeats: {len(found)} values in "
@@ -391,7 +370,7 @@ def encode(
     problems.check()
     rows = np.arange(len(parsed))
     told = [] if isinstance(source, pd.DataFrame) else [str(sheet)]
-    told += sheet.notes + report.unlearnt(sheet, parsed.values, facts.table["features"], rows)
+    told += sheet.notes + report.unlearnt(parsed.values, facts.table["features"], rows)
     return Encoded(sheet, parsed.inputs(facts, rows, any_label, _UNSEEN), told)
 
 
@@ -442,7 +421,7 @@ def _kind_in_run(feature: Feature) -> Kind:
     return Kind.NUMBERS
 
 
-def _parsed_as(sheet: Sheet, table: dict[str, Any], config: DataConfig, target: Kind | None = None) -> Parsed:
+def _parsed_as(sheet: Sheet, table: dict[str, Any], config: DataConfig, target: Kind | None = None) -> Table:
     """The columns that the run needs, by the run's names for them. With `target`, that column too."""
     wanted = {one["name"]: (_kind_in_run(one), "which the model was trained on") for one in table["features"]}
     if table["route_by"]:
@@ -458,4 +437,5 @@ def _parsed_as(sheet: Sheet, table: dict[str, Any], config: DataConfig, target: 
                 parsing.drop_rows_without(sheet, own)
     renamed = [feature | {"name": found.get(feature["name"])} for feature in table["features"]]
     values = parsing.parse(sheet, kinds, config, stored=table | {"features": renamed})
-    return Parsed(sheet, {name: values[own] for name, own in found.items() if own in values})
+    by_our_names = {name: values[own] for name, own in found.items() if own in values}
+    return Table(sheet, config, by_our_names, _target_columns(table), table["route_by"])

@@ -1,4 +1,8 @@
-"""Logging a run to MLflow. A server that is down or slow does not hold up training, and gets everything later."""
+"""Logging a run to MLflow. A server that is down or slow does not hold up training, and gets everything later.
+
+The caller only puts things in a queue. A thread empties it in rounds, each of which opens the run if that is still to
+do, packs what has come into parcels, and tries every parcel once. A parcel that fails stays for the next round.
+"""
 
 import getpass
 import math
@@ -29,102 +33,12 @@ _SILENT_SECONDS = 5.0
 
 
 @dataclass
-class Parcel:
+class _Parcel:
     """`tries` counts only failures while the store works otherwise. An outage uses none up."""
 
     what: str
     send: Callable[[], Any]
     tries: float = 3
-
-
-class Outbox:
-    """Sends a sink's items from a thread of its own, and keeps them through an outage."""
-
-    def __init__(self, sink: "MlflowSink") -> None:
-        self._sink = sink
-        self._items: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._parcels: list[Parcel] = []
-        self._last: Parcel | None = None
-        self._wake, self._abandoned, self._last_sent = threading.Event(), threading.Event(), threading.Event()
-        self.tried = threading.Event()  # set after the first attempt to open
-        self.opened = self.failing = self.delivered = self._urgent = False
-        self.progress_at = time.monotonic()
-        self.thread = threading.Thread(target=self._work, name="outbox", daemon=True)
-
-    def put(self, item: Any) -> None:
-        if self.thread.is_alive():
-            self._items.put(item)
-
-    def close(self, last: Parcel, patience: Callable[[], float], urgent: bool = False) -> None:
-        """Send what is left, then `last`. Give up once nothing has got through for `patience()` seconds.
-
-        If it is `urgent`, or the wait is interrupted, the process may not live to send the rest, and `last` goes first.
-        """
-        self._last, self.progress_at = last, time.monotonic()
-        self._urgent = urgent
-        self._wake.set()
-        try:
-            while self.thread.is_alive() and time.monotonic() - self.progress_at < patience():
-                time.sleep(0.02)  # an interrupted `join` takes the thread for dead
-        except KeyboardInterrupt:
-            self._urgent = True
-            self._last_sent.wait(0 if self.failing else _URGENT_SECONDS)
-            raise
-        finally:
-            self._abandoned.set()
-
-    def _work(self) -> None:
-        while not self._abandoned.is_set():
-            self._wake.clear()
-            try:
-                with mlflow_store.own_settings():
-                    self.delivered = self._round()
-                if self.delivered:
-                    return
-                self.failing = False
-            except Exception as error:
-                self.failing = True
-                self._sink.say_down(error)
-                if _is_refusal(error):
-                    return
-            finally:
-                self.tried.set()
-            self._wake.wait(_RETRY_SECONDS if self._last is not None else _IDLE_SECONDS)
-
-    def _round(self) -> bool:
-        """Try everything once. True if the outbox is closed and empty."""
-        if not self.opened:
-            self._sink.open()
-            self.opened, self.progress_at = True, time.monotonic()
-        last = self._last  # read first, so that all that was put before it is sent before it
-        self._parcels += self._sink.pack([self._items.get() for _ in range(self._items.qsize())])
-        for parcel in list(self._parcels):
-            if self._abandoned.is_set():
-                return False
-            if self._urgent:
-                self._send_last()
-            self._send(parcel)
-        if last is None:
-            return False
-        self._send_last()
-        return not self._parcels
-
-    def _send_last(self) -> None:
-        if self._last is not None and not self._last_sent.is_set():
-            self._last.send()
-            self._last_sent.set()
-
-    def _send(self, parcel: Parcel) -> None:
-        try:
-            parcel.send()
-        except Exception as error:
-            self._sink.check()
-            parcel.tries -= 1
-            if parcel.tries > 0 and not _is_refusal(error):
-                return
-            self._sink.say_lost(parcel.what, error)
-        self._parcels.remove(parcel)
-        self.progress_at = time.monotonic()
 
 
 def _user() -> str:
@@ -182,26 +96,37 @@ class MlflowSink:
         self.lost: set[str] = set()  # what MLflow has refused
         self._children: dict[str, str] = {}  # their ids, by name
         self._earlier: dict[str, str] = {}  # the status of those that an earlier process made
-        self._running_children: set[str] = set()
-        self._outbox = Outbox(self)
-        self._outbox.thread.start()
+        self._statuses: dict[str, str] = {}  # the latest that this process has given to each
+
+        self._items: queue.SimpleQueue[Metrics | _Child | _Parcel] = queue.SimpleQueue()
+        self._parcels: list[_Parcel] = []
+        self._end: tuple[str, int] | None = None  # the run's status and time, from `close`
+        self._wake, self._tried, self._end_sent = threading.Event(), threading.Event(), threading.Event()
+        self._opened = self._failing = self._urgent = self._abandoned = self._delivered = False
+        self._progress_at = 0.0  # when something last got through
+        self._thread = threading.Thread(target=self._work, name="outbox", daemon=True)
+        self._thread.start()
+
+    def _put(self, item: Metrics | _Child | _Parcel) -> None:
+        if self._thread.is_alive():
+            self._items.put(item)
 
     def wait_until_open(self) -> None:
         """Opening a local store is Python work that would slow the first steps. A server is barely waited for."""
-        self._outbox.tried.wait(mlflow_store.CREATION_SECONDS if self._file else 5)
+        self._tried.wait(mlflow_store.CREATION_SECONDS if self._file else 5)
 
     def metrics(self, event: Metrics) -> None:
-        self._outbox.put(event)
+        self._put(event)
 
     def describe(self, params: dict[str, Any], tags: dict[str, Any]) -> None:
-        self._outbox.put(Parcel("the options", partial(self._log_description, params, tags), math.inf))
+        self._put(_Parcel("the options", partial(self._log_description, params, tags), math.inf))
 
     def attach(self, path: Path) -> None:
-        self._outbox.put(Parcel("the run's files", lambda: self._client.log_artifact(self.run_id, str(path))))
+        self._put(_Parcel("the run's files", lambda: self._client.log_artifact(self.run_id, str(path))))
 
     def attach_model(self, folder: Path) -> None:
         """As `runs:/ID/model`. The folder must stay until `close` returns."""
-        self._outbox.put(Parcel("the model", lambda: self._client.log_artifacts(self.run_id, str(folder), "model")))
+        self._put(_Parcel("the model", lambda: self._client.log_artifacts(self.run_id, str(folder), "model")))
 
     def show_children(self, charts: Mapping[str, Sequence[str]]) -> str:
         """Store a page that has a bar for each child in each of these charts, and return its link."""
@@ -210,7 +135,7 @@ class MlflowSink:
             children = f"tags.`mlflow.parentRunId` = '{self.run_id}'"
             mlflow_store.store_view(self._client, self.experiment_id, self._token, children, charts)
 
-        self._outbox.put(Parcel("the page of results", store))
+        self._put(_Parcel("the page of results", store))
         return link(self.uri, self.experiment_id, view=self._token)
 
     def child(self, name: str, params: dict[str, Any], metrics: list[Metrics], status: str = "FINISHED") -> None:
@@ -218,34 +143,42 @@ class MlflowSink:
 
         If an earlier process has left it with this status, nothing is sent again.
         """
-        if status == "RUNNING":
-            self._running_children.add(name)
-        else:
-            self._running_children.discard(name)
-        self._outbox.put(_Child(name, params, list(metrics), status))
+        self._statuses[name] = status
+        self._put(_Child(name, params, list(metrics), status))
 
     def close(self, status: str) -> bool:
-        """Returns whether the store has got all that it would take."""
-        ended, outbox, told = _milliseconds(), self._outbox, False
-        for name in list(self._running_children):
-            self.child(name, {}, [], status)
+        """Returns whether the store has got all that it would take. Gives up once nothing gets through for a while.
 
-        def patience() -> float:
-            nonlocal told
-            if not told and _milliseconds() - ended > 1000 * _SILENT_SECONDS:
-                told = True
-                self._say(f"Waiting for MLflow to {'answer' if outbox.failing else 'take the rest'}. Ctrl-C ends that.")
-            if self._file:
-                return _SERVER_SECONDS if outbox.failing else mlflow_store.CREATION_SECONDS
-            return _OUTAGE_SECONDS if outbox.opened and status != "KILLED" else _SERVER_SECONDS
+        After a kill, or if the wait is interrupted, the process may not live to send the rest. The status goes first.
+        """
+        for name, latest in list(self._statuses.items()):
+            if latest == "RUNNING":
+                self.child(name, {}, [], status)
+        began = self._progress_at = time.monotonic()
+        self._end, self._urgent, told = (status, _milliseconds()), status == "KILLED", False
+        self._wake.set()
+        try:
+            while self._thread.is_alive() and time.monotonic() - self._progress_at < self._patience():
+                time.sleep(0.02)  # an interrupted `join` takes the thread for dead
+                if not told and time.monotonic() - began > _SILENT_SECONDS:
+                    told, awaited = True, "answer" if self._failing else "take the rest"
+                    self._say(f"Waiting for MLflow to {awaited}. Ctrl-C ends that.")
+        except KeyboardInterrupt:
+            self._urgent = True
+            self._end_sent.wait(0 if self._failing else _URGENT_SECONDS)
+            raise
+        finally:
+            self._abandoned = True
+        if not self._delivered:
+            self._say_down(TimeoutError("it is too slow"))
+        return self._delivered
 
-        last = Parcel("the status", lambda: self._client.set_terminated(self.run_id, status, ended))
-        outbox.close(last, patience, urgent=status == "KILLED")
-        if not outbox.delivered:
-            self.say_down(TimeoutError("it is too slow"))
-        return outbox.delivered
+    def _patience(self) -> float:
+        if self._file:
+            return _SERVER_SECONDS if self._failing else mlflow_store.CREATION_SECONDS
+        return _OUTAGE_SECONDS if self._opened and not self._urgent else _SERVER_SECONDS
 
-    def say_down(self, error: Exception) -> None:
+    def _say_down(self, error: Exception) -> None:
         if not self._warned:
             self._warned = True
             self._say(
@@ -253,30 +186,73 @@ class MlflowSink:
                 f"are kept in {self._folder}, and are sent if it comes back."
             )
 
-    def say_lost(self, what: str, error: Exception) -> None:
-        if what not in self.lost:
-            self.lost.add(what)
-            self._say(f"Warning: MLflow did not take {what} ({cause(error)}). See {self._folder}.")
+    # The rest runs on the thread.
 
-    # The outbox calls the rest on its own thread.
+    def _work(self) -> None:
+        while not self._abandoned:
+            self._wake.clear()
+            try:
+                self._round()
+                self._failing = False
+                if self._delivered:
+                    return
+            except Exception as error:
+                self._failing = True
+                self._say_down(error)
+                if _is_refusal(error):
+                    return
+            finally:
+                self._tried.set()
+            self._wake.wait(_RETRY_SECONDS if self._end else _IDLE_SECONDS)
 
-    def open(self) -> None:
-        """Called until it succeeds."""
-        client = self._client = mlflow_store.connect(self.uri)
+    @mlflow_store.own_settings()
+    def _round(self) -> None:
+        if not self._opened:
+            self._open()
+            self._opened, self._progress_at = True, time.monotonic()
+        is_last = self._end is not None  # read first, so that all that was put before the end is sent before it
+        self._parcels += self._packed([self._items.get() for _ in range(self._items.qsize())])
+        for parcel in list(self._parcels):
+            if self._abandoned:
+                return
+            if self._urgent:
+                self._send_end()
+            self._send(parcel)
+        if is_last:
+            self._send_end()
+            self._delivered = not self._parcels
+
+    def _send_end(self) -> None:
+        if self._end and not self._end_sent.is_set():
+            self._client.set_terminated(self.run_id, *self._end)
+            self._end_sent.set()
+
+    def _send(self, parcel: _Parcel) -> None:
+        try:
+            parcel.send()
+        except Exception as error:
+            self._client.set_tag(self.run_id, "mlflow.user", _user(), synchronous=True)  # in an outage, this raises too
+            parcel.tries -= 1
+            if parcel.tries > 0 and not _is_refusal(error):
+                return
+            if parcel.what not in self.lost:
+                self.lost.add(parcel.what)
+                self._say(f"Warning: MLflow did not take {parcel.what} ({cause(error)}). See {self._folder}.")
+        self._parcels.remove(parcel)
+        self._progress_at = time.monotonic()
+
+    def _open(self) -> None:
+        self._client = mlflow_store.connect(self.uri)
         if (info := self._existing(self.run_id)) is None:
             self.run_id = self._new_run()
         else:
             self.experiment_id = info.experiment_id
-            client.update_run(self.run_id, status="RUNNING")
+            self._client.update_run(self.run_id, status="RUNNING")
             self._find_children()
         self._say(f"MLflow: {link(self.uri, self.experiment_id, self.run_id)}")
 
-    def check(self) -> None:
-        """Raises if nothing can be written at the moment."""
-        self._client.set_tag(self.run_id, "mlflow.user", _user(), synchronous=True)
-
-    def pack(self, items: list[Any]) -> list[Parcel]:
-        """What has been put in the outbox, in as few requests as may be."""
+    def _packed(self, items: list[Any]) -> list[_Parcel]:
+        """In as few requests as may be."""
         children: dict[str, _Child] = {}
         for item in items:
             if isinstance(item, _Child) and (first := children.setdefault(item.name, item)) is not item:
@@ -286,7 +262,7 @@ class MlflowSink:
         logs = [partial(self._log_child, child) for child in children.values()]
         if own := [item for item in items if isinstance(item, Metrics)]:
             logs.insert(0, partial(self._log, self.run_id, own, {}))
-        return [Parcel("some metrics", log, math.inf) for log in logs] + [i for i in items if isinstance(i, Parcel)]
+        return [_Parcel("some metrics", log, math.inf) for log in logs] + [i for i in items if isinstance(i, _Parcel)]
 
     def _existing(self, run_id: str | None) -> Any:
         """None if the run is gone, as when it was deleted or is in another store."""
@@ -308,10 +284,10 @@ class MlflowSink:
             self.experiment_id, note = mlflow_store.experiment(self._client, self._experiment)
             if note:
                 self._say(note)
-        if self._outbox.failing:  # an earlier request may have got through without its answer
+        if self._failing:  # an earlier request may have got through without its answer
             for run in self._client.search_runs([self.experiment_id], f"tags.start_token = '{self._token}'"):
                 return run.info.run_id
-        began = self._began if self._outbox.failing else None
+        began = self._began if self._failing else None
         return self._client.create_run(self.experiment_id, began, tags, self._name).info.run_id
 
     def _log_description(self, params: dict[str, Any], tags: dict[str, Any]) -> None:

@@ -9,7 +9,7 @@ import yaml
 from commands import ROOT, refusal, result_of
 
 from orchestrator import __version__
-from orchestrator.cli import compose, ranking, sweeps
+from orchestrator.cli import compose, sweeps
 from orchestrator.cli.main import main
 from orchestrator.tracking import mlflow_store
 
@@ -175,9 +175,9 @@ def test_runs_are_ranked_by_what_they_share(capsys):
         return scores | {"test": {"rmse": 1.0}, "train_loss": [loss]}
 
     runs = sweeps.runs(["seed=0,1,2", "output_dir=out"], None)
-    ranking.show(list(zip(runs, [result(0, None), result(1, 5), result(2, 4)])))
+    sweeps.rank(list(zip(runs, [result(0, None), result(1, 5), result(2, 4)])))
     assert ranked(capsys.readouterr().out) == ["out/2", "out/1", "out/0"]
-    ranking.show([(run, result(0, rmse, "mine", "max")) for run, rmse in zip(runs, (4, 5, np.nan))])
+    sweeps.rank([(run, result(0, rmse, "mine", "max")) for run, rmse in zip(runs, (4, 5, np.nan))])
     assert ranked(capsys.readouterr().out) == ["out/1", "out/0", "out/2"]
 
 

@@ -368,7 +368,7 @@ def test_encoded_rows_keep_their_bits():
     for cycle, period in (("year", 365.2425), ("week", 7), ("day", 1)):
         parts |= {f"{cycle}_{wave}": getattr(np, wave)(2 * np.pi * moments / period) for wave in ("sin", "cos")}
     learnt += [{"name": "at", "date": part, "center": 0.0, "scale": 1.0} for part in parts]
-    found = features.encode(learnt, {"x": x, "at": Dates(moments, np.arange(0), None)}, np.arange(20_000))
+    found = features.encode(learnt, {"x": x, "at": Dates(moments, None)}, np.arange(20_000))
     expected = np.nan_to_num(np.column_stack([*expected, *parts.values()])).astype(np.float32)
     assert found.numpy().tobytes() == expected.tobytes()
 
