@@ -9,9 +9,9 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,8 +26,9 @@ with collector.paused():  # in an actor, this is where torch loads
 
 from orchestrator.base import devices
 from orchestrator.cluster import runtime
+from orchestrator.cluster.client import SETUP_SECONDS, WorkerClient
 from orchestrator.cluster.inventory import own_node
-from orchestrator.cluster.plan import CUDA_CONTEXT, Gpu, Slot
+from orchestrator.cluster.plan import CUDA_CONTEXT, Gpu, Plan, Slot
 from orchestrator.cluster.protocol import Failure
 from orchestrator.cluster.server import WorkerServer
 from orchestrator.cluster.serving import ServingLoop
@@ -110,7 +111,7 @@ class ActorInfo(NamedTuple):
 class Fallback(NamedTuple):
     """Some links have got another transport than was planned."""
 
-    plan: Any  # as it now is
+    plan: Plan  # as it now is
     message: str
 
 
@@ -121,6 +122,32 @@ class Workers:
     handles: list[Any]
     on_fallback: Callable[[Fallback], None]
     transport: str | None = None  # to use wherever it suits, in place of the fastest
+
+    @contextmanager
+    def connected(self, plan: Plan, timeout: float, device: torch.device) -> Iterator[WorkerClient]:
+        """A client whose results arrive on `device`. Its plan names the transports that are really used."""
+        here = negotiation.Location(own_node(), hardware.gpu_uuid(device))
+        end = End(True, device, ray.util.get_node_ip_address(), timeout)
+        with ExitStack() as stack:
+            links, fallbacks = [], []
+            for n, worker in enumerate(self.handles):
+                address, there = answer(worker.listen.remote(here.node), SETUP_SECONDS, f"Worker {n}")
+                names = negotiation.candidates(here, there)
+                names = [self.transport] if self.transport in names else names
+                worker.serve.options(name=f"serve {plan.hosted(n)}").remote(names, timeout)
+                try:
+                    channel = stack.enter_context(closing(control.connect(address, timeout)))
+                    transport, failures = negotiation.negotiate(channel, names, end)
+                except (OSError, control.Closed) as error:
+                    raise ActorLost(f"Could not connect to worker {n}: {str(error) or 'it is gone'}.") from error
+                links.append(stack.enter_context(closing(Link(channel, transport, device))))
+                if failures:
+                    fallbacks.append(f"Worker {n} uses {transport.name}, since {' and '.join(failures)}.")
+            transports = tuple(link.transport.name for link in links)
+            plan = replace(plan, transports=transports, reasons=(*plan.reasons, *fallbacks))
+            if fallbacks:
+                self.on_fallback(Fallback(plan, "\n".join(fallbacks)))
+            yield WorkerClient(links, plan, timeout)
 
 
 @dataclass(frozen=True)
@@ -205,10 +232,10 @@ class Worker(Actor):
             self._idle.release()
         return idle
 
-    def serve(self, transports: list[str], setup_seconds: float, timeout: float) -> None:
+    def serve(self, transports: list[str], timeout: float) -> None:
         with self._idle, ExitStack() as stack:
             stack.callback(gc.collect)
-            channel = stack.enter_context(closing(self._listener.accept(setup_seconds)))
+            channel = stack.enter_context(closing(self._listener.accept(SETUP_SECONDS)))
             device = self.device
             self._enter_thread()
             channel.stay_awake = self._keep_to_core()
@@ -241,8 +268,8 @@ class Runner(Actor):
 
     threads = 1
 
-    def attend(self, packed_task: bytes, timeout: float) -> None:
-        self._channel, self._sending = self._listener.accept(timeout), threading.Lock()
+    def attend(self, packed_task: bytes) -> None:
+        self._channel, self._sending = self._listener.accept(SETUP_SECONDS), threading.Lock()
         self._enter_thread()
         signal.pthread_sigmask(signal.SIG_SETMASK, ())  # or a task could not end the processes that it starts
         self._packed_task = packed_task

@@ -46,7 +46,7 @@ class Mirror(Owner):
         self._kinds: list[tuple] = []
         self._followed = False  # does another tensor share a copy's memory, as one in a kept state_dict does?
         self._shared: dict[Tensor, bytes] = {}  # the frozen tensors that members share, with what the workers have
-        self.steps = 0  # of optimisers, in this placement
+        self._steps = 0  # of optimisers, in this placement
         self._note_state()
 
     def attach(self, sent: bool = False) -> None:
@@ -99,6 +99,13 @@ class Mirror(Owner):
             tensor.__class__ = type(tensor).__base__  # type: ignore[assignment]
         self.keys, self.tensors, self._of_members = {}, {}, []
 
+    def count_step(self) -> None:
+        self._steps += 1
+
+    @property
+    def has_replicas(self) -> bool:
+        return len(self._of_members) < len(self.keys)
+
     def hosts(self, key: Key) -> list[int]:
         return [worker for worker, held in self._placed[key[0]].hosts.items() if key[1] in held]
 
@@ -128,7 +135,7 @@ class Mirror(Owner):
 
     def _note_state(self) -> None:
         self._client.state_of_model = (
-            f"The placed members in this process have their weights of step {self.steps} of this placement; the rest "
+            f"The placed members in this process have their weights of step {self._steps} of this placement; the rest "
             "of the model has gone on, and the members' optimiser state is lost. Reload your last checkpoint."
         )
 
@@ -183,9 +190,9 @@ class Mirror(Owner):
 
     def send_grads(self) -> None:
         if self.has_grads():
-            grads = self.grads_by_worker(replicas=False)
-            self._client.tell({worker: request(WorkerServer.add_grads, own) for worker, own in grads.items()})
-            with without_interception():
+            with recording.paused(), without_interception():
+                grads = self.grads_by_worker(replicas=False)
+                self._client.tell({worker: request(WorkerServer.add_grads, own) for worker, own in grads.items()})
                 set_grads(self._of_members)
             self.grads_there = True
 

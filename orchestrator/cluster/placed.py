@@ -10,17 +10,18 @@ from enum import Enum, auto
 from operator import attrgetter
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from orchestrator.cluster.hosted import named_tensors
-from orchestrator.cluster.screening import Screen
 from orchestrator.compat.modules import HOOKS
 from orchestrator.compat.tensors import have_hooks
 from orchestrator.containers.base import Container, containers
 from orchestrator.containers.sharded import Sharded
 from orchestrator.members.partition import overlapping_ids, shared_constants
 from orchestrator.members.signature import Aspect, ModuleSignature, watch_members
-from orchestrator.members.trial import Verdict
+from orchestrator.members.trial import Verdict, Verdicts
+from orchestrator.storage import memory
 from orchestrator.storage.fast_path import make_ordinary
 from orchestrator.watch.guards import Watch
 
@@ -88,11 +89,18 @@ class PlacedContainer:
         self.picks = {worker: _selector(held) for worker, held in self.hosts.items()}  # of axis 0, for its members
         listed = [i for held in self.hosts.values() for i in held]
         self.positions = sorted(range(len(listed)), key=listed.__getitem__)  # of each member among the workers'
-        self.in_order = listed == sorted(listed)
+        self._in_order = listed == sorted(listed)
         self.members = container.member_list()
         self.must_send = False  # whatever a watch says
-        self.screens: weakref.WeakKeyDictionary[Any, Screen] = weakref.WeakKeyDictionary()  # by what is called
         self.look()
+
+    def __str__(self) -> str:
+        return self.name or "the model"
+
+    def joined(self, parts: list[Tensor]) -> Tensor:
+        """Each worker's tensor, with its own members on axis 0, as one for all the members."""
+        whole = torch.cat(parts)
+        return whole if self._in_order else memory.taken(whole, self.positions)
 
     def look(self) -> None:
         """Take the members as they are now to be what the workers have."""
@@ -101,9 +109,9 @@ class PlacedContainer:
         first, *others = (s.key_without(Aspect.DROPOUT_RATE, Aspect.ATTRIBUTE, Aspect.MODE) for s in self.signatures)
         self.uniform = not shared and all(key == first for key in others)
         self._modules = [module for signature in self.signatures for module in signature.modules]
-        self.flags = list(map(_TRAINING, self._modules))
-        self.watch_again()
-        self.screens.clear()
+        self._watch_again()
+        self.verdicts = weakref.WeakKeyDictionary[Any, Verdicts]()  # by what is called: itself, or a function
+        self.verdict = Verdict()  # on the latest call of its forward
 
     def kinds(self) -> list[Hashable]:
         """For each member, a key that is equal for those whose Python does the same."""
@@ -113,21 +121,16 @@ class PlacedContainer:
         ]
         return list(zip(keys, flags))
 
-    @property
-    def verdict(self) -> Verdict:
-        """On the latest call of its forward."""
-        return self.screens[self].latest
-
     def host_of(self, i: int) -> int:
         return next(worker for worker, held in self.hosts.items() if i in held)
 
-    def watch_again(self) -> None:
-        self.watch = watch_members(self.signatures)
+    def _watch_again(self) -> None:
+        self.flags, self.watch = list(map(_TRAINING, self._modules)), watch_members(self.signatures)
         self._other_mode: tuple[list[bool], Watch] | None = None
 
     def change(self) -> Change:
         """Since the last call. A change of flags is taken to be sent; after any other, call `look`."""
-        if self.must_send or (self in self.screens and self.verdict.guards.change()):
+        if self.must_send or self.verdict.guards.change():
             return Change.OTHER
         if not self.watch.change():
             return Change.NONE
@@ -135,9 +138,9 @@ class PlacedContainer:
             (self.flags, self.watch), self._other_mode = self._other_mode, (self.flags, self.watch)
             return Change.TRAINING
         flags = list(map(_TRAINING, self._modules))
-        self._set_flags(self.flags)
+        _set_flags(self._modules, self.flags)
         more_than_flags = self.watch.change()
-        self._set_flags(flags)
+        _set_flags(self._modules, flags)
         if more_than_flags:
             return Change.OTHER
         self._other_mode = self.flags, self.watch
@@ -157,14 +160,13 @@ class PlacedContainer:
     def take_flags(self, flags: dict[int, list[bool]]) -> None:
         """Those that members have been given on their workers."""
         for i, own in flags.items():
-            for module, flag in zip(self.signatures[i].modules, own):
-                vars(module)["training"] = flag
-        self.flags = list(map(_TRAINING, self._modules))
-        self.watch_again()
+            _set_flags(self.signatures[i].modules, own)
+        self._watch_again()
 
-    def _set_flags(self, flags: list[bool]) -> None:
-        for module, flag in zip(self._modules, flags):
-            vars(module)["training"] = flag
+
+def _set_flags(modules: Iterable[nn.Module], flags: list[bool]) -> None:
+    for module, flag in zip(modules, flags):
+        vars(module)["training"] = flag
 
 
 def _selector(held: tuple[int, ...]) -> slice | list[int]:

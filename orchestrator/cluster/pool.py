@@ -99,7 +99,7 @@ class Pool:
         require_own_node()
         actor = self._actors.handles[role]
         address, _ = answer(actor.listen.remote(own_node()), SETUP_SECONDS, role)
-        actor.attend.remote(self._task, SETUP_SECONDS)
+        actor.attend.remote(self._task)
         with closing(control.connect(address, self._timeout)) as channel:
             for job in iter(self._jobs.get, None):
                 require_own_node()

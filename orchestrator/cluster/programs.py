@@ -228,32 +228,51 @@ class StepClient:
     """WorkerClient's ways of making requests, for those that are part of a step and so belong in a recording."""
 
     def __init__(self, client: WorkerClient) -> None:
-        self._client, self._capturing = client, False
+        self.client, self._capturing = client, False
 
     def program(self) -> Program | None:
         """Of the recording that is being made."""
-        return recording.join(self, lambda: Program(self._client))
+        return recording.join(self, lambda: Program(self.client))
 
-    def outside_programs(self) -> None:
-        """The step makes requests of its own at each replay, which a worker cannot take in the middle of a program."""
-        if (program := self.program()) is not None:
-            program.has_own_requests = True
+    def at_each_replay(self, ask: Callable[[Any], R], given: Any) -> R:
+        """`ask(given)`, which makes requests of its own: now, and in every replay with that step's tensors.
+
+        A worker cannot take those in the middle of a program. Their answers must always have the same form.
+        """
+        if (program := self.program()) is None:
+            return ask(given)
+        program.has_own_requests = True
+        body, tensors = frames.encode(given)
+        first: list[Any] = []
+
+        def call(tensors: list[Tensor]) -> list[Tensor]:
+            answer = frames.encode(ask(frames.decode(body, tensors)))
+            form = [answer.body, frames.layout_of(answer.tensors)]
+            if first and first != form:
+                raise PlacementError(
+                    "The workers' results differ in kind from those that were recorded. Do not capture this step."
+                )
+            first[:] = form
+            return [tensor.detach() for tensor in answer.tensors]
+
+        answered = recording.host_call(call, tensors)
+        return frames.decode(first[0], answered)
 
     def ask(self, requests: Mapping[int, WorkerRequest[R]], labels: Labels | None = None) -> dict[int, R]:
-        return self._exchange(requests, labels, self._client.ask, answered=True)
+        return self._exchange(requests, labels, self.client.ask, answered=True)
 
     def tell_soon(self, requests: Requests, labels: Labels | None = None) -> None:
-        self._exchange(requests, labels, self._client.tell_soon, answered=False)
+        self._exchange(requests, labels, self.client.tell_soon, answered=False)
 
     def queue(self, requests: Requests) -> None:
-        self._exchange(requests, None, self._client.queue, answered=False)
+        self._exchange(requests, None, self.client.queue, answered=False)
 
     def _exchange(
         self, requests: Requests, labels: Labels | None, send: Callable[[Requests], Any], answered: bool
     ) -> Any:
         if recording.capturing() != self._capturing:
             self._capturing = not self._capturing
-            self._client.queue(self._client.to_all(request(WorkerServer.set_capturing, self._capturing)))
+            self.client.queue(self.client.to_all(request(WorkerServer.set_capturing, self._capturing)))
         program = self.program()
         if program is None and not labels:
             return send(requests)

@@ -3,8 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
-from threading import RLock
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,10 +11,11 @@ from torch import Tensor, nn
 
 from orchestrator.base import interrupts, trees
 from orchestrator.base.devices import autocast_on
-from orchestrator.cluster.client import WorkerClient
+from orchestrator.cluster.members import RemoteMembers
 from orchestrator.cluster.placed import PlacedContainer
-from orchestrator.cluster.programs import Labels, StepClient
+from orchestrator.cluster.programs import Labels
 from orchestrator.cluster.protocol import KEYS, WorkerRequest, request, step_request
+from orchestrator.cluster.screening import ForwardScreen
 from orchestrator.cluster.server import CallKind, WorkerServer
 from orchestrator.cluster.shares import Shares
 from orchestrator.compat.autograd import accumulating, backward_id, keeps_graph
@@ -24,33 +24,14 @@ from orchestrator.containers.execution import Piece, Unit
 from orchestrator.containers.host_routing import in_sorted_order, rows_of
 from orchestrator.errors import InputError, PlacementError
 from orchestrator.members.call import Call
-from orchestrator.members.trial import Verdict
 from orchestrator.watch import recording
 
 _SAMPLE_ROWS = 8
 
 
-class Owner(Protocol):
-    """What keeps the workers' members in step with the coordinator's."""
-
-    client: WorkerClient
-    steps: StepClient
-    turn: RLock
-
-    def holds(self, parameter: Tensor) -> bool: ...
-
-    def before_computing(self, placed: PlacedContainer) -> None: ...
-
-    def screen(self, placed: PlacedContainer, call: Call, sample: Callable[[Any], Any] | None) -> None: ...
-
-    def after_computing(self) -> None: ...
-
-    def before_backward(self) -> None: ...
-
-
 class RemoteExecution:
-    def __init__(self, owner: Owner, placed: PlacedContainer) -> None:
-        self.owner, self.client, self._placed, self.hosts = owner, owner.client, placed, placed.hosts
+    def __init__(self, members: RemoteMembers, placed: PlacedContainer) -> None:
+        self.members, self.client, self.placed, self.hosts = members, members.client, placed, placed.hosts
         speeds = {worker: self.client.plan.workers[worker].speed for worker in self.hosts}
         self.shares = Shares(speeds) if placed.replica else None
         self._tables: dict[torch.device, Tensor] = {}
@@ -65,7 +46,7 @@ class RemoteExecution:
             args = call.args
             if call.split:
                 args = tuple(
-                    a[self._placed.picks[worker]] if isinstance(a, Tensor) else [a[i] for i in held] for a in args
+                    a[self.placed.picks[worker]] if isinstance(a, Tensor) else [a[i] for i in held] for a in args
                 )
             payloads[worker] = (args, call.kwargs, call.split, separately)
         return [
@@ -77,14 +58,14 @@ class RemoteExecution:
     @interrupts.deferred
     def routed(self, members: Sequence[nn.Module], rows: Sequence[Tensor], counts: np.ndarray) -> Any:
         self._prepare(Call(tuple(x[:_SAMPLE_ROWS] for x in rows), {}, False), tuple)
-        called = {w: np.array(held) for w, held in self.hosts.items() if counts[self._placed.picks[w]].any()}
+        called = {w: np.array(held) for w, held in self.hosts.items() if counts[self.placed.picks[w]].any()}
         payloads = {w: (list(rows_of(rows, counts, held)), counts[held].tolist()) for w, held in called.items()}
         output = trees.combine(torch.cat, list(self._exchange("routed", payloads).values()))
         return in_sorted_order(output, np.concatenate(list(called.values())), counts)
 
     def routed_slots(self, rows: Sequence[Tensor], labels: Tensor) -> Any:
         """With fixed shapes. `labels` has one for each row, and M stands for no member."""
-        size = len(self._placed.members)
+        size = len(self.placed.members)
         self._prepare(Call(tuple(rows), {}, False), lambda args: [x[labels < size][:_SAMPLE_ROWS] for x in args])
         own = self._table(labels.device).index_select(1, labels)
         if (healthy := recording.healthy()) is not None:  # then no member gets a row, so none is stepped
@@ -96,7 +77,7 @@ class RemoteExecution:
     def _table(self, device: torch.device) -> Tensor:
         """Workers x (M + 1): each member's place on each worker, counting from 1, or 0 if it is not there."""
         if device not in self._tables:
-            table = np.zeros((len(self.hosts), len(self._placed.members) + 1), np.int64)
+            table = np.zeros((len(self.hosts), len(self.placed.members) + 1), np.int64)
             for row, held in zip(table, self.hosts.values()):
                 row[list(held)] = np.arange(1, len(held) + 1)
             with recording.paused(), torch.inference_mode(False):
@@ -121,40 +102,42 @@ class RemoteExecution:
         return trees.combine(lambda leaves: torch.cat(leaves, out_dim), list(outputs.values()))
 
     def units(self, members: Sequence[nn.Module]) -> list[Unit]:
-        answers = self.client.ask(dict.fromkeys(self.hosts, request(WorkerServer.units, self._placed.name)))
+        answers = self.client.ask(dict.fromkeys(self.hosts, request(WorkerServer.units, self.placed.name)))
         return [dataclasses.replace(unit, worker=worker) for worker, units in answers.items() for unit in units]
 
     def _prepare(self, call: Call, sample: Callable[[Any], Any] | None = None) -> None:
         for tensor in trees.tensors((call.args, call.kwargs)):
-            if self.owner.holds(tensor):
+            if tensor in self.members.mirror.keys:
                 tensor.detach()  # a member's own weight, passed as an input, must be current
-        self.owner.before_computing(self._placed)
-        self.owner.screen(self._placed, call, sample)
+        self.members.before_computing(self.placed)
+        screen = ForwardScreen(self.members, self.placed, call, sample)
+        given, more = (*call.args, *call.kwargs.values()), (*call.kwargs, call.split)
+        self.placed.verdict = screen.require_fit(self.placed, given, more)
 
     def _exchange(self, kind: CallKind, payloads: dict[int, Any], labels: Labels | None = None) -> dict[int, Any]:
         """Where there are `labels`, only the rows with one that is not zero travel, both ways."""
         inputs = {worker: trees.tensors(payload) for worker, payload in payloads.items()}
         device = next((own[0].device for own in inputs.values() if own), torch.device("cpu"))
         autocast = autocast_on(device)
-        pending = _Pending(self, list(payloads), labels, self._placed.verdict) if torch.is_grad_enabled() else None
+        pending = _Pending(self, list(payloads), labels) if torch.is_grad_enabled() else None
         recomputing = backward_id() != -1
-        if recomputing and self._placed.verdict.drifts:
+        if recomputing and self.placed.verdict.drifts:
             raise PlacementError(
                 "Activation checkpointing cannot repeat placed members whose output depends on a buffer that their "
                 "forward edits. Call the container outside the checkpointed function."
             )
         call = None if pending is None else pending.id
         requests = {
-            worker: step_request(WorkerServer.forward, self._placed.name, call, kind, payload, autocast, recomputing)
+            worker: step_request(WorkerServer.forward, self.placed.name, call, kind, payload, autocast, recomputing)
             for worker, payload in payloads.items()
         }
         with without_interception():
             outputs = self._ask_forward(kind, requests, call, labels)
             self.measure()
-            self.owner.after_computing()
+            self.members.mirror.after_computing()
             if pending is None:
                 return trees.map_tensors(lambda tensor: tensor.detach().to(device), outputs)
-            recording.follow_gradients(replica := self._placed.replica_parameters())
+            recording.follow_gradients(replica := self.placed.replica_parameters())
             wanted = [[tensor for tensor in (*own, *replica) if tensor.requires_grad] for own in inputs.values()]
             results = [trees.tensors(output) for output in outputs.values()]
             pending.devices = [[tensor.device for tensor in own] for own in wanted]
@@ -168,13 +151,13 @@ class RemoteExecution:
     def _ask_forward(
         self, kind: CallKind, requests: dict[int, WorkerRequest[Any]], call: int | None, labels: Labels | None
     ) -> dict[int, Any]:
-        if (program := self.owner.steps.program()) is not None:
+        if (program := self.members.steps.program()) is not None:
             program.forwards.add(call)
             program.kinds.append(kind)
         # A recording fixes the outputs' shapes. Slots give a row for each row, whatever the members do.
-        if kind != "slots" and (place := self._placed.verdict.reads_values):
+        if kind != "slots" and (place := self.placed.verdict.reads_values):
             recording.refuse(f"has a placed member that {place}")
-        return self.owner.steps.ask(requests, labels)
+        return self.members.steps.ask(requests, labels)
 
     def measure(self) -> None:
         if self.shares is not None:
@@ -184,8 +167,8 @@ class RemoteExecution:
 class _Pending:
     """A call whose graph the workers keep until its backward, or until nothing here can ask for one."""
 
-    def __init__(self, execution: RemoteExecution, workers: list[int], labels: Labels | None, verdict: Verdict) -> None:
-        self._verdict = verdict
+    def __init__(self, execution: RemoteExecution, workers: list[int], labels: Labels | None) -> None:
+        self._verdict = execution.placed.verdict
         self.execution, self.workers, self.id, self._labels = execution, workers, next(KEYS), labels
         self.kept = set(workers)
         self.devices: list[list[torch.device]] = []  # by worker, of the inputs that need a gradient
@@ -205,7 +188,7 @@ class _Pending:
             )
         execution, keep = self.execution, keeps_graph()
         accumulate, remaining = accumulating() and execution.shares is None, iter(grads)
-        if (program := execution.owner.steps.program()) is not None and self.id not in program.forwards:
+        if (program := execution.members.steps.program()) is not None and self.id not in program.forwards:
             recording.refuse("goes backward through a call of placed members that was made outside it")
         requests = {}
         for worker, size in zip(self.workers, self.sizes):
@@ -216,11 +199,11 @@ class _Pending:
                 requests[worker] = step_request(WorkerServer.backward, self.id, own, accumulate, keep)
         self.kept -= set() if keep else set(requests)
         if accumulate:
-            execution.owner.before_backward()
+            execution.members.mirror.grads_there = True
         if not any(self.devices):
-            execution.owner.steps.tell_soon(requests, self._labels)
+            execution.members.steps.tell_soon(requests, self._labels)
             return []
-        answers = execution.owner.steps.ask(requests, self._labels)
+        answers = execution.members.steps.ask(requests, self._labels)
         execution.measure()
         return [
             None if grad is None else grad.to(device)
@@ -242,5 +225,5 @@ class _Remote(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
-        with ctx.pending.execution.owner.turn:
+        with ctx.pending.execution.members.turn:
             return None, None, None, None, *ctx.pending.backward(grads)

@@ -6,17 +6,27 @@ Neither shows as an error. So one member of each kind is tried here. If it has a
 variables that it read are sent, a worker repeats the trial with the same weights, and the two answers must agree.
 """
 
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from orchestrator.base import trees
-from orchestrator.base.devices import autocast_on
+from orchestrator.base.devices import autocast_on, in_modes
+from orchestrator.cluster import variables
+from orchestrator.cluster.members import RemoteMembers
+from orchestrator.cluster.placed import PlacedContainer
+from orchestrator.cluster.protocol import WorkerRequest, request
+from orchestrator.cluster.server import WorkerServer
 from orchestrator.compat.tensors import version
-from orchestrator.members.chain import STOCK
-from orchestrator.members.trial import Trial, Verdict, Verdicts
+from orchestrator.containers.execution import StaysHere
+from orchestrator.members.call import Call
+from orchestrator.members.chain import STOCK, is_stock
+from orchestrator.members.signature import ModuleSignature
+from orchestrator.members.trial import Trial, Verdict, Verdicts, device_for, real_ids
 from orchestrator.watch import compare, recording, values
 from orchestrator.watch.guards import Entry, Watch, reading
 
@@ -26,15 +36,16 @@ _LOOSER_ON_A_GPU = 100  # two cards may differ in TF32
 class TrialSetting(NamedTuple):
     """What a worker needs to repeat a trial."""
 
-    device: torch.device
+    device: torch.device  # the worker uses its own of this kind
     grad: bool
     autocast: torch.dtype | None
     lent: list[dict[str, Tensor]]
 
-    @classmethod
-    def of(cls, trial: Trial) -> "TrialSetting":
-        assert trial.device is not None
-        return cls(trial.device, torch.is_grad_enabled(), autocast_on(trial.device), trial.lent)
+    @contextmanager
+    def repeated_on(self, server: WorkerServer) -> Iterator[Trial]:
+        device = self.device if self.device.type == "cpu" else server.device
+        with in_modes(device, self.grad, self.autocast):
+            yield Trial(device, lent=self.lent)
 
 
 class Answer(NamedTuple):
@@ -50,68 +61,115 @@ class Answer(NamedTuple):
         outcome = trees.map_tensors(lambda tensor: tensor.detach().cpu(), trial.outcome)
         return cls(verdict.raised, trial.calls.floats, outcome, verdict.settings)
 
-    def agrees_with(self, other: "Answer", device: torch.device | None) -> bool:
-        scale = (
-            None if device == torch.device("cpu") else _LOOSER_ON_A_GPU * compare.largest(list(self.outcome.values()))
-        )
+    def agrees_with(self, other: "Answer", device: torch.device) -> bool:
+        scale = None if device.type == "cpu" else _LOOSER_ON_A_GPU * compare.largest(list(self.outcome.values()))
         alike = self[:2] == other[:2] and set(self.settings) <= set(other.settings)
         return alike and compare.difference(other.outcome, self.outcome, scale) is None
 
 
-class Screen:
-    """The verdicts on one placed container's forward, or on one function under `orc.for_each`."""
+class Screen(ABC):
+    """One call of the members of the `chosen` containers. `inputs` has its tensors."""
 
-    def __init__(self) -> None:
-        self._verdicts, self.latest = Verdicts(), Verdict()
+    def __init__(self, members: RemoteMembers, chosen: Sequence[PlacedContainer], inputs: Any) -> None:
+        self.members, self.chosen, self._inputs = members, chosen, inputs
 
-    def verdict(
-        self,
-        arguments: Iterable[Any],
-        more: Hashable,
-        templates: Callable[[], Iterable[int]],
-        resend: Callable[[], None],
-        here: Callable[[int], tuple[Trial, Verdict]],
-        there: Callable[[int, Trial], Answer],
-    ) -> Verdict:
-        """`here(i)` makes the trial for member i, and `there` has its worker repeat that.
+    @abstractmethod
+    def here(self, trial: Trial, i: int, signatures: list[ModuleSignature]) -> Verdict:
+        """Make the trial for member i, which has a signature in each container."""
 
-        `resend` pickles the members again, and with them the variables of the main script.
-        """
+    @abstractmethod
+    def there(self, i: int, setting: TrialSetting) -> WorkerRequest[Answer]:
+        """What has its worker repeat that."""
 
-        def find(outdated: Verdict | None) -> Verdict:
-            found = []
-            for i in templates():
-                trial, verdict = here(i)
-                if (reason := self._against(i, trial, verdict, there, resend)) is not None:
-                    again = outdated is not None and outdated.effect is not None
-                    return Verdict(f"member {i} {reason}", only_once=verdict.only_once and not again)
-                found.append(verdict)
-            return _joined(found)
-
-        verdict = self.latest = self._verdicts.of(arguments, more, find)
+    def require_fit(self, called: Any, arguments: Iterable[Any], more: Hashable) -> Verdict:
+        """Raises StaysHere unless the workers may make this call. `more` is a part of the call's kind."""
+        known = self.chosen[0].verdicts
+        if called not in known:
+            known[called] = Verdicts()
+        more = more, *(bytes(placed.flags) for placed in self.chosen), self.members.mirror.kinds_version
+        verdict = known[called].of(arguments, more, self._find)
         if verdict.effect is None:
             recording.join(id(verdict), lambda: _Guarded(verdict))
-        return verdict
+            return verdict
+        recording.setting_up()
+        device = device_for([], self._inputs)
+        if verdict.only_once and device.type == "cpu":  # the coordinator's copies serve for this one call
+            raise StaysHere
+        self.members.withdraw(self.chosen, verdict.effect, device)
 
-    def _against(
-        self, i: int, trial: Trial, verdict: Verdict, there: Callable[[int, Trial], Answer], resend: Callable[[], None]
-    ) -> str | None:
+    def _find(self, outdated: Verdict | None) -> Verdict:
+        first_of_kind: dict[Hashable, int] = {}
+        for i, kind in enumerate(zip(*(placed.kinds() for placed in self.chosen))):
+            first_of_kind.setdefault(kind, i)
+        others = real_ids(signature for placed in self.members.placed.values() for signature in placed.signatures)
+        found = []
+        for i in first_of_kind.values():
+            signatures = [placed.signatures[i] for placed in self.chosen]
+            device = device_for(signatures, self._inputs)
+            trial = Trial(device, others, inspect=variables.read_by)
+            verdict = self.here(trial, i, signatures)
+            if (reason := self._against(i, trial, verdict, device)) is not None:
+                again = outdated is not None and outdated.effect is not None
+                return Verdict(f"member {i} {reason}", only_once=verdict.only_once and not again)
+            found.append(verdict)
+        return _joined(found)
+
+    def _against(self, i: int, trial: Trial, verdict: Verdict, device: torch.device) -> str | None:
         if verdict.effect is not None:
             return verdict.effect
         if verdict.unpredictable:
             return f"takes a path that depends on values, and may have an effect{verdict.doubt}"
         if any(tensor.requires_grad for tensor in verdict.outside):
             return "uses a tensor that needs a gradient and is no member's, which on a worker would be a copy"
-        ours = Answer.of(trial, verdict)
-        if trial.lent and not ours.agrees_with(there(i, trial), trial.device):
-            resend()
-            if not ours.agrees_with(there(i, trial), trial.device):
+        ours, worker = Answer.of(trial, verdict), self.chosen[0].host_of(i)
+        setting = TrialSetting(device, torch.is_grad_enabled(), autocast_on(device), trial.lent)
+
+        def agrees() -> bool:
+            self.members.send_variables(trial.inspected)
+            theirs = self.members.client.ask({worker: self.there(i, setting)}, setup=True)[worker]
+            return ours.agrees_with(theirs, device)
+
+        if trial.lent and not agrees():
+            self.members.send_again(self.chosen)
+            if not agrees():
                 return (
                     f"gives another result on a worker{trial.place}, or reads a setting that has not reached there, "
                     "as one in a cache, a closure, a default argument or the environment; put that in a variable of "
                     "its module"
                 )
         return None
+
+
+class ForwardScreen(Screen):
+    """A call of one container. With `sample`, each member gets only some rows, and that picks a trial's."""
+
+    def __init__(
+        self, members: RemoteMembers, placed: PlacedContainer, call: Call, sample: Callable[[Any], Any] | None
+    ) -> None:
+        super().__init__(members, [placed], call)
+        self._placed, self._call, self._sample = placed, call, sample
+
+    def _arguments(self, i: int) -> tuple[Any, dict[str, Any]]:
+        args, kwargs, split = self._call
+        own = tuple(argument[i] for argument in args) if split else args
+        return own if self._sample is None else self._sample(own), kwargs
+
+    def here(self, trial: Trial, i: int, signatures: list[ModuleSignature]) -> Verdict:
+        if is_stock(signatures[0]):
+            return Verdict()
+        verdict = trial.of_member(signatures[0], *self._arguments(i))
+        if getattr(self._placed.container, "merge", None) == "list":
+            verdict.effect = verdict.effect or verdict.linked
+        verdict.varies |= self._sample is not None and verdict.reads_sizes
+        return verdict
+
+    def there(self, i: int, setting: TrialSetting) -> WorkerRequest[Answer]:
+        return request(try_member, self._placed.name, i, setting, *self._arguments(i))
+
+
+def try_member(server: WorkerServer, name: str, i: int, setting: TrialSetting, args: Any, kwargs: Any) -> Answer:
+    with setting.repeated_on(server) as trial:
+        return Answer.of(trial, trial.of_member(server.hosted[name].signature(i), args, kwargs))
 
 
 def _joined(verdicts: Sequence[Verdict]) -> Verdict:

@@ -1,7 +1,6 @@
 """What a worker can be asked: it holds some members and their optimiser state, and each method is one request."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any, Literal
 
 import torch
@@ -12,14 +11,12 @@ from orchestrator.base.devices import in_modes
 from orchestrator.base.randomness import RandomState
 from orchestrator.cluster import variables
 from orchestrator.cluster.hosted import HostedMembers, Key, named_tensors
-from orchestrator.cluster.screening import Answer, TrialSetting
 from orchestrator.compat import settings as torch_settings
 from orchestrator.compat.tensors import set_grads
 from orchestrator.containers.base import containers
 from orchestrator.containers.execution import Unit
 from orchestrator.errors import PlacementError
 from orchestrator.kernels import native
-from orchestrator.members.trial import Trial
 from orchestrator.optim.optimizer import Optimizer
 from orchestrator.tracking import hardware
 from orchestrator.transport.packing import unpack
@@ -81,17 +78,6 @@ class WorkerServer:
     def _look_again(self) -> None:
         for hosted in self.hosted.values():
             hosted.look_again()
-
-    @contextmanager
-    def trial(self, setting: TrialSetting) -> Iterator[Trial]:
-        """One that repeats the driver's, on the same kind of device."""
-        device = setting.device if setting.device == torch.device("cpu") else self.device
-        with in_modes(device, setting.grad, setting.autocast):
-            yield Trial(device, lent=setting.lent)
-
-    def try_member(self, name: str, i: int, setting: TrialSetting, args: Any, kwargs: Any) -> Answer:
-        with self.trial(setting) as trial:
-            return Answer.of(trial, trial.of_member(self.hosted[name].signature(i), args, kwargs))
 
     def forward(
         self,

@@ -8,14 +8,17 @@ The worker's side comes first, and also serves the operations across members.
 
 import types
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain, repeat
+from operator import is_
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from orchestrator.base import trees
-from orchestrator.base.devices import in_modes
+from orchestrator.base.devices import autocast_on, in_modes
 from orchestrator.batching import loop
 from orchestrator.batching.active import zeros_like
 from orchestrator.batching.arguments import Arguments, Part
@@ -24,13 +27,17 @@ from orchestrator.batching.streams import States, Streams
 from orchestrator.capture.function import Captured
 from orchestrator.cluster.client import WorkerClient
 from orchestrator.cluster.hosted import HostedMembers
-from orchestrator.cluster.protocol import KEYS, request, step_request
-from orchestrator.cluster.screening import Answer, TrialSetting
+from orchestrator.cluster.members import RemoteMembers
+from orchestrator.cluster.placed import PlacedContainer
+from orchestrator.cluster.protocol import KEYS, WorkerRequest, request, step_request
+from orchestrator.cluster.screening import Answer, Screen, TrialSetting
 from orchestrator.cluster.server import WorkerServer
-from orchestrator.compat.tensors import version
+from orchestrator.compat.modules import note_stepped
+from orchestrator.compat.tensors import version, without_interception
 from orchestrator.errors import PlacementError
 from orchestrator.fallbacks import first_line
-from orchestrator.members.trial import Trial
+from orchestrator.members.signature import ModuleSignature
+from orchestrator.members.trial import Trial, Verdict
 from orchestrator.optim.groups import PerMember, per_member
 from orchestrator.optim.optimizer import Optimizer
 from orchestrator.storage import memory
@@ -42,10 +49,10 @@ from orchestrator.watch.compare import same_bits
 
 
 class Share:
-    """Stands for a worker's share of the container with this name, or of the optimiser with this key."""
+    """Stands for a worker's share of a placed container, or of an optimiser."""
 
-    def __init__(self, key: str | int) -> None:
-        self.key = key
+    def __init__(self, owner: Any) -> None:
+        self.key: str | int = owner.key if isinstance(owner, Optimizer) else owner.remote.placed.name
 
     def on(self, server: WorkerServer) -> Any:
         return server.hosted[self.key] if isinstance(self.key, str) else server.optimizers[self.key]
@@ -61,8 +68,7 @@ class OwnValues:
 class Changes(NamedTuple):
     bodies: list[bytes | None]  # the function's pickle and the arguments'; None for one that is as before
     in_function: int  # how many of the tensors are the function's
-    count: int  # type: ignore[assignment]
-    tensors: dict[int, Tensor]  # by position, those that have changed
+    tensors: list[Tensor | None]  # likewise
 
 
 class Modes(NamedTuple):
@@ -86,19 +92,21 @@ class _Function:
     def __init__(self) -> None:
         self.streams: Streams | None = None
         self.bodies: list[bytes] = [b"", b""]
-        self.tensors: dict[int, Tensor] = {}
+        self.tensors: list[Tensor] = []
 
     def update(self, changes: Changes) -> None:
         new = [body is not None for body in changes.bodies]
-        self.bodies = [old if body is None else body for old, body in zip(self.bodies, changes.bodies)]
-        for n, tensor in changes.tensors.items():
-            old = self.tensors.get(n)
-            if old is not None and (old.shape, old.dtype) == (tensor.shape, tensor.dtype):
-                old.copy_(tensor)
+        self.bodies = [body or old for old, body in zip(self.bodies, changes.bodies)]
+        tensors: list[Any] = []
+        for n, (tensor, kept) in enumerate(zip(changes.tensors, chain(self.tensors, repeat(None)))):
+            if tensor is None:
+                tensors.append(kept)
+            elif kept is not None and (kept.shape, kept.dtype) == (tensor.shape, tensor.dtype):
+                tensors.append(kept.copy_(tensor))
             else:
-                self.tensors[n], new[n >= changes.in_function] = tensor, True
-        self.tensors = {n: self.tensors[n] for n in range(changes.count)}
-        tensors = list(self.tensors.values())
+                tensors.append(tensor)
+                new[n >= changes.in_function] = True
+        self.tensors = tensors
         if new[0]:
             function, in_dims = frames.decode(self.bodies[0], tensors[: changes.in_function])
             self.each = ForEach(function, in_dims, None)
@@ -149,7 +157,7 @@ def try_out(server: WorkerServer, key: int, i: int, setting: TrialSetting) -> An
     function = _function(server, key)
     arguments = function.each.bind(*function.given(server)[:2])
     hosted: Any = arguments.containers
-    with server.trial(setting) as trial:
+    with setting.repeated_on(server) as trial:
         signatures, position = [one.signature(i) for one in hosted], hosted[0].numbers.index(i)
         return Answer.of(trial, loop.try_out(trial, function.each.function, arguments, position, signatures))
 
@@ -159,7 +167,7 @@ def run(server: WorkerServer, key: int, changes: Changes, modes: Modes) -> Outco
     function.update(changes)
     args, kwargs, containers = function.given(server)
     flags = {name: one.flags() for name, one in containers.items()}
-    versions = list(map(version, function.tensors.values()))
+    versions = list(map(version, function.tensors))
     try:
         # The coordinator's recording is not this worker's.
         with recording.as_captured(False), in_modes(server.device, modes.grad, modes.autocast):
@@ -174,7 +182,7 @@ def run(server: WorkerServer, key: int, changes: Changes, modes: Modes) -> Outco
     return Outcome(
         _with_lists_marked(result),
         function.each.looped,
-        {n: tensor for (n, tensor), then in zip(function.tensors.items(), versions) if version(tensor) != then},
+        {n: tensor for n, tensor in enumerate(function.tensors) if version(tensor) != versions[n]},
         new_flags,
     )
 
@@ -189,11 +197,9 @@ def _with_lists_marked(result: Any) -> Any:
 
 
 @torch.no_grad()
-def on_shares(
-    server: WorkerServer, function: Callable[..., Any], shares: Sequence[Share], body: bytes, tensors: list[Tensor]
-) -> Any:
+def on_shares(server: WorkerServer, function: Callable[..., Any], shares: Sequence[Share], arguments: tuple) -> Any:
     with recording.as_captured(False):
-        return function(*(share.on(server) for share in shares), *frames.decode(body, tensors))
+        return function(*(share.on(server) for share in shares), *arguments)
 
 
 Hosts = dict[int, tuple[int, ...]]  # by worker, its members
@@ -214,8 +220,11 @@ class Message(NamedTuple):
     tensors: list[Tensor]
     divisions: list[Division]
 
+    def undivided(self) -> list[Tensor]:
+        return [tensor for tensor, division in zip(self.tensors, self.divisions) if division == Division()]
 
-def message_of(each: ForEach, arguments: Arguments, share_of: Callable[[Any], Share]) -> Message:
+
+def _message_of(each: ForEach, arguments: Arguments) -> Message:
     divisions: dict[int, Division] = {}
 
     def marked(tensor: Tensor, division: Division) -> Tensor:
@@ -229,7 +238,7 @@ def message_of(each: ForEach, arguments: Arguments, share_of: Callable[[Any], Sh
         if isinstance(part.value, PerMember):
             values = enumerate(part.value.values)
             return OwnValues([marked(v, Division(member=i)) if isinstance(v, Tensor) else v for i, v in values])
-        return share_of(part.value)
+        return Share(part.value)
 
     given = arguments.replaced(sendable)
     if arguments.active is not None:
@@ -259,94 +268,74 @@ def _same(one: Tensor, other: Tensor | None) -> bool:
     return other is not None and same_bits(one, other)
 
 
-def _index(held: tuple[int, ...], like: Tensor) -> Tensor:
-    return memory.index(held, like.device)
-
-
-class WholeSteps:
+class RemoteFunction:
     """What the workers of one placement have of one function."""
 
     def __init__(self, client: WorkerClient) -> None:
         self._client, self.key = client, next(KEYS)
         self._lent: tuple[Streams, Hosts] | None = None
-        self._forget()
+        self._sent: tuple[Any, ...] | None = None  # the layout and the pickles of the latest call
+        self._copies: list[Any] = []  # of its tensors
         weakref.finalize(self, client.forget, range(len(client)), self.key)
 
-    def _forget(self) -> None:
-        self._sent: tuple[Any, ...] | None = None  # the hosts, the pickles and the divisions of the latest call
-        self._copies: list[Tensor | None] = []  # of its tensors
-
-    def run(self, message: Message, hosts: Hosts, streams: Streams | None, modes: Modes) -> dict[int, Outcome]:
+    def run(self, message: Message, hosts: Hosts, streams: Streams | None, modes: Modes) -> list[Outcome]:
         if streams is not None:
             self._lend(streams, hosts)
-        changes = self._changes(message, hosts)
         try:
-            outcomes = self._client.ask({w: step_request(run, self.key, own, modes) for w, own in changes.items()})
-            for worker, outcome in outcomes.items():
-                self._take_edits(message, hosts[worker], outcome.edited)
-            if any(outcome.edited for outcome in outcomes.values()) and not all(
-                map(_same, message.tensors, self._copies)
-            ):
-                raise PlacementError(
-                    "The function under orc.for_each edits an argument that shares memory with another, and on workers "
-                    'each is a copy. Clone it, or use the "local" placement. The members have taken this step.'
-                )
-        except BaseException:
-            self._forget()
-            raise
+            with self._changes(message, hosts) as changes:
+                outcomes = self._client.ask({w: step_request(run, self.key, own, modes) for w, own in changes.items()})
+                for worker, outcome in outcomes.items():
+                    self._take_edits(message, hosts[worker], outcome.edited)
         finally:
             if streams is not None and streams.has_users_generators:
-                self.recall()
-        return outcomes
-
-    def repeat_trial(self, message: Message, hosts: Hosts, worker: int, i: int, trial: Trial) -> Answer:
-        changes = self._changes(message, hosts)
-        try:
-            self._client.ask({w: step_request(update, self.key, own) for w, own in changes.items()})
-            asked = request(try_out, self.key, i, TrialSetting.of(trial))
-            return self._client.ask({worker: asked}, setup=True)[worker]
-        except BaseException:
-            self._forget()
-            raise
-
-    def _changes(self, message: Message, hosts: Hosts) -> dict[int, Changes]:
-        tensors, layout = message.tensors, (hosts, message.divisions, message.in_function)
-        if self._sent is None or self._sent[0] != layout:
-            self._sent, self._copies = (layout, (None, None)), [None] * len(tensors)
-        bodies = [None if body == old else body for body, old in zip(message.bodies, self._sent[1])]
-        changed = [n for n, tensor in enumerate(tensors) if not _same(tensor, self._copies[n])]
-        self._sent = layout, message.bodies
-        for n in changed:
-            self._copies[n] = tensors[n].detach().clone(memory_format=torch.contiguous_format)
-        return {
-            worker: Changes(
-                bodies,
-                message.in_function,
-                len(tensors),
-                {n: _part(tensors[n], message.divisions[n], held) for n in changed},
+                streams.recall()
+        edited = any(outcome.edited for outcome in outcomes.values())
+        if edited and not all(map(_same, message.tensors, self._copies)):
+            raise PlacementError(
+                "The function under orc.for_each edits an argument that shares memory with another, and on workers "
+                'each is a copy. Clone it, or use the "local" placement. The members have taken this step.'
             )
-            for worker, held in hosts.items()
-        }
+        return list(outcomes.values())
+
+    def update(self, message: Message, hosts: Hosts) -> None:
+        with self._changes(message, hosts) as changes:
+            self._client.ask({w: step_request(update, self.key, own) for w, own in changes.items()})
+
+    @contextmanager
+    def _changes(self, message: Message, hosts: Hosts) -> Iterator[dict[int, Changes]]:
+        """What each worker lacks, for the block to send. If that fails, the next call sends everything."""
+        tensors, layout = message.tensors, (hosts, message.divisions, message.in_function)
+        sent, self._sent = self._sent, None
+        if sent is None or sent[0] != layout:
+            sent, self._copies = (layout, (None, None)), [None] * len(tensors)
+        bodies = [None if body == old else body for body, old in zip(message.bodies, sent[1])]
+        changes = {worker: Changes(bodies, message.in_function, [None] * len(tensors)) for worker in hosts}
+        for n, tensor in enumerate(tensors):
+            if not _same(tensor, self._copies[n]):
+                self._copies[n] = tensor.detach().clone(memory_format=torch.contiguous_format)
+                for worker, held in hosts.items():
+                    changes[worker].tensors[n] = _part(tensor.detach(), message.divisions[n], held)
+        yield changes
+        self._sent = layout, message.bodies
 
     @torch.no_grad()
     def _take_edits(self, message: Message, held: tuple[int, ...], edited: dict[int, Tensor]) -> None:
         for n, value in edited.items():
             dim = message.divisions[n].dim
             for tensor in (message.tensors[n], self._copies[n]):
-                assert tensor is not None
                 if dim is None:
                     tensor.copy_(value)
                 else:
-                    tensor.index_copy_(dim, _index(held, tensor), value.to(tensor.device))
+                    tensor.index_copy_(dim, memory.index(held, tensor.device), value.to(tensor.device))
 
     def _lend(self, streams: Streams, hosts: Hosts) -> None:
         """The random streams stay on the workers until something here needs them."""
         if self._lent != (streams, hosts):
             streams.recall()
             self._client.ask({w: request(set_streams, self.key, *streams.saved(held)) for w, held in hosts.items()})
-            self._lent, streams.away = (streams, hosts), self.recall
+            self._lent, streams.away = (streams, hosts), self._recall
 
-    def recall(self) -> None:
+    def _recall(self) -> None:
         if self._lent is not None:
             (streams, hosts), self._lent = self._lent, None
             streams.away = None
@@ -356,27 +345,100 @@ class WholeSteps:
 
 
 def _part(tensor: Tensor, division: Division, held: tuple[int, ...]) -> Tensor:
-    tensor = tensor.detach()
     if division.dim is None:
         return tensor if division.member is None or division.member in held else tensor.new_empty(0)
     if held[-1] - held[0] + 1 == len(held):
         return tensor.narrow(division.dim, held[0], len(held))
-    return tensor.index_select(division.dim, _index(held, tensor))
+    return memory.taken(tensor, held, division.dim)
 
 
-def joined(parts: Sequence[Any], hosts: Hosts) -> Any:
+class WholeStep(Screen, recording.Participant):
+    """One call of a function under `orc.for_each`."""
+
+    def __init__(self, members: RemoteMembers, remote: RemoteFunction, each: ForEach, arguments: Arguments) -> None:
+        self._remote, self._each, self._arguments = remote, each, arguments
+        self._owners = [*arguments.containers, *arguments.optimizers]
+        if (placed := members.ready_together(self._owners)) is None:
+            raise Refusal(
+                "is given containers that are not all placed on the workers alike; place them together, in one model",
+                with_place=False,
+            )
+        self._placed, self._message = placed, self._pickled()
+        self._modes = Modes(torch.is_grad_enabled(), autocast_on(members.client.links[0].device), recording.capturing())
+        super().__init__(members, [one.remote.placed for one in arguments.containers], self._message.tensors)
+
+    def _pickled(self) -> Message:
+        with without_interception(), recording.paused():
+            return _message_of(self._each, self._arguments)
+
+    def run(self) -> tuple[Any, str | None]:
+        """The result, and why it was not batched."""
+        members, arguments = self.members, self._arguments
+        for optimizer in arguments.optimizers:
+            if optimizer.has_unplaced_parameters:
+                arguments.check_optimizers()
+            members.optimizers[optimizer.key].before_step()
+        members.mirror.send_grads()
+        leaves = [list(leaf.values) if isinstance(leaf, PerMember) else leaf for leaf in arguments.signature()[1]]
+        self.require_fit(self._each, leaves, None)
+        members.ready_together(self._owners)  # a trial may have sent the members again
+        recording.join(self, lambda: self)
+        if self._each.streams is not None:
+            members.streams.add(self._each.streams)
+        parts = members.steps.at_each_replay(self._ask, self._message.tensors)
+        if self._reason is not None:
+            recording.refuse(f"runs its members one by one on the workers, because {self._reason}")
+        elif any(isinstance(leaf, OwnValues) for leaf in trees.flatten(parts)[0]):
+            recording.refuse("returns values other than tensors from the workers")
+        return _joined(parts, self._placed), self._reason
+
+    def _ask(self, tensors: list[Tensor]) -> list[Any]:
+        message, mirror = self._message._replace(tensors=tensors), self.members.mirror
+        outcomes = self._remote.run(message, self._placed.hosts, self._each.streams, self._modes)
+        self._reason = next((outcome.reason for outcome in outcomes if outcome.reason), None)
+        mirror.grads_there = True
+        for outcome in outcomes:
+            for name, flags in outcome.flags.items():
+                self.members.placed[name].take_flags(flags)
+        for optimizer in self._arguments.optimizers:
+            note_stepped(optimizer)
+            mirror.count_step()
+        mirror.after_computing()
+        return [outcome.result for outcome in outcomes]
+
+    def here(self, trial: Trial, i: int, signatures: list[ModuleSignature]) -> Verdict:
+        sent = set(self._message.tensors)
+        if not sent.isdisjoint(self.members.mirror.keys):
+            return Verdict("reaches placed members other than as its arguments")
+        verdict = loop.try_out(trial, self._each.function, self._arguments, i, signatures)
+        verdict.outside = [tensor for tensor in verdict.outside if tensor.requires_grad or tensor not in sent]
+        return verdict
+
+    def there(self, i: int, setting: TrialSetting) -> WorkerRequest[Answer]:
+        self.members.ready_together(self._owners)  # the members may have been sent again
+        self._remote.update(self._message, self._placed.hosts)
+        return request(try_out, self._remote.key, i, setting)
+
+    def check(self) -> str | None:
+        """The function has run on the workers, where no recording saw what it reads. So it is pickled again."""
+        if self.members.client.lost is None and all(one.site for one in self._arguments.containers):
+            then, now = self._message, self._pickled()
+            if then.bodies == now.bodies and all(map(is_, then.undivided(), now.undivided())):
+                return None
+        return "something that a function under orc.for_each uses has changed"
+
+
+def _joined(parts: Sequence[Any], placed: PlacedContainer) -> Any:
     """The workers' results, each stacked over its own members, as those of all the members."""
-    listed = [i for held in hosts.values() for i in held]
+    counts = list(map(len, placed.hosts.values()))
     if (known := next((part for part in parts if part is not None), None)) is not None:  # a loop with none active
-        parts = [_idle(known, len(held)) if part is None else part for part, held in zip(parts, hosts.values())]
-    order = tuple(sorted(range(len(listed)), key=listed.__getitem__))
+        parts = [_idle(known, count) if part is None else part for part, count in zip(parts, counts)]
 
     def join(leaves: list[Any]) -> Any:
         if all(isinstance(leaf, Tensor) for leaf in leaves):
-            whole = torch.cat(leaves)
-            return whole if listed == sorted(listed) else whole.index_select(0, _index(order, whole))
-        values = [v for leaf, held in zip(leaves, hosts.values()) for v in getattr(leaf, "values", [leaf] * len(held))]
-        return trees.stacked([values[n] for n in order])
+            return placed.joined(leaves)
+        values = [value for leaf, count in zip(leaves, counts) for value in getattr(leaf, "values", [leaf] * count)]
+        return trees.stacked([values[n] for n in placed.positions])
 
     for tensor in trees.tensors(list(parts)):
         if tensor.requires_grad:

@@ -72,9 +72,7 @@ def _replicas(model: nn.Module, options: Placement, device: torch.device, stack:
     size = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
     replica = Load((MemberCost(1.0, size),), replicated=True)
     actors = stack.enter_context(launch.launch(options, Workload({"": replica})))
-    from orchestrator.cluster.connect import connected
-
-    return stack.enter_context(connected(actors.workers, actors.plan, options.timeout, device))
+    return stack.enter_context(actors.workers.connected(actors.plan, options.timeout, device))
 
 
 def predict(

@@ -1,7 +1,7 @@
 """Putting a placement's settings on a model, and taking them off again."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -29,8 +29,7 @@ def on_workers(
     model: nn.Module, workers: Any, plan: Plan, timeout: float, device: torch.device | None = None
 ) -> Iterator["RemoteMembers"]:
     """The members on running workers, and the rest of the model on `device` if one is given."""
-    from orchestrator.cluster.connect import connected
-    from orchestrator.cluster.members import RemoteMembers
+    from orchestrator.cluster.site import members_on
 
     if device is not None:
         _move_shared(model, device)
@@ -38,16 +37,12 @@ def on_workers(
     assert plan.coordinator is not None
     torch.set_num_threads(min(threads, plan.coordinator.threads))  # idle threads spin on the workers' cores
     try:
-        with interrupts.deferrable(), connected(workers, plan, timeout, device or device_of(model)) as client:
-            remote = RemoteMembers(model, client)
-            try:
-                remote.open()
-                yield remote
-            except BaseException:
-                with suppress(Exception):  # the first error is the one to see
-                    remote.close()
-                raise
-            remote.close()
+        with (
+            interrupts.deferrable(),
+            workers.connected(plan, timeout, device or device_of(model)) as client,
+            members_on(client, model) as members,
+        ):
+            yield members
     finally:
         torch.set_num_threads(threads)
 
