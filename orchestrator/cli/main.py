@@ -118,7 +118,7 @@ def _start(command: str, config: Config, arguments: Sequence[str], own: Path | N
 
 def _sweep(command: str, runs: list[sweeps.Run], pairs: dict[str, str], own: Path | None) -> None:
     """Through the launcher's own `Sweep`. By default, runs that have workers of their own take turns."""
-    options = {
+    options: dict[str, Any] = {
         key.removeprefix(grammar.LAUNCHER): grammar.parsed(key, value).value()
         for key, value in pairs.items()
         if key.startswith(grammar.LAUNCHER)
