@@ -10,6 +10,7 @@ from pathlib import Path
 from types import ModuleType
 
 PACKAGE = Path(__file__).parents[1]
+_LIBRARIES = *site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")
 
 
 @contextmanager
@@ -32,8 +33,7 @@ def environment(values: Mapping[str, str | None]) -> Iterator[None]:
 
 
 def is_installed(file: str) -> bool:
-    libraries = *site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")
-    return file.startswith(libraries) or not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
+    return file.startswith(_LIBRARIES) or not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
 
 
 def users_modules() -> dict[ModuleType, Path]:
