@@ -148,7 +148,7 @@ def test_a_first_row_of_data_is_not_taken_for_the_header(form):
         with refused("Row 1 .* data.header=false"):
             read(HEADERLESS[form], target=target)
     found = read(None, header=False, target="3")
-    assert (len(found), found.target) == (4, "column_3")
+    assert (len(found), found.targets) == (4, ["column_3"])
 
 
 def test_a_run_with_no_header_predicts_by_position():
