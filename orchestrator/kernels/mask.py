@@ -14,6 +14,7 @@ from torch import Tensor
 from orchestrator.base import trees
 from orchestrator.compat.autograd import any_transformed, backward_id
 from orchestrator.errors import FusionError
+from orchestrator.storage import memory
 from orchestrator.storage.gradients import ALL, Presence
 from orchestrator.storage.stack import Stack
 from orchestrator.watch import recording
@@ -109,6 +110,8 @@ class GradMask:
             cells = np.broadcast_to(used, self.stack.grads.shape) if cells is None else cells & used
         if total is None or cells is None:
             return total
+        if may_write_in_place([total]) and (cells == cells[:, :1]).all():  # many times quicker on a CPU
+            return total.index_fill_(0, memory.index(tuple(np.flatnonzero(~cells[:, 0]).tolist()), total.device), 0)
         return torch.where(self.stack.grads.element_mask(cells), total, 0)
 
     def guarded(self, output: Any, before_backward: Callable[[], None] = lambda: None) -> Any:

@@ -59,9 +59,10 @@ class PiecewiseLinear(nn.Module):
                 # A column's ramps rise together. Left at full height, they would outweigh the other columns.
                 heights += [4 / count**0.5] * count
         self.width = embedded_width(knots, bins)
-        low, high = torch.tensor(starts), torch.tensor(ends)
+        # Arithmetic on the meta device, where a model is sized, would import Dynamo.
+        low, high = torch.tensor([starts, ends], device="cpu")
         self.columns = nn.Buffer(torch.tensor(columns, dtype=torch.long))
-        self.starts = nn.Buffer(low)
+        self.starts = nn.Buffer(low.clone())
         self.lengths = nn.Buffer(high - low)
         self.heights = nn.Buffer(torch.tensor(heights))
 

@@ -28,14 +28,17 @@ def test_the_digits_are_split_as_by_scikit_learn(fraction):
 
 
 @pytest.mark.slow
-def test_the_default_job_imports_no_compiler_and_no_scikit_learn(work, child_env):
+@pytest.mark.parametrize("options", [[], ["data.path=t.csv", "data.target=y"]], ids=["digits", "a table"])
+def test_the_default_job_imports_no_compiler_and_no_scikit_learn(options, work, child_env):
+    pd.DataFrame(np.random.default_rng(0).normal(size=(150, 3)), columns=["a", "b", "y"]).to_csv("t.csv", index=False)
     program = """
 import os, sys
 from orchestrator.cli.main import main
-assert main(["train", "train.epochs=2", "tracking.enabled=false"]) == 0
-assert not {"torch._dynamo", "sklearn", "ray"} & set(sys.modules) and os.environ["GOMP_SPINCOUNT"]
+assert main(["train", "train.epochs=2", "tracking.enabled=false", *sys.argv[1:]]) == 0
+assert not {"torch._dynamo", "ray"} & set(sys.modules) and os.environ["GOMP_SPINCOUNT"]
+assert sys.argv[1:] or "sklearn" not in sys.modules  # a table's baselines need it
 """
-    subprocess.run([sys.executable, "-c", program], env=child_env, check=True, timeout=200)
+    subprocess.run([sys.executable, "-c", program, *options], env=child_env, check=True, timeout=200)
 
 
 @pytest.mark.parametrize(

@@ -19,11 +19,14 @@ from orchestrator.containers.routed import Routed
 from orchestrator.data.rows import Data
 from orchestrator.jobs.config import Config
 from orchestrator.jobs.objective import Evaluation, Objective
+from orchestrator.models.embedding import PiecewiseLinear
 
 if TYPE_CHECKING:  # one process never needs it
     from orchestrator.cluster.members import RemoteMembers
 
 _DIVERGED = 1000  # times the loss before training (or 1, if that is more)
+# A member of only these layers ends without `eval()`, which would part it from its look-alikes and slow every step.
+_SAME_IN_EVAL = {nn.Sequential, nn.Linear, nn.ReLU, nn.GELU, nn.SiLU, nn.Tanh, PiecewiseLinear}
 
 Status = Literal["training", "stopped", "diverged"]
 PerPart = Sequence[float | None]  # None for a part that had no row
@@ -124,7 +127,8 @@ class Parts:
         """Call after `model.train()`. No gradient means no step: no momentum and no weight decay."""
         for module, state in zip(self._modules, self.states):
             if state.status != "training":
-                module.eval().requires_grad_(False)
+                has_modes = not _SAME_IN_EVAL.issuperset(map(type, module.modules()))
+                module.train(not has_modes).requires_grad_(False)
 
     def start_from(self, untrained: Evaluation) -> None:
         for module, state, loss in zip(self._modules, self.states, self.measured(untrained, Evaluation.losses)):
