@@ -28,6 +28,7 @@ def load_own_state(module: nn.Module, *args: Any, **kwargs: Any) -> None:
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 TABLES = ("_parameters", "_buffers", "_modules", *HOOKS)
+STEPPED = "_opt_called"  # a scheduler warns if it does not find this on its optimiser
 # A recurrent layer keeps its weights in these lists as well as in its table of parameters.
 RNN_CACHES = ("_flat_weights", "_flat_weight_refs")
 GLOBAL_HOOKS: list[dict] = [private(f"torch.nn.modules.module:_global{name}") for name in HOOKS]
@@ -66,8 +67,7 @@ def has_plain_state(module: nn.Module) -> bool:
 
 
 def note_stepped(optimizer: optim.Optimizer) -> None:
-    """A scheduler warns if it finds no sign that its optimiser has taken a step."""
-    vars(optimizer)["_opt_called"] = True
+    vars(optimizer)[STEPPED] = True
 
 
 def is_compiled(module: nn.Module) -> bool:

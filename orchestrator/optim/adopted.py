@@ -39,11 +39,25 @@ def _is_torchs(step: Callable[..., Any] | None) -> bool:
     return True
 
 
-def can_adopt(stock: Any, gains: bool) -> bool:
-    """On a CPU there is little to gain without a stack, and the optimiser's own `step` keeps its bits."""
-    if type(stock) not in FORMULAS or any(step_hooks(stock)) or any(GLOBAL_STEP_HOOKS):
+def stock_class(optimizer: Any) -> Any:
+    """Its class among those that we step, or None. A subclass counts if it overrides no method but `step`."""
+    own: set[str] = set()
+    for kind in type(optimizer).__mro__:
+        if kind in FORMULAS:
+            return None if any(hasattr(kind, name) for name in own - {"step"}) else kind
+        own |= {name for name in vars(kind) if not name.startswith("__")}
+    return None
+
+
+def can_adopt(stock: Any, gains: bool, inner: bool) -> bool:
+    """With `inner`, only for the `super().step()` inside a subclass's own step.
+
+    On a CPU there is little to gain without a stack, and the optimiser's own `step` keeps its bits.
+    """
+    if (kind := stock_class(stock)) is None or any(step_hooks(stock)) or any(GLOBAL_STEP_HOOKS):
         return False
-    if not (_is_torchs(type(stock).step) and _is_torchs(vars(stock).get("step"))) or _FROM_GRAD_SCALER & {*vars(stock)}:
+    steps = [kind.step] if inner else [type(stock).step, vars(stock).get("step")]
+    if not all(map(_is_torchs, steps)) or _FROM_GRAD_SCALER & {*vars(stock)}:
         return False
     parameters = _parameters(stock)
     placed = any(not isinstance(owner_of(parameter), FastPath | None) for parameter in parameters)
@@ -62,9 +76,10 @@ def adopted(stock: optim.Optimizer, create: bool) -> "Adopted | None":
 class Adopted(Optimizer, Owner):
     def __init__(self, stock: optim.Optimizer) -> None:
         self._stock: Callable[[], Any] = weakref.ref(stock)
-        accepted = inspect.signature(type(stock)).parameters
+        kind = stock_class(stock)
+        accepted = inspect.signature(kind).parameters
         self._holders = ()
-        self._recipe = OptimizerSpec(type(stock), {k: v for k, v in stock.defaults.items() if k in accepted})
+        self._recipe = OptimizerSpec(kind, {k: v for k, v in stock.defaults.items() if k in accepted})
         vars(self)["state"] = stock.state
         self._forget()
         self._entries = guards.Watch([])

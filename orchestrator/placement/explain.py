@@ -144,7 +144,8 @@ def _of_step(step: Captured | ForEach) -> Report:
         for replayer in step.replayers()[:1]:
             found = found or list(replayer.recording.containers)
             loops = [loop for loop in replayer.recording.loops if loop.reason != IN_SEQUENCE]  # a network's own layers
-            entries = [_of_loop(loop, f"the loop{loop.place}", "list") for loop in loops]
+            distinct = {(loop.place, loop.execution, loop.reason): loop for loop in loops}.values()
+            entries = [_of_loop(loop, f"the loop{loop.place}", "list") for loop in distinct]
             if replayer.batched is not None and not isinstance(each, ForEach):
                 batches = replayer.batched.reasons
                 advice += _by_line(replayer.batched.counts)

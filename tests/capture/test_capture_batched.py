@@ -43,6 +43,20 @@ class Lion(optim.Optimizer):
                 state["mean"].lerp_(p.grad, 0.01)
 
 
+class UnitRows(optim.Adam):
+    def __init__(self, params, lr, eps=1e-3, odd=lambda self: True):
+        super().__init__(params, lr=lr, eps=eps)
+        self.first, self.odd = self.param_groups[0]["params"][0], odd
+
+    def step(self, closure=None):
+        with torch.no_grad():
+            self.first.grad -= (self.first.grad * self.first).sum(1, keepdim=True) * self.first
+        if self.odd(self) is not False:
+            super().step(closure=closure)
+        with torch.no_grad():
+            self.first /= self.first.norm(dim=1, keepdim=True)
+
+
 def summed(loss_of):
     def step(nets, optimizers, x):
         for optimizer in optimizers:
@@ -92,6 +106,7 @@ LOOPS = {
     "Adam each": (one_each, apart(optim.Adam, eps=1e-3)),
     "SGD each": (one_each, apart(optim.SGD, momentum=0.9)),
     "an optimiser of one's own each": (one_each, apart(Lion)),
+    "a subclass of Adam each": (one_each, apart(UnitRows)),
 }
 
 
@@ -118,9 +133,9 @@ def test_the_loops_that_people_write(name, device):
     assert f"at {__file__}:" in str(orc.explain(step)) and "are batched" in str(orc.explain(step))
 
 
-def scheduled(make_scheduler, times=1):
+def scheduled(make_scheduler, times=1, kind=optim.Adam, **options):
     def make(nets):
-        return [(one, make_scheduler(one)) for one in apart(optim.Adam, eps=1e-3)(nets)]
+        return [(one, make_scheduler(one)) for one in apart(kind, eps=1e-3, **options)(nets)]
 
     def step(nets, pairs, x):
         for net, (optimizer, scheduler) in zip(nets, pairs):
@@ -137,9 +152,70 @@ def scheduled(make_scheduler, times=1):
     "make_scheduler",
     [lambda one: lr_scheduler.StepLR(one, 2, 0.5), lambda one: lr_scheduler.LambdaLR(one, lambda n: 1 / (1 + n))],
 )
-def test_members_with_a_scheduler_each(make_scheduler, times, device):
-    step, _ = against_the_loop(*scheduled(make_scheduler, times), device, size=8)
+@pytest.mark.parametrize("kind", [optim.Adam, UnitRows])
+def test_members_with_a_scheduler_each(kind, make_scheduler, times, device):
+    step, _ = against_the_loop(*scheduled(make_scheduler, times, kind), device, size=8)
     assert step.recorded and (times > 1 or saved_operators(step) > 0.4)
+
+
+def count_calls(self):
+    self.calls = getattr(self, "calls", 0) + 1
+    return self.calls % 5 != 0
+
+
+def halve_the_rate(self):
+    self.param_groups[0]["lr"] *= 0.5
+
+
+AROUND_SUPER = {
+    "counts and skips": count_calls,
+    "sets the rate": halve_the_rate,
+    "reads the rate": lambda self: self.first.data.mul_(1 - self.param_groups[0]["lr"]),
+    "edits the state": lambda self: self.state and self.state[self.first]["exp_avg"].mul_(0.5),
+    "reads the count": lambda self: self.state and self.first.data.div_(self.state[self.first]["step"].double()),
+    "reads the count on the host": lambda self: not self.state or int(self.state[self.first]["step"]) < 9,
+    "steps twice": lambda self: optim.Adam.step(self),
+}
+
+
+@pytest.mark.parametrize("has_scheduler", [False, True])
+@pytest.mark.parametrize("name", AROUND_SUPER)
+def test_what_a_subclass_does_around_the_stock_step(name, has_scheduler, device):
+    options = {"kind": UnitRows, "odd": AROUND_SUPER[name]}
+    with_scheduler = scheduled(lambda one: lr_scheduler.StepLR(one, 8, 0.5), **options)
+    against_the_loop(*with_scheduler if has_scheduler else (one_each, apart(**options)), device, size=5)
+
+
+def test_a_subclass_with_a_step_hook_follows_its_scheduler():
+    class Hooked(optim.SGD):
+        def __init__(self, params, lr, eps):
+            super().__init__(params, lr)
+            self.register_step_post_hook(lambda *_: None)
+
+    against_the_loop(*scheduled(lambda one: lr_scheduler.StepLR(one, 10, 0.5), kind=Hooked), "cpu", size=5)
+
+
+def test_explain_has_each_loop_once_and_none_over_a_networks_layers():
+    class Net(nn.ModuleList):
+        def forward(self, x):
+            for layer in self:
+                x = F.dropout(layer(x), 0.3)
+            return x
+
+    twice = summed(lambda net, x: net(x).sum())
+    step, _ = against_the_loop(
+        lambda *given: twice(*given) + twice(*given), together, "cpu", lambda: Net(mlp(4, 4) for _ in range(3))
+    )
+    assert [[len(unit.members) for unit in entry.groups] for entry in orc.explain(step).containers] == [[12]]
+
+
+def test_a_subclass_that_replaces_a_part_of_the_stock_step_keeps_it():
+    class Doubling(UnitRows):
+        def _init_group(self, group, *lists):
+            self.first.grad.mul_(2)
+            return super()._init_group(group, *lists)
+
+    against_the_loop(one_each, apart(Doubling), "cpu", size=5)
 
 
 def by_gradient(first):
@@ -168,11 +244,12 @@ def test_an_optimiser_that_counts_in_python_is_still_called_by_the_replay():
 
 
 @pytest.mark.parametrize("every", [1, 9])
-def test_an_optimiser_of_ones_own_follows_a_rate_that_is_set_by_hand(every):
+@pytest.mark.parametrize("optimizers", [apart(Lion), apart(UnitRows, odd=AROUND_SUPER["reads the rate"])])
+def test_an_optimiser_of_ones_own_follows_a_rate_that_is_set_by_hand(optimizers, every):
     def lower(n, optimizers):
         optimizers[3].param_groups[0]["lr"] *= 0.5 if n % every == every - 1 else 1
 
-    against_the_loop(one_each, apart(Lion), "cpu", between=lower)
+    against_the_loop(one_each, optimizers, "cpu", between=lower)
 
 
 INDEXED = {

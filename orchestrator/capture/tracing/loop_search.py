@@ -249,7 +249,8 @@ def _against_reordering(seen: _Seen, trace: Trace) -> str | None:
     """Would it matter if all the members ran at the first one's call? Between themselves, the engine sees to that."""
     region, nodes = regions(trace.buffers), trace.nodes
     made, reads, edits = set[int](), set[int](), set[int]()
-    for span in seen.spans:
+    gaps = [range(one.stop, other.start) for one, other in pairwise(seen.spans)]
+    for span, gap in zip(seen.spans, [*gaps, range(0)]):
         own = {view.buffer for n in span for view in views_in(nodes[n].result)}
         own_reads = {buffer for n in span for buffer in nodes[n].reads} - own
         if own_reads & made:
@@ -257,13 +258,15 @@ def _against_reordering(seen: _Seen, trace: Trace) -> str | None:
         if any(nodes[n].drew for n in span):
             return "draws random numbers, which fusing would change"
         made |= own
+        for node in (nodes[n] for n in gap if not made.isdisjoint(nodes[n].reads)):  # as an activation does
+            made |= node.writes
         reads |= own_reads
         edits |= {buffer for n in span for buffer in nodes[n].writes} - own
     if edits & seen.inputs:
         return "edits its input in place"
     if any(backward.node < seen.spans[-1].stop for backward in seen.backwards.values()):
         return _SEPARATE_BACKWARDS
-    between = [nodes[n] for one, other in pairwise(seen.spans) for n in range(one.stop, other.start)]
+    between = [nodes[n] for gap in gaps for n in gap]
     if any(node.kind is NodeKind.HOST for node in nodes[seen.spans[0].start : seen.spans[-1].stop]):
         return "is in a loop that also steps an optimiser, or otherwise needs the host"
     reads, edits = {region[n] for n in reads}, {region[n] for n in edits}

@@ -30,12 +30,15 @@ from orchestrator.capture.tracing.recorder import Recorder
 from orchestrator.compat import settings
 from orchestrator.compat.autograd import backward_id
 from orchestrator.compat.dispatch import caller
+from orchestrator.compat.modules import STEPPED
 from orchestrator.compat.tensors import set_grads
+from orchestrator.optim.adopted import stock_class
 from orchestrator.optim.optimizer import Optimizer
 from orchestrator.storage.gradients import in_stack
 from orchestrator.watch import bytecode, guards, recording, trust
 from orchestrator.watch.guards import attributes_of
 from orchestrator.watch.observer import Observer
+from orchestrator.watch.patches import Patches
 from orchestrator.watch.recording import Phase
 from orchestrator.watch.state import PythonState, Watched
 from orchestrator.watch.trust import Author
@@ -52,9 +55,11 @@ def is_stepped_on_host(owner: Any) -> bool:
 
 
 def is_users_own(owner: Any) -> bool:
-    """An optimiser that is not torch's, wraps none, and has no scheduler, which would have replaced its `step`."""
+    """An optimiser that is not torch's and wraps none. Only a stock one's update follows a scheduler's rates."""
     foreign = trust.author_of_module(type(owner).__module__) is Author.FOREIGN
-    return foreign and isinstance(owner, optim.Optimizer) and not _wrapped(owner) and "step" not in vars(owner)
+    if not (foreign and isinstance(owner, optim.Optimizer)) or _wrapped(owner):
+        return False
+    return "step" not in vars(owner) or stock_class(owner) is not None  # a scheduler replaces `step`
 
 
 def _wrapped(owner: Any) -> list[optim.Optimizer]:
@@ -151,7 +156,7 @@ def record_step(
         own = _parameters(owner)
         set_grads(own, list(map(_GRAD, own)))  # this use ends the fast path, on which their gradients are not attached
         leaves = list({id(leaf): leaf for leaf in (*own, *state.leaves)}.values())
-        places = [(watched.attributes, name) for watched in state.objects.values() for name in watched.unshown()]
+        places = [(one.attributes, name) for one in state.objects.values() for name in one.unshown() if name != STEPPED]
         grads, assigned = list(map(_GRAD, leaves)), [attributes[name] for attributes, name in places]
         everything, narrow = HostStep(owner, leaves, places), HostStep(owner, own, [])
         if not isinstance(owner, optim.Optimizer):
@@ -194,7 +199,7 @@ class StepObserver(Observer):
         self,
         recorder: Recorder,
         add_leaf: Callable[[Tensor], None],
-        adopt: Callable[[Any], Any],
+        adopt: Callable[..., Any],
         inline: Callable[[Any], bool],
     ) -> None:
         """`adopt` gives the optimiser of ours that steps in place of a stock one, if there is any.
@@ -281,10 +286,10 @@ class StepObserver(Observer):
             if recorder.phase is not Phase.RECORDED or recording.active() is not recorder:
                 return step(*args, **kwargs)  # it was kept, and is called later
             if recorder.unseen(self._inline, owner):
-                return step(*args, **kwargs)
+                with self._adopting_inner_step(owner):
+                    return step(*args, **kwargs)
             if not (args or kwargs) and (ours := self._adopt(owner)) is not None:
-                self._report(self._require_same_options, owner)
-                return ours.step()
+                return self._step_adopted(owner, ours)
             result = record_step(recorder, self.state, owner, step, args, kwargs)
             for frame in trust.frames_of_step(caller(1)) if recorder.foreign_host_calls else ():
                 if trust.author_of(frame) is Author.FOREIGN and bytecode.line_at(frame).looks_inside:
@@ -294,6 +299,23 @@ class StepObserver(Observer):
             return result
 
         return types.MethodType(method, owner)
+
+    def _step_adopted(self, owner: optim.Optimizer, ours: Optimizer) -> None:
+        self._report(self._require_same_options, owner)
+        ours.step()
+
+    def _adopting_inner_step(self, owner: optim.Optimizer) -> Patches:
+        """For as long as the step of a stock optimiser's subclass runs, its `super().step()` is ours."""
+        patches = Patches()
+        if (ours := self._adopt(owner, inner=True)) is not None:
+            original = (kind := stock_class(owner)).step
+
+            def step(optimizer: optim.Optimizer, closure: Any = None) -> Any:
+                is_plain = optimizer is owner and closure is None
+                return self._step_adopted(owner, ours) if is_plain else original(optimizer, closure)
+
+            patches.replace(kind, "step", step)
+        return patches
 
 
 def _written_by(frame: FrameType) -> set[str]:

@@ -40,9 +40,9 @@ class StockCalls:
 
         return replacement
 
-    def stand_in(self, optimizer: Any) -> Adopted | None:
+    def stand_in(self, optimizer: Any, inner: bool = False) -> Adopted | None:
         with self._recorder.during(Phase.UNSEEN):
-            if not can_adopt(optimizer, self._gains):
+            if not can_adopt(optimizer, self._gains, inner):
                 return None
             if (found := adopted(optimizer, self._may_adopt)) is None:
                 self._recorder.setting_up()
