@@ -6,13 +6,14 @@ every entry, as views of the Stepper's buffers. It cannot report that the user h
 
 import inspect
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, optim
+from torch import Tensor, optim, strided
 
 from orchestrator.compat.modules import GLOBAL_STEP_HOOKS, note_stepped, step_hooks
-from orchestrator.compat.tensors import version
+from orchestrator.compat.tensors import version, without_interception
 from orchestrator.optim.formulas import FORMULAS
 from orchestrator.optim.groups import OptimizerSpec
 from orchestrator.optim.optimizer import Optimizer
@@ -23,11 +24,30 @@ from orchestrator.watch import guards, recording
 from orchestrator.watch.intercept import Owner, Use, owner_of, reporting_class
 
 _ADOPTED = weakref.WeakKeyDictionary[optim.Optimizer, "Adopted"]()
+SEEN = weakref.WeakSet[optim.Optimizer]()  # the stock ones that recorded calls have used
 _FROM_GRAD_SCALER = {"grad_scale", "found_inf"}
 
 
 def _parameters(stock: optim.Optimizer) -> list[Tensor]:
     return [parameter for group in stock.param_groups for parameter in group["params"]]
+
+
+def _state_tensors(stock: optim.Optimizer) -> list[tuple[Tensor, str, Tensor]]:
+    """Each with its parameter and its name."""
+    entries = [(key, entry) for key, entry in list(stock.state.items()) if isinstance(entry, dict)]
+    found = [(key, name, value) for key, entry in entries for name, value in list(entry.items())]
+    return [one for one in found if isinstance(one[2], Tensor) and one[2].layout == strided]
+
+
+def sharing_state() -> dict[optim.Optimizer, bool]:
+    """For each optimiser in SEEN: is a tensor of its state also another parameter's? A Stepper would part them.
+
+    That is so after `one.load_state_dict(other.state_dict())`, as torch does not copy.
+    """
+    with without_interception():
+        uses = {stock: {(t.data_ptr(), id(key), name) for key, name, t in _state_tensors(stock)} for stock in SEEN}
+    counts = Counter(place for place, *_ in set().union(*uses.values()) if place)
+    return {stock: any(counts[place] > 1 for place, *_ in own) for stock, own in uses.items()}
 
 
 def _is_torchs(step: Callable[..., Any] | None) -> bool:
@@ -61,7 +81,8 @@ def can_adopt(stock: Any, gains: bool, inner: bool) -> bool:
         return False
     parameters = _parameters(stock)
     placed = any(not isinstance(owner_of(parameter), FastPath | None) for parameter in parameters)
-    if placed or any(group.get("differentiable") for group in stock.param_groups):
+    odd_state = not all(isinstance(entry, dict) for entry in stock.state.values())
+    if placed or odd_state or any(group.get("differentiable") for group in stock.param_groups):
         return False
     return gains or not all(parameter.is_cpu for parameter in parameters) or bool(stacks_of(parameters))
 
@@ -84,6 +105,7 @@ class Adopted(Optimizer, Owner):
         self._forget()
         self._entries = guards.Watch([])
         self._count_versions: list[int] = []
+        self._former = weakref.WeakValueDictionary[int, Tensor]()  # tensors that were in the state
         self._reporting = reporting_class(Tensor, self)
 
     def before_use(self, use: Use) -> None:
@@ -105,13 +127,15 @@ class Adopted(Optimizer, Owner):
     def _new_stepper(self, stacks: list[Stack], given_gradients: bool = False) -> Stepper:
         self._drop_stepper()
         state = vars(self)["state"] = self._stock().state
-        before = [(entry, name, old) for entry in state.values() for name, old in entry.items()]
+        with recording.paused(), without_interception():
+            before = _state_tensors(self._stock())
+            places = {tensor.data_ptr(): (key, name) for key, name, tensor in before}
+            before += [(*places[old.data_ptr()], old) for old in self._former.values() if old.data_ptr() in places]
         stepper = super()._new_stepper(stacks)
         with recording.paused():
-            for entry, name, old in before:  # whoever has kept one of these tensors still sees the state
-                new = entry[name]
-                if isinstance(old, Tensor) and old is not new and _kind(old) == _kind(new):
-                    old.data = new
+            for key, name, old in before:  # whoever has kept one of these tensors still sees the state
+                if old is not (new := state[key][name]) and _kind(old) == _kind(new):
+                    old.data, self._former[id(old)] = new, old
         return stepper
 
     def _follows_user(self) -> bool:

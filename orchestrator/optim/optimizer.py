@@ -402,13 +402,13 @@ def _reset_share(*given: Any) -> None:
 
 
 def _by_parameter(optimizer: optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-    """The state cast for its parameters, and under them. Torch would search all the groups for each tensor's."""
+    """A copy of the state, cast for its parameters and under them. Torch would search all groups for each tensor's."""
     states = dict(saved["state"])
     for group, own in zip(saved["param_groups"], optimizer.param_groups):
         for number, parameter in zip(group["params"], own["params"]):
             if isinstance(state := states.get(number), dict):
                 cast = partial(cast_state, parameter, param_id=number, param_groups=[group | {"params": [number]}])
-                del states[number]
+                state = trees.map_tensors(Tensor.clone, states.pop(number))
                 states[parameter] = {name: trees.map_tensors(partial(cast, key=name), v) for name, v in state.items()}
     return saved | {"state": states}
 

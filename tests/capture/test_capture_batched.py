@@ -171,6 +171,7 @@ AROUND_SUPER = {
     "counts and skips": count_calls,
     "sets the rate": halve_the_rate,
     "reads the rate": lambda self: self.first.data.mul_(1 - self.param_groups[0]["lr"]),
+    "keeps a number in the state": lambda self: self.state.setdefault("version", 1),
     "edits the state": lambda self: self.state and self.state[self.first]["exp_avg"].mul_(0.5),
     "reads the count": lambda self: self.state and self.first.data.div_(self.state[self.first]["step"].double()),
     "reads the count on the host": lambda self: not self.state or int(self.state[self.first]["step"]) < 9,
@@ -250,6 +251,34 @@ def test_an_optimiser_of_ones_own_follows_a_rate_that_is_set_by_hand(optimizers,
         optimizers[3].param_groups[0]["lr"] *= 0.5 if n % every == every - 1 else 1
 
     against_the_loop(one_each, optimizers, "cpu", between=lower)
+
+
+@pytest.mark.parametrize("when", [0, 2, 7])
+@pytest.mark.parametrize(("loser", "winner"), [(0, 3), (3, 0)])
+@pytest.mark.parametrize("passed", [copy.copy, copy.deepcopy], ids=["shared", "copied"])
+def test_an_optimiser_loads_the_state_of_another(passed, loser, winner, when, device):
+    def exploit(n, optimizers):
+        if n == when:
+            optimizers[loser].load_state_dict(passed(optimizers[winner].state_dict()))
+
+    step, _ = against_the_loop(one_each, apart(optim.Adam, eps=1e-3), device, size=6, between=exploit)
+    assert step.recorded or when == 7, step.reason
+
+
+def test_an_optimiser_that_takes_over_from_another_is_batched_and_a_kept_moment_stays_current():
+    kept = []
+
+    def renew(n, optimizers):
+        if n == 0:
+            kept[:] = next(iter(optimizers[1].state.values()))["exp_avg"], optimizers[1], optimizers[0]
+        if n == 6:
+            optimizers[0] = optim.Adam(optimizers[0].param_groups[0]["params"])
+            optimizers[0].load_state_dict(kept[2].state_dict())
+            optimizers[1].add_param_group({"params": [nn.Parameter(rand(2))]})
+
+    step, _ = against_the_loop(one_each, apart(optim.Adam, eps=1e-3), "cpu", between=renew)
+    assert saved_operators(step) > 0.5
+    assert_close(kept[0], next(iter(kept[1].state.values()))["exp_avg"], rtol=0, atol=0)
 
 
 INDEXED = {

@@ -20,6 +20,16 @@ def test_steps_and_state_are_the_stock_optimisers(case, kind, options):
     assert_close(ours.state_dict()["state"], theirs.state_dict()["state"], **TIGHT)
 
 
+def test_a_loaded_state_does_not_follow_the_optimiser_that_it_came_from():
+    model, batch = ensemble()
+    source, _ = train_both(model, looped(model), batch, steps=2, kind=optim.Adam, look=False)
+    (loader := orc.optimizer(copy.deepcopy(model), optim.Adam)).load_state_dict(source.state_dict())
+    expected = copy.deepcopy(source.state_dict()["state"])
+    score(model(*batch())).backward()
+    source.step()
+    assert_close(loader.state_dict()["state"], expected, rtol=0, atol=0)
+
+
 def test_muon_steps_each_matrix_by_itself():
     model = orc.Ensemble([nn.Linear(4, 3, bias=False).double() for _ in range(3)])
     train_both(model, looped(model), lambda: (rand(5, 4),), kind=optim.Muon, lr=0.01)

@@ -12,7 +12,7 @@ from torch import Tensor, nn, optim
 
 from orchestrator.capture.tracing.recorder import Recorder
 from orchestrator.compat.tensors import CLIPPING_CELL, set_grads
-from orchestrator.optim.adopted import Adopted, adopted, can_adopt
+from orchestrator.optim.adopted import SEEN, Adopted, adopted, can_adopt, sharing_state, stock_class
 from orchestrator.optim.clip import clip_together
 from orchestrator.storage.stack import Stack, stacks_of
 from orchestrator.watch.patches import Patches
@@ -26,6 +26,7 @@ class StockCalls:
         `gains` says that the step is compiled or batched, so that adopting pays even with no stack on a CPU.
         """
         self._recorder, self._may_adopt, self._gains = recorder, may_adopt, gains
+        self._shares = sharing_state()
 
     def install(self, patches: Patches) -> None:
         for kind, method in ((optim.Optimizer, self._optimizer_zero_grad), (nn.Module, self._module_zero_grad)):
@@ -42,9 +43,11 @@ class StockCalls:
 
     def stand_in(self, optimizer: Any, inner: bool = False) -> Adopted | None:
         with self._recorder.during(Phase.UNSEEN):
-            if not can_adopt(optimizer, self._gains, inner):
+            if stock_class(optimizer) is not None:
+                SEEN.add(optimizer)
+            if not can_adopt(optimizer, self._gains, inner) or self._shares.get(optimizer):
                 return None
-            if (found := adopted(optimizer, self._may_adopt)) is None:
+            if (found := adopted(optimizer, self._may_adopt and optimizer in self._shares)) is None:
                 self._recorder.setting_up()
             return found
 
