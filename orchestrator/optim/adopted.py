@@ -6,18 +6,17 @@ every entry, as views of the Stepper's buffers. It cannot report that the user h
 
 import inspect
 import weakref
-from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, optim, strided
+from torch import Tensor, optim
 
 from orchestrator.compat.modules import GLOBAL_STEP_HOOKS, note_stepped, step_hooks
 from orchestrator.compat.tensors import version, without_interception
 from orchestrator.optim.formulas import FORMULAS
 from orchestrator.optim.groups import OptimizerSpec
 from orchestrator.optim.optimizer import Optimizer
-from orchestrator.optim.stepper import Stepper
+from orchestrator.optim.stepper import Stepper, state_tensors, with_shared_state
 from orchestrator.storage.fast_path import FastPath
 from orchestrator.storage.stack import Stack, stacks_of
 from orchestrator.watch import guards, recording
@@ -32,22 +31,10 @@ def _parameters(stock: optim.Optimizer) -> list[Tensor]:
     return [parameter for group in stock.param_groups for parameter in group["params"]]
 
 
-def _state_tensors(stock: optim.Optimizer) -> list[tuple[Tensor, str, Tensor]]:
-    """Each with its parameter and its name."""
-    entries = [(key, entry) for key, entry in list(stock.state.items()) if isinstance(entry, dict)]
-    found = [(key, name, value) for key, entry in entries for name, value in list(entry.items())]
-    return [one for one in found if isinstance(one[2], Tensor) and one[2].layout == strided]
-
-
 def sharing_state() -> dict[optim.Optimizer, bool]:
-    """For each optimiser in SEEN: is a tensor of its state also another parameter's? A Stepper would part them.
-
-    That is so after `one.load_state_dict(other.state_dict())`, as torch does not copy.
-    """
-    with without_interception():
-        uses = {stock: {(t.data_ptr(), id(key), name) for key, name, t in _state_tensors(stock)} for stock in SEEN}
-    counts = Counter(place for place, *_ in set().union(*uses.values()) if place)
-    return {stock: any(counts[place] > 1 for place, *_ in own) for stock, own in uses.items()}
+    """For each optimiser in SEEN. Two do after `one.load_state_dict(other.state_dict())`, as torch does not copy."""
+    shared = with_shared_state([stock.state for stock in SEEN])
+    return {stock: not shared.isdisjoint(map(id, stock.state)) for stock in SEEN}
 
 
 def _is_torchs(step: Callable[..., Any] | None) -> bool:
@@ -128,7 +115,7 @@ class Adopted(Optimizer, Owner):
         self._drop_stepper()
         state = vars(self)["state"] = self._stock().state
         with recording.paused(), without_interception():
-            before = _state_tensors(self._stock())
+            before = state_tensors(state)
             places = {tensor.data_ptr(): (key, name) for key, name, tensor in before}
             before += [(*places[old.data_ptr()], old) for old in self._former.values() if old.data_ptr() in places]
         stepper = super()._new_stepper(stacks)

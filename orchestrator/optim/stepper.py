@@ -15,7 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from orchestrator.compat.tensors import set_grads
+from orchestrator.compat.tensors import set_grads, without_interception
+from orchestrator.members.partition import overlapping_ids
 from orchestrator.optim import flat, formulas
 from orchestrator.optim.flat import FlatState, States
 from orchestrator.optim.groups import OptimizerSpec, options_of
@@ -27,6 +28,21 @@ from orchestrator.watch import recording
 Recipe = OptimizerSpec  # the name in pickles of released optimisers
 _KIND = attrgetter("dtype", "device", "shape")
 _LEAST_SHARE = 0.25  # of a stack's parameters, for state of the whole stack's size to be worth keeping
+
+
+def state_tensors(states: States) -> list[tuple[Tensor, str, Tensor]]:
+    """Each after its parameter and its name."""
+    entries = [(key, entry) for key, entry in list(states.items()) if isinstance(entry, dict)]
+    found = [(key, name, value) for key, entry in entries for name, value in list(entry.items())]
+    return [one for one in found if isinstance(one[2], Tensor) and one[2].layout == torch.strided]
+
+
+def with_shared_state(tables: Sequence[States]) -> set[int]:
+    """The ids of the parameters that have a tensor of state which is also another entry. Flat state would part them."""
+    with without_interception():
+        uses = {(tensor.data_ptr(), id(key), name) for one in tables for key, name, tensor in state_tensors(one)}
+    counts = Counter(place for place, _, _ in uses if place)
+    return {key for place, key, _ in uses if counts[place] > 1}
 
 
 class Stepper:
@@ -51,8 +67,9 @@ class Stepper:
         self.steps_by_labels = False  # in the latest step, did only the device know which members had a gradient?
         self.outdated = False  # has the user changed something that it cannot follow?
         group_of = {id(parameter): n for n, own in enumerate(parameters) for parameter in own}
-        # The stock optimiser steps a parameter as often as it is listed.
+        # The stock optimiser steps memory as often as it is listed.
         twice = {key for key, count in Counter(id(p) for own in parameters for p in own).items() if count > 1}
+        twice |= with_shared_state([states])
         self._options: list[Any] = []
         self._plain = True  # is no option a tensor or a list?
         self.switches = self._switches_of(groups)
@@ -69,7 +86,9 @@ class Stepper:
         stacked = {id(p) for stack in self.flat for p in stack.weights.parameters} - twice
         loose: list[tuple[int, Tensor]] = []
         left: dict[int, list[Tensor]] = defaultdict(list)
-        for n, parameter in ((n, p) for n, own in enumerate(parameters) for p in own if id(p) not in stacked):
+        others = [(n, p) for n, own in enumerate(parameters) for p in own if id(p) not in stacked]
+        twice |= overlapping_ids([parameter for _, parameter in others if can_be_in_a_row(parameter)])
+        for n, parameter in others:
             has_formula = self._formula is not None and self.switches[n] is not None
             if has_formula and id(parameter) not in twice and can_be_in_a_row(parameter):
                 loose.append((n, parameter))

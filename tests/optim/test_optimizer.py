@@ -30,6 +30,42 @@ def test_a_loaded_state_does_not_follow_the_optimiser_that_it_came_from():
     assert_close(loader.state_dict()["state"], expected, rtol=0, atol=0)
 
 
+def on_one_vector(model, optimizer):
+    vector = nn.utils.parameters_to_vector(model[0].parameters()).detach()
+    for member in model:
+        nn.utils.vector_to_parameters(vector, member.parameters())
+
+
+def with_one_state(model, optimizer):
+    for loser, winner in zip(model[0].parameters(), model[2].parameters()):
+        optimizer.state[loser] = dict(optimizer.state[winner])
+
+
+@pytest.mark.parametrize("join", [on_one_vector, with_one_state])
+@pytest.mark.parametrize("captured", [False, True])
+@pytest.mark.parametrize("holder", [nn.ModuleList, orc.Ensemble])
+def test_members_that_come_to_share_memory_are_stepped_in_turn(holder, captured, join):
+    first, found = [mlp() for _ in range(4)], []
+    for ours in (False, True):
+        model = (holder if ours else nn.ModuleList)(copy.deepcopy(first))
+        fused = isinstance(model, orc.Ensemble)
+        optimizer = orc.optimizer(model, optim.Adam, eps=1e-3) if fused else optim.Adam(model.parameters(), eps=1e-3)
+
+        def step(x, model=model, optimizer=optimizer, fused=fused):
+            optimizer.zero_grad()
+            (model(x) if fused else torch.stack([member(x) for member in model])).square().mean().backward()
+            optimizer.step()
+
+        step = orc.capture(step) if ours and captured else step
+        torch.manual_seed(0)
+        for n in range(16):
+            step(rand(5, 4))
+            if n == 7:
+                join(model, optimizer)
+        found.append(dict(model.state_dict()))
+    assert_close(*found, **TIGHT)
+
+
 def test_muon_steps_each_matrix_by_itself():
     model = orc.Ensemble([nn.Linear(4, 3, bias=False).double() for _ in range(3)])
     train_both(model, looped(model), lambda: (rand(5, 4),), kind=optim.Muon, lr=0.01)
