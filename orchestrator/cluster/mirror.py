@@ -20,6 +20,7 @@ from orchestrator.cluster.protocol import request
 from orchestrator.cluster.server import WorkerServer
 from orchestrator.compat.tensors import set_grads, without_interception
 from orchestrator.errors import PlacementError
+from orchestrator.members.partition import overlapping_ids
 from orchestrator.storage import memory
 from orchestrator.watch import recording
 from orchestrator.watch.intercept import Owner, Use, reporting_class
@@ -72,6 +73,7 @@ class Mirror(Owner):
     def before_computing(self) -> None:
         if self._truth != "workers":
             with without_interception():
+                self._require_own_memory()
                 followed = bool(memory.aliased([tensor for tensor in self.keys if tensor not in self._shared]))
             if followed and not self._followed:
                 fallbacks.report(
@@ -82,6 +84,15 @@ class Mirror(Owner):
             if followed or self._truth == "here":
                 self._send_values()
         self._truth = "workers"
+
+    def _require_own_memory(self) -> None:
+        trained = [tensor for tensor in self.keys if tensor.requires_grad and not tensor.is_sparse]
+        overlapping = overlapping_ids(trained)
+        for _, i, name in (self.keys[tensor] for tensor in trained if id(tensor) in overlapping):
+            raise PlacementError(
+                f"`{name}` of member {i} shares its memory with another weight, and would become a copy on a worker. "
+                "Give each member a clone, or use load_state_dict without `assign`."
+            )
 
     def after_computing(self) -> None:
         if self._followed:

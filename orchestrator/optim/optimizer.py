@@ -30,11 +30,11 @@ from orchestrator.compat.modules import (
 from orchestrator.compat.tensors import set_grads
 from orchestrator.containers.base import Container, MemberList, containers
 from orchestrator.containers.execution import Site
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, PlacementError
 from orchestrator.optim.flat import FlatState
 from orchestrator.optim.formulas import FORMULAS
 from orchestrator.optim.groups import OptimizerSpec, expand, indices_of
-from orchestrator.optim.stepper import Stepper
+from orchestrator.optim.stepper import Stepper, with_shared_state
 from orchestrator.storage.stack import Stack
 from orchestrator.watch import recording
 
@@ -147,6 +147,8 @@ class Optimizer(optim.Optimizer):
             return sites
         with recording.paused():
             self.gather_state()
+            if sites and with_shared_state([vars(self)["state"]]):
+                raise PlacementError("Two entries of the optimiser's state share a tensor. Give each a deepcopy.")
             here = [[p for p in g["params"] if not any(s.holds(p) for s in sites)] for g in self.param_groups]
             if list(map(_ids, here)) != list(map(_ids, getattr(self, "_here", ()))):
                 self._drop_stepper()

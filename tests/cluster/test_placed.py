@@ -443,3 +443,22 @@ def test_a_frozen_base_goes_to_each_worker_once(placed, monkeypatch):
     same_state(model, twin)
     with placed(model.eval()), pytest.raises(orc.OrchestratorError, match="unfrozen"):
         model.requires_grad_(True)(torch.arange(4))
+
+
+def test_members_that_come_to_share_weights_or_state_are_refused_and_go_on_once_parted(placed):
+    model = orc.Ensemble([mlp() for _ in range(3)])
+    optimizer, (first, *_, last) = orc.optimizer(model, torch.optim.Adam), (member[0].weight for member in model)
+    with placed(model):
+        model(rand(5, 4)).sum().backward()
+        optimizer.step()
+        optimizer.state[first] = optimizer.state[last]
+        with pytest.raises(orc.OrchestratorError, match="state share a tensor"):
+            optimizer.step()
+        optimizer.state[first] = copy.deepcopy(optimizer.state[last])
+        optimizer.step()
+        first.data = last.data
+        with pytest.raises(orc.OrchestratorError, match=r"`0\.weight` of member 0 shares its memory"):
+            model(rand(5, 4))
+        first.data = last.data.clone()
+        output = model(x := rand(5, 4))
+    assert_close(output, looped(model)(x), **TIGHT)
