@@ -119,7 +119,7 @@ class Column:
             return {"flag": cells}
         if types.is_datetime64_any_dtype(cells):
             return {"date": cells}
-        if types.is_timedelta64_dtype(cells):
+        if cells.dtype.kind == "m":  # NumPy's durations or Arrow's
             return {"number": cells.dt.total_seconds()}
         return {"number" if types.is_numeric_dtype(cells) else "text": cells}
 

@@ -59,9 +59,12 @@ class _Ensemble(BaseEstimator):
         if not isinstance(X, pd.DataFrame):
             X = check_array(X, dtype=None, ensure_all_finite=False, ensure_min_samples=2 if reset else 1)
         validate_data(self, X, reset=reset, skip_check_array=True)
-        names = getattr(self, "feature_names_in_", range(self.n_features_in_))
-        return pd.DataFrame(X).reset_index(drop=True).set_axis(list(map(str, names)), axis=1)
+        frame = pd.DataFrame(X).reset_index(drop=True)
+        names = frame.columns if reset else self._record["facts"]["table"]["columns"][:-1]
+        return frame.set_axis(list(map(str, names)), axis=1)
 
+    @torch.inference_mode(False)
+    @torch.enable_grad()
     def _fit(self, frame: pd.DataFrame, y: np.ndarray, task: str) -> Self:
         check_consistent_length(frame, y)
         given = {
@@ -83,9 +86,9 @@ class _Ensemble(BaseEstimator):
             result = run_job(setup, device, _log_messages, lambda: False, ())
         finally:
             generators.restore()
-        self.notes_ = data.notes
+        self.notes_ = data.notes[1:]  # the first says how a file was read
         self.result_ = {name: result[name] for name in ("train_loss", "validation", "noise_variance", "set_aside")}
-        self._record = {"config": asdict(config), "facts": asdict(data.facts), "repeat": 0}
+        self._record: dict[str, Any] = {"config": asdict(config), "facts": asdict(data.facts), "repeat": 0}
         self._weights = {name: tensor.cpu().numpy().copy() for name, tensor in model.state_dict().items()}
         self._load()
         return self

@@ -250,8 +250,10 @@ def test_graphs_that_are_dropped_are_freed(placed):
     model, _ = ensemble()
     with placed(model) as site:
         for _ in range(20):
-            model(*batch())
-        assert max(site.client.run(lambda host: len(host.calls))) == 1
+            latest = model(*batch())
+        assert site.client.run(lambda host: len(host.calls)) == [1, 1]
+        del latest
+        assert site.client.run(lambda host: len(host.calls)) == [0, 0]
 
 
 def torch_settings(_=None):

@@ -70,6 +70,22 @@ def test_model_selection_in_two_processes():
     assert search.fit(frame, price).best_params_ == {"lr": 0.02}
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_it_trains_where_gradients_are_off(mode):
+    x = np.random.default_rng(0).normal(size=(100, 2))
+    expected = orc.EnsembleRegressor(epochs=3).fit(x, x[:, 0]).predict(x)
+    with mode():
+        assert (orc.EnsembleRegressor(epochs=3).fit(x, x[:, 0]).predict(x) == expected).all()
+
+
+def test_columns_that_are_named_by_numbers_and_arrows_durations():
+    codes = np.random.default_rng(0).integers(5, size=(100, 2))
+    frame = pd.DataFrame({1: codes[:, 0], 2: pd.to_timedelta(codes[:, 1], "min")})
+    fitted = orc.EnsembleRegressor(epochs=1, categorical=[1]).fit(frame, codes.sum(1))
+    assert fitted.notes_[1:3] == ["  categories: '1' (5)", "  numbers: '2'"]
+    assert (fitted.predict(frame.astype({2: "duration[s][pyarrow]"})) == fitted.predict(frame)).all()
+
+
 def test_a_bad_parameter_is_named():
     with pytest.raises(orc.OrchestratorError, match="epochs must be 1 or more"):
         orc.EnsembleRegressor(epochs=0).fit(*flats())
