@@ -36,7 +36,7 @@ from orchestrator.optim.groups import PerMember
 from orchestrator.watch import compare, host_reads, recording, trust
 from orchestrator.watch.arguments import collection_ids
 from orchestrator.watch.call import Refusal, watched
-from orchestrator.watch.guards import Watch, subject
+from orchestrator.watch.guards import Watch, subject, tensor_facts
 from orchestrator.watch.ledger import Edits, address
 from orchestrator.watch.recording import Phase
 from orchestrator.watch.sampling import DeterministicMode
@@ -280,6 +280,10 @@ def _attempt(function: Callable[..., Any], plan: Plan, streams: Streams | None, 
             raise Refusal("calls `type`, perhaps on a weight or a per_member value; use isinstance")
         run.kept = keep
         entries = [entry for entry in run.guards.entries if id(subject(entry)) not in copies]
+        # What the members share may be unfrozen later, and then has a gradient that only the loop can give it.
+        passing = set(map(id, trees.tensors(given)))
+        shared = [one for key, one in run.state.tensors.items() if key not in passing and not is_batched(one)]
+        entries += [tensor_facts("", tensor, may_move=True) for tensor in shared]
         passed = Passed(run.result, Watch(entries + torchs_functions()), edits.reads_values, own_memory)
     if keep:
         call.commit()

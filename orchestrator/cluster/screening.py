@@ -28,9 +28,10 @@ from orchestrator.members.chain import STOCK, is_stock
 from orchestrator.members.signature import ModuleSignature
 from orchestrator.members.trial import Trial, Verdict, Verdicts, device_for, real_ids
 from orchestrator.watch import compare, recording, values
-from orchestrator.watch.guards import Entry, Watch, reading
+from orchestrator.watch.guards import Entry, Watch, reading, tensor_facts
 
 _LOOSER_ON_A_GPU = 100  # two cards may differ in TF32
+_OUTSIDE = "a tensor that members read"
 
 
 class TrialSetting(NamedTuple):
@@ -175,22 +176,24 @@ def try_member(server: WorkerServer, name: str, i: int, setting: TrialSetting, a
 def _joined(verdicts: Sequence[Verdict]) -> Verdict:
     entries = [entry for verdict in verdicts for entry in verdict.guards.entries]
     entries += values.torchs_functions([nn.Module, *STOCK])
+    for tensor in (tensor for verdict in verdicts for tensor in verdict.outside):
+        entries += [_values_of(tensor), tensor_facts(_OUTSIDE, tensor, may_move=True)]  # it may be unfrozen
     return Verdict(
         raised=any(verdict.raised for verdict in verdicts),
         drifts=any(verdict.drifts for verdict in verdicts),
         runs_in_backward=any(verdict.runs_in_backward for verdict in verdicts),
         doubt=next((verdict.doubt for verdict in verdicts if verdict.doubt), None),
         reads_values=next((verdict.reads_values for verdict in verdicts if verdict.reads_values), None),
-        guards=Watch([*entries, *(_values_of(tensor) for verdict in verdicts for tensor in verdict.outside)]),
+        guards=Watch(entries),
     )
 
 
 def _values_of(tensor: Tensor) -> Entry:
     """Comparing the values also finds an edit through `.data`, but would wait for a GPU."""
     if tensor.is_cpu and not tensor.is_sparse and tensor.nbytes <= values.LARGEST_ARRAY:
-        return values.tensor_values("a tensor that members read", tensor)
+        return values.tensor_values(_OUTSIDE, tensor)
     values.COMPARED[id(tensor)] = tensor
-    return reading("a tensor that members read", lambda: tensor.is_inference() or version(tensor))
+    return reading(_OUTSIDE, lambda: tensor.is_inference() or version(tensor))
 
 
 class _Guarded(recording.Participant):

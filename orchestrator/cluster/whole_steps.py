@@ -380,7 +380,7 @@ class WholeStep(Screen, recording.Participant):
             members.optimizers[optimizer.key].before_step()
         members.mirror.send_grads()
         leaves = [list(leaf.values) if isinstance(leaf, PerMember) else leaf for leaf in arguments.signature()[1]]
-        self.require_fit(self._each, leaves, None)
+        self.require_fit(self._each, leaves, tuple(tensor.requires_grad for tensor in self._message.tensors))
         members.ready_together(self._owners)  # a trial may have sent the members again
         recording.join(self, lambda: self)
         if self._each.streams is not None:
