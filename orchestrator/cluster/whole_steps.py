@@ -375,6 +375,7 @@ class WholeStep(Screen, recording.Participant):
         """The result, and why it was not batched."""
         members, arguments = self.members, self._arguments
         for optimizer in arguments.optimizers:
+            optimizer.spread()  # pickling a function that reaches it has brought its state back
             if optimizer.has_unplaced_parameters:
                 arguments.check_optimizers()
             members.optimizers[optimizer.key].before_step()

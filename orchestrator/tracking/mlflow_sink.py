@@ -136,6 +136,7 @@ class MlflowSink:
             mlflow_store.store_view(self._client, self.experiment_id, self._token, children, charts)
 
         self._put(_Parcel("the page of results", store))
+        self.wait_until_open()
         return link(self.uri, self.experiment_id, view=self._token)
 
     def child(self, name: str, params: dict[str, Any], metrics: list[Metrics], status: str = "FINISHED") -> None:

@@ -288,3 +288,23 @@ def test_only_the_active_members_take_a_step(placed, execution):
         return [step(models, optimizer, rand(SIZE, 6, 4), 1.0, active=torch.tensor(mask)) for mask in masks]
 
     as_local(placed, scenario, orc.Split([mlp() for _ in range(SIZE)], execution=execution))
+
+
+def test_a_method_of_a_trainer_that_holds_the_optimiser_runs_in_the_driver(placed):
+    class Trainer:
+        def __init__(self, model):
+            self.optimizer = orc.optimizer(model, optim.Adam)
+
+        def update(self, model, optimizer, x):
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+
+    def scenario(model):
+        step = orc.for_each((trainer := Trainer(model)).update)
+        for _ in range(3):
+            step(model, trainer.optimizer, rand(SIZE, 6, 4))
+        return trainer.optimizer.state_dict()["state"]
+
+    with pytest.warns(FallbackWarning, match="other than as its arguments"):
+        as_local(placed, scenario)

@@ -244,7 +244,7 @@ def test_mlflow_has_a_child_for_each_config_and_the_spread_over_seeds(placed_by,
     assert parent.data.metrics["error_mean/lr 0.5"] == 2.5
     assert parent.data.metrics["error_std/lr 0.25"] == pytest.approx(2**0.5)
     assert parent.data.tags["mlflow.note.content"].splitlines()[1].split()[:5] == ["lr=0.25", "2", "2.25", "±", "1.4"]
-    assert "4 of 4 results are stored already" in capsys.readouterr().out
+    assert "#/experiments/1/runs?" in capsys.readouterr().out.partition("4 of 4 results are stored already")[2]
 
 
 def test_a_config_stays_text_in_the_table():
