@@ -5,7 +5,7 @@ of a copy may be an edit. A parameter's gradient is the sum of both sides'. If a
 """
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from operator import attrgetter
 from typing import Literal
 
@@ -24,6 +24,7 @@ from orchestrator.members.partition import overlapping_ids
 from orchestrator.storage import memory
 from orchestrator.watch import recording
 from orchestrator.watch.intercept import Owner, Use, reporting_class
+from orchestrator.watch.ledger import address
 from orchestrator.watch.values import bytes_of
 
 _GRAD = attrgetter("grad")
@@ -93,6 +94,14 @@ class Mirror(Owner):
                 f"`{name}` of member {i} shares its memory with another weight, and would become a copy on a worker. "
                 "Give each member a clone, or use load_state_dict without `assign`."
             )
+
+    def is_viewed_by(self, tensors: Sequence[Tensor]) -> bool:
+        """Does any of them share a copy's memory? Call `before_computing` first."""
+        if not self._followed:
+            return False
+        with without_interception():
+            own = set(map(address, self.keys.keys() - self._shared.keys())) - {0}
+            return not own.isdisjoint(map(address, tensors))
 
     def after_computing(self) -> None:
         if self._followed:

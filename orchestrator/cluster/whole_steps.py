@@ -381,7 +381,8 @@ class WholeStep(Screen, recording.Participant):
             members.optimizers[optimizer.key].before_step()
         members.mirror.send_grads()
         leaves = [list(leaf.values) if isinstance(leaf, PerMember) else leaf for leaf in arguments.signature()[1]]
-        self.require_fit(self._each, leaves, tuple(tensor.requires_grad for tensor in self._message.tensors))
+        sent = self._message.tensors
+        self.require_fit(self._each, leaves, (members.mirror.is_viewed_by(sent), *(one.requires_grad for one in sent)))
         members.ready_together(self._owners)  # a trial may have sent the members again
         recording.join(self, lambda: self)
         if self._each.streams is not None:
@@ -408,8 +409,8 @@ class WholeStep(Screen, recording.Participant):
         return [outcome.result for outcome in outcomes]
 
     def here(self, trial: Trial, i: int, signatures: list[ModuleSignature]) -> Verdict:
-        sent = set(self._message.tensors)
-        if not sent.isdisjoint(self.members.mirror.keys):
+        sent, mirror = set(self._message.tensors), self.members.mirror
+        if not sent.isdisjoint(mirror.keys) or mirror.is_viewed_by(self._message.tensors):
             return Verdict("reaches placed members other than as its arguments")
         verdict = loop.try_out(trial, self._each.function, self._arguments, i, signatures)
         verdict.outside = [tensor for tensor in verdict.outside if tensor.requires_grad or tensor not in sent]

@@ -281,6 +281,18 @@ def test_an_optimiser_that_takes_over_from_another_is_batched_and_a_kept_moment_
     assert_close(kept[0], next(iter(kept[1].state.values()))["exp_avg"], rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("when", [1, 7])
+def test_a_hidden_layer_grows_in_place(when):
+    def grow(n, optimizers):
+        if n == when:
+            parameters = optimizers[0].param_groups[0]["params"]
+            for p in parameters:
+                p.data, p.grad = rand(*(7 if size == 6 else size for size in p.shape)), None
+            optimizers[0] = optim.Adam(parameters, eps=1e-3)
+
+    against_the_loop(summed(lambda net, x: net(x).square().mean()), together, "cpu", between=grow)
+
+
 INDEXED = {
     "embedding": lambda x, j: F.embedding(j, x),
     "index_fill": lambda x, j: x.index_fill(1, j, 9.0),

@@ -308,3 +308,21 @@ def test_a_method_of_a_trainer_that_holds_the_optimiser_runs_in_the_driver(place
 
     with pytest.warns(FallbackWarning, match="other than as its arguments"):
         as_local(placed, scenario)
+
+
+@pytest.mark.parametrize("first", [0, 2])
+def test_a_function_that_is_given_a_view_of_a_weight_runs_in_the_driver(first, placed):
+    def pull(model, optimizer, anchor):
+        optimizer.zero_grad()
+        (model[0].bias - anchor - 1).square().sum().backward()
+        optimizer.step()
+
+    def scenario(model):
+        step, optimizer = orc.for_each(pull, in_dims=(0, 0, None)), orc.optimizer(model, optim.SGD, lr=0.1)
+        anchor = model[0][0].bias.detach().clone()
+        for n in range(4):
+            anchor = model[0][0].bias.detach() if n == first else anchor
+            step(model, optimizer, anchor)
+
+    with pytest.warns(FallbackWarning, match="other than as its arguments|shares the memory"):
+        as_local(placed, scenario)

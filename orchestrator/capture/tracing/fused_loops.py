@@ -305,3 +305,6 @@ class FusedLoops:
         """The step has returned or raised."""
         for site in list(self._running):
             self._give_up(site, "is in a loop that does not always run to its end")
+        for loop in self._loops.values():  # the members' own calls may come next, with weights of another shape
+            for stack in loop.execution.groupings.stacks:
+                stack.forget_edges()
