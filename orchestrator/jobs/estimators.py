@@ -72,7 +72,7 @@ class _Ensemble(BaseEstimator):
         }
         seed = self.random_state
         seed = int(seed if isinstance(seed, int | np.integer) else check_random_state(seed).randint(2**31))
-        given |= {"data.categorical": list(map(str, given.get("data.categorical", ())))}
+        given["data.categorical"] = [*map(str, given.get("data.categorical", ())), *frame.select_dtypes("category")]
         given |= {"data.name": "table", "data.target": _TARGET, "data.task": task, "data.test_fraction": 0.0}
         given |= {"seed": seed, "data.split_seed": seed, "placement.name": "local", "model.name": "ensemble"}
         frame, generators = frame.assign(**{_TARGET: y}), RandomState()
@@ -135,7 +135,8 @@ class EnsembleRegressor(RegressorMixin, _Ensemble):
         lr: the learning rate.
         weight_decay: the optimiser's.
         validation_fraction: the share of the rows that is held out, to stop by and to measure the noise on.
-        categorical: columns of numbers that are codes, by name or, for an array, by position.
+        categorical: columns of numbers that are codes, by name or, for an array, by position. Those of pandas'
+            `category` dtype need not be listed.
         device: where to train. By default, a GPU if there is one. Predictions are made on the CPU.
         random_state: for the first weights, the batches and the held-out rows.
 

@@ -86,6 +86,15 @@ def test_columns_that_are_named_by_numbers_and_arrows_durations():
     assert (fitted.predict(frame.astype({2: "duration[s][pyarrow]"})) == fitted.predict(frame)).all()
 
 
+def test_numbers_of_the_category_dtype_are_codes():
+    frame = pd.DataFrame(np.random.default_rng(0).integers(5, size=(100, 3)), columns=["shop", "till", "size"])
+    y, typed = frame.sum(axis=1), frame.astype({"shop": "category"})
+    listed = orc.EnsembleRegressor(epochs=1, categorical=["shop", "till"]).fit(frame, y)
+    for also in (["till"], ["shop", "till"]):
+        fitted = orc.EnsembleRegressor(epochs=1, categorical=also).fit(typed, y)
+        np.testing.assert_array_equal(fitted.predict(typed), listed.predict(frame))
+
+
 def test_a_bad_parameter_is_named():
     with pytest.raises(orc.OrchestratorError, match="epochs must be 1 or more"):
         orc.EnsembleRegressor(epochs=0).fit(*flats())
