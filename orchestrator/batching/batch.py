@@ -56,6 +56,9 @@ class Plan:
 
     def _lay_out(self, arguments: Arguments) -> None:
         divisions = [_groups(container, arguments.name_of(container)) for container in arguments.containers]
+        # Stacking a later container's weights takes those that it shares out of an earlier one's stacks.
+        if any(group.stack.detached() for groups in divisions[:-1] for group in groups):
+            raise Refusal("is given two containers that have weights in common")
         if any([g.members for g in groups] != [g.members for g in divisions[0]] for groups in divisions):
             raise _Unlike("is given containers whose members cannot be grouped alike")
         # For each batch, its group in each container.

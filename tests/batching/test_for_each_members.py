@@ -294,3 +294,25 @@ def test_averages_and_copies_are_recorded_with_tensors(device):
         captured(server, clients, optimizer, *batch(SIZE, device), torch.full((SIZE,), -1, device=device))
         captured.flush()
     assert_close(server.state_dict(), found[1][0], rtol=0, atol=0)
+
+
+def test_containers_that_come_to_share_a_layer_lose_no_step():
+    @orc.for_each
+    def towards(member, target, optimizer, x):
+        optimizer.zero_grad()
+        (member(x) - target(x).detach() - 1).square().mean().backward()
+        optimizer.step()
+
+    members, targets = (orc.Split([mlp() for _ in range(SIZE)]) for _ in range(2))
+    twins, twin_targets = (copy.deepcopy(list(one)) for one in (members, targets))
+    optimizer = orc.optimizer(members, optim.SGD, lr=0.1)
+    for n, x in enumerate(rand(8, SIZE, 3, 4)):
+        if n == 4:
+            assert towards.fused
+            for member, target in zip([*members, *twins], [*targets, *twin_targets]):
+                target[0] = member[0]
+        towards(members, targets, optimizer, x)
+        for twin, target, own in zip(twins, twin_targets, x):
+            towards.__wrapped__(twin, target, optim.SGD(twin.parameters(), lr=0.1), own)
+    assert_close(members.state_dict(), nn.ModuleList(twins).state_dict(), **TIGHT)
+    assert "weights in common" in towards.reason
