@@ -5,7 +5,8 @@ GPU_TESTS := -m gpu tests/gpu tests/capture/test_capture.py tests/capture/test_c
 	tests/capture/test_capture_merging.py tests/capture/test_capture_batched.py \
 	tests/capture/test_capture_compiled.py tests/capture/test_capture_scan.py \
 	tests/containers/test_shared.py tests/containers/test_top_k.py tests/containers/test_nested.py \
-	tests/containers/test_routed_rows.py tests/containers/test_custom_backward.py tests/batching tests/optim/test_members.py
+	tests/containers/test_routed_rows.py tests/containers/test_custom_backward.py tests/batching \
+	tests/optim/test_members.py tests/optim/test_kept_state.py
 RAY_HOME := $(HOME)/.ray
 
 .PHONY: train quick test nullcuda lint docs bench soak gpu prometheus grafana

@@ -116,6 +116,8 @@ class _InRecording(recording.Participant):
         self._version = self._remote.mirror.version
 
     def refresh(self) -> None:
+        if (optimizer := self._remote.optimizer()) is not None:
+            optimizer.gather_if_edited()
         if self._remote.obstacle() is None:
             self._remote.bring_up_to_date()
 

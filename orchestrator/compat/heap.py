@@ -9,11 +9,13 @@ The layout is private. It is tried out at import, and where a write goes unnotic
 
 import ctypes
 import itertools
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from orchestrator.compat.lookup import private
 
@@ -21,6 +23,7 @@ _WORD, _HALF = 8, 4  # bytes. The low half of a word is enough to tell a change,
 # Where things lie, in bytes from an object's address.
 _CLASS, _SIZE, _VERSION, _MANAGED_DICT = 8, 16, 24, -24
 _ITEMS_AT, _FEW_LISTS = 24, 8
+_TENSOR_BYTES = 160  # no TensorImpl is smaller
 _ITEMS: Any = ctypes.POINTER(ctypes.c_char)
 _HAS_MANAGED_DICT = 1 << 4  # among a class's flags
 # From Python 3.14 dicts have no version. torch.compile keeps one for the dicts that it is asked about.
@@ -120,3 +123,24 @@ def addresses(lists: Sequence[Collection[Any]]) -> tuple[list[int], bytes]:
         return sizes, b"".join([_ITEMS.from_address(id(one) + _ITEMS_AT)[: len(one) * _WORD] for one in lists if one])
     whole = tuple(itertools.chain.from_iterable(lists))
     return sizes, ctypes.string_at(id(whole) + tuple.__basicsize__, len(whole) * _WORD)
+
+
+def _view_words() -> np.ndarray:
+    """Where the C++ side of a tensor has its storage and its offset in that, if each is found once."""
+    probe = torch.empty(1, 1, 1, 1, 1 << 17, device="cpu")[..., 0x1ABCD:]  # five axes leave no word unwritten
+    places = np.arange(0, _TENSOR_BYTES, _WORD)
+    words = _gather((probe._cdata + places) // _HALF - 1)
+    found = [places[words == value % 2**32] for value in (probe.untyped_storage()._cdata, probe.storage_offset())]
+    return np.concatenate(found) if all(len(one) == 1 for one in found) else places[:0]
+
+
+_VIEW_WORDS = _view_words() if _READABLE else ()
+
+
+def views(tensors: Sequence[torch.Tensor]) -> Callable[[], object]:
+    """A function whose result changes when one of them gets other memory. The caller must keep them alive."""
+    if not len(_VIEW_WORDS):
+        return lambda: list(map(torch.Tensor.data_ptr, tensors))
+    places = np.add.outer(np.array([tensor._cdata for tensor in tensors], np.intp), _VIEW_WORDS).ravel() // _HALF - 1
+    pins = list(map(weakref.ref, tensors))  # torch.utils.swap_tensors refuses these, and would free what is read
+    return lambda: pins and _gather(places).tobytes()

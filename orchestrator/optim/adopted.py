@@ -12,15 +12,14 @@ from typing import Any
 from torch import Tensor, optim
 
 from orchestrator.compat.modules import GLOBAL_STEP_HOOKS, note_stepped, step_hooks
-from orchestrator.compat.tensors import version, without_interception
 from orchestrator.optim.formulas import FORMULAS
 from orchestrator.optim.groups import OptimizerSpec
 from orchestrator.optim.optimizer import Optimizer
-from orchestrator.optim.stepper import Stepper, state_tensors, with_shared_state
+from orchestrator.optim.stepper import Stepper, with_shared_state
 from orchestrator.storage.fast_path import FastPath
 from orchestrator.storage.stack import Stack, stacks_of
-from orchestrator.watch import guards, recording
-from orchestrator.watch.intercept import Owner, Use, owner_of, reporting_class
+from orchestrator.watch import recording
+from orchestrator.watch.intercept import owner_of
 
 _ADOPTED = weakref.WeakKeyDictionary[optim.Optimizer, "Adopted"]()
 SEEN = weakref.WeakSet[optim.Optimizer]()  # the stock ones that recorded calls have used
@@ -81,7 +80,7 @@ def adopted(stock: optim.Optimizer, create: bool) -> "Adopted | None":
     return _ADOPTED.get(stock)
 
 
-class Adopted(Optimizer, Owner):
+class Adopted(Optimizer):
     def __init__(self, stock: optim.Optimizer) -> None:
         self._stock: Callable[[], Any] = weakref.ref(stock)
         kind = stock_class(stock)
@@ -90,14 +89,6 @@ class Adopted(Optimizer, Owner):
         self._recipe = OptimizerSpec(kind, {k: v for k, v in stock.defaults.items() if k in accepted})
         vars(self)["state"] = stock.state
         self._forget()
-        self._entries = guards.Watch([])
-        self._count_versions: list[int] = []
-        self._former = weakref.WeakValueDictionary[int, Tensor]()  # tensors that were in the state
-        self._reporting = reporting_class(Tensor, self)
-
-    def before_use(self, use: Use) -> None:
-        """Of a step count on a GPU. An edit through `.data` raises no version, and to look at every step is to wait."""
-        self._count_versions = []
 
     @property
     def param_groups(self) -> Any:  # type: ignore[override]
@@ -113,31 +104,16 @@ class Adopted(Optimizer, Owner):
 
     def _new_stepper(self, stacks: list[Stack], given_gradients: bool = False) -> Stepper:
         self._drop_stepper()
-        state = vars(self)["state"] = self._stock().state
-        with recording.paused(), without_interception():
-            before = state_tensors(state)
-            places = {tensor.data_ptr(): (key, name) for key, name, tensor in before}
-            before += [(*places[old.data_ptr()], old) for old in self._former.values() if old.data_ptr() in places]
-        stepper = super()._new_stepper(stacks)
-        with recording.paused():
-            for key, name, old in before:  # whoever has kept one of these tensors still sees the state
-                if old is not (new := state[key][name]) and _kind(old) == _kind(new):
-                    old.data, self._former[id(old)] = new, old
-        return stepper
+        vars(self)["state"] = self._stock().state
+        return super()._new_stepper(stacks)
 
     def _follows_user(self) -> bool:
-        stepper = self._stepper
-        if stepper is None or stepper.outdated or self._stock().state is not vars(self)["state"]:
-            return False
-        if not stepper.refresh(self.param_groups):
-            return False
-        counts = stepper.counts
-        if self._entries.change() is None and list(map(version, counts)) == self._count_versions:
-            return not all(one.is_cpu for one in counts) or stepper.has_even_history()
-        if not stepper.follows_state():
-            return False
-        self._watch_state(stepper)
-        return True
+        return self._stock().state is vars(self)["state"] and super()._follows_user()
+
+    def _watch_state(self, stepper: Stepper) -> None:
+        self._state_was_read = False
+        self._kept.watch(vars(self)["state"], vars(self)["state"])
+        self._kept.note_counts(stepper)
 
     def after_steps(self) -> None:
         assert self._stepper is not None
@@ -145,15 +121,3 @@ class Adopted(Optimizer, Owner):
         self._watch_state(self._stepper)
         if self._stepper.steps_by_labels:  # a member's first step may come in any replay
             recording.repeat(self._stepper.publish)
-
-    def _watch_state(self, stepper: Stepper) -> None:
-        state = vars(self)["state"]
-        self._entries = guards.Watch(guards.whole("", table) for table in (state, *state.values()))
-        for count in (entry.get("step") for entry in state.values()):
-            if type(count) is Tensor and count.is_cuda:
-                count.__class__ = self._reporting
-        self._count_versions = list(map(version, stepper.counts))
-
-
-def _kind(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.dtype, tensor.device

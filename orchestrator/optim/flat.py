@@ -158,7 +158,7 @@ class FlatState:
         dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
         self._scalars |= {name: torch.ones(groups.shape, dtype=dtype, device=like.device) for name in formula.products}
         self._published = np.zeros(groups.shape, dtype=bool)
-        self._entries: list[tuple[Tensor, dict[str, Any], dict[str, Tensor]]] = []
+        self._entries: list[tuple[Tensor, dict[str, Any], dict[str, Tensor], list[int]]] = []
         self._numbers: np.ndarray | None = None
         self.spans: list[Span] = []
         history = self._take_over(states)
@@ -194,7 +194,7 @@ class FlatState:
             parameter = self._buffer.parameters[n]
             entry = states.setdefault(parameter, {})
             entry.update(views)
-            self._entries.append((parameter, entry, views))
+            self._entries.append((parameter, entry, views, _places(views)))
         self._published.flat[positions] = True
 
     def publish(self, states: States) -> None:
@@ -206,9 +206,11 @@ class FlatState:
                     self._publish(states, new)
 
     def still_published(self, states: States) -> bool:
-        """False if the user has replaced or removed any of the entries, or put in one of their own."""
-        for parameter, entry, views in self._entries:
+        """False if the user has replaced, moved or removed any of the entries, or put in one of their own."""
+        for parameter, entry, views, places in self._entries:
             if states.get(parameter) is not entry or any(entry.get(name) is not views[name] for name in views):
+                return False
+            if _places(views) != places:
                 return False
         unpublished = np.flatnonzero(~self._published & (self._groups >= 0)).tolist()
         entries = (states.get(self._buffer.parameters[n], {}) for n in unpublished)
@@ -236,7 +238,7 @@ class FlatState:
             if self._published[list(rows)].any():
                 count, parameters = self._groups.shape[1], self._buffer.parameters
                 gone = {id(parameter) for row in rows for parameter in parameters[row * count : (row + 1) * count]}
-                for parameter, _, _ in self._entries:
+                for parameter, *_ in self._entries:
                     if id(parameter) in gone:
                         states.pop(parameter, None)
                 self._entries = [entry for entry in self._entries if id(entry[0]) not in gone]
@@ -290,6 +292,10 @@ class FlatState:
                 active = memory.constant(tuple(own.tolist()), torch.bool, grad.device)
                 active = active if rows is None else active & rows
             span.update(grad if len(self.spans) == 1 else grad[:, span.start : span.end], active)
+
+
+def _places(views: dict[str, Tensor]) -> list[int]:
+    return list(map(Tensor.data_ptr, views.values()))
 
 
 def _changes(values: np.ndarray) -> set[int]:

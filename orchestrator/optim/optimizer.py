@@ -34,6 +34,7 @@ from orchestrator.errors import InputError, PlacementError
 from orchestrator.optim.flat import FlatState
 from orchestrator.optim.formulas import FORMULAS
 from orchestrator.optim.groups import OptimizerSpec, expand, indices_of
+from orchestrator.optim.kept import UNSHARED, KeptAway, KeptHere, held
 from orchestrator.optim.stepper import Stepper, with_shared_state
 from orchestrator.storage.stack import Stack
 from orchestrator.watch import recording
@@ -43,7 +44,6 @@ _SEPARABLE = (*FORMULAS, optim.ASGD, optim.Rprop, optim.Adafactor, optim.Muon, o
 _PARAMS = itemgetter("params")
 _SITE = attrgetter("site")
 _keys = itertools.count()
-_UNSHARED = 2  # references to a dict that only the optimiser holds: its own, and the argument of getrefcount
 
 
 def optimizer(
@@ -108,6 +108,8 @@ class Optimizer(optim.Optimizer):
         self._listed: list[Tensor] = []
         self._addresses = addresses([])  # of the listed parameters themselves, group by group
         self._state_was_read = False
+        self._kept = KeptHere()
+        self._away: KeptAway | None = None
 
     @property
     def state(self) -> Any:
@@ -128,14 +130,19 @@ class Optimizer(optim.Optimizer):
     def gather_state(self) -> None:
         """Bring back what is on workers."""
         if sites := self._sites:
-            self._sites = None
-            for site in sites:
-                vars(self)["state"].update(site.stop_optimizer(self.key))
+            away, self._sites, self._away = self._away, None, None
+            fetched = {parameter: entry for site in sites for parameter, entry in site.stop_optimizer(self.key).items()}
+            vars(self)["state"].update(fetched if away is None else away.merged(fetched))
+
+    def gather_if_edited(self) -> None:
+        if self._away is not None and self._away.edits.change() is not None:
+            self.gather_state()
 
     def _drop_stepper(self) -> None:
         if self._stepper is not None:
             self._stepper.publish()
             self._stepper = None
+            self._kept.watch({})
 
     def _same_parameters(self) -> bool:
         return addresses(list(map(_PARAMS, self.param_groups))) == self._addresses
@@ -143,6 +150,7 @@ class Optimizer(optim.Optimizer):
     def spread(self) -> list[Site]:
         """Divide the parameters between this process and the workers, and send those their state if they lack it."""
         sites = list(dict.fromkeys(filter(None, map(_SITE, self._holders))))
+        self.gather_if_edited()
         if sites == self._sites and self._same_parameters():
             return sites
         with recording.paused():
@@ -155,8 +163,11 @@ class Optimizer(optim.Optimizer):
             self._here: list[list[Tensor]] = here
             self._listed = [parameter for group in self.param_groups for parameter in group["params"]]
             self._addresses = addresses(list(map(_PARAMS, self.param_groups)))
+            kept = held(vars(self)["state"], own=0) if sites else {}
             for site in sites:
                 site.start_optimizer(self.key, self, self._recipe, self.param_groups, vars(self)["state"])
+            if kept := {parameter: entry for parameter, entry in kept.items() if parameter not in vars(self)["state"]}:
+                self._away = KeptAway(kept, self.gather_state)
             self._sites = sites
         return sites
 
@@ -190,13 +201,20 @@ class Optimizer(optim.Optimizer):
         """Bring the Stepper up to date with the options and the state. False if it cannot be."""
         if self._stepper is None or self._stepper.outdated or not self._stepper.refresh(self.param_groups):
             return False
-        # Whoever holds the dict itself can change it without asking for `state` again.
-        if self._state_was_read or self._state_is_held():
-            self._state_was_read = False
+        if self._state_was_read or self._kept.may_have_changed(self._stepper):
+            self._state_was_read = True
             if not self._stepper.follows_state():
-                self._state_was_read = True
                 return False
+            self._watch_state(self._stepper)
         return True
+
+    def _watch_state(self, stepper: Stepper) -> None:
+        self._kept.watch({})  # so that its own references do not count
+        # Whoever holds the dict itself can change it without asking for `state` again.
+        self._state_was_read = self._state_is_held()
+        if not self._state_was_read:
+            self._kept.watch(held(vars(self)["state"], own=1))
+        self._kept.note_counts(stepper)
 
     def _state_is_held(self) -> bool:
         return sys.getrefcount(vars(self)["state"]) > self._state_users
@@ -236,8 +254,10 @@ class Optimizer(optim.Optimizer):
         return self._stepper
 
     def after_steps(self) -> None:
-        if self._stepper is not None and self._state_is_held():
-            self._stepper.publish()
+        if self._stepper is not None:
+            self._kept.note_counts(self._stepper)
+            if self._state_is_held():
+                self._stepper.publish()
 
     def stock(self, groups: list[dict[str, Any]]) -> optim.Optimizer:
         """A new optimiser of the kind that this one stands for, with its defaults and hooks."""
@@ -249,11 +269,13 @@ class Optimizer(optim.Optimizer):
     def _new_stepper(self, stacks: list[Stack], given_gradients: bool = False) -> Stepper:
         with recording.paused():
             self._drop_stepper()
-            self._state_was_read, before = False, sys.getrefcount(vars(self)["state"])
+        with self._kept.moving(vars(self)["state"]), recording.paused():
+            before = sys.getrefcount(vars(self)["state"])
             self._stepper = Stepper(
                 self._recipe, self.param_groups, self._here, stacks, vars(self)["state"], given_gradients
             )
-            self._state_users = _UNSHARED + sys.getrefcount(vars(self)["state"]) - before
+            self._state_users = UNSHARED + sys.getrefcount(vars(self)["state"]) - before
+        self._watch_state(self._stepper)
         recording.setting_up()
         return self._stepper
 
@@ -339,6 +361,7 @@ class Optimizer(optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """The stock optimiser's. Of placed members' state it has copies, so that their recordings stay valid."""
         self = self._itself()
+        self.gather_if_edited()
         sites, own = self._sites, vars(self)["state"]
         if not sites:
             return undecorated(optim.Optimizer.state_dict)(self)

@@ -26,7 +26,7 @@ from orchestrator.storage.stack import Stack
 from orchestrator.watch import recording
 
 Recipe = OptimizerSpec  # the name in pickles of released optimisers
-_KIND = attrgetter("dtype", "device", "shape")
+KIND = attrgetter("dtype", "device", "shape")
 _LEAST_SHARE = 0.25  # of a stack's parameters, for state of the whole stack's size to be worth keeping
 
 
@@ -133,7 +133,7 @@ class Stepper:
         )
 
     def _places_now(self) -> list[Any]:
-        return [list(map(read, self._unstacked)) for read in (_KIND, Tensor.is_contiguous, Tensor.data_ptr)]
+        return [list(map(read, self._unstacked)) for read in (KIND, Tensor.is_contiguous, Tensor.data_ptr)]
 
     def takes_gradients_of(self, stacks: Sequence[Stack]) -> bool:
         return self._given_gradients and stacks == self.stacks

@@ -115,6 +115,22 @@ def test_the_alarm_rings_for_every_kind_of_write(way, monkeypatch):
         assert (read() == read()).all()
 
 
+@pytest.mark.parametrize("readable", [True, False])
+def test_a_tensor_that_gets_other_memory_is_noticed(readable, monkeypatch):
+    assert len(heap._VIEW_WORDS) == 2
+    if not readable:
+        monkeypatch.setattr(heap, "_VIEW_WORDS", ())
+    buffer, other = torch.zeros(2, 3), torch.zeros(2, 3)
+    rows = buffer.unbind()
+    read = heap.views(rows)
+    before = read()
+    rows[0].add_(1)
+    assert read() == before
+    for memory in (buffer[0], other[1]):
+        rows[1].data = memory
+        assert read() != before
+
+
 def test_this_python_needs_no_scan():
     assert heap._HAS_VERSIONS or heap._TORCH_HAS_VERSIONS or sys.version_info[:3] == (3, 13, 0)
 
