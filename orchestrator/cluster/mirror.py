@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from operator import attrgetter
 from typing import Literal
 
+import torch
 from torch import Tensor, nn
 
 from orchestrator import fallbacks
@@ -167,7 +168,7 @@ class Mirror(Owner):
             values = self._client.ask({worker: request(WorkerServer.values)})[worker]
             for key, value in values.items():
                 tensor = self.tensors.get(key)
-                if tensor is not None and tensor.shape == value.shape:
+                if tensor is not None and tensor.shape == value.shape and not tensor.is_sparse:
                     tensor.data.copy_(value)
                 elif tensor is not None:
                     tensor.data = value.to(tensor.device)
@@ -205,7 +206,11 @@ class Mirror(Owner):
             for key, grad in grads.items():
                 parameter = self.tensors[key]
                 grad = grad.to(parameter.device)
-                parameter.grad = grad if parameter.grad is None else parameter.grad.add_(grad)
+                if parameter.grad is None and grad.shape != parameter.shape:  # it was resized, which leaves a gradient
+                    parameter.grad = torch.empty_like(parameter)
+                    parameter.grad.data = grad.to_dense()
+                else:
+                    parameter.grad = grad if parameter.grad is None else parameter.grad.add_(grad)
         self.grads_here, self.grads_there = True, False
 
     def send_grads(self) -> None:

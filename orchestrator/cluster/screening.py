@@ -190,7 +190,7 @@ def _joined(verdicts: Sequence[Verdict]) -> Verdict:
 
 def _values_of(tensor: Tensor) -> Entry:
     """Comparing the values also finds an edit through `.data`, but would wait for a GPU."""
-    if tensor.is_cpu and not tensor.is_sparse and tensor.nbytes <= values.LARGEST_ARRAY:
+    if tensor.is_cpu and tensor.layout == torch.strided and tensor.nbytes <= values.LARGEST_ARRAY:
         return values.tensor_values(_OUTSIDE, tensor)
     values.COMPARED[id(tensor)] = tensor
     return reading(_OUTSIDE, lambda: tensor.is_inference() or version(tensor))

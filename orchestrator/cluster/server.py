@@ -205,7 +205,7 @@ class WorkerServer:
             new = values[key].to(self.device)
             if (new.shape, new.dtype) != (tensor.shape, tensor.dtype):
                 tensor.data = new.detach()
-            elif not torch.equal(tensor, new):
+            elif tensor.layout != torch.strided or not torch.equal(tensor, new):
                 tensor.copy_(new)
             tensor.requires_grad_(values[key].requires_grad)
 

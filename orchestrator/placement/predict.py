@@ -26,6 +26,7 @@ from orchestrator.placement.planner import Load, MemberCost, Workload
 from orchestrator.placement.settings import applied
 from orchestrator.transport.packing import pack, unpack
 from orchestrator.watch import compare
+from orchestrator.watch.values import size_of
 
 Arguments = tuple[Any, ...]
 Answer = tuple[Any, str]  # an output, and the backend that made it
@@ -69,7 +70,7 @@ def _infer(server: WorkerServer, args: Arguments, timed: bool) -> Answer:
 
 def _replicas(model: nn.Module, options: Placement, device: torch.device, stack: ExitStack) -> WorkerClient:
     """Workers with room for the model, whose outputs arrive on `device`. They stay until `stack` closes."""
-    size = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+    size = sum(map(size_of, (*model.parameters(), *model.buffers())))
     replica = Load((MemberCost(1.0, size),), replicated=True)
     actors = stack.enter_context(launch.launch(options, Workload({"": replica})))
     return stack.enter_context(actors.workers.connected(actors.plan, options.timeout, device))

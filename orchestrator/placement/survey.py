@@ -20,6 +20,7 @@ from orchestrator.members.partition import shared_constants
 from orchestrator.members.signature import ModuleSignature
 from orchestrator.placement.planner import Load, MemberCost, Workload
 from orchestrator.tracking import hardware
+from orchestrator.watch.values import size_of
 
 _ROWS = 64  # assumed of a batch
 _UPDATE_ROWS = 8  # a member's optimiser step, in rows' worth of work
@@ -36,11 +37,7 @@ def this_node() -> Node:
 
 def training_memory(module: nn.Module) -> int:
     """In bytes, with gradients and optimiser state, and without activations."""
-    sizes = (
-        t.numel() * t.element_size() * (_COPIES if t.requires_grad else 1)
-        for t in (*module.parameters(), *module.buffers())
-    )
-    return sum(sizes)
+    return sum(size_of(t) * (_COPIES if t.requires_grad else 1) for t in (*module.parameters(), *module.buffers()))
 
 
 def _label_shares(model: nn.Module, example: Sequence[Any] | None) -> dict[str, np.ndarray]:
@@ -73,10 +70,10 @@ def workload(model: nn.Module, example: Sequence[Any] | None = None) -> Workload
             rows = _ROWS * shares[name][i] if name in shares else _ROWS
             cost = 3 * sum(p.numel() for p in member.parameters()) * (rows + _UPDATE_ROWS * min(rows, 1))
             signature = ModuleSignature(member, shared=shared)
-            own = training_memory(member) - sum(tensor.nbytes for tensor in signature.shared)
+            own = training_memory(member) - sum(map(size_of, signature.shared))
             members.append(MemberCost(float(cost), own, groups.setdefault(tuple(signature.key.items()), len(groups))))
         if members:
-            once = sum(t.nbytes for t in (*container.parameters(), *container.buffers()) if id(t) in shared)
+            once = sum(size_of(t) for t in (*container.parameters(), *container.buffers()) if id(t) in shared)
             found[name] = Load(tuple(members), isinstance(container, Sharded), once)
     if not found:
         raise PlacementError("The model's containers have no members to place.")

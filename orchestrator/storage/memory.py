@@ -16,7 +16,7 @@ _IN_A_BUFFER = weakref.WeakSet[torch.UntypedStorage]()  # memory of ours, which 
 
 def has_storage(tensor: Tensor) -> bool:
     """Out-of-tree devices may have no storages to look at."""
-    return tensor.device.type in ("cpu", "cuda") and tensor.numel() > 0
+    return tensor.device.type in ("cpu", "cuda") and tensor.layout == torch.strided and tensor.numel() > 0
 
 
 def extent(tensor: Tensor) -> int:

@@ -56,7 +56,7 @@ def _parts(value: Any) -> list[Any]:
         return list(value.items())
     if type(value) in (set, frozenset):
         return sorted(map(fingerprint, value))
-    if isinstance(value, Tensor) and not value.is_sparse:
+    if isinstance(value, Tensor):
         return [str(value.dtype), tuple(value.shape), bytes_of(value)]
     if isinstance(value, CodeType):
         return [value.co_code, value.co_consts, value.co_names, *_imported_sources(value, set())]

@@ -41,6 +41,7 @@ def agree(ours: Tensor | None, theirs: Tensor | None, dtype: torch.dtype, scale:
         return ours is theirs
     if ours.shape != theirs.shape or ours.dtype != theirs.dtype:
         return False
+    ours, theirs = ours.to_dense(), theirs.to_dense()
     if not (ours.is_floating_point() or ours.is_complex()):
         return torch.equal(ours, theirs)
     slack = _TOLERANCES.get(dtype, 1e-2) * (largest([theirs]) if scale is None else scale)
@@ -93,8 +94,8 @@ def on_host(tensor: Tensor) -> Tensor:
 
 
 def largest(tensors: Sequence[Tensor | None]) -> float:
-    sizes = [t.detach().abs().nan_to_num(0, 0, 0).max().item() for t in tensors if t is not None and t.numel()]
-    return max(sizes, default=0.0)
+    dense = (tensor.detach().to_dense() for tensor in tensors if tensor is not None and tensor.numel())
+    return max((tensor.abs().nan_to_num(0, 0, 0).max().item() for tensor in dense), default=0.0)
 
 
 def _coarsest(tensors: Sequence[Tensor]) -> torch.dtype:

@@ -150,7 +150,21 @@ def _array(what: str, array: np.ndarray) -> Reading:
     return reading(f"the contents of {what}", lambda: (array.shape, array.tobytes()), write)
 
 
+def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The tensor itself, or the indices and values of a sparse one, such as a graph's adjacency matrix."""
+    if tensor.layout == torch.strided:
+        return [tensor]
+    pairs = tensor.detach().to_sparse().coalesce()
+    return [pairs.indices(), pairs.values()]
+
+
+def size_of(tensor: torch.Tensor) -> int:
+    return sum(part.numel() * part.element_size() for part in dense_parts(tensor))
+
+
 def bytes_of(tensor: torch.Tensor) -> bytes:
+    if tensor.layout != torch.strided:
+        return b"".join(map(bytes_of, dense_parts(tensor)))
     copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
     return copy.view(-1).view(torch.uint8).numpy().tobytes()
 

@@ -162,6 +162,61 @@ def test_optimisers_and_their_state(placed, kind, options):
     drive(pairs, batches)
 
 
+def test_weights_that_grow_while_their_gradients_are_on_workers(placed):
+    model, x = orc.Ensemble([nn.Linear(4, 2).double() for _ in range(4)]), rand(5, 4)
+    twin = looped(model)
+    with placed(model):
+        for net in (model, twin):
+            score(net(x)).backward()
+            for parameter in net.parameters():
+                parameter.data = torch.cat([parameter.data, parameter.data[:1]])
+            net.zero_grad()
+            score(net(x)).backward()
+        assert_close(grads(model), grads(twin), **TIGHT)
+
+
+def test_sparse_gradients_come_back_sparse(placed):
+    model, x = orc.Ensemble([nn.Embedding(5, 3, sparse=True).double() for _ in range(4)]), torch.tensor([1, 2, 2])
+    twin = looped(model)
+    with placed(model):
+        for net in (model, twin):
+            score(net(x)).backward()
+        assert_close([p.grad.coalesce() for p in model.parameters()], [p.grad.coalesce() for p in twin.parameters()])
+
+
+class Convolution(nn.Module):
+    def __init__(self, graph, as_buffer):
+        super().__init__()
+        self.linear = nn.Linear(4, 3).double()
+        (self.register_buffer if as_buffer else self.__setattr__)("graph", graph)
+
+    def forward(self, x):
+        if self.fades:
+            self.graph.mul_(0.9)
+        return self.graph @ self.linear(x)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+@pytest.mark.parametrize("as_buffer", [True, False])
+@pytest.mark.parametrize("shared", [True, False])
+def test_members_with_a_sparse_graph_that_is_edited(placed, layout, as_buffer, shared):
+    def made(graph):
+        torch.manual_seed(0)
+        return orc.Ensemble([Convolution(graph if shared else graph * n, as_buffer) for n in range(1, 5)])
+
+    dense, x = rand(5, 5).relu(), rand(5, 4)
+    model, twin = made(dense.to_sparse(layout=layout)), made(dense)
+    for member in (*model.values(), *twin.values()):
+        member.fades = as_buffer and not shared
+    with placed(model):
+        for _ in range(3):
+            assert_close(model(x), torch.stack([member(x) for member in twin.values()]), **TIGHT)
+            for net in (model, twin):
+                net[1].graph.mul_(0.5)
+        assert model.remote is not None
+
+
 def test_a_stock_optimiser_and_grad_scaler_reach_the_members(placed):
     model, _ = ensemble()
     model.float()
