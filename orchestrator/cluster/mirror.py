@@ -168,7 +168,7 @@ class Mirror(Owner):
             values = self._client.ask({worker: request(WorkerServer.values)})[worker]
             for key, value in values.items():
                 tensor = self.tensors.get(key)
-                if tensor is not None and tensor.shape == value.shape and not tensor.is_sparse:
+                if tensor is not None and memory.can_copy(value, tensor):
                     tensor.data.copy_(value)
                 elif tensor is not None:
                     tensor.data = value.to(tensor.device)

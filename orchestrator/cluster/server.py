@@ -18,6 +18,7 @@ from orchestrator.containers.execution import Unit
 from orchestrator.errors import PlacementError
 from orchestrator.kernels import native
 from orchestrator.optim.optimizer import Optimizer
+from orchestrator.storage import memory
 from orchestrator.tracking import hardware
 from orchestrator.transport.packing import unpack
 
@@ -203,7 +204,7 @@ class WorkerServer:
             if key not in values:  # a shared tensor comes once, and only if it has changed
                 continue
             new = values[key].to(self.device)
-            if (new.shape, new.dtype) != (tensor.shape, tensor.dtype):
+            if not memory.can_copy(new, tensor):
                 tensor.data = new.detach()
             elif tensor.layout != torch.strided or not torch.equal(tensor, new):
                 tensor.copy_(new)

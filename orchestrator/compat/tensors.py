@@ -68,6 +68,18 @@ def tensor_users(tensors: Sequence[Tensor]) -> int:
     return sum(map(sys.getrefcount, tensors)) + sum(map(_use_count, tensors))
 
 
+def _base_users(view: Tensor) -> int:
+    return 0 if base_of(view) is None else tensor_users([base_of(view)])
+
+
+_OF_A_LONE_BASE = _base_users(torch.empty(1, device="cpu").view(1))
+
+
+def lone_bases(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """What these are views of, where nothing else holds that, as after `torch.ones(9).view(3, 3)`."""
+    return [base_of(tensor) for tensor in tensors if 0 < _base_users(tensor) == _OF_A_LONE_BASE]
+
+
 def swap_memory(one: torch.UntypedStorage, other: torch.UntypedStorage) -> None:
     """Exchange the memory of two storages, so that every view of each follows."""
     one._swap_data_ptr_(other)  # type: ignore[attr-defined, unused-ignore]

@@ -55,6 +55,7 @@ def route(engine: Any, members: Sequence[nn.Module], inputs: Sequence[Tensor], r
         return NotImplemented
     if (
         routes.spare
+        and routes.used is None  # a worker may well have no row
         and torch.is_grad_enabled()
         and any(x.requires_grad for x in trees.tensors((inputs, routes.weights)))
     ):

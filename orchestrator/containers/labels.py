@@ -28,7 +28,7 @@ class Routes(NamedTuple):
     weights: Tensor | None
     spare: bool = False  # may a label be M, which stands for no member?
     unbounded: bool = False  # were they gates, of which every one got a slot because nothing bounds a row's labels?
-    used: float | None = None  # the share of the labels that is expected to name a member, if that is known
+    used: float | None = None  # only on a worker: the share of the labels that is expected to name a member there
 
     @property
     def first(self) -> Tensor:

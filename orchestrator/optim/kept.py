@@ -29,7 +29,8 @@ def held(states: States, own: int) -> States:
     return {
         parameter: entry
         for (parameter, entry), count in zip(states.items(), counts)
-        if isinstance(entry, dict) and max([count, *map(sys.getrefcount, entry.values())]) > UNSHARED + own
+        if isinstance(entry, dict)
+        and max([count, *map(sys.getrefcount, entry.values())]) > UNSHARED + (own if entry else 0)
     }
 
 
@@ -42,6 +43,7 @@ class KeptHere(Owner):
         self.watch({})
 
     def watch(self, entries: States, *tables: States) -> None:
+        self.has_empty_entry = not all(entries.values())
         self._entries = guards.Watch(map(partial(guards.whole, ""), [*tables, *entries.values()]))
         self._tensors = [tensor for _, _, tensor in state_tensors(entries)]
         with without_interception():
@@ -87,15 +89,14 @@ class KeptAway(Owner):
     """Those whose true values have gone to workers. A use of one of their tensors calls `gather` first."""
 
     def __init__(self, entries: States, gather: Callable[[], None]) -> None:
-        self._gather = weakref.WeakMethod(gather)
+        self._gather = gather
         self._sent = {parameter: guards.whole("", entry) for parameter, entry in entries.items()}
         self.edits = guards.Watch(self._sent.values())
-        self._tensors = [tensor for _, _, tensor in state_tensors(entries)]
+        self._tensors = [tensor for _, _, tensor in state_tensors(entries) if type(tensor) is Tensor]
         _set_class(self._tensors, reporting_class(Tensor, self))
 
     def before_use(self, use: Use) -> None:
-        if (gather := self._gather()) is not None:
-            gather()
+        self._gather()
 
     def merged(self, fetched: States) -> States:
         """What the workers had, in the user's own entries and tensors. What the user has put there since stays."""

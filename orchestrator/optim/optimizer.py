@@ -256,7 +256,7 @@ class Optimizer(optim.Optimizer):
     def after_steps(self) -> None:
         if self._stepper is not None:
             self._kept.note_counts(self._stepper)
-            if self._state_is_held():
+            if self._state_is_held() or self._kept.has_empty_entry:
                 self._stepper.publish()
 
     def stock(self, groups: list[dict[str, Any]]) -> optim.Optimizer:

@@ -51,7 +51,7 @@ def _can_take_aliases_along(tensor: Tensor) -> bool:
 def aliased(tensors: Sequence[Tensor]) -> set[int]:
     """The ids of those whose storage a tensor shares that is not among them."""
     tensors = [tensor for tensor in tensors if has_storage(tensor)]
-    known_users = Counter(tensor.untyped_storage().data_ptr() for tensor in tensors)
+    known_users = Counter(t.untyped_storage().data_ptr() for t in (*tensors, *compat.lone_bases(tensors)))
     return {id(t) for t in tensors if compat.storage_users(t) > known_users[t.untyped_storage().data_ptr()]}
 
 
@@ -97,6 +97,13 @@ def taken(tensor: Tensor, entries: Iterable[int], dim: int = 0) -> Tensor:
 
 def on_device(values: object, like: Tensor) -> Tensor:
     return torch.as_tensor(values, device="cpu").to(like.device)
+
+
+def can_copy(source: Tensor, tensor: Tensor) -> bool:
+    """Into the tensor's `.data`. That of a sparse one shares nothing with it."""
+    if (source.shape, source.dtype) != (tensor.shape, tensor.dtype) or tensor.is_sparse:
+        return False
+    return tensor.layout != torch.strided or distinct(tensor).shape == tensor.shape
 
 
 def distinct(tensor: Tensor) -> Tensor:

@@ -39,6 +39,9 @@ class _ModelPickler(CodePickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.device) and value.type not in ("cpu", "meta"):
             return _own_device, ()
+        if isinstance(value, nn.Module) and nn.utils.parametrize.is_parametrized(value):
+            # Torch refuses, as pickle cannot name a class that was made for one layer. Cloudpickle sends the class.
+            return object.__new__, (type(value),), vars(value)
         if isinstance(value, Tensor) and not (value.is_cpu or value.is_meta or nn.parameter.is_lazy(value)):
             attributes = vars(value) if type(value) in (Tensor, nn.Parameter) else {}
             on_host = value.detach().cpu()

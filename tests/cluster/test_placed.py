@@ -217,6 +217,46 @@ def test_members_with_a_sparse_graph_that_is_edited(placed, layout, as_buffer, s
         assert model.remote is not None
 
 
+@pytest.mark.parametrize("norm", ["weight_norm", "spectral_norm", "orthogonal"])
+def test_members_with_parametrizations(placed, norm):
+    model = orc.Ensemble([getattr(nn.utils.parametrizations, norm)(nn.Linear(4, 3).double()) for _ in range(4)])
+    twin = looped(model)
+    with placed(model):
+        train_both(model, twin, batch)
+        assert model.remote is not None
+    same_state(model, twin)
+
+
+class WithPositions(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 3, dtype=torch.float64)
+        self.register_buffer("positions", torch.arange(3).expand(5, -1))
+
+    def forward(self, x):
+        return super().forward(x) + self.positions
+
+
+@pytest.mark.parametrize("execution", ["auto", "loop"])
+def test_members_with_an_expanded_buffer(placed, execution):
+    model = orc.Ensemble([WithPositions() for _ in range(4)], execution=execution)
+    twin = looped(model)
+    with placed(model):
+        for _ in range(2):
+            train_both(model, twin, batch)
+            for net in (model, twin):
+                net[1].positions.data = net[1].positions * 2
+    same_state(model, twin)
+
+
+def test_a_buffer_follows_a_kept_tensor_that_it_is_a_view_of(placed):
+    model, x, table = orc.Ensemble([WithPositions() for _ in range(4)]), rand(5, 4), torch.arange(3)
+    model[1].positions = table.view(1, 3)
+    with pytest.warns(FallbackWarning, match="shares the memory"), placed(model):
+        before = model(x)
+        table.add_(1)
+        assert_close(model(x)[1], before[1] + 1, **TIGHT)
+
+
 def test_a_stock_optimiser_and_grad_scaler_reach_the_members(placed):
     model, _ = ensemble()
     model.float()

@@ -215,6 +215,28 @@ def test_a_routed_step_is_replayed_with_new_labels(placed, monkeypatch, name, tr
     same_state(model, twin)
 
 
+class AfterALayer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.routed = mlp(4, 4), orc.Routed([mlp() for _ in range(4)])
+
+    def forward(self, x, labels):
+        return self.routed(self.first(x), labels)
+
+
+def test_a_worker_may_have_no_row_where_the_rows_need_a_gradient(placed):
+    model, options = AfterALayer(), {"lr": 0.01, "eps": 1e-3}
+    twin = looped(model)
+    with placed(model) as remote:
+        step = orc.capture(step_of(model, orc.optimizer(model, optim.AdamW, **options)))
+        loop = step_of(twin, optim.AdamW(twin.parameters(), **options))
+        for n in range(30):
+            args = rand(9, 4), torch.full((9,), n % 4) if n % 3 else torch.arange(9) % 4
+            assert_close(step(*args), loop(*args), **TIGHT)
+        assert step.recorded and remote.client.replay_reasons() == [None, None], step.reason
+    same_state(model, twin)
+
+
 def test_a_routed_row_goes_only_to_its_own_worker(placed, monkeypatch):
     model = orc.Routed([mlp(1000, 3) for _ in range(4)])
     with placed(model):

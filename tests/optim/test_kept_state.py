@@ -138,3 +138,27 @@ def test_an_entry_that_was_taken_from_a_kept_state():
         yield
 
     compare(habit, "cpu", ours, eager)
+
+
+@pytest.mark.parametrize("wrap", [eager, orc.capture])
+def test_an_entry_that_is_kept_before_the_first_step(wrap):
+    def habit(optimizer, weight):
+        entry = optimizer.state[weight]
+        return (entry.clear() for _ in range(2))
+
+    compare(habit, "cpu", ours, wrap)
+
+
+def test_a_kept_state_outlives_its_optimiser_on_workers(placed):
+    def steps(model, optimizer):
+        for _ in range(3):
+            model(rand(5, 4)).sum().backward()
+            optimizer.step()
+
+    model = orc.Ensemble([mlp() for _ in range(4)])
+    steps(model, optimizer := ours(model))
+    state = optimizer.state_dict()["state"]
+    with placed(model):
+        steps(model, optimizer)
+        del optimizer
+    assert state[0]["step"] == 6
