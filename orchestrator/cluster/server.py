@@ -204,7 +204,7 @@ class WorkerServer:
             if key not in values:  # a shared tensor comes once, and only if it has changed
                 continue
             new = values[key].to(self.device)
-            if not memory.can_copy(new, tensor):
+            if new.dtype != tensor.dtype or not memory.can_copy(new, tensor):
                 tensor.data = new.detach()
             elif tensor.layout != torch.strided or not torch.equal(tensor, new):
                 tensor.copy_(new)

@@ -101,7 +101,7 @@ def on_device(values: object, like: Tensor) -> Tensor:
 
 def can_copy(source: Tensor, tensor: Tensor) -> bool:
     """Into the tensor's `.data`. That of a sparse one shares nothing with it."""
-    if (source.shape, source.dtype) != (tensor.shape, tensor.dtype) or tensor.is_sparse:
+    if source.shape != tensor.shape or tensor.is_sparse:
         return False
     return tensor.layout != torch.strided or distinct(tensor).shape == tensor.shape
 
