@@ -77,7 +77,7 @@ HABITS = [
 ]
 
 
-def train(model, optimizer, habit, xs, wrap=lambda step: step):
+def train(model, optimizer, habit, xs, wrap):
     @wrap
     def step(x):
         optimizer.zero_grad()
@@ -91,7 +91,7 @@ def train(model, optimizer, habit, xs, wrap=lambda step: step):
         seen.append(step(x).clone())
         if n % 8 == 0:
             seen.append(next(events, None))
-    assert getattr(step, "replays", 1), step.reason
+    assert wrap is eager or step.recorded, step.reason
     state = copy.deepcopy(optimizer.state_dict()["state"])
     return seen, [{name: value.cpu().double() for name, value in state[n].items()} for n in sorted(state)]
 
@@ -99,7 +99,7 @@ def train(model, optimizer, habit, xs, wrap=lambda step: step):
 def compare(habit, device, make, wrap, place=nullcontext):
     model, xs = orc.Ensemble([mlp() for _ in range(4)]).to(device), rand(48, 5, 4).to(device)
     twin = looped(model)
-    expected = train(twin, optim.Adam(twin.parameters(), lr=0.01), habit, xs)
+    expected = train(twin, optim.Adam(twin.parameters(), lr=0.01), habit, xs, eager)
     with place(model):
         assert_close(train(model, make(model), habit, xs, wrap), expected, **TIGHT)
 
