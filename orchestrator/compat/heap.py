@@ -3,6 +3,7 @@
 Guards run before every step, and a model of 256 small members has 12,000 dicts. A Python call for each would take
 longer than the step. But CPython keeps a number in each dict that changes at every write, and a class pointer in each
 object, so NumPy can gather those words directly. Only objects that we keep alive are read, and nothing is written.
+The same is done for the words of a tensor that say where its memory is.
 
 The layout is private. It is tried out at import, and where a write goes unnoticed the alarm is slower, never deaf.
 """

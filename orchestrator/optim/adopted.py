@@ -103,7 +103,6 @@ class Adopted(Optimizer):
         return stacks_of(_parameters(self._stock()))
 
     def _new_stepper(self, stacks: list[Stack], given_gradients: bool = False) -> Stepper:
-        self._drop_stepper()
         vars(self)["state"] = self._stock().state
         return super()._new_stepper(stacks)
 

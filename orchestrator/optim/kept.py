@@ -6,10 +6,9 @@ look at each of them would cost as much as a step. So only those that something 
 
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 from torch import Tensor
 
@@ -93,14 +92,17 @@ class KeptAway(Owner):
         self._sent = {parameter: guards.whole("", entry) for parameter, entry in entries.items()}
         self.edits = guards.Watch(self._sent.values())
         self._tensors = [tensor for _, _, tensor in state_tensors(entries) if type(tensor) is Tensor]
-        _set_class(self._tensors, reporting_class(Tensor, self))
+        reporting = reporting_class(Tensor, self)
+        for tensor in self._tensors:
+            tensor.__class__ = reporting
 
     def before_use(self, use: Use) -> None:
         self._gather()
 
     def merged(self, fetched: States) -> States:
         """What the workers had, in the user's own entries and tensors. What the user has put there since stays."""
-        _set_class(self._tensors, Tensor)
+        for tensor in self._tensors:
+            tensor.__class__ = Tensor
         for parameter in self._sent.keys() & fetched.keys():
             entry, sent = self._sent[parameter].table, self._sent[parameter].then
             for name, value in fetched[parameter].items():
@@ -110,8 +112,3 @@ class KeptAway(Owner):
                     entry[name] = value
             fetched[parameter] = entry
         return fetched
-
-
-def _set_class(tensors: Iterable[Any], kind: type) -> None:
-    for tensor in tensors:
-        tensor.__class__ = kind

@@ -209,12 +209,12 @@ class Optimizer(optim.Optimizer):
         return True
 
     def _watch_state(self, stepper: Stepper) -> None:
-        self._kept.watch({})  # so that its own references do not count
         # Whoever holds the dict itself can change it without asking for `state` again.
         self._state_was_read = self._state_is_held()
         if not self._state_was_read:
+            self._kept.watch({})  # so that its own references do not count
             self._kept.watch(held(vars(self)["state"], own=1))
-        self._kept.note_counts(stepper)
+            self._kept.note_counts(stepper)
 
     def _state_is_held(self) -> bool:
         return sys.getrefcount(vars(self)["state"]) > self._state_users
